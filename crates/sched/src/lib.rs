@@ -8,14 +8,18 @@
 
 extern crate alloc;
 
+mod caps;
+mod fair;
+mod heap;
 mod request;
 mod schedule;
 mod settings;
 mod status;
 mod time;
 
+pub use fair::Fair;
 pub use request::{Dispatch, Op, Part, Request, Ticket};
 pub use schedule::{Error, GroupId, Schedule};
 pub use settings::{GroupSettings, Priority, Rate, Rates};
-pub use status::{DiskStatus, GroupStatus, Hold};
+pub use status::{DiskStatus, GroupStatus, Hold, Learned};
 pub use time::Instant;

@@ -16,6 +16,27 @@ pub enum Op {
     Zero,
 }
 
+/// The two directions that caps and floors tell apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Side {
+    Read,
+    Write,
+}
+
+impl Side {
+    pub const BOTH: [Self; 2] = [Self::Read, Self::Write];
+}
+
+impl Op {
+    pub(crate) fn side(self) -> Side {
+        if self == Self::Read { Side::Read } else { Side::Write }
+    }
+
+    pub(crate) fn moves_data(self) -> bool {
+        matches!(self, Self::Read | Self::Write)
+    }
+}
+
 /// Work for the disk, on behalf of a group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]

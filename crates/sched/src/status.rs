@@ -27,6 +27,21 @@ pub struct GroupStatus {
     pub throttled_requests: u64,
     /// Time during which a cap held requests back, since the group was added.
     pub throttled_time: Duration,
+    /// The part of the disk that its weight entitles it to, from 0 to 1. `None` while it is not active.
+    pub share: Option<f64>,
+    /// Its speed of late, as a part of what it would get with the disk to itself. `None` while it is not
+    /// active.
+    pub progress: Option<f64>,
+    /// Whether it has lately had its share, or all that it asked for, or all that a cap or another
+    /// group's stronger promise allows. `None` while it is not active.
+    pub share_kept: Option<bool>,
+    /// The part of its floors that the disk can meet: 1, or less when they have shrunk. `None` without a
+    /// floor.
+    pub floor_scale: Option<f64>,
+    /// Whether 99% of its recent requests met its latency target. `None` without a target or requests.
+    pub latency_met: Option<bool>,
+    /// Requests that took longer than its latency target, since the group was added.
+    pub late_requests: u64,
 }
 
 /// What the scheduler knows of the disk.
@@ -35,4 +50,24 @@ pub struct GroupStatus {
 pub struct DiskStatus {
     /// Dispatches that are not complete.
     pub in_flight: usize,
+    /// The part of the disk's capacity in use of late, from 0 to 1.
+    pub busy: f64,
+    /// Groups have the disk in turns, because that is faster than mixing them.
+    pub taking_turns: bool,
+    /// What was learned from reads.
+    pub read: Learned,
+    /// What was learned from writes.
+    pub write: Learned,
+}
+
+/// Estimates of what the disk can do in one direction. `None` until such traffic has been seen.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Learned {
+    /// With large requests.
+    pub bytes_per_second: Option<f64>,
+    /// With many small random requests at once.
+    pub iops: Option<f64>,
+    /// Of one small random request on an otherwise idle disk.
+    pub latency: Option<Duration>,
 }
