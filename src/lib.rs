@@ -1,0 +1,10 @@
+//! Internal to iofair: what its commands share. Nothing here is a stable interface.
+
+pub mod policy;
+pub mod text;
+pub mod units;
+
+/// Wrong usage or a wrong policy. Anywhere in an error's chain, it makes the exit status 2.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Usage(pub String);

@@ -1,0 +1,62 @@
+//! Settings that are each valid, but not together.
+
+use std::num::NonZeroU64;
+
+use iofair_sched::{GroupSettings, Rate, Rates};
+
+use super::GroupKey;
+use crate::units::show_size;
+
+pub fn has_cap(settings: &GroupSettings) -> bool {
+    settings.max != Rates::default()
+}
+
+/// The key to blame and the reason, if a group's settings cannot all take effect.
+pub fn contradiction(settings: &GroupSettings) -> Option<(GroupKey, String)> {
+    let softeners = [GroupKey::Burst, GroupKey::Watermark];
+    match softeners.into_iter().find(|key| !key.show(settings).is_empty()) {
+        Some(key) if !has_cap(settings) => {
+            let name = key.name();
+            Some((
+                key,
+                format!("{name} does nothing without a cap; add max, read-max or write-max, or remove it"),
+            ))
+        }
+        _ => floor_above_cap(&settings.min, &settings.max),
+    }
+}
+
+pub(super) fn floor_above_cap(floors: &Rates, caps: &Rates) -> Option<(GroupKey, String)> {
+    let bytes = |bytes| show_size(bytes) + "/s";
+    floor_above_cap_in(floors, caps, |rate| rate.bytes_per_second, bytes)
+        .or_else(|| floor_above_cap_in(floors, caps, |rate| rate.iops, |iops| format!("{iops}iops")))
+}
+
+fn floor_above_cap_in(
+    floors: &Rates,
+    caps: &Rates,
+    part: fn(Rate) -> Option<NonZeroU64>,
+    show: fn(u64) -> String,
+) -> Option<(GroupKey, String)> {
+    let parts = |rates: &Rates, unset| {
+        [rates.total, rates.read, rates.write].map(|rate| part(rate).map_or(unset, NonZeroU64::get))
+    };
+    let [min, read_min, write_min] = parts(floors, 0);
+    let [max, read_max, write_max] = parts(caps, u64::MAX);
+    let pairs = [
+        (GroupKey::Min, "min", min, "max", max),
+        (GroupKey::Min, "min", min, "read-max plus write-max", read_max.saturating_add(write_max)),
+        (GroupKey::ReadMin, "read-min", read_min, "read-max", read_max),
+        (GroupKey::ReadMin, "read-min", read_min, "max", max),
+        (GroupKey::WriteMin, "write-min", write_min, "write-max", write_max),
+        (GroupKey::WriteMin, "write-min", write_min, "max", max),
+        (GroupKey::WriteMin, "read-min plus write-min", read_min.saturating_add(write_min), "max", max),
+    ];
+    let (key, floor_name, floor, cap_name, cap) =
+        pairs.into_iter().find(|&(_, _, floor, _, cap)| floor > cap)?;
+    let (floor, cap) = (show(floor), show(cap));
+    Some((
+        key,
+        format!("{floor_name} ({floor}) is above {cap_name} ({cap}); lower the floor or raise the cap"),
+    ))
+}
