@@ -1,5 +1,12 @@
+//! An open image, as the engine sees it.
+
 use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
+
+use crate::{Topology, direct};
 
 /// What holds an image, which decides how it is trimmed and zeroed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -11,11 +18,11 @@ pub enum Medium {
     },
 }
 
-/// An open, locked stretch of a file or block device.
+/// An open stretch of a file or block device.
 #[derive(Clone, Debug)]
 pub struct Image {
-    /// Its locks last until the last clone is dropped. Opening the same stretch again in the same way
-    /// gives the same `Arc`, which is how a reload knows that a volume is unchanged.
+    /// Opening the same stretch again in the same way gives the same `Arc`, which is how a reload knows
+    /// that a volume is unchanged. The locks belong to [`Images`](crate::Images).
     pub file: Arc<File>,
     pub medium: Medium,
     /// Where the stretch starts in `file`.
@@ -30,4 +37,40 @@ pub struct Image {
     /// Roughly where byte 0 of `file` lies on that disk: a multiple of 4096 below 2^62, far enough from
     /// other files' that their bytes get different positions.
     pub disk_position: u64,
+}
+
+/// Files are taken to lie this far apart (64 TiB), in one of `SLOTS` places.
+const SLOT_BYTES: u64 = 1 << 46;
+const SLOTS: u64 = (1 << 16) - 1;
+
+/// The start of a slot. Position 0 is left to the disk itself.
+pub(crate) fn slot_position(slot: u64) -> u64 {
+    (slot % SLOTS + 1) * SLOT_BYTES
+}
+
+impl Image {
+    /// A writable stretch of a regular file that the caller made, which may be unlinked. It is grown if
+    /// short, and uses `O_DIRECT` if it can, as every clone of `file` then does. Nothing is locked or recorded.
+    pub fn scratch(file: File, offset: u64, size: u64) -> io::Result<Self> {
+        let metadata = file.metadata()?;
+        let Some(end) = offset.checked_add(size).filter(|_| metadata.is_file()) else {
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, "not a stretch of a regular file"));
+        };
+        if metadata.len() < end {
+            file.set_len(end)?;
+        }
+        let name = std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).unwrap_or_default();
+        let topology = Topology::system();
+        let location = name.ancestors().find_map(|path| topology.locate(path).ok());
+        Ok(Self {
+            direct_alignment: direct::enable(&file, location.as_ref(), &[offset, size]).ok(),
+            file: Arc::new(file),
+            medium: Medium::File,
+            offset,
+            size,
+            read_only: false,
+            disk: location.map_or_else(|| "scratch".to_owned(), |location| location.disk_name()),
+            disk_position: slot_position(metadata.ino()),
+        })
+    }
 }

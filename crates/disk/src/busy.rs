@@ -1,0 +1,41 @@
+//! The bytes that the kernel itself is using, found without opening anything.
+
+use std::collections::BTreeSet;
+
+use crate::Device;
+use crate::device::entries;
+use crate::footprint::{Footprint, Tracer};
+
+/// Mounted filesystems and swap, each with a sentence that says so and how to end it.
+pub(crate) struct Busy(Vec<(Footprint, String)>);
+
+impl Busy {
+    pub fn survey(tracer: &Tracer) -> Self {
+        let mut seen = BTreeSet::new();
+        let mut uses = Vec::new();
+        for mount in tracer.mounts.iter().filter(|mount| seen.insert(mount.number)) {
+            for device in tracer.topology.mounted_from(mount) {
+                let reason = format!("{} is mounted at {}; unmount it", device.name, mount.point.display());
+                uses.push((tracer.device(&device), reason));
+            }
+        }
+        for swap in tracer.topology.swaps() {
+            let reason = format!("{} is swap space; release it with swapoff", swap.display());
+            uses.push((tracer.path(&swap, 0..u64::MAX), reason));
+        }
+        Self(uses)
+    }
+
+    pub fn reason(&self, footprint: &Footprint) -> Option<String> {
+        self.0.iter().find(|(used, _)| used.overlap(footprint).is_some()).map(|(_, reason)| reason.clone())
+    }
+}
+
+/// Says which device is built on this one, or on a partition of it.
+pub(crate) fn held(device: &Device) -> Option<String> {
+    device.partitions().iter().chain([device]).find_map(|part| {
+        let holder = entries(&part.sysfs.join("holders")).into_iter().next()?;
+        let holder = holder.file_name()?.to_string_lossy();
+        Some(format!("{holder} is built on {}; serve {holder} instead, or remove it", part.name))
+    })
+}

@@ -1,0 +1,318 @@
+//! Opens and locks all of a daemon's images, all or nothing, at the start and at every reload.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rustix::fs::OFlags;
+
+use crate::footprint::{Identity, Route};
+use crate::image::slot_position;
+use crate::lock::{Hold, Lock, Refusal};
+use crate::record::Record;
+use crate::spec::Volume;
+use crate::{
+    Change, Device, Image, ImageError, ImageSpec, Medium, Plan, SECTOR_BYTES, Topology, direct, plan,
+};
+
+/// The images being served. Their locks last until this is dropped.
+#[derive(Debug)]
+pub struct Images {
+    topology: Topology,
+    record: Record,
+    locks: BTreeMap<Identity, Lock>,
+    served: Served,
+    positions_given: u64,
+}
+
+/// One policy's worth of images.
+#[derive(Debug, Default)]
+struct Served {
+    images: Vec<Image>,
+    /// The file or device of each image.
+    identities: Vec<Identity>,
+    holds: BTreeMap<Identity, Hold>,
+    /// Every name of every regular file.
+    files: BTreeSet<PathBuf>,
+}
+
+impl Served {
+    fn images_in(&self, identity: &Identity) -> impl Iterator<Item = &Image> {
+        self.identities
+            .iter()
+            .zip(&self.images)
+            .filter(move |(id, _)| *id == identity)
+            .map(|(_, image)| image)
+    }
+}
+
+impl Default for Images {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Images {
+    pub fn new() -> Self {
+        Self::with(Topology::system(), Record::standard())
+    }
+
+    /// Keeps the record of served images in the first of `state_folders` that suits.
+    pub fn in_folders(topology: Topology, state_folders: Vec<PathBuf>) -> Self {
+        Self::with(topology, Record::in_folders(state_folders))
+    }
+
+    fn with(topology: Topology, record: Record) -> Self {
+        Self { topology, record, locks: BTreeMap::new(), served: Served::default(), positions_given: 0 }
+    }
+
+    /// What [`open`](Self::open) would do. It ignores locks, so it passes while a daemon serves the images.
+    pub fn inspect(&self, specs: &[ImageSpec]) -> Result<Vec<Plan>, ImageError> {
+        plan::inspect(&self.topology, &self.record, specs)
+    }
+
+    /// Opens a whole policy's images. Those of the last policy stay locked until the commit.
+    pub fn open(&mut self, specs: &[ImageSpec]) -> Result<Opening<'_>, ImageError> {
+        let mut plans = self.inspect(specs)?;
+        let mut opening =
+            Opening { owner: self, next: Served::default(), undo: Vec::new(), notices: Vec::new() };
+        let mut created = BTreeMap::new();
+        for (volume, plan) in Volume::all(specs).zip(&mut plans) {
+            let is_new = plan.change == Some(Change::Create) && !created.contains_key(&plan.identity);
+            if is_new {
+                let identity =
+                    create(&plan.path).map_err(|e| volume.refused(format_args!("cannot be created: {e}")))?;
+                created.insert(plan.identity.clone(), identity);
+                opening.undo.push(Undo::Remove(plan.path.clone()));
+            }
+            plan.identity = created.get(&plan.identity).unwrap_or(&plan.identity).clone();
+            if let Err(refusal) = opening.lock(volume, plan) {
+                // Whoever locked our new file before we could is using it now.
+                opening.undo.pop_if(|_| is_new && matches!(refusal, Refusal::Locked));
+                return Err(explain(volume, refusal));
+            }
+            opening.lock_other_names(volume, plan)?;
+        }
+        for (volume, plan) in Volume::all(specs).zip(&plans).filter(|(_, plan)| plan.change.is_some()) {
+            let end = plan.end();
+            opening
+                .grow(plan)
+                .map_err(|e| volume.refused(format_args!("cannot grow to {end} bytes: {e}")))?;
+        }
+        for (volume, plan) in Volume::all(specs).zip(&plans) {
+            opening.add(volume, plan, &plans).map_err(|error| unopened(volume, &error))?;
+        }
+        Ok(opening)
+    }
+}
+
+fn create(path: &Path) -> io::Result<Identity> {
+    let file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
+    Ok(Identity::of(&file.metadata()?))
+}
+
+const LOCKED: &str = "locked by another process, such as QEMU or another iofair; stop that process first";
+
+fn explain(volume: Volume, refusal: Refusal) -> ImageError {
+    match refusal {
+        Refusal::Locked => volume.refused(format_args!("is {LOCKED}")),
+        Refusal::Claimed => volume.refused(
+            "is in use: it or its disk is mounted, or locked by a program such as another iofair; release \
+             it first. Changing between a disk and its partitions takes two reloads",
+        ),
+        Refusal::Unsupported(error) | Refusal::Failed(error) => unopened(volume, &error),
+    }
+}
+
+fn unopened(volume: Volume, error: &io::Error) -> ImageError {
+    let denied = matches!(error.kind(), io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem);
+    let advice =
+        if denied && !volume.spec.read_only { "; allow writing, or set `read-only = true`" } else { "" };
+    volume.refused(format_args!("cannot be opened: {error}{advice}"))
+}
+
+#[derive(Debug)]
+enum Undo {
+    Remove(PathBuf),
+    /// Nobody has been served the bytes that go.
+    Truncate(File, u64),
+}
+
+/// Images that are open and locked, but not yet in service. Dropping it undoes everything.
+#[derive(Debug)]
+#[must_use = "call commit once the images are in service"]
+pub struct Opening<'a> {
+    owner: &'a mut Images,
+    next: Served,
+    undo: Vec<Undo>,
+    notices: Vec<String>,
+}
+
+impl Opening<'_> {
+    /// In the order of the specs.
+    pub fn images(&self) -> &[Image] {
+        &self.next.images
+    }
+
+    /// Keeps these images, logs what is notable about them, and unlocks those that they replace.
+    pub fn commit(mut self) {
+        self.undo.clear();
+        self.notices.iter().for_each(|notice| log::warn!("{notice}"));
+        self.owner.served = std::mem::take(&mut self.next);
+        if let Err(error) = self.owner.record.add(&self.owner.served.files) {
+            log::warn!(
+                "cannot keep the record of served images ({error}), so one that goes missing will be created \
+                 blank; set XDG_STATE_HOME to a writable folder"
+            );
+        }
+    }
+
+    fn lock(&mut self, volume: Volume, plan: &Plan) -> Result<(), Refusal> {
+        let writes = !volume.spec.read_only;
+        let hold = Hold { writes, guards: true, claims: writes && plan.device.is_some() };
+        match self.hold(&plan.path, &plan.identity, hold) {
+            Err(Refusal::Unsupported(error)) => self
+                .notices
+                .push(volume.says(format_args!(
+                    "cannot be locked ({error}), so nothing keeps other programs off it"
+                ))),
+            outcome => outcome?,
+        }
+        let device_lock = self.owner.locks.get(&plan.identity).filter(|_| plan.device.is_some());
+        device_lock.map_or(Ok(()), Lock::expect_unclaimed)
+    }
+
+    /// Locks the layers below a volume, and the partitions of a device.
+    fn lock_other_names(&mut self, volume: Volume, plan: &Plan) -> Result<(), ImageError> {
+        let writes = !volume.spec.read_only;
+        let alone = Hold { writes, guards: true, claims: false };
+        // A disk is shared with its other partitions, so there we only announce that we write.
+        let below =
+            plan.footprint.0.iter().skip(1).filter(|extent| writes || extent.route == Route::Alias).map(
+                |extent| {
+                    let hold = Hold { guards: extent.route == Route::Alias, ..alone };
+                    (extent.path.clone(), extent.identity.clone(), hold)
+                },
+            );
+        let partitions = plan.device.iter().flat_map(Device::partitions);
+        let above = partitions.map(|part| (part.node(), Identity::Device(part.number), alone));
+        for (path, identity, hold) in below.chain(above) {
+            // These names may be out of our reach, as they are in a container. That is no reason to fail.
+            if let Err(Refusal::Locked) = self.hold(&path, &identity, hold) {
+                let path = path.display();
+                return Err(volume.refused(format_args!("shares its bytes with {path}, which is {LOCKED}")));
+            }
+        }
+        Ok(())
+    }
+
+    fn hold(&mut self, path: &Path, identity: &Identity, hold: Hold) -> Result<(), Refusal> {
+        let lock = match self.owner.locks.remove(identity) {
+            Some(lock) => lock,
+            None => Lock::open(path, identity).map_err(Refusal::Failed)?,
+        };
+        let lock = self.owner.locks.entry(identity.clone()).or_insert(lock);
+        lock.path = path.into();
+        let needed = self.next.holds.entry(identity.clone()).or_default();
+        *needed = needed.and(hold);
+        lock.raise(hold)
+    }
+
+    fn grow(&mut self, plan: &Plan) -> io::Result<()> {
+        let file = direct::open(&plan.path, &plan.identity, OFlags::WRONLY)?;
+        let length = file.metadata()?.len();
+        if length >= plan.end() {
+            return Ok(());
+        }
+        self.undo.push(Undo::Truncate(file.try_clone()?, length));
+        file.set_len(plan.end())?;
+        file.sync_all()?;
+        // A flush of a new file is worthless until its name is on the disk too.
+        match plan.path.parent().map(File::open) {
+            Some(Ok(folder)) => folder.sync_all().or_else(|error| match error.kind() {
+                io::ErrorKind::InvalidInput | io::ErrorKind::Unsupported => Ok(()),
+                _ => Err(error),
+            }),
+            _ => Ok(()),
+        }
+    }
+
+    fn add(&mut self, volume: Volume, plan: &Plan, plans: &[Plan]) -> io::Result<()> {
+        let read_only = volume.spec.read_only;
+        let access = if read_only { OFlags::RDONLY } else { OFlags::RDWR };
+        let file = direct::open(&plan.path, &plan.identity, access)?;
+
+        // All volumes of a file use the page cache or none does: writing back a page that two of them
+        // share would undo the other's direct writes.
+        let sharing = plans.iter().filter(|other| other.identity == plan.identity);
+        let bounds: Vec<_> = sharing.flat_map(|other| [other.offset, other.size]).collect();
+        let location = self.owner.topology.locate(&plan.path).ok();
+        let direct = direct::enable(&file, location.as_ref(), &bounds);
+
+        let same = |old: &&Image| {
+            (old.offset, old.size, old.read_only) == (plan.offset, plan.size, read_only)
+                && old.direct_alignment == direct.as_ref().ok().copied()
+        };
+        let known = self.owner.served.images_in(&plan.identity).find(same).map(|old| old.file.clone());
+        if known.is_none() {
+            self.notices.extend(plan.notices.iter().cloned());
+            self.notices.extend(
+                direct
+                    .as_ref()
+                    .err()
+                    .map(|why| volume.says(format_args!("goes through the page cache: {why}"))),
+            );
+        }
+        let image = Image {
+            file: known.unwrap_or_else(|| Arc::new(file)),
+            medium: plan.device.as_ref().map_or(Medium::File, |device| Medium::Device {
+                offloads_zeroing: device.whole().count("queue/write_zeroes_max_bytes") > 0,
+            }),
+            offset: plan.offset,
+            size: plan.size,
+            read_only,
+            direct_alignment: direct.ok(),
+            disk: plan.disk.clone(),
+            disk_position: self.position(plan),
+        };
+        self.next.images.push(image);
+        self.next.identities.push(plan.identity.clone());
+        if plan.device.is_none() {
+            self.next.files.extend([plan.path.clone(), std::path::absolute(&volume.spec.path)?]);
+        }
+        Ok(())
+    }
+
+    fn position(&mut self, plan: &Plan) -> u64 {
+        if let Some(device) = &plan.device
+            && device.whole().name == plan.disk
+        {
+            return device.count("start").saturating_mul(SECTOR_BYTES) / 4096 * 4096;
+        }
+        let earlier =
+            self.owner.served.images_in(&plan.identity).chain(self.next.images_in(&plan.identity)).next();
+        earlier.map(|image| image.disk_position).unwrap_or_else(|| {
+            self.owner.positions_given += 1;
+            slot_position(self.owner.positions_given)
+        })
+    }
+}
+
+impl Drop for Opening<'_> {
+    fn drop(&mut self) {
+        for undo in self.undo.drain(..).rev() {
+            let outcome = match &undo {
+                Undo::Remove(path) => fs::remove_file(path),
+                Undo::Truncate(file, length) => file.set_len(*length),
+            };
+            if let Err(error) = outcome {
+                log::warn!("cannot take back the creation or growth of an image ({undo:?}): {error}");
+            }
+        }
+        let Images { locks, served, .. } = &mut *self.owner;
+        locks.retain(|identity, lock| served.holds.get(identity).map(|&hold| lock.lower(hold)).is_some());
+    }
+}

@@ -1,0 +1,146 @@
+//! Keeps other programs off an image, in the way that QEMU does.
+//!
+//! QEMU (`block/file-posix.c`) takes shared open-file-description locks on single bytes: byte 100 + n to
+//! say that it uses permission n, and byte 200 + n to say that nobody else may. It then looks for anyone
+//! holding the opposite byte. Taking before looking means that of two racing openers at least one fails.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::OFlags;
+
+use crate::direct;
+use crate::footprint::Identity;
+
+const USES: i64 = 100;
+const FORBIDS: i64 = 200;
+const READING: i64 = 0;
+const WRITING: i64 = 1;
+const RESIZING: i64 = 3;
+
+/// What this process needs of one file or device, beyond reading it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Hold {
+    pub writes: bool,
+    /// Nobody else may write or resize it.
+    pub guards: bool,
+    /// The kernel may not mount it or build on it. Only one opener can have this.
+    pub claims: bool,
+}
+
+impl Hold {
+    pub fn and(self, other: Self) -> Self {
+        Self {
+            writes: self.writes || other.writes,
+            guards: self.guards || other.guards,
+            claims: self.claims || other.claims,
+        }
+    }
+
+    /// Each lock byte, the byte that conflicts with it, and whether it is wanted.
+    fn bytes(self) -> [(i64, i64, bool); 4] {
+        [
+            (USES + READING, FORBIDS + READING, true),
+            (USES + WRITING, FORBIDS + WRITING, self.writes),
+            (FORBIDS + WRITING, USES + WRITING, self.guards),
+            (FORBIDS + RESIZING, USES + RESIZING, self.guards),
+        ]
+    }
+}
+
+pub(crate) enum Refusal {
+    /// Another process holds a conflicting lock.
+    Locked,
+    /// The device is mounted, or open exclusively.
+    Claimed,
+    /// The filesystem keeps no locks.
+    Unsupported(io::Error),
+    Failed(io::Error),
+}
+
+/// The one lock of this process on a file or device, so that its own volumes never conflict.
+#[derive(Debug)]
+pub(crate) struct Lock {
+    file: File,
+    identity: Identity,
+    claim: Option<File>,
+    /// A name that it had lately.
+    pub path: PathBuf,
+}
+
+impl Lock {
+    /// Locks nothing yet.
+    pub fn open(path: &Path, identity: &Identity) -> io::Result<Self> {
+        let file = direct::open(path, identity, OFlags::RDONLY)?;
+        Ok(Self { file, identity: identity.clone(), claim: None, path: path.into() })
+    }
+
+    /// Adds to what is held. After a refusal, `lower` takes back whatever was added.
+    pub fn raise(&mut self, hold: Hold) -> Result<(), Refusal> {
+        if hold.claims && self.claim.is_none() {
+            self.claim = Some(self.claim()?);
+        }
+        let wanted = || hold.bytes().into_iter().filter(|&(.., wanted)| wanted);
+        let refusal = |error: io::Error| match error.raw_os_error() {
+            Some(libc::EAGAIN | libc::EACCES) => Refusal::Locked,
+            _ => Refusal::Unsupported(error),
+        };
+        for (byte, ..) in wanted() {
+            self.control(libc::F_OFD_SETLK, libc::F_RDLCK, byte).map_err(refusal)?;
+        }
+        for (_, opposite, _) in wanted() {
+            if self.control(libc::F_OFD_GETLK, libc::F_WRLCK, opposite).map_err(refusal)? != libc::F_UNLCK {
+                return Err(Refusal::Locked);
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives up all but `hold`.
+    pub fn lower(&mut self, hold: Hold) {
+        self.claim.take_if(|_| !hold.claims);
+        for (byte, ..) in hold.bytes().into_iter().filter(|&(.., wanted)| !wanted) {
+            // This fails only where locking failed too.
+            let _ = self.control(libc::F_OFD_SETLK, libc::F_UNLCK, byte);
+        }
+    }
+
+    /// Fails if someone else has claimed the device, but leaves it free for other readers.
+    pub fn expect_unclaimed(&self) -> Result<(), Refusal> {
+        if self.claim.is_none() { self.claim().map(drop) } else { Ok(()) }
+    }
+
+    fn claim(&self) -> Result<File, Refusal> {
+        direct::open(&self.path, &self.identity, OFlags::RDONLY | OFlags::EXCL).map_err(|error| {
+            if error.kind() == io::ErrorKind::ResourceBusy {
+                Refusal::Claimed
+            } else {
+                Refusal::Failed(error)
+            }
+        })
+    }
+
+    /// Sets or tests the lock on one byte, and returns the lock type that the kernel leaves in the request.
+    fn control(&self, command: libc::c_int, kind: libc::c_int, byte: i64) -> io::Result<libc::c_int> {
+        // SAFETY: `flock` is plain integers, for which zero is valid.
+        let mut request: libc::flock = unsafe { std::mem::zeroed() };
+        request.l_type = kind as _;
+        request.l_whence = libc::SEEK_SET as _;
+        request.l_start = byte as _;
+        request.l_len = 1;
+        // SAFETY: `request` is ours and outlives the call, and `self.file` keeps the descriptor open.
+        match unsafe { libc::fcntl(self.file.as_raw_fd(), command, &raw mut request) } {
+            -1 => Err(io::Error::last_os_error()),
+            _ => Ok(request.l_type.into()),
+        }
+    }
+}
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        // Closing is not enough while a child that is just starting still shares the descriptor.
+        self.lower(Hold::default());
+    }
+}
