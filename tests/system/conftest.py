@@ -1,0 +1,28 @@
+"""Fixtures for the tests that need root, other people's programs or the guest kernel."""
+
+import contextlib
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+
+def pytest_sessionstart():
+    if os.geteuid() != 0:
+        pytest.exit("the system tests need root: run scripts/test system", 1)
+
+
+@pytest.fixture
+def cleanup():
+    """Enters context managers, such as `rig.loop_device`, and leaves them in reverse when the test ends."""
+    with contextlib.ExitStack() as stack:
+        yield stack.enter_context
+
+
+@pytest.fixture
+def folder(cleanup, monkeypatch):
+    """An empty folder on a real disk, short enough for sockets. iofair keeps its state there too."""
+    path = Path(cleanup(tempfile.TemporaryDirectory(prefix="iofair-test-", dir="/var/tmp")))
+    monkeypatch.setenv("XDG_STATE_HOME", str(path / "state"))
+    return path
