@@ -1,0 +1,19 @@
+//! Drives any scheduler against a modelled disk in virtual time. One seed replays a run.
+//!
+//! This crate is internal to iofair and may change in any release.
+#![forbid(unsafe_code)]
+
+mod bare;
+mod client;
+mod device;
+mod model;
+mod noise;
+mod scenario;
+mod simulation;
+
+pub use bare::Bare;
+pub use client::{Arrivals, Client};
+pub use model::{Credits, DeviceModel, Figures, Stalls};
+pub use noise::Host;
+pub use scenario::{Group, Outcome, Scenario, Served};
+pub use simulation::{Finished, Simulation, Workload};
