@@ -1,6 +1,11 @@
 //! Internal to iofair: what its commands share. Nothing here is a stable interface.
 
+pub mod control;
 pub mod policy;
+pub mod runtime;
+pub mod snapshot;
+pub mod socket;
+pub mod table;
 pub mod text;
 pub mod units;
 
@@ -8,3 +13,9 @@ pub mod units;
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Usage(pub String);
+
+impl Usage {
+    pub fn caused(error: &anyhow::Error) -> bool {
+        error.is::<Self>() || error.chain().any(|cause| cause.is::<Self>())
+    }
+}

@@ -1,5 +1,7 @@
 //! The `iofair` program. Each command has a module with `Args` and `run`.
 
+mod check;
+
 use std::io::Write;
 use std::process::ExitCode;
 
@@ -12,23 +14,28 @@ use log::Level;
 #[command(version, about, after_help = "Exit status: 0 done, 1 failed, 2 wrong usage or policy.")]
 struct Cli {
     #[command(subcommand)]
-    command: Option<Command>,
+    command: Command,
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    /// Show a policy as understood, with the disk under each path; changes nothing
+    Check(check::Args),
+}
 
 fn run(command: Command) -> anyhow::Result<ExitCode> {
-    match command {}
+    match command {
+        Command::Check(args) => check::run(args),
+    }
 }
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
     start_log();
-    cli.command.map_or(Ok(ExitCode::from(2)), run).unwrap_or_else(|error| {
-        format!("{error:#}").lines().for_each(|line| log::error!("{line}"));
-        let usage = error.is::<Usage>() || error.chain().any(|cause| cause.is::<Usage>());
-        ExitCode::from(if usage { 2 } else { 1 })
+    run(cli.command).unwrap_or_else(|error| {
+        // Not through the log, which can be switched off.
+        let _ = writeln!(std::io::stderr(), "iofair: error: {}", printable(&format!("{error:#}")));
+        ExitCode::from(if Usage::caused(&error) { 2 } else { 1 })
     })
 }
 

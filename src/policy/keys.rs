@@ -89,6 +89,12 @@ impl GroupKey {
         Ok(())
     }
 
+    /// Restores this key's default.
+    pub fn clear(self, settings: &mut GroupSettings) {
+        // Only values can be refused, and there are none.
+        let _ = self.apply(settings, &[""; 0]);
+    }
+
     /// The rate that this key sets, if it is a cap or a floor.
     pub fn rate(self, settings: &GroupSettings) -> Option<Rate> {
         match self {

@@ -1,7 +1,126 @@
-//! The policy: what it can say, and how its file is read.
+//! The policy: what it can say, and how its file is read and changed.
 
+mod address;
+mod edit;
 mod keys;
+mod read;
 mod rules;
+mod source;
+mod table;
+#[cfg(test)]
+mod tests;
+mod warnings;
 
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+use iofair_disk::{ImageError, ImageSpec};
+use iofair_sched::GroupSettings;
+
+pub use address::Address;
+pub use edit::Change;
 pub use keys::{GroupKey, show_rate};
 pub use rules::{contradiction, has_cap};
+pub use source::Source;
+
+use crate::{Usage, runtime};
+
+/// A policy file as understood. Its paths are absolute.
+#[derive(Clone, Debug)]
+pub struct Policy {
+    /// As it was typed.
+    pub file: PathBuf,
+    /// `None` asks for the default socket.
+    pub listen: Option<Vec<Address>>,
+    pub control: Option<PathBuf>,
+    /// By full name, so parents come first. Implied groups are included.
+    pub groups: BTreeMap<String, Group>,
+    pub volumes: Vec<Volume>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Group {
+    pub settings: GroupSettings,
+    pub cgroups: Option<Cgroups>,
+    /// For an implied group, the lines of the table that implies it.
+    pub lines: Lines,
+}
+
+/// The cgroups that a group governs.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Cgroups {
+    /// Paths or globs. Each match becomes a child of the group.
+    pub patterns: Vec<String>,
+    pub each: GroupSettings,
+    /// Paths on the disks to govern. Empty for every disk.
+    pub disks: Vec<PathBuf>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Volume {
+    pub group: String,
+    pub image: ImageSpec,
+    pub lines: Lines,
+}
+
+/// Where a table and its keys stand in the file.
+#[derive(Clone, Debug, Default)]
+pub struct Lines {
+    pub table: usize,
+    keys: BTreeMap<&'static str, usize>,
+}
+
+impl Lines {
+    /// The key's line, or the table's if the key is not there.
+    pub fn of(&self, key: &str) -> usize {
+        self.keys.get(key).copied().unwrap_or(self.table)
+    }
+}
+
+impl Policy {
+    /// Reads the file and nothing else: volumes need not exist.
+    pub fn read(file: &Path) -> Result<Self, Usage> {
+        Self::parse(&Source::read(file)?)
+    }
+
+    /// Puts `FILE:LINE` before a message.
+    pub fn at(&self, line: usize, message: impl Display) -> String {
+        source::at(&self.file, line, message)
+    }
+
+    /// Where NBD clients connect, by default too.
+    pub fn addresses(&self) -> Vec<Address> {
+        self.listen
+            .clone()
+            .unwrap_or_else(|| vec![Address::Unix(runtime::folder().join(runtime::NBD_SOCKET))])
+    }
+
+    pub fn control_path(&self) -> PathBuf {
+        self.control.clone().unwrap_or_else(|| runtime::folder().join(runtime::CONTROL_SOCKET))
+    }
+
+    pub fn socket_paths(&self) -> Vec<PathBuf> {
+        let paths = self.addresses().into_iter().filter_map(|address| match address {
+            Address::Unix(path) => Some(path),
+            Address::Tcp { .. } => None,
+        });
+        paths.chain([self.control_path()]).collect()
+    }
+
+    pub fn images(&self) -> Vec<ImageSpec> {
+        self.volumes.iter().map(|volume| volume.image.clone()).collect()
+    }
+
+    /// Places an error about one of [`images`](Self::images) in the file.
+    pub fn blame(&self, error: &ImageError) -> anyhow::Error {
+        let line = self.volumes.get(error.volume).map_or(1, |volume| volume.lines.of(error.key));
+        let message = self.at(line, error);
+        if error.in_policy { Usage(message).into() } else { anyhow::Error::msg(message) }
+    }
+}
+
+/// `a/b/c`, `a/b`, `a`.
+pub fn lineage(group: &str) -> impl Iterator<Item = &str> {
+    std::iter::successors(Some(group), |name| name.rsplit_once('/').map(|(parent, _)| parent))
+}

@@ -1,11 +1,38 @@
 //! Settings that are each valid, but not together.
 
+use std::collections::BTreeMap;
 use std::num::NonZeroU64;
 
-use iofair_sched::{GroupSettings, Rate, Rates};
+use iofair_sched::{Fair, GroupSettings, Instant, Rate, Rates, Schedule};
 
-use super::GroupKey;
+use super::{GroupKey, Policy, lineage};
 use crate::units::show_size;
+
+impl Policy {
+    /// The line and reason of the first setting that the scheduler would not enforce.
+    pub(super) fn refused_setting(&self) -> Option<(usize, String)> {
+        let (mut scheduler, now) = (Fair::new(), Instant::from_nanos(0));
+        let mut ids = BTreeMap::new();
+        for (name, group) in &self.groups {
+            let parent = lineage(name).nth(1).and_then(|parent| ids.get(parent).copied());
+            let error = match scheduler.add_group(now, parent, &group.settings) {
+                Ok(id) => {
+                    ids.insert(name.as_str(), id);
+                    continue;
+                }
+                Err(error) => error,
+            };
+            let culprit = GroupKey::ALL.into_iter().find(|key| {
+                let mut without = group.settings;
+                key.clear(&mut without);
+                scheduler.add_group(now, parent, &without).err() != Some(error)
+            });
+            let line = culprit.map_or(group.lines.table, |key| group.lines.of(key.name()));
+            return Some((line, format!("group {name:?}: {error}")));
+        }
+        None
+    }
+}
 
 pub fn has_cap(settings: &GroupSettings) -> bool {
     settings.max != Rates::default()

@@ -1,0 +1,109 @@
+//! `iofair check`: the policy as understood.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use iofair::policy::{GroupKey, Policy, Volume};
+use iofair::snapshot::{JSON_VERSION, Settings};
+use iofair::text::{print, print_json, printable};
+use iofair::units::{grouped, show_size};
+use iofair::{runtime, socket};
+use iofair_disk::{Change, Images, Plan};
+use iofair_sched::GroupSettings;
+use serde_json::{Map, Value, json};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(value_name = "POLICY.toml", help = "The policy file")]
+    policy: PathBuf,
+    /// Print one JSON value
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let policy = Policy::read(&args.policy)?;
+    let plans = Images::new().inspect(&policy.images()).map_err(|error| policy.blame(&error))?;
+    let mut warnings = policy.warnings();
+    for (volume, plan) in policy.volumes.iter().zip(&plans) {
+        warnings.extend(plan.notices.iter().map(|notice| policy.at(volume.lines.table, notice)));
+    }
+    // Only warnings, since a service manager may make the folders just before the daemon starts.
+    let named = policy.socket_paths().into_iter().filter(|path| !runtime::holds(path));
+    warnings.extend(named.filter_map(|path| Some(format!("{:#}", socket::holds_socket(&path).err()?))));
+    warnings.iter().for_each(|warning| log::warn!("{warning}"));
+    if args.json {
+        print_json(&as_json(&policy, &plans, &warnings))
+    } else {
+        print(&as_text(&policy, &plans))
+    }?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn as_json(policy: &Policy, plans: &[Plan], warnings: &[String]) -> Value {
+    let groups =
+        policy.groups.iter().map(|(name, group)| (name.clone(), json!(Settings::from(&group.settings))));
+    let volumes = policy.volumes.iter().zip(plans).map(|(volume, plan)| {
+        let described = json!({
+            "path": plan.path.to_string_lossy(),
+            "offset_bytes": plan.offset,
+            "size_bytes": plan.size,
+            "group": volume.group,
+            "read_only": volume.image.read_only,
+            "cache": "direct",
+            "disk": plan.disk,
+            "exists": plan.change != Some(Change::Create),
+        });
+        (volume.image.name.clone(), described)
+    });
+    json!({
+        "version": JSON_VERSION,
+        "listen": policy.addresses().iter().map(ToString::to_string).collect::<Vec<_>>(),
+        "control": policy.control_path().to_string_lossy(),
+        "groups": groups.collect::<Map<_, _>>(),
+        "volumes": volumes.collect::<Map<_, _>>(),
+        "warnings": warnings,
+    })
+}
+
+fn as_text(policy: &Policy, plans: &[Plan]) -> String {
+    let mut lines: Vec<String> =
+        policy.addresses().iter().map(|address| format!("listen   {address}")).collect();
+    lines.push(format!("control  {}", policy.control_path().display()));
+    let mut section = |heading: String, facts: Vec<(&str, String)>| {
+        lines.extend([String::new(), heading]);
+        lines.extend(facts.iter().map(|(key, value)| format!("  {key:<9}  {value}")));
+    };
+    for (name, group) in &policy.groups {
+        section(format!("group {name:?}"), group_facts(&group.settings));
+    }
+    for (volume, plan) in policy.volumes.iter().zip(plans) {
+        section(format!("volume {:?}", volume.image.name), volume_facts(volume, plan));
+    }
+    lines.iter().map(|line| printable(line) + "\n").collect()
+}
+
+fn group_facts(settings: &GroupSettings) -> Vec<(&'static str, String)> {
+    let fact = |key: GroupKey| {
+        let mut values = key.show(settings);
+        if let Some(bytes) = key.rate(settings).and_then(|rate| rate.bytes_per_second) {
+            *values.first_mut()? += &format!(" ({} bytes a second)", grouped(bytes.get()));
+        }
+        (!values.is_empty()).then(|| (key.name(), values.join(" and ")))
+    };
+    GroupKey::ALL.into_iter().filter_map(fact).collect()
+}
+
+fn volume_facts(volume: &Volume, plan: &Plan) -> Vec<(&'static str, String)> {
+    let exact = |bytes| format!("{} ({} bytes)", show_size(bytes), grouped(bytes));
+    let change = match plan.change {
+        Some(Change::Create) => " (to be created)".to_owned(),
+        Some(Change::Grow { from_bytes }) => format!(" (to be grown from {})", show_size(from_bytes)),
+        None => String::new(),
+    };
+    let mut facts = vec![("path", format!("{}{change}", plan.path.display())), ("size", exact(plan.size))];
+    facts.extend((plan.offset > 0).then(|| ("offset", exact(plan.offset))));
+    facts.extend(volume.image.read_only.then(|| ("read-only", "true".to_owned())));
+    facts.extend([("group", volume.group.clone()), ("disk", format!("{} ({})", plan.disk, plan.location))]);
+    facts
+}

@@ -1,0 +1,71 @@
+use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail};
+
+use super::{LONGEST_REPLY_BYTES, Reply, Request, decode, encode};
+use crate::snapshot::Snapshot;
+use crate::{Usage, runtime, socket};
+
+const STAT_PATIENCE: Duration = Duration::from_secs(10);
+/// A reload waits for removed volumes to be flushed.
+const CHANGE_PATIENCE: Duration = Duration::from_secs(300);
+
+// The flag of every command that talks to the daemon. A doc comment here would become their help text.
+#[derive(clap::Args)]
+pub struct Control {
+    /// The daemon's control socket [default: control.sock in the runtime folder]
+    #[arg(long, value_name = "PATH")]
+    control: Option<PathBuf>,
+}
+
+impl Control {
+    pub fn snapshot(&self) -> anyhow::Result<Snapshot> {
+        match self.ask(&Request::Stat, STAT_PATIENCE)? {
+            Reply::Snapshot(snapshot) => Ok(snapshot),
+            _ => bail!("the daemon's reply holds no figures"),
+        }
+    }
+
+    /// Has the daemon make a change, and logs its warnings.
+    pub fn change(&self, request: &Request) -> anyhow::Result<()> {
+        match self.ask(request, CHANGE_PATIENCE)? {
+            Reply::Done { warnings } => warnings.iter().for_each(|warning| log::warn!("{warning}")),
+            _ => bail!("the daemon's reply does not confirm the change"),
+        }
+        Ok(())
+    }
+
+    fn ask(&self, request: &Request, patience: Duration) -> anyhow::Result<Reply> {
+        let path = self.control.clone().map_or_else(runtime::find_control_socket, Ok)?;
+        let mut stream = socket::connect(&path).map_err(|error| match error.kind() {
+            ErrorKind::NotFound | ErrorKind::ConnectionRefused => anyhow!(
+                "no daemon is running at {path:?}; start one with iofair serve, run this as the daemon's user, \
+                 or name its socket with --control"
+            ),
+            ErrorKind::PermissionDenied => anyhow!("permission denied for {path:?}; run this as the daemon's user"),
+            _ => anyhow!("cannot reach the daemon at {path:?}: {error}"),
+        })?;
+        stream.set_read_timeout(Some(patience))?;
+        stream.set_write_timeout(Some(patience))?;
+        // A daemon that refuses early stops reading, but has left its reason to be read.
+        let _ = stream.write_all(&encode(request)?);
+        let mut line = Vec::new();
+        let read = BufReader::new(stream.take(LONGEST_REPLY_BYTES)).read_until(b'\n', &mut line);
+        if line.starts_with(b"NBDMAGIC") {
+            bail!("{path:?} is an NBD socket; name the daemon's control socket");
+        }
+        if read.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
+            bail!("the daemon at {path:?} has not answered in {} s, and may still act", patience.as_secs());
+        }
+        if !line.ends_with(b"\n") {
+            bail!("the daemon at {path:?} hung up without an answer; see its log");
+        }
+        match decode(&line).with_context(|| format!("cannot read the reply from {path:?}"))? {
+            Reply::Refused { message, wrong_usage: true } => Err(Usage(message).into()),
+            Reply::Refused { message, .. } => Err(anyhow::Error::msg(message)),
+            reply => Ok(reply),
+        }
+    }
+}

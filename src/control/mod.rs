@@ -1,0 +1,70 @@
+//! The control socket. A connection carries one request and one reply, each a line of JSON.
+
+mod client;
+mod server;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+pub use client::Control;
+pub use server::Server;
+
+use crate::Usage;
+use crate::snapshot::Snapshot;
+
+/// Raised only when a message changes its meaning. New commands and fields need no new version.
+const VERSION: u64 = 1;
+const LONGEST_REQUEST_BYTES: usize = 256 << 10;
+const LONGEST_REPLY_BYTES: u64 = 256 << 20;
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    Stat,
+    Set { group: String, assignments: Vec<String>, save: bool },
+    Reload,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reply {
+    Snapshot(Snapshot),
+    Done { warnings: Vec<String> },
+    Refused { message: String, wrong_usage: bool },
+}
+
+impl From<anyhow::Error> for Reply {
+    fn from(error: anyhow::Error) -> Self {
+        Self::Refused { message: format!("{error:#}"), wrong_usage: Usage::caused(&error) }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Envelope<T> {
+    version: u64,
+    message: T,
+}
+
+fn encode(message: &impl Serialize) -> serde_json::Result<Vec<u8>> {
+    let mut line = serde_json::to_vec(&Envelope { version: VERSION, message })?;
+    line.push(b'\n');
+    Ok(line)
+}
+
+/// Reads one message of this version.
+pub fn decode<T: DeserializeOwned>(line: &[u8]) -> anyhow::Result<T> {
+    #[derive(Deserialize)]
+    struct Header {
+        version: u64,
+    }
+    let Header { version } = serde_json::from_slice(line)
+        .map_err(|error| anyhow::anyhow!("not an iofair control message: {error}"))?;
+    let advice = "use the same release of iofair for the daemon and the command";
+    anyhow::ensure!(
+        version == VERSION,
+        "got a control message of version {version}, not {VERSION}; {advice}"
+    );
+    let envelope: Envelope<T> = serde_json::from_slice(line)
+        .map_err(|error| anyhow::anyhow!("unknown control message ({error}); {advice}"))?;
+    Ok(envelope.message)
+}

@@ -1,0 +1,261 @@
+//! From a TOML document to a [`Policy`].
+
+use std::collections::BTreeMap;
+
+use iofair_disk::ImageSpec;
+use iofair_sched::GroupSettings;
+
+use super::table::{Entry, Table};
+use super::{Address, Cgroups, Group, GroupKey, Lines, Policy, Source, Volume, contradiction, lineage};
+use crate::Usage;
+use crate::text::{keyword, nearest, suggest};
+use crate::units::{parse_size, show_size};
+
+const TOP_KEYS: [&str; 6] = ["listen", "allow-remote-clients", "control", "metrics", "group", "volume"];
+const VOLUME_KEYS: [&str; 9] =
+    ["path", "size", "offset", "group", "disk", "read-only", "cache", "vhost-user", "ublk"];
+pub(super) const CGROUP_KEYS: [&str; 3] = ["cgroup", "each", "disk"];
+/// NBD's limit on an export's name.
+const LONGEST_NAME_BYTES: usize = 4096;
+/// Each level costs time on every request.
+const DEEPEST_GROUP: usize = 32;
+const SECTOR_BYTES: u64 = 512;
+
+impl Policy {
+    pub fn parse(source: &Source) -> Result<Self, Usage> {
+        let document = source.document()?;
+        let entries = Entry::all(source, "", document.as_table());
+        let top = Table::new(entries, 1, &TOP_KEYS, |entry| advise(entry, &TOP_KEYS))?;
+        if let Some(entry) = top.get("metrics") {
+            return Err(unsupported(entry));
+        }
+        let mut policy = Self {
+            file: source.file.clone(),
+            listen: read_listen(&top)?,
+            control: top.get("control").map(Entry::path).transpose()?,
+            groups: BTreeMap::new(),
+            volumes: Vec::new(),
+        };
+        if let (Some(control), Some(listen)) = (&policy.control, &policy.listen)
+            && listen.contains(&Address::Unix(control.clone()))
+        {
+            let message = format!("control {control:?} is also in listen; give each socket its own path");
+            return Err(source.error(top.lines.of("control"), message));
+        }
+        for entry in named_tables(&top, "group")? {
+            policy.groups.insert(entry.key.to_owned(), read_group(&entry)?);
+        }
+        for (name, group) in policy.groups.clone() {
+            lineage(&name).for_each(|ancestor| policy.imply(ancestor, &group.lines));
+        }
+        let volumes = named_tables(&top, "volume")?;
+        policy.volumes = volumes.iter().map(|entry| read_volume(entry, &policy)).collect::<Result<_, _>>()?;
+        for volume in policy.volumes.clone() {
+            policy.imply(&volume.group, &volume.lines);
+        }
+        match policy.refused_setting() {
+            Some((line, message)) => Err(source.error(line, message)),
+            None => Ok(policy),
+        }
+    }
+
+    fn imply(&mut self, group: &str, cause: &Lines) {
+        let lines = Lines { table: cause.table, ..Lines::default() };
+        self.groups.entry(group.to_owned()).or_insert(Group { lines, ..Group::default() });
+    }
+}
+
+fn named_tables<'a>(top: &Table<'a>, kind: &str) -> Result<Vec<Entry<'a>>, Usage> {
+    top.get(kind)
+        .map_or(Ok(Vec::new()), |entry| entry.entries("", &format!("a [{kind}.NAME] table for each")))
+}
+
+fn read_listen(top: &Table) -> Result<Option<Vec<Address>>, Usage> {
+    let remote = top.get("allow-remote-clients").map_or(Ok(false), Entry::flag)?;
+    let Some(entry) = top.get("listen") else { return Ok(None) };
+    let mut addresses = Vec::new();
+    for typed in entry.texts()? {
+        let address = Address::parse(entry, &typed)?;
+        if addresses.contains(&address) {
+            return Err(entry.refuse(format!("names {typed:?} twice; keep one")));
+        }
+        if !remote && !address.is_local() {
+            return Err(entry.refuse(format!(
+                "{typed:?} is not a loopback address, and whoever reaches it can read and write every volume; \
+                 use 127.0.0.1 or a socket's path, or set allow-remote-clients = true"
+            )));
+        }
+        addresses.push(address);
+    }
+    Ok(Some(addresses))
+}
+
+fn read_group(entry: &Entry) -> Result<Group, Usage> {
+    let name = entry.key;
+    let parts: Vec<&str> = name.split('/').collect();
+    if parts.iter().any(|part| part.is_empty() || !is_name(part)) || parts.len() > DEEPEST_GROUP {
+        return Err(entry.error(format!(
+            "{name:?} cannot name a group: write up to {DEEPEST_GROUP} names joined by /, as in \
+             [group.\"batch/backup\"], none of them empty, \".\", \"..\" or over {LONGEST_NAME_BYTES} bytes"
+        )));
+    }
+    let owner = format!("group {name:?}: ");
+    let known = [&GroupKey::ALL.map(GroupKey::name)[..], &CGROUP_KEYS].concat();
+    let entries = entry.entries(&owner, "it under a [group.NAME] line")?;
+    let table = Table::new(entries, entry.line, &known, |unknown| match unknown.key {
+        child if unknown.item.is_table() && nearest(child, ["each"]).is_none() => {
+            let (nested, dotted) = (format!("{name}/{child}"), format!("{name}.{child}"));
+            format!("write [group.{nested:?}] for a child, or [group.{dotted:?}] for a name with a dot")
+        }
+        _ => advise(unknown, &known),
+    })?;
+    let (settings, cgroups) = (read_settings(&table)?, read_cgroups(&table, &owner)?);
+    if let Some(entry) = table.get("cgroup") {
+        return Err(unsupported(entry));
+    }
+    Ok(Group { settings, cgroups, lines: table.lines })
+}
+
+fn read_settings(table: &Table) -> Result<GroupSettings, Usage> {
+    let mut settings = GroupSettings::default();
+    for key in GroupKey::ALL {
+        if let Some(entry) = table.get(key.name()) {
+            key.apply(&mut settings, &entry.texts()?).map_err(|error| entry.refuse(error))?;
+        }
+    }
+    let blamed =
+        contradiction(&settings).and_then(|(key, reason)| Some(table.get(key.name())?.error(reason)));
+    blamed.map_or(Ok(settings), Err)
+}
+
+fn read_cgroups(table: &Table, owner: &str) -> Result<Option<Cgroups>, Usage> {
+    let Some(entry) = table.get("cgroup") else {
+        return match table.get("each").or(table.get("disk")) {
+            Some(entry) => Err(entry.refuse("does nothing in a group without a cgroup key; remove it")),
+            None => Ok(None),
+        };
+    };
+    let patterns = entry.texts()?;
+    if patterns.is_empty() || patterns.iter().any(|pattern| pattern.trim().is_empty()) {
+        return Err(entry.refuse(r#"is empty; write a path or glob such as "system.slice/docker-*.scope""#));
+    }
+    let mut cgroups = Cgroups { patterns, each: GroupSettings::default(), disks: Vec::new() };
+    if let Some(entry) = table.get("each") {
+        let known = GroupKey::ALL.map(GroupKey::name);
+        let entries = entry.entries(&format!("{owner}each: "), r#"a table such as { max = "100MB/s" }"#)?;
+        cgroups.each =
+            read_settings(&Table::new(entries, entry.line, &known, |key| suggest(key.key, &known))?)?;
+    }
+    if let Some(entry) = table.get("disk") {
+        cgroups.disks = entry.texts()?.iter().map(|path| entry.resolve(path)).collect::<Result<_, _>>()?;
+        if cgroups.disks.is_empty() {
+            return Err(entry.refuse("is empty; name a path on a disk, or remove the key for every disk"));
+        }
+    }
+    Ok(Some(cgroups))
+}
+
+fn read_volume(entry: &Entry, policy: &Policy) -> Result<Volume, Usage> {
+    let name = entry.key;
+    if !is_name(name) {
+        return Err(entry.error(format!(
+            "{name:?} cannot name a volume: write up to {LONGEST_NAME_BYTES} bytes without /, other than \".\" and \
+             \"..\"; the group key puts a volume in a nested group"
+        )));
+    }
+    let entries = entry.entries(&format!("volume {name:?}: "), "it under a [volume.NAME] line")?;
+    let table = Table::new(entries, entry.line, &VOLUME_KEYS, |unknown| match unknown.key {
+        rest if unknown.item.is_table() => {
+            format!("write [volume.{:?}] for a name with a dot", format!("{name}.{rest}"))
+        }
+        _ => advise(unknown, &VOLUME_KEYS),
+    })?;
+    refuse_later_features(&table)?;
+    let lacks = |key| entry.error(format!("volume {name:?} needs a line such as {key}"));
+    let image = ImageSpec {
+        name: name.to_owned(),
+        path: table.get("path").ok_or_else(|| lacks(r#"path = "/var/lib/vms/db.raw""#))?.path()?,
+        offset: table.get("offset").map_or(Ok(0), |entry| read_sectors(entry, 0))?,
+        size: table.get("size").map(|entry| read_sectors(entry, SECTOR_BYTES)).transpose()?,
+        read_only: table.get("read-only").map_or(Ok(false), Entry::flag)?,
+        disk: table.get("disk").map(Entry::path).transpose()?,
+    };
+    let group = match table.get("group") {
+        Some(entry) => read_membership(entry, name, policy)?,
+        None if name.is_empty() => return Err(lacks(r#"group = "default""#)),
+        None => name.to_owned(),
+    };
+    Ok(Volume { group, image, lines: table.lines })
+}
+
+fn read_membership(entry: &Entry, volume: &str, policy: &Policy) -> Result<String, Usage> {
+    let group = entry.text()?;
+    if policy.groups.contains_key(&group) || group == volume && !group.is_empty() {
+        return Ok(group);
+    }
+    let declared = || policy.groups.keys().map(String::as_str);
+    let meant = declared()
+        .find(|name| name.rsplit('/').next() == Some(&group))
+        .or_else(|| nearest(&group, declared()));
+    let other = meant.map(|name| format!(", or did you mean {name:?}?")).unwrap_or_default();
+    Err(entry.refuse(format!("{group:?} is not declared; add a [group.{group:?}] table{other}")))
+}
+
+fn read_sectors(entry: &Entry, least: u64) -> Result<u64, Usage> {
+    let typed = entry.text()?;
+    let bytes = parse_size(&typed).map_err(|error| entry.refuse(error))?;
+    if bytes < least {
+        return Err(entry.refuse(format!(r#"{typed:?} is less than a sector; write a size such as "20GiB""#)));
+    }
+    if !bytes.is_multiple_of(SECTOR_BYTES) {
+        let [sector, mebibyte] = [SECTOR_BYTES, 1 << 20].map(|unit| show_size(bytes.next_multiple_of(unit)));
+        return Err(entry.refuse(format!(
+            "{typed:?} is {bytes} bytes, not a whole number of 512-byte sectors; write {sector:?} or {mebibyte:?}"
+        )));
+    }
+    Ok(bytes)
+}
+
+fn refuse_later_features(volume: &Table) -> Result<(), Usage> {
+    if let Some(entry) = volume.get("cache") {
+        let typed = entry.text()?;
+        match keyword(&typed).replace('-', "").as_str() {
+            "direct" => {}
+            "writeback" => {
+                return Err(
+                    entry.error(r#"this version does not support cache = "writeback"; write "direct""#)
+                );
+            }
+            _ => return Err(entry.refuse(format!(r#"{typed:?} is not a cache mode; write "direct""#))),
+        }
+    }
+    match (volume.get("vhost-user"), volume.get("ublk")) {
+        (Some(entry), _) => Err(unsupported(entry)),
+        (_, Some(entry)) if entry.flag()? => Err(unsupported(entry)),
+        _ => Ok(()),
+    }
+}
+
+fn unsupported(entry: &Entry) -> Usage {
+    entry.error(format!("this version does not support {}; remove the key", entry.key))
+}
+
+fn is_name(name: &str) -> bool {
+    !name.contains(['/', '\0']) && name != "." && name != ".." && name.len() <= LONGEST_NAME_BYTES
+}
+
+/// The way out of an unknown key, which may only be in the wrong table.
+fn advise(entry: &Entry, known: &[&str]) -> String {
+    let key = keyword(entry.key);
+    if GroupKey::find(&key).is_some() {
+        "it belongs in a [group.NAME] table".to_owned()
+    } else if TOP_KEYS.contains(&key.as_str()) && key != "group" && key != "volume" {
+        "it belongs at the top of the file, before the first table".to_owned()
+    } else if VOLUME_KEYS.contains(&key.as_str()) {
+        "it belongs in a [volume.NAME] table".to_owned()
+    } else if entry.item.is_table() && nearest(&key, known.iter().copied()).is_none() {
+        format!("write [group.{0:?}] or [volume.{0:?}]", entry.key)
+    } else {
+        suggest(&key, known)
+    }
+}

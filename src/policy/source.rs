@@ -1,0 +1,118 @@
+//! The text of a policy file, and messages that point into it.
+
+use std::fmt::Display;
+use std::fs::File;
+use std::io::Read;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use toml_edit::{Document, TomlError};
+
+use crate::Usage;
+
+/// Far more than any policy needs, and far less than an image named by mistake.
+const MOST_BYTES: u64 = 16 << 20;
+pub(super) const BYTE_ORDER_MARK: char = '\u{feff}';
+
+pub struct Source {
+    pub(super) file: PathBuf,
+    /// Where relative paths start.
+    pub(super) folder: PathBuf,
+    pub(super) text: String,
+    line_ends: Vec<usize>,
+}
+
+impl Source {
+    pub fn read(file: &Path) -> Result<Self, Usage> {
+        let mut bytes = Vec::new();
+        let read = File::open(file).and_then(|opened| opened.take(MOST_BYTES + 1).read_to_end(&mut bytes));
+        if read.map_err(|error| Usage(format!("cannot read the policy {file:?}: {error}")))? as u64
+            > MOST_BYTES
+        {
+            return Err(Usage(format!("{file:?} is over 16 MiB, too large to be a policy file")));
+        }
+        if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") || bytes.contains(&0) {
+            return Err(Usage(at(file, 1, "this is UTF-16 or not text at all; save the policy as UTF-8")));
+        }
+        let text = String::from_utf8(bytes).map_err(|error| {
+            let valid = error.as_bytes().iter().take(error.utf8_error().valid_up_to());
+            let line = 1 + valid.filter(|byte| **byte == b'\n').count();
+            Usage(at(file, line, "this line is not UTF-8; save the policy as UTF-8"))
+        })?;
+        Self::new(file, text)
+    }
+
+    /// `text` as if it were read from `file`.
+    pub fn new(file: &Path, text: String) -> Result<Self, Usage> {
+        let absolute = std::path::absolute(file);
+        let mut folder = absolute.map_err(|error| Usage(format!("cannot find {file:?}: {error}")))?;
+        folder.pop();
+        let line_ends = text.match_indices('\n').map(|(index, _)| index).collect();
+        Ok(Self { file: file.to_owned(), folder, text, line_ends })
+    }
+
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    pub(super) fn document(&self) -> Result<Document<&str>, Usage> {
+        Document::parse(self.text.as_str()).map_err(|error| self.explain(&error))
+    }
+
+    pub(super) fn line(&self, span: Option<Range<usize>>) -> usize {
+        span.map_or(1, |span| 1 + self.line_ends.partition_point(|end| *end < span.start))
+    }
+
+    pub(super) fn error(&self, line: usize, message: impl Display) -> Usage {
+        Usage(at(&self.file, line, message))
+    }
+
+    fn explain(&self, error: &TomlError) -> Usage {
+        let line = self.line(error.span());
+        let text = self.text.lines().nth(line - 1).unwrap_or_default();
+        let text = text.trim_start_matches(BYTE_ORDER_MARK).trim_matches([' ', '\t']);
+        let cause = error.message().trim().replace('\n', "; ");
+        let shown: String = text.chars().take(200).collect();
+        let advice = syntax_advice(&shown).map(|advice| format!("; {advice}")).unwrap_or_default();
+        self.error(line, format!("not valid TOML ({cause}) in `{shown}`{advice}"))
+    }
+}
+
+pub(super) fn at(file: &Path, line: usize, message: impl Display) -> String {
+    format!("{}:{line}: {message}", file.display())
+}
+
+/// The right form of the slips that people make most.
+fn syntax_advice(line: &str) -> Option<String> {
+    let line = line.split('#').next()?.trim_end_matches([' ', '\t']);
+    if line.contains(['“', '”', '‘', '’', '„']) {
+        return Some("write straight quotes (\") in place of curly ones".to_owned());
+    }
+    if line.contains('\r') {
+        return Some("end lines with LF or CRLF, not CR alone".to_owned());
+    }
+    let invisible = |c: &char| !c.is_ascii() && c.is_whitespace() || matches!(c, '\u{200b}' | '\u{feff}');
+    if let Some(c) = line.chars().find(invisible) {
+        return Some(format!("remove the invisible character U+{:04X}", u32::from(c)));
+    }
+    if line.starts_with(';') || line.starts_with("//") {
+        return Some("comments start with #".to_owned());
+    }
+    if let Some(header) = line.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
+        let (kind, name) = header.split_once(['.', ' '])?;
+        let bare = header.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+        return (!bare && !name.contains(['"', '\'', ']'])).then(|| format!("write [{kind}.{name:?}]"));
+    }
+    let (key, value) = line.split_once(['=', ':']).map(|(key, value)| (key.trim(), value.trim()))?;
+    let right = match value.to_lowercase().as_str() {
+        "true" | "yes" => "true".to_owned(),
+        "false" | "no" => "false".to_owned(),
+        _ if value.parse::<toml_edit::Value>().is_ok() => value.to_owned(),
+        _ if value.starts_with('[') && !value.contains(['"', '\'']) => {
+            format!("{:?}", value.trim_matches(['[', ']']).split(',').map(str::trim).collect::<Vec<_>>())
+        }
+        _ if value.is_empty() || value.contains(['"', '\'', '{']) => return None,
+        _ => format!("{value:?}"),
+    };
+    (right != value || !line.contains('=')).then(|| format!("write {key} = {right}"))
+}

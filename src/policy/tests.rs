@@ -1,0 +1,189 @@
+use std::path::Path;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+
+const POLICY: &str = r#"listen = ["nbd.sock", "[::1]:10809", "localhost:1"]
+
+[group."batch/backup"]   # implies batch
+write_max = ["20MB/s", "2k iops"]
+burst = "5s"
+
+[volume.db]
+path = "images/café.raw"
+size = "1.5G"
+
+[volume.nightly]
+path = "/srv/nightly.raw"
+offset = 4096
+Read-Only = true
+group = "batch/backup"
+"#;
+
+fn source(text: &str) -> Source {
+    Source::new(Path::new("/etc/p.toml"), text.to_owned()).unwrap()
+}
+
+fn parse(text: &str) -> Result<Policy, String> {
+    Policy::parse(&source(text)).map_err(|error| error.0)
+}
+
+fn change(group: &str, words: &str) -> Change {
+    Change::parse(group, &words.split(' ').map(str::to_owned).collect::<Vec<_>>()).unwrap()
+}
+
+#[test]
+fn a_policy_is_read_with_its_implied_groups() {
+    let policy = parse(POLICY).unwrap();
+    let addresses: Vec<String> = policy.addresses().iter().map(Address::to_string).collect();
+    assert_eq!(addresses, ["/etc/nbd.sock", "[::1]:10809", "localhost:1"]);
+    assert_eq!(policy.groups.keys().collect::<Vec<_>>(), ["batch", "batch/backup", "db"]);
+    assert_eq!(policy.groups["batch"].settings, GroupSettings::default());
+    assert_eq!(GroupKey::WriteMax.show(&policy.groups["batch/backup"].settings), ["20MB/s", "2000iops"]);
+    let [db, nightly] = &policy.images()[..] else { panic!("not two volumes") };
+    assert_eq!((db.path.to_str(), db.size), (Some("/etc/images/café.raw"), Some(1_610_612_736)));
+    assert_eq!((nightly.offset, nightly.size, nightly.read_only), (4096, None, true));
+    assert_eq!(policy.warnings(), [""; 0]);
+}
+
+#[test]
+fn a_byte_order_mark_and_crlf_change_nothing() {
+    let windows = format!("\u{feff}{}", POLICY.replace('\n', "\r\n"));
+    assert_eq!(format!("{:?}", parse(&windows).unwrap()), format!("{:?}", parse(POLICY).unwrap()));
+}
+
+#[test]
+fn each_mistake_is_blamed_on_its_line_with_a_way_out() {
+    for (text, advice) in [
+        ("[group.a]\nwieght = 5", r#"did you mean "weight"?"#),
+        ("[group.a]\nweight = 0", "1 to 10000"),
+        ("[group.a]\nweight = true", "boolean"),
+        ("[group.a]\nmax = 500", r#""500iops""#),
+        ("[group.a]\nmax = 10MB/s", r#"write max = "10MB/s""#),
+        ("[group.a]\nmax = [10MB/s, 5iops]", r#"write max = ["10MB/s", "5iops"]"#),
+        ("[group.a]\nmax: 10MB/s", r#"write max = "10MB/s""#),
+        ("[group.a]\nmax = “10MB/s”", "straight quotes"),
+        ("[group.a]\nmax =\u{a0}\"10MB/s\"", "U+00A0"),
+        ("[group.a]\nread-max = '1M'\nread_max = '2M'", "repeats read-max from line 2"),
+        ("[group.a]\nweight = 1\nweight = 2", "duplicate key"),
+        ("[group.a]\nburst = '1s'", "without a cap"),
+        ("[group.a]\nwatermark = '50%'", "without a cap"),
+        ("[group.a]\nmax = '1MB/s'\nmin = '2MB/s'", "min (2MB/s) is above max (1MB/s)"),
+        (
+            "[group.a]\nmax = '9iops'\nread-min = '5iops'\nwrite-min = '5iops'",
+            "(10iops) is above max (9iops)",
+        ),
+        ("[group.a]\nlisten = []", "top of the file"),
+        ("[group.a]\neach = { max = '1M' }", "without a cgroup key"),
+        ("[group.a]\ncgroup = 'x'\neach = { mxa = '1M' }", r#"each: unknown key "mxa"; did you mean "max"?"#),
+        ("[group.a]\ncgroup = []", "is empty"),
+        ("\n[group.a.b]", r#"[group."a/b"]"#),
+        ("\n[group.a/b]", r#"[group."a/b"]"#),
+        ("\n[group.'a//b']", "cannot name a group"),
+        ("\n[groups.a]", r#"did you mean "group"?"#),
+        ("\n[[volume]]", "[volume.NAME]"),
+        ("\n[volume.'..']", "cannot name a volume"),
+        ("\n[volume.'a/b']", "cannot name a volume"),
+        ("\n[volume.a]", "path ="),
+        ("[volume.a]\npath = ''", "not a path"),
+        ("[volume.a]\npath = '~/a'", "full path"),
+        ("[volume.a]\nmax = '1M'", "[group.NAME]"),
+        ("[volume.a]\npath = 'a'\nsize = '10MB'", r#""9766KiB" or "10MiB""#),
+        ("[volume.a]\npath = 'a'\nsize = 0", "less than a sector"),
+        ("[volume.a]\npath = 'a'\noffset = -512", "negative"),
+        ("[volume.a]\npath = 'a'\nread-only = 'no'", "true or false"),
+        ("[volume.a]\npath = 'a'\nread-only = True", "write read-only = true"),
+        ("[group.'b/nightly']\n[volume.a]\npath = 'a'\ngroup = 'nightly'", r#"did you mean "b/nightly"?"#),
+        ("[volume.a]\npath = 'a'\ncache = 'writeback'", "does not support"),
+        ("[volume.a]\npath = 'a'\nvhost_user = 'a.sock'", "does not support"),
+        ("[volume.a]\npath = 'a'\nublk = true", "does not support"),
+        ("\nmetrics = '127.0.0.1:9810'", "does not support"),
+        ("\nlisten = '0.0.0.0:10809'", "allow-remote-clients"),
+        ("\nlisten = '[::]:10809'", "allow-remote-clients"),
+        ("\nlisten = 'storage.example:10809'", "allow-remote-clients"),
+        ("\nlisten = '127.0.0.1'", "no port"),
+        ("\nlisten = 10809", "needs a host"),
+        ("\nlisten = '127.0.0.1:70000'", "65535"),
+        ("\nlisten = 'nbd://127.0.0.1'", "scheme"),
+        ("\nlisten = ['a', './a']", "twice"),
+        ("listen = 'a'\ncontrol = 'a'", "its own path"),
+    ] {
+        for text in [text.to_owned(), format!("\u{feff}{}\r\n", text.replace('\n', "\r\n"))] {
+            let error = parse(&text).unwrap_err();
+            let place = format!("/etc/p.toml:{}: ", text.lines().count());
+            assert!(error.starts_with(&place) && error.contains(advice), "{text}\n{error}");
+        }
+    }
+}
+
+#[test]
+fn remote_clients_can_be_allowed() {
+    let policy = parse("listen = '0.0.0.0:10809'\nallow-remote-clients = true").unwrap();
+    assert_eq!(policy.addresses(), [Address::Tcp { host: "0.0.0.0".into(), port: 10809 }]);
+}
+
+#[test]
+fn what_is_probably_not_meant_gets_one_warning() {
+    for (text, warning) in [
+        ("[group.'a/b']", r#":1: group "a/b": it has no members"#),
+        ("[group.a]\nmax = '100kB/s'\n[volume.a]\npath = 'a'", ":2: group \"a\": at max 100kB/s"),
+        ("[group.a]\nread-max = '2iops'\n[volume.a]\npath = 'a'", "takes 64 s"),
+        ("listen = []\n[volume.a]\npath = 'a'", "no client can reach"),
+        ("", "empty"),
+    ] {
+        let warnings = parse(text).unwrap().warnings();
+        assert!(warnings.len() == 1 && warnings[0].contains(warning), "{text}\n{warnings:?}");
+    }
+}
+
+#[test]
+fn saving_changes_only_the_named_keys() {
+    for (before, words, after) in [
+        ("[group.a] # x\n  weight = 5 # y\n", "weight=7", "[group.a] # x\n  weight = 7 # y\n"),
+        (
+            "[group.a]\n\tweight = 5 # y\n\n# z\n",
+            "max=1M",
+            "[group.a]\n\tweight = 5 # y\n\tmax = \"1MiB/s\"\n\n# z\n",
+        ),
+        ("[group.a] # x", "max=1MB/s,5iops", "[group.a] # x\nmax = [\"1MB/s\", \"5iops\"]"),
+        ("[group.a]\nRead_Max = [\n'1M',\n]\n", "read-max=5iops", "[group.a]\nRead_Max = \"5iops\"\n"),
+        ("[group.a]\n max = '1M'\nburst = '1s' # y\n", "max=unlimited", "[group.a]\n# y\n"),
+        ("[volume.a]\npath = 'a'", "weight=7", "[volume.a]\npath = 'a'\n\n[group.a]\nweight = 7\n"),
+        ("[group.'a/b']\n", "weight=7", "[group.'a/b']\n\n[group.a]\nweight = 7\n"),
+        ("[group]\na = { max = '1M' }\n", "weight=7 max=", "[group]\na = { weight = 7, max = [] }\n"),
+        ("[group]\na.max = '1M'\n", "weight=7", "[group]\na.max = '1M'\na.weight = 7\n"),
+        ("\ngroup.a.max = '1M'\n", "weight=7", "\ngroup.a.max = '1M'\ngroup.a.weight = 7\n"),
+        ("[group.a]\nmax = '1M'\n", "max=2M burst=1s", "[group.a]\nmax = \"2MiB/s\"\nburst = \"1s\"\n"),
+    ] {
+        assert_eq!(change("a", words).written(&source(before)).unwrap(), after);
+        let windows = |text: &str| format!("\u{feff}#\n{text}").replace('\n', "\r\n");
+        assert_eq!(change("a", words).written(&source(&windows(before))).unwrap(), windows(after));
+    }
+}
+
+#[test]
+fn a_change_that_contradicts_the_rest_is_refused() {
+    let policy = parse(POLICY).unwrap();
+    let refusal = |group, words| change(group, words).applied(&policy, &mut Vec::new()).unwrap_err().0;
+    assert!(refusal("db", "weight=5 burst=1s").contains("without a cap"));
+    assert!(refusal("batch/backup", "write-min=30MB/s").contains("above write-max"));
+    assert!(refusal("batch/bakup", "weight=5").contains(r#"did you mean "batch/backup"?"#));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn a_damaged_policy_is_blamed_by_line_or_can_be_saved(at in 0..POLICY.len(), cut in 0usize..9, junk in "[\\[\\]{}=\"'.,#\r\n é0]{0,3}") {
+        let text: String = POLICY.chars().take(at).chain(junk.chars()).chain(POLICY.chars().skip(at + cut)).collect();
+        match parse(&text) {
+            Err(error) => prop_assert!(error.starts_with("/etc/p.toml:")),
+            Ok(policy) => for name in policy.groups.keys() {
+                let saved = parse(&change(name, "weight=7").written(&source(&text)).unwrap()).unwrap();
+                prop_assert_eq!(saved.groups[name].settings.weight, 7);
+            },
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! What is valid in a policy but probably not meant.
+
+use std::collections::BTreeSet;
+
+use super::rules::floor_above_cap;
+use super::{Group, GroupKey, Policy, lineage, show_rate};
+
+/// How long the kernel's NBD client and most guests wait for a request.
+const CLIENT_TIMEOUT_SECONDS: u64 = 30;
+/// What one busy client keeps queued: QEMU's 16 large requests, or the kernel client's 128 small ones.
+const QUEUED_BYTES: u64 = 16 << 20;
+const QUEUED_REQUESTS: u64 = 128;
+
+impl Policy {
+    /// Each starts with `FILE:LINE`.
+    pub fn warnings(&self) -> Vec<String> {
+        self.warnings_by_line().into_iter().map(|(line, text)| self.at(line, text)).collect()
+    }
+
+    /// The warnings that `earlier` did not have, with no place in the file.
+    pub fn warnings_since(&self, earlier: &Self) -> Vec<String> {
+        let known: BTreeSet<_> = earlier.warnings_by_line().into_iter().collect();
+        self.warnings_by_line().into_iter().filter(|new| !known.contains(new)).map(|(_, text)| text).collect()
+    }
+
+    fn warnings_by_line(&self) -> Vec<(usize, String)> {
+        let serving: BTreeSet<&str> = self.volumes.iter().flat_map(|volume| lineage(&volume.group)).collect();
+        let governors = self.groups.iter().filter(|(_, group)| group.cgroups.is_some());
+        let governing: BTreeSet<&str> = governors.flat_map(|(name, _)| lineage(name)).collect();
+        let parents: BTreeSet<&str> = self.groups.keys().filter_map(|name| lineage(name).nth(1)).collect();
+        let mut warnings = Vec::new();
+        for (name, group) in &self.groups {
+            let name = name.as_str();
+            let mut warn = |line, text| warnings.push((line, format!("group {name:?}: {text}")));
+            if serving.contains(name) {
+                slow_caps(group).for_each(|(key, text)| warn(group.lines.of(key.name()), text));
+            } else if !governing.contains(name) && !parents.contains(name) {
+                warn(group.lines.table, format!("it has no members; put group = {name:?} in a volume"));
+            }
+            for (ancestor, above) in lineage(name).skip(1).filter_map(|name| self.groups.get_key_value(name))
+            {
+                if let Some((key, reason)) = floor_above_cap(&group.settings.min, &above.settings.max) {
+                    warn(
+                        group.lines.of(key.name()),
+                        format!("the cap of {ancestor:?} comes first: {reason}"),
+                    );
+                }
+            }
+        }
+        if self.groups.is_empty() {
+            warnings.push((1, "the policy is empty; add a [volume.NAME] table with a path".to_owned()));
+        } else if let Some(volume) = self.volumes.first().filter(|_| self.listen.as_deref() == Some(&[])) {
+            warnings
+                .push((volume.lines.table, "no client can reach the volumes, as listen is empty".to_owned()));
+        }
+        warnings
+    }
+}
+
+fn slow_caps(group: &Group) -> impl Iterator<Item = (GroupKey, String)> {
+    [GroupKey::Max, GroupKey::ReadMax, GroupKey::WriteMax].into_iter().filter_map(|key| {
+        let rate = key.rate(&group.settings)?;
+        let for_bytes = rate.bytes_per_second.map(|bytes| (QUEUED_BYTES.div_ceil(bytes.get()), "16 MiB"));
+        let for_requests = rate.iops.map(|iops| (QUEUED_REQUESTS.div_ceil(iops.get()), "128 requests"));
+        let (seconds, queue) = for_bytes.max(for_requests).filter(|(wait, _)| *wait > CLIENT_TIMEOUT_SECONDS)?;
+        let text = format!(
+            "at {} {}, a queue of {queue} takes {seconds} s, past the {CLIENT_TIMEOUT_SECONDS} s timeout of most \
+             clients; raise the cap or the client's timeout",
+            key.name(),
+            show_rate(rate).join(" and "),
+        );
+        Some((key, text))
+    })
+}

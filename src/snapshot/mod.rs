@@ -1,0 +1,154 @@
+//! The daemon's state at one moment. Its field names are those of `stat --json`.
+
+mod settings;
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+pub use settings::Settings;
+
+/// Of the JSON that commands print. New fields need no new version.
+pub const JSON_VERSION: u32 = 1;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Snapshot {
+    pub version: u32,
+    pub uptime_seconds: f64,
+    /// As bound, so with the port that `:0` was given.
+    pub listen: Vec<String>,
+    pub disks: BTreeMap<String, Disk>,
+    pub groups: BTreeMap<String, Group>,
+    pub volumes: BTreeMap<String, Volume>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Disk {
+    pub driver: String,
+    /// The part of its capacity in use, from 0 to 1.
+    pub busy: f64,
+    pub in_flight: usize,
+    pub taking_turns: bool,
+    pub learned_read: Learned,
+    pub learned_write: Learned,
+    #[serde(flatten)]
+    pub traffic: Traffic,
+}
+
+/// What a disk can do in one direction, as far as its traffic has shown.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Learned {
+    pub bytes_per_second: Option<f64>,
+    pub iops: Option<f64>,
+    pub latency_seconds: Option<f64>,
+}
+
+/// Its figures include its children's, and are summed over the disks.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Group {
+    #[serde(flatten)]
+    pub settings: Settings,
+    #[serde(flatten)]
+    pub traffic: Traffic,
+    #[serde(flatten)]
+    pub treatment: Treatment,
+    pub disks: BTreeMap<String, GroupOnDisk>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct GroupOnDisk {
+    #[serde(flatten)]
+    pub traffic: Traffic,
+    #[serde(flatten)]
+    pub treatment: Treatment,
+    /// What its weight entitles it to, from 0 to 1, while it is active.
+    pub share: Option<f64>,
+    /// Its speed as a part of what it would get alone, while it is active.
+    pub progress: Option<f64>,
+}
+
+/// Counters since the start, then speeds and latencies of the last few seconds.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Traffic {
+    pub read_bytes: u64,
+    pub write_bytes: u64,
+    pub reads: u64,
+    pub writes: u64,
+    pub flushes: u64,
+    pub trims: u64,
+    pub zeroes: u64,
+    pub errors: u64,
+    pub wait_seconds: f64,
+    pub disk_seconds: f64,
+    pub read_bytes_per_second: f64,
+    pub write_bytes_per_second: f64,
+    pub read_iops: f64,
+    pub write_iops: f64,
+    pub p50_seconds: Option<f64>,
+    pub p99_seconds: Option<f64>,
+    pub mean_wait_seconds: Option<f64>,
+    pub mean_disk_seconds: Option<f64>,
+}
+
+/// What holds a group back, and whether its promises are kept. Over several disks, the worst.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Treatment {
+    pub held_by: Option<String>,
+    pub throttled_requests: u64,
+    pub throttled_seconds: f64,
+    pub share_kept: Option<bool>,
+    /// The part of its floors that the disk can meet.
+    pub floor_scale: Option<f64>,
+    pub latency_met: Option<bool>,
+    pub late_requests: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Volume {
+    pub group: String,
+    pub disk: String,
+    pub connections: usize,
+    pub errors: u64,
+}
+
+/// A promise that can be broken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Promise {
+    Floor,
+    Latency,
+    Share,
+}
+
+impl GroupOnDisk {
+    /// Each broken promise, in words.
+    pub fn broken_promises(&self, settings: &Settings) -> Vec<(Promise, String)> {
+        let time = |seconds: Option<f64>| seconds.map_or("unknown".to_owned(), crate::units::rough_time);
+        let mut broken = Vec::new();
+        if let Some(scale) = self.treatment.floor_scale.filter(|scale| *scale < 1.0) {
+            let percent = (scale * 100.0).floor();
+            broken.push((
+                Promise::Floor,
+                format!("its floor has shrunk to {percent}%, as the disk cannot meet all floors"),
+            ));
+        }
+        if self.treatment.latency_met == Some(false) {
+            let (target, p99) = (time(settings.latency_seconds), time(self.traffic.p99_seconds));
+            broken.push((
+                Promise::Latency,
+                format!("its latency target of {target} is missed, with p99 at {p99}"),
+            ));
+        }
+        if self.treatment.share_kept == Some(false) {
+            broken.push((Promise::Share, "it is getting less than its share".to_owned()));
+        }
+        broken
+    }
+}

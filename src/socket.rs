@@ -1,0 +1,192 @@
+//! Unix sockets in the filesystem: private from the start, and never taken from a live owner.
+//!
+//! A socket is bound under a passing name and renamed once it listens. So a path that refuses
+//! connections is stale, and is never one that another daemon is still setting up.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, bail};
+use rustix::fs::{CWD, FlockOperation, Mode, OFlags, RenameFlags};
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+
+/// What fits in a socket's address.
+pub const LONGEST_PATH_BYTES: usize = 107;
+/// The kernel closes a killed daemon's sockets and images a moment after the process has gone.
+pub const TEARDOWN: Duration = Duration::from_secs(2);
+pub const RETRY_PAUSE: Duration = Duration::from_millis(20);
+/// The kernel lowers this to `net.core.somaxconn`.
+pub const BACKLOG: i32 = 4096;
+
+/// A listening socket whose path is removed on drop.
+pub struct SocketFile {
+    path: PathBuf,
+    /// While it is open the path looks live, and its inode number cannot be reused.
+    listener: UnixListener,
+    inode: (u64, u64),
+}
+
+impl SocketFile {
+    pub fn bind(path: &Path) -> anyhow::Result<Self> {
+        let mut socket =
+            Self::bind_in(folder_of(path)).with_context(|| format!("cannot make the socket {path:?}"))?;
+        let renamed = rustix::fs::renameat_with(CWD, &socket.path, CWD, path, RenameFlags::NOREPLACE);
+        if renamed.is_err() {
+            // Either the path is taken, or the filesystem lacks that flag.
+            let _lock = lock_folder(path)?;
+            remove_if_stale(path, Duration::ZERO)?;
+            let claimed = match renamed {
+                Err(Errno::EXIST) => {
+                    rustix::fs::renameat_with(CWD, &socket.path, CWD, path, RenameFlags::NOREPLACE)
+                }
+                _ => rustix::fs::rename(&socket.path, path),
+            };
+            claimed.with_context(|| format!("cannot make the socket {path:?}"))?;
+        }
+        socket.path = path.to_owned();
+        Ok(socket)
+    }
+
+    fn bind_in(folder: &Path) -> io::Result<Self> {
+        let nanoseconds = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().subsec_nanos();
+        let name = format!(".iofair-{}-{nanoseconds:x}", std::process::id());
+        let path = folder.join(&name);
+        let socket = new_socket(SocketFlags::empty())?;
+        // Linux gives the file the socket's mode. Elsewhere it is set below, before anyone can connect.
+        let _ = rustix::fs::fchmod(&socket, Mode::from_raw_mode(0o600));
+        if path.as_os_str().len() <= LONGEST_PATH_BYTES {
+            rustix::net::bind(&socket, &SocketAddrUnix::new(&path)?)?;
+        } else {
+            let (_handle, short) = shorten(folder)?;
+            rustix::net::bind(&socket, &SocketAddrUnix::new(short.join(name))?)?;
+        }
+        let bound = Self { inode: inode(&path)?, path, listener: socket.into() };
+        if fs::symlink_metadata(&bound.path)?.mode() & 0o777 != 0o600 {
+            fs::set_permissions(&bound.path, fs::Permissions::from_mode(0o600))?;
+        }
+        rustix::net::listen(&bound.listener, BACKLOG)?;
+        Ok(bound)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn listener(&self) -> &UnixListener {
+        &self.listener
+    }
+
+    /// False once somebody has removed or replaced the path.
+    pub fn is_in_place(&self) -> bool {
+        inode(&self.path).is_ok_and(|inode| inode == self.inode)
+    }
+}
+
+impl Drop for SocketFile {
+    fn drop(&mut self) {
+        if self.is_in_place()
+            && let Err(error) = fs::remove_file(&self.path)
+        {
+            log::warn!("cannot remove the socket {:?}: {error}", self.path);
+        }
+    }
+}
+
+/// Makes sure that `path` is free, and says whether that took removing a dead daemon's socket.
+pub fn vacate(path: &Path) -> anyhow::Result<bool> {
+    if !holds_socket(path)? {
+        return Ok(false);
+    }
+    let _lock = lock_folder(path)?;
+    remove_if_stale(path, TEARDOWN)
+}
+
+/// Whether a socket lies at `path`. Anything else there, or a missing folder, is an error.
+pub fn holds_socket(path: &Path) -> anyhow::Result<bool> {
+    match fs::symlink_metadata(path) {
+        Ok(meta) if meta.file_type().is_socket() => Ok(true),
+        Ok(_) => bail!("{path:?} exists and is not a socket; move it away or choose another path"),
+        Err(error) if error.kind() != io::ErrorKind::NotFound => {
+            Err(error).with_context(|| format!("cannot use {path:?} for a socket"))
+        }
+        Err(_) if folder_of(path).is_dir() => Ok(false),
+        Err(_) => bail!("the folder of the socket {path:?} does not exist; create it or choose another path"),
+    }
+}
+
+fn remove_if_stale(path: &Path, patience: Duration) -> anyhow::Result<bool> {
+    let deadline = Instant::now() + patience;
+    while holds_socket(path)? {
+        match connect_with(path, SocketFlags::NONBLOCK) {
+            Err(Errno::CONNREFUSED) => {
+                fs::remove_file(path).with_context(|| format!("cannot remove the stale socket {path:?}"))?;
+                log::info!("took over the stale socket {path:?}");
+                return Ok(true);
+            }
+            Ok(_) | Err(Errno::AGAIN | Errno::NOENT) if Instant::now() < deadline => {}
+            Ok(_) | Err(Errno::AGAIN | Errno::NOENT) => bail!(
+                "the socket {path:?} is in use by a running daemon; stop that one, or give this policy other \
+                 listen and control paths"
+            ),
+            Err(error) => {
+                return Err(error).with_context(|| format!("cannot tell whether {path:?} is in use"));
+            }
+        }
+        std::thread::sleep(RETRY_PAUSE);
+    }
+    Ok(false)
+}
+
+/// Keeps two starting daemons from both finding a socket stale, and one removing the other's new one.
+fn lock_folder(socket: &Path) -> anyhow::Result<Option<File>> {
+    let folder = folder_of(socket);
+    let Ok(handle) = File::open(folder) else { return Ok(None) };
+    let deadline = Instant::now() + 5 * TEARDOWN;
+    // On a filesystem with no locks, going on is better than never restarting.
+    while rustix::fs::flock(&handle, FlockOperation::NonBlockingLockExclusive) == Err(Errno::WOULDBLOCK) {
+        if Instant::now() > deadline {
+            bail!(
+                "another process keeps {folder:?} locked; if no daemon uses {socket:?}, remove that socket"
+            );
+        }
+        std::thread::sleep(RETRY_PAUSE);
+    }
+    Ok(Some(handle))
+}
+
+/// Connects, however long the path is.
+pub fn connect(path: &Path) -> io::Result<UnixStream> {
+    Ok(connect_with(path, SocketFlags::empty())?.into())
+}
+
+fn connect_with(path: &Path, flags: SocketFlags) -> Result<OwnedFd, Errno> {
+    let socket = new_socket(flags)?;
+    let short = (path.as_os_str().len() > LONGEST_PATH_BYTES).then(|| shorten(path)).transpose()?;
+    rustix::net::connect(&socket, &SocketAddrUnix::new(short.as_ref().map_or(path, |(_, short)| short))?)?;
+    Ok(socket)
+}
+
+fn new_socket(flags: SocketFlags) -> Result<OwnedFd, Errno> {
+    rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags | SocketFlags::CLOEXEC, None)
+}
+
+/// A short name for `path`, good while the handle is open.
+fn shorten(path: &Path) -> Result<(OwnedFd, PathBuf), Errno> {
+    let handle = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    let short = format!("/proc/self/fd/{}", handle.as_raw_fd()).into();
+    Ok((handle, short))
+}
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().unwrap_or(path)
+}
+
+fn inode(path: &Path) -> io::Result<(u64, u64)> {
+    fs::symlink_metadata(path).map(|meta| (meta.dev(), meta.ino()))
+}
