@@ -1,1 +1,47 @@
-//! Internal to iofair.
+//! Internal to iofair: the data path and its front ends.
+//!
+//! Each disk has one thread. It turns its clients' messages into requests (`nbd`), takes those through
+//! the scheduler to the disk (`path`), and does all its waiting in one place (`driver`).
+
+mod activity;
+mod clock;
+mod disk_thread;
+mod driver;
+mod engine;
+mod layout;
+mod local;
+mod mailbox;
+mod memory;
+mod nbd;
+mod path;
+mod snapshot;
+
+use std::io;
+
+pub use activity::{Activity, Counters, Latencies, Speeds};
+pub use engine::Engine;
+pub use layout::{Group, Layout, Volume};
+pub use local::{Completion, LocalDisk};
+pub use nbd::{Listener, ListenerId};
+pub use path::Failure;
+pub use snapshot::{DiskSnapshot, GroupSnapshot, VolumeSnapshot};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot {action}: {cause}")]
+    System { action: &'static str, cause: io::Error },
+    #[error("group {name:?}: {cause}")]
+    Group { name: String, cause: iofair_sched::Error },
+    #[error("{member:?} belongs to group {group:?}, which is not declared before it")]
+    MissingGroup { member: String, group: String },
+    #[error("the last flush of {0:?} failed, so unflushed writes may be lost; check the disk")]
+    LastFlush(Vec<String>),
+    #[error("cannot start a request: {0}")]
+    Request(&'static str),
+}
+
+impl Error {
+    fn system<E: Into<io::Error>>(action: &'static str) -> impl FnOnce(E) -> Self {
+        move |cause| Self::System { action, cause: cause.into() }
+    }
+}

@@ -1,0 +1,228 @@
+//! The thread that serves one disk.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::num::NonZeroU64;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use iofair_sched::{Fair, Instant};
+
+use crate::clock::Clock;
+use crate::driver::{Driver, Token};
+use crate::mailbox::{Bell, Mailbox};
+use crate::nbd::{Client, Server};
+use crate::path::DataPath;
+use crate::{DiskSnapshot, Error, Layout, VolumeSnapshot};
+
+/// A disk that has been quiet for this long gives its buffers' memory back, and then sleeps for good.
+const QUIET_TIME: Duration = Duration::from_secs(2);
+
+pub(crate) enum Message {
+    /// The layout has this disk's volumes only, and all that it still serves.
+    Configure {
+        layout: Layout,
+        buffer_pages: usize,
+        done: SyncSender<Result<(), Error>>,
+    },
+    Adopt(Client),
+    /// Answered, once the volumes are gone, with those that are known to have lost writes.
+    Retire {
+        volumes: Vec<String>,
+        grace: Duration,
+        done: SyncSender<Vec<String>>,
+    },
+    LiftLimits,
+    Snapshot(SyncSender<DiskSnapshot>),
+    WakeWhenBusy(Arc<OwnedFd>),
+    /// Only when it has no volumes.
+    Stop,
+}
+
+/// Dropping it ends the thread, whose volumes must have been retired.
+pub(crate) struct DiskHandle {
+    pub mailbox: Mailbox<Message>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl DiskHandle {
+    pub(crate) fn start(name: &str) -> io::Result<Self> {
+        let bell = Bell::new()?;
+        let (mailbox, messages) = Mailbox::new(bell.clone());
+        let (report, started) = sync_channel(1);
+        let name = name.to_owned();
+        let thread =
+            thread::Builder::new().name("iofair-disk".into()).spawn(move || {
+                match DiskThread::new(name, bell, messages) {
+                    Ok(disk) => {
+                        let _ = report.send(Ok(()));
+                        disk.run();
+                    }
+                    Err(error) => drop(report.send(Err(error))),
+                }
+            })?;
+        started.recv().map_err(io::Error::other)??;
+        Ok(Self { mailbox, thread: Some(thread) })
+    }
+}
+
+impl Drop for DiskHandle {
+    fn drop(&mut self) {
+        self.mailbox.send(Message::Stop);
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+/// Volumes on their way out.
+struct Retirement {
+    volumes: BTreeMap<usize, String>,
+    /// When their clients are cut off, if that has not happened yet.
+    deadline: Option<Instant>,
+    done: SyncSender<Vec<String>>,
+}
+
+struct DiskThread {
+    name: String,
+    messages: Receiver<Message>,
+    driver: Driver,
+    path: DataPath,
+    nbd: Server,
+    retirement: Option<Retirement>,
+    waker: Option<Arc<OwnedFd>>,
+    last_busy: Instant,
+    stopping: bool,
+}
+
+impl DiskThread {
+    fn new(name: String, bell: Bell, messages: Receiver<Message>) -> io::Result<Self> {
+        // A client on this machine may be writing out memory through us, so reclaim must not wait on it.
+        // That takes a privilege; without it, the warning in the docs applies.
+        let _ = rustix::process::configure_io_flusher_behavior(true);
+        // The scheduler paces in fractions of a millisecond.
+        let _ = rustix::thread::set_current_timer_slack(NonZeroU64::new(1000));
+        Ok(Self {
+            name,
+            messages,
+            driver: Driver::new(bell)?,
+            path: DataPath::new(Box::new(Fair::new()))?,
+            nbd: Server::new()?,
+            retirement: None,
+            waker: None,
+            last_busy: Instant::default(),
+            stopping: false,
+        })
+    }
+
+    fn run(mut self) {
+        let clock = Clock::start();
+        let mut ended = Vec::new();
+        while !self.stopping {
+            let now = clock.now();
+            let mut has_mail = false;
+            for (token, outcome) in ended.drain(..) {
+                match token {
+                    Token::Bell => has_mail = true,
+                    Token::Command(slot) => self.path.on_command(now, slot, outcome, &mut self.driver),
+                    Token::Extents(job) => self.path.on_extents(job, outcome),
+                    Token::Receive(_) | Token::Send(_) | Token::Hangup(_) => {
+                        self.nbd.on_socket(token, outcome)
+                    }
+                }
+            }
+            while has_mail && let Ok(message) = self.messages.try_recv() {
+                self.on_message(now, message);
+            }
+            self.cut_off_late_clients(now);
+            self.nbd.advance(now, &mut self.path);
+            self.path.dispatch(now, &mut self.driver);
+            self.nbd.start_io(&mut self.driver);
+            self.end_retirement();
+            let deadlines = [
+                self.note_activity(now),
+                self.path.next_deadline(),
+                self.retirement.as_ref().and_then(|retirement| retirement.deadline),
+                self.stopping.then_some(now),
+            ];
+            let deadline = deadlines.into_iter().flatten().min();
+            self.driver.wait(deadline.map(|deadline| deadline.since(now)), &mut ended);
+        }
+    }
+
+    /// An answer that nobody waits for any longer is dropped.
+    fn on_message(&mut self, now: Instant, message: Message) {
+        match message {
+            Message::Configure { layout, buffer_pages, done } => {
+                self.nbd.resize(buffer_pages, layout.volumes.len());
+                let result = self.path.configure(now, &layout);
+                drop(layout);
+                let _ = done.send(result);
+            }
+            Message::Adopt(client) => self.nbd.adopt(client, &self.path),
+            Message::Retire { volumes, grace, done } => {
+                let keys = self.path.volume_keys();
+                let volumes: BTreeMap<_, _> =
+                    volumes.into_iter().filter_map(|name| Some((*keys.get(&name)?, name))).collect();
+                self.nbd.wind_down(|volume| volumes.contains_key(&volume));
+                self.retirement = Some(Retirement { volumes, deadline: Some(now + grace), done });
+            }
+            Message::LiftLimits => self.path.lift_limits(now),
+            Message::Snapshot(answer) => drop(answer.send(self.snapshot(now))),
+            Message::WakeWhenBusy(waker) => self.waker = Some(waker),
+            Message::Stop => self.stopping = true,
+        }
+    }
+
+    fn cut_off_late_clients(&mut self, now: Instant) {
+        if let Some(retirement) = &mut self.retirement
+            && retirement.deadline.take_if(|deadline| now >= *deadline).is_some()
+        {
+            self.nbd.disconnect(|volume| retirement.volumes.contains_key(&volume));
+        }
+    }
+
+    fn end_retirement(&mut self) {
+        let vacated = |retirement: &mut Retirement| {
+            retirement.volumes.keys().all(|&key| self.nbd.connections(key) == 0)
+        };
+        if let Some(Retirement { mut volumes, done, .. }) = self.retirement.take_if(vacated) {
+            volumes.retain(|&key, _| !self.path.remove_volume(key));
+            let _ = done.send(volumes.into_values().collect());
+        }
+    }
+
+    /// Returns when the disk will have been quiet long enough to give memory back.
+    fn note_activity(&mut self, now: Instant) -> Option<Instant> {
+        let pool = self.nbd.pool();
+        if !self.path.is_idle() {
+            self.last_busy = now;
+            if let Some(waker) = self.waker.take() {
+                let _ = rustix::io::write(&*waker, &1u64.to_ne_bytes());
+            }
+            return None;
+        }
+        if pool.can_shrink() && now >= self.last_busy + QUIET_TIME {
+            pool.shrink();
+            self.last_busy = now;
+        }
+        pool.can_shrink().then(|| self.last_busy + QUIET_TIME)
+    }
+
+    fn snapshot(&mut self, now: Instant) -> DiskSnapshot {
+        let volumes = self.path.volume_keys().iter().map(|(name, &key)| {
+            (
+                name.clone(),
+                VolumeSnapshot { connections: self.nbd.connections(key), errors: self.path.errors(key) },
+            )
+        });
+        DiskSnapshot {
+            name: self.name.clone(),
+            driver: self.driver.name(),
+            status: self.path.disk_status(now),
+            volumes: volumes.collect(),
+            groups: self.path.group_snapshots(now),
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! What the engine is to serve.
+
+use std::collections::BTreeSet;
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+
+use iofair_disk::Image;
+use iofair_sched::{Fair, GroupSettings, Instant, Schedule};
+
+use crate::Error;
+
+#[derive(Clone, Debug, Default)]
+pub struct Layout {
+    /// Parents come before their children.
+    pub groups: Vec<Group>,
+    pub volumes: Vec<Volume>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Group {
+    /// A path such as `batch/backup`.
+    pub name: String,
+    pub settings: GroupSettings,
+}
+
+#[derive(Clone, Debug)]
+pub struct Volume {
+    pub name: String,
+    pub group: String,
+    pub image: Image,
+}
+
+impl Layout {
+    /// Finds beforehand whatever would stop a disk from taking it on.
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        let mut declared = BTreeSet::new();
+        let missing =
+            |member: &str, group: &str| Error::MissingGroup { member: member.into(), group: group.into() };
+        let mut trial = Fair::new();
+        for Group { name, settings } in &self.groups {
+            if let Some(parent) = parent_name(name).filter(|parent| !declared.contains(parent)) {
+                return Err(missing(name, parent));
+            }
+            trial
+                .add_group(Instant::default(), None, settings)
+                .map_err(|cause| Error::Group { name: name.clone(), cause })?;
+            declared.insert(name.as_str());
+        }
+        match self.volumes.iter().find(|volume| !declared.contains(volume.group.as_str())) {
+            Some(volume) => Err(missing(&volume.name, &volume.group)),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Volume {
+    /// Whether clients of `old` can carry on with this volume: same bytes, perhaps with more after them.
+    pub(crate) fn succeeds(&self, old: &Self) -> bool {
+        let (new, old) = (&self.image, &old.image);
+        let identity = |image: &Image| image.file.metadata().ok().map(|status| (status.dev(), status.ino()));
+        (Arc::ptr_eq(&new.file, &old.file) || identity(new).is_some_and(|id| Some(id) == identity(old)))
+            && new.size >= old.size
+            && (new.offset, new.read_only, new.direct_alignment)
+                == (old.offset, old.read_only, old.direct_alignment)
+            && new.disk == old.disk
+    }
+}
+
+pub(crate) fn parent_name(group: &str) -> Option<&str> {
+    group.rsplit_once('/').map(|(parent, _)| parent)
+}

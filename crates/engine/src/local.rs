@@ -1,0 +1,153 @@
+//! The data path on the calling thread, for measuring a disk under any scheduler.
+
+use iofair_sched::{Instant, Op, Schedule};
+use rustix::rand::{GetRandomFlags, getrandom};
+use slab::Slab;
+
+use crate::clock::Clock;
+use crate::driver::{Driver, Outcome, Token};
+use crate::mailbox::Bell;
+use crate::memory::{Buffer, PAGE, Pool, Region};
+use crate::path::{DataPath, Kind, Memory, PATTERN_BYTES, Request};
+use crate::{Error, Failure, Layout};
+
+/// A request past either limit is refused.
+const MAX_REQUESTS: usize = 65_536;
+const MAX_READ_BYTES: usize = 4 << 30;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Completion {
+    pub tag: u64,
+    pub result: Result<(), Failure>,
+}
+
+struct LocalVolume {
+    key: usize,
+    size: u64,
+    read_only: bool,
+}
+
+/// All its volumes count as one disk. Writes send noise, and what is read is dropped.
+pub struct LocalDisk {
+    clock: Clock,
+    driver: Driver,
+    path: DataPath,
+    volumes: Vec<LocalVolume>,
+    requests: Slab<(u64, Option<Buffer>)>,
+    pool: Pool,
+    noise: Region,
+    ended: Vec<(Token, Outcome)>,
+}
+
+impl LocalDisk {
+    pub fn new(scheduler: Box<dyn Schedule>, layout: Layout) -> Result<Self, Error> {
+        let clock = Clock::start();
+        let mut path = DataPath::new(scheduler).map_err(Error::system("reserve memory"))?;
+        path.configure(clock.now(), &layout)?;
+        let volumes = layout.volumes.iter().map(|volume| LocalVolume {
+            key: path.volume_keys()[&volume.name],
+            size: volume.image.size,
+            read_only: volume.image.read_only,
+        });
+        Ok(Self {
+            volumes: volumes.collect(),
+            clock,
+            driver: Bell::new().and_then(Driver::new).map_err(Error::system("prepare for I/O"))?,
+            path,
+            requests: Slab::new(),
+            pool: Pool::new(MAX_READ_BYTES / PAGE).map_err(Error::system("reserve memory"))?,
+            noise: noise().map_err(Error::system("prepare data to write"))?,
+            ended: Vec::new(),
+        })
+    }
+
+    pub fn now(&self) -> Instant {
+        self.clock.now()
+    }
+
+    /// Queues a request for the layout's volume of this index. It starts at the next [`wait`](Self::wait).
+    pub fn submit(&mut self, volume: usize, op: Op, offset: u64, len: u64, tag: u64) -> Result<(), Error> {
+        let kind = match op {
+            Op::Read => Kind::Read,
+            Op::Write => Kind::Write,
+            Op::Trim => Kind::Trim,
+            Op::Zero => Kind::Zero { keep_allocated: false, fast: false },
+            _ => Kind::Flush,
+        };
+        let volume = self.volumes.get(volume).ok_or(Error::Request("there is no such volume"))?;
+        if kind != Kind::Flush && (len == 0 || offset.checked_add(len).is_none_or(|end| end > volume.size)) {
+            return Err(Error::Request("its range is empty or outside the volume"));
+        }
+        if kind.changes_data() && volume.read_only {
+            return Err(Error::Request("the volume is read-only"));
+        }
+        if self.requests.len() == MAX_REQUESTS {
+            return Err(Error::Request("65,536 requests are under way already; lower the depth"));
+        }
+        let (mut memory, mut buffer) = (Memory::Pattern(self.noise.at(0)), None);
+        if kind == Kind::Read {
+            let skew = self.path.skew(volume.key, offset);
+            let taken = self.pool.take((skew + len as usize).div_ceil(PAGE), usize::MAX);
+            let taken =
+                taken.ok_or(Error::Request("reads under way would pass 4 GiB; lower the depth or size"))?;
+            (memory, buffer) = (Memory::At(taken.start().wrapping_add(skew)), Some(taken));
+        }
+        let (owner, arrived) = (self.requests.insert((tag, buffer)), self.clock.now());
+        let (volume, fua, first_piece, last_piece) = (volume.key, false, true, true);
+        let request =
+            Request { owner, volume, kind, offset, len, memory, fua, arrived, first_piece, last_piece };
+        // SAFETY: this value keeps the buffer until the request has finished, and the noise until all have.
+        unsafe { self.path.submit(arrived, request) };
+        Ok(())
+    }
+
+    /// Runs the disk until a request has finished or `until` has come. With neither to wait for, it returns.
+    pub fn wait(&mut self, until: Option<Instant>, done: &mut Vec<Completion>) {
+        let mut now = self.clock.now();
+        while !self.path.has_finished() && (until.is_some() || !self.path.is_idle()) {
+            self.path.dispatch(now, &mut self.driver);
+            let deadline = [until, self.path.next_deadline()].into_iter().flatten().min();
+            self.driver.wait(deadline.map(|deadline| deadline.since(now)), &mut self.ended);
+            now = self.clock.now();
+            for (token, outcome) in self.ended.drain(..) {
+                if let Token::Command(slot) = token {
+                    self.path.on_command(now, slot, outcome, &mut self.driver);
+                }
+            }
+            if until.is_some_and(|until| now >= until) {
+                break;
+            }
+        }
+        while let Some(finished) = self.path.pop_finished() {
+            let (tag, buffer) = self.requests.remove(finished.owner);
+            if let Some(buffer) = buffer {
+                self.pool.give_back(buffer);
+            }
+            done.push(Completion { tag, result: finished.result.map(drop) });
+        }
+    }
+}
+
+impl Drop for LocalDisk {
+    /// Waits for the disk, because the kernel may hold buffers.
+    fn drop(&mut self) {
+        for volume in &self.volumes {
+            self.path.cancel(self.clock.now(), volume.key, |_| true);
+        }
+        while !self.path.is_idle() {
+            self.wait(None, &mut Vec::new());
+        }
+    }
+}
+
+/// Random bytes, so that a disk that compresses has real work to do.
+fn noise() -> std::io::Result<Region> {
+    let region = Region::new(PATTERN_BYTES)?;
+    // SAFETY: nothing else knows of the region yet.
+    let mut unfilled = unsafe { std::slice::from_raw_parts_mut(region.at(0), PATTERN_BYTES) };
+    while !unfilled.is_empty() {
+        let count = rustix::io::retry_on_intr(|| getrandom(&mut *unfilled, GetRandomFlags::empty()))?;
+        unfilled = &mut unfilled[count..];
+    }
+    Ok(region)
+}

@@ -1,0 +1,115 @@
+//! Pieces: the parts in which a client's requests hold memory, from admission until their reply is sent.
+//!
+//! Every piece holds at least a page, even one with no data, so the page budget bounds them all.
+
+use std::io;
+
+use iofair_nbd::Reply;
+use slab::Slab;
+
+use super::catalog::MAX_CONNECTIONS;
+use crate::memory::{Budget, Buffer, Holder, PAGE, Pool};
+
+/// For all disks together.
+pub(crate) const BUFFER_PAGES: usize = (144 << 20) / PAGE;
+
+pub(super) struct Piece {
+    pub connection: usize,
+    pub exchange: usize,
+    /// Where its data starts, in the volume and in its buffer, and how long that is.
+    pub offset: u64,
+    pub data: *mut u8,
+    pub len: usize,
+    /// What goes before the data, once the piece is a reply.
+    pub reply: Reply,
+    buffer: Buffer,
+    next: Option<usize>,
+}
+
+/// Pieces in order, linked through themselves, so that a connection needs no room of its own for them.
+#[derive(Default)]
+pub(super) struct Queue {
+    ends: Option<(usize, usize)>,
+}
+
+impl Queue {
+    pub(super) fn is_empty(&self) -> bool {
+        self.ends.is_none()
+    }
+
+    pub(super) fn first(&self) -> Option<usize> {
+        self.ends.map(|(first, _)| first)
+    }
+
+    pub(super) fn push(&mut self, key: usize, pieces: &mut Pieces) {
+        pieces.all[key].next = None;
+        if let Some((_, last)) = self.ends {
+            pieces.all[last].next = Some(key);
+        }
+        self.ends = Some((self.first().unwrap_or(key), key));
+    }
+
+    pub(super) fn pop(&mut self, pieces: &Pieces) -> Option<usize> {
+        let (first, last) = self.ends?;
+        self.ends = pieces.all[first].next.map(|next| (next, last));
+        Some(first)
+    }
+
+    pub(super) fn iter<'a>(&self, pieces: &'a Pieces) -> impl Iterator<Item = &'a Piece> + use<'a> {
+        let get = |key: Option<usize>| key.map(|key| &pieces.all[key]);
+        std::iter::successors(get(self.first()), move |piece| get(piece.next))
+    }
+
+    pub(super) fn release_all(&mut self, holder: &mut Holder, pieces: &mut Pieces) {
+        while let Some(key) = self.pop(pieces) {
+            pieces.release(key, holder);
+        }
+    }
+}
+
+pub(super) struct Pieces {
+    pub all: Slab<Piece>,
+    pub pool: Pool,
+    pub budget: Budget,
+    pub connections: usize,
+}
+
+impl Pieces {
+    pub(super) fn new() -> io::Result<Self> {
+        // Beyond the budget lies a last page for each connection.
+        let pool = Pool::new(BUFFER_PAGES + MAX_CONNECTIONS)?;
+        Ok(Self { all: Slab::new(), pool, budget: Budget::default(), connections: 0 })
+    }
+
+    /// A piece with room for `len` bytes from `skew` on, or for as many as can be had.
+    ///
+    /// A holder that has other pieces gets all or nothing: it waits for one of those to end.
+    pub(super) fn admit(
+        &mut self,
+        holder: &mut Holder,
+        (connection, exchange): (usize, usize),
+        offset: u64,
+        skew: usize,
+        len: usize,
+    ) -> Option<usize> {
+        let wanted = (skew + len).div_ceil(PAGE).max(1);
+        let (allowed, within) = (self.budget.allowance(*holder, self.connections), self.budget.total_pages());
+        let buffer = if holder.pages > 0 {
+            (wanted <= allowed).then(|| self.pool.take(wanted, within))?
+        } else {
+            std::iter::successors(Some(wanted.min(allowed)), |&pages| (pages > 1).then_some(pages / 2))
+                .find_map(|pages| self.pool.take(pages, within))
+                .or_else(|| self.pool.take(1, usize::MAX))
+        }?;
+        self.budget.charge(holder, buffer.pages());
+        let (data, len) = (buffer.start().wrapping_add(skew), len.min(buffer.pages() * PAGE - skew));
+        let reply = Reply::default();
+        Some(self.all.insert(Piece { connection, exchange, offset, data, len, reply, buffer, next: None }))
+    }
+
+    pub(super) fn release(&mut self, key: usize, holder: &mut Holder) {
+        let buffer = self.all.remove(key).buffer;
+        self.budget.refund(holder, buffer.pages());
+        self.pool.give_back(buffer);
+    }
+}

@@ -1,0 +1,138 @@
+//! A request on its way through the scheduler and the disk.
+
+use std::time::Duration;
+
+use iofair_sched::{Instant, Op};
+
+use super::volume::{Clearing, VolumeState};
+use super::{Failure, Kind, Memory, Request};
+use crate::activity::Counters;
+
+/// One pass through the scheduler.
+#[derive(Clone, Copy)]
+pub(super) struct Step {
+    pub op: Op,
+    pub clearing: Option<Clearing>,
+    pub offset: u64,
+    pub len: u64,
+}
+
+pub(super) struct Job {
+    pub request: Request,
+    /// The step under way, or the last one.
+    pub step: Option<Step>,
+    /// Bytes of the step that the scheduler still holds, if it holds the step at all.
+    pub queued: Option<u64>,
+    /// The image has turned down the step's way of clearing, so it needs another.
+    pub turned_down: bool,
+    pub failure: Option<Failure>,
+    parts_in_flight: u32,
+    on_disk_since: Instant,
+    disk_time: Duration,
+    /// Zeroing that had to write counts as written bytes.
+    wrote: bool,
+}
+
+impl Job {
+    pub(super) fn new(request: Request) -> Self {
+        Self {
+            request,
+            step: None,
+            queued: None,
+            turned_down: false,
+            failure: None,
+            parts_in_flight: 0,
+            on_disk_since: request.arrived,
+            disk_time: Duration::ZERO,
+            wrote: false,
+        }
+    }
+
+    /// Moves on to the next step. `None` when the job has finished.
+    pub(super) fn next_step(&mut self, op: Op, volume: &VolumeState) -> Option<Step> {
+        if self.failure.is_some() {
+            return None;
+        }
+        let flush = Step { op: Op::Flush, clearing: None, offset: 0, len: 0 };
+        let step = match self.step {
+            None if op == Op::Flush => (!volume.image.read_only).then_some(flush),
+            None => self.main_step(op, volume),
+            Some(_) if std::mem::take(&mut self.turned_down) => self.main_step(op, volume),
+            Some(Step { op: Op::Flush, .. }) => None,
+            Some(_) => (self.request.fua && self.request.kind.changes_data()).then_some(flush),
+        }?;
+        self.wrote |= step.op == Op::Write;
+        (self.step, self.queued) = (Some(step), Some(step.len));
+        Some(step)
+    }
+
+    fn main_step(&mut self, op: Op, volume: &VolumeState) -> Option<Step> {
+        let Request { offset, len, .. } = self.request;
+        let unit = volume.clearing_unit();
+        match self.request.kind {
+            // A trim is a hint: what cannot be trimmed is left as it is.
+            Kind::Trim => {
+                let (start, end) = (offset.next_multiple_of(unit), (offset + len) / unit * unit);
+                let clearing = volume.clearing(op, false).filter(|_| start < end)?;
+                Some(Step { op, clearing: Some(clearing), offset: start, len: end - start })
+            }
+            Kind::Zero { keep_allocated, fast } => {
+                let clearing = volume.clearing(op, keep_allocated).filter(|_| (offset | len) % unit == 0);
+                if clearing.is_none() && fast {
+                    self.failure = Some(Failure::Unsupported);
+                    return None;
+                }
+                Some(Step { op: if clearing.is_some() { op } else { Op::Write }, clearing, offset, len })
+            }
+            _ => Some(Step { op, clearing: None, offset, len }),
+        }
+    }
+
+    /// The memory for the volume's byte at `offset`.
+    pub(super) fn address(&self, offset: u64, alignment: u64) -> *mut u8 {
+        match self.request.memory {
+            Memory::At(start) => start.wrapping_add((offset - self.request.offset) as usize),
+            Memory::Pattern(start) => start.wrapping_add((offset % alignment) as usize),
+        }
+    }
+
+    pub(super) fn on_dispatch(&mut self, now: Instant, len: u64) {
+        self.queued = self.queued.map(|queued| queued - len).filter(|&left| left > 0);
+        if self.parts_in_flight == 0 {
+            self.on_disk_since = now;
+        }
+        self.parts_in_flight += 1;
+    }
+
+    pub(super) fn on_complete(&mut self, now: Instant) {
+        self.parts_in_flight -= 1;
+        if self.parts_in_flight == 0 {
+            self.disk_time += now.since(self.on_disk_since);
+        }
+    }
+
+    pub(super) fn is_between_steps(&self) -> bool {
+        self.queued.is_none() && self.parts_in_flight == 0
+    }
+
+    /// What a finished job adds to its group's counters.
+    pub(super) fn counters(&self, now: Instant, op: Op) -> Counters {
+        let mut done = Counters::default();
+        match self.failure {
+            Some(failure) => done.errors = matches!(failure, Failure::Io | Failure::NoSpace).into(),
+            None if op == Op::Read => done.read_bytes = self.request.len,
+            None if self.wrote => done.write_bytes = self.request.len,
+            None => {}
+        }
+        if self.ends_request() {
+            done.count_request(op);
+            done.disk_time = self.disk_time;
+            done.wait_time = now.since(self.request.arrived).saturating_sub(self.disk_time);
+        }
+        done
+    }
+
+    pub(super) fn ends_request(&self) -> bool {
+        self.request.last_piece && self.failure.is_none()
+    }
+}

@@ -1,0 +1,278 @@
+//! The data path of one disk: requests go in, pass the scheduler and the disk, and come out finished.
+//!
+//! A request becomes a `job`. A job takes one or more steps through the scheduler (a FUA write is a
+//! write, then a flush), which cuts and joins steps into the `command`s that the disk sees.
+
+mod command;
+mod groups;
+mod job;
+mod overlap;
+mod request;
+mod transfer;
+mod volume;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::os::fd::AsRawFd;
+
+use iofair_sched::{self as sched, DiskStatus, Dispatch, Instant, Op, Schedule};
+use slab::Slab;
+
+use self::command::Commands;
+use self::groups::Groups;
+use self::job::Job;
+pub use self::request::Failure;
+pub(crate) use self::request::{Finished, Kind, Memory, Request};
+use self::volume::VolumeState;
+use crate::driver::{Driver, FileOp, Outcome, Token};
+use crate::memory::{PAGE, Region};
+use crate::{Error, GroupSnapshot, Layout};
+
+/// The length of a [`Memory::Pattern`].
+pub(crate) const PATTERN_BYTES: usize = Dispatch::MAX_BYTES as usize + PAGE;
+
+/// Front ends bound the number of jobs: each holds at least a page of their memory.
+pub(crate) struct DataPath {
+    scheduler: Box<dyn Schedule>,
+    groups: Groups,
+    volumes: Slab<VolumeState>,
+    volume_keys: BTreeMap<String, usize>,
+    jobs: Slab<Job>,
+    commands: Commands,
+    /// Volumes whose first query has yet to start.
+    querying: Vec<usize>,
+    finished: VecDeque<Finished>,
+    zeroes: Region,
+}
+
+impl DataPath {
+    pub(crate) fn new(scheduler: Box<dyn Schedule>) -> io::Result<Self> {
+        Ok(Self {
+            scheduler,
+            groups: Groups::default(),
+            volumes: Slab::new(),
+            volume_keys: BTreeMap::new(),
+            jobs: Slab::new(),
+            commands: Commands::new()?,
+            querying: Vec::new(),
+            finished: VecDeque::new(),
+            zeroes: Region::new(PATTERN_BYTES)?,
+        })
+    }
+
+    /// Adds and updates volumes and groups. Volumes that are not in the layout must be removed first.
+    pub(crate) fn configure(&mut self, now: Instant, layout: &Layout) -> Result<(), Error> {
+        let declared = groups::by_name(&layout.groups);
+        for volume in &layout.volumes {
+            let group = self.groups.ensure(now, &volume.group, &declared, &mut *self.scheduler)?;
+            let Some(&key) = self.volume_keys.get(&volume.name) else {
+                let state = VolumeState::new(volume.name.clone(), volume.image.clone(), group);
+                self.volume_keys.insert(volume.name.clone(), self.volumes.insert(state));
+                continue;
+            };
+            let state = &mut self.volumes[key];
+            state.replace_image(volume.image.clone());
+            let old_group = std::mem::replace(&mut state.group, group);
+            if old_group != group {
+                for mut queued in self.withdraw(now, old_group, |job| job.request.volume == key) {
+                    queued.group = group;
+                    self.enqueue(now, queued);
+                }
+            }
+        }
+        self.groups.update(now, &declared, &mut *self.scheduler)
+    }
+
+    /// Removes a volume that has no jobs. Returns false if it is known to have lost writes.
+    pub(crate) fn remove_volume(&mut self, key: usize) -> bool {
+        let volume = self.volumes.remove(key);
+        self.volume_keys.remove(&volume.name);
+        !volume.lost_writes
+    }
+
+    /// Lets what is queued finish at the disk's speed, for the way out.
+    pub(crate) fn lift_limits(&mut self, now: Instant) {
+        self.groups.reset_settings(now, &mut *self.scheduler);
+    }
+
+    pub(crate) fn volume_keys(&self) -> &BTreeMap<String, usize> {
+        &self.volume_keys
+    }
+
+    /// How far past a page boundary the memory of a transfer at this offset must start.
+    pub(crate) fn skew(&self, volume: usize, offset: u64) -> usize {
+        (offset & (self.volumes[volume].alignment() - 1)) as usize
+    }
+
+    /// # Safety
+    /// The request's memory belongs to the data path until it reports the request as finished.
+    pub(crate) unsafe fn submit(&mut self, now: Instant, mut request: Request) {
+        if matches!(request.kind, Kind::Zero { .. }) {
+            request.memory = Memory::Pattern(self.zeroes.at(0));
+        }
+        let key = self.jobs.insert(Job::new(request));
+        if request.kind.op().is_some() {
+            return self.advance(now, key);
+        }
+        let queries = &mut self.volumes[request.volume].queries;
+        queries.push_back(key);
+        if queries.len() == 1 {
+            self.querying.push(request.volume);
+        }
+    }
+
+    /// Fails the chosen owners' requests on a volume, as soon as the disk has finished what it holds of them.
+    pub(crate) fn cancel(&mut self, now: Instant, volume: usize, chosen: impl Fn(usize) -> bool) {
+        let is_chosen = |job: &Job| job.request.volume == volume && chosen(job.request.owner);
+        for (_, job) in self.jobs.iter_mut().filter(|(_, job)| is_chosen(job)) {
+            job.failure.get_or_insert(Failure::Cancelled);
+        }
+        for queued in self.withdraw(now, self.volumes[volume].group, is_chosen) {
+            self.jobs[queued.tag as usize].queued = None;
+            self.advance(now, queued.tag as usize);
+        }
+    }
+
+    /// Starts whatever may go to the disk now.
+    pub(crate) fn dispatch(&mut self, now: Instant, driver: &mut Driver) {
+        while !self.commands.is_full()
+            && let Some(dispatch) = self.scheduler.poll(now)
+        {
+            for part in dispatch.parts {
+                self.jobs[part.tag as usize].on_dispatch(now, part.len);
+            }
+            let first = &self.jobs[dispatch.parts[0].tag as usize];
+            let (key, clearing) = (first.request.volume, first.step.and_then(|step| step.clearing));
+            let volume = &self.volumes[key];
+            let address = |job: usize, position| {
+                self.jobs[job].address(position - volume.position(), volume.alignment())
+            };
+            // SAFETY: a job has its memory on loan, and finishes only after its commands.
+            unsafe { self.commands.start(&dispatch, (key, volume), clearing, address, driver) };
+        }
+        while let Some(volume) = self.querying.pop() {
+            self.start_query(volume, driver);
+        }
+    }
+
+    /// When to dispatch again, if nothing else happens first.
+    pub(crate) fn next_deadline(&self) -> Option<Instant> {
+        self.scheduler.next_deadline().filter(|_| !self.commands.is_full())
+    }
+
+    pub(crate) fn on_command(&mut self, now: Instant, slot: usize, outcome: Outcome, driver: &mut Driver) {
+        let Some(result) = self.commands.advance(slot, outcome, driver) else { return };
+        let command = self.commands.get(slot);
+        let volume = &mut self.volumes[command.volume];
+        let turned_down =
+            result.err().zip(command.clearing).is_some_and(|(errno, way)| volume.rules_out(way, errno));
+        let failure = match result {
+            Ok(()) => {
+                self.scheduler.complete(now, command.ticket);
+                (command.op == Op::Flush && volume.lost_writes).then_some(Failure::Io)
+            }
+            Err(errno) => {
+                self.scheduler.abandon(now, command.ticket);
+                (!turned_down).then(|| volume.note_error(command.op, command.range.start, errno))
+            }
+        };
+        for index in 0..command.jobs.len() {
+            let key = self.commands.get(slot).jobs[index];
+            let job = &mut self.jobs[key];
+            job.on_complete(now);
+            job.turned_down |= turned_down;
+            job.failure = job.failure.or(failure);
+            self.advance(now, key);
+        }
+        self.commands.release(slot, driver);
+    }
+
+    pub(crate) fn on_extents(&mut self, key: usize, outcome: Outcome) {
+        let Request { owner, volume, .. } = self.jobs.remove(key).request;
+        self.finished.push_back(Finished { owner, result: outcome.map_err(Failure::from) });
+        if self.volumes[volume].end_query() {
+            self.querying.push(volume);
+        }
+    }
+
+    pub(crate) fn pop_finished(&mut self) -> Option<Finished> {
+        self.finished.pop_front()
+    }
+
+    pub(crate) fn has_finished(&self) -> bool {
+        !self.finished.is_empty()
+    }
+
+    pub(crate) fn is_idle(&self) -> bool {
+        self.jobs.is_empty()
+    }
+
+    pub(crate) fn disk_status(&self, now: Instant) -> DiskStatus {
+        self.scheduler.disk_status(now)
+    }
+
+    pub(crate) fn group_snapshots(&mut self, now: Instant) -> BTreeMap<String, GroupSnapshot> {
+        self.groups.snapshot(now, &*self.scheduler)
+    }
+
+    pub(crate) fn errors(&self, volume: usize) -> u64 {
+        self.volumes[volume].errors
+    }
+
+    /// If the job's step has ended, queues its next one or finishes it.
+    fn advance(&mut self, now: Instant, key: usize) {
+        let job = &mut self.jobs[key];
+        let Some(op) = job.request.kind.op().filter(|_| job.is_between_steps()) else { return };
+        let volume = &self.volumes[job.request.volume];
+        let continues = job.step.is_some() || !job.request.first_piece;
+        let Some(step) = job.next_step(op, volume) else {
+            self.groups.record(now, volume.group, &job.counters(now, op), job.ends_request());
+            self.finished
+                .push_back(Finished { owner: job.request.owner, result: job.failure.map_or(Ok(0), Err) });
+            self.jobs.remove(key);
+            return;
+        };
+        let mut request =
+            sched::Request::new(key as u64, volume.group, step.op, volume.position() + step.offset, step.len);
+        let mergeable = matches!(step.op, Op::Read | Op::Write) && volume.is_aligned(step.offset, step.len);
+        request.merge_key = mergeable.then_some(job.request.volume as u32);
+        request.continues = continues;
+        self.enqueue(now, request);
+    }
+
+    fn enqueue(&mut self, now: Instant, request: sched::Request) {
+        if self.scheduler.enqueue(now, request).is_err() {
+            let job = &mut self.jobs[request.tag as usize];
+            (job.queued, job.failure) = (None, Some(Failure::Io));
+            self.advance(now, request.tag as usize);
+        }
+    }
+
+    fn withdraw(
+        &mut self,
+        now: Instant,
+        group: sched::GroupId,
+        chosen: impl Fn(&Job) -> bool,
+    ) -> Vec<sched::Request> {
+        let mut withdrawn = Vec::new();
+        self.scheduler.withdraw(now, group, &mut |request| {
+            let take = chosen(&self.jobs[request.tag as usize]);
+            withdrawn.extend(take.then_some(*request));
+            take
+        });
+        withdrawn
+    }
+
+    fn start_query(&mut self, volume: usize, driver: &mut Driver) {
+        let volume = &mut self.volumes[volume];
+        let key = volume.queries[0];
+        let job = &self.jobs[key];
+        let Request { kind: Kind::Extents { capacity }, offset, len, .. } = job.request else {
+            unreachable!("only queries are queued as such")
+        };
+        let (into, len) = (job.address(offset, 1).cast(), u32::try_from(len).unwrap_or(u32::MAX));
+        let op = FileOp::Extents { into, capacity, offset: volume.image.offset + offset, len };
+        // SAFETY: the job has the memory on loan, and the volume keeps the file, until the query ends.
+        unsafe { driver.start_file(Token::Extents(key), volume.begin_query().as_raw_fd(), op) };
+    }
+}

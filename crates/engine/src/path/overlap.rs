@@ -1,0 +1,93 @@
+//! Keeps other changes away from a sector while it is read, patched and written back.
+//!
+//! Otherwise the write-back would undo them. Changes of whole sectors never wait for each other.
+
+use std::ops::Range;
+
+pub(super) struct Change {
+    pub command: usize,
+    pub volume: usize,
+    /// Widened to whole sectors.
+    pub range: Range<u64>,
+    pub patches: bool,
+}
+
+impl Change {
+    fn conflicts_with(&self, other: &Self) -> bool {
+        (self.patches || other.patches)
+            && self.volume == other.volume
+            && self.range.start < other.range.end
+            && other.range.start < self.range.end
+    }
+}
+
+/// The changes that are under way or waiting, oldest first, each with the command that it waits for.
+#[derive(Default)]
+pub(super) struct Overlaps {
+    changes: Vec<(Change, Option<usize>)>,
+    patching: usize,
+}
+
+impl Overlaps {
+    /// Whether the change may start now. If not, a later [`leave`](Self::leave) will name it.
+    pub(super) fn enter(&mut self, change: Change) -> bool {
+        self.patching += usize::from(change.patches);
+        let blocker = if self.patching > 0 { blocker(&change, &self.changes) } else { None };
+        self.changes.push((change, blocker));
+        blocker.is_none()
+    }
+
+    /// Ends a change, and adds to `unblocked` the commands that may start now.
+    pub(super) fn leave(&mut self, command: usize, unblocked: &mut Vec<usize>) {
+        let Some(index) = self.changes.iter().position(|(change, _)| change.command == command) else {
+            return;
+        };
+        let (ended, _) = self.changes.remove(index);
+        if self.patching == 0 {
+            return;
+        }
+        self.patching -= usize::from(ended.patches);
+        for later in index..self.changes.len() {
+            let (earlier, rest) = self.changes.split_at_mut(later);
+            let (change, waits_for) = &mut rest[0];
+            if *waits_for == Some(command) {
+                *waits_for = blocker(change, earlier);
+                if waits_for.is_none() {
+                    unblocked.push(change.command);
+                }
+            }
+        }
+    }
+}
+
+fn blocker(change: &Change, earlier: &[(Change, Option<usize>)]) -> Option<usize> {
+    earlier.iter().rev().find(|(other, _)| other.conflicts_with(change)).map(|(other, _)| other.command)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_patch_waits_for_earlier_changes_and_later_ones_wait_for_it() {
+        let mut overlaps = Overlaps::default();
+        let changes = [
+            (0, 0..1024, false),
+            (0, 512..1024, false),
+            (0, 512..1024, true),
+            (0, 0..4096, false),
+            (0, 0..512, false),
+            (1, 512..1024, true),
+        ];
+        let started = changes.into_iter().enumerate().map(|(command, (volume, range, patches))| {
+            overlaps.enter(Change { command, volume, range, patches })
+        });
+        assert_eq!(started.collect::<Vec<_>>(), [true, true, false, false, true, true]);
+        let unblocked = [5, 1, 0, 2].map(|command| {
+            let mut unblocked = Vec::new();
+            overlaps.leave(command, &mut unblocked);
+            unblocked
+        });
+        assert_eq!(unblocked, [vec![], vec![], vec![2], vec![3]]);
+    }
+}

@@ -1,0 +1,136 @@
+//! One volume's state on the data path.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::sync::Arc;
+
+use iofair_disk::{Image, Medium};
+use iofair_sched::{GroupId, Op};
+use rustix::fs::FallocateFlags;
+use rustix::io::Errno;
+
+use super::Failure;
+use crate::driver::FileOp;
+
+pub(super) struct VolumeState {
+    pub name: String,
+    pub image: Image,
+    pub group: GroupId,
+    /// Jobs that ask for extents; the first is under way. One at a time leaves workers for the others.
+    pub queries: VecDeque<usize>,
+    /// Kept open for the query under way, even if a reload replaces the image's.
+    queried_file: Option<Arc<File>>,
+    pub errors: u64,
+    /// The page cache forgets the data of a failed flush, so no later flush may claim success.
+    pub lost_writes: bool,
+    /// Ways of clearing a range that the image has turned down.
+    unsupported: Vec<Clearing>,
+}
+
+/// A way to trim or zero without sending data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Clearing {
+    Discard,
+    PunchHole,
+    ZeroRange,
+}
+
+impl Clearing {
+    pub(super) fn file_op(self, offset: u64, len: u64) -> FileOp {
+        let mode = match self {
+            Self::Discard => return FileOp::Discard { offset, len },
+            Self::PunchHole => FallocateFlags::PUNCH_HOLE,
+            Self::ZeroRange => FallocateFlags::ZERO_RANGE,
+        };
+        FileOp::Fallocate { mode: mode | FallocateFlags::KEEP_SIZE, offset, len }
+    }
+}
+
+impl VolumeState {
+    pub(super) fn new(name: String, image: Image, group: GroupId) -> Self {
+        Self {
+            name,
+            image,
+            group,
+            queries: VecDeque::new(),
+            queried_file: None,
+            errors: 0,
+            lost_writes: false,
+            unsupported: Vec::new(),
+        }
+    }
+
+    /// Queued requests name positions, so the volume keeps its own.
+    pub(super) fn replace_image(&mut self, image: Image) {
+        self.image = Image { disk_position: self.image.disk_position, ..image };
+    }
+
+    pub(super) fn begin_query(&mut self) -> &File {
+        self.queried_file.insert(Arc::clone(&self.image.file))
+    }
+
+    /// Returns whether another one waits.
+    pub(super) fn end_query(&mut self) -> bool {
+        self.queried_file = None;
+        self.queries.pop_front();
+        !self.queries.is_empty()
+    }
+
+    /// What the offsets, lengths and addresses of transfers must be multiples of.
+    pub(super) fn alignment(&self) -> u64 {
+        self.image.direct_alignment.map_or(1, u64::from)
+    }
+
+    pub(super) fn is_aligned(&self, offset: u64, len: u64) -> bool {
+        (offset | len) & (self.alignment() - 1) == 0
+    }
+
+    /// Where the volume starts on the scheduler's scale.
+    pub(super) fn position(&self) -> u64 {
+        self.image.disk_position + self.image.offset
+    }
+
+    /// What the offsets and lengths of trims and zeroing must be multiples of.
+    pub(super) fn clearing_unit(&self) -> u64 {
+        match self.image.medium {
+            Medium::File => 1,
+            Medium::Device { .. } => self.image.direct_alignment.map_or(4096, u64::from),
+        }
+    }
+
+    pub(super) fn clearing(&self, op: Op, keep_allocated: bool) -> Option<Clearing> {
+        let ways: &[Clearing] = match (self.image.medium, op, keep_allocated) {
+            (Medium::File, Op::Trim, _) => &[Clearing::PunchHole],
+            (Medium::Device { .. }, Op::Trim, _) => &[Clearing::Discard],
+            // The kernel would write the zeroes itself, at nobody's expense.
+            (Medium::Device { offloads_zeroing: false }, ..) => &[],
+            (_, _, true) => &[Clearing::ZeroRange],
+            (_, _, false) => &[Clearing::PunchHole, Clearing::ZeroRange],
+        };
+        ways.iter().copied().find(|way| !self.unsupported.contains(way))
+    }
+
+    /// Remembers it, and returns true, if the error means that this way of clearing never works here.
+    pub(super) fn rules_out(&mut self, way: Clearing, errno: Errno) -> bool {
+        let unsupported = matches!(errno, Errno::OPNOTSUPP | Errno::NOSYS | Errno::NOTTY | Errno::INVAL);
+        if unsupported && !self.unsupported.contains(&way) {
+            self.unsupported.push(way);
+        }
+        unsupported
+    }
+
+    pub(super) fn note_error(&mut self, op: Op, file_offset: u64, errno: Errno) -> Failure {
+        self.errors += 1;
+        self.lost_writes |= op == Op::Flush && self.image.direct_alignment.is_none();
+        // A dead disk fails every request, so the log thins out.
+        if self.errors.is_power_of_two() {
+            let offset = file_offset.saturating_sub(self.image.offset);
+            log::error!(
+                "volume {:?}: {op:?} at byte {offset} failed: {errno} (error {})",
+                self.name,
+                self.errors
+            );
+        }
+        errno.into()
+    }
+}

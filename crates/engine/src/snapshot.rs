@@ -1,0 +1,32 @@
+//! Copies of a disk thread's counters.
+
+use std::collections::BTreeMap;
+
+use iofair_sched::{DiskStatus, GroupStatus};
+
+use crate::Activity;
+
+#[derive(Clone, Debug)]
+pub struct DiskSnapshot {
+    pub name: String,
+    /// `io_uring`, or `threads` where that is not available.
+    pub driver: &'static str,
+    pub status: DiskStatus,
+    /// The groups that have or had a volume on this disk, and their ancestors.
+    pub groups: BTreeMap<String, GroupSnapshot>,
+    pub volumes: BTreeMap<String, VolumeSnapshot>,
+}
+
+#[derive(Clone, Debug)]
+pub struct GroupSnapshot {
+    /// Includes the group's children.
+    pub activity: Activity,
+    pub status: GroupStatus,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct VolumeSnapshot {
+    pub connections: usize,
+    /// Commands that the disk failed.
+    pub errors: u64,
+}

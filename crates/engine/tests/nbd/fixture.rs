@@ -1,0 +1,94 @@
+//! An engine with volumes on scratch files, each in a group of its own name.
+
+use std::fs::File;
+use std::num::NonZeroU64;
+use std::os::unix::net::UnixListener;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use iofair_disk::Image;
+use iofair_engine::{Counters, DiskSnapshot, Engine, Group, Layout, Listener, Volume};
+use iofair_sched::GroupSettings;
+use rand::{RngCore, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use tempfile::TempDir;
+
+use crate::client::Client;
+
+pub const MIB: usize = 1 << 20;
+
+pub struct Fixture {
+    pub engine: Engine,
+    pub layout: Layout,
+    folder: TempDir,
+    /// Apart from the images, because the path of a socket must be short.
+    sockets: TempDir,
+}
+
+impl Fixture {
+    pub fn new(names: &[&str], size: usize) -> Self {
+        let folder = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        let mut fixture = Self {
+            engine: Engine::start().unwrap(),
+            layout: Layout::default(),
+            folder,
+            sockets: TempDir::new().unwrap(),
+        };
+        for &name in names {
+            fixture.layout.groups.push(Group { name: name.into(), settings: GroupSettings::default() });
+            let image = fixture.image(name, size);
+            fixture.layout.volumes.push(Volume { name: name.into(), group: name.into(), image });
+        }
+        fixture.apply();
+        let listener = UnixListener::bind(fixture.socket()).unwrap();
+        fixture.engine.listen(Listener::Unix(listener));
+        fixture
+    }
+
+    pub fn image(&self, name: &str, size: usize) -> Image {
+        let file = File::options().read(true).write(true).create(true).truncate(false).open(self.file(name));
+        Image::scratch(file.unwrap(), 0, size as u64).unwrap()
+    }
+
+    pub fn file(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.sockets.path().join("nbd")
+    }
+
+    pub fn apply(&mut self) {
+        self.engine.apply(self.layout.clone()).unwrap();
+    }
+
+    pub fn cap_iops(&mut self, group: usize, iops: u64) {
+        self.layout.groups[group].settings.max.write.iops = NonZeroU64::new(iops);
+        self.apply();
+    }
+
+    pub fn connect(&self, name: &str, structured: bool) -> Client {
+        Client::connect(&self.socket(), name, structured).unwrap()
+    }
+
+    pub fn counters(&self, group: &str) -> Counters {
+        self.engine.snapshot()[0].groups[group].activity.total
+    }
+
+    pub fn wait_until(&self, holds: impl Fn(&DiskSnapshot) -> bool) {
+        let start = Instant::now();
+        while !holds(&self.engine.snapshot()[0]) {
+            assert!(start.elapsed() < Duration::from_secs(60), "it never happened");
+            std::thread::sleep(Duration::from_millis(2));
+        }
+    }
+}
+
+pub fn noise(seed: u64, len: usize) -> Vec<u8> {
+    // Repeated with a prime period, because generating megabytes is slow in a debug build.
+    let mut block = vec![0; len.min(8191)];
+    ChaCha8Rng::seed_from_u64(seed).fill_bytes(&mut block);
+    let mut bytes = block.repeat(len.div_ceil(8191));
+    bytes.truncate(len);
+    bytes
+}
