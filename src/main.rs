@@ -1,6 +1,10 @@
 //! The `iofair` program. Each command has a module with `Args` and `run`.
 
 mod check;
+mod reload;
+mod serve;
+mod set;
+mod stat;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -19,13 +23,25 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Serve the volumes of a policy; stays in the foreground
+    Serve(serve::Args),
     /// Show a policy as understood, with the disk under each path; changes nothing
     Check(check::Args),
+    /// Show who uses each disk, whether each promise is kept, and what holds each group back
+    Stat(stat::Args),
+    /// Change a group of the running daemon, all or nothing
+    Set(set::Args),
+    /// Have the daemon reread its policy; a bad file changes nothing
+    Reload(reload::Args),
 }
 
 fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
+        Command::Serve(args) => serve::run(args),
         Command::Check(args) => check::run(args),
+        Command::Stat(args) => stat::run(args),
+        Command::Set(args) => set::run(args),
+        Command::Reload(args) => reload::run(args),
     }
 }
 

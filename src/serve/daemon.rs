@@ -1,0 +1,166 @@
+//! The running policy. Each change does all that can fail first, in steps that undo themselves on drop.
+
+use std::os::unix::net::UnixListener;
+use std::time::Instant;
+
+use anyhow::{Context, ensure};
+use iofair::control::{Reply, Request};
+use iofair::policy::{Change, Policy, Source};
+use iofair::snapshot::Snapshot;
+use iofair::socket::{RETRY_PAUSE, TEARDOWN};
+use iofair_disk::{Image, Images};
+use iofair_engine::{Engine, Group, Layout, Volume};
+
+use super::save::Replacement;
+use super::sockets::{Claim, Sockets};
+
+pub struct Daemon {
+    engine: Engine,
+    /// One for each of the policy's volumes.
+    served: Vec<Image>,
+    images: Images,
+    sockets: Sockets,
+    policy: Policy,
+    started: Instant,
+}
+
+impl Daemon {
+    pub fn start(mut policy: Policy) -> anyhow::Result<Self> {
+        policy.warnings().iter().for_each(|warning| log::warn!("{warning}"));
+        let claim = Claim::new(&policy, None)?;
+        let mut images = Images::new();
+        let specs = policy.images();
+        let deadline = Instant::now() + TEARDOWN;
+        let opening = loop {
+            match images.open(&specs) {
+                Ok(opening) => break opening,
+                // A daemon that was just killed may hold its locks a little longer than its sockets.
+                Err(error) if !error.in_policy && claim.follows_a_crash && Instant::now() < deadline => {}
+                Err(error) => return Err(policy.blame(&error)),
+            }
+            std::thread::sleep(RETRY_PAUSE);
+        };
+        let served = opening.images().to_vec();
+        let mut engine = Engine::start()?;
+        let sockets = engine.apply(layout(&policy, &served)).map_err(Into::into).and_then(|()| claim.bind());
+        let sockets = match sockets.and_then(|bound| Sockets::new(bound, &mut engine)) {
+            Ok(sockets) => sockets,
+            Err(error) => {
+                // No client has written anything, so its outcome does not matter.
+                let _ = engine.shutdown();
+                return Err(error);
+            }
+        };
+        opening.commit();
+        // Later messages go to commands that run in other folders.
+        policy.file = std::path::absolute(&policy.file).unwrap_or(policy.file);
+        let daemon = Self { engine, served, images, sockets, policy, started: Instant::now() };
+        log::info!("{}", daemon.summary());
+        Ok(daemon)
+    }
+
+    /// The sockets go last, so that their absence means that all is flushed and unlocked.
+    pub fn stop(self) -> anyhow::Result<()> {
+        log::info!("stopping");
+        let flushed = self.engine.shutdown().context("cannot stop cleanly");
+        drop((self.served, self.images));
+        drop(self.sockets);
+        flushed
+    }
+
+    pub fn control(&self) -> &UnixListener {
+        self.sockets.control.listener()
+    }
+
+    pub fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
+    pub fn snapshot(&self) -> Snapshot {
+        Snapshot {
+            uptime_seconds: self.started.elapsed().as_secs_f64(),
+            listen: self.sockets.addresses(),
+            ..Snapshot::gather(&self.policy, &self.engine.snapshot())
+        }
+    }
+
+    pub fn answer(&mut self, request: Request) -> Reply {
+        let changed = match request {
+            Request::Stat => return Reply::Snapshot(self.snapshot()),
+            Request::Set { group, assignments, save } => self.set(&group, &assignments, save),
+            Request::Reload => self.reload(),
+        };
+        changed.map_or_else(Reply::from, |warnings| Reply::Done { warnings })
+    }
+
+    /// Returns the new policy's warnings.
+    pub fn reload(&mut self) -> anyhow::Result<Vec<String>> {
+        let replaced = self.read_source().and_then(|source| self.replace(Policy::parse(&source)?));
+        replaced.inspect_err(|error| log::error!("reload refused, the old policy stays: {error:#}"))?;
+        let warnings = self.policy.warnings();
+        warnings.iter().for_each(|warning| log::warn!("{warning}"));
+        log::info!("reloaded: {}", self.summary());
+        Ok(warnings)
+    }
+
+    fn replace(&mut self, policy: Policy) -> anyhow::Result<()> {
+        let claim = Claim::new(&policy, Some(&self.sockets))?;
+        let opening = self.images.open(&policy.images()).map_err(|error| policy.blame(&error))?;
+        // Before the engine's step, which could not be taken back: it drops the clients of removed volumes.
+        let bound = claim.bind()?;
+        self.engine.apply(layout(&policy, opening.images()))?;
+        self.served = opening.images().to_vec();
+        opening.commit();
+        self.sockets.update(bound, &mut self.engine);
+        self.policy = policy;
+        Ok(())
+    }
+
+    fn set(&mut self, group: &str, assignments: &[String], save: bool) -> anyhow::Result<Vec<String>> {
+        let change = Change::parse(group, assignments)?;
+        let mut warnings = Vec::new();
+        let policy = change.applied(&self.policy, &mut warnings)?;
+        warnings.extend(policy.warnings_since(&self.policy));
+        let not_saved = || format!("nothing was changed, as {:?} cannot take the change", policy.file);
+        let prepare = || Replacement::prepare(&policy.file, change.written(&self.read_source()?)?);
+        let replacement = save.then(prepare).transpose().with_context(not_saved)?;
+        self.engine.apply(layout(&policy, &self.served))?;
+        if let Some(Err(error)) = replacement.map(Replacement::commit) {
+            self.engine.apply(layout(&self.policy, &self.served))?;
+            return Err(error).with_context(not_saved);
+        }
+        self.policy = policy;
+        log::info!("group {group:?}: set {}{}", assignments.join(" "), if save { ", and saved" } else { "" });
+        warnings.iter().for_each(|warning| log::warn!("{warning}"));
+        Ok(warnings)
+    }
+
+    /// A pipe that was read once would block the daemon, or read as an empty policy.
+    fn read_source(&self) -> anyhow::Result<Source> {
+        let file = &self.policy.file;
+        let is_special = file.metadata().is_ok_and(|meta| !meta.is_file());
+        ensure!(!is_special, "{file:?} cannot be read again; start the daemon with a regular policy file");
+        Ok(Source::read(file)?)
+    }
+
+    fn summary(&self) -> String {
+        let volumes = match self.policy.volumes.len() {
+            1 => "1 volume".to_owned(),
+            count => format!("{count} volumes"),
+        };
+        let addresses = self.sockets.addresses();
+        let addresses = if addresses.is_empty() { "no NBD socket".to_owned() } else { addresses.join(", ") };
+        format!("serving {volumes} on {addresses}; control socket {}", self.sockets.control.path().display())
+    }
+}
+
+fn layout(policy: &Policy, images: &[Image]) -> Layout {
+    let groups =
+        policy.groups.iter().map(|(name, group)| Group { name: name.clone(), settings: group.settings });
+    let volumes = policy.volumes.iter().zip(images).map(|(volume, image)| Volume {
+        name: volume.image.name.clone(),
+        group: volume.group.clone(),
+        image: image.clone(),
+    });
+    Layout { groups: groups.collect(), volumes: volumes.collect() }
+}

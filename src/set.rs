@@ -1,0 +1,34 @@
+//! `iofair set`: changes a group of the running daemon.
+
+use std::process::ExitCode;
+
+use iofair::control::{Control, Request};
+use iofair::policy::Change;
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Keys: weight, max, read-max, write-max, burst, watermark, min, read-min, write-min, latency, priority
+
+Examples:
+  iofair set db weight=300
+  iofair set batch max=50MB/s,2000iops burst=5s --save
+  iofair set batch max=unlimited")]
+pub struct Args {
+    /// The group's full name, such as batch/backup
+    group: String,
+    /// A key of the policy file and its new value; no value restores the default
+    #[arg(value_name = "KEY=VALUE", required = true)]
+    assignments: Vec<String>,
+    /// Also write the change to the policy file
+    #[arg(long)]
+    save: bool,
+    #[command(flatten)]
+    control: Control,
+}
+
+pub fn run(Args { group, assignments, save, control }: Args) -> anyhow::Result<ExitCode> {
+    // A typo gets its own message even when no daemon runs.
+    Change::parse(&group, &assignments)?;
+    control.change(&Request::Set { group, assignments, save })?;
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,124 @@
+//! From the engine's figures for each disk to one [`Snapshot`].
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use iofair_engine::{Activity, DiskSnapshot};
+use iofair_sched::{GroupStatus, Hold};
+
+use super::{Disk, Group, GroupOnDisk, JSON_VERSION, Learned, Snapshot, Traffic, Treatment, Volume};
+use crate::policy::Policy;
+
+impl Snapshot {
+    /// Leaves `uptime_seconds` and `listen` to the caller.
+    pub fn gather(policy: &Policy, disks: &[DiskSnapshot]) -> Self {
+        let mut snapshot = Self { version: JSON_VERSION, ..Self::default() };
+        for (name, group) in &policy.groups {
+            let mut summed = Group { settings: (&group.settings).into(), ..Group::default() };
+            let mut activity = Activity::default();
+            for (disk, here) in disks.iter().filter_map(|disk| Some((disk, disk.groups.get(name)?))) {
+                let (share, progress) = (here.status.share, here.status.progress);
+                let (traffic, treatment) = (traffic(&here.activity), treatment(&here.status));
+                activity.add(&here.activity);
+                summed.treatment.add(&treatment);
+                summed.disks.insert(disk.name.clone(), GroupOnDisk { traffic, treatment, share, progress });
+            }
+            summed.traffic = traffic(&activity);
+            snapshot.groups.insert(name.clone(), summed);
+        }
+        let groups: BTreeMap<_, _> =
+            policy.volumes.iter().map(|volume| (&volume.image.name, &volume.group)).collect();
+        for disk in disks {
+            snapshot.disks.insert(disk.name.clone(), describe(disk));
+            for (name, volume) in &disk.volumes {
+                let group = groups.get(name).map(|group| (*group).clone()).unwrap_or_default();
+                let (connections, errors) = (volume.connections, volume.errors);
+                snapshot
+                    .volumes
+                    .insert(name.clone(), Volume { group, disk: disk.name.clone(), connections, errors });
+            }
+        }
+        snapshot
+    }
+}
+
+fn describe(disk: &DiskSnapshot) -> Disk {
+    let mut activity = Activity::default();
+    let top_groups = disk.groups.iter().filter(|(name, _)| !name.contains('/'));
+    top_groups.for_each(|(_, group)| activity.add(&group.activity));
+    let learned = |learned: iofair_sched::Learned| Learned {
+        bytes_per_second: learned.bytes_per_second,
+        iops: learned.iops,
+        latency_seconds: seconds(learned.latency),
+    };
+    Disk {
+        driver: disk.driver.to_owned(),
+        busy: disk.status.busy,
+        in_flight: disk.status.in_flight,
+        taking_turns: disk.status.taking_turns,
+        learned_read: learned(disk.status.read),
+        learned_write: learned(disk.status.write),
+        traffic: traffic(&activity),
+    }
+}
+
+fn traffic(activity: &Activity) -> Traffic {
+    let (total, per_second, latency) = (&activity.total, &activity.per_second, &activity.latency);
+    Traffic {
+        read_bytes: total.read_bytes,
+        write_bytes: total.write_bytes,
+        reads: total.reads,
+        writes: total.writes,
+        flushes: total.flushes,
+        trims: total.trims,
+        zeroes: total.zeroes,
+        errors: total.errors,
+        wait_seconds: total.wait_time.as_secs_f64(),
+        disk_seconds: total.disk_time.as_secs_f64(),
+        read_bytes_per_second: per_second.read_bytes,
+        write_bytes_per_second: per_second.write_bytes,
+        read_iops: per_second.reads,
+        write_iops: per_second.writes,
+        p50_seconds: seconds(latency.quantile(0.5)),
+        p99_seconds: seconds(latency.quantile(0.99)),
+        mean_wait_seconds: seconds(latency.mean_wait()),
+        mean_disk_seconds: seconds(latency.mean_disk()),
+    }
+}
+
+fn treatment(status: &GroupStatus) -> Treatment {
+    let held_by = match status.hold {
+        Hold::Nothing => None,
+        Hold::Cap => Some("cap"),
+        Hold::ParentCap => Some("parent-cap"),
+        Hold::Share => Some("share"),
+        Hold::OtherPromise => Some("other-promise"),
+        _ => Some("scheduler"),
+    };
+    Treatment {
+        held_by: held_by.map(str::to_owned),
+        throttled_requests: status.throttled_requests,
+        throttled_seconds: status.throttled_time.as_secs_f64(),
+        share_kept: status.share_kept,
+        floor_scale: status.floor_scale,
+        latency_met: status.latency_met,
+        late_requests: status.late_requests,
+    }
+}
+
+impl Treatment {
+    fn add(&mut self, other: &Self) {
+        let both = |ours: Option<bool>, theirs| ours.into_iter().chain(theirs).min();
+        self.held_by = self.held_by.take().or_else(|| other.held_by.clone());
+        self.throttled_requests += other.throttled_requests;
+        self.throttled_seconds += other.throttled_seconds;
+        self.share_kept = both(self.share_kept, other.share_kept);
+        self.floor_scale = self.floor_scale.into_iter().chain(other.floor_scale).reduce(f64::min);
+        self.latency_met = both(self.latency_met, other.latency_met);
+        self.late_requests += other.late_requests;
+    }
+}
+
+fn seconds(time: Option<Duration>) -> Option<f64> {
+    time.map(|time| time.as_secs_f64())
+}

@@ -1,0 +1,129 @@
+//! `iofair stat`: who uses each disk, and what holds each group back.
+
+use std::process::ExitCode;
+
+use iofair::control::Control;
+use iofair::policy::GroupKey;
+use iofair::snapshot::{Disk, Group, GroupOnDisk, Learned, Snapshot};
+use iofair::table::Table;
+use iofair::text::{print, print_json, printable};
+use iofair::units::{rough_bytes, rough_time};
+use iofair_sched::GroupSettings;
+
+const HEADINGS: [&str; 12] = [
+    "GROUP",
+    ">READ/s",
+    ">WRITE/s",
+    ">IOPS",
+    ">P50",
+    ">P99",
+    ">WAIT",
+    ">DISK",
+    ">TOTAL",
+    ">THROTTLED",
+    "HELD BY",
+    "SETTINGS",
+];
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print one JSON value
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    control: Control,
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let snapshot = args.control.snapshot()?;
+    if args.json { print_json(&snapshot) } else { print(&as_text(&snapshot)) }?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn as_text(snapshot: &Snapshot) -> String {
+    let mut sections: Vec<_> =
+        snapshot.disks.iter().map(|(name, disk)| disk_section(snapshot, name, disk)).collect();
+    let unused = snapshot.groups.iter().filter(|(_, group)| group.disks.is_empty());
+    let unused: String = unused
+        .map(|(name, group)| line(format!("group {name:?} has no members: {}", settings(group))))
+        .collect();
+    sections.extend((!unused.is_empty()).then_some(unused));
+    if sections.is_empty() { "the policy has no groups or volumes\n".to_owned() } else { sections.join("\n") }
+}
+
+fn disk_section(snapshot: &Snapshot, name: &str, disk: &Disk) -> String {
+    let volumes = || snapshot.volumes.iter().filter(|(_, volume)| volume.disk == name);
+    let mut text = line(format!(
+        "{name} ({}): {:.0}% busy, {} in flight, {} connected{}",
+        disk.driver,
+        disk.busy * 100.0,
+        disk.in_flight,
+        volumes().map(|(_, volume)| volume.connections).sum::<usize>(),
+        if disk.taking_turns { ", groups take turns" } else { "" },
+    ));
+    for (direction, estimates) in [("reads", &disk.learned_read), ("writes", &disk.learned_write)] {
+        text.extend(learned(estimates).map(|learned| line(format!("learned for {direction}: {learned}"))));
+    }
+    let mut groups: Vec<_> = snapshot
+        .groups
+        .iter()
+        .filter_map(|(path, group)| Some((path, group, group.disks.get(name)?)))
+        .collect();
+    // By parts, so that "a-b" does not come between "a" and its child "a/b".
+    groups.sort_by(|a, b| a.0.split('/').cmp(b.0.split('/')));
+    let (mut table, mut alerts) = (Table::new(&HEADINGS), String::new());
+    for (path, group, here) in groups {
+        table.row(row(path, group, here));
+        let broken = here.broken_promises(&group.settings).into_iter();
+        alerts.extend(broken.map(|(_, words)| line(format!("! group {path:?}: {words}"))));
+    }
+    let failing = volumes().filter(|(_, volume)| volume.errors > 0);
+    alerts.extend(
+        failing.map(|(name, volume)| line(format!("! volume {name:?}: {} failed requests", volume.errors))),
+    );
+    format!("{text}{table}{alerts}")
+}
+
+fn learned(learned: &Learned) -> Option<String> {
+    let parts = [
+        learned.bytes_per_second.map(|bytes| rough_bytes(bytes) + "/s"),
+        learned.iops.map(|iops| format!("{iops:.0} IOPS")),
+        learned.latency_seconds.map(|seconds| rough_time(seconds) + " unloaded"),
+    ];
+    parts.into_iter().flatten().reduce(|all, part| all + ", " + &part)
+}
+
+fn row(name: &str, group: &Group, here: &GroupOnDisk) -> Vec<String> {
+    let (traffic, treatment) = (&here.traffic, &here.treatment);
+    let or_dash = |cell: Option<String>| cell.unwrap_or_else(|| "-".to_owned());
+    let time = |seconds: Option<f64>| or_dash(seconds.map(rough_time));
+    let throttled = format!("{}, {}", treatment.throttled_requests, rough_time(treatment.throttled_seconds));
+    vec![
+        name.to_owned(),
+        rough_bytes(traffic.read_bytes_per_second),
+        rough_bytes(traffic.write_bytes_per_second),
+        format!("{:.0}", traffic.read_iops + traffic.write_iops),
+        time(traffic.p50_seconds),
+        time(traffic.p99_seconds),
+        time(traffic.mean_wait_seconds),
+        time(traffic.mean_disk_seconds),
+        rough_bytes(traffic.read_bytes as f64 + traffic.write_bytes as f64),
+        or_dash((treatment.throttled_requests > 0).then_some(throttled)),
+        or_dash(treatment.held_by.clone()),
+        settings(group),
+    ]
+}
+
+/// As `iofair set` would take them.
+fn settings(group: &Group) -> String {
+    let settings = GroupSettings::from(&group.settings);
+    let set = GroupKey::ALL.into_iter().map(|key| (key.name(), key.show(&settings).join(",")));
+    set.filter(|(_, value)| !value.is_empty())
+        .map(|(key, value)| format!("{key}={value}"))
+        .collect::<Vec<_>>()
+        .join(" ")
+}
+
+fn line(text: String) -> String {
+    printable(&text) + "\n"
+}
