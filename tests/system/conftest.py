@@ -1,11 +1,14 @@
 """Fixtures for the tests that need root, other people's programs or the guest kernel."""
 
 import contextlib
+import itertools
 import os
 import tempfile
 from pathlib import Path
 
 import pytest
+
+from serving import Daemon
 
 
 def pytest_sessionstart():
@@ -26,3 +29,16 @@ def folder(cleanup, monkeypatch):
     path = Path(cleanup(tempfile.TemporaryDirectory(prefix="iofair-test-", dir="/var/tmp")))
     monkeypatch.setenv("XDG_STATE_HOME", str(path / "state"))
     return path
+
+
+@pytest.fixture
+def daemon(folder, cleanup):
+    """Makes a `Daemon` for a policy, to start or not. One that still runs at the end must stop cleanly."""
+    numbers = itertools.count()
+    return lambda policy, **options: cleanup(Daemon(folder / f"daemon{next(numbers)}", policy, **options))
+
+
+@pytest.fixture(params=["io_uring", "threads"])
+def serve(request, daemon):
+    """Starts a daemon. The test runs twice: with io_uring, and with io_uring blocked."""
+    return lambda policy, **options: daemon(policy, driver=request.param, **options).start()
