@@ -60,6 +60,8 @@ fn as_json(policy: &Policy, plans: &[Plan], warnings: &[String]) -> Value {
         "version": JSON_VERSION,
         "listen": policy.addresses().iter().map(ToString::to_string).collect::<Vec<_>>(),
         "control": policy.control_path().to_string_lossy(),
+        "socket_group": policy.socket_group.as_ref().map(|group| group.id),
+        "metrics": policy.metrics.as_ref().map(ToString::to_string),
         "groups": groups.collect::<Map<_, _>>(),
         "volumes": volumes.collect::<Map<_, _>>(),
         "warnings": warnings,
@@ -70,6 +72,10 @@ fn as_text(policy: &Policy, plans: &[Plan]) -> String {
     let mut lines: Vec<String> =
         policy.addresses().iter().map(|address| format!("listen   {address}")).collect();
     lines.push(format!("control  {}", policy.control_path().display()));
+    lines.extend(policy.metrics.iter().map(|address| format!("metrics  http://{address}/metrics")));
+    lines.extend(
+        policy.socket_group.iter().map(|group| format!("socket-group  {} ({})", group.name, group.id)),
+    );
     let mut section = |heading: String, facts: Vec<(&str, String)>| {
         lines.extend([String::new(), heading]);
         lines.extend(facts.iter().map(|(key, value)| format!("  {key:<9}  {value}")));

@@ -1,6 +1,8 @@
 //! Internal to iofair: what its commands share. Nothing here is a stable interface.
 
+pub mod accounts;
 pub mod control;
+pub mod exchange;
 pub mod policy;
 pub mod runtime;
 pub mod snapshot;

@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
@@ -54,6 +54,13 @@ pub fn prepare_for(socket: &Path) -> anyhow::Result<()> {
         }),
         _ => trust(folder),
     }
+}
+
+/// Lets others pass through the runtime folder, if `socket` lies in it. Each socket's own mode decides
+/// who may connect.
+pub fn open_for(socket: &Path) -> io::Result<()> {
+    let Some(folder) = socket.parent().filter(|_| holds(socket)) else { return Ok(()) };
+    fs::set_permissions(folder, fs::Permissions::from_mode(fs::metadata(folder)?.mode() | 0o011))
 }
 
 /// Whoever else can write in the folder could put their own socket in place of ours.

@@ -16,6 +16,8 @@ use rustix::fs::{CWD, FlockOperation, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
+use crate::accounts::UnixGroup;
+
 /// What fits in a socket's address.
 pub const LONGEST_PATH_BYTES: usize = 107;
 /// The kernel closes a killed daemon's sockets and images a moment after the process has gone.
@@ -33,9 +35,20 @@ pub struct SocketFile {
 }
 
 impl SocketFile {
+    /// For its owner alone.
     pub fn bind(path: &Path) -> anyhow::Result<Self> {
+        Self::bind_for(path, None)
+    }
+
+    /// For its owner and, from the moment that it appears, for `group`.
+    pub fn bind_for(path: &Path, group: Option<&UnixGroup>) -> anyhow::Result<Self> {
         let mut socket =
             Self::bind_in(folder_of(path)).with_context(|| format!("cannot make the socket {path:?}"))?;
+        if let Some(UnixGroup { name, .. }) = group {
+            socket
+                .share(group)
+                .with_context(|| format!("cannot give the socket {path:?} to group {name:?}"))?;
+        }
         let renamed = rustix::fs::renameat_with(CWD, &socket.path, CWD, path, RenameFlags::NOREPLACE);
         if renamed.is_err() {
             // Either the path is taken, or the filesystem lacks that flag.
@@ -74,6 +87,19 @@ impl SocketFile {
         Ok(bound)
     }
 
+    /// Lets a Unix group connect, or with `None` only the owner. Those who are connected stay.
+    pub fn share(&self, group: Option<&UnixGroup>) -> io::Result<()> {
+        // By a handle, since in a shared folder the path could be swapped for a link.
+        let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let handle = File::from(rustix::fs::open(&self.path, flags, Mode::empty())?);
+        if handle.metadata().map(|meta| (meta.dev(), meta.ino()))? != self.inode {
+            return Err(io::Error::other("somebody has replaced it"));
+        }
+        let file = format!("/proc/self/fd/{}", handle.as_raw_fd());
+        std::os::unix::fs::chown(&file, None, group.map(|group| group.id))?;
+        fs::set_permissions(file, fs::Permissions::from_mode(if group.is_some() { 0o660 } else { 0o600 }))
+    }
+
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -96,6 +122,12 @@ impl Drop for SocketFile {
             log::warn!("cannot remove the socket {:?}: {error}", self.path);
         }
     }
+}
+
+/// The first folder that would keep a member of `group` from reaching `socket`, going by modes alone.
+pub fn barrier<'a>(socket: &'a Path, group: &UnixGroup) -> Option<&'a Path> {
+    let bars = |meta: fs::Metadata| meta.mode() & if meta.gid() == group.id { 0o010 } else { 0o001 } == 0;
+    socket.ancestors().skip(1).filter(|folder| fs::metadata(folder).is_ok_and(bars)).last()
 }
 
 /// Makes sure that `path` is free, and says whether that took removing a dead daemon's socket.

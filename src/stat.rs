@@ -10,7 +10,7 @@ use iofair::text::{print, print_json, printable};
 use iofair::units::{rough_bytes, rough_time};
 use iofair_sched::GroupSettings;
 
-const HEADINGS: [&str; 12] = [
+const HEADINGS: [&str; 13] = [
     "GROUP",
     ">READ/s",
     ">WRITE/s",
@@ -22,6 +22,7 @@ const HEADINGS: [&str; 12] = [
     ">TOTAL",
     ">THROTTLED",
     "HELD BY",
+    "KEPT",
     "SETTINGS",
 ];
 
@@ -110,6 +111,7 @@ fn row(name: &str, group: &Group, here: &GroupOnDisk) -> Vec<String> {
         rough_bytes(traffic.read_bytes as f64 + traffic.write_bytes as f64),
         or_dash((treatment.throttled_requests > 0).then_some(throttled)),
         or_dash(treatment.held_by.clone()),
+        or_dash(treatment.all_kept().map(|kept| if kept { "yes" } else { "NO" }.to_owned())),
         settings(group),
     ]
 }

@@ -10,7 +10,7 @@ use crate::{Usage, runtime, socket};
 
 const STAT_PATIENCE: Duration = Duration::from_secs(10);
 /// A reload waits for removed volumes to be flushed.
-const CHANGE_PATIENCE: Duration = Duration::from_secs(300);
+pub const CHANGE_PATIENCE: Duration = Duration::from_secs(300);
 
 // The flag of every command that talks to the daemon. A doc comment here would become their help text.
 #[derive(clap::Args)]

@@ -6,7 +6,7 @@ mod server;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-pub use client::Control;
+pub use client::{CHANGE_PATIENCE, Control};
 pub use server::Server;
 
 use crate::Usage;

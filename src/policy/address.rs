@@ -1,4 +1,4 @@
-//! Where NBD clients connect.
+//! Where clients connect.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
@@ -19,10 +19,20 @@ pub enum Address {
 
 impl Address {
     pub(super) fn parse(entry: &Entry, typed: &str) -> Result<Self, Usage> {
-        let refuse = |complaint: &str| {
-            let forms = r#"a socket's path, "127.0.0.1:10809" or "[::1]:10809""#;
-            Err(entry.refuse(format!("{typed:?} {complaint}; write {forms}")))
-        };
+        Self::parse_like(entry, typed, r#"a socket's path, "127.0.0.1:10809" or "[::1]:10809""#)
+    }
+
+    pub(super) fn parse_metrics(entry: &Entry) -> Result<Self, Usage> {
+        let forms = r#""127.0.0.1:9810", or "0.0.0.0:9810" to let other machines scrape"#;
+        let typed = entry.text()?;
+        match Self::parse_like(entry, &typed, forms)? {
+            Self::Unix(_) => Err(entry.refuse(format!("{typed:?} is not HOST:PORT; write {forms}"))),
+            address => Ok(address),
+        }
+    }
+
+    fn parse_like(entry: &Entry, typed: &str, forms: &str) -> Result<Self, Usage> {
+        let refuse = |complaint: &str| Err(entry.refuse(format!("{typed:?} {complaint}; write {forms}")));
         if typed.contains("://") || typed.starts_with("unix:") || typed.starts_with("tcp:") {
             return refuse("has a scheme, which only clients need");
         }

@@ -24,6 +24,7 @@ pub use keys::{GroupKey, show_rate};
 pub use rules::{contradiction, has_cap};
 pub use source::Source;
 
+use crate::accounts::UnixGroup;
 use crate::{Usage, runtime};
 
 /// A policy file as understood. Its paths are absolute.
@@ -33,7 +34,11 @@ pub struct Policy {
     pub file: PathBuf,
     /// `None` asks for the default socket.
     pub listen: Option<Vec<Address>>,
+    /// Who may use the volumes' Unix sockets besides their owner.
+    pub socket_group: Option<UnixGroup>,
     pub control: Option<PathBuf>,
+    /// Never a path.
+    pub metrics: Option<Address>,
     /// By full name, so parents come first. Implied groups are included.
     pub groups: BTreeMap<String, Group>,
     pub volumes: Vec<Volume>,

@@ -8,10 +8,12 @@ use iofair_sched::GroupSettings;
 use super::table::{Entry, Table};
 use super::{Address, Cgroups, Group, GroupKey, Lines, Policy, Source, Volume, contradiction, lineage};
 use crate::Usage;
+use crate::accounts::UnixGroup;
 use crate::text::{keyword, nearest, suggest};
 use crate::units::{parse_size, show_size};
 
-const TOP_KEYS: [&str; 6] = ["listen", "allow-remote-clients", "control", "metrics", "group", "volume"];
+const TOP_KEYS: &[&str] =
+    &["listen", "allow-remote-clients", "socket-group", "control", "metrics", "group", "volume"];
 const VOLUME_KEYS: [&str; 9] =
     ["path", "size", "offset", "group", "disk", "read-only", "cache", "vhost-user", "ublk"];
 pub(super) const CGROUP_KEYS: [&str; 3] = ["cgroup", "each", "disk"];
@@ -25,14 +27,13 @@ impl Policy {
     pub fn parse(source: &Source) -> Result<Self, Usage> {
         let document = source.document()?;
         let entries = Entry::all(source, "", document.as_table());
-        let top = Table::new(entries, 1, &TOP_KEYS, |entry| advise(entry, &TOP_KEYS))?;
-        if let Some(entry) = top.get("metrics") {
-            return Err(unsupported(entry));
-        }
+        let top = Table::new(entries, 1, TOP_KEYS, |entry| advise(entry, TOP_KEYS))?;
         let mut policy = Self {
             file: source.file.clone(),
             listen: read_listen(&top)?,
+            socket_group: top.get("socket-group").map(read_socket_group).transpose()?,
             control: top.get("control").map(Entry::path).transpose()?,
+            metrics: top.get("metrics").map(Address::parse_metrics).transpose()?,
             groups: BTreeMap::new(),
             volumes: Vec::new(),
         };
@@ -88,6 +89,15 @@ fn read_listen(top: &Table) -> Result<Option<Vec<Address>>, Usage> {
         addresses.push(address);
     }
     Ok(Some(addresses))
+}
+
+fn read_socket_group(entry: &Entry) -> Result<UnixGroup, Usage> {
+    let name = entry.text()?;
+    UnixGroup::find(name.trim()).ok_or_else(|| {
+        entry.refuse(format!(
+            "{name:?} is not a Unix group on this machine; write a name that `getent group` lists, or a number"
+        ))
+    })
 }
 
 fn read_group(entry: &Entry) -> Result<Group, Usage> {

@@ -1,10 +1,12 @@
 //! The running policy. Each change does all that can fail first, in steps that undo themselves on drop.
 
+use std::net::TcpListener;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, ensure};
-use iofair::control::{Reply, Request};
 use iofair::policy::{Change, Policy, Source};
 use iofair::snapshot::Snapshot;
 use iofair::socket::{RETRY_PAUSE, TEARDOWN};
@@ -72,6 +74,15 @@ impl Daemon {
         self.sockets.control.listener()
     }
 
+    pub fn metrics(&self) -> &[TcpListener] {
+        self.sockets.metrics()
+    }
+
+    /// Has this eventfd written once, at the next request for a volume.
+    pub fn wake_when_busy(&mut self, waker: Arc<OwnedFd>) {
+        self.engine.wake_when_busy(waker);
+    }
+
     pub fn policy(&self) -> &Policy {
         &self.policy
     }
@@ -80,17 +91,9 @@ impl Daemon {
         Snapshot {
             uptime_seconds: self.started.elapsed().as_secs_f64(),
             listen: self.sockets.addresses(),
+            metrics: self.sockets.metrics_addresses(),
             ..Snapshot::gather(&self.policy, &self.engine.snapshot())
         }
-    }
-
-    pub fn answer(&mut self, request: Request) -> Reply {
-        let changed = match request {
-            Request::Stat => return Reply::Snapshot(self.snapshot()),
-            Request::Set { group, assignments, save } => self.set(&group, &assignments, save),
-            Request::Reload => self.reload(),
-        };
-        changed.map_or_else(Reply::from, |warnings| Reply::Done { warnings })
     }
 
     /// Returns the new policy's warnings.
@@ -116,7 +119,8 @@ impl Daemon {
         Ok(())
     }
 
-    fn set(&mut self, group: &str, assignments: &[String], save: bool) -> anyhow::Result<Vec<String>> {
+    /// Returns the warnings that the change brings.
+    pub fn set(&mut self, group: &str, assignments: &[String], save: bool) -> anyhow::Result<Vec<String>> {
         let change = Change::parse(group, assignments)?;
         let mut warnings = Vec::new();
         let policy = change.applied(&self.policy, &mut warnings)?;
@@ -143,14 +147,16 @@ impl Daemon {
         Ok(Source::read(file)?)
     }
 
-    fn summary(&self) -> String {
+    pub fn summary(&self) -> String {
         let volumes = match self.policy.volumes.len() {
             1 => "1 volume".to_owned(),
             count => format!("{count} volumes"),
         };
         let addresses = self.sockets.addresses();
         let addresses = if addresses.is_empty() { "no NBD socket".to_owned() } else { addresses.join(", ") };
-        format!("serving {volumes} on {addresses}; control socket {}", self.sockets.control.path().display())
+        let control = self.sockets.control.path().display();
+        let metrics = self.sockets.metrics_addresses().into_iter().map(|at| format!("; http://{at}/metrics"));
+        format!("serving {volumes} on {addresses}; control socket {control}{}", metrics.collect::<String>())
     }
 }
 

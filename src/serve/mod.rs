@@ -1,17 +1,20 @@
 //! `iofair serve`: the daemon. This thread waits for signals and control requests; the engine's do the I/O.
 
 mod daemon;
+mod manager;
+mod metrics;
 mod save;
 mod sockets;
 mod watch;
 
 use std::io::{self, Read};
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Context;
-use iofair::control::Server;
+use iofair::control::{Reply, Request, Server};
 use iofair::policy::Policy;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
@@ -19,6 +22,8 @@ use rustix::process::{Resource, Rlimit};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 
 use daemon::Daemon;
+use manager::Manager;
+use metrics::Metrics;
 use watch::Watch;
 
 #[derive(clap::Args)]
@@ -32,18 +37,23 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let signals = Signals::catch().context("cannot catch signals")?;
     raise_descriptor_limit();
     let mut daemon = Daemon::start(policy)?;
-    let served = serve(&mut daemon, &signals);
+    let mut manager = Manager::from_environment();
+    manager.ready(&daemon.summary());
+    let served = serve(&mut daemon, &signals, &mut manager);
+    manager.stopping();
     let stopped = daemon.stop();
     served.and(stopped).map(|()| ExitCode::SUCCESS)
 }
 
-fn serve(daemon: &mut Daemon, signals: &Signals) -> anyhow::Result<()> {
-    let (mut server, mut watch) = (Server::default(), Watch::default());
+fn serve(daemon: &mut Daemon, signals: &Signals, manager: &mut Manager) -> anyhow::Result<()> {
+    let (mut server, mut metrics, mut watch) = (Server::default(), Metrics::default(), Watch::new()?);
     loop {
-        let mut waits: Vec<_> = server.interests().collect();
-        waits.extend([&signals.stop, &signals.reload].map(|pipe| PollFd::new(pipe, PollFlags::IN)));
-        waits.push(PollFd::new(daemon.control(), PollFlags::IN));
-        let timeout = watch.time_to_next_look(daemon).map(Timespec::try_from).transpose()?;
+        let mut waits: Vec<_> = server.interests().chain(metrics.interests()).collect();
+        let pipes = [signals.stop.as_fd(), signals.reload.as_fd(), watch.waker(), daemon.control().as_fd()];
+        let readable = pipes.into_iter().chain(daemon.metrics().iter().map(AsFd::as_fd));
+        waits.extend(readable.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN)));
+        let timeouts = [watch.time_to_next_look(daemon), manager.time_to_next_sign_of_life()];
+        let timeout = timeouts.into_iter().flatten().min().map(Timespec::try_from).transpose()?;
         match rustix::event::poll(&mut waits, timeout.as_ref()) {
             Ok(_) | Err(Errno::INTR) => {}
             Err(error) => return Err(error).context("cannot wait for control requests"),
@@ -53,12 +63,29 @@ fn serve(daemon: &mut Daemon, signals: &Signals) -> anyhow::Result<()> {
         }
         if arrived(&signals.reload) {
             // It logs its own outcome, and a signal has nobody to answer.
-            let _ = daemon.reload();
+            let _ = reload(daemon, manager);
         }
         server.accept(daemon.control());
-        server.serve(|request| daemon.answer(request));
+        server.serve(|request, _| {
+            let changed = match request {
+                Request::Stat => return Some(Reply::Snapshot(daemon.snapshot())),
+                Request::Set { group, assignments, save } => daemon.set(&group, &assignments, save),
+                Request::Reload => reload(daemon, manager),
+            };
+            Some(changed.map_or_else(Reply::from, |warnings| Reply::Done { warnings }))
+        });
+        metrics.serve(daemon.metrics(), || daemon.snapshot());
         watch.look(daemon);
+        // A snapshot takes an answer from every disk's thread.
+        manager.show_life(|| drop(daemon.snapshot()));
     }
+}
+
+fn reload(daemon: &mut Daemon, manager: &Manager) -> anyhow::Result<Vec<String>> {
+    manager.reloading();
+    let outcome = daemon.reload();
+    manager.ready(&daemon.summary());
+    outcome
 }
 
 /// Pipes that become readable on a signal.

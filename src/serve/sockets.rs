@@ -5,6 +5,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
 use std::path::Path;
 
 use anyhow::{Context, bail};
+use iofair::accounts::UnixGroup;
 use iofair::policy::{Address, Policy};
 use iofair::runtime;
 use iofair::socket::{self, BACKLOG, LONGEST_PATH_BYTES, RETRY_PAUSE, SocketFile, TEARDOWN};
@@ -13,7 +14,9 @@ use iofair_engine::{Engine, Listener, ListenerId};
 /// The sockets in use.
 pub struct Sockets {
     nbd: Vec<(Endpoint, ListenerId)>,
+    group: Option<UnixGroup>,
     pub control: SocketFile,
+    metrics: Option<(Address, Vec<TcpListener>)>,
 }
 
 struct Endpoint {
@@ -27,7 +30,9 @@ struct Endpoint {
 pub struct Claim {
     wanted: Vec<Address>,
     missing: Vec<Address>,
+    group: Option<UnixGroup>,
     control: Option<SocketFile>,
+    metrics: Option<(Address, Vec<TcpListener>)>,
     pub follows_a_crash: bool,
 }
 
@@ -35,11 +40,19 @@ pub struct Claim {
 pub struct Bound {
     wanted: Vec<Address>,
     nbd: Vec<(Endpoint, Listener)>,
+    group: Option<UnixGroup>,
     control: Option<SocketFile>,
+    metrics: Option<(Address, Vec<TcpListener>)>,
 }
 
 impl Claim {
     pub fn new(policy: &Policy, current: Option<&Sockets>) -> anyhow::Result<Self> {
+        let group = policy.socket_group.clone();
+        if let Some(UnixGroup { name, .. }) = group.as_ref().filter(|group| !group.is_ours()) {
+            bail!(
+                "socket-group is {name:?}, which the daemon's user is not in; add the user, or choose another"
+            );
+        }
         let mut follows_a_crash = false;
         let mut vacate = |path: &Path| {
             runtime::prepare_for(path)?;
@@ -61,18 +74,31 @@ impl Claim {
                 vacate(path)?;
             }
         }
-        Ok(Self { wanted, missing, control, follows_a_crash })
+        let metrics = match (&policy.metrics, current.and_then(|now| now.metrics.as_ref())) {
+            (None, _) => None,
+            (Some(address), Some((bound, listeners))) if address == bound => Some((
+                address.clone(),
+                listeners.iter().map(TcpListener::try_clone).collect::<Result<_, _>>()?,
+            )),
+            (Some(address), _) => {
+                Some((address.clone(), bind_tcp(address, follows_a_crash).context("cannot serve metrics")?))
+            }
+        };
+        Ok(Self { wanted, missing, group, control, metrics, follows_a_crash })
     }
 
     /// Binds TCP first and the first path last, so that whoever waits for that path finds all else ready.
     pub fn bind(mut self) -> anyhow::Result<Bound> {
         self.missing.sort_by_key(|address| matches!(address, Address::Tcp { .. }));
         let mut nbd = Vec::new();
+        if let Some(group) = &self.group {
+            self.wanted.iter().try_for_each(|address| clear_the_way(address, group))?;
+        }
         for address in self.missing.iter().rev() {
             let endpoint = |bound, file| Endpoint { address: address.clone(), bound, file };
             match address {
-                Address::Tcp { host, port } => {
-                    for listener in bind_tcp(host, *port, self.follows_a_crash, address)? {
+                Address::Tcp { .. } => {
+                    for listener in bind_tcp(address, self.follows_a_crash)? {
                         nbd.push((
                             endpoint(listener.local_addr()?.to_string(), None),
                             Listener::Tcp(listener),
@@ -85,20 +111,26 @@ impl Claim {
                             "{path:?} is over {LONGEST_PATH_BYTES} bytes: clients need a relative path or a link to it"
                         );
                     }
-                    let file = SocketFile::bind(path)?;
+                    let file = SocketFile::bind_for(path, self.group.as_ref())?;
                     let listener = Listener::Unix(file.listener().try_clone()?);
                     nbd.push((endpoint(address.to_string(), Some(file)), listener));
                 }
             }
         }
-        Ok(Bound { wanted: self.wanted, nbd, control: self.control })
+        Ok(Bound {
+            wanted: self.wanted,
+            nbd,
+            group: self.group,
+            control: self.control,
+            metrics: self.metrics,
+        })
     }
 }
 
 impl Sockets {
     pub fn new(mut bound: Bound, engine: &mut Engine) -> anyhow::Result<Self> {
         let control = bound.control.take().context("no control socket was bound")?;
-        let mut sockets = Self { nbd: Vec::new(), control };
+        let mut sockets = Self { nbd: Vec::new(), group: None, control, metrics: None };
         sockets.update(bound, engine);
         Ok(sockets)
     }
@@ -109,6 +141,15 @@ impl Sockets {
         for (_, id) in self.nbd.extract_if(.., |(endpoint, _)| unwanted(endpoint)) {
             engine.unlisten(id);
         }
+        if self.group != bound.group {
+            self.group = bound.group;
+            for file in self.nbd.iter().filter_map(|(endpoint, _)| endpoint.file.as_ref()) {
+                if let Err(error) = file.share(self.group.as_ref()) {
+                    log::error!("cannot change who may use the socket {:?}: {error}", file.path());
+                }
+            }
+        }
+        self.metrics = bound.metrics;
         self.nbd
             .extend(bound.nbd.into_iter().map(|(endpoint, listener)| (endpoint, engine.listen(listener))));
         self.nbd.sort_by_key(|(endpoint, _)| {
@@ -117,6 +158,14 @@ impl Sockets {
         if let Some(control) = bound.control {
             self.control = control;
         }
+    }
+
+    pub fn metrics(&self) -> &[TcpListener] {
+        self.metrics.as_ref().map_or(&[], |(_, listeners)| listeners)
+    }
+
+    pub fn metrics_addresses(&self) -> Vec<String> {
+        self.metrics().iter().filter_map(|listener| Some(listener.local_addr().ok()?.to_string())).collect()
     }
 
     pub fn addresses(&self) -> Vec<String> {
@@ -130,8 +179,23 @@ impl Endpoint {
     }
 }
 
+/// Opens the runtime folder to `group`, and names any other folder that is closed to it.
+fn clear_the_way(address: &Address, group: &UnixGroup) -> anyhow::Result<()> {
+    let Address::Unix(path) = address else { return Ok(()) };
+    runtime::open_for(path).with_context(|| format!("cannot let group {:?} reach {path:?}", group.name))?;
+    if let Some(folder) = socket::barrier(path, group) {
+        log::warn!(
+            "group {:?} may not enter {folder:?}, so it cannot reach {path:?}; move the socket, or open that folder",
+            group.name
+        );
+    }
+    Ok(())
+}
+
 /// Listens on each of the host's addresses that this machine has.
-fn bind_tcp(host: &str, port: u16, patient: bool, address: &Address) -> anyhow::Result<Vec<TcpListener>> {
+fn bind_tcp(address: &Address, patient: bool) -> anyhow::Result<Vec<TcpListener>> {
+    let Address::Tcp { host, port } = address else { bail!("{address} is not HOST:PORT") };
+    let (host, port) = (host.as_str(), *port);
     let mut targets: Vec<SocketAddr> = match host {
         // Not looked up: the policy's check took it for loopback.
         "localhost" => vec![(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()],
@@ -146,6 +210,7 @@ fn bind_tcp(host: &str, port: u16, patient: bool, address: &Address) -> anyhow::
             match TcpListener::bind(target) {
                 Ok(listener) => {
                     rustix::net::listen(&listener, BACKLOG)?;
+                    listener.set_nonblocking(true)?;
                     listeners.push(listener);
                 }
                 Err(error) if error.kind() != io::ErrorKind::AddrInUse => failure = error,

@@ -1,10 +1,15 @@
 //! Tells the log when a floor shrinks or a latency target is missed, and when that ends.
 
 use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use iofair::policy::Group;
 use iofair::snapshot::{Promise, Snapshot};
-use iofair_sched::Rates;
+use iofair_sched::{GroupSettings, Rates};
+use rustix::event::{EventfdFlags, eventfd};
 
 use super::Daemon;
 
@@ -12,27 +17,50 @@ const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 /// A promise must hold this long to count as mended, so that one on the edge does not fill the log.
 const MENDED_AFTER: Duration = Duration::from_secs(10);
 
-#[derive(Default)]
+/// Looks a second after each sign of traffic, so an idle daemon never wakes for it.
 pub struct Watch {
-    last_look: Option<Instant>,
+    waker: Arc<OwnedFd>,
+    /// `None` while it waits for the waker.
+    next_look: Option<Instant>,
     /// When each group's promise on each disk was last seen broken.
     broken: BTreeMap<(String, String, Promise), Instant>,
 }
 
 impl Watch {
-    /// `None` while there is nothing to watch.
-    pub fn time_to_next_look(&self, daemon: &Daemon) -> Option<Duration> {
-        let mut settings = daemon.policy().groups.values().map(|group| &group.settings);
-        let promises =
-            settings.any(|settings| settings.latency.is_some() || settings.min != Rates::default());
-        let since = self.last_look.map_or(LOOK_INTERVAL, |last| last.elapsed());
-        (promises || !self.broken.is_empty()).then(|| LOOK_INTERVAL.saturating_sub(since))
+    pub fn new() -> io::Result<Self> {
+        let waker = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+        Ok(Self { waker, next_look: Some(Instant::now()), broken: BTreeMap::new() })
     }
 
-    pub fn look(&mut self, daemon: &Daemon) {
+    /// When this is readable, call [`look`](Self::look).
+    pub fn waker(&self) -> BorrowedFd<'_> {
+        self.waker.as_fd()
+    }
+
+    /// `None` while there is nothing to watch.
+    pub fn time_to_next_look(&self, daemon: &Daemon) -> Option<Duration> {
+        let promises =
+            |settings: &GroupSettings| settings.latency.is_some() || settings.min != Rates::default();
+        let watched = |group: &Group| {
+            promises(&group.settings) || group.cgroups.as_ref().is_some_and(|cgroups| promises(&cgroups.each))
+        };
+        let next_look = self.next_look?;
+        (!self.broken.is_empty() || daemon.policy().groups.values().any(watched))
+            .then(|| next_look.saturating_duration_since(Instant::now()))
+    }
+
+    pub fn look(&mut self, daemon: &mut Daemon) {
+        let now = Instant::now();
+        // The kernel carries the traffic of cgroups, and gives no sign of it.
+        let governs = daemon.policy().groups.values().any(|group| group.cgroups.is_some());
         if self.time_to_next_look(daemon) == Some(Duration::ZERO) {
-            let now = *self.last_look.insert(Instant::now());
             self.news(now, &daemon.snapshot()).iter().for_each(|(level, line)| log::log!(*level, "{line}"));
+            self.next_look = None;
+            daemon.wake_when_busy(Arc::clone(&self.waker));
+        }
+        let woken = rustix::io::read(&*self.waker, &mut [0; 8]).is_ok();
+        if woken || governs || !self.broken.is_empty() {
+            self.next_look.get_or_insert(now + LOOK_INTERVAL);
         }
     }
 
@@ -70,7 +98,7 @@ mod tests {
 
     #[test]
     fn a_flapping_promise_is_logged_once_and_so_is_its_end() {
-        let (mut watch, start) = (Watch::default(), Instant::now());
+        let (mut watch, start) = (Watch::new().unwrap(), Instant::now());
         let mut log = Vec::new();
         for second in 0..30 {
             let mut snapshot = Snapshot::default();

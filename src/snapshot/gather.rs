@@ -10,7 +10,7 @@ use super::{Disk, Group, GroupOnDisk, JSON_VERSION, Learned, Snapshot, Traffic, 
 use crate::policy::Policy;
 
 impl Snapshot {
-    /// Leaves `uptime_seconds` and `listen` to the caller.
+    /// Leaves `uptime_seconds` and the addresses to the caller.
     pub fn gather(policy: &Policy, disks: &[DiskSnapshot]) -> Self {
         let mut snapshot = Self { version: JSON_VERSION, ..Self::default() };
         for (name, group) in &policy.groups {
@@ -107,7 +107,8 @@ fn treatment(status: &GroupStatus) -> Treatment {
 }
 
 impl Treatment {
-    fn add(&mut self, other: &Self) {
+    /// Adds another disk's, keeping the worst.
+    pub fn add(&mut self, other: &Self) {
         let both = |ours: Option<bool>, theirs| ours.into_iter().chain(theirs).min();
         self.held_by = self.held_by.take().or_else(|| other.held_by.clone());
         self.throttled_requests += other.throttled_requests;

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-pub use settings::Settings;
+pub use settings::{Rate, Settings};
 
 /// Of the JSON that commands print. New fields need no new version.
 pub const JSON_VERSION: u32 = 1;
@@ -19,9 +19,14 @@ pub struct Snapshot {
     pub uptime_seconds: f64,
     /// As bound, so with the port that `:0` was given.
     pub listen: Vec<String>,
+    /// Where Prometheus can scrape, as bound.
+    pub metrics: Vec<String>,
     pub disks: BTreeMap<String, Disk>,
     pub groups: BTreeMap<String, Group>,
     pub volumes: BTreeMap<String, Volume>,
+    /// Seconds for which each process was held, where the daemon holds processes. `stat --tasks` shows it.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub held_tasks: BTreeMap<i32, f64>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -57,6 +62,9 @@ pub struct Group {
     pub traffic: Traffic,
     #[serde(flatten)]
     pub treatment: Treatment,
+    /// The folder of the cgroup that this group stands for, if it is a match of a `cgroup` key.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cgroup: Option<String>,
     pub disks: BTreeMap<String, GroupOnDisk>,
 }
 
@@ -126,6 +134,32 @@ pub enum Promise {
     Floor,
     Latency,
     Share,
+}
+
+impl Promise {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Floor => "floor",
+            Self::Latency => "latency",
+            Self::Share => "share",
+        }
+    }
+}
+
+impl Treatment {
+    /// Whether each promise is kept. `None` for one that was not made, or is not being put to the test.
+    pub fn promises(&self) -> [(Promise, Option<bool>); 3] {
+        [
+            (Promise::Floor, self.floor_scale.map(|scale| scale >= 1.0)),
+            (Promise::Latency, self.latency_met),
+            (Promise::Share, self.share_kept),
+        ]
+    }
+
+    /// Whether all of those are kept.
+    pub fn all_kept(&self) -> Option<bool> {
+        self.promises().into_iter().filter_map(|(_, kept)| kept).min()
+    }
 }
 
 impl GroupOnDisk {
