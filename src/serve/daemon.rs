@@ -163,10 +163,10 @@ impl Daemon {
 fn layout(policy: &Policy, images: &[Image]) -> Layout {
     let groups =
         policy.groups.iter().map(|(name, group)| Group { name: name.clone(), settings: group.settings });
-    let volumes = policy.volumes.iter().zip(images).map(|(volume, image)| Volume {
-        name: volume.image.name.clone(),
-        group: volume.group.clone(),
-        image: image.clone(),
-    });
+    let volumes = policy
+        .volumes
+        .iter()
+        .zip(images)
+        .map(|(volume, image)| Volume::new(&volume.image.name, &volume.group, image.clone()));
     Layout { groups: groups.collect(), volumes: volumes.collect() }
 }

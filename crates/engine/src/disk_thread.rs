@@ -144,7 +144,7 @@ impl DiskThread {
                 self.note_activity(now),
                 self.path.next_deadline(),
                 self.retirement.as_ref().and_then(|retirement| retirement.deadline),
-                self.stopping.then_some(now),
+                (self.stopping || self.path.has_finished()).then_some(now),
             ];
             let deadline = deadlines.into_iter().flatten().min();
             self.driver.wait(deadline.map(|deadline| deadline.since(now)), &mut ended);
@@ -195,7 +195,6 @@ impl DiskThread {
 
     /// Returns when the disk will have been quiet long enough to give memory back.
     fn note_activity(&mut self, now: Instant) -> Option<Instant> {
-        let pool = self.nbd.pool();
         if !self.path.is_idle() {
             self.last_busy = now;
             if let Some(waker) = self.waker.take() {
@@ -203,11 +202,12 @@ impl DiskThread {
             }
             return None;
         }
-        if pool.can_shrink() && now >= self.last_busy + QUIET_TIME {
-            pool.shrink();
+        let mut pools = [self.nbd.pool(), self.path.bounce_pool()];
+        if pools.iter().any(|pool| pool.can_shrink()) && now >= self.last_busy + QUIET_TIME {
+            pools.iter_mut().for_each(|pool| pool.shrink());
             self.last_busy = now;
         }
-        pool.can_shrink().then(|| self.last_busy + QUIET_TIME)
+        pools.iter().any(|pool| pool.can_shrink()).then(|| self.last_busy + QUIET_TIME)
     }
 
     fn snapshot(&mut self, now: Instant) -> DiskSnapshot {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixListener;
 use std::sync::Arc;
 
 use iofair_disk::Image;
@@ -28,6 +29,16 @@ pub struct Volume {
     pub name: String,
     pub group: String,
     pub image: Image,
+    pub exports: Exports,
+}
+
+/// How a volume is served besides over NBD.
+#[derive(Clone, Debug, Default)]
+pub struct Exports {
+    /// A listening socket for vhost-user-blk. Its clients stay for as long as the volume has one.
+    pub vhost_user: Option<Arc<UnixListener>>,
+    /// As a local block device, linked from `/dev/iofair/NAME`.
+    pub ublk: bool,
 }
 
 impl Layout {
@@ -54,6 +65,11 @@ impl Layout {
 }
 
 impl Volume {
+    /// A volume that is served over NBD alone.
+    pub fn new(name: impl Into<String>, group: impl Into<String>, image: Image) -> Self {
+        Self { name: name.into(), group: group.into(), image, exports: Exports::default() }
+    }
+
     /// Whether clients of `old` can carry on with this volume: same bytes, perhaps with more after them.
     pub(crate) fn succeeds(&self, old: &Self) -> bool {
         let (new, old) = (&self.image, &old.image);

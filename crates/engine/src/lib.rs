@@ -20,7 +20,7 @@ use std::io;
 
 pub use activity::{Activity, Counters, Latencies, Speeds};
 pub use engine::Engine;
-pub use layout::{Group, Layout, Volume};
+pub use layout::{Exports, Group, Layout, Volume};
 pub use local::{Completion, LocalDisk};
 pub use nbd::{Listener, ListenerId};
 pub use path::Failure;

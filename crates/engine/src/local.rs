@@ -8,7 +8,7 @@ use crate::clock::Clock;
 use crate::driver::{Driver, Outcome, Token};
 use crate::mailbox::Bell;
 use crate::memory::{Buffer, PAGE, Pool, Region};
-use crate::path::{DataPath, Kind, Memory, PATTERN_BYTES, Request};
+use crate::path::{DataPath, Front, Kind, Memory, PATTERN_BYTES, Request};
 use crate::{Error, Failure, Layout};
 
 /// A request past either limit is refused.
@@ -94,8 +94,19 @@ impl LocalDisk {
         }
         let (owner, arrived) = (self.requests.insert((tag, buffer)), self.clock.now());
         let (volume, fua, first_piece, last_piece) = (volume.key, false, true, true);
-        let request =
-            Request { owner, volume, kind, offset, len, memory, fua, arrived, first_piece, last_piece };
+        let request = Request {
+            front: Front::Local,
+            owner,
+            volume,
+            kind,
+            offset,
+            len,
+            memory,
+            fua,
+            arrived,
+            first_piece,
+            last_piece,
+        };
         // SAFETY: this value keeps the buffer until the request has finished, and the noise until all have.
         unsafe { self.path.submit(arrived, request) };
         Ok(())
@@ -118,7 +129,7 @@ impl LocalDisk {
                 break;
             }
         }
-        while let Some(finished) = self.path.pop_finished() {
+        while let Some(finished) = self.path.pop_finished(Front::Local) {
             let (tag, buffer) = self.requests.remove(finished.owner);
             if let Some(buffer) = buffer {
                 self.pool.give_back(buffer);
@@ -132,7 +143,7 @@ impl Drop for LocalDisk {
     /// Waits for the disk, because the kernel may hold buffers.
     fn drop(&mut self) {
         for volume in &self.volumes {
-            self.path.cancel(self.clock.now(), volume.key, |_| true);
+            self.path.cancel(self.clock.now(), Front::Local, volume.key, |_| true);
         }
         while !self.path.is_idle() {
             self.wait(None, &mut Vec::new());

@@ -16,6 +16,7 @@ use super::exchange::{Replies, Shared, Turn};
 use super::inbox::Inbox;
 use super::intake::{Intake, Need};
 use crate::driver::{Driver, Outcome, SocketOp, Token};
+use crate::path::Front;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
@@ -224,7 +225,8 @@ impl Connection {
         self.drop_undeliverable(turn.shared);
         if self.replies.unanswered > 0 {
             let pieces = &turn.shared.pieces.all;
-            turn.path.cancel(turn.now, self.volume(), |piece| pieces[piece].connection == self.key);
+            turn.path
+                .cancel(turn.now, Front::Nbd, self.volume(), |piece| pieces[piece].connection == self.key);
         }
     }
 }

@@ -11,7 +11,7 @@ use super::exchange::{Replies, Shared, Turn};
 use super::inbox::Inbox;
 use crate::driver::Extent;
 use crate::memory::PAGE;
-use crate::path::{Kind, Memory, Request};
+use crate::path::{Front, Kind, Memory, Request};
 
 /// A payload's rest of this length is received in place, which saves a copy but ends the batch.
 const IN_PLACE_BYTES: usize = 16 << 10;
@@ -185,6 +185,7 @@ impl Cursor {
         }
         let len = if has_data { piece.len as u32 } else { self.command.len };
         let request = Request {
+            front: Front::Nbd,
             owner: key,
             volume: replies.holder.volume,
             kind,

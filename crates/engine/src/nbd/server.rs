@@ -11,7 +11,7 @@ use super::exchange::{Shared, Turn};
 use super::pieces::Pieces;
 use crate::driver::{Driver, Outcome, Token};
 use crate::memory::Pool;
-use crate::path::{DataPath, Finished};
+use crate::path::{DataPath, Finished, Front};
 
 struct Entry {
     connection: Connection,
@@ -110,7 +110,7 @@ impl Server {
     /// Takes finished requests from the data path and gives it new ones, until neither is left.
     pub(crate) fn advance(&mut self, now: Instant, path: &mut DataPath) {
         loop {
-            while let Some(Finished { owner, result }) = path.pop_finished() {
+            while let Some(Finished { owner, result }) = path.pop_finished(Front::Nbd) {
                 let key = self.shared.pieces.all[owner].connection;
                 self.entries[key].connection.replies.on_finished(owner, result, &mut self.shared);
                 self.stir(key);

@@ -6,14 +6,16 @@ use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
-use iofair_sched::{Dispatch, Op, Ticket};
+use iofair_sched::{Dispatch, Op, Part, Ticket};
 use rustix::io::Errno;
 
+use super::bounce::Bounces;
+use super::memory::Stretch;
 use super::overlap::{Change, Overlaps};
 use super::transfer::{SPARE_BYTES, Transfer};
 use super::volume::{Clearing, VolumeState};
 use crate::driver::{Driver, FileOp, Outcome, Token};
-use crate::memory::Region;
+use crate::memory::{Buffer, Pool, Region};
 
 /// With this many on the disk, the scheduler is not asked for more.
 const MAX_COMMANDS: usize = 512;
@@ -32,12 +34,16 @@ pub(super) struct Command {
     file: Option<Arc<File>>,
     alignment: u64,
     transfer: Transfer,
+    /// The jobs' memory, and what stands in for it if the disk cannot reach it.
+    stretches: Vec<Stretch>,
+    bounce: Option<Buffer>,
 }
 
 pub(super) struct Commands {
     slots: Vec<Command>,
     free: Vec<usize>,
     spare: Region,
+    bounces: Bounces,
     overlaps: Overlaps,
     unblocked: Vec<usize>,
 }
@@ -54,25 +60,37 @@ impl Commands {
             file: None,
             alignment: 1,
             transfer: Transfer::default(),
+            stretches: Vec::new(),
+            bounce: None,
         };
         Ok(Self {
             slots: (0..MAX_COMMANDS).map(|_| unused()).collect(),
             free: (0..MAX_COMMANDS).rev().collect(),
             spare: Region::new(MAX_COMMANDS * SPARE_BYTES)?,
+            bounces: Bounces::new()?,
             overlaps: Overlaps::default(),
             unblocked: Vec::new(),
         })
     }
 
     pub(super) fn is_full(&self) -> bool {
-        self.free.is_empty()
+        self.free.is_empty() || self.bounces.is_used_up()
+    }
+
+    pub(super) fn bounce_pool(&mut self) -> &mut Pool {
+        &mut self.bounces.pool
+    }
+
+    /// Keeps later changes behind those that the disk holds of the chosen jobs.
+    pub(super) fn guard(&mut self, chosen: impl Fn(usize) -> bool) {
+        self.overlaps.guard(|slot| self.slots[slot].jobs.iter().any(|&job| chosen(job)));
     }
 
     pub(super) fn get(&self, slot: usize) -> &Command {
         &self.slots[slot]
     }
 
-    /// Starts a dispatch, once overlapping changes allow. `address` gives a job's memory at a position.
+    /// Starts a dispatch, once overlapping changes allow. `stretch` gives the memory for a part.
     ///
     /// # Safety
     /// That memory belongs to the command until it is released.
@@ -81,7 +99,7 @@ impl Commands {
         dispatch: &Dispatch,
         (volume_key, volume): (usize, &VolumeState),
         clearing: Option<Clearing>,
-        address: impl Fn(usize, u64) -> *mut u8,
+        stretch: impl Fn(&Part) -> Stretch,
         driver: &mut Driver,
     ) {
         let slot = self.free.pop().expect("the scheduler is polled only while a slot is free");
@@ -91,15 +109,13 @@ impl Commands {
         (command.volume, command.alignment, command.range) = (volume_key, alignment, start..start);
         command.file = Some(Arc::clone(&volume.image.file));
         command.jobs.clear();
-        command.transfer.begin(dispatch.op == Op::Write, start, alignment);
-        for part in dispatch.parts {
-            let (job, range) = (part.tag as usize, command.range.end..command.range.end + part.len);
-            command.jobs.push(job);
-            command.range.end = range.end;
-            if command.transfers() {
-                let spare = self.spare.at(slot * SPARE_BYTES);
-                command.transfer.append(address(job, part.offset), range, alignment, spare);
-            }
+        command.jobs.extend(dispatch.parts.iter().map(|part| part.tag as usize));
+        command.range.end += dispatch.parts.iter().map(|part| part.len).sum::<u64>();
+        if command.transfers() {
+            command.stretches.clear();
+            command.stretches.extend(dispatch.parts.iter().map(stretch));
+            // SAFETY: the caller lends the memory until release.
+            unsafe { command.plan_transfer(self.spare.at(slot * SPARE_BYTES), &mut self.bounces) };
         }
         let range = start & !(alignment - 1)..command.range.end.next_multiple_of(alignment);
         let change = Change { command: slot, volume: volume_key, patches: range != command.range, range };
@@ -127,11 +143,18 @@ impl Commands {
             command.issue(slot, driver);
             return None;
         }
+        if complete.is_ok() && command.op == Op::Read {
+            // SAFETY: as above.
+            unsafe { command.copy_bounced() };
+        }
         Some(complete.map(drop))
     }
 
     pub(super) fn release(&mut self, slot: usize, driver: &mut Driver) {
         self.slots[slot].file = None;
+        if let Some(buffer) = self.slots[slot].bounce.take() {
+            self.bounces.give_back(buffer);
+        }
         self.free.push(slot);
         if self.slots[slot].changes_data() {
             self.overlaps.leave(slot, &mut self.unblocked);
@@ -143,6 +166,54 @@ impl Commands {
 }
 
 impl Command {
+    /// # Safety
+    /// The stretches are on loan.
+    unsafe fn plan_transfer(&mut self, spare: *mut u8, bounces: &mut Bounces) {
+        let (mut offset, alignment) = (self.range.start, self.alignment);
+        self.transfer.begin(self.op == Op::Write, offset, alignment);
+        // SAFETY: the caller lends the stretches. Only a sole one can start off a sector boundary.
+        if self.stretches.iter().all(|stretch| unsafe { stretch.is_reachable(offset, alignment) }) {
+            for stretch in &self.stretches {
+                // SAFETY: as above.
+                for (start, len) in unsafe { stretch.memory.runs(stretch.skip, stretch.len) } {
+                    self.transfer.append(start, offset..offset + len as u64, alignment, spare);
+                    offset += len as u64;
+                }
+            }
+            return;
+        }
+        let buffer = self.bounce.insert(bounces.take(self.skew() + (self.range.end - offset) as usize));
+        let start = buffer.start().wrapping_add(self.skew());
+        self.transfer.append(start, self.range.clone(), alignment, spare);
+        if self.op == Op::Write {
+            // SAFETY: as above, and the kernel has not seen the buffer yet.
+            unsafe { self.copy_bounced() };
+        }
+    }
+
+    /// Fills the bounce buffer of a write, or empties that of a read, if there is one.
+    ///
+    /// # Safety
+    /// The stretches are on loan, and the kernel does not hold the buffer.
+    unsafe fn copy_bounced(&self) {
+        let Some(buffer) = &self.bounce else { return };
+        let mut bounced = buffer.start().wrapping_add(self.skew());
+        for &Stretch { memory, skip, len } in &self.stretches {
+            // SAFETY: the caller lends the stretches, and the command owns a buffer as long as them all.
+            unsafe {
+                match self.op {
+                    Op::Write => memory.copy_out(skip, bounced, len),
+                    _ => memory.copy_in(skip, bounced, len),
+                }
+            }
+            bounced = bounced.wrapping_add(len);
+        }
+    }
+
+    fn skew(&self) -> usize {
+        (self.range.start & (self.alignment - 1)) as usize
+    }
+
     fn transfers(&self) -> bool {
         matches!(self.op, Op::Read | Op::Write)
     }

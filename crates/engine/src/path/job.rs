@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use iofair_sched::{Instant, Op};
 
+use super::memory::Stretch;
 use super::volume::{Clearing, VolumeState};
 use super::{Failure, Kind, Memory, Request};
 use crate::activity::Counters;
@@ -88,12 +89,13 @@ impl Job {
         }
     }
 
-    /// The memory for the volume's byte at `offset`.
-    pub(super) fn address(&self, offset: u64, alignment: u64) -> *mut u8 {
-        match self.request.memory {
-            Memory::At(start) => start.wrapping_add((offset - self.request.offset) as usize),
-            Memory::Pattern(start) => start.wrapping_add((offset % alignment) as usize),
-        }
+    /// The memory for `len` of the volume's bytes from `offset` on.
+    pub(super) fn stretch(&self, offset: u64, len: u64, alignment: u64) -> Stretch {
+        let skip = match self.request.memory {
+            Memory::Pattern(_) => offset % alignment,
+            _ => offset - self.request.offset,
+        };
+        Stretch { memory: self.request.memory, skip: skip as usize, len: len as usize }
     }
 
     pub(super) fn on_dispatch(&mut self, now: Instant, len: u64) {

@@ -3,9 +3,11 @@
 //! A request becomes a `job`. A job takes one or more steps through the scheduler (a FUA write is a
 //! write, then a flush), which cuts and joins steps into the `command`s that the disk sees.
 
+mod bounce;
 mod command;
 mod groups;
 mod job;
+mod memory;
 mod overlap;
 mod request;
 mod transfer;
@@ -15,23 +17,24 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::os::fd::AsRawFd;
 
-use iofair_sched::{self as sched, DiskStatus, Dispatch, Instant, Op, Schedule};
+use iofair_sched::{self as sched, DiskStatus, Dispatch, Instant, Op, Part, Schedule};
 use slab::Slab;
 
 use self::command::Commands;
 use self::groups::Groups;
 use self::job::Job;
+pub(crate) use self::memory::Memory;
 pub use self::request::Failure;
-pub(crate) use self::request::{Finished, Kind, Memory, Request};
+pub(crate) use self::request::{Finished, Front, Kind, Request};
 use self::volume::VolumeState;
 use crate::driver::{Driver, FileOp, Outcome, Token};
-use crate::memory::{PAGE, Region};
+use crate::memory::{PAGE, Pool, Region};
 use crate::{Error, GroupSnapshot, Layout};
 
 /// The length of a [`Memory::Pattern`].
 pub(crate) const PATTERN_BYTES: usize = Dispatch::MAX_BYTES as usize + PAGE;
 
-/// Front ends bound the number of jobs: each holds at least a page of their memory.
+/// Front ends bound the number of jobs.
 pub(crate) struct DataPath {
     scheduler: Box<dyn Schedule>,
     groups: Groups,
@@ -41,7 +44,8 @@ pub(crate) struct DataPath {
     commands: Commands,
     /// Volumes whose first query has yet to start.
     querying: Vec<usize>,
-    finished: VecDeque<Finished>,
+    /// By front end.
+    finished: [VecDeque<Finished>; Front::ALL.len()],
     zeroes: Region,
 }
 
@@ -55,7 +59,7 @@ impl DataPath {
             jobs: Slab::new(),
             commands: Commands::new()?,
             querying: Vec::new(),
-            finished: VecDeque::new(),
+            finished: Default::default(),
             zeroes: Region::new(PATTERN_BYTES)?,
         })
     }
@@ -122,8 +126,18 @@ impl DataPath {
     }
 
     /// Fails the chosen owners' requests on a volume, as soon as the disk has finished what it holds of them.
-    pub(crate) fn cancel(&mut self, now: Instant, volume: usize, chosen: impl Fn(usize) -> bool) {
-        let is_chosen = |job: &Job| job.request.volume == volume && chosen(job.request.owner);
+    /// Until then, later changes to the same bytes wait, so that these never land on newer data.
+    pub(crate) fn cancel(
+        &mut self,
+        now: Instant,
+        front: Front,
+        volume: usize,
+        chosen: impl Fn(usize) -> bool,
+    ) {
+        let is_chosen = |Job { request, .. }: &Job| {
+            request.front == front && request.volume == volume && chosen(request.owner)
+        };
+        self.commands.guard(|key| is_chosen(&self.jobs[key]));
         for (_, job) in self.jobs.iter_mut().filter(|(_, job)| is_chosen(job)) {
             job.failure.get_or_insert(Failure::Cancelled);
         }
@@ -144,11 +158,15 @@ impl DataPath {
             let first = &self.jobs[dispatch.parts[0].tag as usize];
             let (key, clearing) = (first.request.volume, first.step.and_then(|step| step.clearing));
             let volume = &self.volumes[key];
-            let address = |job: usize, position| {
-                self.jobs[job].address(position - volume.position(), volume.alignment())
+            let stretch = |part: &Part| {
+                self.jobs[part.tag as usize].stretch(
+                    part.offset - volume.position(),
+                    part.len,
+                    volume.alignment(),
+                )
             };
             // SAFETY: a job has its memory on loan, and finishes only after its commands.
-            unsafe { self.commands.start(&dispatch, (key, volume), clearing, address, driver) };
+            unsafe { self.commands.start(&dispatch, (key, volume), clearing, stretch, driver) };
         }
         while let Some(volume) = self.querying.pop() {
             self.start_query(volume, driver);
@@ -188,19 +206,23 @@ impl DataPath {
     }
 
     pub(crate) fn on_extents(&mut self, key: usize, outcome: Outcome) {
-        let Request { owner, volume, .. } = self.jobs.remove(key).request;
-        self.finished.push_back(Finished { owner, result: outcome.map_err(Failure::from) });
+        let Request { front, owner, volume, .. } = self.jobs.remove(key).request;
+        self.finished[front as usize].push_back(Finished { owner, result: outcome.map_err(Failure::from) });
         if self.volumes[volume].end_query() {
             self.querying.push(volume);
         }
     }
 
-    pub(crate) fn pop_finished(&mut self) -> Option<Finished> {
-        self.finished.pop_front()
+    pub(crate) fn pop_finished(&mut self, front: Front) -> Option<Finished> {
+        self.finished[front as usize].pop_front()
     }
 
     pub(crate) fn has_finished(&self) -> bool {
-        !self.finished.is_empty()
+        self.finished.iter().any(|queue| !queue.is_empty())
+    }
+
+    pub(crate) fn bounce_pool(&mut self) -> &mut Pool {
+        self.commands.bounce_pool()
     }
 
     pub(crate) fn is_idle(&self) -> bool {
@@ -227,7 +249,7 @@ impl DataPath {
         let continues = job.step.is_some() || !job.request.first_piece;
         let Some(step) = job.next_step(op, volume) else {
             self.groups.record(now, volume.group, &job.counters(now, op), job.ends_request());
-            self.finished
+            self.finished[job.request.front as usize]
                 .push_back(Finished { owner: job.request.owner, result: job.failure.map_or(Ok(0), Err) });
             self.jobs.remove(key);
             return;
@@ -267,10 +289,12 @@ impl DataPath {
         let volume = &mut self.volumes[volume];
         let key = volume.queries[0];
         let job = &self.jobs[key];
-        let Request { kind: Kind::Extents { capacity }, offset, len, .. } = job.request else {
+        let Request { kind: Kind::Extents { capacity }, offset, len, memory: Memory::At(into), .. } =
+            job.request
+        else {
             unreachable!("only queries are queued as such")
         };
-        let (into, len) = (job.address(offset, 1).cast(), u32::try_from(len).unwrap_or(u32::MAX));
+        let (into, len) = (into.cast(), u32::try_from(len).unwrap_or(u32::MAX));
         let op = FileOp::Extents { into, capacity, offset: volume.image.offset + offset, len };
         // SAFETY: the job has the memory on loan, and the volume keeps the file, until the query ends.
         unsafe { driver.start_file(Token::Extents(key), volume.begin_query().as_raw_fd(), op) };

@@ -37,6 +37,13 @@ impl Overlaps {
         blocker.is_none()
     }
 
+    /// Makes later changes wait for this one, as if it patched.
+    pub(super) fn guard(&mut self, chosen: impl Fn(usize) -> bool) {
+        for (change, _) in self.changes.iter_mut().filter(|(change, _)| chosen(change.command)) {
+            self.patching += usize::from(!std::mem::replace(&mut change.patches, true));
+        }
+    }
+
     /// Ends a change, and adds to `unblocked` the commands that may start now.
     pub(super) fn leave(&mut self, command: usize, unblocked: &mut Vec<usize>) {
         let Some(index) = self.changes.iter().position(|(change, _)| change.command == command) else {
@@ -67,6 +74,18 @@ fn blocker(change: &Change, earlier: &[(Change, Option<usize>)]) -> Option<usize
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_overlapping_changes_wait_for_a_guarded_one() {
+        let mut overlaps = Overlaps::default();
+        let change = |command, range| Change { command, volume: 0, range, patches: false };
+        assert!(overlaps.enter(change(0, 0..1024)));
+        overlaps.guard(|command| command == 0);
+        assert!(!overlaps.enter(change(1, 512..1024)) && overlaps.enter(change(2, 1024..2048)));
+        let mut unblocked = Vec::new();
+        overlaps.leave(0, &mut unblocked);
+        assert_eq!(unblocked, [1]);
+    }
 
     #[test]
     fn a_patch_waits_for_earlier_changes_and_later_ones_wait_for_it() {

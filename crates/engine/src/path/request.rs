@@ -3,6 +3,8 @@
 use iofair_sched::{Instant, Op};
 use rustix::io::Errno;
 
+use super::Memory;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
     Read,
@@ -38,17 +40,23 @@ impl Kind {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Memory {
-    /// The request's bytes, at an address as far past a sector boundary as the request's offset is.
-    At(*mut u8),
-    /// Page-aligned bytes that every part of a write repeats: [`PATTERN_BYTES`](super::PATTERN_BYTES).
-    Pattern(*mut u8),
+/// Where a request comes from, and goes back to when it has finished.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Front {
+    Nbd,
+    Vhost,
+    Ublk,
+    Local,
+}
+
+impl Front {
+    pub(super) const ALL: [Self; 4] = [Self::Nbd, Self::Vhost, Self::Ublk, Self::Local];
 }
 
 /// Its range lies inside the volume, and it does not change a read-only one: front ends check that.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Request {
+    pub front: Front,
     /// The front end's name for it.
     pub owner: usize,
     pub volume: usize,

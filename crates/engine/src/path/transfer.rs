@@ -14,6 +14,9 @@ use crate::memory::PAGE;
 /// Spare memory that a transfer needs: a sector for each end.
 pub(super) const SPARE_BYTES: usize = 2 * PAGE;
 
+/// What one system call takes. A transfer with more goes on like any other that was cut short.
+const MAX_VECTORS: usize = 1024;
+
 /// The client's bytes within one sector.
 struct Edge {
     sector: iovec,
@@ -73,7 +76,7 @@ impl Transfer {
             return FileOp::Read { vectors: &edge.sector, count: 1, offset: edge.file_offset };
         }
         let left = &self.vectors[self.done_vectors..];
-        let (vectors, count, offset) = (left.as_ptr(), left.len(), self.range.start);
+        let (vectors, count, offset) = (left.as_ptr(), left.len().min(MAX_VECTORS), self.range.start);
         if self.writing {
             FileOp::Write { vectors, count, offset }
         } else {

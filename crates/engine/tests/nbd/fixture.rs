@@ -37,7 +37,7 @@ impl Fixture {
         for &name in names {
             fixture.layout.groups.push(Group { name: name.into(), settings: GroupSettings::default() });
             let image = fixture.image(name, size);
-            fixture.layout.volumes.push(Volume { name: name.into(), group: name.into(), image });
+            fixture.layout.volumes.push(Volume::new(name, name, image));
         }
         fixture.apply();
         let listener = UnixListener::bind(fixture.socket()).unwrap();
