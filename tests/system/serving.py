@@ -67,6 +67,11 @@ class Daemon:
         self.policy_file.write_text(f'listen = {json.dumps(listen)}\ncontrol = "{self.control}"\n{policy}')
 
     def start(self):
+        self.launch()
+        wait_until(self.listening)
+        return self
+
+    def launch(self):
         with self.log_file.open("a") as log:
             self.process = subprocess.Popen(
                 [rig.IOFAIR, "serve", self.policy_file],
@@ -77,8 +82,6 @@ class Daemon:
         self.watchdog = threading.Timer(PATIENCE_SECONDS, self.process.kill)
         self.watchdog.daemon = True
         self.watchdog.start()
-        wait_until(self.listening)
-        return self
 
     def listening(self):
         assert self.process.poll() is None, self.log()

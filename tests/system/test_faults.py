@@ -3,6 +3,7 @@
 import errno
 import os
 import random
+import time
 
 import nbd
 import pytest
@@ -207,6 +208,25 @@ def test_after_kill_9_a_restart_takes_over_and_has_every_answered_write(serve, f
     handle = served.start().connect("v")
     assert all(handle.pread(4 * KIB, number * 4 * KIB) == block(number) for number in answered)
     assert served.stat()["groups"]["v"]["reads"] == len(answered)
+
+
+def test_a_restart_waits_for_the_writes_that_a_killed_daemon_left_on_the_disk(daemon, cleanup):
+    disk = cleanup(rig.model_disk(FAST_DISK))
+    served = daemon(volume("v", disk)).start()
+    reads = rig.counters(disk)["read_bytes"]
+    rig.set_fault(disk, "stall")
+    try:
+        cleanup(wire.Client(served.socket, "v")).sendall(wire.request(wire.WRITE, 0, 4 * KIB) + block(9))
+        wait_until(lambda: rig.counters(disk)["written_bytes"])
+        served.process.kill()
+        served.wait()
+        served.launch()
+        time.sleep(0.5)
+        assert not served.listening() and rig.counters(disk)["read_bytes"] == reads
+    finally:
+        rig.set_fault(disk, "none")
+    wait_until(served.listening)
+    assert served.connect("v").pread(4 * KIB, 0) == block(9)
 
 
 def test_a_second_daemon_takes_nothing_from_a_live_one(daemon, folder):

@@ -11,7 +11,7 @@ use rustix::fs::OFlags;
 
 use crate::footprint::{Identity, Route};
 use crate::image::slot_position;
-use crate::lock::{Hold, Lock, Refusal};
+use crate::lock::{Hold, Lock, Refusal, mark_writer};
 use crate::record::Record;
 use crate::spec::Volume;
 use crate::{
@@ -123,6 +123,10 @@ fn explain(volume: Volume, refusal: Refusal) -> ImageError {
             "is in use: it or its disk is mounted, or locked by a program such as another iofair; release \
              it first. Changing between a disk and its partitions takes two reloads",
         ),
+        Refusal::StillWritten => volume.refused(
+            "still has requests of a killed iofair under way, which could land on newer data; try again \
+             when its disk answers",
+        ),
         Refusal::Unsupported(error) | Refusal::Failed(error) => unopened(volume, &error),
     }
 }
@@ -181,8 +185,11 @@ impl Opening<'_> {
                 ))),
             outcome => outcome?,
         }
-        let device_lock = self.owner.locks.get(&plan.identity).filter(|_| plan.device.is_some());
-        device_lock.map_or(Ok(()), Lock::expect_unclaimed)
+        let Some(lock) = self.owner.locks.get(&plan.identity) else { return Ok(()) };
+        if !self.owner.served.identities.contains(&plan.identity) {
+            lock.await_last_writes()?;
+        }
+        if plan.device.is_some() { lock.expect_unclaimed() } else { Ok(()) }
     }
 
     /// Locks the layers below a volume, and the partitions of a device.
@@ -244,6 +251,9 @@ impl Opening<'_> {
         let read_only = volume.spec.read_only;
         let access = if read_only { OFlags::RDONLY } else { OFlags::RDWR };
         let file = direct::open(&plan.path, &plan.identity, access)?;
+        if !read_only {
+            mark_writer(&file);
+        }
 
         // All volumes of a file use the page cache or none does: writing back a page that two of them
         // share would undo the other's direct writes.

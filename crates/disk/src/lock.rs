@@ -8,6 +8,8 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use rustix::fs::OFlags;
 
@@ -19,6 +21,12 @@ const FORBIDS: i64 = 200;
 const READING: i64 = 0;
 const WRITING: i64 = 1;
 const RESIZING: i64 = 3;
+
+/// Our own byte, held through each descriptor that writes. The kernel keeps such a descriptor, and so the
+/// lock, until its last request has ended, which with io_uring can be after the process has died.
+const MAY_BE_WRITING: i64 = 300;
+const LAST_WRITES_TIME: Duration = Duration::from_secs(10);
+const LAST_WRITES_PAUSE: Duration = Duration::from_millis(10);
 
 /// What this process needs of one file or device, beyond reading it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -55,6 +63,8 @@ pub(crate) enum Refusal {
     Locked,
     /// The device is mounted, or open exclusively.
     Claimed,
+    /// The disk has not finished the requests of an iofair that was killed.
+    StillWritten,
     /// The filesystem keeps no locks.
     Unsupported(io::Error),
     Failed(io::Error),
@@ -88,10 +98,12 @@ impl Lock {
             _ => Refusal::Unsupported(error),
         };
         for (byte, ..) in wanted() {
-            self.control(libc::F_OFD_SETLK, libc::F_RDLCK, byte).map_err(refusal)?;
+            control(&self.file, libc::F_OFD_SETLK, libc::F_RDLCK, byte).map_err(refusal)?;
         }
         for (_, opposite, _) in wanted() {
-            if self.control(libc::F_OFD_GETLK, libc::F_WRLCK, opposite).map_err(refusal)? != libc::F_UNLCK {
+            if control(&self.file, libc::F_OFD_GETLK, libc::F_WRLCK, opposite).map_err(refusal)?
+                != libc::F_UNLCK
+            {
                 return Err(Refusal::Locked);
             }
         }
@@ -103,13 +115,26 @@ impl Lock {
         self.claim.take_if(|_| !hold.claims);
         for (byte, ..) in hold.bytes().into_iter().filter(|&(.., wanted)| !wanted) {
             // This fails only where locking failed too.
-            let _ = self.control(libc::F_OFD_SETLK, libc::F_UNLCK, byte);
+            let _ = control(&self.file, libc::F_OFD_SETLK, libc::F_UNLCK, byte);
         }
     }
 
     /// Fails if someone else has claimed the device, but leaves it free for other readers.
     pub fn expect_unclaimed(&self) -> Result<(), Refusal> {
         if self.claim.is_none() { self.claim().map(drop) } else { Ok(()) }
+    }
+
+    /// Waits until no write of a dead process can land on newer data. We must have no writer open.
+    pub fn await_last_writes(&self) -> Result<(), Refusal> {
+        let deadline = Instant::now() + LAST_WRITES_TIME;
+        let holder = || control(&self.file, libc::F_OFD_GETLK, libc::F_WRLCK, MAY_BE_WRITING);
+        while holder().is_ok_and(|kind| kind != libc::F_UNLCK) {
+            if Instant::now() > deadline {
+                return Err(Refusal::StillWritten);
+            }
+            thread::sleep(LAST_WRITES_PAUSE);
+        }
+        Ok(())
     }
 
     fn claim(&self) -> Result<File, Refusal> {
@@ -121,26 +146,32 @@ impl Lock {
             }
         })
     }
-
-    /// Sets or tests the lock on one byte, and returns the lock type that the kernel leaves in the request.
-    fn control(&self, command: libc::c_int, kind: libc::c_int, byte: i64) -> io::Result<libc::c_int> {
-        // SAFETY: `flock` is plain integers, for which zero is valid.
-        let mut request: libc::flock = unsafe { std::mem::zeroed() };
-        request.l_type = kind as _;
-        request.l_whence = libc::SEEK_SET as _;
-        request.l_start = byte as _;
-        request.l_len = 1;
-        // SAFETY: `request` is ours and outlives the call, and `self.file` keeps the descriptor open.
-        match unsafe { libc::fcntl(self.file.as_raw_fd(), command, &raw mut request) } {
-            -1 => Err(io::Error::last_os_error()),
-            _ => Ok(request.l_type.into()),
-        }
-    }
 }
 
 impl Drop for Lock {
     fn drop(&mut self) {
         // Closing is not enough while a child that is just starting still shares the descriptor.
         self.lower(Hold::default());
+    }
+}
+
+/// Has [`Lock::await_last_writes`] wait for as long as this descriptor exists.
+pub(crate) fn mark_writer(file: &File) {
+    // Where this fails, locking has failed too, and was reported.
+    let _ = control(file, libc::F_OFD_SETLK, libc::F_RDLCK, MAY_BE_WRITING);
+}
+
+/// Sets or tests the lock on one byte, and returns the lock type that the kernel leaves in the request.
+fn control(file: &File, command: libc::c_int, kind: libc::c_int, byte: i64) -> io::Result<libc::c_int> {
+    // SAFETY: `flock` is plain integers, for which zero is valid.
+    let mut request: libc::flock = unsafe { std::mem::zeroed() };
+    request.l_type = kind as _;
+    request.l_whence = libc::SEEK_SET as _;
+    request.l_start = byte as _;
+    request.l_len = 1;
+    // SAFETY: `request` is ours and outlives the call, and `file` keeps the descriptor open.
+    match unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut request) } {
+        -1 => Err(io::Error::last_os_error()),
+        _ => Ok(request.l_type.into()),
     }
 }
