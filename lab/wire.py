@@ -17,6 +17,16 @@ def option(code: int, payload: bytes = b"") -> bytes:
     return struct.pack(">8sII", b"IHAVEOPT", code, len(payload)) + payload
 
 
+def take(source: socket.socket, count: int) -> bytes:
+    data = bytearray()
+    while len(data) < count:
+        part = source.recv(count - len(data))
+        if not part:
+            raise EOFError("the server closed the connection")
+        data += part
+    return bytes(data)
+
+
 class Client(socket.socket):
     """Greets the server and, given an export, selects it. Replies are simple ones."""
 
@@ -38,13 +48,7 @@ class Client(socket.socket):
         self.take(10)
 
     def take(self, count: int) -> bytes:
-        data = bytearray()
-        while len(data) < count:
-            part = self.recv(count - len(data))
-            if not part:
-                raise EOFError("the server closed the connection")
-            data += part
-        return bytes(data)
+        return take(self, count)
 
     def option_reply(self) -> int:
         """The type of the next reply to an option."""
