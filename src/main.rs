@@ -1,9 +1,11 @@
 //! The `iofair` program. Each command has a module with `Args` and `run`.
 
+mod bench;
 mod check;
 mod reload;
 mod serve;
 mod set;
+mod sim;
 mod stat;
 
 use std::io::Write;
@@ -33,6 +35,10 @@ enum Command {
     Set(set::Args),
     /// Have the daemon reread its policy; a bad file changes nothing
     Reload(reload::Args),
+    /// Measure a workload on a real disk, without and with iofair; touches only a scratch file
+    Bench(bench::Args),
+    /// Run a workload on a modelled disk, in virtual time
+    Sim(sim::Args),
 }
 
 fn run(command: Command) -> anyhow::Result<ExitCode> {
@@ -42,6 +48,8 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Stat(args) => stat::run(args),
         Command::Set(args) => set::run(args),
         Command::Reload(args) => reload::run(args),
+        Command::Bench(args) => bench::run(args),
+        Command::Sim(args) => sim::run(args),
     }
 }
 

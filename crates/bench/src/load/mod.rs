@@ -1,0 +1,254 @@
+//! Sends the jobs' requests to a disk, real or modelled, and records what comes back.
+//!
+//! Times are nanoseconds from the start of the run.
+
+mod flows;
+mod process;
+mod stream;
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap, VecDeque};
+use std::time::Duration;
+
+use fastrand::Rng;
+use iofair_sched::{Instant, Op};
+use slab::Slab;
+
+use self::flows::Flows;
+use self::process::{Process, Step};
+use crate::job::Job;
+use crate::record::Record;
+use crate::rig::Disk;
+use crate::{Error, Plan};
+
+fn nanos(time: Duration) -> u64 {
+    u64::try_from(time.as_nanos()).unwrap_or(u64::MAX)
+}
+
+/// When a run stops, if its jobs have not ended by then.
+#[derive(Clone, Copy)]
+pub struct Limit {
+    pub time: Duration,
+    /// It stops sooner, once it has lasted this long and completed this many requests.
+    pub enough: Option<(Duration, u64)>,
+}
+
+/// Runs `jobs`. Each comes with the index of the plan's job whose group and place it takes.
+pub fn run<D: Disk>(
+    disk: D,
+    plan: &Plan,
+    jobs: &[(usize, Job)],
+    limit: Limit,
+    seed: u64,
+) -> Result<Record, Error> {
+    let mut stages: BTreeMap<usize, Vec<(usize, &Job)>> = BTreeMap::new();
+    jobs.iter().for_each(|(index, job)| stages.entry(job.span.stage).or_default().push((*index, job)));
+    let needs: Vec<u64> = stages.values().map(|jobs| longest_time(jobs)).collect();
+    let mut load = Load {
+        origin: disk.now(),
+        disk,
+        plan,
+        record: Record::new(plan.workload.jobs.len()),
+        random: Rng::with_seed(seed),
+        processes: Vec::new(),
+        alarms: Vec::new(),
+        running: vec![0; plan.workload.jobs.len()],
+        alive: 0,
+        waiting: Vec::new(),
+        ready: VecDeque::new(),
+        timers: BinaryHeap::new(),
+        sent: Slab::new(),
+        flows: Flows::default(),
+        stage_end: 0,
+    };
+    for (index, jobs) in stages.into_values().enumerate() {
+        let now = load.now();
+        load.stage_end = now + allowance(&needs[index..], nanos(limit.time).saturating_sub(now));
+        load.run_stage(jobs, limit.enough.map(|(time, requests)| (nanos(time), requests)))?;
+    }
+    load.record.extend_to(load.now());
+    Ok(load.record)
+}
+
+/// The longest that a stage can last by its jobs' own settings.
+fn longest_time(jobs: &[(usize, &Job)]) -> u64 {
+    let longest = |job: &Job| match job.span.runtime {
+        Some(runtime) if job.span.waits_for.is_none() => nanos(job.span.delay.1 + job.span.ramp + runtime),
+        _ => u64::MAX,
+    };
+    jobs.iter().map(|(_, job)| longest(job)).max().unwrap_or(0)
+}
+
+/// The time that the first of these stages may take, so that none gets less than it needs while another
+/// gets more than it.
+fn allowance(needs: &[u64], mut left: u64) -> u64 {
+    let mut later = needs[1..].to_vec();
+    later.sort_unstable();
+    let mut sharers = needs.len() as u64;
+    for need in later {
+        if need <= left / sharers {
+            (left, sharers) = (left - need, sharers - 1);
+        }
+    }
+    left / sharers
+}
+
+struct Sent {
+    process: usize,
+    op: Op,
+    len: u64,
+    at: u64,
+}
+
+struct Load<'a, D> {
+    disk: D,
+    origin: Instant,
+    plan: &'a Plan,
+    record: Record,
+    random: Rng,
+    /// `None` once it has ended.
+    processes: Vec<Option<Process<'a>>>,
+    /// By process: its earliest timer.
+    alarms: Vec<u64>,
+    /// By job: its processes that have not ended, those yet to start included.
+    running: Vec<u32>,
+    alive: usize,
+    /// Jobs of this stage that have not started.
+    waiting: Vec<(usize, &'a Job)>,
+    ready: VecDeque<usize>,
+    timers: BinaryHeap<Reverse<(u64, usize)>>,
+    sent: Slab<Sent>,
+    flows: Flows,
+    stage_end: u64,
+}
+
+impl<'a, D: Disk> Load<'a, D> {
+    fn now(&self) -> u64 {
+        self.disk.now().as_nanos() - self.origin.as_nanos()
+    }
+
+    fn run_stage(&mut self, jobs: Vec<(usize, &'a Job)>, enough: Option<(u64, u64)>) -> Result<(), Error> {
+        jobs.iter().for_each(|(index, job)| self.running[*index] = job.processes);
+        self.waiting = jobs;
+        let (mut now, mut done) = (self.now(), Vec::new());
+        self.start_jobs(now)?;
+        loop {
+            while let Some(&Reverse((_, process))) = self.timers.peek().filter(|timer| timer.0.0 <= now) {
+                self.timers.pop();
+                self.alarms[process] = u64::MAX;
+                self.ready.push_back(process);
+            }
+            while let Some(process) = self.ready.pop_front() {
+                self.advance(now, process)?;
+            }
+            let sufficed =
+                enough.is_some_and(|(time, requests)| now >= time && self.record.requests >= requests);
+            if self.alive == 0 || now >= self.stage_end || sufficed {
+                self.stop_stage(now, true);
+                return Ok(());
+            }
+            let until = self.timers.peek().map_or(self.stage_end, |timer| timer.0.0.min(self.stage_end));
+            self.disk.wait(Instant::from_nanos(self.origin.as_nanos() + until), &mut done)?;
+            now = self.now();
+            done.drain(..).for_each(|tag| self.complete(now, tag));
+        }
+    }
+
+    /// Starts the jobs that wait for no other.
+    fn start_jobs(&mut self, now: u64) -> Result<(), Error> {
+        let is_free = |job: &Job| job.span.waits_for.is_none_or(|awaited| self.running[awaited] == 0);
+        let (free, waiting): (Vec<_>, _) = self.waiting.iter().partition(|(_, job)| is_free(job));
+        self.waiting = waiting;
+        for (index, job) in free {
+            for &position in &self.plan.starts[index] {
+                let began = now + self.random.u64(nanos(job.span.delay.0)..=nanos(job.span.delay.1));
+                self.processes.push(Some(Process::new(job, index, position, began..self.stage_end)?));
+                self.alarms.push(u64::MAX);
+                self.alive += 1;
+                self.sleep(self.processes.len() - 1, began);
+            }
+        }
+        Ok(())
+    }
+
+    fn sleep(&mut self, process: usize, until: u64) {
+        if until < self.alarms[process] {
+            self.alarms[process] = until;
+            self.timers.push(Reverse((until, process)));
+        }
+    }
+
+    /// Lets a process do all that it can do now.
+    fn advance(&mut self, now: u64, index: usize) -> Result<(), Error> {
+        while let Some(process) = &mut self.processes[index] {
+            let (job, flow) = (process.job, process.job.pace.flow);
+            let ahead = flow.is_some_and(|flow| self.flows.is_ahead(flow, index));
+            match process.step(now, ahead, &mut self.random)? {
+                Step::Send(access) => {
+                    let (op, len) = (access.op, access.len);
+                    let tag = self.sent.insert(Sent { process: index, op, len, at: now }) as u64;
+                    self.disk.submit(process.job_index, op, process.position + access.offset, len, tag)?;
+                    if let Some(flow) = flow.filter(|_| op != Op::Flush) {
+                        self.flows.advance(flow, index, &mut self.ready);
+                    }
+                    continue;
+                }
+                Step::Sleep(until) => self.sleep(index, until),
+                Step::Wait => {}
+                Step::Yield => {
+                    let end = process.window.end;
+                    flow.into_iter().for_each(|flow| self.flows.park(flow, index));
+                    self.sleep(index, end);
+                }
+                Step::End => {
+                    self.end(now, index, false);
+                    if job.span.ends_stage {
+                        self.stop_stage(now, false);
+                    }
+                    self.start_jobs(now)?;
+                }
+            }
+            break;
+        }
+        Ok(())
+    }
+
+    fn complete(&mut self, now: u64, tag: u64) {
+        let Sent { process: index, op, len, at } = self.sent.remove(tag as usize);
+        let Some(process) = &mut self.processes[index] else { return };
+        let latency = process.window.contains(&now).then_some(now - at);
+        self.record.add(now, process.job_index, op, len, latency);
+        process.in_flight -= 1;
+        if process.in_flight == 0 {
+            process.not_before = now + self.random.u64(1..=D::TURNAROUND_NS);
+        }
+        self.ready.push_back(index);
+    }
+
+    fn end(&mut self, now: u64, index: usize, by_limit: bool) {
+        let Some(process) = self.processes[index].take() else { return };
+        self.alive -= 1;
+        self.running[process.job_index] -= 1;
+        if let Some(flow) = process.job.pace.flow {
+            self.flows.leave(flow, index, &mut self.ready);
+        }
+        let tally = self.record.tally_mut(process.job_index);
+        tally.cut |= by_limit && now < process.window.end;
+        if process.began < now {
+            let window = process.window.start..process.window.end.min(now);
+            if tally.latency.is_empty() && process.in_flight > 0 && !window.is_empty() {
+                // Starved throughout: its requests took at least this long.
+                tally.latency.saturating_record(window.end - window.start);
+            }
+            tally.cover(process.began, window);
+        }
+    }
+
+    fn stop_stage(&mut self, now: u64, by_limit: bool) {
+        (0..self.processes.len()).for_each(|process| self.end(now, process, by_limit));
+        for (job, _) in std::mem::take(&mut self.waiting) {
+            self.running[job] = 0;
+            self.record.tally_mut(job).cut |= by_limit;
+        }
+    }
+}

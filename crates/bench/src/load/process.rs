@@ -1,0 +1,136 @@
+//! One of a job's processes: its depth, its pauses, its flushes and its end.
+
+use std::ops::Range;
+
+use fastrand::Rng;
+use iofair_sched::Op;
+
+use super::nanos;
+use super::stream::{Access, Next, Stream};
+use crate::InputError;
+use crate::job::{Job, Source};
+
+/// A process that the run's limit will cut short spends at most one part in this many on its ramp.
+const RAMP_PARTS: u64 = 4;
+
+pub enum Step {
+    Send(Access),
+    Sleep(u64),
+    /// Nothing happens until a request of its own completes.
+    Wait,
+    /// It is ahead of the others in its flow.
+    Yield,
+    End,
+}
+
+pub struct Process<'a> {
+    pub job: &'a Job,
+    pub job_index: usize,
+    /// Where its region starts on the disk.
+    pub position: u64,
+    pub began: u64,
+    /// Completions count during this time, and it sends nothing after it.
+    pub window: Range<u64>,
+    pub in_flight: u32,
+    pub not_before: u64,
+    stream: Stream<'a>,
+    bytes_left: u64,
+    requests_left: u64,
+    unflushed_writes: u64,
+    flushing: bool,
+    /// Since it last thought: when it went on, and its requests.
+    spell: (u64, u64),
+}
+
+impl<'a> Process<'a> {
+    pub fn new(
+        job: &'a Job,
+        job_index: usize,
+        position: u64,
+        during: Range<u64>,
+    ) -> Result<Self, InputError> {
+        let (span, began) = (&job.span, during.start);
+        let (mut ramp, runtime) = (nanos(span.ramp), span.runtime.map_or(u64::MAX, nanos));
+        let available = during.end.saturating_sub(began);
+        if ramp.saturating_add(runtime) > available {
+            ramp = ramp.min(available / RAMP_PARTS);
+        }
+        Ok(Self {
+            job,
+            job_index,
+            position,
+            began,
+            window: began + ramp..(began + ramp).saturating_add(runtime),
+            in_flight: 0,
+            not_before: began,
+            stream: Stream::new(job, began)?,
+            bytes_left: span.bytes.unwrap_or(u64::MAX),
+            requests_left: span.requests.unwrap_or(u64::MAX),
+            unflushed_writes: 0,
+            flushing: false,
+            spell: (began, 0),
+        })
+    }
+
+    pub fn step(&mut self, now: u64, ahead_of_flow: bool, random: &mut Rng) -> Result<Step, InputError> {
+        let (flush_every, flush_at_end) = match &self.job.source {
+            Source::Pattern(pattern) => (pattern.flush_every, pattern.flush_at_end),
+            Source::Trace(_) => (0, false),
+        };
+        let ending = now >= self.window.end || self.bytes_left == 0 || self.requests_left == 0;
+        let owes_flush = (flush_every > 0 && self.unflushed_writes >= flush_every)
+            || (ending && flush_at_end && self.unflushed_writes > 0);
+        let owes_thought = self.owes_thought(now);
+        let drains = ending || owes_flush || owes_thought || self.flushing;
+        if self.in_flight >= if drains { 1 } else { self.job.depth } {
+            return Ok(Step::Wait);
+        }
+        self.flushing = owes_flush;
+        if owes_flush {
+            self.unflushed_writes = 0;
+            return Ok(self.send(Access { op: Op::Flush, offset: 0, len: 0 }));
+        }
+        if ending {
+            return Ok(Step::End);
+        }
+        if owes_thought {
+            self.not_before = now.saturating_add(nanos(self.job.pace.think_time));
+            self.spell = (self.not_before, 0);
+        }
+        if now < self.not_before {
+            return Ok(Step::Sleep(self.not_before.min(self.window.end)));
+        }
+        if ahead_of_flow {
+            return Ok(Step::Yield);
+        }
+        match self.stream.next(now, random)? {
+            Next::Now(access) => {
+                if now >= self.window.start {
+                    self.bytes_left = self.bytes_left.saturating_sub(access.len);
+                    self.requests_left -= 1;
+                }
+                self.spell.1 += 1;
+                self.unflushed_writes += u64::from(access.op == Op::Write);
+                Ok(self.send(access))
+            }
+            Next::At(due) => Ok(Step::Sleep(due.min(self.window.end))),
+            Next::End => {
+                self.requests_left = 0;
+                Ok(if self.in_flight == 0 { Step::End } else { Step::Wait })
+            }
+        }
+    }
+
+    fn send(&mut self, access: Access) -> Step {
+        self.in_flight += 1;
+        Step::Send(access)
+    }
+
+    fn owes_thought(&self, now: u64) -> bool {
+        let (pace, (since, requests)) = (&self.job.pace, self.spell);
+        !pace.think_time.is_zero()
+            && requests > 0
+            && (requests == pace.think_after_requests
+                || (!pace.think_after_time.is_zero() && now - since >= nanos(pace.think_after_time)))
+    }
+}
