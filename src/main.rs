@@ -3,6 +3,8 @@
 mod bench;
 mod check;
 mod reload;
+mod restore;
+mod run;
 mod serve;
 mod set;
 mod sim;
@@ -39,6 +41,10 @@ enum Command {
     Bench(bench::Args),
     /// Run a workload on a modelled disk, in virtual time
     Sim(sim::Args),
+    /// Run one command under caps or idle priority, with no daemon
+    Run(run::Args),
+    /// Undo the cgroup settings that a killed iofair left behind
+    Restore(restore::Args),
 }
 
 fn run(command: Command) -> anyhow::Result<ExitCode> {
@@ -50,6 +56,8 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Reload(args) => reload::run(args),
         Command::Bench(args) => bench::run(args),
         Command::Sim(args) => sim::run(args),
+        Command::Run(args) => run::run(args),
+        Command::Restore(args) => restore::run(args),
     }
 }
 

@@ -89,3 +89,10 @@ pub fn find_control_socket() -> anyhow::Result<PathBuf> {
     }
     Ok(found.unwrap_or_else(folder).join(CONTROL_SOCKET))
 }
+
+/// Where changes to cgroups are recorded. For root it is outside the runtime folder, which a service
+/// manager removes when the daemon stops, and it is the same in every environment.
+pub fn records() -> PathBuf {
+    let usable = geteuid().is_root() && rustix::fs::access("/run", Access::WRITE_OK).is_ok();
+    if usable { "/run/iofair-undo".into() } else { temporary_folder().with_extension("undo") }
+}

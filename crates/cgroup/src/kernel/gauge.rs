@@ -1,0 +1,40 @@
+//! Reading and writing the kernel's small text files.
+
+use std::fs::{File, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+/// A file that is read again and again. Keeping it open makes that several times cheaper, and ties it to
+/// one process or cgroup even if the name is reused.
+pub struct Gauge(File);
+
+impl Gauge {
+    pub fn open(path: impl AsRef<Path>) -> io::Result<Gauge> {
+        File::open(path).map(Gauge)
+    }
+
+    pub fn read(&self) -> io::Result<String> {
+        const CHUNK_BYTES: usize = 4096;
+        let mut text = Vec::new();
+        loop {
+            let mut chunk = [0; CHUNK_BYTES];
+            let length = self.0.read_at(&mut chunk, text.len() as u64)?;
+            text.extend_from_slice(&chunk[..length]);
+            // The kernel hands out whole lines, so only a well-filled chunk can have a sequel.
+            if length < CHUNK_BYTES / 2 {
+                return Ok(String::from_utf8_lossy(&text).into_owned());
+            }
+        }
+    }
+}
+
+/// Writes one value to a control file. The error keeps its number, for [`is_gone`].
+pub fn write_setting(path: &Path, value: &str) -> io::Result<()> {
+    OpenOptions::new().write(true).open(path)?.write_all(value.as_bytes())
+}
+
+/// Whether the cgroup, disk or process behind a file has vanished.
+pub fn is_gone(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV | libc::ENXIO | libc::ESRCH))
+}

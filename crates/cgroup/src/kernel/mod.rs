@@ -1,0 +1,13 @@
+//! The kernel's files: cgroups, their counters and limits, and the record that undoes our changes.
+
+mod cgroup;
+mod disk;
+mod gauge;
+mod hierarchy;
+pub mod record;
+
+pub use cgroup::Cgroup;
+pub use disk::{Disk, covered_disks};
+pub use gauge::{Gauge, is_gone, write_setting};
+pub use hierarchy::{Hierarchy, Version, children, processes};
+pub use record::Record;

@@ -1,0 +1,110 @@
+use super::*;
+
+/// Plain folders stand in for cgroups.
+struct Scene {
+    cgroup: PathBuf,
+    records: PathBuf,
+    _folder: tempfile::TempDir,
+}
+
+impl Scene {
+    fn new() -> Scene {
+        let folder = tempfile::tempdir().unwrap();
+        let cgroup = folder.path().join("cgroup");
+        fs::create_dir(&cgroup).unwrap();
+        fs::write(cgroup.join("io.max"), "old").unwrap();
+        fs::write(cgroup.join("cgroup.subtree_control"), "").unwrap();
+        Scene { cgroup, records: folder.path().join("records"), _folder: folder }
+    }
+
+    fn change(&self) -> Record {
+        let mut record = Record::start(&self.records).unwrap();
+        record.note_setting(&self.cgroup, "io.max", "old".into()).unwrap();
+        fs::write(self.cgroup.join("io.max"), "new").unwrap();
+        record
+    }
+
+    fn read(&self, file: &str) -> String {
+        fs::read_to_string(self.cgroup.join(file)).unwrap()
+    }
+}
+
+fn kill(mut record: Record) -> PathBuf {
+    record.file = None;
+    let path = record.path.clone();
+    std::mem::forget(record);
+    path
+}
+
+#[test]
+fn an_exit_restores_settings_and_removes_cgroups_and_the_record() {
+    let scene = Scene::new();
+    let mut record = scene.change();
+    record.create_cgroup(&scene.cgroup.join("ours")).unwrap();
+    drop(record);
+    assert_eq!(scene.read("io.max"), "old");
+    assert!(!scene.cgroup.join("ours").exists());
+    assert_eq!(fs::read_dir(&scene.records).unwrap().count(), 0);
+}
+
+#[test]
+fn the_next_start_undoes_the_changes_of_the_dead_only() {
+    let scene = Scene::new();
+    let record = scene.change();
+    drop(Record::start(&scene.records).unwrap());
+    assert_eq!(scene.read("io.max"), "new");
+    let path = kill(record);
+    OpenOptions::new().append(true).open(path).unwrap().write_all(b"{\"change\":\"se").unwrap();
+    let _next = Record::start(&scene.records).unwrap();
+    assert_eq!(scene.read("io.max"), "old");
+}
+
+#[test]
+fn a_new_cgroup_of_the_same_name_is_left_alone() {
+    let scene = Scene::new();
+    let record = scene.change();
+    fs::rename(&scene.cgroup, scene.cgroup.with_file_name("former")).unwrap();
+    fs::create_dir(&scene.cgroup).unwrap();
+    fs::write(scene.cgroup.join("io.max"), "theirs").unwrap();
+    drop(record);
+    assert_eq!(scene.read("io.max"), "theirs");
+}
+
+#[test]
+fn a_controller_stays_enabled_until_its_last_user_leaves() {
+    let scene = Scene::new();
+    let [mut first, mut second] = [(); 2].map(|()| Record::start(&scene.records).unwrap());
+    first.enable(&scene.cgroup, "io").unwrap();
+    second.create_cgroup(&scene.cgroup.join("second")).unwrap();
+    drop(first);
+    assert_eq!(scene.read("cgroup.subtree_control"), "+io");
+    drop(second);
+    assert_eq!(scene.read("cgroup.subtree_control"), "-io");
+}
+
+#[test]
+fn records_of_another_version_are_kept_and_those_of_another_boot_dropped() {
+    let scene = Scene::new();
+    let path = kill(scene.change());
+    let text = fs::read_to_string(&path).unwrap();
+    fs::write(&path, text.replace("\"version\":1", "\"version\":2")).unwrap();
+    assert_eq!(restore(&scene.records).unwrap(), Restored { undone: 0, failed: 1 });
+    fs::write(&path, text.replace("\"boot\":\"", "\"boot\":\"earlier")).unwrap();
+    assert_eq!(restore(&scene.records).unwrap(), Restored::default());
+    assert_eq!(scene.read("io.max"), "new");
+    assert!(!path.exists());
+}
+
+#[test]
+fn the_record_does_not_grow_as_cgroups_come_and_go() {
+    let scene = Scene::new();
+    let mut record = scene.change();
+    for index in 0..1000 {
+        let passing = scene.cgroup.join(index.to_string());
+        record.create_cgroup(&passing).unwrap();
+        fs::remove_dir(passing).unwrap();
+    }
+    assert!(fs::read_to_string(&record.path).unwrap().lines().count() < 300);
+    kill(record);
+    assert_eq!(restore(&scene.records).unwrap().undone, 1);
+}

@@ -1,0 +1,54 @@
+//! Internal to iofair: governs processes and cgroups whose I/O the kernel carries.
+//!
+//! `plan` decides and touches nothing. `kernel` and `tasks` read and apply. [`run`] puts them together
+//! for one command.
+
+#![expect(dead_code, reason = "the governor of cgroups is not wired in yet")]
+
+mod kernel;
+mod plan;
+pub mod run;
+mod tasks;
+mod traffic;
+
+pub use kernel::record::{Restored, restore};
+pub use kernel::{Cgroup, Disk, Hierarchy, Version, children, covered_disks, processes};
+pub use plan::Load;
+pub use tasks::{Identity, TaskIo, uptime_seconds};
+pub use traffic::{DiskSample, Flow, PerFlow, Speed, Traffic};
+
+/// The CPU time that this thread has used.
+fn cpu_time() -> std::time::Duration {
+    rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+}
+
+/// A writer gets megabytes ahead in each millisecond that its watcher waits for a CPU. So this thread asks
+/// for a short time slice, which Linux 6.12 and later serve first, and for priority where that is allowed.
+fn wake_promptly() {
+    const RESET_ON_FORK: u64 = 1;
+    let nice = rustix::process::getpriority_process(None).unwrap_or(0);
+    for sched_nice in [nice.min(-15), nice] {
+        // SAFETY: the struct is plain integers, ours, and outlives the call, which only reads it.
+        let status = unsafe {
+            let size = size_of::<libc::sched_attr>() as u32;
+            let wish = libc::sched_attr {
+                size,
+                sched_flags: RESET_ON_FORK,
+                sched_nice,
+                sched_runtime: 100_000,
+                ..std::mem::zeroed()
+            };
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const wish, 0)
+        };
+        if status == 0 {
+            return;
+        }
+    }
+}
+
+/// A file is kept open for each process and cgroup that is watched.
+fn allow_many_files() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}

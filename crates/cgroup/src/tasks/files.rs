@@ -1,0 +1,150 @@
+//! A process's open files: the only hint as to which disk its counters are about.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use iofair_disk::{DeviceNumber, Topology};
+use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, statx};
+
+use super::process::{number, numbered_entries};
+use crate::traffic::{Flow, Traffic};
+
+#[derive(Clone)]
+pub struct OpenFile {
+    /// `/proc/PID/fd/N`.
+    pub link: PathBuf,
+    /// Its name, for when it has been closed.
+    pub path: PathBuf,
+    /// Device and inode.
+    pub id: (u64, u64),
+    /// Empty if unknown, as on NFS.
+    pub disks: Vec<DeviceNumber>,
+    pub readable: bool,
+    pub writable: bool,
+    pub direct: bool,
+    /// How far its position or, if it is writable, its end has advanced since the last look.
+    pub moved_bytes: u64,
+    /// Whether it has moved at any look: the process does use it.
+    pub has_moved: bool,
+    pub position: u64,
+    size: u64,
+}
+
+impl OpenFile {
+    /// Looks again, by name, at a file that has been closed.
+    pub fn follow_closed(&mut self) {
+        let size = stat(&self.path).filter(|file| file.stx_ino == self.id.1).map_or(0, |file| file.stx_size);
+        self.moved_bytes = size.saturating_sub(self.size);
+        self.size += self.moved_bytes;
+        self.position += self.moved_bytes;
+    }
+}
+
+/// Remembers the disks under each filesystem.
+pub struct DiskFinder {
+    topology: Topology,
+    known: BTreeMap<DeviceNumber, Vec<DeviceNumber>>,
+}
+
+impl DiskFinder {
+    pub fn new(topology: Topology) -> DiskFinder {
+        DiskFinder { topology, known: BTreeMap::new() }
+    }
+
+    /// Device numbers are reused as filesystems come and go.
+    pub fn forget(&mut self) {
+        self.known.clear();
+    }
+
+    fn disks(&mut self, device: DeviceNumber, path: &Path) -> Vec<DeviceNumber> {
+        let find = || match self.topology.device(device) {
+            Ok(device) => vec![device.whole().number],
+            // A name from another mount namespace can mean another file here.
+            Err(_) if stat(path).is_none_or(|here| device_of(&here) != device) => Vec::new(),
+            Err(_) => self.topology.locate(path).map_or(Vec::new(), |location| {
+                location.limit_devices().iter().map(|device| device.number).collect()
+            }),
+        };
+        self.known.entry(device).or_insert_with(find).clone()
+    }
+}
+
+/// Never waits for a file server.
+fn stat(path: &Path) -> Option<rustix::fs::Statx> {
+    statx(CWD, path, AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE | StatxFlags::INO | StatxFlags::SIZE).ok()
+}
+
+fn device_of(file: &rustix::fs::Statx) -> DeviceNumber {
+    DeviceNumber { major: file.stx_dev_major, minor: file.stx_dev_minor }
+}
+
+/// The files of one process, as of the last look.
+#[derive(Default)]
+pub struct OpenFiles {
+    pub files: Vec<OpenFile>,
+    /// Looking takes at most a twentieth of the time, however many files there are.
+    not_before: Option<Instant>,
+    written: Option<usize>,
+    /// The process's I/O since the last look.
+    unlooked: Traffic,
+}
+
+impl OpenFiles {
+    /// Notes new I/O of the process, and looks again unless that would cost too much.
+    pub fn follow(&mut self, pid: i32, traffic: Traffic, finder: &mut DiskFinder) {
+        self.unlooked += traffic;
+        let began = Instant::now();
+        if self.not_before.is_some_and(|time| began < time) {
+            self.files.iter_mut().for_each(|file| file.moved_bytes = 0);
+            return;
+        }
+        let cpu_before = crate::cpu_time();
+        let descriptors = numbered_entries(&format!("/proc/{pid}/fd"));
+        self.files = descriptors.filter_map(|descriptor| self.look(pid, descriptor, finder)).collect();
+        let least_bytes = (std::mem::take(&mut self.unlooked)[Flow::WriteBytes] / 4).max(1);
+        let written =
+            self.files.iter().enumerate().filter(|(_, it)| it.writable && it.moved_bytes >= least_bytes);
+        self.written = written.max_by_key(|(_, file)| file.moved_bytes).map(|(index, _)| index);
+        self.not_before = Some(began + (crate::cpu_time() - cpu_before) * 20);
+    }
+
+    /// The file that took most of the process's latest writes, if one plainly did.
+    pub fn written(&self) -> Option<&OpenFile> {
+        self.files.get(self.written?)
+    }
+
+    fn look(&self, pid: i32, descriptor: i32, finder: &mut DiskFinder) -> Option<OpenFile> {
+        let link = PathBuf::from(format!("/proc/{pid}/fd/{descriptor}"));
+        let file = stat(&link)?;
+        let device = match FileType::from_raw_mode(file.stx_mode.into()) {
+            FileType::RegularFile => device_of(&file),
+            FileType::BlockDevice => DeviceNumber { major: file.stx_rdev_major, minor: file.stx_rdev_minor },
+            _ => return None,
+        };
+        let info = fs::read_to_string(format!("/proc/{pid}/fdinfo/{descriptor}")).ok()?;
+        let (position, flags) = (number(&info, "pos", 10)?, number(&info, "flags", 8)? as i32);
+        let id = (rustix::fs::makedev(file.stx_dev_major, file.stx_dev_minor), file.stx_ino);
+        let before = self.files.iter().find(|before| before.id == id && before.link == link);
+        let writable = flags & libc::O_ACCMODE != libc::O_RDONLY;
+        let grown = before.filter(|_| writable).map_or(0, |before| file.stx_size.saturating_sub(before.size));
+        // The position of a log that was opened for appending says nothing about this process.
+        let start = if flags & libc::O_APPEND == 0 { 0 } else { position };
+        let path = fs::read_link(&link).ok()?;
+        let moved_bytes = position.saturating_sub(before.map_or(start, |before| before.position)).max(grown);
+        Some(OpenFile {
+            disks: finder.disks(device, &path),
+            readable: flags & libc::O_ACCMODE != libc::O_WRONLY,
+            direct: flags & libc::O_DIRECT != 0,
+            moved_bytes,
+            has_moved: moved_bytes > 0 || before.is_some_and(|before| before.has_moved),
+            size: file.stx_size,
+            link,
+            path,
+            id,
+            writable,
+            position,
+        })
+    }
+}

@@ -1,0 +1,183 @@
+//! The four quantities that the kernel counts and limits.
+
+use std::ops::{AddAssign, Index, IndexMut};
+
+use iofair_sched::Rates;
+
+/// One direction in one unit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flow {
+    ReadBytes,
+    WriteBytes,
+    Reads,
+    Writes,
+}
+
+impl Flow {
+    pub const ALL: [Flow; 4] = [Flow::ReadBytes, Flow::WriteBytes, Flow::Reads, Flow::Writes];
+    pub const BYTES: [Flow; 2] = [Flow::ReadBytes, Flow::WriteBytes];
+    pub const REQUESTS: [Flow; 2] = [Flow::Reads, Flow::Writes];
+    /// The bytes and the requests of each direction.
+    pub const SIDES: [(Flow, Flow); 2] = [(Flow::ReadBytes, Flow::Reads), (Flow::WriteBytes, Flow::Writes)];
+
+    pub fn is_bytes(self) -> bool {
+        Flow::BYTES.contains(&self)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct PerFlow<T>(pub [T; 4]);
+
+/// Amounts of I/O.
+pub type Traffic = PerFlow<u64>;
+/// Amounts of I/O a second.
+pub type Speed = PerFlow<f64>;
+/// Limits a second, as the kernel takes them. `None` is no limit.
+pub type Limits = PerFlow<Option<u64>>;
+
+impl<T> PerFlow<T> {
+    pub fn from_fn(value: impl FnMut(Flow) -> T) -> Self {
+        Self(Flow::ALL.map(value))
+    }
+}
+
+impl<T> Index<Flow> for PerFlow<T> {
+    type Output = T;
+
+    fn index(&self, flow: Flow) -> &T {
+        &self.0[flow as usize]
+    }
+}
+
+impl<T> IndexMut<Flow> for PerFlow<T> {
+    fn index_mut(&mut self, flow: Flow) -> &mut T {
+        &mut self.0[flow as usize]
+    }
+}
+
+impl<T: AddAssign + Copy> AddAssign for PerFlow<T> {
+    fn add_assign(&mut self, other: Self) {
+        Flow::ALL.into_iter().for_each(|flow| self[flow] += other[flow]);
+    }
+}
+
+impl Traffic {
+    /// The growth of a counter. One that was reset has not grown.
+    pub fn since(&self, earlier: &Traffic) -> Traffic {
+        Traffic::from_fn(|flow| self[flow].saturating_sub(earlier[flow]))
+    }
+
+    pub fn per(&self, seconds: f64) -> Speed {
+        Speed::from_fn(|flow| self[flow] as f64 / seconds.max(1e-6))
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self[Flow::ReadBytes] + self[Flow::WriteBytes]
+    }
+
+    pub fn requests(&self) -> u64 {
+        self[Flow::Reads] + self[Flow::Writes]
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0 == [0; 4]
+    }
+}
+
+/// What a request costs a disk beyond its data. SATA, NVMe and cloud volumes lie between 5 and 45 kB.
+const REQUEST_BYTES: f64 = 16384.0;
+
+impl Speed {
+    pub fn sum(&self, flows: &[Flow]) -> f64 {
+        flows.iter().map(|&flow| self[flow]).sum()
+    }
+
+    pub fn bytes(&self) -> f64 {
+        self.sum(&Flow::BYTES)
+    }
+
+    pub fn requests(&self) -> f64 {
+        self.sum(&Flow::REQUESTS)
+    }
+
+    /// A rough common measure of large and small requests, for each direction.
+    pub fn work(&self) -> [f64; 2] {
+        Flow::SIDES.map(|(bytes, requests)| self[bytes] + REQUEST_BYTES * self[requests])
+    }
+
+    pub fn total_work(&self) -> f64 {
+        self.work().iter().sum()
+    }
+
+    /// Moves `part` of the way to `newer`.
+    pub fn blend(&mut self, newer: &Speed, part: f64) {
+        Flow::ALL.into_iter().for_each(|flow| self[flow] += (newer[flow] - self[flow]) * part);
+    }
+}
+
+impl Limits {
+    /// From rates, of which an infinite one is no limit.
+    pub fn of(rates: &Speed) -> Limits {
+        // `io.max` refuses values under 2.
+        Limits::from_fn(|flow| rates[flow].is_finite().then(|| (rates[flow].round() as u64).max(2)))
+    }
+
+    pub fn tightest(&self, other: &Limits) -> Limits {
+        Limits::from_fn(|flow| self[flow].into_iter().chain(other[flow]).min())
+    }
+}
+
+/// One cap or floor: a rate for the sum of some flows.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Bound {
+    pub flows: &'static [Flow],
+    pub per_second: f64,
+}
+
+impl Bound {
+    pub fn all(rates: &Rates) -> Vec<Bound> {
+        let kinds: [(&'static [Flow], _); 6] = [
+            (&Flow::BYTES, rates.total.bytes_per_second),
+            (&Flow::REQUESTS, rates.total.iops),
+            (&[Flow::ReadBytes], rates.read.bytes_per_second),
+            (&[Flow::Reads], rates.read.iops),
+            (&[Flow::WriteBytes], rates.write.bytes_per_second),
+            (&[Flow::Writes], rates.write.iops),
+        ];
+        let set = kinds.into_iter().filter_map(|(flows, rate)| Some((flows, rate?.get() as f64)));
+        set.map(|(flows, per_second)| Bound { flows, per_second }).collect()
+    }
+
+    pub fn is_bytes(&self) -> bool {
+        self.flows[0].is_bytes()
+    }
+}
+
+/// The weight of a sample that covers `seconds` in an average that remembers `memory_seconds`.
+pub fn recency(seconds: f64, memory_seconds: f64) -> f64 {
+    1.0 - (-seconds / memory_seconds).exp()
+}
+
+/// What a whole disk did, since boot or between two samples.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct DiskSample {
+    /// Completed requests.
+    pub traffic: Traffic,
+    /// Time with at least one request in flight.
+    pub occupied_seconds: f64,
+    /// The sum of the latencies of reads, and of writes.
+    pub request_seconds: [f64; 2],
+    pub in_flight: u64,
+}
+
+impl DiskSample {
+    pub fn since(&self, earlier: &DiskSample) -> DiskSample {
+        DiskSample {
+            traffic: self.traffic.since(&earlier.traffic),
+            occupied_seconds: (self.occupied_seconds - earlier.occupied_seconds).max(0.0),
+            request_seconds: [0, 1]
+                .map(|side| (self.request_seconds[side] - earlier.request_seconds[side]).max(0.0)),
+            in_flight: self.in_flight,
+        }
+    }
+}
