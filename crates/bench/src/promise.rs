@@ -83,6 +83,23 @@ impl Bound {
     }
 }
 
+/// Parts of a tenant's speed alone.
+#[derive(Clone, Copy, Default)]
+struct Owed {
+    by_weight: f64,
+    /// With its floors.
+    in_all: f64,
+}
+
+/// What a tenant's groups say about it, before the other tenants' floors are taken into account.
+struct Claim {
+    share: f64,
+    /// The part of the share that others' priorities and latency targets leave.
+    left: f64,
+    cap: f64,
+    floor: f64,
+}
+
 pub struct Judge<'a> {
     pub plan: &'a Plan,
     pub tenants: &'a [Tenant<'a>],
@@ -95,15 +112,18 @@ impl Judge<'_> {
     /// Every promise, and the bytes a second that each job is owed.
     pub fn verdicts(&self) -> (Vec<Promise>, Vec<f64>) {
         let (mut promises, mut owed) = (Vec::new(), vec![0.0; self.alone.len()]);
-        let shares: Vec<Vec<f64>> = self.records.iter().map(|record| self.mean_shares(record)).collect();
+        let shares: Vec<Vec<Owed>> = self.records.iter().map(|record| self.mean_shares(record)).collect();
         for (index, tenant) in self.tenants.iter().enumerate() {
-            let share = shares.iter().map(|shares| shares[index]).sum::<f64>() / shares.len() as f64;
+            let over_repeats = |part: fn(&Owed) -> f64| {
+                shares.iter().map(|owed| part(&owed[index])).sum::<f64>() / shares.len() as f64
+            };
+            let (share, in_all) = (over_repeats(|owed| owed.by_weight), over_repeats(|owed| owed.in_all));
             let (mut got, mut alone) = (0.0, 0.0);
             for (&job, &stand_in) in tenant.jobs.iter().zip(tenant.alone.jobs) {
                 got += self.alone[job].progress(self.records, job).unwrap_or(0.0);
                 alone += self.alone[job].progress(tenant.alone.records, stand_in).unwrap_or(0.0);
                 owed[job] =
-                    share * mean(tenant.alone.records, |record| record.rate(&[stand_in], Tally::all_bytes));
+                    in_all * mean(tenant.alone.records, |record| record.rate(&[stand_in], Tally::all_bytes));
             }
             if share > 0.0 && alone > 0.0 {
                 let kept = got / alone >= share * (1.0 - SHARE_TOLERANCE);
@@ -160,7 +180,7 @@ impl Judge<'_> {
     }
 
     /// Each tenant's share, averaged over the time in which it was counted, as others come and go.
-    fn mean_shares(&self, record: &Record) -> Vec<f64> {
+    fn mean_shares(&self, record: &Record) -> Vec<Owed> {
         let tallies =
             |tenant: &Tenant| tenant.jobs.iter().filter_map(|&job| record.tally(job)).collect::<Vec<_>>();
         let tallies: Vec<Vec<&Tally>> = self.tenants.iter().map(tallies).collect();
@@ -168,24 +188,26 @@ impl Judge<'_> {
         let mut moments: Vec<u64> = tallies.iter().flatten().flat_map(edges).collect();
         moments.sort_unstable();
         moments.dedup();
-        let mut sums = vec![(0.0, 0.0); self.tenants.len()];
+        let mut means = vec![Owed::default(); self.tenants.len()];
+        let counted: Vec<f64> = self.tenants.iter().map(|tenant| record.seconds(tenant.jobs)).collect();
         for pair in moments.windows(2) {
             let is_active =
                 |tally: &&Tally| tally.began.is_some_and(|at| (at..tally.window.end).contains(&pair[0]));
             let active: Vec<usize> =
                 (0..tallies.len()).filter(|&at| tallies[at].iter().any(is_active)).collect();
-            let length = (pair[1] - pair[0]) as f64;
-            for (&tenant, share) in active.iter().zip(self.shares(&active)) {
+            let seconds = (pair[1] - pair[0]) as f64 / 1e9;
+            for (&tenant, owed) in active.iter().zip(self.shares(&active)) {
                 if tallies[tenant].iter().any(|tally| tally.window.contains(&pair[0])) {
-                    sums[tenant] = (sums[tenant].0 + share * length, sums[tenant].1 + length);
+                    means[tenant].by_weight += owed.by_weight * seconds / counted[tenant];
+                    means[tenant].in_all += owed.in_all * seconds / counted[tenant];
                 }
             }
         }
-        sums.into_iter().map(|(sum, time)| if time > 0.0 { sum / time } else { 0.0 }).collect()
+        means
     }
 
-    /// The part of its speed alone that each of these tenants is owed while just they are active.
-    fn shares(&self, active: &[usize]) -> Vec<f64> {
+    /// What each of these tenants is owed while just they are active.
+    fn shares(&self, active: &[usize]) -> Vec<Owed> {
         // A node is a group, or `None` under a group for that group's own requests.
         let default = GroupSettings::default();
         let settings = |node: Option<usize>| node.map_or(&default, |group| self.settings(group));
@@ -222,17 +244,23 @@ impl Judge<'_> {
                 share *= f64::from(settings.weight) / weights;
             }
             let yields = if targets > own_targets { LEFT_BY_LATENCY } else { 1.0 };
-            (share, if outranked { LEFT_BY_PRIORITY } else { yields }, cap, floor.min(cap).min(1.0))
+            let left = if outranked { LEFT_BY_PRIORITY } else { yields };
+            Claim { share, left, cap, floor: floor.min(cap).min(1.0) }
         });
-        let claims: Vec<(f64, f64, f64, f64)> = claims.collect();
-        // Floors that exceed their owners' shares come out of the others'.
-        let greedy = || claims.iter().filter(|(share, .., floor)| floor > share);
-        let (floors, shares) =
-            greedy().fold((0.0, 0.0), |sum, (share, .., floor)| (sum.0 + floor, sum.1 + share));
-        let left = ((1.0 - floors) / (1.0 - shares).max(f64::EPSILON)).clamp(LEFT_BY_PRIORITY, 1.0);
-        claims
-            .iter()
-            .map(|(share, yields, cap, _)| (share * (left * yields).max(LEFT_BY_PRIORITY)).min(*cap))
-            .collect()
+        divide(&claims.collect::<Vec<_>>())
     }
+}
+
+/// Floors that exceed their owners' shares come out of the others'.
+fn divide(claims: &[Claim]) -> Vec<Owed> {
+    let large = || claims.iter().filter(|claim| claim.floor > claim.share);
+    let (floors, shares): (f64, f64) =
+        (large().map(|claim| claim.floor).sum(), large().map(|claim| claim.share).sum());
+    let left = ((1.0 - floors) / (1.0 - shares).max(f64::EPSILON)).min(1.0);
+    let owed = |claim: &Claim| {
+        let unfloored = claim.share * (left * claim.left).max(LEFT_BY_PRIORITY);
+        let in_all = unfloored.min(claim.cap).max(claim.floor);
+        Owed { by_weight: in_all.min(claim.share), in_all }
+    };
+    claims.iter().map(owed).collect()
 }

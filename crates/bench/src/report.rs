@@ -54,7 +54,7 @@ pub struct JobResult {
     pub figures: Figures,
     /// Its speed alone over its speed here. `None` if either is zero.
     pub slowdown: Option<f64>,
-    /// Its part of its group's share.
+    /// Its part of its group's share, or of its floor if that is more.
     pub promised_bytes_per_second: f64,
     /// Bytes a second in each whole step of the first repeat.
     #[serde(skip)]

@@ -21,7 +21,7 @@ const EXPIRY: [Duration; 2] = [Duration::from_millis(125), Duration::from_millis
 const WRITE_CHARGE: f64 = 3.0;
 /// The largest budget until the disk's peak rate has been seen.
 const FIRST_MAX_BUDGET: f64 = (8 << 20) as f64;
-/// A shorter turn says too little about the peak rate.
+/// A shorter turn, unless it used its whole budget, says too little about the peak rate.
 const SHORTEST_SAMPLE: Duration = Duration::from_millis(20);
 
 /// A queue that starts after a pause is taken for an application starting, and has its weight raised
@@ -112,18 +112,20 @@ impl Bfq {
 
     fn end_turn(&mut self, now: Instant, turn: &Turn) {
         let busy = turn.last_finish.since(turn.began);
-        if busy >= SHORTEST_SAMPLE && turn.served > 0.0 {
+        let (seeky, ran_out) =
+            (self.queues[turn.queue].habits.is_seeky(), turn.served >= self.queues[turn.queue].budget);
+        // Only sequential turns show the peak rate.
+        if !seeky && !busy.is_zero() && (ran_out || busy >= SHORTEST_SAMPLE) {
             let rate = turn.served / now.since(turn.began).as_secs_f64();
             // It follows a faster turn quickly and forgets it slowly.
-            let follow = |peak: f64| peak + (rate - peak) / if rate > peak { 2.0 } else { 64.0 };
+            let follow = |peak: f64| peak + (rate - peak) / if rate > peak { 2.0 } else { 8.0 };
             self.peak_bytes_per_second = Some(self.peak_bytes_per_second.map_or(rate, follow));
         }
         let max_budget = self.max_budget();
         let queue = &mut self.queues[turn.queue];
-        let ran_out = turn.served >= queue.budget;
         let timed_out = now.since(turn.began) >= TIMEOUT;
         let time_used = if timed_out { TIMEOUT } else { busy }.div_duration_f64(TIMEOUT) * max_budget;
-        let slow = queue.habits.is_seeky() || (timed_out && turn.served < queue.budget / 3.0);
+        let slow = seeky || (timed_out && turn.served < queue.budget / 3.0);
         self.tree.charge(turn.queue, if slow { turn.served.max(time_used) } else { turn.served });
 
         // The next budget is a guess at what it will use.

@@ -58,10 +58,14 @@ impl Lane {
         })
     }
 
-    /// A slice's allowance may be used ahead of time.
+    /// Each slice's allowance is handed out at its start.
     fn may_send_at(&self) -> Instant {
-        Instant::from_nanos(self.paid_until.as_nanos().saturating_sub(SLICE.as_nanos() as u64))
+        slice_start(self.paid_until)
     }
+}
+
+fn slice_start(moment: Instant) -> Instant {
+    Instant::from_nanos(moment.as_nanos() - moment.as_nanos() % SLICE.as_nanos() as u64)
 }
 
 #[derive(Default)]
@@ -82,8 +86,8 @@ impl Group {
     }
 
     fn is_under_floor(&self, now: Instant) -> bool {
-        let floored = self.lanes.iter().filter(|lane| lane.has_floor());
-        floored.filter_map(|lane| lane.at_floor).any(|time| now.since(time) >= SLICE)
+        let mut floored = self.lanes.iter().filter(|lane| lane.has_floor());
+        floored.any(|lane| lane.at_floor.is_none_or(|time| now.since(time) >= SLICE))
     }
 
     fn needs_no_protection(&self, now: Instant) -> bool {
@@ -179,7 +183,8 @@ impl Discipline for LowLimit {
         let queued = lane.queue.pop_front()?;
         let price = lane.price(&queued);
         lane.sent = lane.sent.saturating_add(price);
-        lane.paid_until = if free { now } else { lane.paid_until.max(now) + price * 2 / (2 + rise) };
+        lane.paid_until =
+            if free { now } else { lane.paid_until.max(slice_start(now)) + price * 2 / (2 + rise) };
         habits.in_flight += 1;
         Some(queued)
     }

@@ -113,11 +113,12 @@ impl Numbers {
 
     /// A time, in `unit` if it names none.
     pub fn time(&mut self, text: &str, unit: Duration) -> Parsed<Duration> {
+        // In brackets, fio takes plain numbers for microseconds.
         let default = if text.contains('(') { 1e-6 } else { unit.as_secs_f64() };
         let mut misread = text.contains('.');
-        let seconds = evaluate(text, &mut |unit| {
+        let count = evaluate(text, &mut |unit| {
             misread |= !["", "us", "usec", "ms", "msec", "s", "m", "h", "d"].contains(&unit);
-            Ok(match unit {
+            let seconds = match unit {
                 "" => default,
                 "us" | "usec" | "usecs" | "\u{b5}s" | "\u{3bc}s" => 1e-6,
                 "ms" | "msec" | "msecs" => 1e-3,
@@ -126,9 +127,10 @@ impl Numbers {
                 "h" | "hr" | "hour" | "hours" => 3600.0,
                 "d" | "day" | "days" => 86_400.0,
                 _ => return Err(format!("{unit:?} is not a unit of time; use us, ms, s, m, h or d")),
-            })
+            };
+            Ok(seconds / default)
         })?;
-        let time = Duration::try_from_secs_f64(seconds).ok().filter(|time| *time <= MAX_TIME);
+        let time = Duration::try_from_secs_f64(count * default).ok().filter(|time| *time <= MAX_TIME);
         let time = time.ok_or("it must be from 0 to the limit of 365d")?;
         if misread {
             self.remarks.push(format!("is read as {time:?}; fio itself may misread this form"));
