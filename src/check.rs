@@ -50,7 +50,7 @@ fn as_json(policy: &Policy, plans: &[Plan], warnings: &[String]) -> Value {
             "size_bytes": plan.size,
             "group": volume.group,
             "read_only": volume.image.read_only,
-            "cache": "direct",
+            "cache": volume.cache(),
             "disk": plan.disk,
             "exists": plan.change != Some(Change::Create),
         });
@@ -62,6 +62,7 @@ fn as_json(policy: &Policy, plans: &[Plan], warnings: &[String]) -> Value {
         "control": policy.control_path().to_string_lossy(),
         "socket_group": policy.socket_group.as_ref().map(|group| group.id),
         "metrics": policy.metrics.as_ref().map(ToString::to_string),
+        "cache_size_bytes": policy.cache_bytes,
         "groups": groups.collect::<Map<_, _>>(),
         "volumes": volumes.collect::<Map<_, _>>(),
         "warnings": warnings,
@@ -76,6 +77,13 @@ fn as_text(policy: &Policy, plans: &[Plan]) -> String {
     lines.extend(
         policy.socket_group.iter().map(|group| format!("socket-group  {} ({})", group.name, group.id)),
     );
+    if policy.uses_cache() {
+        lines.push(format!(
+            "cache-size  {} ({} bytes)",
+            show_size(policy.cache_bytes),
+            grouped(policy.cache_bytes)
+        ));
+    }
     let mut section = |heading: String, facts: Vec<(&str, String)>| {
         lines.extend([String::new(), heading]);
         lines.extend(facts.iter().map(|(key, value)| format!("  {key:<9}  {value}")));
@@ -110,6 +118,7 @@ fn volume_facts(volume: &Volume, plan: &Plan) -> Vec<(&'static str, String)> {
     let mut facts = vec![("path", format!("{}{change}", plan.path.display())), ("size", exact(plan.size))];
     facts.extend((plan.offset > 0).then(|| ("offset", exact(plan.offset))));
     facts.extend(volume.image.read_only.then(|| ("read-only", "true".to_owned())));
+    facts.extend(volume.writeback.then(|| ("cache", volume.cache().to_owned())));
     facts.extend([("group", volume.group.clone()), ("disk", format!("{} ({})", plan.disk, plan.location))]);
     facts
 }

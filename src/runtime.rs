@@ -1,4 +1,4 @@
-//! The runtime folder: where sockets go unless the policy says otherwise.
+//! The runtime folder: it holds the write-back cache, and sockets unless the policy puts them elsewhere.
 
 use std::fs::{self, DirBuilder};
 use std::io;
@@ -40,6 +40,13 @@ fn temporary_folder() -> PathBuf {
     base.join(format!("iofair-{}", geteuid().as_raw()))
 }
 
+/// Where cache files go, and then where else an earlier daemon of this user may have left some.
+pub fn cache_folders() -> Vec<PathBuf> {
+    let first = folder();
+    let others = candidates().into_iter().filter(|other| *other != first);
+    [first.clone()].into_iter().chain(others).collect()
+}
+
 /// Whether `socket` lies in a folder that the daemon makes for itself.
 pub fn holds(socket: &Path) -> bool {
     socket.parent().is_some_and(|parent| parent == folder() || parent == Path::new(SYSTEM_FOLDER))
@@ -48,10 +55,18 @@ pub fn holds(socket: &Path) -> bool {
 /// Makes the runtime folder if `socket` lies in it.
 pub fn prepare_for(socket: &Path) -> anyhow::Result<()> {
     let Some(folder) = socket.parent().filter(|_| holds(socket)) else { return Ok(()) };
+    make(folder, "set listen and control in the policy")
+}
+
+pub fn prepare_for_caches() -> anyhow::Result<()> {
+    make(&folder(), "set XDG_RUNTIME_DIR to a folder for the write-back cache")
+}
+
+fn make(folder: &Path, way_out: &str) -> anyhow::Result<()> {
     match DirBuilder::new().mode(0o700).create(folder) {
-        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error).with_context(|| {
-            format!("set listen and control in the policy: cannot make the folder {folder:?}")
-        }),
+        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
+            Err(error).with_context(|| format!("{way_out}: cannot make the folder {folder:?}"))
+        }
         _ => trust(folder),
     }
 }

@@ -1,10 +1,11 @@
 //! `iofair stat`: who uses each disk, and what holds each group back.
 
+use std::collections::BTreeSet;
 use std::process::ExitCode;
 
 use iofair::control::Control;
-use iofair::policy::GroupKey;
-use iofair::snapshot::{Disk, Group, GroupOnDisk, Learned, Snapshot};
+use iofair::policy::{GroupKey, lineage};
+use iofair::snapshot::{Disk, Group, GroupOnDisk, Learned, Snapshot, Traffic};
 use iofair::table::Table;
 use iofair::text::{print, print_json, printable};
 use iofair::units::{rough_bytes, rough_time};
@@ -25,6 +26,10 @@ const HEADINGS: [&str; 13] = [
     "KEPT",
     "SETTINGS",
 ];
+
+/// For the groups that have write-back volumes: their clients' speeds beside the disk's.
+const CACHE_HEADINGS: [&str; 6] =
+    ["CACHED GROUP", ">DIRTY", ">WRITE/s", ">TO DISK/s", ">READ/s", ">FROM DISK/s"];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -73,7 +78,15 @@ fn disk_section(snapshot: &Snapshot, name: &str, disk: &Disk) -> String {
     // By parts, so that "a-b" does not come between "a" and its child "a/b".
     groups.sort_by(|a, b| a.0.split('/').cmp(b.0.split('/')));
     let (mut table, mut alerts) = (Table::new(&HEADINGS), String::new());
+    let cached: BTreeSet<_> = volumes()
+        .filter(|(_, volume)| volume.writeback || volume.dirty_bytes > 0)
+        .flat_map(|(_, volume)| lineage(&volume.group))
+        .collect();
+    let mut cache_table = Table::new(&CACHE_HEADINGS);
     for (path, group, here) in groups {
+        if cached.contains(path.as_str()) {
+            cache_table.row(cache_row(path, &here.traffic));
+        }
         table.row(row(path, group, here));
         let broken = here.broken_promises(&group.settings).into_iter();
         alerts.extend(broken.map(|(_, words)| line(format!("! group {path:?}: {words}"))));
@@ -82,7 +95,25 @@ fn disk_section(snapshot: &Snapshot, name: &str, disk: &Disk) -> String {
     alerts.extend(
         failing.map(|(name, volume)| line(format!("! volume {name:?}: {} failed requests", volume.errors))),
     );
-    format!("{text}{table}{alerts}")
+    alerts.extend(volumes().filter(|(_, volume)| volume.failed_bytes > 0).map(|(name, volume)| {
+        let bytes = rough_bytes(volume.failed_bytes as f64);
+        line(format!(
+            "! volume {name:?}: the write-out of {bytes} failed; flushes fail until the disk takes it"
+        ))
+    }));
+    let cache_table = if cached.is_empty() { String::new() } else { cache_table.to_string() };
+    format!("{text}{table}{cache_table}{alerts}")
+}
+
+fn cache_row(name: &str, traffic: &Traffic) -> Vec<String> {
+    let figures = [
+        traffic.dirty_bytes as f64,
+        traffic.write_bytes_per_second,
+        traffic.disk_write_bytes_per_second,
+        traffic.read_bytes_per_second,
+        traffic.disk_read_bytes_per_second,
+    ];
+    [name.to_owned()].into_iter().chain(figures.map(rough_bytes)).collect()
 }
 
 fn learned(learned: &Learned) -> Option<String> {

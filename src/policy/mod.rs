@@ -39,6 +39,10 @@ pub struct Policy {
     pub control: Option<PathBuf>,
     /// Never a path.
     pub metrics: Option<Address>,
+    /// Memory for all write-back volumes together.
+    pub cache_bytes: u64,
+    /// Of the keys at the top.
+    pub lines: Lines,
     /// By full name, so parents come first. Implied groups are included.
     pub groups: BTreeMap<String, Group>,
     pub volumes: Vec<Volume>,
@@ -66,7 +70,15 @@ pub struct Cgroups {
 pub struct Volume {
     pub group: String,
     pub image: ImageSpec,
+    pub writeback: bool,
     pub lines: Lines,
+}
+
+impl Volume {
+    /// The value of its `cache` key.
+    pub fn cache(&self) -> &'static str {
+        if self.writeback { "writeback" } else { "direct" }
+    }
 }
 
 /// Where a table and its keys stand in the file.
@@ -111,6 +123,10 @@ impl Policy {
             Address::Tcp { .. } => None,
         });
         paths.chain([self.control_path()]).collect()
+    }
+
+    pub fn uses_cache(&self) -> bool {
+        self.volumes.iter().any(|volume| volume.writeback)
     }
 
     pub fn images(&self) -> Vec<ImageSpec> {

@@ -12,8 +12,16 @@ use crate::accounts::UnixGroup;
 use crate::text::{keyword, nearest, suggest};
 use crate::units::{parse_size, show_size};
 
-const TOP_KEYS: &[&str] =
-    &["listen", "allow-remote-clients", "socket-group", "control", "metrics", "group", "volume"];
+const TOP_KEYS: &[&str] = &[
+    "listen",
+    "allow-remote-clients",
+    "socket-group",
+    "control",
+    "metrics",
+    "cache-size",
+    "group",
+    "volume",
+];
 const VOLUME_KEYS: [&str; 9] =
     ["path", "size", "offset", "group", "disk", "read-only", "cache", "vhost-user", "ublk"];
 pub(super) const CGROUP_KEYS: [&str; 3] = ["cgroup", "each", "disk"];
@@ -22,6 +30,8 @@ const LONGEST_NAME_BYTES: usize = 4096;
 /// Each level costs time on every request.
 const DEEPEST_GROUP: usize = 32;
 const SECTOR_BYTES: u64 = 512;
+const DEFAULT_CACHE_BYTES: u64 = 256 << 20;
+const SMALLEST_CACHE_BYTES: u64 = 1 << 20;
 
 impl Policy {
     pub fn parse(source: &Source) -> Result<Self, Usage> {
@@ -34,6 +44,8 @@ impl Policy {
             socket_group: top.get("socket-group").map(read_socket_group).transpose()?,
             control: top.get("control").map(Entry::path).transpose()?,
             metrics: top.get("metrics").map(Address::parse_metrics).transpose()?,
+            cache_bytes: top.get("cache-size").map_or(Ok(DEFAULT_CACHE_BYTES), read_cache_size)?,
+            lines: top.lines.clone(),
             groups: BTreeMap::new(),
             volumes: Vec::new(),
         };
@@ -195,7 +207,8 @@ fn read_volume(entry: &Entry, policy: &Policy) -> Result<Volume, Usage> {
         None if name.is_empty() => return Err(lacks(r#"group = "default""#)),
         None => name.to_owned(),
     };
-    Ok(Volume { group, image, lines: table.lines })
+    let writeback = table.get("cache").map_or(Ok(false), read_writeback)?;
+    Ok(Volume { group, image, writeback, lines: table.lines })
 }
 
 fn read_membership(entry: &Entry, volume: &str, policy: &Policy) -> Result<String, Usage> {
@@ -226,19 +239,26 @@ fn read_sectors(entry: &Entry, least: u64) -> Result<u64, Usage> {
     Ok(bytes)
 }
 
-fn refuse_later_features(volume: &Table) -> Result<(), Usage> {
-    if let Some(entry) = volume.get("cache") {
-        let typed = entry.text()?;
-        match keyword(&typed).replace('-', "").as_str() {
-            "direct" => {}
-            "writeback" => {
-                return Err(
-                    entry.error(r#"this version does not support cache = "writeback"; write "direct""#)
-                );
-            }
-            _ => return Err(entry.refuse(format!(r#"{typed:?} is not a cache mode; write "direct""#))),
-        }
+fn read_writeback(entry: &Entry) -> Result<bool, Usage> {
+    let typed = entry.text()?;
+    match keyword(&typed).replace('-', "").as_str() {
+        "direct" => Ok(false),
+        "writeback" => Ok(true),
+        _ => Err(entry.refuse(format!(r#"{typed:?} is not a cache mode; write "direct" or "writeback""#))),
     }
+}
+
+fn read_cache_size(entry: &Entry) -> Result<u64, Usage> {
+    let typed = entry.text()?;
+    match parse_size(&typed).map_err(|error| entry.refuse(error))? {
+        ..SMALLEST_CACHE_BYTES => {
+            Err(entry.refuse(format!(r#"{typed:?} is under 1 MiB; write a size such as "256MiB""#)))
+        }
+        bytes => Ok(bytes),
+    }
+}
+
+fn refuse_later_features(volume: &Table) -> Result<(), Usage> {
     match (volume.get("vhost-user"), volume.get("ublk")) {
         (Some(entry), _) => Err(unsupported(entry)),
         (_, Some(entry)) if entry.flag()? => Err(unsupported(entry)),

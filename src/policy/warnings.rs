@@ -47,6 +47,9 @@ impl Policy {
                 }
             }
         }
+        if let Some(&line) = self.lines.keys.get("cache-size").filter(|_| !self.uses_cache()) {
+            warnings.push((line, r#"cache-size is unused, as no volume has cache = "writeback""#.to_owned()));
+        }
         if self.groups.is_empty() {
             warnings.push((1, "the policy is empty; add a [volume.NAME] table with a path".to_owned()));
         } else if let Some(volume) = self.volumes.first().filter(|_| self.listen.as_deref() == Some(&[])) {

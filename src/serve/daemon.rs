@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use anyhow::{Context, ensure};
 use iofair::policy::{Change, Policy, Source};
+use iofair::runtime;
 use iofair::snapshot::Snapshot;
 use iofair::socket::{RETRY_PAUSE, TEARDOWN};
 use iofair_disk::{Image, Images};
@@ -29,6 +30,7 @@ pub struct Daemon {
 impl Daemon {
     pub fn start(mut policy: Policy) -> anyhow::Result<Self> {
         policy.warnings().iter().for_each(|warning| log::warn!("{warning}"));
+        prepare_caches(&policy)?;
         let claim = Claim::new(&policy, None)?;
         let mut images = Images::new();
         let specs = policy.images();
@@ -43,7 +45,7 @@ impl Daemon {
             std::thread::sleep(RETRY_PAUSE);
         };
         let served = opening.images().to_vec();
-        let mut engine = Engine::start()?;
+        let mut engine = Engine::start(runtime::cache_folders())?;
         let sockets = engine.apply(layout(&policy, &served)).map_err(Into::into).and_then(|()| claim.bind());
         let sockets = match sockets.and_then(|bound| Sockets::new(bound, &mut engine)) {
             Ok(sockets) => sockets,
@@ -107,6 +109,7 @@ impl Daemon {
     }
 
     fn replace(&mut self, policy: Policy) -> anyhow::Result<()> {
+        prepare_caches(&policy)?;
         let claim = Claim::new(&policy, Some(&self.sockets))?;
         let opening = self.images.open(&policy.images()).map_err(|error| policy.blame(&error))?;
         // Before the engine's step, which could not be taken back: it drops the clients of removed volumes.
@@ -160,13 +163,16 @@ impl Daemon {
     }
 }
 
+fn prepare_caches(policy: &Policy) -> anyhow::Result<()> {
+    if policy.uses_cache() { runtime::prepare_for_caches() } else { Ok(()) }
+}
+
 fn layout(policy: &Policy, images: &[Image]) -> Layout {
     let groups =
         policy.groups.iter().map(|(name, group)| Group { name: name.clone(), settings: group.settings });
-    let volumes = policy
-        .volumes
-        .iter()
-        .zip(images)
-        .map(|(volume, image)| Volume::new(&volume.image.name, &volume.group, image.clone()));
-    Layout { groups: groups.collect(), volumes: volumes.collect() }
+    let volumes = policy.volumes.iter().zip(images).map(|(volume, image)| Volume {
+        writeback: volume.writeback,
+        ..Volume::new(&volume.image.name, &volume.group, image.clone())
+    });
+    Layout { groups: groups.collect(), volumes: volumes.collect(), cache_bytes: policy.cache_bytes }
 }

@@ -15,27 +15,34 @@ impl Snapshot {
         let mut snapshot = Self { version: JSON_VERSION, ..Self::default() };
         for (name, group) in &policy.groups {
             let mut summed = Group { settings: (&group.settings).into(), ..Group::default() };
-            let mut activity = Activity::default();
+            let (mut activity, mut dirty_bytes) = (Activity::default(), 0);
             for (disk, here) in disks.iter().filter_map(|disk| Some((disk, disk.groups.get(name)?))) {
                 let (share, progress) = (here.status.share, here.status.progress);
-                let (traffic, treatment) = (traffic(&here.activity), treatment(&here.status));
+                let (traffic, treatment) =
+                    (traffic(&here.activity, here.dirty_bytes), treatment(&here.status));
                 activity.add(&here.activity);
+                dirty_bytes += here.dirty_bytes;
                 summed.treatment.add(&treatment);
                 summed.disks.insert(disk.name.clone(), GroupOnDisk { traffic, treatment, share, progress });
             }
-            summed.traffic = traffic(&activity);
+            summed.traffic = traffic(&activity, dirty_bytes);
             snapshot.groups.insert(name.clone(), summed);
         }
-        let groups: BTreeMap<_, _> =
-            policy.volumes.iter().map(|volume| (&volume.image.name, &volume.group)).collect();
+        let declared: BTreeMap<_, _> =
+            policy.volumes.iter().map(|volume| (&volume.image.name, volume)).collect();
         for disk in disks {
             snapshot.disks.insert(disk.name.clone(), describe(disk));
             for (name, volume) in &disk.volumes {
-                let group = groups.get(name).map(|group| (*group).clone()).unwrap_or_default();
-                let (connections, errors) = (volume.connections, volume.errors);
-                snapshot
-                    .volumes
-                    .insert(name.clone(), Volume { group, disk: disk.name.clone(), connections, errors });
+                let described = Volume {
+                    group: declared.get(name).map(|declared| declared.group.clone()).unwrap_or_default(),
+                    disk: disk.name.clone(),
+                    connections: volume.connections,
+                    errors: volume.errors,
+                    writeback: declared.get(name).is_some_and(|declared| declared.writeback),
+                    dirty_bytes: volume.dirty_bytes,
+                    failed_bytes: volume.failed_bytes,
+                };
+                snapshot.volumes.insert(name.clone(), described);
             }
         }
         snapshot
@@ -58,15 +65,18 @@ fn describe(disk: &DiskSnapshot) -> Disk {
         taking_turns: disk.status.taking_turns,
         learned_read: learned(disk.status.read),
         learned_write: learned(disk.status.write),
-        traffic: traffic(&activity),
+        traffic: traffic(&activity, disk.volumes.values().map(|volume| volume.dirty_bytes).sum()),
     }
 }
 
-fn traffic(activity: &Activity) -> Traffic {
+fn traffic(activity: &Activity, dirty_bytes: u64) -> Traffic {
     let (total, per_second, latency) = (&activity.total, &activity.per_second, &activity.latency);
     Traffic {
         read_bytes: total.read_bytes,
         write_bytes: total.write_bytes,
+        disk_read_bytes: total.disk_read_bytes,
+        disk_write_bytes: total.disk_write_bytes,
+        dirty_bytes,
         reads: total.reads,
         writes: total.writes,
         flushes: total.flushes,
@@ -77,6 +87,8 @@ fn traffic(activity: &Activity) -> Traffic {
         disk_seconds: total.disk_time.as_secs_f64(),
         read_bytes_per_second: per_second.read_bytes,
         write_bytes_per_second: per_second.write_bytes,
+        disk_read_bytes_per_second: per_second.disk_read_bytes,
+        disk_write_bytes_per_second: per_second.disk_write_bytes,
         read_iops: per_second.reads,
         write_iops: per_second.writes,
         p50_seconds: seconds(latency.quantile(0.5)),

@@ -87,6 +87,11 @@ pub struct GroupOnDisk {
 pub struct Traffic {
     pub read_bytes: u64,
     pub write_bytes: u64,
+    /// What the disk has moved, which differs from the clients' bytes where there is a cache.
+    pub disk_read_bytes: u64,
+    pub disk_write_bytes: u64,
+    /// Answered writes that are in the cache now, and not on the disk.
+    pub dirty_bytes: u64,
     pub reads: u64,
     pub writes: u64,
     pub flushes: u64,
@@ -97,6 +102,8 @@ pub struct Traffic {
     pub disk_seconds: f64,
     pub read_bytes_per_second: f64,
     pub write_bytes_per_second: f64,
+    pub disk_read_bytes_per_second: f64,
+    pub disk_write_bytes_per_second: f64,
     pub read_iops: f64,
     pub write_iops: f64,
     pub p50_seconds: Option<f64>,
@@ -126,6 +133,10 @@ pub struct Volume {
     pub disk: String,
     pub connections: usize,
     pub errors: u64,
+    pub writeback: bool,
+    pub dirty_bytes: u64,
+    /// Dirty data that the disk has refused. The volume's flushes fail until the disk takes it.
+    pub failed_bytes: u64,
 }
 
 /// A promise that can be broken.

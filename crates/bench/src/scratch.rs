@@ -131,7 +131,8 @@ impl Scratch {
         let volume = |(index, group): (usize, &str)| {
             Volume::new(format!("scratch {index}"), group.to_owned(), self.image.clone())
         };
-        let layout = Layout { groups, volumes: members.enumerate().map(volume).collect() };
+        let layout =
+            Layout { groups, volumes: members.enumerate().map(volume).collect(), ..Layout::default() };
         let depth = fs::read_to_string(format!("/sys/block/{}/device/queue_depth", self.image.disk));
         let depth = depth.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(DEEP_QUEUE_DEPTH);
         Ok(RealDisk { disk: LocalDisk::new(scheduler.build(depth), layout)?, completions: Vec::new() })

@@ -32,6 +32,9 @@ impl Activity {
 pub struct Counters {
     pub read_bytes: u64,
     pub write_bytes: u64,
+    /// What the disk has moved, which differs from the clients' bytes where there is a cache.
+    pub disk_read_bytes: u64,
+    pub disk_write_bytes: u64,
     pub reads: u64,
     pub writes: u64,
     pub flushes: u64,
@@ -48,6 +51,8 @@ impl Counters {
     fn add(&mut self, other: &Self) {
         self.read_bytes += other.read_bytes;
         self.write_bytes += other.write_bytes;
+        self.disk_read_bytes += other.disk_read_bytes;
+        self.disk_write_bytes += other.disk_write_bytes;
         self.reads += other.reads;
         self.writes += other.writes;
         self.flushes += other.flushes;
@@ -73,21 +78,30 @@ impl Counters {
 pub struct Speeds {
     pub read_bytes: f64,
     pub write_bytes: f64,
+    pub disk_read_bytes: f64,
+    pub disk_write_bytes: f64,
     pub reads: f64,
     pub writes: f64,
 }
 
 impl Speeds {
     fn over(counters: &Counters, time: Duration) -> Self {
-        let [read_bytes, write_bytes, reads, writes] =
-            [counters.read_bytes, counters.write_bytes, counters.reads, counters.writes]
-                .map(|count| count as f64 / time.as_secs_f64());
-        Self { read_bytes, write_bytes, reads, writes }
+        let speed = |count: u64| count as f64 / time.as_secs_f64();
+        Self {
+            read_bytes: speed(counters.read_bytes),
+            write_bytes: speed(counters.write_bytes),
+            disk_read_bytes: speed(counters.disk_read_bytes),
+            disk_write_bytes: speed(counters.disk_write_bytes),
+            reads: speed(counters.reads),
+            writes: speed(counters.writes),
+        }
     }
 
     fn add(&mut self, other: &Self) {
         self.read_bytes += other.read_bytes;
         self.write_bytes += other.write_bytes;
+        self.disk_read_bytes += other.disk_read_bytes;
+        self.disk_write_bytes += other.disk_write_bytes;
         self.reads += other.reads;
         self.writes += other.writes;
     }

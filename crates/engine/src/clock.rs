@@ -1,14 +1,9 @@
+use std::sync::LazyLock;
+
 use iofair_sched::Instant;
 
-/// The monotonic clock, in the scheduler's terms.
-pub(crate) struct Clock(std::time::Instant);
-
-impl Clock {
-    pub(crate) fn start() -> Self {
-        Self(std::time::Instant::now())
-    }
-
-    pub(crate) fn now(&self) -> Instant {
-        Instant::default() + self.0.elapsed()
-    }
+/// The scheduler's time. All threads count it from the same moment.
+pub(crate) fn now() -> Instant {
+    static ORIGIN: LazyLock<std::time::Instant> = LazyLock::new(std::time::Instant::now);
+    Instant::from_nanos(ORIGIN.elapsed().as_nanos() as u64)
 }

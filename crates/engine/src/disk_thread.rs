@@ -11,12 +11,13 @@ use std::time::Duration;
 
 use iofair_sched::{Fair, Instant};
 
-use crate::clock::Clock;
+use crate::clock;
 use crate::driver::{Driver, Token};
 use crate::mailbox::{Bell, Mailbox};
 use crate::nbd::{Client, Server};
-use crate::path::DataPath;
-use crate::{DiskSnapshot, Error, Layout, VolumeSnapshot};
+use crate::path::{CachePlans, DataPath};
+use crate::trace::Tracer;
+use crate::{DiskSnapshot, Error, Layout};
 
 /// A disk that has been quiet for this long gives its buffers' memory back, and then sleeps for good.
 const QUIET_TIME: Duration = Duration::from_secs(2);
@@ -25,6 +26,7 @@ pub(crate) enum Message {
     /// The layout has this disk's volumes only, and all that it still serves.
     Configure {
         layout: Layout,
+        caches: CachePlans,
         buffer_pages: usize,
         done: SyncSender<Result<(), Error>>,
     },
@@ -38,6 +40,7 @@ pub(crate) enum Message {
     LiftLimits,
     Snapshot(SyncSender<DiskSnapshot>),
     WakeWhenBusy(Arc<OwnedFd>),
+    Trace(Tracer),
     /// Only when it has no volumes.
     Stop,
 }
@@ -117,16 +120,15 @@ impl DiskThread {
     }
 
     fn run(mut self) {
-        let clock = Clock::start();
         let mut ended = Vec::new();
         while !self.stopping {
-            let now = clock.now();
+            let now = clock::now();
             let mut has_mail = false;
             for (token, outcome) in ended.drain(..) {
                 match token {
                     Token::Bell => has_mail = true,
                     Token::Command(slot) => self.path.on_command(now, slot, outcome, &mut self.driver),
-                    Token::Extents(job) => self.path.on_extents(job, outcome),
+                    Token::Extents(job) => self.path.on_extents(now, job, outcome),
                     Token::Receive(_) | Token::Send(_) | Token::Hangup(_) => {
                         self.nbd.on_socket(token, outcome)
                     }
@@ -139,7 +141,7 @@ impl DiskThread {
             self.nbd.advance(now, &mut self.path);
             self.path.dispatch(now, &mut self.driver);
             self.nbd.start_io(&mut self.driver);
-            self.end_retirement();
+            self.end_retirement(now);
             let deadlines = [
                 self.note_activity(now),
                 self.path.next_deadline(),
@@ -154,9 +156,10 @@ impl DiskThread {
     /// An answer that nobody waits for any longer is dropped.
     fn on_message(&mut self, now: Instant, message: Message) {
         match message {
-            Message::Configure { layout, buffer_pages, done } => {
+            Message::Configure { layout, caches, buffer_pages, done } => {
                 self.nbd.resize(buffer_pages, layout.volumes.len());
                 let result = self.path.configure(now, &layout);
+                self.path.configure_caches(now, caches);
                 drop(layout);
                 let _ = done.send(result);
             }
@@ -171,6 +174,7 @@ impl DiskThread {
             Message::LiftLimits => self.path.lift_limits(now),
             Message::Snapshot(answer) => drop(answer.send(self.snapshot(now))),
             Message::WakeWhenBusy(waker) => self.waker = Some(waker),
+            Message::Trace(tracer) => self.path.tracer = Some(tracer),
             Message::Stop => self.stopping = true,
         }
     }
@@ -183,9 +187,11 @@ impl DiskThread {
         }
     }
 
-    fn end_retirement(&mut self) {
+    fn end_retirement(&mut self, now: Instant) {
         let vacated = |retirement: &mut Retirement| {
-            retirement.volumes.keys().all(|&key| self.nbd.connections(key) == 0)
+            // Not `all`, so that every cache starts to empty at once.
+            let is_in_use = |&&key: &&usize| self.nbd.connections(key) > 0 || !self.path.vacate(now, key);
+            retirement.volumes.keys().filter(is_in_use).count() == 0
         };
         if let Some(Retirement { mut volumes, done, .. }) = self.retirement.take_if(vacated) {
             volumes.retain(|&key, _| !self.path.remove_volume(key));
@@ -211,12 +217,10 @@ impl DiskThread {
     }
 
     fn snapshot(&mut self, now: Instant) -> DiskSnapshot {
-        let volumes = self.path.volume_keys().iter().map(|(name, &key)| {
-            (
-                name.clone(),
-                VolumeSnapshot { connections: self.nbd.connections(key), errors: self.path.errors(key) },
-            )
-        });
+        let volumes =
+            self.path.volume_keys().iter().map(|(name, &key)| {
+                (name.clone(), self.path.volume_snapshot(key, self.nbd.connections(key)))
+            });
         DiskSnapshot {
             name: self.name.clone(),
             driver: self.driver.name(),

@@ -1,13 +1,18 @@
 //! The engine as the daemon sees it: the threads, and changes to what they serve.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::cache::{Folder, allowances};
 use crate::disk_thread::{DiskHandle, Message};
+use crate::layout::same_file;
 use crate::nbd::{Acceptor, BUFFER_PAGES, Catalog};
-use crate::{DiskSnapshot, Error, Layout, Listener, ListenerId, Volume};
+use crate::path::CachePlans;
+use crate::trace::Tracer;
+use crate::{DiskSnapshot, Error, Layout, Listener, ListenerId, Trace, Volume, clock};
 
 /// How long the clients of a volume that goes away have to get their answers. Then they are cut off.
 const RELOAD_GRACE: Duration = Duration::from_millis(800);
@@ -18,45 +23,80 @@ pub struct Engine {
     acceptor: Acceptor,
     disks: BTreeMap<String, DiskHandle>,
     volumes: Vec<Volume>,
+    cache_folder: Folder,
     waker: Option<Arc<OwnedFd>>,
+    tracer: Option<Tracer>,
 }
 
 impl Engine {
-    pub fn start() -> Result<Self, Error> {
+    /// Cache files go in the first of these folders. Those of an earlier daemon are looked for in all.
+    pub fn start(cache_folders: Vec<PathBuf>) -> Result<Self, Error> {
         let catalog = Arc::new(Catalog::default());
         let acceptor =
             Acceptor::start(Arc::clone(&catalog)).map_err(Error::system("start a thread for clients"))?;
-        Ok(Self { catalog, acceptor, disks: BTreeMap::new(), volumes: Vec::new(), waker: None })
+        Ok(Self {
+            catalog,
+            acceptor,
+            disks: BTreeMap::new(),
+            volumes: Vec::new(),
+            cache_folder: Folder::new(cache_folders),
+            waker: None,
+            tracer: None,
+        })
     }
 
     /// Serves this layout from now on; after an error, the old one stands.
     ///
     /// A volume keeps its clients if it is the same stretch of the same file, or has only grown. Any other
-    /// is closed and flushed before this returns.
-    pub fn apply(&mut self, layout: Layout) -> Result<(), Error> {
+    /// is closed and flushed before this returns. A new one first gets what a dead daemon's cache held for it.
+    pub fn apply(&mut self, mut layout: Layout) -> Result<(), Error> {
         layout.check()?;
-        let mut by_disk: BTreeMap<&str, Vec<Volume>> = BTreeMap::new();
+        let mut leaving: BTreeMap<_, _> = self.volumes.iter().map(|old| (&old.name, old)).collect();
+        let (mut caches, mut arriving) = (CachePlans::new(), Vec::new());
+        let allowances = allowances(&layout)?;
         for volume in &layout.volumes {
-            by_disk.entry(&volume.image.disk).or_default().push(volume.clone());
+            let stays = leaving.get(&volume.name).is_some_and(|old| volume.succeeds(old));
+            let old = stays.then(|| leaving.remove(&volume.name)).flatten();
+            arriving.extend(old.is_none().then(|| volume.clone()));
+            if let Some(&allowance) = allowances.get(&volume.name) {
+                let store = old.is_none_or(|old| !old.writeback).then(|| self.cache_folder.create(volume));
+                caches.insert(volume.name.clone(), (allowance, store.transpose()?));
+            }
         }
-        let new_disks = by_disk.keys().filter(|&&name| !self.disks.contains_key(name));
-        let new_disks = new_disks.map(|&name| Ok((name.to_owned(), DiskHandle::start(name)?)));
+        let leaving: Vec<_> = leaving.into_values().cloned().collect();
+        self.cache_folder.recover(&arriving, false)?;
+        let disks: BTreeSet<_> = layout.volumes.iter().map(|volume| &volume.image.disk).collect();
+        let new_disks = disks.into_iter().filter(|&name| !self.disks.contains_key(name));
+        let new_disks = new_disks.map(|name| Ok((name.clone(), DiskHandle::start(name)?)));
         let new_disks: std::io::Result<Vec<_>> = new_disks.collect();
         self.disks.extend(new_disks.map_err(Error::system("start a thread for a disk"))?);
 
-        let successors: BTreeMap<_, _> = layout.volumes.iter().map(|volume| (&volume.name, volume)).collect();
-        let mut leaving = std::mem::replace(&mut self.volumes, layout.volumes.clone());
-        leaving.retain(|old| !successors.get(&old.name).is_some_and(|new| new.succeeds(old)));
         if let Err(error) = self.retire(&leaving, RELOAD_GRACE) {
             log::error!("{error}");
+            // Such a volume would serve stale data, and lose its own when the cache is written out.
+            let is_stale = |new: &&Volume| leaving.iter().any(|old| same_file(&old.image, &new.image));
+            for stale in arriving.iter().filter(is_stale).filter(|_| matches!(error, Error::Cache { .. })) {
+                log::error!(
+                    "volume {:?} is not served until that is mended and the policy reloaded",
+                    stale.name
+                );
+                layout.volumes.retain(|volume| volume.name != stale.name);
+            }
+        }
+        self.volumes = layout.volumes.clone();
+        let mut by_disk: BTreeMap<&str, Vec<Volume>> = BTreeMap::new();
+        for volume in &layout.volumes {
+            by_disk.entry(&volume.image.disk).or_default().push(volume.clone());
         }
         self.disks.retain(|name, _| by_disk.contains_key(name.as_str()));
 
         for (name, volumes) in by_disk {
             let buffer_pages = BUFFER_PAGES * volumes.len() / layout.volumes.len();
-            let own = Layout { groups: layout.groups.clone(), volumes };
+            let caches = volumes.iter().filter_map(|volume| caches.remove_entry(&volume.name)).collect();
+            let own = Layout { groups: layout.groups.clone(), volumes, ..layout };
             let mailbox = &self.disks[name].mailbox;
-            let answer = mailbox.ask(|done| Message::Configure { layout: own, buffer_pages, done });
+            let answer = mailbox.ask(|done| Message::Configure { layout: own, caches, buffer_pages, done });
+            self.tracer.iter().for_each(|tracer| mailbox.send(Message::Trace(tracer.clone())));
             // The layout was checked, so a refusal is a fault of ours, and the rest is still worth serving.
             if let Ok(Err(error)) = answer.recv() {
                 log::error!("disk {name}: {error}");
@@ -87,6 +127,14 @@ impl Engine {
             disk.mailbox.send(Message::WakeWhenBusy(Arc::clone(&waker)));
         }
         self.waker = Some(waker);
+    }
+
+    /// Records every request from now on, in place of any earlier trace.
+    pub fn start_trace(&mut self) -> Trace {
+        let (tracer, trace) = Tracer::new(clock::now());
+        self.disks.values().for_each(|disk| disk.mailbox.send(Message::Trace(tracer.clone())));
+        self.tracer = Some(tracer);
+        trace
     }
 
     pub fn snapshot(&self) -> Vec<DiskSnapshot> {
@@ -121,12 +169,14 @@ impl Engine {
             .collect();
         let mut failed: Vec<String> =
             answers.iter().filter_map(|answer| answer.recv().ok()).flatten().collect();
+        // A cache that has not emptied through the scheduler has left its file behind.
+        let written_out = self.cache_folder.recover(leaving, true);
         for Volume { name, image, .. } in leaving.iter().filter(|volume| !volume.image.read_only) {
             if image.file.sync_data().is_err() && !failed.contains(name) {
                 failed.push(name.clone());
             }
         }
-        if failed.is_empty() { Ok(()) } else { Err(Error::LastFlush(failed)) }
+        written_out.and(if failed.is_empty() { Ok(()) } else { Err(Error::LastFlush(failed)) })
     }
 }
 

@@ -15,6 +15,8 @@ pub struct Layout {
     /// Parents come before their children.
     pub groups: Vec<Group>,
     pub volumes: Vec<Volume>,
+    /// Memory for all write-back volumes together.
+    pub cache_bytes: u64,
 }
 
 #[derive(Clone, Debug)]
@@ -30,6 +32,8 @@ pub struct Volume {
     pub group: String,
     pub image: Image,
     pub exports: Exports,
+    /// It answers writes from a cache, and reads ahead.
+    pub writeback: bool,
 }
 
 /// How a volume is served besides over NBD.
@@ -65,21 +69,25 @@ impl Layout {
 }
 
 impl Volume {
-    /// A volume that is served over NBD alone.
+    /// A volume with no cache that is served over NBD alone.
     pub fn new(name: impl Into<String>, group: impl Into<String>, image: Image) -> Self {
-        Self { name: name.into(), group: group.into(), image, exports: Exports::default() }
+        Self { name: name.into(), group: group.into(), image, exports: Exports::default(), writeback: false }
     }
 
     /// Whether clients of `old` can carry on with this volume: same bytes, perhaps with more after them.
     pub(crate) fn succeeds(&self, old: &Self) -> bool {
         let (new, old) = (&self.image, &old.image);
-        let identity = |image: &Image| image.file.metadata().ok().map(|status| (status.dev(), status.ino()));
-        (Arc::ptr_eq(&new.file, &old.file) || identity(new).is_some_and(|id| Some(id) == identity(old)))
+        same_file(new, old)
             && new.size >= old.size
             && (new.offset, new.read_only, new.direct_alignment)
                 == (old.offset, old.read_only, old.direct_alignment)
             && new.disk == old.disk
     }
+}
+
+pub(crate) fn same_file(one: &Image, other: &Image) -> bool {
+    let identity = |image: &Image| image.file.metadata().ok().map(|status| (status.dev(), status.ino()));
+    Arc::ptr_eq(&one.file, &other.file) || identity(one).is_some_and(|id| Some(id) == identity(other))
 }
 
 pub(crate) fn parent_name(group: &str) -> Option<&str> {

@@ -4,6 +4,7 @@
 //! the scheduler to the disk (`path`), and does all its waiting in one place (`driver`).
 
 mod activity;
+mod cache;
 mod clock;
 mod disk_thread;
 mod driver;
@@ -15,6 +16,7 @@ mod memory;
 mod nbd;
 mod path;
 mod snapshot;
+mod trace;
 
 use std::io;
 
@@ -25,6 +27,7 @@ pub use local::{Completion, LocalDisk};
 pub use nbd::{Listener, ListenerId};
 pub use path::Failure;
 pub use snapshot::{DiskSnapshot, GroupSnapshot, VolumeSnapshot};
+pub use trace::{Place, Trace, TraceRecord};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -36,6 +39,8 @@ pub enum Error {
     MissingGroup { member: String, group: String },
     #[error("the last flush of {0:?} failed, so unflushed writes may be lost; check the disk")]
     LastFlush(Vec<String>),
+    #[error("volume {volume:?}: {problem}")]
+    Cache { volume: String, problem: String },
     #[error("cannot start a request: {0}")]
     Request(&'static str),
 }

@@ -4,7 +4,7 @@ use iofair_sched::{Instant, Op, Schedule};
 use rustix::rand::{GetRandomFlags, getrandom};
 use slab::Slab;
 
-use crate::clock::Clock;
+use crate::clock;
 use crate::driver::{Driver, Outcome, Token};
 use crate::mailbox::Bell;
 use crate::memory::{Buffer, PAGE, Pool, Region};
@@ -29,7 +29,6 @@ struct LocalVolume {
 
 /// All its volumes count as one disk. Writes send noise, and what is read is dropped.
 pub struct LocalDisk {
-    clock: Clock,
     driver: Driver,
     path: DataPath,
     volumes: Vec<LocalVolume>,
@@ -41,9 +40,8 @@ pub struct LocalDisk {
 
 impl LocalDisk {
     pub fn new(scheduler: Box<dyn Schedule>, layout: Layout) -> Result<Self, Error> {
-        let clock = Clock::start();
         let mut path = DataPath::new(scheduler).map_err(Error::system("reserve memory"))?;
-        path.configure(clock.now(), &layout)?;
+        path.configure(clock::now(), &layout)?;
         let volumes = layout.volumes.iter().map(|volume| LocalVolume {
             key: path.volume_keys()[&volume.name],
             size: volume.image.size,
@@ -51,7 +49,6 @@ impl LocalDisk {
         });
         Ok(Self {
             volumes: volumes.collect(),
-            clock,
             driver: Bell::new().and_then(Driver::new).map_err(Error::system("prepare for I/O"))?,
             path,
             requests: Slab::new(),
@@ -62,7 +59,7 @@ impl LocalDisk {
     }
 
     pub fn now(&self) -> Instant {
-        self.clock.now()
+        clock::now()
     }
 
     /// Queues a request for the layout's volume of this index. It starts at the next [`wait`](Self::wait).
@@ -92,8 +89,8 @@ impl LocalDisk {
                 taken.ok_or(Error::Request("reads under way would pass 4 GiB; lower the depth or size"))?;
             (memory, buffer) = (Memory::At(taken.start().wrapping_add(skew)), Some(taken));
         }
-        let (owner, arrived) = (self.requests.insert((tag, buffer)), self.clock.now());
-        let (volume, fua, first_piece, last_piece) = (volume.key, false, true, true);
+        let (owner, arrived) = (self.requests.insert((tag, buffer)), clock::now());
+        let (volume, fua, earlier_bytes, last_piece) = (volume.key, false, 0, true);
         let request = Request {
             front: Front::Local,
             owner,
@@ -104,7 +101,7 @@ impl LocalDisk {
             memory,
             fua,
             arrived,
-            first_piece,
+            earlier_bytes,
             last_piece,
         };
         // SAFETY: this value keeps the buffer until the request has finished, and the noise until all have.
@@ -114,12 +111,12 @@ impl LocalDisk {
 
     /// Runs the disk until a request has finished or `until` has come. With neither to wait for, it returns.
     pub fn wait(&mut self, until: Option<Instant>, done: &mut Vec<Completion>) {
-        let mut now = self.clock.now();
+        let mut now = clock::now();
         while !self.path.has_finished() && (until.is_some() || !self.path.is_idle()) {
             self.path.dispatch(now, &mut self.driver);
             let deadline = [until, self.path.next_deadline()].into_iter().flatten().min();
             self.driver.wait(deadline.map(|deadline| deadline.since(now)), &mut self.ended);
-            now = self.clock.now();
+            now = clock::now();
             for (token, outcome) in self.ended.drain(..) {
                 if let Token::Command(slot) = token {
                     self.path.on_command(now, slot, outcome, &mut self.driver);
@@ -143,7 +140,7 @@ impl Drop for LocalDisk {
     /// Waits for the disk, because the kernel may hold buffers.
     fn drop(&mut self) {
         for volume in &self.volumes {
-            self.path.cancel(self.clock.now(), Front::Local, volume.key, |_| true);
+            self.path.cancel(clock::now(), Front::Local, volume.key, |_| true);
         }
         while !self.path.is_idle() {
             self.wait(None, &mut Vec::new());

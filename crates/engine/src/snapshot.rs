@@ -22,6 +22,8 @@ pub struct GroupSnapshot {
     /// Includes the group's children.
     pub activity: Activity,
     pub status: GroupStatus,
+    /// Answered writes that are not on the disk yet.
+    pub dirty_bytes: u64,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -29,4 +31,7 @@ pub struct VolumeSnapshot {
     pub connections: usize,
     /// Commands that the disk failed.
     pub errors: u64,
+    pub dirty_bytes: u64,
+    /// Dirty pages that the disk has refused. The volume's flushes fail until it takes them.
+    pub failed_bytes: u64,
 }

@@ -94,6 +94,9 @@ impl Page {
         self.split("group_bytes_total", "Bytes moved, children included.", groups, "op", |g| {
             [("read", count(g.traffic.read_bytes)), ("write", count(g.traffic.write_bytes))]
         });
+        self.split("group_disk_bytes_total", "Bytes that the disk moved for it.", groups, "op", |g| {
+            [("read", count(g.traffic.disk_read_bytes)), ("write", count(g.traffic.disk_write_bytes))]
+        });
         self.split("group_requests_total", "Requests answered, children included.", groups, "op", |g| {
             let t = &g.traffic;
             [
@@ -107,6 +110,9 @@ impl Page {
         });
         let mut add =
             |name, help, figure: fn(&GroupOnDisk) -> Option<f64>| self.family(name, help, groups, figure);
+        add("group_dirty_bytes", "Answered writes that are not on the disk yet.", |g| {
+            count(g.traffic.dirty_bytes)
+        });
         add("group_errors_total", "Requests that failed.", |g| count(g.traffic.errors));
         add("group_wait_seconds_total", "Time in iofair's queues, summed over requests.", |g| {
             Some(g.traffic.wait_seconds)
@@ -147,6 +153,9 @@ impl Page {
     fn volumes(&mut self, volumes: Labelled<Volume>) {
         self.family("volume_connections", "Clients connected.", &volumes, |v| Some(v.connections as f64));
         self.family("volume_errors_total", "Commands that the disk failed.", &volumes, |v| count(v.errors));
+        self.family("volume_failed_bytes", "Dirty data that the disk has refused.", &volumes, |v| {
+            count(v.failed_bytes)
+        });
     }
 
     fn family<T>(&mut self, name: &str, help: &str, all: &Labelled<T>, figure: impl Fn(&T) -> Option<f64>) {

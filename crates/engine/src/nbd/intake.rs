@@ -194,7 +194,7 @@ impl Cursor {
             memory: Memory::At(piece.data),
             fua: self.command.fua,
             arrived: self.arrived,
-            first_piece: self.taken == 0,
+            earlier_bytes: self.taken.into(),
             last_piece: self.taken + len == self.command.len,
         };
         self.taken += len;

@@ -6,15 +6,17 @@ use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
-use iofair_sched::{Dispatch, Op, Part, Ticket};
+use iofair_sched::{Dispatch, Instant, Op, Part, Ticket};
 use rustix::io::Errno;
 
+use super::FileDriver;
 use super::bounce::Bounces;
+use super::files::Files;
 use super::memory::Stretch;
 use super::overlap::{Change, Overlaps};
 use super::transfer::{SPARE_BYTES, Transfer};
 use super::volume::{Clearing, VolumeState};
-use crate::driver::{Driver, FileOp, Outcome, Token};
+use crate::driver::{FileOp, Outcome, Token};
 use crate::memory::{Buffer, Pool, Region};
 
 /// With this many on the disk, the scheduler is not asked for more.
@@ -32,6 +34,7 @@ pub(super) struct Command {
     pub range: Range<u64>,
     /// Kept open for the kernel, even if a reload replaces the volume's.
     file: Option<Arc<File>>,
+    file_key: usize,
     alignment: u64,
     transfer: Transfer,
     /// The jobs' memory, and what stands in for it if the disk cannot reach it.
@@ -46,6 +49,7 @@ pub(super) struct Commands {
     bounces: Bounces,
     overlaps: Overlaps,
     unblocked: Vec<usize>,
+    pub files: Files,
 }
 
 impl Commands {
@@ -58,6 +62,7 @@ impl Commands {
             jobs: Vec::new(),
             range: 0..0,
             file: None,
+            file_key: 0,
             alignment: 1,
             transfer: Transfer::default(),
             stretches: Vec::new(),
@@ -70,6 +75,7 @@ impl Commands {
             bounces: Bounces::new()?,
             overlaps: Overlaps::default(),
             unblocked: Vec::new(),
+            files: Files::default(),
         })
     }
 
@@ -96,18 +102,19 @@ impl Commands {
     /// That memory belongs to the command until it is released.
     pub(super) unsafe fn start(
         &mut self,
+        now: Instant,
         dispatch: &Dispatch,
         (volume_key, volume): (usize, &VolumeState),
         clearing: Option<Clearing>,
         stretch: impl Fn(&Part) -> Stretch,
-        driver: &mut Driver,
+        driver: &mut impl FileDriver,
     ) {
         let slot = self.free.pop().expect("the scheduler is polled only while a slot is free");
         let (command, alignment) = (&mut self.slots[slot], volume.alignment());
         let start = dispatch.parts[0].offset - volume.image.disk_position;
         (command.ticket, command.op, command.clearing) = (dispatch.ticket, dispatch.op, clearing);
         (command.volume, command.alignment, command.range) = (volume_key, alignment, start..start);
-        command.file = Some(Arc::clone(&volume.image.file));
+        (command.file, command.file_key) = (Some(Arc::clone(&volume.image.file)), volume.file);
         command.jobs.clear();
         command.jobs.extend(dispatch.parts.iter().map(|part| part.tag as usize));
         command.range.end += dispatch.parts.iter().map(|part| part.len).sum::<u64>();
@@ -118,10 +125,26 @@ impl Commands {
             unsafe { command.plan_transfer(self.spare.at(slot * SPARE_BYTES), &mut self.bounces) };
         }
         let range = start & !(alignment - 1)..command.range.end.next_multiple_of(alignment);
+        if command.changes_data() {
+            self.files.on_change_started(now, volume.file, range.end - range.start);
+        }
         let change = Change { command: slot, volume: volume_key, patches: range != command.range, range };
-        if !command.changes_data() || self.overlaps.enter(change) {
+        let may_start = match command.op {
+            Op::Read => true,
+            // The page cache reports a lost write to each descriptor, so each must ask for itself.
+            Op::Flush => {
+                volume.image.direct_alignment.is_none() || self.files.all[volume.file].join_flush(slot)
+            }
+            _ => self.overlaps.enter(change),
+        };
+        if may_start {
             command.issue(slot, driver);
         }
+    }
+
+    /// Takes out one more command that has ended with this one, because they shared a flush.
+    pub(super) fn pop_sharer(&mut self, slot: usize) -> Option<usize> {
+        self.files.all[self.slots[slot].file_key].pop_sharer(slot)
     }
 
     /// Takes what the kernel said of a command's last step. Returns the result, unless a step follows.
@@ -129,7 +152,7 @@ impl Commands {
         &mut self,
         slot: usize,
         outcome: Outcome,
-        driver: &mut Driver,
+        driver: &mut impl FileDriver,
     ) -> Option<Result<(), Errno>> {
         let command = &mut self.slots[slot];
         let complete = match outcome {
@@ -150,17 +173,21 @@ impl Commands {
         Some(complete.map(drop))
     }
 
-    pub(super) fn release(&mut self, slot: usize, driver: &mut Driver) {
+    pub(super) fn release(&mut self, slot: usize, driver: &mut impl FileDriver) {
         self.slots[slot].file = None;
         if let Some(buffer) = self.slots[slot].bounce.take() {
             self.bounces.give_back(buffer);
         }
         self.free.push(slot);
+        let file = &mut self.files.all[self.slots[slot].file_key];
         if self.slots[slot].changes_data() {
+            file.witness.on_change_ended();
             self.overlaps.leave(slot, &mut self.unblocked);
-            for waiting in self.unblocked.drain(..) {
-                self.slots[waiting].issue(waiting, driver);
-            }
+        } else {
+            self.unblocked.extend(file.leave_flush(slot));
+        }
+        for waiting in self.unblocked.drain(..) {
+            self.slots[waiting].issue(waiting, driver);
         }
     }
 }
@@ -222,7 +249,7 @@ impl Command {
         !matches!(self.op, Op::Read | Op::Flush)
     }
 
-    fn issue(&self, slot: usize, driver: &mut Driver) {
+    fn issue(&self, slot: usize, driver: &mut impl FileDriver) {
         let op = match self.clearing {
             Some(way) => way.file_op(self.range.start, self.range.end - self.range.start),
             None if self.transfers() => self.transfer.next_op(),

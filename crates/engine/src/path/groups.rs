@@ -101,7 +101,10 @@ impl Groups {
     ) -> BTreeMap<String, GroupSnapshot> {
         let snapshots = self.ids.iter().filter_map(|(name, &id)| {
             let activity = self.nodes[id.0 as usize].as_mut()?.meter.activity(now);
-            Some((name.clone(), GroupSnapshot { activity, status: scheduler.group_status(now, id)? }))
+            Some((
+                name.clone(),
+                GroupSnapshot { activity, status: scheduler.group_status(now, id)?, dirty_bytes: 0 },
+            ))
         });
         snapshots.collect()
     }

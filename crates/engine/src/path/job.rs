@@ -6,7 +6,7 @@ use iofair_sched::{Instant, Op};
 
 use super::memory::Stretch;
 use super::volume::{Clearing, VolumeState};
-use super::{Failure, Kind, Memory, Request};
+use super::{Failure, Front, Kind, Memory, Request};
 use crate::activity::Counters;
 
 /// One pass through the scheduler.
@@ -120,21 +120,33 @@ impl Job {
     /// What a finished job adds to its group's counters.
     pub(super) fn counters(&self, now: Instant, op: Op) -> Counters {
         let mut done = Counters::default();
+        let for_client = self.request.front != Front::Cache;
+        let [client, disk] =
+            [for_client, self.step.is_some()].map(|moved| if moved { self.request.len } else { 0 });
         match self.failure {
-            Some(failure) => done.errors = matches!(failure, Failure::Io | Failure::NoSpace).into(),
-            None if op == Op::Read => done.read_bytes = self.request.len,
-            None if self.wrote => done.write_bytes = self.request.len,
+            Some(failure) => {
+                done.errors = (for_client && matches!(failure, Failure::Io | Failure::NoSpace)).into()
+            }
+            None if op == Op::Read => (done.read_bytes, done.disk_read_bytes) = (client, disk),
+            None if op == Op::Write || self.wrote => {
+                (done.write_bytes, done.disk_write_bytes) = (client, disk)
+            }
             None => {}
         }
         if self.ends_request() {
             done.count_request(op);
-            done.disk_time = self.disk_time;
-            done.wait_time = now.since(self.request.arrived).saturating_sub(self.disk_time);
+            (done.wait_time, done.disk_time) = self.times(now);
         }
         done
     }
 
+    /// How long it has waited, and been on the disk.
+    pub(super) fn times(&self, now: Instant) -> (Duration, Duration) {
+        (now.since(self.request.arrived).saturating_sub(self.disk_time), self.disk_time)
+    }
+
+    /// Whether it completes a client's request.
     pub(super) fn ends_request(&self) -> bool {
-        self.request.last_piece && self.failure.is_none()
+        self.request.last_piece && self.failure.is_none() && self.request.front != Front::Cache
     }
 }

@@ -15,7 +15,6 @@ pub(crate) enum Memory {
     Pattern(*mut u8),
     /// The request's bytes in segments of any alignment. The list is lent along with them. A guest may
     /// change the bytes at any time, so no reference to them is ever made.
-    #[allow(dead_code)]
     Scattered(*const [iovec]),
 }
 

@@ -1,25 +1,34 @@
 //! The data path of one disk: requests go in, pass the scheduler and the disk, and come out finished.
 //!
 //! A request becomes a `job`. A job takes one or more steps through the scheduler (a FUA write is a
-//! write, then a flush), which cuts and joins steps into the `command`s that the disk sees.
+//! write, then a flush), which cuts and joins steps into the `command`s that the disk sees. On a
+//! write-back volume, a job meets the cache first (`caching`).
 
 mod bounce;
+mod caching;
 mod command;
+mod files;
 mod groups;
 mod job;
 mod memory;
 mod overlap;
+mod report;
 mod request;
+#[cfg(test)]
+mod tests;
 mod transfer;
 mod volume;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, RawFd};
 
-use iofair_sched::{self as sched, DiskStatus, Dispatch, Instant, Op, Part, Schedule};
+use iofair_sched::{self as sched, Dispatch, Instant, Op, Part, Schedule};
+use rustix::io::Errno;
 use slab::Slab;
 
+pub(crate) use self::caching::CachePlans;
+use self::caching::Caching;
 use self::command::Commands;
 use self::groups::Groups;
 use self::job::Job;
@@ -27,12 +36,28 @@ pub(crate) use self::memory::Memory;
 pub use self::request::Failure;
 pub(crate) use self::request::{Finished, Front, Kind, Request};
 use self::volume::VolumeState;
+use crate::cache::Client;
 use crate::driver::{Driver, FileOp, Outcome, Token};
 use crate::memory::{PAGE, Pool, Region};
-use crate::{Error, GroupSnapshot, Layout};
+use crate::trace::Tracer;
+use crate::{Error, Layout};
 
 /// The length of a [`Memory::Pattern`].
 pub(crate) const PATTERN_BYTES: usize = Dispatch::MAX_BYTES as usize + PAGE;
+
+/// The part of the driver that the data path uses. Tests put a disk that loses power in its place.
+pub(crate) trait FileDriver {
+    /// # Safety
+    /// The descriptor and the memory that `op` names are lent until the end of `token` is reported.
+    unsafe fn start_file(&mut self, token: Token, file: RawFd, op: FileOp);
+}
+
+impl FileDriver for Driver {
+    unsafe fn start_file(&mut self, token: Token, file: RawFd, op: FileOp) {
+        // SAFETY: the caller lends them for as long as the driver needs.
+        unsafe { Driver::start_file(self, token, file, op) };
+    }
+}
 
 /// Front ends bound the number of jobs.
 pub(crate) struct DataPath {
@@ -47,6 +72,8 @@ pub(crate) struct DataPath {
     /// By front end.
     finished: [VecDeque<Finished>; Front::ALL.len()],
     zeroes: Region,
+    caching: Caching,
+    pub tracer: Option<Tracer>,
 }
 
 impl DataPath {
@@ -61,6 +88,8 @@ impl DataPath {
             querying: Vec::new(),
             finished: Default::default(),
             zeroes: Region::new(PATTERN_BYTES)?,
+            caching: Caching::default(),
+            tracer: None,
         })
     }
 
@@ -70,12 +99,13 @@ impl DataPath {
         for volume in &layout.volumes {
             let group = self.groups.ensure(now, &volume.group, &declared, &mut *self.scheduler)?;
             let Some(&key) = self.volume_keys.get(&volume.name) else {
-                let state = VolumeState::new(volume.name.clone(), volume.image.clone(), group);
+                let file = self.commands.files.add_volume(&volume.image.file);
+                let state = VolumeState::new(volume, file.map_err(Error::system("examine an image"))?, group);
                 self.volume_keys.insert(volume.name.clone(), self.volumes.insert(state));
                 continue;
             };
             let state = &mut self.volumes[key];
-            state.replace_image(volume.image.clone());
+            state.update(volume);
             let old_group = std::mem::replace(&mut state.group, group);
             if old_group != group {
                 for mut queued in self.withdraw(now, old_group, |job| job.request.volume == key) {
@@ -87,10 +117,11 @@ impl DataPath {
         self.groups.update(now, &declared, &mut *self.scheduler)
     }
 
-    /// Removes a volume that has no jobs. Returns false if it is known to have lost writes.
+    /// Removes a volume that has no jobs and no cache. Returns false if it is known to have lost writes.
     pub(crate) fn remove_volume(&mut self, key: usize) -> bool {
         let volume = self.volumes.remove(key);
-        self.volume_keys.remove(&volume.name);
+        self.volume_keys.remove(&volume.place.volume);
+        self.commands.files.remove_volume(volume.file);
         !volume.lost_writes
     }
 
@@ -115,14 +146,11 @@ impl DataPath {
             request.memory = Memory::Pattern(self.zeroes.at(0));
         }
         let key = self.jobs.insert(Job::new(request));
-        if request.kind.op().is_some() {
-            return self.advance(now, key);
-        }
-        let queries = &mut self.volumes[request.volume].queries;
-        queries.push_back(key);
-        if queries.len() == 1 {
-            self.querying.push(request.volume);
-        }
+        let Some(cache) = &mut self.volumes[request.volume].cache else { return self.start(now, key) };
+        // SAFETY: the job has the memory on loan, and finishes only when the cache has let go of it.
+        unsafe { cache.submit(now, Client { job: key, request }, &mut self.caching.actions) };
+        self.carry_out(now, request.volume);
+        self.settle_caches(now);
     }
 
     /// Fails the chosen owners' requests on a volume, as soon as the disk has finished what it holds of them.
@@ -134,6 +162,15 @@ impl DataPath {
         volume: usize,
         chosen: impl Fn(usize) -> bool,
     ) {
+        if let Some(cache) = &mut self.volumes[volume].cache {
+            let is_chosen = |Client { request, .. }: &Client| request.front == front && chosen(request.owner);
+            cache.cancel(is_chosen, &mut self.caching.actions);
+            self.carry_out(now, volume);
+        }
+        self.cancel_jobs(now, front, volume, chosen);
+    }
+
+    fn cancel_jobs(&mut self, now: Instant, front: Front, volume: usize, chosen: impl Fn(usize) -> bool) {
         let is_chosen = |Job { request, .. }: &Job| {
             request.front == front && request.volume == volume && chosen(request.owner)
         };
@@ -148,7 +185,10 @@ impl DataPath {
     }
 
     /// Starts whatever may go to the disk now.
-    pub(crate) fn dispatch(&mut self, now: Instant, driver: &mut Driver) {
+    pub(crate) fn dispatch(&mut self, now: Instant, driver: &mut impl FileDriver) {
+        self.commands.files.renew(now, false);
+        self.ring_cache_timers(now);
+        self.settle_caches(now);
         while !self.commands.is_full()
             && let Some(dispatch) = self.scheduler.poll(now)
         {
@@ -166,7 +206,7 @@ impl DataPath {
                 )
             };
             // SAFETY: a job has its memory on loan, and finishes only after its commands.
-            unsafe { self.commands.start(&dispatch, (key, volume), clearing, stretch, driver) };
+            unsafe { self.commands.start(now, &dispatch, (key, volume), clearing, stretch, driver) };
         }
         while let Some(volume) = self.querying.pop() {
             self.start_query(volume, driver);
@@ -175,11 +215,35 @@ impl DataPath {
 
     /// When to dispatch again, if nothing else happens first.
     pub(crate) fn next_deadline(&self) -> Option<Instant> {
-        self.scheduler.next_deadline().filter(|_| !self.commands.is_full())
+        let scheduler = self.scheduler.next_deadline().filter(|_| !self.commands.is_full());
+        [scheduler, self.caching.next_deadline(), self.commands.files.next_renewal()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
-    pub(crate) fn on_command(&mut self, now: Instant, slot: usize, outcome: Outcome, driver: &mut Driver) {
+    pub(crate) fn on_command(
+        &mut self,
+        now: Instant,
+        slot: usize,
+        outcome: Outcome,
+        driver: &mut impl FileDriver,
+    ) {
         let Some(result) = self.commands.advance(slot, outcome, driver) else { return };
+        while let Some(sharer) = self.commands.pop_sharer(slot) {
+            self.end_command(now, sharer, result, driver);
+        }
+        self.end_command(now, slot, result, driver);
+        self.settle_caches(now);
+    }
+
+    fn end_command(
+        &mut self,
+        now: Instant,
+        slot: usize,
+        result: Result<(), Errno>,
+        driver: &mut impl FileDriver,
+    ) {
         let command = self.commands.get(slot);
         let volume = &mut self.volumes[command.volume];
         let turned_down =
@@ -205,9 +269,11 @@ impl DataPath {
         self.commands.release(slot, driver);
     }
 
-    pub(crate) fn on_extents(&mut self, key: usize, outcome: Outcome) {
-        let Request { front, owner, volume, .. } = self.jobs.remove(key).request;
-        self.finished[front as usize].push_back(Finished { owner, result: outcome.map_err(Failure::from) });
+    pub(crate) fn on_extents(&mut self, now: Instant, key: usize, outcome: Outcome) {
+        let job = &mut self.jobs[key];
+        let volume = job.request.volume;
+        job.failure = outcome.err().map(Failure::from);
+        self.finish_on_disk(now, key, outcome.unwrap_or(0));
         if self.volumes[volume].end_query() {
             self.querying.push(volume);
         }
@@ -229,16 +295,38 @@ impl DataPath {
         self.jobs.is_empty()
     }
 
-    pub(crate) fn disk_status(&self, now: Instant) -> DiskStatus {
-        self.scheduler.disk_status(now)
+    /// Sends a job on its way to the disk.
+    fn start(&mut self, now: Instant, key: usize) {
+        let request = &self.jobs[key].request;
+        if request.kind.op().is_some() {
+            return self.advance(now, key);
+        }
+        let queries = &mut self.volumes[request.volume].queries;
+        queries.push_back(key);
+        if queries.len() == 1 {
+            self.querying.push(request.volume);
+        }
     }
 
-    pub(crate) fn group_snapshots(&mut self, now: Instant) -> BTreeMap<String, GroupSnapshot> {
-        self.groups.snapshot(now, &*self.scheduler)
+    fn finish_on_disk(&mut self, now: Instant, key: usize, mut extents: usize) {
+        let request = &self.jobs[key].request;
+        if let Some(cache) =
+            self.volumes[request.volume].cache.as_mut().filter(|_| request.front != Front::Cache)
+        {
+            extents = cache.on_passed(Client { job: key, request: *request }, extents);
+            self.caching.stir(request.volume);
+        }
+        self.finish(now, key, extents);
     }
 
-    pub(crate) fn errors(&self, volume: usize) -> u64 {
-        self.volumes[volume].errors
+    fn finish(&mut self, now: Instant, key: usize, extents: usize) {
+        self.record(now, key);
+        let Job { request, failure, .. } = self.jobs.remove(key);
+        let result = failure.map_or(Ok(extents), Err);
+        match request.front {
+            Front::Cache => self.caching.transferred.push((request, result.map(drop))),
+            front => self.finished[front as usize].push_back(Finished { owner: request.owner, result }),
+        }
     }
 
     /// If the job's step has ended, queues its next one or finishes it.
@@ -246,13 +334,9 @@ impl DataPath {
         let job = &mut self.jobs[key];
         let Some(op) = job.request.kind.op().filter(|_| job.is_between_steps()) else { return };
         let volume = &self.volumes[job.request.volume];
-        let continues = job.step.is_some() || !job.request.first_piece;
+        let continues = job.step.is_some() || job.request.earlier_bytes > 0;
         let Some(step) = job.next_step(op, volume) else {
-            self.groups.record(now, volume.group, &job.counters(now, op), job.ends_request());
-            self.finished[job.request.front as usize]
-                .push_back(Finished { owner: job.request.owner, result: job.failure.map_or(Ok(0), Err) });
-            self.jobs.remove(key);
-            return;
+            return self.finish_on_disk(now, key, 0);
         };
         let mut request =
             sched::Request::new(key as u64, volume.group, step.op, volume.position() + step.offset, step.len);
@@ -285,7 +369,7 @@ impl DataPath {
         withdrawn
     }
 
-    fn start_query(&mut self, volume: usize, driver: &mut Driver) {
+    fn start_query(&mut self, volume: usize, driver: &mut impl FileDriver) {
         let volume = &mut self.volumes[volume];
         let key = volume.queries[0];
         let job = &self.jobs[key];

@@ -1,5 +1,7 @@
 //! The one request type that every front end speaks.
 
+use std::ops::Range;
+
 use iofair_sched::{Instant, Op};
 use rustix::io::Errno;
 
@@ -47,9 +49,12 @@ pub(crate) enum Front {
     Vhost,
     Ublk,
     Local,
+    /// A volume's cache, writing out or reading ahead.
+    Cache,
 }
 
 impl Front {
+    /// Those that have clients.
     pub(super) const ALL: [Self; 4] = [Self::Nbd, Self::Vhost, Self::Ublk, Self::Local];
 }
 
@@ -68,8 +73,15 @@ pub(crate) struct Request {
     pub fua: bool,
     /// When the client's request arrived. A front end may pass that on in several pieces.
     pub arrived: Instant,
-    pub first_piece: bool,
+    /// The length of the pieces before this one.
+    pub earlier_bytes: u64,
     pub last_piece: bool,
+}
+
+impl Request {
+    pub(crate) fn range(&self) -> Range<u64> {
+        self.offset..self.offset + self.len
+    }
 }
 
 /// Why a request failed.

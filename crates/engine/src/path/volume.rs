@@ -5,17 +5,25 @@ use std::fs::File;
 use std::sync::Arc;
 
 use iofair_disk::{Image, Medium};
-use iofair_sched::{GroupId, Op};
+use iofair_sched::{GroupId, Instant, Op};
 use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
 
 use super::Failure;
+use crate::cache::Cache;
 use crate::driver::FileOp;
+use crate::{Place, Volume};
 
 pub(super) struct VolumeState {
-    pub name: String,
+    pub place: Arc<Place>,
     pub image: Image,
+    /// The key of its file's state.
+    pub file: usize,
     pub group: GroupId,
+    pub cache: Option<Box<Cache>>,
+    pub cache_timer: Option<Instant>,
+    /// The log has said that its cache cannot be written out.
+    cache_is_stuck: bool,
     /// Jobs that ask for extents; the first is under way. One at a time leaves workers for the others.
     pub queries: VecDeque<usize>,
     /// Kept open for the query under way, even if a reload replaces the image's.
@@ -47,11 +55,15 @@ impl Clearing {
 }
 
 impl VolumeState {
-    pub(super) fn new(name: String, image: Image, group: GroupId) -> Self {
+    pub(super) fn new(volume: &Volume, file: usize, group: GroupId) -> Self {
         Self {
-            name,
-            image,
+            place: place(volume),
+            image: volume.image.clone(),
+            file,
             group,
+            cache: None,
+            cache_timer: None,
+            cache_is_stuck: false,
             queries: VecDeque::new(),
             queried_file: None,
             errors: 0,
@@ -61,8 +73,9 @@ impl VolumeState {
     }
 
     /// Queued requests name positions, so the volume keeps its own.
-    pub(super) fn replace_image(&mut self, image: Image) {
-        self.image = Image { disk_position: self.image.disk_position, ..image };
+    pub(super) fn update(&mut self, volume: &Volume) {
+        self.image = Image { disk_position: self.image.disk_position, ..volume.image.clone() };
+        self.place = place(volume);
     }
 
     pub(super) fn begin_query(&mut self) -> &File {
@@ -127,10 +140,36 @@ impl VolumeState {
             let offset = file_offset.saturating_sub(self.image.offset);
             log::error!(
                 "volume {:?}: {op:?} at byte {offset} failed: {errno} (error {})",
-                self.name,
+                self.place.volume,
                 self.errors
             );
         }
         errno.into()
     }
+
+    pub(super) fn note_failed_bytes(&mut self, bytes: u64) {
+        let name = &self.place.volume;
+        match (std::mem::replace(&mut self.cache_is_stuck, bytes > 0), bytes > 0) {
+            (false, true) => log::error!(
+                "volume {name:?}: a write-out from the cache failed. The data is kept and tried again, and \
+                 flushes fail until it is on the disk; check the disk and its free space"
+            ),
+            (true, false) => {
+                log::info!("volume {name:?}: the data whose write-out failed is on the disk now")
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn dirty_bytes(&self) -> u64 {
+        self.cache.as_ref().map_or(0, |cache| cache.dirty_bytes())
+    }
+}
+
+fn place(volume: &Volume) -> Arc<Place> {
+    Arc::new(Place {
+        disk: volume.image.disk.clone(),
+        group: volume.group.clone(),
+        volume: volume.name.clone(),
+    })
 }

@@ -1,0 +1,85 @@
+//! Which file or device an image is, and its odometer: a number that rises with every change to it.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::PathBuf;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use rustix::fs::{major, minor};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(crate) struct Identity {
+    device: u64,
+    /// `None` for a block device.
+    inode: Option<u64>,
+    /// Tells it from an earlier one with the same numbers, where the kernel knows.
+    birth: Option<u64>,
+    pub path: String,
+}
+
+impl Identity {
+    pub(crate) fn of(file: &File) -> io::Result<Self> {
+        let status = file.metadata()?;
+        let path = fs::read_link(reopening_path(file)).unwrap_or_default().to_string_lossy().into_owned();
+        if !status.file_type().is_block_device() {
+            let birth = status.created().ok().map(nanos);
+            return Ok(Self { device: status.dev(), inode: Some(status.ino()), birth, path });
+        }
+        let device = status.rdev();
+        let sequence = ["diskseq", "../diskseq"].into_iter().find_map(|name| attribute(device, name));
+        Ok(Self { device, inode: None, birth: sequence.and_then(|text| text.trim().parse().ok()), path })
+    }
+
+    /// Unique among the files that are open.
+    pub(crate) fn numbers(&self) -> (u64, Option<u64>) {
+        (self.device, self.inode)
+    }
+
+    pub(super) fn is_same(&self, other: &Self) -> bool {
+        (self.numbers(), self.birth) == (other.numbers(), other.birth)
+            && (self.birth.is_some() || self.path == other.path)
+    }
+
+    pub(super) fn is_device(&self) -> bool {
+        self.inode.is_none()
+    }
+
+    /// How the names of its cache files start.
+    pub(super) fn prefix(&self) -> String {
+        format!("{:x}-{:x}-", self.device, self.inode.unwrap_or(0))
+    }
+
+    /// For a file, the time of its last change. For a device, whose times udev touches, the sectors written
+    /// and discarded. Zero if the kernel does not say.
+    pub(super) fn odometer(&self, file: &File) -> u64 {
+        if self.is_device() {
+            let counters = attribute(self.device, "stat").unwrap_or_default();
+            let field = |index| counters.split_whitespace().nth(index)?.parse::<u64>().ok();
+            return [6, 13].into_iter().filter_map(field).sum();
+        }
+        let changed = |status: fs::Metadata| {
+            let seconds = u64::try_from(status.ctime()).unwrap_or(0);
+            seconds.saturating_mul(1_000_000_000).saturating_add(status.ctime_nsec() as u64)
+        };
+        file.metadata().map_or(0, changed)
+    }
+}
+
+pub(super) fn boot() -> String {
+    fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
+}
+
+pub(super) fn nanos(time: SystemTime) -> u64 {
+    time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_nanos() as u64)
+}
+
+pub(super) fn reopening_path(file: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+}
+
+fn attribute(device: u64, name: &str) -> Option<String> {
+    fs::read_to_string(format!("/sys/dev/block/{}:{}/{name}", major(device), minor(device))).ok()
+}

@@ -1,0 +1,204 @@
+//! One volume's cache file, as slots of a page each.
+//!
+//! A slot is filled once and then only read, until its last holder lets go. So a write never changes what
+//! the disk or a reader is using, and a kill never leaves half a write in a published slot.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::fs::{self, File};
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use libc::iovec;
+
+use super::format::{Entry, HEADER_BYTES, entry_position, file_bytes, slot_position};
+use super::mapping::Mapping;
+use crate::memory::PAGE;
+
+/// The file grows by this many slots at a time.
+const GROWTH_SLOTS: usize = 64;
+static ZEROES: [u8; (GROWTH_SLOTS + 1) * PAGE] = [0; _];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Slot(u32);
+
+pub(crate) struct Store {
+    file: File,
+    /// The file stays there when this is dropped, if any slot is published.
+    path: Option<PathBuf>,
+    pub(super) header: Arc<Mapping>,
+    /// The last is the longest. The kernel may still be using addresses in the others.
+    mappings: Vec<Mapping>,
+    /// For each slot that the file has.
+    holders: Vec<u32>,
+    /// Lowest first, so that neighbouring pages tend to get neighbouring slots.
+    free: BinaryHeap<Reverse<u32>>,
+    capacity: usize,
+    used: usize,
+    /// Slots in use beyond a capacity that has shrunk.
+    stranded: usize,
+    published: usize,
+    /// The file could not grow, and is not asked again until it has been emptied.
+    cramped: bool,
+}
+
+impl Store {
+    /// Takes a file that has its header and no slots.
+    pub(super) fn new(file: File, path: Option<PathBuf>) -> io::Result<Self> {
+        file.set_len(HEADER_BYTES as u64)?;
+        Ok(Self {
+            header: Arc::new(Mapping::new(&file, HEADER_BYTES)?),
+            file,
+            path,
+            mappings: Vec::new(),
+            holders: Vec::new(),
+            free: BinaryHeap::new(),
+            capacity: 0,
+            used: 0,
+            stranded: 0,
+            published: 0,
+            cramped: false,
+        })
+    }
+
+    pub(super) fn set_capacity(&mut self, slots: usize) {
+        self.capacity = slots;
+        let (within, beyond) = self.holders.split_at(slots.min(self.holders.len()));
+        self.free =
+            (0..within.len() as u32).filter(|&slot| within[slot as usize] == 0).map(Reverse).collect();
+        self.stranded = beyond.iter().filter(|&&holders| holders > 0).count();
+        if self.stranded == 0 {
+            self.truncate(slots);
+        }
+    }
+
+    pub(super) fn capacity(&self) -> usize {
+        if self.cramped { self.holders.len().min(self.capacity) } else { self.capacity }
+    }
+
+    pub(super) fn used(&self) -> usize {
+        self.used
+    }
+
+    pub(super) fn has_memory(&self) -> bool {
+        !self.holders.is_empty() || self.cramped
+    }
+
+    /// Gives the memory back, if no slot is in use.
+    pub(super) fn shrink(&mut self) {
+        if self.used == 0 {
+            self.truncate(0);
+            (self.free, self.cramped) = (BinaryHeap::new(), false);
+        }
+    }
+
+    /// A slot with one holder.
+    pub(super) fn take(&mut self) -> Option<Slot> {
+        if self.free.is_empty()
+            && self.holders.len() < self.capacity()
+            && let Err(error) = self.grow()
+        {
+            let (path, bytes) = (self.path.clone().unwrap_or_default(), self.holders.len() * PAGE);
+            log::warn!(
+                "the cache file {path:?} cannot grow beyond {bytes} bytes: {error}; make room in its folder, or \
+                 lower cache-size"
+            );
+            self.cramped = true;
+        }
+        let Reverse(slot) = self.free.pop()?;
+        self.holders[slot as usize] = 1;
+        self.used += 1;
+        Some(Slot(slot))
+    }
+
+    pub(super) fn hold(&mut self, slot: Slot) {
+        self.holders[slot.0 as usize] += 1;
+    }
+
+    pub(super) fn release(&mut self, Slot(slot): Slot) {
+        self.holders[slot as usize] -= 1;
+        if self.holders[slot as usize] > 0 {
+            return;
+        }
+        self.used -= 1;
+        if (slot as usize) < self.capacity {
+            return self.free.push(Reverse(slot));
+        }
+        self.stranded -= 1;
+        if self.stranded == 0 {
+            self.truncate(self.capacity);
+        }
+    }
+
+    /// From now on, a restart writes these bytes of the slot to the image.
+    pub(super) fn publish(&mut self, slot: Slot, entry: &Entry) {
+        self.published += 1;
+        self.amend(slot, entry);
+    }
+
+    pub(super) fn amend(&self, slot: Slot, entry: &Entry) {
+        self.mapping().set_word(entry_position(slot.0 as usize), entry.pack());
+    }
+
+    pub(super) fn unpublish(&mut self, slot: Slot) {
+        self.published -= 1;
+        self.mapping().set_word(entry_position(slot.0 as usize), Entry::NONE);
+    }
+
+    /// It stays valid for as long as the slot is held.
+    pub(super) fn address(&self, slot: Slot, byte: usize) -> *mut u8 {
+        self.mapping().at(slot_position(slot.0 as usize) + byte)
+    }
+
+    /// Adds some bytes of a slot to the memory of a transfer.
+    pub(super) fn append(&self, slot: Slot, bytes: Range<usize>, vectors: &mut Vec<iovec>) {
+        let iov_base = self.address(slot, bytes.start).cast();
+        match vectors.last_mut() {
+            Some(last) if last.iov_base.wrapping_byte_add(last.iov_len) == iov_base => {
+                last.iov_len += bytes.len()
+            }
+            _ => vectors.push(iovec { iov_base, iov_len: bytes.len() }),
+        }
+    }
+
+    fn mapping(&self) -> &Mapping {
+        self.mappings.last().expect("a file with slots is mapped")
+    }
+
+    /// Writes the new slots, because touching a hole in a full filesystem would end the process.
+    fn grow(&mut self) -> io::Result<()> {
+        let slots = self.holders.len()..self.capacity.min(self.holders.len() + GROWTH_SLOTS);
+        let (start, end) = (file_bytes(slots.start), file_bytes(slots.end));
+        if self.mappings.last().is_none_or(|mapping| mapping.len() < end) {
+            self.mappings.push(Mapping::new(&self.file, file_bytes(self.capacity))?);
+        }
+        self.file.write_all_at(&ZEROES[..end - start], start as u64)?;
+        self.mapping().populate(start, end - start);
+        self.holders.resize(slots.end, 0);
+        self.free.extend(slots.map(|slot| Reverse(slot as u32)));
+        Ok(())
+    }
+
+    fn truncate(&mut self, slots: usize) {
+        if slots < self.holders.len() {
+            self.holders.truncate(slots);
+            // If this fails, the memory stays in use, and nothing else is amiss.
+            let _ = self.file.set_len(file_bytes(slots) as u64);
+        }
+        if slots == 0 {
+            self.mappings.clear();
+        }
+    }
+}
+
+impl Drop for Store {
+    fn drop(&mut self) {
+        if let Some(path) = self.path.as_ref().filter(|_| self.published == 0) {
+            // The next start removes a file that is left with nothing in it.
+            let _ = fs::remove_file(path);
+        }
+    }
+}

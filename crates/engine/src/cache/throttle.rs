@@ -1,0 +1,116 @@
+//! How much dirty data a volume may have, and how fast its writers go as they near that.
+//!
+//! The limit is the volume's memory, or what it can write out in `DRAIN_SECONDS` if that is less. From three
+//! quarters of the limit on, writes are spaced out, until at seven eighths they match the write-out's speed.
+
+use std::time::Duration;
+
+use iofair_sched::{Dispatch, Instant};
+
+use super::Allowance;
+use super::dirty::Load;
+use crate::memory::PAGE;
+
+/// Well within the 30 s after which clients give up on a flush, even if the volume's share then halves.
+const DRAIN_SECONDS: f64 = 8.0;
+/// Until a write-out has been timed, the disk may be one that seeks.
+const UNTIMED_RUNS: usize = 1024;
+/// The measured speeds follow about this much of the time spent writing out.
+const MEMORY_SECONDS: f64 = 2.0;
+/// Beyond this part of the limit, write-out waits for nothing.
+const PRESSED_FULLNESS: f64 = 0.25;
+const SLOWED_FULLNESS: f64 = 0.75;
+/// However full the volume is, writers keep this part of the write-out's speed, while there is room.
+const SLOWEST_PACE: f64 = 0.25;
+/// Writers may make up for this much lateness of a timer.
+const SLACK: Duration = Duration::from_millis(2);
+const RUN_PAGES: usize = Dispatch::MAX_BYTES as usize / PAGE;
+/// Enough under way to fill a fast disk. What is under way can no longer absorb overwrites.
+const WINDOW: Load = Load { pages: 4 * RUN_PAGES, runs: 64 };
+
+#[derive(Default)]
+pub(super) struct Throttle {
+    /// From the caps, if there are any.
+    capped_pages: Option<usize>,
+    capped_runs: Option<usize>,
+    /// Fading sums over the write-outs.
+    pages: f64,
+    runs: f64,
+    seconds: f64,
+    /// When the next write may come in.
+    pub next_write: Instant,
+}
+
+impl Throttle {
+    pub(super) fn set_caps(&mut self, allowance: &Allowance) {
+        let drained = |per_second: f64| ((per_second * DRAIN_SECONDS) as usize).max(1);
+        self.capped_pages = allowance.write_bytes_per_second.map(|bytes| drained(bytes / PAGE as f64));
+        self.capped_runs = allowance.writes_per_second.map(drained);
+    }
+
+    /// `took` is the time since the write-out before it ended, or since it started if that is later.
+    pub(super) fn on_written(&mut self, pages: usize, took: Duration) {
+        let fading = (-took.as_secs_f64() / MEMORY_SECONDS).exp();
+        self.pages = self.pages * fading + pages as f64;
+        self.runs = self.runs * fading + 1.0;
+        self.seconds = self.seconds * fading + took.as_secs_f64();
+    }
+
+    /// The limits that hold even before spacing has had time to work.
+    pub(super) fn has_room_for(&self, load: Load) -> bool {
+        self.capped_pages.is_none_or(|most| load.pages <= most)
+            && self.capped_runs.is_none_or(|most| commands(load) <= most)
+            && (self.seconds > 0.0 || load.runs <= UNTIMED_RUNS)
+    }
+
+    /// `memory` is the part of the volume's memory that is in use.
+    pub(super) fn is_pressed(&self, load: Load, memory: f64) -> bool {
+        self.fullness(load, memory).into_iter().any(|fullness| fullness > PRESSED_FULLNESS)
+    }
+
+    /// Sets when the next write may come in, after one that has changed the load.
+    pub(super) fn on_write(&mut self, now: Instant, before: Load, after: Load, memory: f64) {
+        let added = [after.pages.saturating_sub(before.pages), after.runs.saturating_sub(before.runs)];
+        let dimensions = self.fullness(after, memory).into_iter().zip(added).zip([self.pages, self.runs]);
+        let pause = dimensions
+            .filter(|&((fullness, _), written)| fullness > SLOWED_FULLNESS && written > 0.0)
+            .map(|((fullness, added), written)| {
+                added as f64 * self.seconds / written / (8.0 * (1.0 - fullness)).max(SLOWEST_PACE)
+            })
+            .fold(0.0, f64::max);
+        if pause > 0.0 {
+            let pause = Duration::from_secs_f64(pause.min(DRAIN_SECONDS));
+            self.next_write = (self.next_write + pause).max(now + pause.saturating_sub(SLACK));
+        }
+    }
+
+    /// Under a tight cap, long runs would free their room in lumps.
+    pub(super) fn run_pages(&self) -> usize {
+        self.capped_pages.map_or(RUN_PAGES, |most| (most / 32).clamp(1, RUN_PAGES))
+    }
+
+    /// Whether another write-out may join those under way. A flush waits behind them, so they stay brief.
+    pub(super) fn has_window(&self, under_way: Load) -> bool {
+        let brief = under_way.pages as f64 * self.seconds <= self.pages / 2.0
+            && self.capped_pages.is_none_or(|most| under_way.pages <= most / 16);
+        under_way.runs < 2 || (brief && under_way.pages < WINDOW.pages && under_way.runs < WINDOW.runs)
+    }
+
+    /// The part of the limit that is reached, in pages and in runs.
+    fn fullness(&self, load: Load, memory: f64) -> [f64; 2] {
+        let of =
+            |amount: usize, limit: Option<usize>| limit.map_or(0.0, |limit| amount as f64 / limit as f64);
+        let [pages, runs] = if self.seconds > 0.0 {
+            [(load.pages, self.pages), (load.runs, self.runs)]
+                .map(|(amount, written)| amount as f64 * self.seconds / written / DRAIN_SECONDS)
+        } else {
+            [0.0, of(load.runs, Some(UNTIMED_RUNS))]
+        };
+        let capped_runs = of(commands(load), self.capped_runs);
+        [pages.max(memory).max(of(load.pages, self.capped_pages)).max(capped_runs), runs.max(capped_runs)]
+    }
+}
+
+fn commands(load: Load) -> usize {
+    load.runs + load.pages / RUN_PAGES
+}

@@ -1,0 +1,100 @@
+//! What the volumes in one file or device have in common: its flushes, and its witness.
+//!
+//! A flush that arrives while another is on the disk waits, and then shares one with all others that waited.
+
+use std::fs::File;
+use std::io;
+
+use iofair_sched::Instant;
+use slab::Slab;
+
+use crate::cache::{Identity, Witness};
+
+pub(super) struct FileState {
+    numbers: (u64, Option<u64>),
+    volumes: usize,
+    pub witness: Witness,
+    /// Commands: those that the flush on the disk serves, its own first, and those for the next one.
+    flushing: Vec<usize>,
+    waiting: Vec<usize>,
+}
+
+#[derive(Default)]
+pub(super) struct Files {
+    pub all: Slab<FileState>,
+    renewal: Option<Instant>,
+}
+
+impl Files {
+    /// Returns the file's key.
+    pub(super) fn add_volume(&mut self, file: &File) -> io::Result<usize> {
+        let identity = Identity::of(file)?;
+        let numbers = identity.numbers();
+        let known = self.all.iter().find(|(_, state)| state.numbers == numbers).map(|(key, _)| key);
+        let key = known.unwrap_or_else(|| {
+            let witness = Witness::new(identity, file);
+            self.all.insert(FileState {
+                numbers,
+                volumes: 0,
+                witness,
+                flushing: Vec::new(),
+                waiting: Vec::new(),
+            })
+        });
+        self.all[key].volumes += 1;
+        Ok(key)
+    }
+
+    pub(super) fn remove_volume(&mut self, key: usize) {
+        self.all[key].volumes -= 1;
+        if self.all[key].volumes == 0 {
+            self.all.remove(key);
+        }
+    }
+
+    pub(super) fn on_change_started(&mut self, now: Instant, key: usize, bytes: u64) {
+        let witness = &mut self.all[key].witness;
+        witness.on_change_started(bytes);
+        if witness.has_lease() {
+            self.renewal.get_or_insert(now + Witness::RENEWAL);
+        }
+    }
+
+    pub(super) fn next_renewal(&self) -> Option<Instant> {
+        self.renewal
+    }
+
+    /// Renews the leases, if it is time, or if `all` witnesses may have something new to explain.
+    pub(super) fn renew(&mut self, now: Instant, all: bool) {
+        if self.renewal.take_if(|at| now >= *at).is_none() && !all {
+            return;
+        }
+        for (_, FileState { witness, .. }) in
+            self.all.iter_mut().filter(|(_, file)| all || file.witness.has_lease())
+        {
+            witness.renew();
+            self.renewal = self.renewal.or(witness.has_lease().then_some(now + Witness::RENEWAL));
+        }
+    }
+}
+
+impl FileState {
+    /// Whether the command is to go to the disk now.
+    pub(super) fn join_flush(&mut self, command: usize) -> bool {
+        let is_first = self.flushing.is_empty();
+        if is_first { &mut self.flushing } else { &mut self.waiting }.push(command);
+        is_first
+    }
+
+    /// If this command's flush has ended, takes out one more that it has served.
+    pub(super) fn pop_sharer(&mut self, command: usize) -> Option<usize> {
+        (self.flushing.len() > 1 && self.flushing[0] == command).then(|| self.flushing.swap_remove(1))
+    }
+
+    /// Returns the command that is to go to the disk now that this one is over.
+    pub(super) fn leave_flush(&mut self, command: usize) -> Option<usize> {
+        self.flushing.pop_if(|last| *last == command)?;
+        std::mem::swap(&mut self.flushing, &mut self.waiting);
+        self.flushing.first().copied()
+    }
+}

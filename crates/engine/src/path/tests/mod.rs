@@ -1,0 +1,7 @@
+//! The data path and its caches on a modelled disk, in virtual time.
+
+mod caching;
+mod disk;
+mod durability;
+mod ledger;
+mod rig;

@@ -1,0 +1,204 @@
+//! Two volumes in one image, on the real data path and scheduler, in virtual time.
+
+use std::fs::{self, File};
+use std::ops::Range;
+use std::slice;
+use std::time::Duration;
+
+use iofair_disk::Image;
+use iofair_sched::{Fair, GroupSettings, Instant};
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use slab::Slab;
+use tempfile::TempDir;
+
+use super::disk::{Disk, SECTOR};
+use super::ledger::{Ledger, Owed};
+use crate::cache::{Folder, Leftover, allowances};
+use crate::driver::{Extent, Token};
+use crate::memory::{PAGE, Region};
+use crate::path::{DataPath, Front, Kind, Memory, Request};
+use crate::{Failure, Group, Layout, Volume};
+
+struct Sent {
+    request: Request,
+    time: u64,
+    change: Option<usize>,
+    memory: Region,
+}
+
+pub struct Rig {
+    pub random: ChaCha8Rng,
+    pub now: Instant,
+    pub disk: Disk,
+    pub ledger: Ledger,
+    pub path: DataPath,
+    pub layout: Layout,
+    pub failures: Vec<(Kind, Failure)>,
+    pub volume_bytes: usize,
+    sent: Slab<Sent>,
+    cache_folder: Folder,
+    folder: TempDir,
+}
+
+impl Rig {
+    pub fn new(seed: u64, volume_bytes: usize, cache_bytes: u64, writeback: bool) -> Self {
+        // In memory if it can be, since thousands of runs make thousands of files.
+        let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
+        let file = tempfile::tempfile_in(&folder).unwrap();
+        let image = Image::scratch(file, 0, 2 * volume_bytes as u64).unwrap();
+        let groups = ["a", "b"].map(|name| Group { name: name.into(), settings: GroupSettings::default() });
+        let volumes = [("a", 0), ("b", volume_bytes as u64)].map(|(name, offset)| {
+            let (size, direct_alignment) = (volume_bytes as u64, Some(SECTOR as u32));
+            Volume::new(name, name, Image { offset, size, direct_alignment, ..image.clone() })
+        });
+        let mut rig = Self {
+            random: ChaCha8Rng::seed_from_u64(seed),
+            now: Instant::default(),
+            disk: Disk::new(2 * volume_bytes),
+            ledger: Ledger::new(2 * volume_bytes),
+            path: DataPath::new(Box::new(Fair::new())).unwrap(),
+            layout: Layout { groups: groups.into(), volumes: volumes.into(), cache_bytes },
+            failures: Vec::new(),
+            volume_bytes,
+            sent: Slab::new(),
+            cache_folder: Folder::new(vec![folder.path().into()]),
+            folder,
+        };
+        rig.reload([writeback; 2]);
+        rig
+    }
+
+    pub fn reload(&mut self, writeback: [bool; 2]) {
+        self.layout.volumes.iter_mut().zip(writeback).for_each(|(volume, mode)| volume.writeback = mode);
+        let plans = allowances(&self.layout).unwrap().into_iter().map(|(name, allowance)| {
+            let volume = self.layout.volumes.iter().find(|volume| volume.name == name).unwrap();
+            (name, (allowance, Some(self.cache_folder.create(volume).unwrap())))
+        });
+        let plans = plans.collect();
+        self.path.configure(self.now, &self.layout).unwrap();
+        self.path.configure_caches(self.now, plans);
+    }
+
+    pub fn under_way(&self) -> usize {
+        self.sent.len()
+    }
+
+    pub fn dirty_bytes(&self, volume: usize) -> u64 {
+        self.path.volume_snapshot(volume, 0).dirty_bytes
+    }
+
+    pub fn submit(&mut self, volume: usize, kind: Kind, range: Range<usize>, fua: bool) {
+        let memory = Region::new(range.len() + 2 * PAGE).unwrap();
+        let start =
+            memory.at(if matches!(kind, Kind::Read | Kind::Write) { range.start % SECTOR } else { 0 });
+        let request = Request {
+            front: Front::Local,
+            owner: self.sent.vacant_key(),
+            volume,
+            kind,
+            offset: range.start as u64,
+            len: range.len() as u64,
+            memory: Memory::At(start),
+            fua,
+            arrived: self.now,
+            earlier_bytes: 0,
+            last_piece: true,
+        };
+        let change = kind.changes_data().then(|| {
+            let (number, cell) = self.ledger.send(self.on_disk(&request), kind != Kind::Write);
+            // SAFETY: nothing else knows of the memory yet.
+            let bytes = unsafe { slice::from_raw_parts_mut(start, range.len()) };
+            bytes.chunks_mut(cell.len()).for_each(|place| place.copy_from_slice(&cell));
+            number
+        });
+        self.sent.insert(Sent { request, time: self.ledger.tick(), change, memory });
+        // SAFETY: the rig keeps the memory until the request has finished.
+        unsafe { self.path.submit(self.now, request) };
+    }
+
+    /// Lets the disk take one step, or time pass until `latest` at most. Returns false if nothing is to come.
+    pub fn step(&mut self, latest: Option<Instant>) -> Result<bool, String> {
+        self.path.dispatch(self.now, &mut self.disk);
+        if self.take_answers()? {
+            return Ok(true);
+        }
+        if self.disk.is_idle() {
+            let deadline = self.path.next_deadline();
+            self.now = deadline.into_iter().chain(latest).min().unwrap_or(self.now).max(self.now);
+            return Ok(deadline.is_some());
+        }
+        self.now = self.now + Duration::from_micros(self.random.random_range(10..100));
+        match self.disk.step(&mut self.random) {
+            Some((Token::Command(slot), outcome)) => {
+                self.path.on_command(self.now, slot, outcome, &mut self.disk)
+            }
+            Some((Token::Extents(job), outcome)) => self.path.on_extents(self.now, job, outcome),
+            _ => {}
+        }
+        self.take_answers().map(|_| true)
+    }
+
+    /// Runs until every request has its answer.
+    pub fn finish(&mut self) {
+        let deadline = self.now + Duration::from_secs(60);
+        while !self.sent.is_empty() {
+            assert!(self.step(None).unwrap() && self.now < deadline, "a request hangs");
+        }
+    }
+
+    pub fn wait(&mut self, time: Duration) {
+        let until = self.now + time;
+        while self.now < until {
+            self.step(Some(until)).unwrap();
+        }
+    }
+
+    /// Ends the daemon without warning, and writes out what its cache files hold, as a restart does.
+    pub fn kill_and_recover(&mut self) {
+        self.disk.orphan(&mut self.random);
+        for entry in fs::read_dir(&self.folder).unwrap() {
+            let leftover = Leftover::read(File::open(entry.unwrap().path()).unwrap()).unwrap();
+            let store = |data: &[u8], position| {
+                self.disk.store(data, position as usize, 0);
+                Ok(())
+            };
+            leftover.replay(store).unwrap();
+        }
+    }
+
+    fn take_answers(&mut self) -> Result<bool, String> {
+        let any = self.path.has_finished();
+        while let Some(finished) = self.path.pop_finished(Front::Local) {
+            let Sent { request, time, change, memory } = self.sent.remove(finished.owner);
+            let (range, owed) = (self.on_disk(&request), Owed::AnsweredBefore(time));
+            match (finished.result, request.kind, change) {
+                (Err(failure), kind, _) => self.failures.push((kind, failure)),
+                (_, _, Some(number)) => self.ledger.answer(number, request.fua),
+                (_, Kind::Flush, _) => self.ledger.flush(range.start..range.start + self.volume_bytes, time),
+                (Ok(count), Kind::Extents { capacity }, _) => {
+                    assert!((1..=capacity).contains(&count));
+                    let mut position = range.start;
+                    // SAFETY: the data path has given the memory back, with this many extents in it.
+                    for extent in unsafe { slice::from_raw_parts(memory.at(0).cast::<Extent>(), count) } {
+                        let zeroes = vec![0; if extent.is_hole() { extent.len as usize } else { 0 }];
+                        self.ledger.check(position, &zeroes, owed)?;
+                        position += extent.len as usize;
+                    }
+                    assert!(position <= range.end);
+                }
+                _ => {
+                    // SAFETY: the data path has given the memory back.
+                    let data = unsafe { slice::from_raw_parts(memory.at(range.start % SECTOR), range.len()) };
+                    self.ledger.check(range.start, data, owed)?;
+                }
+            }
+        }
+        Ok(any)
+    }
+
+    fn on_disk(&self, request: &Request) -> Range<usize> {
+        let start = request.volume * self.volume_bytes + request.offset as usize;
+        start..start + request.len as usize
+    }
+}
