@@ -41,10 +41,10 @@ impl Bucket {
         Some(Self { per_second, paid_until_ns, remainder: 0, request_ns: 0, pause_ns: 0 })
     }
 
-    fn charge(&mut self, now: u64, amount: u64, continues: bool, credit_ns: u64) {
+    fn charge(&mut self, now: u64, amount: u64, continues: bool, credit_ns: u64, stretch: f64) {
         let earliest = now as i64 - (credit_ns + self.pause_ns) as i64;
         let scaled = (amount * SECOND).saturating_add(self.remainder);
-        let worth_ns = scaled / self.per_second;
+        let worth_ns = ((scaled / self.per_second) as f64 / stretch) as u64;
         self.remainder = scaled % self.per_second;
         self.paid_until_ns = self.paid_until_ns.max(earliest).saturating_add(worth_ns as i64);
         self.pause_ns = if continues { self.request_ns.min(SECOND) } else { 0 };
@@ -73,6 +73,8 @@ pub(crate) struct Caps {
     sides: [Limit; 2],
     total: Limit,
     burst_ns: u64,
+    /// The watermark lets the group run at this many times its caps.
+    pub stretch: f64,
 }
 
 impl Caps {
@@ -83,6 +85,7 @@ impl Caps {
             sides: [Limit::at(max.read, old.sides[0], now), Limit::at(max.write, old.sides[1], now)],
             total: Limit::at(max.total, old.total, now),
             burst_ns: nanos(settings.burst).min(1 << 60),
+            stretch: 1.0,
         })
     }
 
@@ -96,16 +99,17 @@ impl Caps {
     /// The most bytes that one dispatch should carry.
     pub fn step_bytes(&self, side: Side) -> u64 {
         let buckets = [&self.sides[side as usize].bytes, &self.total.bytes].into_iter().flatten();
-        buckets.map(|bucket| bucket.per_second.get() / (SECOND / LONGEST_STEP_NS)).min().unwrap_or(u64::MAX)
+        let step = |bucket: &Bucket| bucket.per_second.get() / (SECOND / LONGEST_STEP_NS);
+        buckets.map(step).min().map_or(u64::MAX, |bytes| (bytes as f64 * self.stretch) as u64)
     }
 
     /// Pays for a dispatch that starts `requests` of the client's requests.
-    pub fn charge(&mut self, now: u64, side: Side, bytes: u64, requests: u64) {
-        let credit_ns = self.burst_ns.max(SLACK_NS);
+    pub fn charge(&mut self, now: u64, side: Side, [bytes, requests]: [u64; 2], least_credit_ns: u64) {
+        let credit_ns = self.burst_ns.max(SLACK_NS).max(least_credit_ns);
         for limit in [&mut self.sides[side as usize], &mut self.total] {
             for (bucket, amount) in [(&mut limit.bytes, bytes), (&mut limit.requests, requests)] {
                 if let Some(bucket) = bucket {
-                    bucket.charge(now, amount, requests == 0, credit_ns);
+                    bucket.charge(now, amount, requests == 0, credit_ns, self.stretch);
                 }
             }
         }

@@ -9,13 +9,25 @@
 extern crate alloc;
 
 mod caps;
+mod costs;
 mod fair;
+mod floor;
+mod governor;
 mod heap;
+mod latency;
+mod profiles;
+mod queue;
 mod request;
 mod schedule;
 mod settings;
+mod shape;
+mod shares;
 mod status;
+mod tenant;
 mod time;
+mod tree;
+mod turn;
+mod watermark;
 
 pub use fair::Fair;
 pub use request::{Dispatch, Op, Part, Request, Ticket};

@@ -8,8 +8,10 @@ mod client;
 mod device;
 mod model;
 mod noise;
+mod random;
 mod scenario;
 mod simulation;
+mod verdict;
 
 pub use bare::Bare;
 pub use client::{Arrivals, Client};
@@ -17,3 +19,4 @@ pub use model::{Credits, DeviceModel, Figures, Stalls};
 pub use noise::Host;
 pub use scenario::{Group, Outcome, Scenario, Served};
 pub use simulation::{Finished, Simulation, Workload};
+pub use verdict::Verdict;

@@ -1,0 +1,283 @@
+//! The slow loop: from what each tenant did, it sets shares, leeway, limits and the way of sharing.
+
+use super::Fair;
+use super::flow::Limits;
+use crate::Op;
+use crate::floor::RESPONSE_NS;
+use crate::latency::Demand;
+use crate::request::Side;
+use crate::shares::Activity;
+use crate::tenant::{ACTIVE_NS, Tenant, Usage};
+use crate::time::{MICROSECOND, MILLISECOND, SECOND, blend, nanos, weight};
+use crate::tree::{ROOT, group_of, node_of};
+
+/// Reviews come this often, and less often with many tenants, so that they take under 1% of a CPU.
+const PERIOD_NS: u64 = 10 * MILLISECOND;
+const PERIOD_PER_TENANT_NS: u64 = 30 * MICROSECOND;
+/// With more active nodes than this, a newcomer's share waits for the next review.
+const FEW_NODES: usize = 64;
+/// The gates keep the shares, so the usual window only bounds a newcomer's wait, and can be wide.
+const WINDOW_NS: f64 = 20.0 * MILLISECOND as f64;
+const WINDOW_LATENCIES: f64 = 4.0;
+const WINDOW_COMMANDS: u32 = 8;
+/// A guard's window is half of its target, but enough to keep the disk's pipeline full.
+const GUARDED_WINDOW_LATENCIES: f64 = 1.5;
+/// Smaller pieces cost most disks more than they save; a stated target may still ask for them.
+const SMALLEST_PIECE_BYTES: u64 = 128 << 10;
+const SMALLEST_GUARDED_PIECE_BYTES: u64 = 32 << 10;
+/// The span of the means that status shows.
+const STATUS_SPAN_NS: u64 = SECOND;
+pub(super) const BUSY_SPAN_NS: u64 = 300 * MILLISECOND;
+
+impl Fair {
+    #[cold]
+    pub(super) fn activate(&mut self, now: u64, group: usize) {
+        let node = self.tenants[group].node;
+        self.shares.activate(&mut self.tree, node);
+        self.tenants[group].guard.stated_ns = self.stated_target_ns(node);
+        let tenant = &mut self.tenants[group];
+        tenant.share = self.shares.standings[node].share;
+        tenant.throttled_ns = self.tree.nodes[node_of(group)].throttling.total_ns(now);
+        tenant.activate(now);
+        if !core::mem::replace(&mut tenant.listed, true) {
+            self.listed.push(group);
+        }
+        self.stale = true;
+    }
+
+    fn stated_target_ns(&self, leaf: usize) -> Option<u64> {
+        self.tree.path(leaf).filter_map(|node| self.shares.standings[node].settings.latency).min().map(nanos)
+    }
+
+    pub(super) fn drop_inactive_nodes(&mut self) {
+        let active = self.listed.iter().map(|&group| &self.tenants[group]).filter(|tenant| tenant.active);
+        self.shares.keep(&self.tree, active.map(|tenant| tenant.node));
+    }
+
+    #[cold]
+    pub(super) fn divide_if_cheap(&mut self, now: u64) {
+        self.stale = false;
+        if self.shares.active.len() <= FEW_NODES {
+            self.divide(now);
+        }
+    }
+
+    #[cold]
+    pub(super) fn review(&mut self, now: u64) {
+        let elapsed_ns = now.saturating_sub(self.last_review).max(1) as f64;
+        self.last_review = now;
+        self.next_review = now + PERIOD_NS + PERIOD_PER_TENANT_NS * self.listed.len() as u64;
+        self.costs.review(now);
+        self.review_tenants(now, elapsed_ns);
+        self.review_nodes(now, elapsed_ns);
+        self.review_mixing(now, elapsed_ns);
+        self.listed.retain(|&group| {
+            let tenant = &mut self.tenants[group];
+            tenant.usage = Usage::default();
+            let lingers =
+                is_guarded(tenant) && now < tenant.last_event + tenant.guard.linger_ns(tenant.last_gap_ns);
+            tenant.listed = tenant.active || lingers;
+            tenant.listed
+        });
+        self.drop_inactive_nodes();
+        self.tree.wind_back(now, self.shares.active.iter().copied());
+        self.divide(now);
+    }
+
+    /// Reviews each active tenant, and adds up what it did in the nodes above it.
+    fn review_tenants(&mut self, now: u64, elapsed_ns: f64) {
+        for &node in self.shares.active.iter().chain(&[ROOT]) {
+            self.shares.standings[node].activity = Activity::default();
+        }
+        let mixing = self.turn.is_none() && !self.governor.takes_turns();
+        for &group in &self.listed {
+            let tenant = &mut self.tenants[group];
+            if !tenant.active {
+                continue;
+            }
+            let waits = tenant.queue.waits();
+            let wants =
+                [0, 1].map(|side| waits[side] || tenant.usage.requests[side] + tenant.usage.bytes[side] > 0);
+            let lately = now.saturating_sub(ACTIVE_NS);
+            let is_throttled = |node: usize| {
+                let throttling = &self.tree.nodes[node].throttling;
+                let uses = |side: Side| wants[side as usize] || wants == [false; 2];
+                Side::BOTH.into_iter().any(|side| uses(side) && throttling.happened_since(side, lately))
+            };
+            tenant.throttled = self.tree.path(tenant.node).any(is_throttled);
+            tenant.review(now, elapsed_ns);
+            let throttled_ns = self.tree.nodes[node_of(group)].throttling.total_ns(now);
+            let capped_ns = throttled_ns - core::mem::replace(&mut tenant.throttled_ns, throttled_ns);
+            if mixing {
+                tenant.count_surplus(elapsed_ns, capped_ns);
+            }
+            if let Some(shape) = tenant.observer.digest() {
+                tenant.profile = Some(self.profiles.choose(now, tenant.profile, shape));
+            }
+            if let Some(profile) = tenant.profile.map(|profile| &mut self.profiles.all[profile]) {
+                (profile.used, tenant.ns_per_unit) = (now, profile.ns_per_unit);
+            }
+            for node in self.tree.path(tenant.node).chain([ROOT]) {
+                self.shares.standings[node].activity.add(tenant, wants);
+            }
+            if !tenant.holds(now) && waits == [false; 2] {
+                self.tree.update(now, tenant.node, waits, false);
+            }
+        }
+    }
+
+    /// Steers floors and soft caps, and keeps the means that status shows.
+    fn review_nodes(&mut self, now: u64, elapsed_ns: f64) {
+        let in_turns = self.governor.takes_turns();
+        let round_ns = if in_turns { self.governor.round_ns(self.listed.len()) } else { 0.0 };
+        self.tree.cap_credit_ns = round_ns as u64;
+        let news = weight(elapsed_ns, STATUS_SPAN_NS + 2 * round_ns as u64);
+        for &index in &self.shares.active {
+            let (standing, node) = (&mut self.shares.standings[index], &mut self.tree.nodes[index]);
+            let Activity { usage, wants, hungry, .. } = standing.activity;
+            let idle_ns = if node.has_children { 0 } else { usage.paused_ns + usage.absent_ns };
+            blend(&mut standing.progress, (usage.solo_ns + idle_ns as f64) / elapsed_ns, news);
+            blend(&mut standing.hunger, f64::from(u8::from(hungry)), news);
+            standing.last_waited = if usage.waited { Some(now) } else { standing.last_waited };
+            if let Some(floor) = &mut standing.floor {
+                floor.review(
+                    &standing.settings.min,
+                    &usage,
+                    wants,
+                    hungry,
+                    elapsed_ns,
+                    RESPONSE_NS.max(round_ns),
+                );
+            }
+            if let Some(caps) = node.caps.as_mut().filter(|_| standing.settings.watermark > 0.0) {
+                let since = now - (elapsed_ns as u64).min(now);
+                let throttled =
+                    Side::BOTH.into_iter().any(|side| node.throttling.happened_since(side, since));
+                caps.stretch = self.watermarks.note(standing.settings.watermark, usage.device_ns, throttled);
+            }
+        }
+        let is_soft = |node: usize| {
+            self.tree.nodes[node].caps.is_some() && self.shares.standings[node].settings.watermark > 0.0
+        };
+        let fills_disk = |tenant: &Tenant| {
+            tenant.active
+                && tenant.hungry
+                && !tenant.is_shallow()
+                && !self.tree.path(tenant.node).any(is_soft)
+        };
+        let claimed = self.listed.iter().any(|&group| fills_disk(&self.tenants[group]));
+        let device_ns = self.shares.standings[ROOT].activity.usage.device_ns;
+        self.watermarks.review(now, device_ns, if claimed { elapsed_ns } else { 0.0 }, self.profiles.changed);
+        blend(&mut self.busy, device_ns / elapsed_ns, weight(elapsed_ns, BUSY_SPAN_NS));
+    }
+
+    /// Chooses between mixing, measuring and turns.
+    fn review_mixing(&mut self, now: u64, elapsed_ns: f64) {
+        let paced = core::mem::take(&mut self.pacer.held);
+        self.governor.review(now, self.profiles.changed);
+        let active = || self.listed.iter().map(|&group| &self.tenants[group]).filter(|tenant| tenant.active);
+        let hungry = || active().filter(|tenant| tenant.hungry);
+        if self.turn.is_some() || self.governor.takes_turns() || active().count() < 2 || hungry().count() == 0
+        {
+            return;
+        }
+        if hungry().all(|tenant| tenant.ns_per_unit.is_some()) && elapsed_ns < ACTIVE_NS as f64 {
+            // A turn would wait out a tenant's pauses, but only within its share.
+            let progress = |tenant: &Tenant| {
+                let Usage { solo_ns, paused_ns, .. } = tenant.usage;
+                solo_ns + (paused_ns as f64).min(paused_ns as f64 * tenant.share / self.limits.hungry_share)
+            };
+            let request_ns = hungry().map(|tenant| tenant.command_ns).fold(0.0, f64::max);
+            let expected_ns = elapsed_ns * if paced { 0.7 * self.pacer.pace() } else { 1.0 };
+            self.governor.judge(now, expected_ns, active().map(progress).sum(), request_ns);
+        }
+        if !self.governor.takes_turns() {
+            let has_floor = |&node: &usize| self.shares.standings[node].floor.is_some();
+            self.probe_if_due(now, self.limits.guarded || self.shares.active.iter().any(has_floor));
+        }
+    }
+
+    /// Divides the disk among those who are active, and sets what follows from their shares.
+    fn divide(&mut self, now: u64) {
+        self.stale = false;
+        self.shares.divide(now, &mut self.tree);
+        let floors = self.shares.active.iter().filter_map(|&node| self.shares.standings[node].floor.as_ref());
+        let floors_need: f64 = floors.map(|floor| floor.need).sum();
+        for &node in self.shares.active.iter().filter(|&&node| !self.tree.nodes[node].has_children) {
+            let stated_ns = self.stated_target_ns(node);
+            let tenant = &mut self.tenants[group_of(node)];
+            (tenant.share, tenant.guard.stated_ns) = (self.shares.standings[node].share, stated_ns);
+            (tenant.leeway, tenant.queue.prefers_writes) = (tenant.earned_leeway(), false);
+            for standing in self.tree.path(node).map(|node| &self.shares.standings[node]) {
+                if let Some(floor) = &standing.floor {
+                    tenant.leeway = tenant.leeway.min(standing.share / floor.claim(floors_need).max(1e-12));
+                    tenant.queue.prefers_writes |= floor.lacks_writes;
+                }
+            }
+        }
+        self.set_limits(floors_need.min(1.0));
+    }
+
+    fn set_limits(&mut self, floors_need: f64) {
+        let listed = || self.listed.iter().map(|&group| &self.tenants[group]);
+        let heavy = || listed().filter(|tenant| tenant.active && !tenant.light);
+        if self.listed.len() < 2 {
+            self.limits = Limits::NONE;
+            return self.pacer.set(None);
+        }
+        let demands = listed().filter(|tenant| is_guarded(tenant)).filter_map(|tenant| tenant.guard.demand());
+        let demand = demands.reduce(Demand::and);
+        // Floors come before latency targets.
+        self.pacer.set(demand.map(|demand| Demand { pace: demand.pace.max(0.25 + floors_need), ..demand }));
+
+        // The round trip that the most pressed tenant can afford and still get its share.
+        let round_trip = |tenant: &Tenant| {
+            let request_ns =
+                tenant.ns_per_unit.zip(tenant.observer.shape).map(|(ns, shape)| ns * shape.units);
+            let solo_ns = request_ns.unwrap_or(tenant.command_ns) * tenant.observer.depth() + tenant.pause_ns;
+            solo_ns * tenant.leeway.min(1.0) / tenant.share
+        };
+        let affordable_ns = heavy().map(round_trip).fold(f64::INFINITY, f64::min);
+        let piece = |op: Op| {
+            let for_shares = self.costs.piece_bytes(op, affordable_ns / 2.0, SMALLEST_PIECE_BYTES, true);
+            demand.map_or(for_shares, |Demand { target_ns, stated, .. }| {
+                let smallest = if stated { SMALLEST_GUARDED_PIECE_BYTES } else { SMALLEST_PIECE_BYTES };
+                for_shares.min(self.costs.piece_bytes(op, target_ns / 3.0, smallest, !stated))
+            })
+        };
+        let latency_ns = self.costs.typical_latency_ns;
+        let (window_ns, window_commands) = match demand {
+            Some(demand) => ((demand.target_ns / 2.0).max(GUARDED_WINDOW_LATENCIES * latency_ns), 1),
+            None => (WINDOW_NS.max(WINDOW_LATENCIES * latency_ns), WINDOW_COMMANDS),
+        };
+        self.limits = Limits {
+            piece_bytes: [Op::Read, Op::Write].map(piece),
+            window_ns,
+            window_commands,
+            guarded: demand.is_some(),
+            hungry_share: heavy().map(|tenant| tenant.share).sum::<f64>().clamp(1e-6, 1.0),
+        };
+    }
+}
+
+fn is_guarded(tenant: &Tenant) -> bool {
+    tenant.light || tenant.guard.stated_ns.is_some()
+}
+
+impl Activity {
+    fn add(&mut self, tenant: &Tenant, wants: [bool; 2]) {
+        let (sum, usage) = (&mut self.usage, &tenant.usage);
+        sum.solo_ns += usage.solo_ns;
+        sum.device_ns += usage.device_ns;
+        sum.paused_ns += usage.paused_ns;
+        sum.absent_ns += usage.absent_ns;
+        sum.waited |= usage.waited;
+        for side in 0..2 {
+            sum.bytes[side] += usage.bytes[side];
+            sum.requests[side] += usage.requests[side];
+            self.wants[side] |= wants[side];
+        }
+        self.hungry |= tenant.hungry;
+        self.heavy |= !tenant.light;
+    }
+}

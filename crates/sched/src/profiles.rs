@@ -1,0 +1,95 @@
+//! Solo speeds, measured for each kind of load while one tenant has the disk to itself.
+//!
+//! Tenants with a like load share a profile. One measurement then serves a thousand of them, and its
+//! error cannot change their ratio.
+
+use alloc::vec::Vec;
+
+use crate::shape::Shape;
+use crate::time::{SECOND, blend};
+
+/// When all are in use, a new kind of load joins the nearest.
+const MOST_PROFILES: usize = 64;
+/// A tenant leaves its profile only when it is this far from it, so that noise does not move it about.
+const LEAVING_DISTANCE: f64 = 1.5;
+/// A profile that nobody has used for this long may be replaced.
+const UNUSED_NS: u64 = 2 * SECOND;
+
+/// Work that was done with the disk to itself.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Sample {
+    pub units: f64,
+    pub busy_ns: f64,
+}
+
+#[derive(Debug)]
+pub(crate) struct Profile {
+    shape: Shape,
+    pub ns_per_unit: Option<f64>,
+    /// How often it has been measured.
+    pub samples: u32,
+    /// When it should be measured again.
+    pub due: u64,
+    pub used: u64,
+    /// Samples that wait to hear how much of their work was still in the disk's write cache.
+    unsettled: Sample,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Profiles {
+    pub all: Vec<Profile>,
+    /// When a new kind of load last appeared.
+    pub changed: u64,
+}
+
+impl Profiles {
+    /// The profile for a tenant that had `current` and now has this shape.
+    pub fn choose(&mut self, now: u64, current: Option<usize>, shape: Shape) -> usize {
+        let distance = |index: usize| self.all[index].shape.distance(&shape);
+        if let Some(index) = current.filter(|&index| distance(index) < LEAVING_DISTANCE) {
+            return index;
+        }
+        let nearest = (0..self.all.len()).min_by(|&a, &b| distance(a).total_cmp(&distance(b)));
+        if let Some(index) = nearest.filter(|&index| distance(index) < 1.0) {
+            return index;
+        }
+        let unsettled = Sample::default();
+        let new = Profile { shape, ns_per_unit: None, samples: 0, due: now, used: now, unsettled };
+        if self.all.len() < MOST_PROFILES {
+            self.changed = now;
+            self.all.push(new);
+            return self.all.len() - 1;
+        }
+        let oldest = (0..self.all.len()).min_by_key(|&index| self.all[index].used).unwrap_or(0);
+        if self.all[oldest].used + UNUSED_NS > now {
+            return nearest.unwrap_or(oldest);
+        }
+        (self.all[oldest], self.changed) = (new, now);
+        oldest
+    }
+
+    /// Adds a sample, which counts from the next [`settle`](Self::settle).
+    pub fn record(&mut self, index: usize, sample: Sample) {
+        let unsettled = &mut self.all[index].unsettled;
+        unsettled.units += sample.units;
+        unsettled.busy_ns += sample.busy_ns;
+    }
+
+    pub fn unsettled_ns(&self) -> f64 {
+        self.all.iter().map(|profile| profile.unsettled.busy_ns).sum()
+    }
+
+    /// Learns from the recorded samples, which left `hidden_ns` of work in the disk between them.
+    pub fn settle(&mut self, hidden_ns: f64) {
+        let stretch = 1.0 + hidden_ns / self.unsettled_ns().max(1.0);
+        for profile in self.all.iter_mut().filter(|profile| profile.unsettled.units > 0.0) {
+            let sample = core::mem::take(&mut profile.unsettled);
+            let value = sample.busy_ns * stretch / sample.units;
+            let mean = profile.ns_per_unit.get_or_insert(value);
+            // A hiccup only ever slows a sample down, so a quicker one is the more credible.
+            let (value, weight) = if value < *mean { (value, 0.5) } else { (value.min(*mean * 3.0), 0.3) };
+            blend(mean, value, weight);
+            profile.samples = profile.samples.saturating_add(1);
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! What a tenant's load looks like, so that one measurement can serve every tenant with a like load.
+
+use crate::time::blend;
+use crate::{Op, Request};
+
+/// Work is counted in bytes, plus this for each request. The true ratio matters little, because solo
+/// time for a unit is measured apart for each size of request.
+const REQUEST_UNITS: u64 = 16 << 10;
+/// Sequential streams that are followed at once.
+const STREAMS: usize = 4;
+/// Fewer arrivals than this say too little.
+const LEAST_ARRIVALS: u32 = 8;
+/// A shape is the mean of about this many arrivals.
+const MEMORY_ARRIVALS: f64 = 32.0;
+/// Deeper queues are all alike.
+const DEEPEST: usize = 64;
+
+/// The work in `len` bytes of a request. `is_start` says that they are its first.
+#[inline]
+pub(crate) fn units(op: Op, len: u64, is_start: bool) -> u64 {
+    (if op.moves_data() { len.min(1 << 32) } else { 0 }) + if is_start { REQUEST_UNITS } else { 0 }
+}
+
+/// Means over a tenant's requests.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Shape {
+    pub units: f64,
+    /// The most that it has out at once.
+    pub depth: f64,
+    /// The part that are writes.
+    pub writes: f64,
+    /// The part that are flushes, trims and zeroing.
+    dataless: f64,
+    /// The binary logarithm of the distance from the request before, or zero within a stream.
+    jump: f64,
+}
+
+impl Shape {
+    /// Below 1, two loads are alike enough for a unit of work to take about as long in both.
+    pub fn distance(&self, other: &Self) -> f64 {
+        let ratio = |a: f64, b: f64| a.max(b) / a.min(b) - 1.0;
+        [
+            ratio(self.units, other.units) / 0.25,
+            ratio(self.depth, other.depth) / 0.4,
+            (self.writes - other.writes).abs() / 0.2,
+            (self.dataless - other.dataless).abs() / 0.1,
+            (self.jump - other.jump).abs() / 4.0,
+        ]
+        .into_iter()
+        .fold(0.0, f64::max)
+    }
+}
+
+/// Sums over the arrivals that are not yet part of the shape.
+#[derive(Clone, Copy, Debug, Default)]
+struct Batch {
+    arrivals: u32,
+    writes: u32,
+    dataless: u32,
+    depth: usize,
+    units: u64,
+    jump: u64,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Observer {
+    stream_ends: [u64; STREAMS],
+    latest: usize,
+    batch: Batch,
+    seen: f64,
+    pub shape: Option<Shape>,
+}
+
+impl Observer {
+    /// Notes a request that makes `outstanding` in all, and returns whether it is sequential.
+    #[inline]
+    pub fn on_arrival(&mut self, request: &Request, outstanding: usize) -> bool {
+        let batch = &mut self.batch;
+        batch.arrivals += 1;
+        batch.depth = batch.depth.max(outstanding);
+        batch.units += units(request.op, request.len, true);
+        if !request.op.moves_data() {
+            batch.dataless += 1;
+            return false;
+        }
+        batch.writes += u32::from(request.op == Op::Write);
+        let stream = self.stream_ends.iter().position(|&end| end == request.offset);
+        if stream.is_none() {
+            let distance = request.offset.abs_diff(self.stream_ends[self.latest % STREAMS]);
+            batch.jump += u64::from((distance | 1).ilog2());
+        }
+        self.latest = stream.unwrap_or((self.latest + 1) % STREAMS);
+        self.stream_ends[self.latest % STREAMS] = request.offset.wrapping_add(request.len);
+        stream.is_some()
+    }
+
+    /// How many requests it keeps out, as far as is known.
+    #[inline]
+    pub fn depth(&self) -> f64 {
+        self.shape.map_or(self.batch.depth.max(1) as f64, |shape| shape.depth)
+    }
+
+    /// Takes recent arrivals into the shape, and returns it if there were enough.
+    pub fn digest(&mut self) -> Option<Shape> {
+        if self.batch.arrivals < LEAST_ARRIVALS {
+            return None;
+        }
+        let batch = core::mem::take(&mut self.batch);
+        let arrivals = f64::from(batch.arrivals);
+        let weight = arrivals / (arrivals + self.seen);
+        self.seen = (self.seen + arrivals).min(MEMORY_ARRIVALS);
+        let shape = self.shape.get_or_insert_default();
+        blend(&mut shape.units, batch.units as f64 / arrivals, weight);
+        blend(&mut shape.depth, batch.depth.min(DEEPEST) as f64, weight);
+        blend(&mut shape.writes, f64::from(batch.writes) / arrivals, weight);
+        blend(&mut shape.dataless, f64::from(batch.dataless) / arrivals, weight);
+        // One jump in a batch is a stream that starts or wraps round, not a habit.
+        blend(&mut shape.jump, batch.jump.saturating_sub(32) as f64 / (arrivals - 1.0), weight);
+        self.shape
+    }
+}

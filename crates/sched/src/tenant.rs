@@ -1,0 +1,197 @@
+//! A group's own requests, and what is known of the client behind them.
+
+use crate::latency::Guard;
+use crate::queue::{Queue, Queued};
+use crate::shape::Observer;
+use crate::time::{MICROSECOND, MILLISECOND, blend, weight};
+use crate::{Op, Request};
+
+/// A tenant that has had nothing outstanding for this long is no longer active.
+pub(crate) const ACTIVE_NS: u64 = 100 * MILLISECOND;
+/// Beyond its usual pause, a client is awaited for this long: about one wait for a CPU.
+const GRACE_NS: f64 = 2.0 * MILLISECOND as f64;
+/// A client that pauses for longer is not awaited at all.
+const LONGEST_PAUSE_NS: f64 = 40.0 * MILLISECOND as f64;
+/// A command that hangs in the disk holds the others back for no longer.
+pub(crate) const HUNG_NS: u64 = 500 * MILLISECOND;
+/// The span of the means that say how much a tenant wants.
+const DEMAND_SPAN_NS: u64 = 400 * MILLISECOND;
+/// A tenant is held to its share times this, which leaves room for error in its solo speed.
+const SHARE_MARGIN: f64 = 1.06;
+/// Each this much of surplus adds one to the root of the leeway: slow beside a round trip, and quick
+/// beside the 5 s over which weights hold.
+const SURPLUS_SCALE_NS: f64 = 80.0 * MILLISECOND as f64;
+const MOST_SURPLUS_NS: f64 = 4.0 * SURPLUS_SCALE_NS;
+/// A tenant that alone would keep the disk less busy than this is bound by latency.
+const SHALLOW: f64 = 0.75;
+
+/// What a tenant did between two reviews.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Usage {
+    pub solo_ns: f64,
+    pub device_ns: f64,
+    /// By side.
+    pub bytes: [u64; 2],
+    pub requests: [u64; 2],
+    /// Time with nothing outstanding, while it was awaited.
+    pub paused_ns: u64,
+    /// Other time with nothing outstanding.
+    pub absent_ns: u64,
+    /// A request had to wait.
+    pub waited: bool,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Tenant {
+    pub node: usize,
+    pub queue: Queue,
+    pub observer: Observer,
+    pub usage: Usage,
+    /// Commands in the disk.
+    pub in_flight: u32,
+    /// Requests that are queued or in the disk.
+    pub outstanding: usize,
+    /// Until when it is awaited while it has nothing queued.
+    pub awaited_until: u64,
+    pub last_event: u64,
+    /// When idle time was last added to `usage`.
+    counted_until: u64,
+    /// The time for which it has had nothing outstanding, ever.
+    pub idle_ns: u64,
+    /// Its usual pause between a reply and its next request.
+    pub pause_ns: f64,
+    /// Its latest spell with nothing outstanding.
+    pub last_gap_ns: u64,
+    pub active: bool,
+    /// It is on the list of those that are reviewed.
+    pub listed: bool,
+    pub profile: Option<usize>,
+    /// Solo time for a unit of work, if it has been measured.
+    pub ns_per_unit: Option<f64>,
+    /// Solo time of a recent command.
+    pub command_ns: f64,
+    pub share: f64,
+    /// Its charges are multiplied by this: below 1 for a floor, above 1 while it has a surplus.
+    pub leeway: f64,
+    surplus_ns: f64,
+    /// Solo time from a measurement, still to be charged.
+    pub owes_ns: f64,
+    /// Decaying sums.
+    recent_solo_ns: f64,
+    recent_device_ns: f64,
+    recent_idle_ns: f64,
+    /// It wants less than half of its share.
+    pub light: bool,
+    /// It has lately wanted more than it got, and no cap is the cause.
+    pub hungry: bool,
+    pub throttled: bool,
+    pub throttled_ns: u64,
+    /// It may go ahead of the order while this clock, which runs at its share, is not far ahead.
+    pub express_clock: u64,
+    pub in_express: bool,
+    pub guard: Guard,
+}
+
+impl Tenant {
+    pub fn new(node: usize) -> Self {
+        Self { node, share: 1.0, leeway: 1.0, ..Self::default() }
+    }
+
+    /// Whether it holds its gate.
+    #[inline]
+    pub fn holds(&self, now: u64) -> bool {
+        now < self.awaited_until && self.queue.len() == 0
+    }
+
+    /// Starts a spell of activity, in which it counts as light until it shows otherwise.
+    pub fn activate(&mut self, now: u64) {
+        let away_ns = now.saturating_sub(self.counted_until) as f64;
+        self.fade(away_ns);
+        self.recent_idle_ns += away_ns.min(ACTIVE_NS as f64);
+        (self.active, self.counted_until, self.usage) = (true, now, Usage::default());
+        self.light = self.wants_little();
+    }
+
+    #[inline]
+    pub fn on_arrival(&mut self, now: u64, request: Request) {
+        if self.outstanding == 0 {
+            self.count_idle(now);
+            self.last_gap_ns = now.saturating_sub(self.last_event);
+            // One long pause is the end of a burst, so it moves the mean little.
+            let longest_ns = 3.0 * self.pause_ns + (200 * MICROSECOND) as f64;
+            blend(&mut self.pause_ns, (self.last_gap_ns as i64 as f64).min(longest_ns), 0.125);
+        }
+        if request.op != Op::Read {
+            self.guard.on_write(now, request.op, self.outstanding == 0 && now < self.awaited_until);
+        }
+        self.outstanding += 1;
+        let sequential = self.observer.on_arrival(&request, self.outstanding);
+        self.queue.push(Queued { request, arrived: now, sequential, is_rest: false });
+    }
+
+    /// Notes that it has just come to have nothing outstanding, and returns the pause to expect.
+    #[inline]
+    pub fn on_idle(&mut self, now: u64) -> f64 {
+        let awaited = self.pause_ns < LONGEST_PAUSE_NS && !self.light;
+        let patience_ns = if awaited { 2.0 * self.pause_ns + GRACE_NS } else { 0.0 };
+        (self.counted_until, self.awaited_until) = (now, now + patience_ns as i64 as u64);
+        if awaited { self.pause_ns } else { 0.0 }
+    }
+
+    #[inline]
+    fn count_idle(&mut self, now: u64) {
+        let idle_ns = now.saturating_sub(self.counted_until);
+        let paused_ns = self.awaited_until.saturating_sub(self.counted_until).min(idle_ns);
+        self.usage.paused_ns += paused_ns;
+        self.usage.absent_ns += idle_ns - paused_ns;
+        self.idle_ns += idle_ns;
+        self.counted_until = now;
+    }
+
+    fn fade(&mut self, elapsed_ns: f64) {
+        let kept = 1.0 - weight(elapsed_ns, DEMAND_SPAN_NS);
+        self.recent_solo_ns *= kept;
+        self.recent_device_ns *= kept;
+        self.recent_idle_ns *= kept;
+    }
+
+    fn wants_little(&self) -> bool {
+        self.recent_solo_ns < self.share / 2.0 * (self.recent_solo_ns + self.recent_idle_ns)
+    }
+
+    /// The part of the disk's capacity that it would use alone, while it has requests out.
+    pub fn is_shallow(&self) -> bool {
+        self.recent_device_ns < SHALLOW * self.recent_solo_ns
+    }
+
+    /// Brings `usage` up to now and draws conclusions from it.
+    pub fn review(&mut self, now: u64, elapsed_ns: f64) {
+        if self.outstanding == 0 {
+            self.count_idle(now);
+        }
+        self.fade(elapsed_ns);
+        self.recent_solo_ns += self.usage.solo_ns;
+        self.recent_device_ns += self.usage.device_ns;
+        self.recent_idle_ns += (self.usage.paused_ns + self.usage.absent_ns) as f64;
+        self.light = self.wants_little();
+        self.usage.waited |= self.queue.len() > 0;
+        self.hungry = !self.light && !self.throttled && (self.usage.absent_ns as f64) < elapsed_ns / 4.0;
+        self.active = self.outstanding > 0 || now < self.last_event + ACTIVE_NS;
+    }
+
+    /// Integrates its progress beyond its promise. Waiting for its own cap counts as progress.
+    pub fn count_surplus(&mut self, elapsed_ns: f64, capped_ns: u64) {
+        let progress_ns = self.usage.solo_ns + (self.usage.paused_ns + capped_ns) as f64;
+        let present_ns = elapsed_ns - self.usage.absent_ns as f64;
+        let gain_ns = progress_ns / (self.share * SHARE_MARGIN) - present_ns;
+        // One that fills the disk by itself wastes nothing by holding its gate, so it keeps its surplus.
+        let gain_ns = if self.is_shallow() || capped_ns > 0 { gain_ns } else { -elapsed_ns };
+        self.surplus_ns = (self.surplus_ns + gain_ns).clamp(0.0, MOST_SURPLUS_NS);
+    }
+
+    /// How many times their share of work the others may do for each step of its own.
+    pub fn earned_leeway(&self) -> f64 {
+        let root = 1.0 + self.surplus_ns / SURPLUS_SCALE_NS;
+        root * root
+    }
+}

@@ -1,0 +1,131 @@
+//! A spell in which one tenant has the disk, and what it shows of the tenant's solo speed.
+
+use crate::profiles::Sample;
+use crate::time::MILLISECOND;
+
+/// A probe ends once it has seen this long and this many requests, plus some for each that is kept out.
+const PROBE_NS: u64 = 10 * MILLISECOND;
+const PROBE_REQUESTS: f64 = 32.0;
+const PROBE_REQUESTS_PER_DEPTH: f64 = 4.0;
+/// Fewer requests than this are no sample.
+const LEAST_REQUESTS: u32 = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stage {
+    /// The others' commands are leaving the disk.
+    Opening,
+    Running,
+    /// Its own are.
+    Closing,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Purpose {
+    /// To measure it, for at most this long.
+    Probe { longest_ns: u64 },
+    /// To give it this much solo time.
+    Slice { solo_ns: f64 },
+}
+
+/// Running totals at a completion.
+#[derive(Clone, Copy, Debug, Default)]
+struct Mark {
+    /// A clock that stops while the tenant has nothing outstanding, or others use the disk.
+    busy_ns: u64,
+    units: u64,
+    requests: u32,
+}
+
+#[derive(Debug)]
+pub(crate) struct Turn {
+    pub tenant: usize,
+    pub purpose: Purpose,
+    pub stage: Stage,
+    /// When the stage began.
+    pub since: u64,
+    pub opened: u64,
+    /// Solo time dispatched.
+    pub spent_ns: f64,
+    /// Device time of the requests that went ahead of it.
+    pub others_ns: f64,
+    pub wrote: bool,
+    /// Something other than the tenant and the disk set its speed.
+    pub spoiled: bool,
+    first: Option<Mark>,
+    /// The last while the tenant could still refill its queue.
+    steady: Mark,
+    last: Mark,
+}
+
+impl Turn {
+    pub fn new(now: u64, tenant: usize, purpose: Purpose) -> Self {
+        Self {
+            tenant,
+            purpose,
+            stage: Stage::Opening,
+            since: now,
+            opened: now,
+            spent_ns: 0.0,
+            others_ns: 0.0,
+            wrote: false,
+            spoiled: false,
+            first: None,
+            steady: Mark::default(),
+            last: Mark::default(),
+        }
+    }
+
+    pub fn is_probe(&self) -> bool {
+        matches!(self.purpose, Purpose::Probe { .. })
+    }
+
+    pub fn enter(&mut self, now: u64, stage: Stage) {
+        (self.stage, self.since) = (stage, now);
+    }
+
+    /// Whether a running turn has had enough. `depth` is how many requests the tenant keeps out.
+    pub fn is_spent(&self, now: u64, depth: f64) -> bool {
+        let running_ns = now.saturating_sub(self.since);
+        match self.purpose {
+            // The clock ends it only if the estimates are far out.
+            Purpose::Slice { solo_ns } => {
+                self.spent_ns >= solo_ns || self.first.is_some() && running_ns as f64 >= 3.0 * solo_ns
+            }
+            Purpose::Probe { longest_ns } => {
+                let measured_ns =
+                    self.first.map_or(0, |first| self.last.busy_ns.saturating_sub(first.busy_ns));
+                let enough =
+                    f64::from(self.last.requests) >= PROBE_REQUESTS + PROBE_REQUESTS_PER_DEPTH * depth;
+                enough && measured_ns >= PROBE_NS
+                    || running_ns >= longest_ns && self.last.requests > 2 * LEAST_REQUESTS
+                    || running_ns >= 3 * longest_ns
+            }
+        }
+    }
+
+    /// Notes a completion of the tenant's, which has been idle for `idle_ns` in its life. Returns whether
+    /// it is the turn's first.
+    pub fn on_complete(&mut self, now: u64, idle_ns: u64, units: u64, requests: u32) -> bool {
+        self.last.busy_ns = now.saturating_sub(idle_ns + self.others_ns as u64);
+        self.last.units += units;
+        self.last.requests += requests;
+        if self.stage == Stage::Running {
+            self.steady = self.last;
+        }
+        let is_first = self.first.is_none();
+        self.first.get_or_insert(self.last);
+        is_first
+    }
+
+    /// The work after the first completion, which paid for the switch. The tail is left out if it can be
+    /// spared, as a draining queue is slow; but not after writes, whose hidden work is added to the whole.
+    pub fn sample(&self) -> Option<Sample> {
+        let first = self.first.filter(|_| !self.spoiled)?;
+        let long_enough = self.steady.requests >= 16 && 2 * self.steady.requests >= self.last.requests;
+        let end = if long_enough && !self.wrote { self.steady } else { self.last };
+        let (units, busy_ns) =
+            ((end.units - first.units) as f64, end.busy_ns.saturating_sub(first.busy_ns) as f64);
+        let is_sound = end.requests - first.requests >= LEAST_REQUESTS && busy_ns > self.others_ns;
+        is_sound.then_some(Sample { units, busy_ns })
+    }
+}
