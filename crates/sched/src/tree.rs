@@ -193,8 +193,8 @@ impl Tree {
             node.start = node.start.max(earliest);
             let (start, gate) = (node.start, node.gate);
             let above = &mut self.nodes[parent];
-            for side in 0..2 {
-                above.ready[side].set(&mut self.ready_places[side], index, ready[side].then_some(start));
+            for (side, heap) in above.ready.iter_mut().enumerate() {
+                heap.set(&mut self.ready_places[side], index, ready[side].then_some(start));
             }
             above.holders.set(&mut self.holder_places, index, (holds && ready == [false; 2]).then_some(gate));
             index = parent;

@@ -272,10 +272,10 @@ impl Activity {
         sum.paused_ns += usage.paused_ns;
         sum.absent_ns += usage.absent_ns;
         sum.waited |= usage.waited;
-        for side in 0..2 {
+        for (side, wanted) in wants.into_iter().enumerate() {
             sum.bytes[side] += usage.bytes[side];
             sum.requests[side] += usage.requests[side];
-            self.wants[side] |= wants[side];
+            self.wants[side] |= wanted;
         }
         self.hungry |= tenant.hungry;
         self.heavy |= !tenant.light;
