@@ -13,7 +13,7 @@ use crate::bench::{LONGEST_RUN, Options, Status};
 pub struct Args {
     #[command(flatten)]
     options: Options,
-    /// sata-ssd, nvme, hdd, hdd-ncq, cloud, or a file from `iofair bench --save-profile`
+    /// sata-ssd, nvme, hdd, hdd-ncq, cloud, lab-ssd, or a file from `iofair bench --save-profile`
     #[arg(long, value_name = "NAME", default_value = "sata-ssd")]
     device: String,
 }
@@ -25,7 +25,7 @@ pub fn run(Args { options, device }: Args) -> anyhow::Result<ExitCode> {
             Simulator::from_profile(Path::new(&device)).map_err(|error| Usage(error.to_string()))?
         }
         None => {
-            let advice = suggest(&device, Simulator::DEVICES);
+            let advice = suggest(&device, &Simulator::devices());
             return Err(Usage(format!(
                 "--device {device:?} is neither a device nor a profile's file; {advice}"
             ))

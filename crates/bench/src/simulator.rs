@@ -8,21 +8,27 @@ use iofair_sim::{DeviceModel, Finished, Host, Simulation};
 use crate::rig::{DEEP_QUEUE_DEPTH, Disk, SATA_QUEUE_DEPTH};
 use crate::{Error, InputError, Plan, Profile, Rig, Scheduler};
 
+/// `sata-ssd` slowed tenfold, as it is in the lab.
+const LAB_SSD: &str = "lab-ssd";
+
 pub struct Simulator {
     name: String,
     model: DeviceModel,
 }
 
 impl Simulator {
-    pub const DEVICES: &[&str] = &DeviceModel::NAMES;
+    pub fn devices() -> Vec<&'static str> {
+        DeviceModel::NAMES.into_iter().chain([LAB_SSD]).collect()
+    }
 
     pub fn new(name: &str, model: DeviceModel) -> Self {
         Self { name: name.to_owned(), model }
     }
 
-    /// One of [`DEVICES`](Self::DEVICES).
+    /// One of [`devices`](Self::devices).
     pub fn named(name: &str) -> Option<Self> {
-        DeviceModel::named(name).map(|model| Self::new(name, model))
+        let model = if name == LAB_SSD { Some(DeviceModel::SLOW_SSD) } else { DeviceModel::named(name) };
+        model.map(|model| Self::new(name, model))
     }
 
     pub fn from_profile(path: &Path) -> Result<Self, InputError> {
