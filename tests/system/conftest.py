@@ -25,9 +25,10 @@ def cleanup():
 
 @pytest.fixture
 def folder(cleanup, monkeypatch):
-    """An empty folder on a real disk, short enough for sockets. iofair keeps its state there too."""
+    """An empty folder on a real disk, short enough for sockets. iofair keeps its state and caches there too."""
     path = Path(cleanup(tempfile.TemporaryDirectory(prefix="iofair-test-", dir="/var/tmp")))
     monkeypatch.setenv("XDG_STATE_HOME", str(path / "state"))
+    monkeypatch.setenv("XDG_RUNTIME_DIR", str(path))
     return path
 
 

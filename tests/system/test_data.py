@@ -58,8 +58,9 @@ def check_holes(handle, model, offset, length):
         start += size
 
 
-def test_random_requests_match_a_model(serve, image):
-    served = serve(volume("v", image, offset=MARGIN, size=SIZE))
+@pytest.mark.parametrize("cache", ["direct", "writeback"])
+def test_random_requests_match_a_model(serve, image, cache):
+    served = serve(volume("v", image, offset=MARGIN, size=SIZE, cache=cache))
     handles, model, chance = [served.connect("v") for _ in range(2)], bytearray(b"\xee" * SIZE), random.Random(3)
     for _ in range(400):
         unit = chance.choice([1, 1, 512, 4096])
@@ -90,8 +91,9 @@ def test_random_requests_match_a_model(serve, image):
     assert stored(image) == b"\xee" * MARGIN + model + b"\xee" * MARGIN
 
 
-def test_concurrent_writes_within_one_sector_all_land(serve, image):
-    served = serve(volume("v", image, offset=MARGIN, size=SIZE))
+@pytest.mark.parametrize("cache", ["direct", "writeback"])
+def test_concurrent_writes_within_one_sector_all_land(serve, image, cache):
+    served = serve(volume("v", image, offset=MARGIN, size=SIZE, cache=cache))
     handles, chance = [served.connect("v") for _ in range(4)], random.Random(4)
     data = bytearray(chance.randbytes(64 * KIB))
     cuts = sorted({0, len(data), *(chance.randrange(len(data)) for _ in range(600))})
