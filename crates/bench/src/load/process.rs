@@ -8,7 +8,7 @@ use iofair_sched::Op;
 use super::nanos;
 use super::stream::{Access, Next, Stream};
 use crate::InputError;
-use crate::job::{Job, Source};
+use crate::job::{Job, Mix, Source};
 
 /// A process that the run's limit will cut short spends at most one part in this many on its ramp.
 const RAMP_PARTS: u64 = 4;
@@ -106,7 +106,10 @@ impl<'a> Process<'a> {
         match self.stream.next(now, random)? {
             Next::Now(access) => {
                 if now >= self.window.start {
-                    self.bytes_left = self.bytes_left.saturating_sub(access.len);
+                    // With trimwrite, a block counts when it has been written.
+                    let is_half = access.op == Op::Trim
+                        && matches!(&self.job.source, Source::Pattern(pattern) if pattern.mix == Mix::TrimWrite);
+                    self.bytes_left = self.bytes_left.saturating_sub(if is_half { 0 } else { access.len });
                     self.requests_left -= 1;
                 }
                 self.spell.1 += 1;

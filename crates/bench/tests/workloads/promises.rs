@@ -1,0 +1,81 @@
+//! What a report says that each group is owed.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroU64;
+use std::time::Duration;
+
+use iofair_bench::{Declared, Plan, Report};
+use iofair_sched::Priority;
+
+use crate::{assert_near, job, jobs, policy, simulate_on};
+
+/// Each job alone reads this many bytes a second.
+const ALONE: f64 = 49.6e6;
+
+fn run(words: &str, policy: BTreeMap<String, Declared>, scheduler: &str) -> Report {
+    let workload = jobs(&format!("[global] bs=128k iodepth=4 time_based runtime=4 {words}"));
+    simulate_on("lab-ssd", &Plan::new(workload, Some(policy)).unwrap(), scheduler, 30.0)
+}
+
+fn owed(report: &Report, name: &str) -> f64 {
+    job(&report.runs[0], name).promised_bytes_per_second / ALONE
+}
+
+fn verdict(report: &Report, group: &str, key: &str) -> bool {
+    report.runs[0].promises.iter().find(|promise| promise.group == group && promise.key == key).unwrap().kept
+}
+
+#[test]
+fn shares_follow_the_tree_and_pass_over_idle_groups() {
+    let groups = policy(&[("vm", |group| group.weight = 300), ("idle", |group| group.weight = 9000)]);
+    let report = run("[a] cgroup=vm/a cgroup_weight=200 [b] cgroup=/vm/b [c]", groups, "none");
+    [("a", 0.5), ("b", 0.25), ("c", 0.25)]
+        .into_iter()
+        .for_each(|(name, part)| assert_near(owed(&report, name), part, 0.01));
+    assert!(!verdict(&report, "vm/a", "weight") && verdict(&report, "c", "weight"));
+}
+
+#[test]
+fn jobs_of_one_group_divide_its_share() {
+    let report = run("[a] cgroup=g [b] cgroup=g [c]", policy(&[]), "none");
+    assert_near(owed(&report, "a") + owed(&report, "b"), 0.5, 0.01);
+    assert!(verdict(&report, "g", "weight") && !verdict(&report, "c", "weight"));
+}
+
+#[test]
+fn a_share_grows_when_another_job_ends() {
+    assert_near(owed(&run("[a] [b] runtime=2", policy(&[]), "none"), "a"), 0.75, 0.01);
+}
+
+#[test]
+fn a_cap_lowers_the_promise_and_is_judged_itself() {
+    for (scheduler, kept) in [("none", false), ("fair", true)] {
+        let groups = policy(&[("a", |group| group.max.read.bytes_per_second = NonZeroU64::new(4_960_000))]);
+        let report = run("[a] [b]", groups, scheduler);
+        assert_near(owed(&report, "a"), 0.1, 0.01);
+        assert_eq!(verdict(&report, "a", "read-max"), kept);
+    }
+}
+
+#[test]
+fn stronger_promises_come_out_of_the_weights() {
+    let floor = policy(&[("a", |group| group.min.total.bytes_per_second = NonZeroU64::new(39_680_000))]);
+    let latency = policy(&[("a", |group| group.latency = Some(Duration::from_millis(5)))]);
+    let priority = policy(&[("a", |group| group.priority = Priority::Realtime)]);
+    for (groups, a, b, broken) in
+        [(floor, 0.8, 0.2, Some("min")), (latency, 0.5, 0.125, Some("latency")), (priority, 0.5, 0.005, None)]
+    {
+        let report = run("[a] [b]", groups, "none");
+        assert_near(owed(&report, "a"), a, 0.02);
+        assert_near(owed(&report, "b"), b, 0.02);
+        assert!(broken.is_none_or(|key| !verdict(&report, "a", key)));
+    }
+}
+
+#[test]
+fn the_policy_wins_over_the_job_file_and_a_note_says_so() {
+    let report = run("[a] cgroup_weight=900 [b]", policy(&[("a", |group| group.weight = 300)]), "none");
+    assert_near(owed(&report, "a"), 0.75, 0.01);
+    assert!(report.notes.iter().any(|note| note.contains("has a weight already")));
+    assert!(report.notes.iter().any(|note| note.contains("no group \"b\"")));
+}
