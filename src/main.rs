@@ -2,6 +2,8 @@
 
 mod bench;
 mod check;
+mod machine;
+mod manual;
 mod reload;
 mod restore;
 mod run;
@@ -9,11 +11,13 @@ mod serve;
 mod set;
 mod sim;
 mod stat;
+mod top;
+mod trace;
 
 use std::io::Write;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use iofair::Usage;
 use iofair::text::printable;
 use log::Level;
@@ -33,10 +37,14 @@ enum Command {
     Check(check::Args),
     /// Show who uses each disk, whether each promise is kept, and what holds each group back
     Stat(stat::Args),
+    /// Watch and change the groups live; with no daemon, watch the machine's cgroups and processes
+    Top(top::Args),
     /// Change a group of the running daemon, all or nothing
     Set(set::Args),
     /// Have the daemon reread its policy; a bad file changes nothing
     Reload(reload::Args),
+    /// Stream a record for each request to a volume
+    Trace(trace::Args),
     /// Measure a workload on a real disk, without and with iofair; touches only a scratch file
     Bench(bench::Args),
     /// Run a workload on a modelled disk, in virtual time
@@ -45,6 +53,10 @@ enum Command {
     Run(run::Args),
     /// Undo the cgroup settings that a killed iofair left behind
     Restore(restore::Args),
+    /// Print a shell's completion script
+    Completions(manual::Completions),
+    #[command(hide = true)]
+    ManPages(manual::ManPages),
 }
 
 fn run(command: Command) -> anyhow::Result<ExitCode> {
@@ -52,12 +64,16 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Serve(args) => serve::run(args),
         Command::Check(args) => check::run(args),
         Command::Stat(args) => stat::run(args),
+        Command::Top(args) => top::run(args),
         Command::Set(args) => set::run(args),
         Command::Reload(args) => reload::run(args),
+        Command::Trace(args) => trace::run(args),
         Command::Bench(args) => bench::run(args),
         Command::Sim(args) => sim::run(args),
         Command::Run(args) => run::run(args),
         Command::Restore(args) => restore::run(args),
+        Command::Completions(args) => manual::completions(args, Cli::command()),
+        Command::ManPages(args) => manual::man_pages(args, Cli::command()),
     }
 }
 

@@ -4,12 +4,13 @@ use std::collections::BTreeSet;
 use std::process::ExitCode;
 
 use iofair::control::Control;
-use iofair::policy::{GroupKey, lineage};
+use iofair::policy::lineage;
 use iofair::snapshot::{Disk, Group, GroupOnDisk, Learned, Snapshot, Traffic};
-use iofair::table::Table;
+use iofair::table::{Table, or_dash};
 use iofair::text::{print, print_json, printable};
 use iofair::units::{rough_bytes, rough_time};
-use iofair_sched::GroupSettings;
+
+use crate::machine::{Task, Tasks};
 
 const HEADINGS: [&str; 13] = [
     "GROUP",
@@ -33,6 +34,9 @@ const CACHE_HEADINGS: [&str; 6] =
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// Also list each process that has done I/O, with its bytes and, where known, its time held
+    #[arg(long)]
+    tasks: bool,
     /// Print one JSON value
     #[arg(long)]
     json: bool,
@@ -40,9 +44,26 @@ pub struct Args {
     control: Control,
 }
 
+/// What `--json` prints.
+#[derive(serde::Serialize)]
+pub struct Report<'a> {
+    #[serde(flatten)]
+    pub snapshot: &'a Snapshot,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tasks: Option<&'a [Task]>,
+}
+
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let snapshot = args.control.snapshot()?;
-    if args.json { print_json(&snapshot) } else { print(&as_text(&snapshot)) }?;
+    let mut snapshot = args.control.snapshot()?;
+    let mut tasks = args.tasks.then(|| Tasks::new().sample());
+    tasks.iter_mut().for_each(|tasks| Tasks::place(tasks, &snapshot));
+    snapshot.held_tasks.clear();
+    if args.json {
+        print_json(&Report { snapshot: &snapshot, tasks: tasks.as_deref() })?;
+    } else {
+        let tasks = tasks.map(|tasks| format!("\n{}", task_table(&tasks))).unwrap_or_default();
+        print(&(as_text(&snapshot) + &tasks))?;
+    }
     Ok(ExitCode::SUCCESS)
 }
 
@@ -51,7 +72,7 @@ fn as_text(snapshot: &Snapshot) -> String {
         snapshot.disks.iter().map(|(name, disk)| disk_section(snapshot, name, disk)).collect();
     let unused = snapshot.groups.iter().filter(|(_, group)| group.disks.is_empty());
     let unused: String = unused
-        .map(|(name, group)| line(format!("group {name:?} has no members: {}", settings(group))))
+        .map(|(name, group)| line(format!("group {name:?} has no members: {}", group.settings)))
         .collect();
     sections.extend((!unused.is_empty()).then_some(unused));
     if sections.is_empty() { "the policy has no groups or volumes\n".to_owned() } else { sections.join("\n") }
@@ -127,7 +148,6 @@ fn learned(learned: &Learned) -> Option<String> {
 
 fn row(name: &str, group: &Group, here: &GroupOnDisk) -> Vec<String> {
     let (traffic, treatment) = (&here.traffic, &here.treatment);
-    let or_dash = |cell: Option<String>| cell.unwrap_or_else(|| "-".to_owned());
     let time = |seconds: Option<f64>| or_dash(seconds.map(rough_time));
     let throttled = format!("{}, {}", treatment.throttled_requests, rough_time(treatment.throttled_seconds));
     vec![
@@ -143,18 +163,18 @@ fn row(name: &str, group: &Group, here: &GroupOnDisk) -> Vec<String> {
         or_dash((treatment.throttled_requests > 0).then_some(throttled)),
         or_dash(treatment.held_by.clone()),
         or_dash(treatment.all_kept().map(|kept| if kept { "yes" } else { "NO" }.to_owned())),
-        settings(group),
+        group.settings.to_string(),
     ]
 }
 
-/// As `iofair set` would take them.
-fn settings(group: &Group) -> String {
-    let settings = GroupSettings::from(&group.settings);
-    let set = GroupKey::ALL.into_iter().map(|key| (key.name(), key.show(&settings).join(",")));
-    set.filter(|(_, value)| !value.is_empty())
-        .map(|(key, value)| format!("{key}={value}"))
-        .collect::<Vec<_>>()
-        .join(" ")
+fn task_table(tasks: &[Task]) -> Table {
+    let mut table = Table::new(&[">PID", "COMMAND", ">READ", ">WRITTEN", ">HELD", "GROUP"]);
+    for task in tasks {
+        let [read, written] = [task.read_bytes, task.write_bytes].map(|bytes| rough_bytes(bytes as f64));
+        let (held, group) = (or_dash(task.held_seconds.map(rough_time)), or_dash(task.group.clone()));
+        table.row(vec![task.pid.to_string(), task.name.clone(), read, written, held, group]);
+    }
+    table
 }
 
 fn line(text: String) -> String {

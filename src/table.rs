@@ -29,6 +29,11 @@ impl Table {
     }
 }
 
+/// The cell for a figure that may not be known.
+pub fn or_dash(cell: Option<String>) -> String {
+    cell.unwrap_or_else(|| "-".to_owned())
+}
+
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let widest = |column: usize| self.rows.iter().filter_map(|row| Some(row.get(column)?.width())).max();

@@ -6,10 +6,14 @@ use std::io::{self, Write};
 pub fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for c in text.chars() {
-        let reorders = matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-        if c.is_control() || reorders { shown.extend(c.escape_default()) } else { shown.push(c) }
+        if acts(c) { shown.extend(c.escape_default()) } else { shown.push(c) }
     }
     shown
+}
+
+/// Control characters, and those that break lines or reorder text.
+fn acts(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// Writes to standard output. A reader that has left, such as `head`, is no error.
@@ -23,7 +27,19 @@ pub fn print(text: &str) -> io::Result<()> {
 
 /// Writes one JSON value to standard output.
 pub fn print_json(value: &impl serde::Serialize) -> io::Result<()> {
-    print(&(serde_json::to_string_pretty(value)? + "\n"))
+    print(&(printable_json(&serde_json::to_string_pretty(value)?) + "\n"))
+}
+
+/// The same JSON value, with escapes for what a terminal would act on and JSON lets through.
+pub fn printable_json(json: &str) -> String {
+    if json.is_ascii() && !json.contains('\x7f') {
+        return json.to_owned();
+    }
+    let mut shown = String::with_capacity(json.len());
+    for c in json.chars() {
+        if c > ' ' && acts(c) { shown += &format!("\\u{:04x}", u32::from(c)) } else { shown.push(c) }
+    }
+    shown
 }
 
 /// The choice that `typed` is most likely a slip for.

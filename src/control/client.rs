@@ -1,9 +1,11 @@
 use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 
+use super::trace::Filter;
 use super::{LONGEST_REPLY_BYTES, Reply, Request, decode, encode};
 use crate::snapshot::Snapshot;
 use crate::{Usage, runtime, socket};
@@ -22,7 +24,7 @@ pub struct Control {
 
 impl Control {
     pub fn snapshot(&self) -> anyhow::Result<Snapshot> {
-        match self.ask(&Request::Stat, STAT_PATIENCE)? {
+        match self.ask(&Request::Stat, STAT_PATIENCE)?.0 {
             Reply::Snapshot(snapshot) => Ok(snapshot),
             _ => bail!("the daemon's reply holds no figures"),
         }
@@ -30,14 +32,23 @@ impl Control {
 
     /// Has the daemon make a change, and logs its warnings.
     pub fn change(&self, request: &Request) -> anyhow::Result<()> {
-        match self.ask(request, CHANGE_PATIENCE)? {
-            Reply::Done { warnings } => warnings.iter().for_each(|warning| log::warn!("{warning}")),
-            _ => bail!("the daemon's reply does not confirm the change"),
-        }
-        Ok(())
+        self.try_change(request).map(|warnings| warnings.iter().for_each(|warning| log::warn!("{warning}")))
     }
 
-    fn ask(&self, request: &Request, patience: Duration) -> anyhow::Result<Reply> {
+    /// Has the daemon make a change, and returns its warnings.
+    pub fn try_change(&self, request: &Request) -> anyhow::Result<Vec<String>> {
+        confirmed(self.ask(request, CHANGE_PATIENCE)?.0)
+    }
+
+    /// The lines of a [`trace`](super::trace), which has begun when this returns.
+    pub fn trace(&self, filter: Filter) -> anyhow::Result<BufReader<UnixStream>> {
+        let (reply, lines) = self.ask(&Request::Trace(filter), STAT_PATIENCE)?;
+        confirmed(reply)?.iter().for_each(|warning| log::warn!("{warning}"));
+        lines.get_ref().set_read_timeout(None)?;
+        Ok(lines)
+    }
+
+    fn ask(&self, request: &Request, patience: Duration) -> anyhow::Result<(Reply, BufReader<UnixStream>)> {
         let path = self.control.clone().map_or_else(runtime::find_control_socket, Ok)?;
         let mut stream = socket::connect(&path).map_err(|error| match error.kind() {
             ErrorKind::NotFound | ErrorKind::ConnectionRefused => anyhow!(
@@ -52,7 +63,8 @@ impl Control {
         // A daemon that refuses early stops reading, but has left its reason to be read.
         let _ = stream.write_all(&encode(request)?);
         let mut line = Vec::new();
-        let read = BufReader::new(stream.take(LONGEST_REPLY_BYTES)).read_until(b'\n', &mut line);
+        let mut lines = BufReader::with_capacity(64 << 10, stream);
+        let read = (&mut lines).take(LONGEST_REPLY_BYTES).read_until(b'\n', &mut line);
         if line.starts_with(b"NBDMAGIC") {
             bail!("{path:?} is an NBD socket; name the daemon's control socket");
         }
@@ -65,7 +77,14 @@ impl Control {
         match decode(&line).with_context(|| format!("cannot read the reply from {path:?}"))? {
             Reply::Refused { message, wrong_usage: true } => Err(Usage(message).into()),
             Reply::Refused { message, .. } => Err(anyhow::Error::msg(message)),
-            reply => Ok(reply),
+            reply => Ok((reply, lines)),
         }
+    }
+}
+
+fn confirmed(reply: Reply) -> anyhow::Result<Vec<String>> {
+    match reply {
+        Reply::Done { warnings } => Ok(warnings),
+        _ => bail!("the daemon's reply does not confirm the request"),
     }
 }

@@ -1,7 +1,9 @@
-//! The control socket. A connection carries one request and one reply, each a line of JSON.
+//! The control socket. A connection carries one request and one reply, each a line of JSON. A trace
+//! goes on after its reply.
 
 mod client;
 mod server;
+pub mod trace;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -23,6 +25,7 @@ pub enum Request {
     Stat,
     Set { group: String, assignments: Vec<String>, save: bool },
     Reload,
+    Trace(trace::Filter),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -45,7 +48,7 @@ struct Envelope<T> {
     message: T,
 }
 
-fn encode(message: &impl Serialize) -> serde_json::Result<Vec<u8>> {
+pub fn encode(message: &impl Serialize) -> serde_json::Result<Vec<u8>> {
     let mut line = serde_json::to_vec(&Envelope { version: VERSION, message })?;
     line.push(b'\n');
     Ok(line)

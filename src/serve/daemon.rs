@@ -85,6 +85,10 @@ impl Daemon {
         self.engine.wake_when_busy(waker);
     }
 
+    pub fn start_trace(&mut self) -> iofair_engine::Trace {
+        self.engine.start_trace()
+    }
+
     pub fn policy(&self) -> &Policy {
         &self.policy
     }

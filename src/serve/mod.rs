@@ -5,6 +5,7 @@ mod manager;
 mod metrics;
 mod save;
 mod sockets;
+mod tracer;
 mod watch;
 
 use std::io::{self, Read};
@@ -24,6 +25,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 use daemon::Daemon;
 use manager::Manager;
 use metrics::Metrics;
+use tracer::Tracer;
 use watch::Watch;
 
 #[derive(clap::Args)]
@@ -47,18 +49,25 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 
 fn serve(daemon: &mut Daemon, signals: &Signals, manager: &mut Manager) -> anyhow::Result<()> {
     let (mut server, mut metrics, mut watch) = (Server::default(), Metrics::default(), Watch::new()?);
+    let mut tracer = Tracer::default();
     loop {
-        let mut waits: Vec<_> = server.interests().chain(metrics.interests()).collect();
+        let mut waits: Vec<_> =
+            server.interests().chain(metrics.interests()).chain(tracer.interests()).collect();
         let pipes = [signals.stop.as_fd(), signals.reload.as_fd(), watch.waker(), daemon.control().as_fd()];
         let readable = pipes.into_iter().chain(daemon.metrics().iter().map(AsFd::as_fd));
         waits.extend(readable.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN)));
-        let timeouts = [watch.time_to_next_look(daemon), manager.time_to_next_sign_of_life()];
+        let timeouts = [
+            watch.time_to_next_look(daemon),
+            manager.time_to_next_sign_of_life(),
+            tracer.time_to_next_drain(),
+        ];
         let timeout = timeouts.into_iter().flatten().min().map(Timespec::try_from).transpose()?;
         match rustix::event::poll(&mut waits, timeout.as_ref()) {
             Ok(_) | Err(Errno::INTR) => {}
             Err(error) => return Err(error).context("cannot wait for control requests"),
         }
         if arrived(&signals.stop) {
+            tracer.serve();
             return Ok(());
         }
         if arrived(&signals.reload) {
@@ -66,14 +75,16 @@ fn serve(daemon: &mut Daemon, signals: &Signals, manager: &mut Manager) -> anyho
             let _ = reload(daemon, manager);
         }
         server.accept(daemon.control());
-        server.serve(|request, _| {
+        server.serve(|request, stream| {
             let changed = match request {
                 Request::Stat => return Some(Reply::Snapshot(daemon.snapshot())),
                 Request::Set { group, assignments, save } => daemon.set(&group, &assignments, save),
                 Request::Reload => reload(daemon, manager),
+                Request::Trace(filter) => return tracer.add(daemon, stream, filter).err().map(Reply::from),
             };
             Some(changed.map_or_else(Reply::from, |warnings| Reply::Done { warnings }))
         });
+        tracer.serve();
         metrics.serve(daemon.metrics(), || daemon.snapshot());
         watch.look(daemon);
         // A snapshot takes an answer from every disk's thread.

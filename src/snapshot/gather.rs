@@ -98,17 +98,32 @@ fn traffic(activity: &Activity, dirty_bytes: u64) -> Traffic {
     }
 }
 
-fn treatment(status: &GroupStatus) -> Treatment {
-    let held_by = match status.hold {
+/// As in `held_by`.
+pub fn hold_name(hold: Hold) -> Option<&'static str> {
+    match hold {
         Hold::Nothing => None,
         Hold::Cap => Some("cap"),
         Hold::ParentCap => Some("parent-cap"),
         Hold::Share => Some("share"),
         Hold::OtherPromise => Some("other-promise"),
         _ => Some("scheduler"),
-    };
+    }
+}
+
+/// A `held_by` in words.
+pub fn explain_hold(name: &str) -> &str {
+    match name {
+        "cap" => "held by its cap",
+        "parent-cap" => "held by the cap of a group above it",
+        "share" => "the disk is full",
+        "other-promise" => "held for another's promise",
+        other => other,
+    }
+}
+
+fn treatment(status: &GroupStatus) -> Treatment {
     Treatment {
-        held_by: held_by.map(str::to_owned),
+        held_by: hold_name(status.hold).map(str::to_owned),
         throttled_requests: status.throttled_requests,
         throttled_seconds: status.throttled_time.as_secs_f64(),
         share_kept: status.share_kept,

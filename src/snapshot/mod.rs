@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+pub use gather::{explain_hold, hold_name};
 pub use settings::{Rate, Settings};
 
 /// Of the JSON that commands print. New fields need no new version.

@@ -1,3 +1,4 @@
+use std::fmt;
 use std::num::NonZeroU64;
 use std::time::Duration;
 
@@ -48,6 +49,16 @@ impl From<&GroupSettings> for Settings {
             latency_seconds: settings.latency.map(|target| target.as_secs_f64()),
             priority: GroupKey::Priority.show(settings).pop().unwrap_or_else(|| "best-effort".to_owned()),
         }
+    }
+}
+
+/// As `iofair set` would take them.
+impl fmt::Display for Settings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let settings = GroupSettings::from(self);
+        let all = GroupKey::ALL.into_iter().map(|key| (key.name(), key.show(&settings).join(",")));
+        let set = all.filter(|(_, value)| !value.is_empty()).map(|(key, value)| format!("{key}={value}"));
+        f.write_str(&set.collect::<Vec<_>>().join(" "))
     }
 }
 

@@ -7,7 +7,7 @@ mod show;
 mod tests;
 
 pub use parse::{Speed, parse_percent, parse_size, parse_speed, parse_time};
-pub use show::{grouped, rough_bytes, rough_time, show_percent, show_size, show_time};
+pub use show::{grouped, rough_bytes, rough_count, rough_time, show_percent, show_size, show_time};
 
 /// Why a value was refused. It quotes the value and shows a form that works.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

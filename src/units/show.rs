@@ -44,6 +44,11 @@ pub fn rough_bytes(bytes: f64) -> String {
     rough(bytes, &["B", "kB", "MB", "GB", "TB", "PB"])
 }
 
+/// A count in at most five characters.
+pub fn rough_count(count: f64) -> String {
+    if count < 9999.5 { format!("{count:.0}") } else { rough(count / 1000.0, &["k", "M", "G"]) }
+}
+
 /// Seconds to three figures.
 pub fn rough_time(seconds: f64) -> String {
     if seconds == 0.0 { "0s".to_owned() } else { rough(seconds * 1e6, &["us", "ms", "s"]) }

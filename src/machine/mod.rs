@@ -1,0 +1,111 @@
+//! The machine as the kernel counts it, with no daemon: its disks, cgroups and processes.
+
+mod tasks;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use iofair::policy::lineage;
+use iofair::snapshot::{self, JSON_VERSION, Snapshot};
+use iofair_cgroup::{Cgroup, Disk, Flow, Hierarchy, Load, Speed, Traffic, Version, children, covered_disks};
+use iofair_disk::Topology;
+
+pub use tasks::{Task, Tasks};
+
+/// Stands for the processes that are in no cgroup but the top one.
+const TOP_CGROUP: &str = "(root)";
+
+/// Turns the kernel's counters into speeds, from one sample to the next.
+pub struct Machine {
+    hierarchy: Option<Hierarchy>,
+    disks: Vec<(Disk, Load)>,
+    totals: BTreeMap<PathBuf, Traffic>,
+    sampled: Instant,
+}
+
+impl Machine {
+    pub fn new() -> Self {
+        let devices = covered_disks(&Topology::system(), &[]).unwrap_or_default();
+        let disks = devices.iter().filter_map(|device| Some((Disk::open(device).ok()?, Load::default())));
+        let hierarchy = Hierarchy::find().ok();
+        Self { hierarchy, disks: disks.collect(), totals: BTreeMap::new(), sampled: Instant::now() }
+    }
+
+    /// Each cgroup that has done I/O becomes a group. The kernel charges some I/O to no cgroup, or to one
+    /// higher up, so a cgroup is shown with at least what its `tasks` did.
+    pub fn sample(&mut self, tasks: &mut [Task]) -> Snapshot {
+        let seconds = std::mem::replace(&mut self.sampled, Instant::now()).elapsed().as_secs_f64();
+        let mut snapshot = Snapshot { version: JSON_VERSION, ..Snapshot::default() };
+        for (disk, load) in &mut self.disks {
+            let Ok(sample) = disk.sample() else { continue };
+            load.update(seconds, &sample);
+            let mut shown = snapshot::Disk { busy: load.busy(), ..snapshot::Disk::default() };
+            (shown.driver, shown.in_flight) = ("kernel".to_owned(), sample.in_flight as usize);
+            set_speeds(&mut shown.traffic, &sample.traffic.per(seconds));
+            snapshot.disks.insert(disk.name.clone(), shown);
+        }
+        let Some(hierarchy) = self.hierarchy.clone() else { return snapshot };
+        let name = |folder: &Path| match folder.strip_prefix(&hierarchy.root).map(Path::to_string_lossy) {
+            Ok(name) if !name.is_empty() => name.into_owned(),
+            _ => TOP_CGROUP.to_owned(),
+        };
+        // For each group, by the kernel's count and by its tasks'.
+        let mut speeds = BTreeMap::<String, [Speed; 2]>::new();
+        for (folder, growth) in self.growth(&hierarchy) {
+            let name = name(&folder);
+            for (level, group) in lineage(&name).enumerate() {
+                let [counted, _] = speeds.entry(group.to_owned()).or_default();
+                // Only v2's counters include the children's.
+                if level == 0 || hierarchy.version == Version::V1 {
+                    *counted += growth.per(seconds);
+                }
+            }
+        }
+        for task in tasks {
+            task.group = task.folder.as_deref().map(name);
+            for group in task.group.iter().flat_map(|name| lineage(name)) {
+                speeds.entry(group.to_owned()).or_default()[1] += task.speed;
+            }
+        }
+        for (name, [counted, by_tasks]) in speeds {
+            let traffic = &mut snapshot.groups.entry(name).or_default().traffic;
+            set_speeds(traffic, &Speed::from_fn(|flow| counted[flow].max(by_tasks[flow])));
+        }
+        snapshot
+    }
+
+    /// The I/O since the last sample of each cgroup below the top that has ever done any.
+    fn growth(&mut self, hierarchy: &Hierarchy) -> Vec<(PathBuf, Traffic)> {
+        let before = std::mem::take(&mut self.totals);
+        for folder in descendants(&hierarchy.root).into_iter().skip(1) {
+            let counters =
+                Cgroup::open(&folder, hierarchy.version).and_then(|mut cgroup| cgroup.new_traffic());
+            let counters = counters.ok().flatten().unwrap_or_default();
+            let mut total = Traffic::default();
+            self.disks
+                .iter()
+                .filter_map(|(disk, _)| counters.get(&disk.number))
+                .for_each(|part| total += *part);
+            self.totals.insert(folder, total);
+        }
+        let used = self.totals.iter().filter(|(_, total)| !total.is_empty());
+        used.map(|(folder, total)| (folder.clone(), total.since(before.get(folder).unwrap_or(total))))
+            .collect()
+    }
+}
+
+fn set_speeds(traffic: &mut snapshot::Traffic, speed: &Speed) {
+    (traffic.read_bytes_per_second, traffic.read_iops) = (speed[Flow::ReadBytes], speed[Flow::Reads]);
+    (traffic.write_bytes_per_second, traffic.write_iops) = (speed[Flow::WriteBytes], speed[Flow::Writes]);
+}
+
+/// A cgroup and all below it, parents first.
+fn descendants(top: &Path) -> Vec<PathBuf> {
+    let (mut found, mut next) = (vec![top.to_owned()], 0);
+    while let Some(folder) = found.get(next) {
+        found.extend(children(folder));
+        next += 1;
+    }
+    found
+}

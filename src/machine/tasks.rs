@@ -1,0 +1,129 @@
+//! The processes that have done I/O, from `/proc`. Without privileges, only the user's own can be seen.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use iofair::snapshot::Snapshot;
+use iofair_cgroup::{Flow, Hierarchy, Identity, PerFlow, Speed, TaskIo, Traffic, processes};
+use serde::Serialize;
+
+use super::descendants;
+
+/// Its field names are those of `stat --tasks --json`.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Task {
+    pub pid: i32,
+    pub name: String,
+    pub group: Option<String>,
+    /// Since it started, on all disks, with the children that it has waited for.
+    pub read_bytes: u64,
+    pub write_bytes: u64,
+    pub held_seconds: Option<f64>,
+    /// Of its cgroup.
+    #[serde(skip)]
+    pub folder: Option<PathBuf>,
+    /// Bytes only, since the sample before.
+    #[serde(skip)]
+    pub speed: Speed,
+}
+
+pub struct Tasks {
+    hierarchy: Option<Hierarchy>,
+    known: BTreeMap<i32, (Identity, Traffic)>,
+    sampled: Option<Instant>,
+}
+
+impl Tasks {
+    pub fn new() -> Self {
+        Self { hierarchy: Hierarchy::find().ok(), known: BTreeMap::new(), sampled: None }
+    }
+
+    /// Those with the most bytes come first. Speeds are zero in the first sample.
+    pub fn sample(&mut self) -> Vec<Task> {
+        let seconds = self.sampled.replace(Instant::now()).map(|last| last.elapsed().as_secs_f64());
+        let before = std::mem::replace(&mut self.known, read_all());
+        let counted = already_counted(&before, &self.known);
+        let folders = self.hierarchy.iter().flat_map(|hierarchy| descendants(&hierarchy.root));
+        let mut folders: BTreeMap<i32, PathBuf> = folders
+            .flat_map(|folder| processes(&folder).into_iter().map(move |pid| (pid, folder.clone())))
+            .collect();
+        let tasks = self.known.iter().map(|(&pid, (identity, total))| {
+            let growth = total.since(&counted.get(&pid).copied().unwrap_or_default());
+            Task {
+                pid,
+                name: identity.name.clone(),
+                read_bytes: total[Flow::ReadBytes],
+                write_bytes: total[Flow::WriteBytes],
+                folder: folders.remove(&pid),
+                speed: seconds.map(|seconds| growth.per(seconds)).unwrap_or_default(),
+                ..Task::default()
+            }
+        });
+        let mut tasks: Vec<_> = tasks.collect();
+        tasks.sort_by_key(|task| std::cmp::Reverse(task.read_bytes + task.write_bytes));
+        tasks
+    }
+
+    /// Adds what a daemon knows of them.
+    pub fn place(tasks: &mut [Task], snapshot: &Snapshot) {
+        let matches = snapshot.groups.iter().filter_map(|(name, group)| Some((group.cgroup.as_ref()?, name)));
+        let matches: BTreeMap<&Path, _> = matches.map(|(folder, name)| (Path::new(folder), name)).collect();
+        for task in tasks {
+            let mut folders = task.folder.iter().flat_map(|folder| folder.ancestors());
+            task.group = folders.find_map(|folder| matches.get(folder)).map(|name| (*name).clone());
+            task.held_seconds = snapshot.held_tasks.get(&task.pid).copied();
+        }
+    }
+}
+
+fn read_all() -> BTreeMap<i32, (Identity, Traffic)> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    let read = |entry: fs::DirEntry| {
+        let pid = entry.file_name().to_str()?.parse().ok()?;
+        let counters = TaskIo::parse(&fs::read_to_string(entry.path().join("io")).ok()?);
+        // Its other two counters are of system calls, not of requests.
+        let bytes = PerFlow::from_fn(|flow| if flow.is_bytes() { counters[flow] } else { 0 });
+        (!bytes.is_empty()).then(|| Some((pid, (Identity::of(pid)?, bytes))))?
+    };
+    entries.filter_map(read).collect()
+}
+
+/// What is old in each living process's counters: its own earlier bytes, and those of descendants that
+/// have ended since, which the kernel hands up to it.
+fn already_counted(
+    before: &BTreeMap<i32, (Identity, Traffic)>,
+    now: &BTreeMap<i32, (Identity, Traffic)>,
+) -> BTreeMap<i32, Traffic> {
+    let has_ended = |pid: &i32| {
+        let born =
+            |all: &BTreeMap<i32, (Identity, _)>| all.get(pid).map(|(identity, _)| identity.born_seconds);
+        born(before).is_some() && born(before) != born(now)
+    };
+    let mut counted = BTreeMap::<_, Traffic>::new();
+    for (&pid, (_, bytes)) in before {
+        let line = std::iter::successors(Some(pid), |pid| Some(before.get(pid)?.0.parent));
+        // The bound is for a loop of parents, which reused numbers could make.
+        if let Some(heir) = line.take(before.len() + 1).find(|pid| !has_ended(pid)) {
+            *counted.entry(heir).or_default() += *bytes;
+        }
+    }
+    counted
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_parent_does_not_seem_to_repeat_what_its_ended_children_did() {
+        let process = |pid, parent, born_seconds, written| {
+            let identity = Identity { name: String::new(), parent, born_seconds, is_zombie: false };
+            (pid, (identity, PerFlow([0, written, 0, 0])))
+        };
+        let before = [process(2, 1, 1.0, 5), process(3, 2, 2.0, 70), process(4, 3, 3.0, 900)].into();
+        let now = [process(2, 1, 1.0, 980), process(4, 1, 9.0, 1)].into();
+        assert_eq!(already_counted(&before, &now), [(2, PerFlow([0, 975, 0, 0]))].into());
+    }
+}

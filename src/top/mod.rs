@@ -1,0 +1,127 @@
+//! `iofair top`: a live view of the daemon, or of the machine where none runs.
+
+mod figures;
+mod screen;
+mod terminal;
+#[cfg(test)]
+mod tests;
+mod view;
+
+use std::io::{self, IsTerminal};
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use iofair::control::{Control, Request};
+use iofair::text::{print, print_json};
+
+use crate::machine::{Machine, Tasks};
+use figures::Figures;
+use terminal::Terminal;
+use view::{Action, View};
+
+const INTERVAL: Duration = Duration::from_secs(1);
+/// Speeds need two samples, and the first screen should not wait long for the second.
+const FIRST_INTERVAL: Duration = Duration::from_millis(300);
+const PIPE_COLUMNS: usize = 120;
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Keys: Up and Down choose, s sorts, t shows tasks, w sets a weight, m a cap, e any key, q quits.
+With no daemon it shows the machine's cgroups and processes. Into a pipe it prints one screen.")]
+pub struct Args {
+    /// Print one sample as one JSON value, like `stat --tasks --json`
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    control: Control,
+}
+
+pub fn run(Args { json, control }: Args) -> anyhow::Result<ExitCode> {
+    let mut sampler = Sampler { control, machine: Machine::new(), tasks: Tasks::new() };
+    let mut figures = Figures::default();
+    sampler.sample(&mut figures, false);
+    if figures.no_daemon.is_some() {
+        std::thread::sleep(FIRST_INTERVAL);
+        figures = Figures::default();
+        sampler.sample(&mut figures, false);
+    }
+    let mut view = View::new(&figures);
+    if json {
+        figures.snapshot.held_tasks.clear();
+        print_json(&crate::stat::Report { snapshot: &figures.snapshot, tasks: Some(&figures.tasks[..]) })?;
+    } else if io::stdout().is_terminal() {
+        interact(&mut sampler, &mut figures, &mut view).context("cannot use the terminal")?;
+    } else {
+        let lines = screen::draw(&figures, &view, PIPE_COLUMNS, None);
+        print(&lines.iter().map(|line| line.text.trim_end().to_owned() + "\n").collect::<String>())?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn interact(sampler: &mut Sampler, figures: &mut Figures, view: &mut View) -> io::Result<()> {
+    let mut terminal = Terminal::take()?;
+    let mut next_sample = Instant::now() + INTERVAL;
+    while !terminal.is_told_to_stop() {
+        if Instant::now() >= next_sample {
+            sampler.sample(figures, !view.shows_tasks);
+            next_sample = Instant::now() + INTERVAL;
+        }
+        let (columns, rows) = terminal.size();
+        terminal.show(&screen::draw(figures, view, columns, Some(rows)))?;
+        let Some(key) = terminal.key(next_sample.saturating_duration_since(Instant::now()))? else {
+            continue;
+        };
+        match view.on_key(key, figures) {
+            None => {}
+            Some(Action::Quit) => break,
+            Some(Action::Refresh) => sampler.sample_tasks(figures),
+            Some(Action::Set { group, assignments }) => {
+                let done = format!(
+                    "set {} until the next reload; iofair set --save keeps it",
+                    assignments.join(" ")
+                );
+                view.message = Some(
+                    match sampler.control.try_change(&Request::Set { group, assignments, save: false }) {
+                        Ok(warnings) => {
+                            warnings.into_iter().next().map_or(done, |warning| format!("set, but {warning}"))
+                        }
+                        Err(error) => format!("not changed: {error:#}"),
+                    },
+                );
+                next_sample = Instant::now();
+            }
+        }
+    }
+    Ok(())
+}
+
+struct Sampler {
+    control: Control,
+    machine: Machine,
+    tasks: Tasks,
+}
+
+impl Sampler {
+    /// Asks for the daemon each time, so the view follows one that comes or goes.
+    fn sample(&mut self, figures: &mut Figures, may_skip_tasks: bool) {
+        match self.control.snapshot() {
+            Ok(snapshot) => {
+                figures.update(snapshot, None);
+                if !may_skip_tasks {
+                    self.sample_tasks(figures);
+                }
+            }
+            Err(error) => {
+                figures.tasks = self.tasks.sample();
+                let snapshot = self.machine.sample(&mut figures.tasks);
+                figures.update(snapshot, Some(format!("{error:#}")));
+            }
+        }
+    }
+
+    fn sample_tasks(&mut self, figures: &mut Figures) {
+        figures.tasks = self.tasks.sample();
+        Tasks::place(&mut figures.tasks, &figures.snapshot);
+    }
+}

@@ -1,0 +1,176 @@
+//! `iofair trace`: a record for each request that the daemon answers.
+
+mod histogram;
+
+use std::io::{self, BufRead, BufWriter, ErrorKind, Write};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use iofair::control::Control;
+use iofair::control::trace::{Filter, Loss, OPS, Record};
+use iofair::text::{print, print_json, printable, printable_json};
+use iofair::units::{parse_time, rough_time};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use histogram::Histograms;
+
+/// The first line of `--json`, by which `sim` and `bench` know the format and its version.
+const JSON_HEADER: &str = r#"{"iofair_trace":1}"#;
+const HEADINGS: [&str; 9] = ["TIME", "GROUP", "VOLUME", "OP", "OFFSET", "SIZE", "WAIT", "DISK", "HELD BY"];
+/// After a signal, how long a reader of our output has to take the rest.
+const LAST_WORDS_TIME: Duration = Duration::from_secs(10);
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  iofair trace --group db --slower-than 5ms
+  iofair trace --histogram --duration 10s
+  iofair trace --json --duration 30s > load.trace && iofair sim load.trace")]
+pub struct Args {
+    /// Only this group and its children; may be repeated
+    #[arg(long, value_name = "NAME")]
+    group: Vec<String>,
+    /// Only this volume; may be repeated
+    #[arg(long, value_name = "NAME")]
+    volume: Vec<String>,
+    /// Only these operations
+    #[arg(long, value_delimiter = ',', value_parser = OPS)]
+    op: Vec<String>,
+    /// Only requests that took at least this long from arrival to reply, such as 5ms
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    slower_than: Option<Duration>,
+    /// Stop after this long [default: at Ctrl-C]
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    duration: Option<Duration>,
+    /// Stop after this many records
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    count: Option<u64>,
+    /// Print a histogram of each group's latencies at the end, and no records
+    #[arg(long)]
+    histogram: bool,
+    /// Print JSON lines, which sim and bench can replay; with --histogram, one JSON value
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    control: Control,
+}
+
+#[derive(Default)]
+struct Tally {
+    records: u64,
+    lost: u64,
+    histograms: Histograms,
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let mut lines = args.control.trace(Filter {
+        groups: args.group.clone(),
+        volumes: args.volume.clone(),
+        ops: args.op.clone(),
+        slower_than: args.slower_than.unwrap_or_default(),
+    })?;
+    end_in_time(lines.get_ref(), args.duration).context("cannot catch signals")?;
+    let mut tally = Tally::default();
+    match follow(&args, &mut lines, &mut tally) {
+        // Such as `head`, which has had enough.
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => return Ok(ExitCode::SUCCESS),
+        followed => followed.context("the trace broke off")?,
+    }
+    match (args.histogram, args.json) {
+        (true, true) => print_json(&tally.histograms.as_json(tally.lost))?,
+        (true, false) => print(&tally.histograms.as_text())?,
+        (false, _) => {}
+    }
+    match tally.lost {
+        0 => log::info!("{} records, none lost", tally.records),
+        lost => log::warn!("{} records, {lost} lost; filter more, or read faster", tally.records),
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Has the daemon end the trace at a signal, or after `duration`.
+fn end_in_time(stream: &UnixStream, duration: Option<Duration>) -> io::Result<()> {
+    let (mut signals, ours) = (Signals::new([SIGINT, SIGTERM])?, stream.try_clone()?);
+    std::thread::Builder::new().spawn(move || {
+        signals.forever().next();
+        let _ = ours.shutdown(Shutdown::Write);
+        // From here on, a second signal ends it at once.
+        for signal in [SIGINT, SIGTERM] {
+            let _ = signal_hook::flag::register_conditional_shutdown(signal, 1, Arc::new(true.into()));
+        }
+        std::thread::sleep(LAST_WORDS_TIME);
+        signal_hook::low_level::exit(1)
+    })?;
+    if let Some(duration) = duration {
+        let ours = stream.try_clone()?;
+        std::thread::Builder::new().spawn(move || {
+            std::thread::sleep(duration);
+            let _ = ours.shutdown(Shutdown::Write);
+        })?;
+    }
+    Ok(())
+}
+
+fn follow(args: &Args, lines: &mut io::BufReader<UnixStream>, tally: &mut Tally) -> io::Result<()> {
+    let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
+    match (args.histogram, args.json) {
+        (true, _) => log::info!("tracing; Ctrl-C ends it and shows the histogram"),
+        (false, true) => writeln!(out, "{JSON_HEADER}")?,
+        (false, false) => write_row(&mut out, HEADINGS)?,
+    }
+    let mut line = Vec::new();
+    while Some(tally.records) != args.count {
+        if lines.buffer().is_empty() {
+            out.flush()?;
+        }
+        line.clear();
+        lines.read_until(b'\n', &mut line)?;
+        // A daemon that stops may leave half a line.
+        if !line.ends_with(b"\n") {
+            break;
+        }
+        let is_loss = line.starts_with(br#"{"lost""#);
+        let lost = if is_loss { serde_json::from_slice::<Loss>(&line)?.lost } else { 0 };
+        tally.lost += lost;
+        tally.records += u64::from(!is_loss);
+        match (args.histogram, args.json, is_loss) {
+            (true, _, true) => {}
+            (true, _, false) => tally.histograms.add(&serde_json::from_slice(&line)?),
+            (false, true, _) => out.write_all(printable_json(&String::from_utf8_lossy(&line)).as_bytes())?,
+            (false, false, true) => writeln!(out, "({lost} records lost)")?,
+            (false, false, false) => write_record(&mut out, &serde_json::from_slice(&line)?)?,
+        }
+    }
+    out.flush()
+}
+
+fn write_record(out: &mut impl Write, record: &Record) -> io::Result<()> {
+    let held_by = printable(record.held_by.as_deref().unwrap_or("-"));
+    write_row(
+        out,
+        [
+            &format!("{:.6}", record.time_seconds),
+            &printable(&record.group),
+            &printable(&record.volume),
+            &printable(&record.op),
+            &record.offset_bytes.to_string(),
+            &record.size_bytes.to_string(),
+            &rough_time(record.wait_seconds),
+            &rough_time(record.disk_seconds),
+            &(held_by + if record.failed { " FAILED" } else { "" }),
+        ],
+    )
+}
+
+fn write_row(out: &mut impl Write, cells: [&str; 9]) -> io::Result<()> {
+    let [time, group, volume, op, offset, size, wait, disk, held_by] = cells;
+    writeln!(
+        out,
+        "{time:>10} {group:<12} {volume:<8} {op:<5} {offset:>12} {size:>8} {wait:>6} {disk:>6} {held_by}"
+    )
+}
