@@ -1,0 +1,11 @@
+# From the project's root: docker build -f packaging/kubernetes/Dockerfile -t REGISTRY/iofair .
+FROM rust:1-bookworm AS build
+WORKDIR /source
+COPY Cargo.toml Cargo.lock ./
+COPY crates crates
+COPY src src
+RUN cargo install --locked --path . --root /usr/local
+
+FROM debian:bookworm-slim
+COPY --from=build /usr/local/bin/iofair /usr/local/bin/iofair
+ENTRYPOINT ["iofair"]

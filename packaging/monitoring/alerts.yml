@@ -1,0 +1,29 @@
+# Prometheus alert rules for iofair. Name this file under `rule_files`.
+groups:
+  - name: iofair
+    rules:
+      - alert: IofairPromiseBroken
+        # An average, so that a promise that is broken most of the time cannot hide by flapping.
+        expr: avg_over_time(iofair_group_promise_kept[2m]) < 0.5
+        for: 3m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Group {{ $labels.group }} on {{ $labels.disk }}: its {{ $labels.promise }} promise is broken"
+          description: "Run iofair stat on {{ $labels.instance }}. The disk may be promised more than it can do."
+
+      - alert: IofairDiskErrors
+        expr: increase(iofair_volume_errors_total[10m]) > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: "Disk {{ $labels.disk }} fails requests of volume {{ $labels.volume }}"
+          description: "Read the logs of iofair and the kernel on {{ $labels.instance }}, and check for a full filesystem."
+
+      - alert: IofairWriteOutFailed
+        expr: iofair_volume_failed_bytes > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: "Disk {{ $labels.disk }} refuses cached writes of volume {{ $labels.volume }}"
+          description: "They are only in memory, and the volume's flushes fail. Free space or mend the disk; do not reboot."
