@@ -1,4 +1,5 @@
 //! Workloads from their files to their reports, in virtual time.
+#![allow(clippy::unwrap_used)]
 
 mod jobs;
 mod promises;
