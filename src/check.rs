@@ -31,6 +31,10 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     // Only warnings, since a service manager may make the folders just before the daemon starts.
     let named = policy.socket_paths().into_iter().filter(|path| !runtime::holds(path));
     warnings.extend(named.filter_map(|path| Some(format!("{:#}", socket::holds_socket(&path).err()?))));
+    if let Some(volume) = policy.volumes.iter().find(|volume| volume.ublk) {
+        warnings
+            .extend(iofair_engine::ublk_obstacle().map(|reason| policy.at(volume.lines.of("ublk"), reason)));
+    }
     warnings.iter().for_each(|warning| log::warn!("{warning}"));
     if args.json {
         print_json(&as_json(&policy, &plans, &warnings))
@@ -51,6 +55,8 @@ fn as_json(policy: &Policy, plans: &[Plan], warnings: &[String]) -> Value {
             "group": volume.group,
             "read_only": volume.image.read_only,
             "cache": volume.cache(),
+            "vhost_user": volume.vhost_user.as_ref().map(|path| path.to_string_lossy()),
+            "ublk": volume.ublk,
             "disk": plan.disk,
             "exists": plan.change != Some(Change::Create),
         });
@@ -86,7 +92,7 @@ fn as_text(policy: &Policy, plans: &[Plan]) -> String {
     }
     let mut section = |heading: String, facts: Vec<(&str, String)>| {
         lines.extend([String::new(), heading]);
-        lines.extend(facts.iter().map(|(key, value)| format!("  {key:<9}  {value}")));
+        lines.extend(facts.iter().map(|(key, value)| format!("  {key:<10}  {value}")));
     };
     for (name, group) in &policy.groups {
         section(format!("group {name:?}"), group_facts(&group.settings));
@@ -118,6 +124,8 @@ fn volume_facts(volume: &Volume, plan: &Plan) -> Vec<(&'static str, String)> {
     let mut facts = vec![("path", format!("{}{change}", plan.path.display())), ("size", exact(plan.size))];
     facts.extend((plan.offset > 0).then(|| ("offset", exact(plan.offset))));
     facts.extend(volume.image.read_only.then(|| ("read-only", "true".to_owned())));
+    facts.extend(volume.vhost_user.iter().map(|path| ("vhost-user", path.display().to_string())));
+    facts.extend(volume.ublk.then(|| ("ublk", format!("/dev/iofair/{}", volume.image.name))));
     facts.extend(volume.writeback.then(|| ("cache", volume.cache().to_owned())));
     facts.extend([("group", volume.group.clone()), ("disk", format!("{} ({})", plan.disk, plan.location))]);
     facts

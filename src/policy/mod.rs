@@ -71,6 +71,8 @@ pub struct Volume {
     pub group: String,
     pub image: ImageSpec,
     pub writeback: bool,
+    pub vhost_user: Option<PathBuf>,
+    pub ublk: bool,
     pub lines: Lines,
 }
 
@@ -122,7 +124,8 @@ impl Policy {
             Address::Unix(path) => Some(path),
             Address::Tcp { .. } => None,
         });
-        paths.chain([self.control_path()]).collect()
+        let for_vms = self.volumes.iter().filter_map(|volume| volume.vhost_user.clone());
+        paths.chain(for_vms).chain([self.control_path()]).collect()
     }
 
     pub fn uses_cache(&self) -> bool {

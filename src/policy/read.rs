@@ -1,6 +1,7 @@
 //! From a TOML document to a [`Policy`].
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use iofair_disk::ImageSpec;
 use iofair_sched::GroupSettings;
@@ -27,6 +28,7 @@ const VOLUME_KEYS: [&str; 9] =
 pub(super) const CGROUP_KEYS: [&str; 3] = ["cgroup", "each", "disk"];
 /// NBD's limit on an export's name.
 const LONGEST_NAME_BYTES: usize = 4096;
+const LONGEST_FILE_NAME_BYTES: usize = 255;
 /// Each level costs time on every request.
 const DEEPEST_GROUP: usize = 32;
 const SECTOR_BYTES: u64 = 512;
@@ -66,7 +68,7 @@ impl Policy {
         for volume in policy.volumes.clone() {
             policy.imply(&volume.group, &volume.lines);
         }
-        match policy.refused_setting() {
+        match policy.shared_socket().or_else(|| policy.refused_setting()) {
             Some((line, message)) => Err(source.error(line, message)),
             None => Ok(policy),
         }
@@ -192,7 +194,6 @@ fn read_volume(entry: &Entry, policy: &Policy) -> Result<Volume, Usage> {
         }
         _ => advise(unknown, &VOLUME_KEYS),
     })?;
-    refuse_later_features(&table)?;
     let lacks = |key| entry.error(format!("volume {name:?} needs a line such as {key}"));
     let image = ImageSpec {
         name: name.to_owned(),
@@ -208,7 +209,9 @@ fn read_volume(entry: &Entry, policy: &Policy) -> Result<Volume, Usage> {
         None => name.to_owned(),
     };
     let writeback = table.get("cache").map_or(Ok(false), read_writeback)?;
-    Ok(Volume { group, image, writeback, lines: table.lines })
+    let vhost_user = table.get("vhost-user").map(read_vhost_user).transpose()?;
+    let ublk = table.get("ublk").map_or(Ok(false), |entry| read_ublk(entry, name))?;
+    Ok(Volume { group, image, writeback, vhost_user, ublk, lines: table.lines })
 }
 
 fn read_membership(entry: &Entry, volume: &str, policy: &Policy) -> Result<String, Usage> {
@@ -258,12 +261,20 @@ fn read_cache_size(entry: &Entry) -> Result<u64, Usage> {
     }
 }
 
-fn refuse_later_features(volume: &Table) -> Result<(), Usage> {
-    match (volume.get("vhost-user"), volume.get("ublk")) {
-        (Some(entry), _) => Err(unsupported(entry)),
-        (_, Some(entry)) if entry.flag()? => Err(unsupported(entry)),
-        _ => Ok(()),
+fn read_vhost_user(entry: &Entry) -> Result<PathBuf, Usage> {
+    if entry.flag().is_ok() {
+        return Err(entry.refuse(r#"takes a socket's path, such as "/run/iofair/db.sock""#));
     }
+    entry.path()
+}
+
+fn read_ublk(entry: &Entry, volume: &str) -> Result<bool, Usage> {
+    if entry.flag()? && !(1..=LONGEST_FILE_NAME_BYTES).contains(&volume.len()) {
+        let rule =
+            format!("needs a name of 1 to {LONGEST_FILE_NAME_BYTES} bytes for its link; rename the volume");
+        return Err(entry.refuse(rule));
+    }
+    entry.flag()
 }
 
 fn unsupported(entry: &Entry) -> Usage {

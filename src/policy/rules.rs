@@ -9,6 +9,19 @@ use super::{GroupKey, Policy, lineage};
 use crate::units::show_size;
 
 impl Policy {
+    /// The line and reason of the first vhost-user socket whose path is taken by another socket.
+    pub(super) fn shared_socket(&self) -> Option<(usize, String)> {
+        let mut paths = BTreeMap::new();
+        self.socket_paths().into_iter().for_each(|path| *paths.entry(path).or_insert(0) += 1);
+        self.volumes.iter().rev().find_map(|volume| {
+            let (name, path) =
+                (&volume.image.name, volume.vhost_user.as_ref().filter(|&path| paths[path] > 1)?);
+            let reason =
+                format!("volume {name:?}: vhost-user {path:?} is named twice; give each socket its own path");
+            Some((volume.lines.of("vhost-user"), reason))
+        })
+    }
+
     /// The line and reason of the first setting that the scheduler would not enforce.
     pub(super) fn refused_setting(&self) -> Option<(usize, String)> {
         let (mut scheduler, now) = (Fair::new(), Instant::from_nanos(0));

@@ -14,6 +14,7 @@ use iofair::socket::{RETRY_PAUSE, TEARDOWN};
 use iofair_disk::{Image, Images};
 use iofair_engine::{Engine, Group, Layout, Volume};
 
+use super::exports::VmSockets;
 use super::save::Replacement;
 use super::sockets::{Claim, Sockets};
 
@@ -23,6 +24,7 @@ pub struct Daemon {
     served: Vec<Image>,
     images: Images,
     sockets: Sockets,
+    vm_sockets: VmSockets,
     policy: Policy,
     started: Instant,
 }
@@ -45,8 +47,12 @@ impl Daemon {
             std::thread::sleep(RETRY_PAUSE);
         };
         let served = opening.images().to_vec();
+        let vm_sockets = VmSockets::default().bind_for(&policy)?;
         let mut engine = Engine::start(runtime::cache_folders())?;
-        let sockets = engine.apply(layout(&policy, &served)).map_err(Into::into).and_then(|()| claim.bind());
+        let sockets = engine
+            .apply(layout(&policy, &served, &vm_sockets))
+            .map_err(Into::into)
+            .and_then(|()| claim.bind());
         let sockets = match sockets.and_then(|bound| Sockets::new(bound, &mut engine)) {
             Ok(sockets) => sockets,
             Err(error) => {
@@ -58,7 +64,7 @@ impl Daemon {
         opening.commit();
         // Later messages go to commands that run in other folders.
         policy.file = std::path::absolute(&policy.file).unwrap_or(policy.file);
-        let daemon = Self { engine, served, images, sockets, policy, started: Instant::now() };
+        let daemon = Self { engine, served, images, sockets, vm_sockets, policy, started: Instant::now() };
         log::info!("{}", daemon.summary());
         Ok(daemon)
     }
@@ -68,7 +74,7 @@ impl Daemon {
         log::info!("stopping");
         let flushed = self.engine.shutdown().context("cannot stop cleanly");
         drop((self.served, self.images));
-        drop(self.sockets);
+        drop((self.vm_sockets, self.sockets));
         flushed
     }
 
@@ -116,11 +122,13 @@ impl Daemon {
         prepare_caches(&policy)?;
         let claim = Claim::new(&policy, Some(&self.sockets))?;
         let opening = self.images.open(&policy.images()).map_err(|error| policy.blame(&error))?;
+        let vm_sockets = self.vm_sockets.bind_for(&policy)?;
         // Before the engine's step, which could not be taken back: it drops the clients of removed volumes.
         let bound = claim.bind()?;
-        self.engine.apply(layout(&policy, opening.images()))?;
+        self.engine.apply(layout(&policy, opening.images(), &vm_sockets))?;
         self.served = opening.images().to_vec();
         opening.commit();
+        self.vm_sockets.replace(vm_sockets);
         self.sockets.update(bound, &mut self.engine);
         self.policy = policy;
         Ok(())
@@ -135,9 +143,9 @@ impl Daemon {
         let not_saved = || format!("nothing was changed, as {:?} cannot take the change", policy.file);
         let prepare = || Replacement::prepare(&policy.file, change.written(&self.read_source()?)?);
         let replacement = save.then(prepare).transpose().with_context(not_saved)?;
-        self.engine.apply(layout(&policy, &self.served))?;
+        self.engine.apply(layout(&policy, &self.served, &self.vm_sockets))?;
         if let Some(Err(error)) = replacement.map(Replacement::commit) {
-            self.engine.apply(layout(&self.policy, &self.served))?;
+            self.engine.apply(layout(&self.policy, &self.served, &self.vm_sockets))?;
             return Err(error).with_context(not_saved);
         }
         self.policy = policy;
@@ -171,11 +179,12 @@ fn prepare_caches(policy: &Policy) -> anyhow::Result<()> {
     if policy.uses_cache() { runtime::prepare_for_caches() } else { Ok(()) }
 }
 
-fn layout(policy: &Policy, images: &[Image]) -> Layout {
+fn layout(policy: &Policy, images: &[Image], vm_sockets: &VmSockets) -> Layout {
     let groups =
         policy.groups.iter().map(|(name, group)| Group { name: name.clone(), settings: group.settings });
     let volumes = policy.volumes.iter().zip(images).map(|(volume, image)| Volume {
         writeback: volume.writeback,
+        exports: vm_sockets.exports(volume),
         ..Volume::new(&volume.image.name, &volume.group, image.clone())
     });
     Layout { groups: groups.collect(), volumes: volumes.collect(), cache_bytes: policy.cache_bytes }

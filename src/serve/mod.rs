@@ -1,6 +1,7 @@
 //! `iofair serve`: the daemon. This thread waits for signals and control requests; the engine's do the I/O.
 
 mod daemon;
+mod exports;
 mod manager;
 mod metrics;
 mod save;

@@ -180,7 +180,7 @@ impl Endpoint {
 }
 
 /// Opens the runtime folder to `group`, and names any other folder that is closed to it.
-fn clear_the_way(address: &Address, group: &UnixGroup) -> anyhow::Result<()> {
+pub fn clear_the_way(address: &Address, group: &UnixGroup) -> anyhow::Result<()> {
     let Address::Unix(path) = address else { return Ok(()) };
     runtime::open_for(path).with_context(|| format!("cannot let group {:?} reach {path:?}", group.name))?;
     if let Some(folder) = socket::barrier(path, group) {

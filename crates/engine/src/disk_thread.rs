@@ -17,7 +17,7 @@ use crate::mailbox::{Bell, Mailbox};
 use crate::nbd::{Client, Server};
 use crate::path::{CachePlans, DataPath};
 use crate::trace::Tracer;
-use crate::{DiskSnapshot, Error, Layout};
+use crate::{DiskSnapshot, Error, Layout, ublk, vhost};
 
 /// A disk that has been quiet for this long gives its buffers' memory back, and then sleeps for good.
 const QUIET_TIME: Duration = Duration::from_secs(2);
@@ -31,6 +31,7 @@ pub(crate) enum Message {
         done: SyncSender<Result<(), Error>>,
     },
     Adopt(Client),
+    Attach(ublk::Attachment, SyncSender<io::Result<()>>),
     /// Answered, once the volumes are gone, with those that are known to have lost writes.
     Retire {
         volumes: Vec<String>,
@@ -93,6 +94,8 @@ struct DiskThread {
     driver: Driver,
     path: DataPath,
     nbd: Server,
+    vhost: vhost::Server,
+    ublk: ublk::Server,
     retirement: Option<Retirement>,
     waker: Option<Arc<OwnedFd>>,
     last_busy: Instant,
@@ -112,6 +115,8 @@ impl DiskThread {
             driver: Driver::new(bell)?,
             path: DataPath::new(Box::new(Fair::new()))?,
             nbd: Server::new()?,
+            vhost: vhost::Server::new()?,
+            ublk: ublk::Server::default(),
             retirement: None,
             waker: None,
             last_busy: Instant::default(),
@@ -129,6 +134,8 @@ impl DiskThread {
                     Token::Bell => has_mail = true,
                     Token::Command(slot) => self.path.on_command(now, slot, outcome, &mut self.driver),
                     Token::Extents(job) => self.path.on_extents(now, job, outcome),
+                    Token::Vhost => self.vhost.on_events(),
+                    Token::Ublk(tag) => self.ublk.on_tag(tag, outcome),
                     Token::Receive(_) | Token::Send(_) | Token::Hangup(_) => {
                         self.nbd.on_socket(token, outcome)
                     }
@@ -139,17 +146,25 @@ impl DiskThread {
             }
             self.cut_off_late_clients(now);
             self.nbd.advance(now, &mut self.path);
+            self.vhost.advance(now, &mut self.path);
+            self.ublk.advance(now, &mut self.path, &mut self.driver);
             self.path.dispatch(now, &mut self.driver);
             self.nbd.start_io(&mut self.driver);
+            self.vhost.start_io(&mut self.driver);
             self.end_retirement(now);
             let deadlines = [
                 self.note_activity(now),
                 self.path.next_deadline(),
+                self.vhost.next_deadline(),
                 self.retirement.as_ref().and_then(|retirement| retirement.deadline),
                 (self.stopping || self.path.has_finished()).then_some(now),
             ];
             let deadline = deadlines.into_iter().flatten().min();
-            self.driver.wait(deadline.map(|deadline| deadline.since(now)), &mut ended);
+            self.driver.poll_or_wait(
+                deadline.map(|deadline| deadline.since(now)),
+                &mut self.vhost,
+                &mut ended,
+            );
         }
     }
 
@@ -160,15 +175,22 @@ impl DiskThread {
                 self.nbd.resize(buffer_pages, layout.volumes.len());
                 let result = self.path.configure(now, &layout);
                 self.path.configure_caches(now, caches);
+                self.vhost.configure(&layout, &self.path);
                 drop(layout);
                 let _ = done.send(result);
             }
             Message::Adopt(client) => self.nbd.adopt(client, &self.path),
+            Message::Attach(device, done) => {
+                drop(done.send(self.ublk.attach(device, &self.path, &mut self.driver)))
+            }
             Message::Retire { volumes, grace, done } => {
                 let keys = self.path.volume_keys();
                 let volumes: BTreeMap<_, _> =
                     volumes.into_iter().filter_map(|name| Some((*keys.get(&name)?, name))).collect();
-                self.nbd.wind_down(|volume| volumes.contains_key(&volume));
+                let leaves = |volume| volumes.contains_key(&volume);
+                self.nbd.wind_down(leaves);
+                self.vhost.wind_down(leaves);
+                self.ublk.wind_down(leaves);
                 self.retirement = Some(Retirement { volumes, deadline: Some(now + grace), done });
             }
             Message::LiftLimits => self.path.lift_limits(now),
@@ -183,20 +205,28 @@ impl DiskThread {
         if let Some(retirement) = &mut self.retirement
             && retirement.deadline.take_if(|deadline| now >= *deadline).is_some()
         {
-            self.nbd.disconnect(|volume| retirement.volumes.contains_key(&volume));
+            let leaves = |volume| retirement.volumes.contains_key(&volume);
+            self.nbd.disconnect(leaves);
+            self.vhost.disconnect(leaves);
+            self.ublk.disconnect(now, leaves, &mut self.path);
         }
     }
 
     fn end_retirement(&mut self, now: Instant) {
-        let vacated = |retirement: &mut Retirement| {
-            // Not `all`, so that every cache starts to empty at once.
-            let is_in_use = |&&key: &&usize| self.nbd.connections(key) > 0 || !self.path.vacate(now, key);
-            retirement.volumes.keys().filter(is_in_use).count() == 0
-        };
-        if let Some(Retirement { mut volumes, done, .. }) = self.retirement.take_if(vacated) {
+        let Some(retirement) = self.retirement.take() else { return };
+        // Not `all`, so that every cache starts to empty at once.
+        let is_in_use = |&&key: &&usize| self.connections(key) > 0 || !self.path.vacate(now, key);
+        if retirement.volumes.keys().filter(is_in_use).count() > 0 {
+            self.retirement = Some(retirement);
+        } else {
+            let Retirement { mut volumes, done, .. } = retirement;
             volumes.retain(|&key, _| !self.path.remove_volume(key));
             let _ = done.send(volumes.into_values().collect());
         }
+    }
+
+    fn connections(&self, volume: usize) -> usize {
+        self.nbd.connections(volume) + self.vhost.connections(volume) + self.ublk.connections(volume)
     }
 
     /// Returns when the disk will have been quiet long enough to give memory back.
@@ -209,18 +239,23 @@ impl DiskThread {
             return None;
         }
         let mut pools = [self.nbd.pool(), self.path.bounce_pool()];
-        if pools.iter().any(|pool| pool.can_shrink()) && now >= self.last_busy + QUIET_TIME {
+        if (self.ublk.can_shrink() || pools.iter().any(|pool| pool.can_shrink()))
+            && now >= self.last_busy + QUIET_TIME
+        {
             pools.iter_mut().for_each(|pool| pool.shrink());
+            self.ublk.shrink(&mut self.driver);
             self.last_busy = now;
         }
-        pools.iter().any(|pool| pool.can_shrink()).then(|| self.last_busy + QUIET_TIME)
+        (self.ublk.can_shrink() || pools.iter().any(|pool| pool.can_shrink()))
+            .then(|| self.last_busy + QUIET_TIME)
     }
 
     fn snapshot(&mut self, now: Instant) -> DiskSnapshot {
-        let volumes =
-            self.path.volume_keys().iter().map(|(name, &key)| {
-                (name.clone(), self.path.volume_snapshot(key, self.nbd.connections(key)))
-            });
+        let volumes = self
+            .path
+            .volume_keys()
+            .iter()
+            .map(|(name, &key)| (name.clone(), self.path.volume_snapshot(key, self.connections(key))));
         DiskSnapshot {
             name: self.name.clone(),
             driver: self.driver.name(),

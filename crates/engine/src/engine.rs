@@ -12,7 +12,7 @@ use crate::layout::same_file;
 use crate::nbd::{Acceptor, BUFFER_PAGES, Catalog};
 use crate::path::CachePlans;
 use crate::trace::Tracer;
-use crate::{DiskSnapshot, Error, Layout, Listener, ListenerId, Trace, Volume, clock};
+use crate::{DiskSnapshot, Error, Layout, Listener, ListenerId, Trace, Volume, clock, ublk};
 
 /// How long the clients of a volume that goes away have to get their answers. Then they are cut off.
 const RELOAD_GRACE: Duration = Duration::from_millis(800);
@@ -24,6 +24,7 @@ pub struct Engine {
     disks: BTreeMap<String, DiskHandle>,
     volumes: Vec<Volume>,
     cache_folder: Folder,
+    devices: ublk::Devices,
     waker: Option<Arc<OwnedFd>>,
     tracer: Option<Tracer>,
 }
@@ -40,6 +41,7 @@ impl Engine {
             disks: BTreeMap::new(),
             volumes: Vec::new(),
             cache_folder: Folder::new(cache_folders),
+            devices: ublk::Devices::default(),
             waker: None,
             tracer: None,
         })
@@ -64,6 +66,8 @@ impl Engine {
             }
         }
         let leaving: Vec<_> = leaving.into_values().cloned().collect();
+        let carries_on = |volume: &Volume| leaving.iter().all(|old| old.name != volume.name);
+        let mut device_change = self.devices.prepare(&layout.volumes, carries_on)?;
         self.cache_folder.recover(&arriving, false)?;
         let disks: BTreeSet<_> = layout.volumes.iter().map(|volume| &volume.image.disk).collect();
         let new_disks = disks.into_iter().filter(|&name| !self.disks.contains_key(name));
@@ -71,6 +75,7 @@ impl Engine {
         let new_disks: std::io::Result<Vec<_>> = new_disks.collect();
         self.disks.extend(new_disks.map_err(Error::system("start a thread for a disk"))?);
 
+        self.devices.remove_leaving(&mut device_change);
         if let Err(error) = self.retire(&leaving, RELOAD_GRACE) {
             log::error!("{error}");
             // Such a volume would serve stale data, and lose its own when the cache is written out.
@@ -105,6 +110,10 @@ impl Engine {
         for volume in &self.volumes {
             self.catalog.offer(volume, &self.disks[&volume.image.disk].mailbox);
         }
+        self.devices.start_arriving(device_change, &self.volumes, |device| {
+            let disk = self.disks.get(&device.volume.image.disk).ok_or(std::io::ErrorKind::NotFound)?;
+            disk.mailbox.ask(|done| Message::Attach(device, done)).recv().map_err(std::io::Error::other)?
+        });
         if let Some(waker) = self.waker.take() {
             self.wake_when_busy(waker);
         }
@@ -151,6 +160,7 @@ impl Engine {
         for disk in self.disks.values() {
             disk.mailbox.send(Message::LiftLimits);
         }
+        self.devices.leave();
         let volumes = std::mem::take(&mut self.volumes);
         self.retire(&volumes, SHUTDOWN_GRACE)
     }

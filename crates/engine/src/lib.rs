@@ -1,7 +1,7 @@
 //! Internal to iofair: the data path and its front ends.
 //!
-//! Each disk has one thread. It turns its clients' messages into requests (`nbd`), takes those through
-//! the scheduler to the disk (`path`), and does all its waiting in one place (`driver`).
+//! Each disk has one thread. It turns its clients' messages into requests (`nbd`, `vhost`, `ublk`),
+//! takes those through the scheduler to the disk (`path`), and does all its waiting in one place (`driver`).
 
 mod activity;
 mod cache;
@@ -9,6 +9,7 @@ mod clock;
 mod disk_thread;
 mod driver;
 mod engine;
+mod export;
 mod layout;
 mod local;
 mod mailbox;
@@ -17,6 +18,8 @@ mod nbd;
 mod path;
 mod snapshot;
 mod trace;
+mod ublk;
+mod vhost;
 
 use std::io;
 
@@ -28,6 +31,7 @@ pub use nbd::{Listener, ListenerId};
 pub use path::Failure;
 pub use snapshot::{DiskSnapshot, GroupSnapshot, VolumeSnapshot};
 pub use trace::{Place, Trace, TraceRecord};
+pub use ublk::ublk_obstacle;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -41,6 +45,10 @@ pub enum Error {
     LastFlush(Vec<String>),
     #[error("volume {volume:?}: {problem}")]
     Cache { volume: String, problem: String },
+    #[error("volume {volume:?} has ublk = true, but {reason}")]
+    Ublk { volume: String, reason: String },
+    #[error("volume {volume:?} is in use as {path:?}; unmount and close that before changing the volume")]
+    InUse { volume: String, path: std::path::PathBuf },
     #[error("cannot start a request: {0}")]
     Request(&'static str),
 }

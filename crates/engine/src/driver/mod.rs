@@ -2,13 +2,14 @@
 
 mod blocking;
 mod poller;
+mod polling;
 mod ring;
 mod workers;
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::Once;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
 use rustix::fs::FallocateFlags;
@@ -16,6 +17,8 @@ use rustix::io::Errno;
 
 pub(crate) use self::blocking::Extent;
 use self::poller::Poller;
+use self::polling::History;
+pub(crate) use self::polling::Queues;
 use self::ring::Ring;
 use self::workers::Workers;
 use crate::mailbox::Bell;
@@ -29,6 +32,9 @@ pub(crate) enum Token {
     Receive(usize),
     Send(usize),
     Hangup(usize),
+    /// Any of the vhost-user sockets and kicks.
+    Vhost,
+    Ublk(usize),
 }
 
 impl Token {
@@ -40,6 +46,8 @@ impl Token {
             Self::Receive(key) => (3, key),
             Self::Send(key) => (4, key),
             Self::Hangup(key) => (5, key),
+            Self::Vhost => (6, 0),
+            Self::Ublk(key) => (7, key),
         };
         (key as u64) << 8 | kind
     }
@@ -52,6 +60,8 @@ impl Token {
             3 => Self::Receive(key),
             4 => Self::Send(key),
             5 => Self::Hangup(key),
+            6 => Self::Vhost,
+            7 => Self::Ublk(key),
             _ => Self::Bell,
         }
     }
@@ -113,6 +123,9 @@ pub(crate) struct Driver {
     waiter: Waiter,
     workers: Workers,
     bell: Bell,
+    history: History,
+    on_disk: usize,
+    load: usize,
 }
 
 impl Driver {
@@ -131,7 +144,14 @@ impl Driver {
             },
             |ring| Waiter::Ring(Box::new(ring)),
         );
-        let mut driver = Self { waiter, workers: Workers::new(bell.clone())?, bell };
+        let mut driver = Self {
+            waiter,
+            workers: Workers::new(bell.clone())?,
+            bell,
+            history: History::default(),
+            on_disk: 0,
+            load: 0,
+        };
         driver.watch_bell();
         Ok(driver)
     }
@@ -157,12 +177,70 @@ impl Driver {
     /// # Safety
     /// As for [`start_socket`](Self::start_socket).
     pub(crate) unsafe fn start_file(&mut self, token: Token, file: RawFd, op: FileOp) {
+        self.on_disk += 1;
         match (&mut self.waiter, ring::file_entry(file, op)) {
             // SAFETY: the caller lends the memory until the token is reported.
             (Waiter::Ring(ring), Some(entry)) => unsafe { ring.push(entry, token) },
             // SAFETY: as above.
             _ => unsafe { self.workers.start(token, file, op) },
         }
+    }
+
+    /// Whether [`start_command`](Self::start_command) works.
+    pub(crate) fn takes_commands(&self) -> bool {
+        matches!(&self.waiter, Waiter::Ring(ring) if ring.defers_work())
+    }
+
+    /// Sends a command of its own to a device's driver.
+    ///
+    /// # Safety
+    /// As for [`start_socket`](Self::start_socket).
+    pub(crate) unsafe fn start_command(&mut self, token: Token, device: RawFd, op: u32, command: [u8; 16]) {
+        let Waiter::Ring(ring) = &mut self.waiter else { unreachable!("only a ring takes commands") };
+        // SAFETY: the caller lends the memory until the token is reported.
+        unsafe { ring.push(ring::command_entry(device, op, command), token) };
+    }
+
+    /// Whether the kernel has taken all that was started, and all that it has ended was reported.
+    pub(crate) fn is_settled(&mut self) -> bool {
+        match &mut self.waiter {
+            Waiter::Ring(ring) => ring.is_settled(),
+            Waiter::Poller(_) => true,
+        }
+    }
+
+    /// Like [`wait`](Self::wait), but also ends when `queues` have work, and polls first if that has been paying.
+    pub(crate) fn poll_or_wait(
+        &mut self,
+        timeout: Option<Duration>,
+        queues: &mut impl Queues,
+        ended: &mut Vec<(Token, Outcome)>,
+    ) {
+        self.load = self.on_disk.max(self.load * 7 / 8);
+        let window = polling::window(queues.are_polled(), self.load);
+        if timeout == Some(Duration::ZERO) || queues.have_work() {
+            return self.wait(Some(Duration::ZERO), ended);
+        }
+        if window.is_zero() {
+            return self.wait(if queues.stop_polling() { timeout } else { Some(Duration::ZERO) }, ended);
+        }
+        let start = Instant::now();
+        if self.history.favours_polling() && matches!(self.waiter, Waiter::Ring(_)) {
+            let end = start + timeout.map_or(window, |timeout| timeout.min(window));
+            loop {
+                self.wait(Some(Duration::ZERO), ended);
+                if !ended.is_empty() || queues.have_work() {
+                    return self.history.record(true);
+                }
+                if Instant::now() >= end {
+                    break;
+                }
+                std::hint::spin_loop();
+            }
+        }
+        let timeout = timeout.map(|timeout| timeout.saturating_sub(start.elapsed()));
+        self.wait(if queues.stop_polling() { timeout } else { Some(Duration::ZERO) }, ended);
+        self.history.record(start.elapsed() < window);
     }
 
     /// Submits what was started, and waits until something has ended or `timeout` has passed.
@@ -176,6 +254,8 @@ impl Driver {
             self.watch_bell();
             self.workers.collect(ended);
         }
+        self.on_disk -=
+            ended.iter().filter(|(token, _)| matches!(token, Token::Command(_) | Token::Extents(_))).count();
     }
 
     fn watch_bell(&mut self) {

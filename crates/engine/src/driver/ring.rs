@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use io_uring::squeue::Entry;
 use io_uring::types::{Fd, FsyncFlags, SubmitArgs, Timespec};
-use io_uring::{IoUring, opcode};
+use io_uring::{EnterFlags, IoUring, opcode};
 use rustix::io::Errno;
 
 use super::{FileOp, Outcome, SocketOp, Token};
@@ -17,6 +17,7 @@ const COMPLETIONS: u32 = 4096;
 
 pub(super) struct Ring {
     ring: IoUring,
+    defers_work: bool,
     /// Completions taken early, to make room.
     ended: Vec<(Token, Outcome)>,
 }
@@ -26,18 +27,28 @@ impl Ring {
         let mut plain = IoUring::builder();
         plain.setup_cqsize(COMPLETIONS);
         // Since Linux 6.1, completions can wait for this thread to ask, instead of interrupting it.
-        let ring = plain
-            .clone()
-            .setup_single_issuer()
-            .setup_defer_taskrun()
-            .build(SUBMISSIONS)
-            .or_else(|_| plain.build(SUBMISSIONS))?;
+        let deferring =
+            plain.clone().setup_single_issuer().setup_defer_taskrun().setup_taskrun_flag().build(SUBMISSIONS);
+        let defers_work = deferring.is_ok();
+        let ring = deferring.or_else(|_| plain.build(SUBMISSIONS))?;
         if !ring.params().is_feature_ext_arg() {
             return Err(io::Error::other("it needs Linux 5.11 or later"));
         }
         // A filter may let a ring be made, and still forbid its use.
         ring.submit()?;
-        Ok(Self { ring, ended: Vec::new() })
+        Ok(Self { ring, defers_work, ended: Vec::new() })
+    }
+
+    pub(super) fn defers_work(&self) -> bool {
+        self.defers_work
+    }
+
+    pub(super) fn is_settled(&mut self) -> bool {
+        let (_, submissions, completions) = self.ring.split();
+        submissions.is_empty()
+            && !submissions.cq_overflow()
+            && completions.is_empty()
+            && self.ended.is_empty()
     }
 
     /// # Safety
@@ -54,11 +65,27 @@ impl Ring {
     pub(super) fn wait(&mut self, timeout: Option<Duration>, ended: &mut Vec<(Token, Outcome)>) {
         ended.append(&mut self.ended);
         let timeout = if ended.is_empty() { timeout } else { Some(Duration::ZERO) };
-        check(match timeout.map(Timespec::from) {
-            Some(timeout) => self.ring.submitter().submit_with_args(1, &SubmitArgs::new().timespec(&timeout)),
+        check(match timeout {
+            Some(Duration::ZERO) => self.peek(),
+            Some(timeout) => self
+                .ring
+                .submitter()
+                .submit_with_args(1, &SubmitArgs::new().timespec(&Timespec::from(timeout))),
             None => self.ring.submit_and_wait(1),
         });
         reap(&mut self.ring, ended);
+    }
+
+    /// Submits and collects without waiting, and with no system call if there is nothing to do.
+    fn peek(&mut self) -> io::Result<usize> {
+        let (submitter, submissions, _) = self.ring.split();
+        if submissions.is_empty() && !submissions.taskrun() && !submissions.cq_overflow() {
+            return Ok(0);
+        }
+        // SAFETY: no argument is lent.
+        unsafe {
+            submitter.enter::<libc::sigset_t>(submissions.len() as u32, 0, EnterFlags::GETEVENTS.bits(), None)
+        }
     }
 }
 
@@ -90,6 +117,10 @@ pub(super) fn socket_entry(socket: RawFd, op: SocketOp) -> Entry {
         }
         SocketOp::Poll(events) => opcode::PollAdd::new(socket, events.bits().into()).build(),
     }
+}
+
+pub(super) fn command_entry(device: RawFd, op: u32, command: [u8; 16]) -> Entry {
+    opcode::UringCmd16::new(Fd(device), op).cmd(command).build()
 }
 
 /// `None` for what io_uring cannot do.

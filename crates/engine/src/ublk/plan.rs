@@ -1,0 +1,135 @@
+//! Finds or makes a device for a volume: the part of a change that can fail.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::time::{Duration, Instant, UNIX_EPOCH};
+
+use rustix::io::Errno;
+
+use super::abi::{self, DeviceInfo};
+use super::control::Control;
+use super::{link, openers};
+use crate::Volume;
+use crate::export::stable_hash;
+
+/// The top of the label of each device of ours. Its last bits are a version.
+const MARK: u64 = 0x10f1;
+const MARK_SHIFT: u32 = 48;
+/// How long a killed server may take to let go of its device.
+const TEARDOWN: Duration = Duration::from_secs(5);
+/// At worst, the kernel notices a server's death when a request times out, after 30 s.
+const DEATH_NOTICED: Duration = Duration::from_secs(40);
+const RETRY_PAUSE: Duration = Duration::from_millis(20);
+
+#[derive(Clone, Copy)]
+pub(super) struct Device {
+    pub id: u32,
+    pub label: u64,
+    /// The kernel fixes it when the device is made.
+    pub size: u64,
+}
+
+/// A device that only lacks its server.
+pub(super) struct Arrival {
+    pub volume: Volume,
+    pub device: Device,
+    pub file: Option<File>,
+    /// A predecessor made it.
+    pub recovered: bool,
+}
+
+pub(super) fn is_ours(info: &DeviceInfo) -> bool {
+    info.label >> MARK_SHIFT == MARK
+}
+
+/// Names the volume and its bytes, so that a mounted filesystem never wakes up on other ones.
+fn label(volume: &Volume) -> io::Result<u64> {
+    let status = volume.image.file.metadata()?;
+    let born = status.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+    let [device, inode, born] = match status.file_type().is_block_device() {
+        true => [status.rdev(), 0, 0],
+        false => [status.dev(), status.ino(), born.map_or(0, |born| born.as_nanos() as u64)],
+    };
+    let numbers =
+        [device, inode, born, volume.image.offset, volume.image.read_only.into()].map(u64::to_le_bytes);
+    Ok(MARK << MARK_SHIFT
+        | stable_hash(&[volume.name.as_bytes(), numbers.as_flattened()].concat()) >> (64 - MARK_SHIFT))
+}
+
+/// `others` are the devices of ours that this process does not serve. One that is in the way, and that
+/// nobody uses, is removed.
+pub(super) fn arrange(
+    volume: &Volume,
+    others: &[DeviceInfo],
+    control: &mut Control,
+) -> Result<Arrival, String> {
+    let path = link::path(&volume.name);
+    let failed = |action: &'static str| move |error: io::Error| format!("iofair cannot {action}: {error}");
+    let label = label(volume).map_err(failed("inspect its file"))?;
+    let linked = link::target(&path);
+    let mut recovered = None;
+    for info in others.iter().filter(|info| info.label == label || Some(info.id) == linked) {
+        let id = info.id;
+        if info.state != abi::STATE_DEAD {
+            await_death(id, control).map_err(|error| match Errno::from_io_error(&error) {
+                Some(Errno::BUSY) => format!("another daemon serves {path:?}; stop it, or rename the volume"),
+                _ => failed("take over its device")(error),
+            })?;
+            let size = control.size(id).map_err(failed("inspect its device"))?;
+            let fits = info.label == label && size <= volume.image.size && recovered.is_none();
+            if fits && size == volume.image.size || !openers::in_use([id]).is_empty() {
+                if !fits {
+                    return Err(format!(
+                        "{path:?} is still in use, and waits for the file that it had; restore the volume's old \
+                         path, offset, size and read-only, and change them once it is unmounted"
+                    ));
+                }
+                recovered = Some(Device { id, label, size });
+                continue;
+            }
+        }
+        link::remove_all(id);
+        control.remove(id).map_err(failed("remove its old device"))?;
+    }
+    let arrival = |device, file| Arrival {
+        volume: volume.clone(),
+        device,
+        file: Some(file),
+        recovered: recovered.is_some(),
+    };
+    if let Some(device) = recovered {
+        return Ok(arrival(device, open(device.id).map_err(failed("open its device"))?));
+    }
+    let id = control.add(label).map_err(|error| {
+        format!("the kernel refuses a ublk device: {error}; that needs root, and Linux 6.4 or later")
+    })?;
+    match control.describe(id, volume.image.size, volume.image.read_only).and_then(|()| open(id)) {
+        Ok(file) => Ok(arrival(Device { id, label, size: volume.image.size }, file)),
+        Err(error) => {
+            let _ = control.remove(id);
+            Err(format!("iofair cannot set up {:?}: {error}; is /dev the host's?", link::server_device(id)))
+        }
+    }
+}
+
+/// Waits until the kernel has parted with the device's last server, and begins the recovery.
+fn await_death(id: u32, control: &mut Control) -> io::Result<()> {
+    let start = Instant::now();
+    loop {
+        let Err(error) = control.order(abi::START_USER_RECOVERY, id) else { return Ok(()) };
+        match Errno::from_io_error(&error) {
+            // An earlier recovery began, and did not end.
+            Some(Errno::INVAL) => return Ok(()),
+            Some(Errno::BUSY) if start.elapsed() < TEARDOWN => {}
+            Some(Errno::BUSY) if start.elapsed() < DEATH_NOTICED && open(id).is_ok() => {}
+            _ => return Err(error),
+        }
+        std::thread::sleep(RETRY_PAUSE);
+    }
+}
+
+/// Only one process at a time can.
+fn open(id: u32) -> io::Result<File> {
+    File::options().read(true).write(true).open(link::server_device(id))
+}

@@ -1,0 +1,289 @@
+//! One VM's use of one volume.
+
+use std::collections::VecDeque;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::rc::Rc;
+
+use iofair_sched::Instant;
+
+use super::Violation;
+use super::blk::{self, Status, Work};
+use super::channel::Message;
+use super::exchange::{Exchange, Exchanges};
+use super::journal::Journals;
+use super::memory::GuestMemory;
+use super::queue::{Queue, signal};
+use super::watch::{Watched, Watcher};
+use crate::export::Terms;
+use crate::path::{DataPath, Front, Kind, Request};
+
+/// Further requests stay in their queues until one of these has finished.
+const MAX_UNDER_WAY: usize = 1024;
+/// What a connection, and one of its queues, may do before the others have their turn.
+const MESSAGES_PER_TURN: usize = 16;
+const REQUESTS_PER_TURN: usize = 256;
+const REQUESTS_PER_QUEUE: usize = 32;
+/// A disk that is never idle would otherwise poll every queue that was ever used.
+const MAX_EMPTY_TURNS: u32 = 256;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Open,
+    /// It answers the requests that it has taken, and leaves the rest for our successor.
+    WindingDown,
+    /// Its requests have yet to be cancelled.
+    Failed,
+    /// Only the disk has yet to let go. The VM may have our successor repeat the requests, so none is answered.
+    Closed,
+}
+
+/// What a connection works with during one turn of the disk's thread.
+pub(super) struct Turn<'a> {
+    pub now: Instant,
+    pub path: &'a mut DataPath,
+    pub exchanges: &'a mut Exchanges,
+    pub watcher: &'a Watcher,
+}
+
+pub(super) struct Connection {
+    pub key: usize,
+    pub terms: Terms,
+    pub socket: Watched<UnixStream>,
+    pub back_channel: Option<OwnedFd>,
+    pub features: u64,
+    pub memory: Rc<GuestMemory>,
+    pub journals: Option<Rc<Journals>>,
+    pub queues: Vec<Queue>,
+    /// The socket may have bytes.
+    pub readable: bool,
+    message: Message,
+    /// The message is whole, and waits for requests to finish.
+    draining: bool,
+    state: State,
+    /// The queues that we look at each turn, instead of asking for kicks.
+    polled: VecDeque<u8>,
+    /// The queues with answers to publish.
+    answered: Vec<u8>,
+    under_way: usize,
+    broken_queues: u64,
+}
+
+impl Connection {
+    pub(super) fn new(key: usize, terms: Terms, socket: Watched<UnixStream>) -> Self {
+        Self {
+            key,
+            terms,
+            socket,
+            back_channel: None,
+            features: 0,
+            memory: Rc::default(),
+            journals: None,
+            queues: Vec::new(),
+            readable: false,
+            message: Message::default(),
+            draining: false,
+            state: State::Open,
+            polled: VecDeque::new(),
+            answered: Vec::new(),
+            under_way: 0,
+            broken_queues: 0,
+        }
+    }
+
+    pub(super) fn on_kick(&mut self, index: u8) {
+        if self.queues.get_mut(usize::from(index)).is_some_and(|queue| queue.empty_turns.replace(0).is_none())
+        {
+            self.polled.push_back(index);
+        }
+    }
+
+    pub(super) fn on_finished(&mut self, exchange: &Exchange, status: Status) {
+        self.under_way -= 1;
+        if matches!(self.state, State::Open | State::WindingDown) {
+            self.answer(exchange, status, if status == Status::Ok { exchange.read_bytes } else { 0 });
+        }
+    }
+
+    pub(super) fn wind_down(&mut self) {
+        if self.state == State::Open {
+            self.state = State::WindingDown;
+        }
+    }
+
+    pub(super) fn fail(&mut self) {
+        if self.state != State::Closed {
+            self.state = State::Failed;
+        }
+    }
+
+    pub(super) fn fail_if_memory_is_lost(&mut self) {
+        if self.memory.is_lost() || self.journals.as_ref().is_some_and(|journals| journals.is_lost()) {
+            self.expel(&Violation::Rule("its memory was cut short, or the system is out of huge pages"));
+        }
+    }
+
+    pub(super) fn advance(&mut self, turn: &mut Turn) {
+        self.publish();
+        if self.state == State::Open
+            && let Err(violation) = self.obey_messages(turn.watcher)
+        {
+            self.expel(&violation);
+        }
+        if self.state == State::Open {
+            self.take_requests(turn);
+            self.publish();
+        }
+        if self.state == State::Failed {
+            self.state = State::Closed;
+            turn.path.cancel(turn.now, Front::Vhost, self.terms.volume, |key| {
+                turn.exchanges[key].connection == self.key
+            });
+        }
+    }
+
+    /// Until then the socket stays open, so that the VM does not reuse memory that the disk still holds.
+    pub(super) fn is_over(&self) -> bool {
+        self.state != State::Open && self.under_way == 0
+    }
+
+    /// Whether it needs a turn although no event or finished request says so.
+    pub(super) fn is_polled(&self) -> bool {
+        self.state == State::Open && (self.has_messages() || self.has_room() && !self.polled.is_empty())
+    }
+
+    pub(super) fn has_work(&self) -> bool {
+        let has_requests = |&index: &u8| self.queues[usize::from(index)].has_requests();
+        self.state == State::Failed
+            || self.is_polled() && (self.has_messages() || self.polled.iter().any(has_requests))
+    }
+
+    pub(super) fn stop_polling(&mut self) {
+        self.polled.retain(|&index| !self.queues[usize::from(index)].stop_polling());
+    }
+
+    fn has_messages(&self) -> bool {
+        self.readable && !self.draining
+    }
+
+    fn has_room(&self) -> bool {
+        self.under_way < MAX_UNDER_WAY
+    }
+
+    fn expel(&mut self, violation: &Violation) {
+        if self.state == State::Open {
+            log::warn!("volume {:?}: closing a vhost-user connection: {violation}", self.terms.name);
+        }
+        self.fail();
+    }
+
+    fn obey_messages(&mut self, watcher: &Watcher) -> Result<(), Violation> {
+        for _ in 0..MESSAGES_PER_TURN {
+            self.readable = self.readable && self.message.receive(&self.socket.file)?;
+            if !self.readable {
+                break;
+            }
+            let mut message = std::mem::take(&mut self.message);
+            self.draining = !self.obey(&mut message, watcher)?;
+            self.message = message;
+            if self.draining {
+                break;
+            }
+            self.message.clear();
+        }
+        Ok(())
+    }
+
+    fn take_requests(&mut self, turn: &mut Turn) {
+        let mut budget = REQUESTS_PER_TURN;
+        for _ in 0..self.polled.len() {
+            let allowed = budget.min(REQUESTS_PER_QUEUE).min(MAX_UNDER_WAY - self.under_way);
+            let Some(index) = (allowed > 0).then(|| self.polled.pop_front()).flatten() else { return };
+            let taken = (0..allowed).take_while(|_| self.take_request(index, turn)).count();
+            budget -= taken;
+            let queue = &mut self.queues[usize::from(index)];
+            let empty_turns = queue.empty_turns.filter(|_| taken == 0).map_or(0, |turns| turns + 1);
+            queue.empty_turns = Some(empty_turns);
+            if let Some(ring) = queue.ring.as_ref().filter(|_| taken > 0) {
+                ring.decline_kicks();
+            }
+            if empty_turns < MAX_EMPTY_TURNS || !queue.stop_polling() {
+                self.polled.push_back(index);
+            }
+        }
+    }
+
+    /// Returns whether there was one.
+    fn take_request(&mut self, index: u8, turn: &mut Turn) -> bool {
+        let queue = &mut self.queues[usize::from(index)];
+        let Some(ring) = queue.open_ring() else { return false };
+        let exchange = turn.exchanges.vacant();
+        let (head, status) = match ring.take(&mut exchange.chain, &self.memory) {
+            Ok(Some(taken)) => taken,
+            Ok(None) => return false,
+            Err(violation) => {
+                self.break_queue(index, &violation);
+                return false;
+            }
+        };
+        (exchange.connection, exchange.queue, exchange.head, exchange.status) =
+            (self.key, index, head, status);
+        // SAFETY: the connection keeps the table that the chain was just checked against.
+        let Work { kind, offset, len } = match unsafe { blk::decode(&mut exchange.chain, &self.terms) } {
+            Ok(work) => work,
+            Err((status, filled_bytes)) => {
+                self.answer(exchange, status, filled_bytes);
+                return true;
+            }
+        };
+        exchange.read_bytes = if kind == Kind::Read { len as u32 } else { 0 };
+        let request = Request {
+            front: Front::Vhost,
+            memory: exchange.chain.memory(),
+            owner: turn.exchanges.occupy(&self.memory),
+            volume: self.terms.volume,
+            kind,
+            offset,
+            len,
+            fua: self.features & blk::FLUSH == 0,
+            arrived: turn.now,
+            earlier_bytes: 0,
+            last_piece: true,
+        };
+        self.under_way += 1;
+        // SAFETY: the exchange keeps the segments and their mappings until the request has finished.
+        unsafe { turn.path.submit(turn.now, request) };
+        true
+    }
+
+    /// Hanging up instead would only make the VM reconnect and offer the same request again.
+    fn break_queue(&mut self, index: u8, violation: &Violation) {
+        let queue = &mut self.queues[usize::from(index)];
+        queue.halted = true;
+        signal(&queue.error);
+        self.broken_queues += 1;
+        // A guest can do this as often as it likes, so the log thins out.
+        if self.broken_queues.is_power_of_two() {
+            log::warn!(
+                "volume {:?}: queue {index} stops until the guest resets the device: {violation}",
+                self.terms.name
+            );
+        }
+    }
+
+    fn answer(&mut self, exchange: &Exchange, status: Status, filled_bytes: u32) {
+        let ring = self.queues[usize::from(exchange.queue)].ring.as_mut();
+        // SAFETY: the exchange, or during its own turn the connection, keeps the byte mapped.
+        unsafe { exchange.status.write_volatile(status as u8) };
+        ring.expect("a queue stops only when it has drained").answer(exchange.head, filled_bytes + 1);
+        if !self.answered.contains(&exchange.queue) {
+            self.answered.push(exchange.queue);
+        }
+    }
+
+    fn publish(&mut self) {
+        for index in self.answered.drain(..) {
+            self.queues[usize::from(index)].publish();
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! A stretch of a file that a VM shares with us.
+
+use std::os::fd::AsFd;
+use std::sync::LazyLock;
+use std::sync::mpsc::{SyncSender, sync_channel};
+use std::{ptr, thread};
+
+use rustix::fs::{FileType, fstat};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
+
+use super::shield::Shield;
+use super::{Violation, require};
+
+/// Freeing the memory of a large VM takes seconds, which a disk's thread cannot spare. It does the work
+/// itself only while this many mappings are waiting.
+const WAITING_MAPPINGS: usize = 1024;
+
+static UNMAPPER: LazyLock<SyncSender<Pages>> = LazyLock::new(|| {
+    let (sender, receiver) = sync_channel(WAITING_MAPPINGS);
+    // Without the thread, each send fails and drops its pages.
+    let _ = thread::Builder::new().name("iofair-unmap".into()).spawn(|| receiver.into_iter().for_each(drop));
+    sender
+});
+
+struct Pages {
+    start: usize,
+    len: usize,
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: this value owns the mapping, which every request keeps until it has finished.
+        let _ = unsafe { munmap(self.start as *mut _, self.len) };
+    }
+}
+
+pub(super) struct Mapping {
+    start: *mut u8,
+    pages: Option<(Shield, Pages)>,
+}
+
+impl Mapping {
+    pub(super) fn new(file: impl AsFd, offset: u64, len: u64) -> Result<Self, Violation> {
+        let status = fstat(&file)?;
+        let is_file = FileType::from_raw_mode(status.st_mode) == FileType::RegularFile;
+        let limit = if is_file { status.st_size as u64 } else { isize::MAX as u64 };
+        let fits = len > 0 && offset.checked_add(len).is_some_and(|end| end <= limit);
+        require(fits, "a memory region is empty or passes the end of its file")?;
+        // A file of huge pages is mapped and unmapped only in those.
+        let unit = (status.st_blksize as u64).next_power_of_two().max(rustix::param::page_size() as u64);
+        let skip = offset % unit;
+        let len = usize::try_from((skip + len).next_multiple_of(unit)).unwrap_or(usize::MAX);
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: a new mapping, which `pages` owns. The advice keeps a guest's secrets out of core dumps.
+        let start = unsafe {
+            let start = mmap(
+                ptr::null_mut(),
+                len,
+                access,
+                MapFlags::SHARED | MapFlags::NORESERVE,
+                file,
+                offset - skip,
+            )?;
+            let _ = madvise(start, len, Advice::LinuxDontDump);
+            start
+        };
+        let pages = Pages { start: start.expose_provenance(), len };
+        let shield = Shield::new(pages.start..pages.start + len);
+        let shield = shield.ok_or(Violation::Rule("all VMs together have too many memory regions"))?;
+        Ok(Self { start: start.cast::<u8>().wrapping_add(skip as usize), pages: Some((shield, pages)) })
+    }
+
+    pub(super) fn start(&self) -> *mut u8 {
+        self.start
+    }
+
+    pub(super) fn is_lost(&self) -> bool {
+        self.pages.as_ref().is_some_and(|(shield, _)| shield.is_lost())
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        if let Some((shield, pages)) = self.pages.take() {
+            drop(shield);
+            let _ = UNMAPPER.try_send(pages);
+        }
+    }
+}

@@ -1,0 +1,224 @@
+//! A split virtqueue that is running.
+
+use std::rc::Rc;
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::atomic::{AtomicU16, AtomicU32, fence};
+
+use super::chain::{Chain, DESCRIPTOR_BYTES};
+use super::journal::Journal;
+use super::memory::GuestMemory;
+use super::{Violation, require};
+
+/// Both rings start with these two words. Each has the other's event index after its entries.
+const FLAGS: usize = 0;
+const INDEX: usize = 1;
+const ENTRIES: usize = 2;
+/// In either ring's flags: its writer wants no notifications.
+const QUIET: u16 = 1;
+
+/// As the VM describes a queue.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Shape {
+    pub size: u16,
+    pub descriptors: u64,
+    pub available: u64,
+    pub used: u64,
+}
+
+/// The queue's three parts, and what keeps them mapped.
+struct Parts {
+    descriptors: *mut u8,
+    available: *mut u8,
+    used: *mut u8,
+    _memory: Rc<GuestMemory>,
+}
+
+impl Parts {
+    fn find(shape: &Shape, memory: &Rc<GuestMemory>) -> Option<Self> {
+        let size = u64::from(shape.size);
+        let find =
+            |address, len, alignment| memory.at_process(address, len).filter(|at| at.addr() % alignment == 0);
+        Some(Self {
+            descriptors: find(shape.descriptors, DESCRIPTOR_BYTES * size, 1)?,
+            available: find(shape.available, 6 + 2 * size, 2)?,
+            used: find(shape.used, 6 + 8 * size, 4)?,
+            _memory: Rc::clone(memory),
+        })
+    }
+}
+
+pub(super) struct Ring {
+    shape: Shape,
+    parts: Parts,
+    event_index: bool,
+    next_available: u16,
+    next_used: u16,
+    /// By head: we have taken it, and the guest has not seen its answer.
+    held: Vec<bool>,
+    held_count: usize,
+    /// Answered since the last publishing.
+    answered: Vec<u16>,
+    /// What our predecessor left unanswered, newest first.
+    inherited: Vec<u16>,
+    journal: Option<Journal>,
+}
+
+impl Ring {
+    pub(super) fn start(
+        shape: Shape,
+        base: u16,
+        event_index: bool,
+        memory: &Rc<GuestMemory>,
+        journal: Option<Journal>,
+    ) -> Result<Self, Violation> {
+        let parts = Parts::find(&shape, memory).filter(|_| shape.size > 0);
+        let mut ring = Self {
+            shape,
+            parts: parts.ok_or(Violation::Rule(
+                "a queue is empty, misaligned or outside the shared memory; is all of the VM's memory shared?",
+            ))?,
+            event_index,
+            next_available: base,
+            next_used: 0,
+            held: vec![false; shape.size.into()],
+            held_count: 0,
+            answered: Vec::with_capacity(shape.size.into()),
+            inherited: Vec::new(),
+            journal,
+        };
+        ring.next_used = load(ring.used(INDEX));
+        if let Some(journal) = &mut ring.journal
+            && let Some(inherited) = journal.recover(ring.next_used)?
+        {
+            // The VM can only guess the base of a back end that has died.
+            ring.next_available = ring.next_used.wrapping_add(inherited.len() as u16);
+            ring.inherited = inherited;
+        }
+        Ok(ring)
+    }
+
+    /// Lets go of the older table, unless the queue is missing from the new one for the moment.
+    pub(super) fn move_to(&mut self, memory: &Rc<GuestMemory>) {
+        if let Some(parts) = Parts::find(&self.shape, memory) {
+            self.parts = parts;
+        }
+    }
+
+    pub(super) fn base(&self) -> u16 {
+        self.next_available
+    }
+
+    pub(super) fn is_drained(&self) -> bool {
+        self.held_count == 0
+    }
+
+    pub(super) fn has_requests(&self) -> bool {
+        !self.inherited.is_empty() || load(self.available(INDEX)) != self.next_available
+    }
+
+    /// Reads the next request into `chain`, and returns its head and its status byte.
+    pub(super) fn take(
+        &mut self,
+        chain: &mut Chain,
+        memory: &GuestMemory,
+    ) -> Result<Option<(u16, *mut u8)>, Violation> {
+        let head = match self.inherited.last() {
+            Some(&head) => head,
+            None => {
+                let waiting = load(self.available(INDEX)).wrapping_sub(self.next_available);
+                if waiting == 0 {
+                    return Ok(None);
+                }
+                require(waiting <= self.shape.size, "a queue has more requests than entries")?;
+                load(self.available(ENTRIES + self.slot(self.next_available)))
+            }
+        };
+        // SAFETY: `parts` keeps the table mapped, and was checked for this size.
+        let status = unsafe { chain.follow((self.parts.descriptors, self.shape.size), head, memory) }?;
+        require(!std::mem::replace(&mut self.held[usize::from(head)], true), "a request was offered twice")?;
+        self.held_count += 1;
+        if self.inherited.pop().is_none() {
+            self.next_available = self.next_available.wrapping_add(1);
+            if let Some(journal) = &mut self.journal {
+                journal.on_taken(head);
+            }
+        }
+        Ok(Some((head, status)))
+    }
+
+    /// The guest sees it at the next [`publish`](Self::publish).
+    pub(super) fn answer(&mut self, head: u16, filled_bytes: u32) {
+        let entry = self.parts.used.cast::<u32>().wrapping_add(1 + 2 * self.slot(self.next_used));
+        for (word, value) in [u32::from(head), filled_bytes].into_iter().enumerate() {
+            // SAFETY: `parts` keeps the aligned ring mapped, and atomics allow for the guest's changing it.
+            unsafe { AtomicU32::from_ptr(entry.add(word)) }.store(value.to_le(), Release);
+        }
+        self.next_used = self.next_used.wrapping_add(1);
+        self.answered.push(head);
+        if let Some(journal) = &self.journal {
+            journal.on_answered(head);
+        }
+    }
+
+    /// Returns whether the guest wants an interrupt for it.
+    pub(super) fn publish(&mut self) -> bool {
+        let count = self.answered.len() as u16;
+        if count == 0 {
+            return false;
+        }
+        store(self.used(INDEX), self.next_used);
+        if let Some(journal) = &self.journal {
+            journal.on_published(&self.answered, self.next_used);
+        }
+        self.held_count -= self.answered.len();
+        for head in self.answered.drain(..) {
+            self.held[usize::from(head)] = false;
+        }
+        // The guest states its wish and then looks at the index, so one of us sees the other.
+        fence(SeqCst);
+        if !self.event_index {
+            return load(self.available(FLAGS)) & QUIET == 0;
+        }
+        let awaited = load(self.available(ENTRIES + usize::from(self.shape.size)));
+        self.next_used.wrapping_sub(awaited).wrapping_sub(1) < count
+    }
+
+    /// An event index that is left behind does this by itself.
+    pub(super) fn decline_kicks(&self) {
+        if !self.event_index {
+            store(self.used(FLAGS), QUIET);
+        }
+    }
+
+    /// A request may have come without a kick, so look once more afterwards.
+    pub(super) fn ask_for_kicks(&self) {
+        if self.event_index {
+            store(self.used(ENTRIES + 4 * usize::from(self.shape.size)), self.next_available);
+        } else {
+            store(self.used(FLAGS), 0);
+        }
+        fence(SeqCst);
+    }
+
+    fn slot(&self, index: u16) -> usize {
+        usize::from(index & (self.shape.size - 1))
+    }
+
+    fn available(&self, word: usize) -> &AtomicU16 {
+        // SAFETY: `parts` keeps the aligned ring mapped, and atomics allow for the guest's changing it.
+        unsafe { AtomicU16::from_ptr(self.parts.available.cast::<u16>().add(word)) }
+    }
+
+    fn used(&self, word: usize) -> &AtomicU16 {
+        // SAFETY: as above.
+        unsafe { AtomicU16::from_ptr(self.parts.used.cast::<u16>().add(word)) }
+    }
+}
+
+fn load(word: &AtomicU16) -> u16 {
+    u16::from_le(word.load(Acquire))
+}
+
+fn store(word: &AtomicU16, value: u16) {
+    word.store(value.to_le(), Release);
+}
