@@ -1,6 +1,6 @@
-//! The machine's Unix groups, from whichever name service it uses.
+//! The machine's Unix users and groups, from whichever name service it uses.
 
-use std::ffi::CString;
+use std::ffi::{CString, c_char, c_int};
 use std::mem::MaybeUninit;
 
 use rustix::process::{getegid, geteuid, getgroups};
@@ -16,10 +16,8 @@ pub struct UnixGroup {
 }
 
 impl UnixGroup {
-    /// By name, or else by number, as `chgrp` does.
     pub fn find(name: &str) -> Option<Self> {
-        // The highest number means "unchanged" to the kernel.
-        let id = look_up(name).or_else(|| name.parse().ok()).filter(|id| *id != u32::MAX)?;
+        let id = look_up(name, libc::getgrnam_r, |group| group.gr_gid)?;
         Some(Self { name: name.to_owned(), id })
     }
 
@@ -30,18 +28,27 @@ impl UnixGroup {
     }
 }
 
-fn look_up(name: &str) -> Option<u32> {
-    let name = CString::new(name).ok()?;
+/// A user's number, by name or else as typed.
+pub fn find_user(name: &str) -> Option<u32> {
+    look_up(name, libc::getpwnam_r, |user| user.pw_uid)
+}
+
+type Finder<T> = unsafe extern "C" fn(*const c_char, *mut T, *mut c_char, usize, *mut *mut T) -> c_int;
+
+/// By name, or else by number, as `chown` does.
+fn look_up<T>(name: &str, finder: Finder<T>, id: fn(&T) -> u32) -> Option<u32> {
+    let text = CString::new(name).ok()?;
     let mut room = vec![0; 4096];
     loop {
-        let (mut entry, mut found) = (MaybeUninit::<libc::group>::uninit(), std::ptr::null_mut());
+        let (mut entry, mut found) = (MaybeUninit::uninit(), std::ptr::null_mut());
         // SAFETY: every pointer is to a local that outlives the call, and `room` has the length given.
-        let status = unsafe {
-            libc::getgrnam_r(name.as_ptr(), entry.as_mut_ptr(), room.as_mut_ptr(), room.len(), &mut found)
-        };
+        let status =
+            unsafe { finder(text.as_ptr(), entry.as_mut_ptr(), room.as_mut_ptr(), room.len(), &mut found) };
         if status != libc::ERANGE || room.len() >= LARGEST_ENTRY_BYTES {
             // SAFETY: `found` is null, or points at `entry`, which the call filled and this frame owns.
-            return unsafe { found.as_ref() }.map(|group| group.gr_gid);
+            let named = unsafe { found.as_ref() }.map(id);
+            // The highest number means "unchanged" to the kernel.
+            return named.or_else(|| name.parse().ok()).filter(|id| *id != u32::MAX);
         }
         room.resize(room.len() * 4, 0);
     }

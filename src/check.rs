@@ -24,6 +24,7 @@ pub struct Args {
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let policy = Policy::read(&args.policy)?;
     let plans = Images::new().inspect(&policy.images()).map_err(|error| policy.blame(&error))?;
+    policy.load_tls()?;
     let mut warnings = policy.warnings();
     for (volume, plan) in policy.volumes.iter().zip(&plans) {
         warnings.extend(plan.notices.iter().map(|notice| policy.at(volume.lines.table, notice)));
@@ -57,6 +58,8 @@ fn as_json(policy: &Policy, plans: &[Plan], warnings: &[String]) -> Value {
             "cache": volume.cache(),
             "vhost_user": volume.vhost_user.as_ref().map(|path| path.to_string_lossy()),
             "ublk": volume.ublk,
+            "allow_certificates": volume.allowed.certificates,
+            "allow_users": volume.allowed.users,
             "disk": plan.disk,
             "exists": plan.change != Some(Change::Create),
         });
@@ -68,6 +71,7 @@ fn as_json(policy: &Policy, plans: &[Plan], warnings: &[String]) -> Value {
         "control": policy.control_path().to_string_lossy(),
         "socket_group": policy.socket_group.as_ref().map(|group| group.id),
         "metrics": policy.metrics.as_ref().map(ToString::to_string),
+        "tls": policy.tls.is_some(),
         "cache_size_bytes": policy.cache_bytes,
         "groups": groups.collect::<Map<_, _>>(),
         "volumes": volumes.collect::<Map<_, _>>(),
@@ -82,6 +86,12 @@ fn as_text(policy: &Policy, plans: &[Plan]) -> String {
     lines.extend(policy.metrics.iter().map(|address| format!("metrics  http://{address}/metrics")));
     lines.extend(
         policy.socket_group.iter().map(|group| format!("socket-group  {} ({})", group.name, group.id)),
+    );
+    lines.extend(
+        policy
+            .tls
+            .iter()
+            .map(|(files, _)| format!("tls      clients signed by {}", files.client_ca.display())),
     );
     if policy.uses_cache() {
         lines.push(format!(
@@ -127,6 +137,8 @@ fn volume_facts(volume: &Volume, plan: &Plan) -> Vec<(&'static str, String)> {
     facts.extend(volume.vhost_user.iter().map(|path| ("vhost-user", path.display().to_string())));
     facts.extend(volume.ublk.then(|| ("ublk", format!("/dev/iofair/{}", volume.image.name))));
     facts.extend(volume.writeback.then(|| ("cache", volume.cache().to_owned())));
+    facts.extend(volume.allowed.certificates.iter().map(|name| ("allows", format!("certificate {name:?}"))));
+    facts.extend(volume.allowed.users.iter().map(|user| ("allows", format!("user {user}"))));
     facts.extend([("group", volume.group.clone()), ("disk", format!("{} ({})", plan.disk, plan.location))]);
     facts
 }

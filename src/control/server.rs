@@ -41,11 +41,10 @@ impl Server {
 
 fn read_request(line: &[u8], stream: &UnixStream) -> anyhow::Result<Request> {
     // The socket's mode keeps other users out already; this holds even if somebody widens it.
-    let (peer, owner) = (rustix::net::sockopt::socket_peercred(stream)?.uid, rustix::process::geteuid());
+    let (peer, owner) = (iofair_engine::peer_user(stream), rustix::process::geteuid().as_raw());
     ensure!(
-        peer == owner || peer.is_root(),
-        "permission denied: only user {} may control this daemon",
-        owner.as_raw()
+        peer == Some(owner) || peer == Some(0),
+        "permission denied: only user {owner} may control this daemon"
     );
     ensure!(
         line.len() <= LONGEST_REQUEST_BYTES,

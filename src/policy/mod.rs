@@ -1,5 +1,6 @@
 //! The policy: what it can say, and how its file is read and changed.
 
+mod access;
 mod address;
 mod edit;
 mod keys;
@@ -16,6 +17,7 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use iofair_disk::{ImageError, ImageSpec};
+use iofair_engine::{Allowed, TlsFiles};
 use iofair_sched::GroupSettings;
 
 pub use address::Address;
@@ -39,6 +41,7 @@ pub struct Policy {
     pub control: Option<PathBuf>,
     /// Never a path.
     pub metrics: Option<Address>,
+    pub tls: Option<(TlsFiles, Lines)>,
     /// Memory for all write-back volumes together.
     pub cache_bytes: u64,
     /// Of the keys at the top.
@@ -73,6 +76,7 @@ pub struct Volume {
     pub writeback: bool,
     pub vhost_user: Option<PathBuf>,
     pub ublk: bool,
+    pub allowed: Allowed,
     pub lines: Lines,
 }
 

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use iofair_disk::ImageSpec;
 use iofair_sched::GroupSettings;
 
+use super::access::{read_allowed, read_tls};
 use super::table::{Entry, Table};
 use super::{Address, Cgroups, Group, GroupKey, Lines, Policy, Source, Volume, contradiction, lineage};
 use crate::Usage;
@@ -20,11 +21,23 @@ const TOP_KEYS: &[&str] = &[
     "control",
     "metrics",
     "cache-size",
+    "tls",
     "group",
     "volume",
 ];
-const VOLUME_KEYS: [&str; 9] =
-    ["path", "size", "offset", "group", "disk", "read-only", "cache", "vhost-user", "ublk"];
+const VOLUME_KEYS: [&str; 11] = [
+    "path",
+    "size",
+    "offset",
+    "group",
+    "disk",
+    "read-only",
+    "cache",
+    "vhost-user",
+    "ublk",
+    "allow-certificates",
+    "allow-users",
+];
 pub(super) const CGROUP_KEYS: [&str; 3] = ["cgroup", "each", "disk"];
 /// NBD's limit on an export's name.
 const LONGEST_NAME_BYTES: usize = 4096;
@@ -46,6 +59,7 @@ impl Policy {
             socket_group: top.get("socket-group").map(read_socket_group).transpose()?,
             control: top.get("control").map(Entry::path).transpose()?,
             metrics: top.get("metrics").map(Address::parse_metrics).transpose()?,
+            tls: top.get("tls").map(read_tls).transpose()?,
             cache_bytes: top.get("cache-size").map_or(Ok(DEFAULT_CACHE_BYTES), read_cache_size)?,
             lines: top.lines.clone(),
             groups: BTreeMap::new(),
@@ -96,8 +110,8 @@ fn read_listen(top: &Table) -> Result<Option<Vec<Address>>, Usage> {
         }
         if !remote && !address.is_local() {
             return Err(entry.refuse(format!(
-                "{typed:?} is not a loopback address, and whoever reaches it can read and write every volume; \
-                 use 127.0.0.1 or a socket's path, or set allow-remote-clients = true"
+                "{typed:?} is not a loopback address, and without [tls], whoever reaches it can read and write \
+                 every volume; use 127.0.0.1 or a socket's path, or set allow-remote-clients = true"
             )));
         }
         addresses.push(address);
@@ -211,7 +225,15 @@ fn read_volume(entry: &Entry, policy: &Policy) -> Result<Volume, Usage> {
     let writeback = table.get("cache").map_or(Ok(false), read_writeback)?;
     let vhost_user = table.get("vhost-user").map(read_vhost_user).transpose()?;
     let ublk = table.get("ublk").map_or(Ok(false), |entry| read_ublk(entry, name))?;
-    Ok(Volume { group, image, writeback, vhost_user, ublk, lines: table.lines })
+    Ok(Volume {
+        group,
+        image,
+        writeback,
+        vhost_user,
+        ublk,
+        allowed: read_allowed(&table, policy)?,
+        lines: table.lines,
+    })
 }
 
 fn read_membership(entry: &Entry, volume: &str, policy: &Policy) -> Result<String, Usage> {

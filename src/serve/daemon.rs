@@ -12,7 +12,7 @@ use iofair::runtime;
 use iofair::snapshot::Snapshot;
 use iofair::socket::{RETRY_PAUSE, TEARDOWN};
 use iofair_disk::{Image, Images};
-use iofair_engine::{Engine, Group, Layout, Volume};
+use iofair_engine::{Engine, Group, Layout, Tls, Volume};
 
 use super::exports::VmSockets;
 use super::save::Replacement;
@@ -26,12 +26,14 @@ pub struct Daemon {
     sockets: Sockets,
     vm_sockets: VmSockets,
     policy: Policy,
+    tls: Option<Tls>,
     started: Instant,
 }
 
 impl Daemon {
     pub fn start(mut policy: Policy) -> anyhow::Result<Self> {
         policy.warnings().iter().for_each(|warning| log::warn!("{warning}"));
+        let tls = policy.load_tls()?;
         prepare_caches(&policy)?;
         let claim = Claim::new(&policy, None)?;
         let mut images = Images::new();
@@ -50,7 +52,7 @@ impl Daemon {
         let vm_sockets = VmSockets::default().bind_for(&policy)?;
         let mut engine = Engine::start(runtime::cache_folders())?;
         let sockets = engine
-            .apply(layout(&policy, &served, &vm_sockets))
+            .apply(layout(&policy, &served, &vm_sockets, &tls))
             .map_err(Into::into)
             .and_then(|()| claim.bind());
         let sockets = match sockets.and_then(|bound| Sockets::new(bound, &mut engine)) {
@@ -64,7 +66,8 @@ impl Daemon {
         opening.commit();
         // Later messages go to commands that run in other folders.
         policy.file = std::path::absolute(&policy.file).unwrap_or(policy.file);
-        let daemon = Self { engine, served, images, sockets, vm_sockets, policy, started: Instant::now() };
+        let daemon =
+            Self { engine, served, images, sockets, vm_sockets, policy, tls, started: Instant::now() };
         log::info!("{}", daemon.summary());
         Ok(daemon)
     }
@@ -119,13 +122,15 @@ impl Daemon {
     }
 
     fn replace(&mut self, policy: Policy) -> anyhow::Result<()> {
+        let tls = policy.load_tls()?;
         prepare_caches(&policy)?;
         let claim = Claim::new(&policy, Some(&self.sockets))?;
         let opening = self.images.open(&policy.images()).map_err(|error| policy.blame(&error))?;
         let vm_sockets = self.vm_sockets.bind_for(&policy)?;
         // Before the engine's step, which could not be taken back: it drops the clients of removed volumes.
         let bound = claim.bind()?;
-        self.engine.apply(layout(&policy, opening.images(), &vm_sockets))?;
+        self.engine.apply(layout(&policy, opening.images(), &vm_sockets, &tls))?;
+        self.tls = tls;
         self.served = opening.images().to_vec();
         opening.commit();
         self.vm_sockets.replace(vm_sockets);
@@ -143,9 +148,9 @@ impl Daemon {
         let not_saved = || format!("nothing was changed, as {:?} cannot take the change", policy.file);
         let prepare = || Replacement::prepare(&policy.file, change.written(&self.read_source()?)?);
         let replacement = save.then(prepare).transpose().with_context(not_saved)?;
-        self.engine.apply(layout(&policy, &self.served, &self.vm_sockets))?;
+        self.engine.apply(layout(&policy, &self.served, &self.vm_sockets, &self.tls))?;
         if let Some(Err(error)) = replacement.map(Replacement::commit) {
-            self.engine.apply(layout(&self.policy, &self.served, &self.vm_sockets))?;
+            self.engine.apply(layout(&self.policy, &self.served, &self.vm_sockets, &self.tls))?;
             return Err(error).with_context(not_saved);
         }
         self.policy = policy;
@@ -179,13 +184,19 @@ fn prepare_caches(policy: &Policy) -> anyhow::Result<()> {
     if policy.uses_cache() { runtime::prepare_for_caches() } else { Ok(()) }
 }
 
-fn layout(policy: &Policy, images: &[Image], vm_sockets: &VmSockets) -> Layout {
+fn layout(policy: &Policy, images: &[Image], vm_sockets: &VmSockets, tls: &Option<Tls>) -> Layout {
     let groups =
         policy.groups.iter().map(|(name, group)| Group { name: name.clone(), settings: group.settings });
     let volumes = policy.volumes.iter().zip(images).map(|(volume, image)| Volume {
         writeback: volume.writeback,
         exports: vm_sockets.exports(volume),
+        allowed: volume.allowed.clone(),
         ..Volume::new(&volume.image.name, &volume.group, image.clone())
     });
-    Layout { groups: groups.collect(), volumes: volumes.collect(), cache_bytes: policy.cache_bytes }
+    Layout {
+        groups: groups.collect(),
+        volumes: volumes.collect(),
+        cache_bytes: policy.cache_bytes,
+        tls: tls.clone(),
+    }
 }

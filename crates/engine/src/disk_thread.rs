@@ -176,6 +176,7 @@ impl DiskThread {
                 let result = self.path.configure(now, &layout);
                 self.path.configure_caches(now, caches);
                 self.vhost.configure(&layout, &self.path);
+                self.nbd.wind_down_unwelcome();
                 drop(layout);
                 let _ = done.send(result);
             }

@@ -88,6 +88,7 @@ impl Engine {
                 layout.volumes.retain(|volume| volume.name != stale.name);
             }
         }
+        self.catalog.restrict(&layout);
         self.volumes = layout.volumes.clone();
         let mut by_disk: BTreeMap<&str, Vec<Volume>> = BTreeMap::new();
         for volume in &layout.volumes {
@@ -98,7 +99,7 @@ impl Engine {
         for (name, volumes) in by_disk {
             let buffer_pages = BUFFER_PAGES * volumes.len() / layout.volumes.len();
             let caches = volumes.iter().filter_map(|volume| caches.remove_entry(&volume.name)).collect();
-            let own = Layout { groups: layout.groups.clone(), volumes, ..layout };
+            let own = Layout { groups: layout.groups.clone(), volumes, ..Layout::default() };
             let mailbox = &self.disks[name].mailbox;
             let answer = mailbox.ask(|done| Message::Configure { layout: own, caches, buffer_pages, done });
             self.tracer.iter().for_each(|tracer| mailbox.send(Message::Trace(tracer.clone())));

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use iofair_disk::Image;
 use iofair_sched::{Fair, GroupSettings, Instant, Schedule};
 
-use crate::Error;
+use crate::{Allowed, Error, Tls};
 
 #[derive(Clone, Debug, Default)]
 pub struct Layout {
@@ -17,6 +17,8 @@ pub struct Layout {
     pub volumes: Vec<Volume>,
     /// Memory for all write-back volumes together.
     pub cache_bytes: u64,
+    /// With it, NBD clients on TCP must use TLS.
+    pub tls: Option<Tls>,
 }
 
 #[derive(Clone, Debug)]
@@ -34,6 +36,7 @@ pub struct Volume {
     pub exports: Exports,
     /// It answers writes from a cache, and reads ahead.
     pub writeback: bool,
+    pub allowed: Allowed,
 }
 
 /// How a volume is served besides over NBD.
@@ -71,7 +74,14 @@ impl Layout {
 impl Volume {
     /// A volume with no cache that is served over NBD alone.
     pub fn new(name: impl Into<String>, group: impl Into<String>, image: Image) -> Self {
-        Self { name: name.into(), group: group.into(), image, exports: Exports::default(), writeback: false }
+        Self {
+            name: name.into(),
+            group: group.into(),
+            image,
+            exports: Exports::default(),
+            writeback: false,
+            allowed: Allowed::default(),
+        }
     }
 
     /// Whether clients of `old` can carry on with this volume: same bytes, perhaps with more after them.

@@ -27,7 +27,7 @@ pub use activity::{Activity, Counters, Latencies, Speeds};
 pub use engine::Engine;
 pub use layout::{Exports, Group, Layout, Volume};
 pub use local::{Completion, LocalDisk};
-pub use nbd::{Listener, ListenerId};
+pub use nbd::{Allowed, Listener, ListenerId, Tls, TlsError, TlsFiles, peer_user};
 pub use path::Failure;
 pub use snapshot::{DiskSnapshot, GroupSnapshot, VolumeSnapshot};
 pub use trace::{Place, Trace, TraceRecord};

@@ -31,6 +31,14 @@ pub enum Refusal {
     Policy(String),
 }
 
+/// Whether a client is to use TLS.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TlsRule {
+    Unavailable,
+    Optional,
+    Required,
+}
+
 /// The server's exports, as one client may see them.
 pub trait Exports {
     /// Whatever the server needs in order to serve a client that has opened an export.
@@ -39,6 +47,10 @@ pub trait Exports {
     fn names(&self) -> Vec<String>;
     fn describe(&self, name: &str) -> Option<Export>;
     fn open(&self, name: &str) -> Result<(Export, Self::Opened), Refusal>;
+
+    fn tls_rule(&self) -> TlsRule {
+        TlsRule::Unavailable
+    }
 }
 
 /// What a finished handshake has settled.

@@ -1,7 +1,7 @@
 //! Fixed newstyle negotiation.
 
 use crate::option::{ALLOCATION_CONTEXT, ContextQuery, InfoQuery, Known, take};
-use crate::{ALLOCATION_CONTEXT_ID, Export, Exports, MAX_PAYLOAD, Refusal, Session};
+use crate::{ALLOCATION_CONTEXT_ID, Export, Exports, MAX_PAYLOAD, Refusal, Session, TlsRule};
 
 const OPTION_MAGIC: [u8; 8] = *b"IHAVEOPT";
 const REPLY_MAGIC: u64 = 0x0003_e889_0455_65a9;
@@ -21,6 +21,7 @@ enum Answer {
     Unsupported = (1 << 31) + 1,
     Policy = (1 << 31) + 2,
     Invalid = (1 << 31) + 3,
+    TlsRequired = (1 << 31) + 5,
     Unknown = (1 << 31) + 6,
     TooBig = (1 << 31) + 9,
 }
@@ -28,10 +29,12 @@ enum Answer {
 /// An error reply, and its text for the client's user.
 type Rejection = (Answer, String);
 
-/// How a handshake ends.
+/// How a handshake ends, or is interrupted.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Outcome<T> {
     Transmit(Session, T),
+    /// The handshake goes on inside TLS.
+    StartTls,
     Close,
 }
 
@@ -49,7 +52,9 @@ pub struct Handshake<T> {
     output: Vec<u8>,
     outcome: Option<Outcome<T>>,
     option: u32,
+    fixed_newstyle: bool,
     no_zeroes: bool,
+    inside_tls: bool,
     structured_replies: bool,
     /// The export for which `base:allocation` is selected.
     allocation_for: Option<Vec<u8>>,
@@ -65,7 +70,9 @@ impl<T> Default for Handshake<T> {
                 .concat(),
             outcome: None,
             option: 0,
+            fixed_newstyle: false,
             no_zeroes: false,
+            inside_tls: false,
             structured_replies: false,
             allocation_for: None,
         }
@@ -116,6 +123,7 @@ impl<T> Handshake<T> {
                 if flags & !u32::from(FIXED_NEWSTYLE | NO_ZEROES) != 0 {
                     return None;
                 }
+                self.fixed_newstyle = flags & u32::from(FIXED_NEWSTYLE) != 0;
                 self.no_zeroes = flags & u32::from(NO_ZEROES) != 0;
             }
             Expecting::OptionHeader => {
@@ -127,9 +135,17 @@ impl<T> Handshake<T> {
                 return (len <= MAX_PAYLOAD).then_some((Expecting::Payload, len as usize));
             }
             Expecting::Payload => match Known::from_code(self.option) {
+                Some(Known::ExportName) if self.lacks_tls(exports, TlsRule::Required) => return None,
                 Some(Known::ExportName) => self.open_by_name(message, exports)?,
                 option => match self.answer_option(option, message, exports) {
                     Ok(()) => self.answer(Answer::Ack, &[]),
+                    // The volume may be one that only a certificate reveals.
+                    Err((Answer::Unknown, text))
+                        if matches!(option, Some(Known::Info | Known::Go))
+                            && self.lacks_tls(exports, TlsRule::Optional) =>
+                    {
+                        self.answer(Answer::TlsRequired, &[text.as_bytes(), b", or connect with TLS"]);
+                    }
                     Err((answer, text)) => self.answer(answer, &[text.as_bytes()]),
                 },
             },
@@ -147,10 +163,14 @@ impl<T> Handshake<T> {
             self.allocation_for = None;
         }
         match option {
+            Some(Known::Abort) => self.outcome = Some(Outcome::Close),
+            Some(Known::StartTls) => self.start_tls(payload, exports)?,
+            _ if self.lacks_tls(exports, TlsRule::Required) => {
+                return Err((Answer::TlsRequired, "connect with TLS and a client certificate".to_owned()));
+            }
             None | Some(Known::ExportName) => {
                 return Err((Answer::Unsupported, format!("option {} is not supported", self.option)));
             }
-            Some(Known::Abort) => self.outcome = Some(Outcome::Close),
             _ if payload.len() > MAX_OPTION_BYTES => {
                 return Err((Answer::TooBig, format!("an option may carry {MAX_OPTION_BYTES} bytes")));
             }
@@ -173,6 +193,23 @@ impl<T> Handshake<T> {
             Some(Known::ListMetaContext) => self.answer_contexts(payload, true, exports)?,
             Some(Known::SetMetaContext) => self.answer_contexts(payload, false, exports)?,
         }
+        Ok(())
+    }
+
+    fn lacks_tls(&self, exports: &impl Exports, rule: TlsRule) -> bool {
+        !self.inside_tls && exports.tls_rule() == rule
+    }
+
+    fn start_tls(&mut self, payload: &[u8], exports: &impl Exports) -> Result<(), Rejection> {
+        if self.inside_tls || !payload.is_empty() {
+            return Err((Answer::Invalid, "TLS starts once, by an option with no payload".to_owned()));
+        }
+        if !self.fixed_newstyle || exports.tls_rule() == TlsRule::Unavailable {
+            return Err((Answer::Policy, "this server has no TLS; connect without it".to_owned()));
+        }
+        // Whoever was in between may have altered what was agreed in the clear.
+        (self.inside_tls, self.structured_replies, self.allocation_for) = (true, false, None);
+        self.outcome = Some(Outcome::StartTls);
         Ok(())
     }
 

@@ -9,7 +9,7 @@ mod option;
 mod reply;
 mod request;
 
-pub use export::{Export, Exports, Refusal, Session};
+pub use export::{Export, Exports, Refusal, Session, TlsRule};
 pub use handshake::{Handshake, Outcome};
 pub use reply::{ErrorCode, Reply, extent_descriptor};
 pub use request::{Action, Command, REQUEST_BYTES, Violation, is_disconnect};

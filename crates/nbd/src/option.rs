@@ -3,6 +3,7 @@
 const EXPORT_NAME: u32 = 1;
 const ABORT: u32 = 2;
 const LIST: u32 = 3;
+const START_TLS: u32 = 5;
 const INFO: u32 = 6;
 const GO: u32 = 7;
 const STRUCTURED_REPLY: u32 = 8;
@@ -19,6 +20,7 @@ pub(crate) enum Known {
     ExportName,
     Abort,
     List,
+    StartTls,
     Info,
     Go,
     StructuredReply,
@@ -32,6 +34,7 @@ impl Known {
             EXPORT_NAME => Self::ExportName,
             ABORT => Self::Abort,
             LIST => Self::List,
+            START_TLS => Self::StartTls,
             INFO => Self::Info,
             GO => Self::Go,
             STRUCTURED_REPLY => Self::StructuredReply,

@@ -10,12 +10,13 @@ use std::sync::mpsc::{Receiver, SyncSender};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use iofair_nbd::{Handshake, Outcome};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use rustix::net::{RecvFlags, SendFlags, SocketFlags, accept_with, recv, send, sockopt};
+use rustix::net::{SocketFlags, accept_with, sockopt};
 
 use super::catalog::{Catalog, Permit};
+use super::guest::{Guest, Step};
+use super::relay::Relay;
 use crate::mailbox::{Bell, Mailbox};
 
 /// One more than this many ends the oldest, so that silent clients cannot keep others out.
@@ -52,8 +53,8 @@ impl Acceptor {
     pub(crate) fn start(catalog: Arc<Catalog>) -> io::Result<Self> {
         let bell = Bell::new()?;
         let (mailbox, orders) = Mailbox::new(bell.clone());
-        let lobby =
-            Lobby { catalog, listeners: BTreeMap::new(), guests: VecDeque::new(), paused_until: None };
+        let (listeners, guests) = Default::default();
+        let lobby = Lobby { catalog, listeners, guests, paused_until: None, relay: None, tls_failures: 0 };
         let thread =
             thread::Builder::new().name("iofair-accept".into()).spawn(move || lobby.run(&bell, &orders))?;
         Ok(Self { mailbox, thread: Some(thread), next_id: 0 })
@@ -84,43 +85,6 @@ impl Drop for Acceptor {
     }
 }
 
-/// A client in its handshake.
-struct Guest {
-    socket: OwnedFd,
-    handshake: Handshake<Permit>,
-    deadline: Instant,
-}
-
-impl Guest {
-    fn events(&self) -> PollFlags {
-        if self.handshake.output().is_empty() { PollFlags::IN } else { PollFlags::OUT }
-    }
-
-    /// Makes a bounded number of calls, so that a chatty client delays nobody.
-    fn converse(&mut self, catalog: &Catalog) -> Option<Outcome<Permit>> {
-        let mut buffer = [0; 4096];
-        for _ in 0..16 {
-            let wanted = &mut buffer[..self.handshake.wants().min(4096)];
-            let result = if wanted.is_empty() {
-                send(&self.socket, self.handshake.output(), SendFlags::DONTWAIT | SendFlags::NOSIGNAL)
-                    .inspect(|&count| self.handshake.sent(count))
-            } else {
-                let received = recv(&self.socket, &mut *wanted, RecvFlags::DONTWAIT);
-                received
-                    .map(|(count, _)| count)
-                    .inspect(|&count| self.handshake.receive(&wanted[..count], catalog))
-            };
-            match (self.handshake.take_outcome(), result) {
-                (Some(outcome), _) => return Some(outcome),
-                (None, Err(Errno::AGAIN | Errno::INTR)) => break,
-                (None, Ok(0) | Err(_)) => return Some(Outcome::Close),
-                (None, Ok(_)) => {}
-            }
-        }
-        None
-    }
-}
-
 struct Lobby {
     catalog: Arc<Catalog>,
     listeners: BTreeMap<ListenerId, OwnedFd>,
@@ -128,6 +92,9 @@ struct Lobby {
     guests: VecDeque<Guest>,
     /// Set from a failure to accept until the next success.
     paused_until: Option<Instant>,
+    /// Started for the first TLS client.
+    relay: Option<Relay>,
+    tls_failures: u64,
 }
 
 impl Lobby {
@@ -136,10 +103,14 @@ impl Lobby {
             let ready = self.wait(bell);
             let now = Instant::now();
             for (mut guest, ready) in std::mem::take(&mut self.guests).into_iter().zip(ready) {
-                match if ready { guest.converse(&self.catalog) } else { None } {
-                    Some(Outcome::Transmit(session, permit)) => permit.hand_over(guest.socket, session),
-                    None if now < guest.deadline => self.guests.push_back(guest),
-                    Some(Outcome::Close) | None => {}
+                match if ready { guest.converse(&self.catalog) } else { Step::Wait } {
+                    Step::Transmit(session, permit) => match self.plain_socket(guest, &permit) {
+                        Ok(socket) => permit.hand_over(socket, session),
+                        Err(error) => log::warn!("cannot take on a TLS client: {error}"),
+                    },
+                    Step::Wait if now < guest.deadline => self.guests.push_back(guest),
+                    Step::TlsFailed(error) => self.note_tls_failure(&guest, &error),
+                    Step::Close | Step::Wait => {}
                 }
             }
             bell.silence();
@@ -154,6 +125,21 @@ impl Lobby {
                 }
             }
             self.accept(now);
+        }
+    }
+
+    /// Where the disk's thread can speak to the client in the clear.
+    fn plain_socket(&mut self, guest: Guest, permit: &Permit) -> io::Result<OwnedFd> {
+        let Some(tunnel) = guest.tunnel else { return Ok(guest.socket) };
+        let relay = self.relay.take().map_or_else(Relay::start, Ok)?;
+        self.relay.insert(relay).link(guest.socket, *tunnel, permit.tls_seat()).inspect(tune)
+    }
+
+    /// Anyone can cause these, so the log thins out.
+    fn note_tls_failure(&mut self, guest: &Guest, error: &io::Error) {
+        self.tls_failures += 1;
+        if self.tls_failures <= 16 || self.tls_failures.is_power_of_two() {
+            log::warn!("refused {}: TLS failed: {error} (failure {})", guest.describe(), self.tls_failures);
         }
     }
 
@@ -182,8 +168,7 @@ impl Lobby {
                     if self.guests.len() == MAX_HANDSHAKES {
                         self.guests.pop_front();
                     }
-                    let deadline = now + HANDSHAKE_TIME;
-                    self.guests.push_back(Guest { socket, handshake: Handshake::default(), deadline });
+                    self.guests.push_back(Guest::new(socket, self.catalog.tls(), now + HANDSHAKE_TIME));
                     self.paused_until = None;
                 }
                 Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => {}

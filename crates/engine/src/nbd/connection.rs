@@ -42,7 +42,7 @@ struct Busy {
 pub(super) struct Connection {
     key: usize,
     socket: OwnedFd,
-    _permit: Permit,
+    pub permit: Permit,
     state: State,
     /// Replies can still reach the client.
     listening: bool,
@@ -63,7 +63,7 @@ impl Connection {
             need: Need::Bytes,
             intake: Intake::new(key, Inbox::new(client.permit.earlier_connections)),
             replies: Replies::new(client.session, volume),
-            _permit: client.permit,
+            permit: client.permit,
         }
     }
 

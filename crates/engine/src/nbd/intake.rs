@@ -70,7 +70,7 @@ impl Intake {
 
     /// Takes no requests beyond those that the client has sent so far.
     pub(super) fn stop_after(&mut self, unread_bytes: u64) {
-        self.stop_at_byte = self.received_bytes + unread_bytes;
+        self.stop_at_byte = self.stop_at_byte.min(self.received_bytes + unread_bytes);
     }
 
     pub(super) fn has_ended(&self) -> bool {

@@ -89,6 +89,15 @@ impl Server {
         self.for_connections(chosen, Connection::wind_down);
     }
 
+    /// The same for the clients that the policy no longer admits.
+    pub(crate) fn wind_down_unwelcome(&mut self) {
+        for (key, entry) in self.entries.iter_mut().filter(|(_, entry)| !entry.connection.permit.is_welcome())
+        {
+            entry.connection.wind_down();
+            entry.stir(key, &mut self.stirred);
+        }
+    }
+
     /// Closes the connections of the chosen volumes, and drops their queued requests.
     pub(crate) fn disconnect(&mut self, chosen: impl Fn(usize) -> bool) {
         self.for_connections(chosen, Connection::fail);

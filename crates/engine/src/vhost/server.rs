@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
-use std::os::unix::net::UnixListener;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,10 +15,10 @@ use super::connection::{Connection, Turn};
 use super::exchange::Exchanges;
 use super::shield;
 use super::watch::{Source, Watched, Watcher};
-use crate::Layout;
 use crate::driver::{Driver, Queues, SocketOp, Token};
 use crate::export::Terms;
 use crate::path::{DataPath, Finished, Front};
+use crate::{Layout, peer_user};
 
 /// One more is closed at once.
 const MAX_VOLUME_CONNECTIONS: usize = 64;
@@ -28,7 +28,15 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(200);
 struct Offer {
     terms: Terms,
     listener: Watched<Arc<UnixListener>>,
+    /// The Unix users that may connect. If there are none, all that can.
+    users: Vec<u32>,
     refusals: u64,
+}
+
+impl Offer {
+    fn admits(&self, socket: &UnixStream) -> bool {
+        self.users.is_empty() || peer_user(socket).is_some_and(|user| self.users.contains(&user))
+    }
 }
 
 struct Entry {
@@ -85,15 +93,25 @@ impl Server {
                 .set_nonblocking(true)
                 .and_then(|()| self.watcher.watch(Arc::clone(listener), source))
             {
-                Ok(listener) => drop(
-                    self.offers.insert(key, Offer { terms: Terms::new(volume, key), listener, refusals: 0 }),
-                ),
+                Ok(listener) => drop(self.offers.insert(
+                    key,
+                    Offer {
+                        terms: Terms::new(volume, key),
+                        listener,
+                        users: volume.allowed.users.clone(),
+                        refusals: 0,
+                    },
+                )),
                 Err(error) => log::error!("volume {:?} takes no vhost-user clients: {error}", volume.name),
             }
         }
         for (key, entry) in &mut self.entries {
             let connection = &mut entry.connection;
-            match self.offers.get(&connection.terms.volume) {
+            match self
+                .offers
+                .get(&connection.terms.volume)
+                .filter(|offer| offer.admits(&connection.socket.file))
+            {
                 Some(offer) if offer.terms.size == connection.terms.size => {}
                 Some(offer) => {
                     connection.terms.size = offer.terms.size;
@@ -194,6 +212,7 @@ impl Server {
             let refusal = match accepted
                 .and_then(|(socket, _)| self.watcher.watch(socket, Source::Control { connection: key }))
             {
+                Ok(socket) if !offer.admits(&socket.file) => "its user is not in allow-users".to_owned(),
                 Ok(socket) if *count < MAX_VOLUME_CONNECTIONS => {
                     *count += 1;
                     self.entries.insert(Entry {

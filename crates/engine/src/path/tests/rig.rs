@@ -58,7 +58,7 @@ impl Rig {
             disk: Disk::new(2 * volume_bytes),
             ledger: Ledger::new(2 * volume_bytes),
             path: DataPath::new(Box::new(Fair::new())).unwrap(),
-            layout: Layout { groups: groups.into(), volumes: volumes.into(), cache_bytes },
+            layout: Layout { groups: groups.into(), volumes: volumes.into(), cache_bytes, tls: None },
             failures: Vec::new(),
             volume_bytes,
             sent: Slab::new(),

@@ -1,0 +1,229 @@
+//! The thread that encrypts and decrypts for all TLS clients, so that a disk's thread never spends time on it.
+//!
+//! Each client is linked to its disk by a socket pair. Either side's end is passed on to the other.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::net::{Shutdown, shutdown, sockopt};
+use slab::Slab;
+
+use super::tunnel::{CHUNK_BYTES, NonBlocking, Tunnel};
+use crate::mailbox::{Bell, Mailbox};
+
+/// How long a client has to take its last replies, once its disk has closed the link.
+const LINGER: Duration = Duration::from_secs(2);
+/// So that a busy client delays nobody.
+const CALLS_PER_TURN: usize = 16;
+const BELL: u64 = u64::MAX;
+
+enum Order {
+    Link(Box<Link>),
+    Stop,
+}
+
+/// Dropping it waits for the last replies to go out.
+pub(super) struct Relay {
+    mailbox: Mailbox<Order>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Relay {
+    pub(super) fn start() -> io::Result<Self> {
+        let (bell, poller) = (Bell::new()?, epoll::create(epoll::CreateFlags::CLOEXEC)?);
+        epoll::add(&poller, &bell, EventData::new_u64(BELL), EventFlags::IN)?;
+        let (mailbox, orders) = Mailbox::new(bell.clone());
+        let links = Links { poller, all: Slab::new(), stirred: Vec::new(), deadline: None };
+        let thread =
+            thread::Builder::new().name("iofair-tls".into()).spawn(move || links.run(&bell, &orders))?;
+        Ok(Self { mailbox, thread: Some(thread) })
+    }
+
+    /// Returns the disk's end. `seat` is kept for as long as the client's socket.
+    pub(super) fn link(&self, client: OwnedFd, tunnel: Tunnel, seat: Option<Arc<()>>) -> io::Result<OwnedFd> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let (disk, hung_up, receiving, ends_at) = (ours.into(), false, true, None);
+        self.mailbox.send(Order::Link(Box::new(Link {
+            client,
+            disk,
+            tunnel,
+            hung_up,
+            receiving,
+            ends_at,
+            _seat: seat,
+        })));
+        Ok(theirs.into())
+    }
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        self.mailbox.send(Order::Stop);
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+struct Link {
+    client: OwnedFd,
+    disk: OwnedFd,
+    tunnel: Tunnel,
+    /// The client sends no more, though some of what it sent may be unread.
+    hung_up: bool,
+    receiving: bool,
+    ends_at: Option<Instant>,
+    _seat: Option<Arc<()>>,
+}
+
+/// Why a link's turn has ended.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Pause {
+    Blocked,
+    MoreToDo,
+    Over,
+}
+
+impl Link {
+    fn pass_requests(&mut self) -> Pause {
+        let mut calls = 0;
+        while self.receiving {
+            // After a hang-up, the disk must hear of it before any client that has taken this one's place.
+            if calls == CALLS_PER_TURN && !self.hung_up {
+                return Pause::MoreToDo;
+            }
+            calls += 1;
+            let passed = self.tunnel.receive(&self.client, |bytes| NonBlocking(&self.disk).write(bytes));
+            match passed.map_err(|error| error.kind()) {
+                Ok(1..) | Err(ErrorKind::Interrupted) => {}
+                Err(ErrorKind::WouldBlock) if !self.hung_up => break,
+                _ => {
+                    self.receiving = false;
+                    let _ = shutdown(&self.disk, Shutdown::Write);
+                }
+            }
+        }
+        Pause::Blocked
+    }
+
+    fn pass_replies(&mut self, buffer: &mut [u8]) -> io::Result<Pause> {
+        for _ in 0..CALLS_PER_TURN {
+            self.tunnel.flush(&self.client)?;
+            let count = match NonBlocking(&self.disk).read(buffer) {
+                // So it says if the disk left requests unread.
+                Err(error) if error.kind() == ErrorKind::ConnectionReset => 0,
+                read => read?,
+            };
+            if count == 0 {
+                self.tunnel.close();
+                return self.tunnel.flush(&self.client).map(|()| Pause::Over);
+            }
+            if self.tunnel.send(&self.client, &buffer[..count])? < count {
+                return Ok(Pause::Over);
+            }
+        }
+        Ok(Pause::MoreToDo)
+    }
+}
+
+struct Links {
+    poller: OwnedFd,
+    all: Slab<Link>,
+    stirred: Vec<usize>,
+    /// No link ends by itself before this.
+    deadline: Option<Instant>,
+}
+
+impl Links {
+    fn run(mut self, bell: &Bell, orders: &Receiver<Order>) {
+        let (mut buffer, mut stopping) = (vec![0; CHUNK_BYTES], false);
+        while !(stopping && self.all.is_empty()) {
+            if self.wait() {
+                bell.silence();
+                for order in orders.try_iter() {
+                    match order {
+                        Order::Link(link) => self.add(*link),
+                        Order::Stop => stopping = true,
+                    }
+                }
+            }
+            let now = Instant::now();
+            if stopping || self.deadline.take_if(|deadline| now >= *deadline).is_some() {
+                self.all.retain(|_, link| {
+                    link.ends_at = link.ends_at.or(stopping.then_some(now + LINGER));
+                    link.ends_at.is_none_or(|at| now < at)
+                });
+                self.deadline = self.all.iter().filter_map(|(_, link)| link.ends_at).min();
+            }
+            self.take_turns(&mut buffer);
+        }
+    }
+
+    fn add(&mut self, link: Link) {
+        let key = self.all.vacant_key();
+        let events = EventFlags::IN | EventFlags::OUT | EventFlags::RDHUP | EventFlags::ET;
+        let watch = |(side, socket)| {
+            epoll::add(&self.poller, socket, EventData::new_u64(2 * key as u64 + side), events)
+        };
+        let watched = (0..).zip([&link.client, &link.disk]).try_for_each(watch);
+        match watched {
+            Ok(()) => self.stirred.push(self.all.insert(link)),
+            Err(errno) => log::warn!("cannot take on a TLS client: {errno}"),
+        }
+    }
+
+    /// Returns whether the bell has rung.
+    fn wait(&mut self) -> bool {
+        let left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        let timeout = if self.stirred.is_empty() { left } else { Some(Duration::ZERO) };
+        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+        let (mut room, mut has_mail) = ([MaybeUninit::uninit(); 256], false);
+        let Ok((events, _)) = epoll::wait(&self.poller, &mut room, timeout.as_ref()) else { return false };
+        for &mut epoll::Event { data, flags, .. } in events {
+            has_mail |= data.u64() == BELL;
+            let (key, is_disk) = ((data.u64() / 2) as usize, data.u64() % 2 == 1);
+            let Some(link) = self.all.get_mut(key) else { continue };
+            self.stirred.push(key);
+            if !flags.intersects(EventFlags::RDHUP | EventFlags::HUP | EventFlags::ERR) {
+                continue;
+            }
+            if is_disk {
+                let ends_at = *link.ends_at.get_or_insert(Instant::now() + LINGER);
+                self.deadline = Some(self.deadline.map_or(ends_at, |deadline| deadline.min(ends_at)));
+            } else if !std::mem::replace(&mut link.hung_up, true) {
+                // Room for its last requests. What does not fit is dropped, and was never answered.
+                let _ = sockopt::set_socket_send_buffer_size(&link.disk, 8 << 20);
+                link.pass_requests();
+            }
+        }
+        has_mail
+    }
+
+    fn take_turns(&mut self, buffer: &mut [u8]) {
+        self.stirred.sort_unstable();
+        self.stirred.dedup();
+        self.stirred.retain(|&key| {
+            let Some(link) = self.all.get_mut(key) else { return false };
+            let requests = link.pass_requests();
+            let replies = link.pass_replies(buffer).unwrap_or_else(|error| match error.kind() {
+                ErrorKind::WouldBlock => Pause::Blocked,
+                ErrorKind::Interrupted => Pause::MoreToDo,
+                _ => Pause::Over,
+            });
+            let pause = requests.max(replies);
+            if pause == Pause::Over {
+                // What it sent before it went may end with a request to disconnect.
+                link.hung_up = true;
+                link.pass_requests();
+                self.all.remove(key);
+            }
+            pause == Pause::MoreToDo
+        });
+    }
+}
