@@ -1,5 +1,6 @@
 //! The `iofair` program. Each command has a module with `Args` and `run`.
 
+mod advise;
 mod bench;
 mod check;
 mod machine;
@@ -49,6 +50,8 @@ enum Command {
     Bench(bench::Args),
     /// Run a workload on a modelled disk, in virtual time
     Sim(sim::Args),
+    /// Describe the disk under a path and recommend settings; changes nothing
+    Advise(advise::Args),
     /// Run one command under caps or idle priority, with no daemon
     Run(run::Args),
     /// Undo the cgroup settings that a killed iofair left behind
@@ -70,6 +73,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Trace(args) => trace::run(args),
         Command::Bench(args) => bench::run(args),
         Command::Sim(args) => sim::run(args),
+        Command::Advise(args) => advise::run(args),
         Command::Run(args) => run::run(args),
         Command::Restore(args) => restore::run(args),
         Command::Completions(args) => manual::completions(args, Cli::command()),

@@ -12,7 +12,8 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         Ok(policy) => policy,
         Err(error) => return assert!(error.0.starts_with("/policy.toml:"), "no place in: {error}"),
     };
-    let settings = |policy: &Policy| -> Vec<_> { policy.groups.values().map(|group| group.settings).collect() };
+    let settings =
+        |policy: &Policy| -> Vec<_> { policy.groups.values().map(|group| group.settings).collect() };
     for group in policy.groups.keys().take(3) {
         let words = ["weight=7", "max=", "read-max=5MB/s,10iops"].map(str::to_owned);
         let change = Change::parse(group, &words).expect("a valid change");

@@ -68,3 +68,9 @@ wait $daemon || true
 mount /dev/mapper/one /run/mount
 cksum </run/mount/file >>sums
 refused beside-a-mount straddling
+
+echo mq-deadline >/sys/block/vda/queue/scheduler
+"$IOFAIR" advise /run/mount >advice-before
+sed -n 's/^ *\(echo .*\)/\1/p' advice-before | bash -e
+mkdir /sys/fs/cgroup/example
+"$IOFAIR" advise /run/mount --json >advice-after

@@ -1,6 +1,7 @@
-"""Device-mapper and the kernel's NBD client, under the guest kernel. One boot serves every test."""
+"""Device-mapper, the kernel's NBD client and `advise`, under the guest kernel. One boot serves every test."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -39,3 +40,12 @@ def test_ext4_on_the_kernels_client_keeps_its_data(results):
 
 def test_errors_of_a_block_device_reach_the_client(results):
     assert (results / "errors").read_text().count("Input/output error") == 2
+
+
+def test_following_the_advice_makes_the_kernels_controls_work(results):
+    assert re.search(r"cgroup weights +no ", (results / "advice-before").read_text())
+    after = json.loads((results / "advice-after").read_text())
+    works = {control["name"]: control["works"] for control in after["controls"]}
+    assert works["cgroup weights"] == works["cgroup caps"] == works["cgroup caps on buffered writes"] == "yes"
+    assert [(device["name"], device["scheduler"]) for device in after["devices"]] == [("dm-0", None), ("vda", "none")]
+    assert not any(command.startswith("echo") for item in after["recommendations"] for command in item["commands"])
