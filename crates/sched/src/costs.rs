@@ -20,7 +20,9 @@ const WINDOW_COMMANDS: u32 = 32;
 /// Commands that take this many times their unloaded latency are queueing.
 const QUEUEING: f64 = 1.5;
 /// For a class that has never ended a command. It serves only to order the first few.
-const FIRST_GUESS_NS: f64 = 20.0 * MICROSECOND as f64;
+const FIRST_GUESS_NS: f64 = 100.0 * MICROSECOND as f64;
+/// A class's first commands may all have waited behind others, so its latency counts only after this many.
+const TRUSTED_COMMANDS: u8 = 8;
 /// A write may slow reads down for this long after it was answered.
 const WRITE_SHADOW_NS: u64 = 500 * MILLISECOND;
 
@@ -59,6 +61,10 @@ struct Entry {
     /// Zero until a command has ended.
     device_ns: f64,
     unloaded_ns: f64,
+    /// How many commands have ended, up to `TRUSTED_COMMANDS`.
+    seen: u8,
+    /// Its device time rests on more than a guess from one command.
+    settled: bool,
     /// Scaled commands in this window.
     count: f64,
 }
@@ -102,7 +108,8 @@ impl Costs {
     /// Zero if unknown.
     #[inline]
     pub fn unloaded_ns(&self, class: Class) -> f64 {
-        self.entries[usize::from(class.index)].unloaded_ns * f64::from(class.scale)
+        let entry = &self.entries[usize::from(class.index)];
+        if entry.seen == TRUSTED_COMMANDS { entry.unloaded_ns * f64::from(class.scale) } else { 0.0 }
     }
 
     /// Scales from the nearest known size of the same kind.
@@ -139,13 +146,18 @@ impl Costs {
             entry.unloaded_ns = latency_ns / scale;
             entry.device_ns = entry.unloaded_ns / f64::from(ahead + 1);
         } else if latency_ns < unloaded_ns {
-            let weight = if latency_ns < unloaded_ns / 2.0 { 0.5 } else { 0.125 };
+            let weight =
+                if latency_ns < unloaded_ns / 2.0 || entry.seen < TRUSTED_COMMANDS { 0.75 } else { 0.125 };
             blend(&mut entry.unloaded_ns, latency_ns / scale, weight);
             entry.device_ns = entry.device_ns.min(entry.unloaded_ns * 2.0);
         } else if ahead == 0 && (now >= self.shadow_until || !class.is_read()) {
             let weight = if now >= self.shadow_until { 0.125 } else { 0.002 };
             blend(&mut entry.unloaded_ns, latency_ns.min(2.0 * unloaded_ns) / scale, weight);
         }
+        if !entry.settled && ahead == 0 {
+            (entry.device_ns, entry.settled) = (entry.unloaded_ns, true);
+        }
+        entry.seen = TRUSTED_COMMANDS.min(entry.seen + 1);
         if !class.is_read() {
             self.shadow_until = now + WRITE_SHADOW_NS;
         }
@@ -159,29 +171,31 @@ impl Costs {
     pub fn review(&mut self, now: u64) {
         let length = now.saturating_sub(self.window.began);
         if length >= WINDOW_NS && self.window.commands >= WINDOW_COMMANDS || length >= 4 * WINDOW_NS {
-            self.learn(now);
+            self.learn(now, false);
         }
     }
 
-    /// Corrects the table from the window so far, and starts another.
-    pub fn learn(&mut self, now: u64) {
+    /// Corrects the table from the window so far, and starts another. `full` says that the load was
+    /// enough to fill the disk.
+    pub fn learn(&mut self, now: u64, full: bool) {
         self.on_dispatch_if_idle(now);
         let Window { began, commands, latency_ns, unloaded_ns, idle_ns } = self.window;
         let length_ns = now.saturating_sub(began).max(1) as f64;
         let predicted_ns: f64 = self.entries.iter().map(|entry| entry.count * entry.device_ns).sum();
-        let saturated = latency_ns > QUEUEING * unloaded_ns && (idle_ns as f64) < 0.02 * length_ns;
+        let saturated = (full || latency_ns > QUEUEING * unloaded_ns) && (idle_ns as f64) < 0.02 * length_ns;
         let error_ns = length_ns - predicted_ns;
-        if commands >= WINDOW_COMMANDS / 4 && (error_ns < 0.0 || saturated) {
+        if commands >= WINDOW_COMMANDS / 8 && (error_ns < 0.0 || saturated) {
             // Small commands are the ones that overlap unseen, so an excess is most likely theirs.
             let blame = |index: usize, entry: &Entry| {
                 let size = if error_ns < 0.0 { f64::from(4 + (1 << (index % SIZES))) } else { 1.0 };
                 entry.count * entry.device_ns / size
             };
             let parts = self.entries.iter().enumerate().map(|(i, e)| blame(i, e) * e.count * e.device_ns);
-            let step = 0.7 * error_ns / parts.sum::<f64>();
+            let step = if full { 1.0 } else { 0.7 } * error_ns / parts.sum::<f64>();
             for (index, entry) in self.entries.iter_mut().enumerate().filter(|(_, e)| e.count > 0.0) {
                 let factor = (1.0 + step * blame(index, entry)).clamp(0.25, 2.0);
                 entry.device_ns = (entry.device_ns * factor).min(entry.unloaded_ns * 16.0).max(1.0);
+                entry.settled |= saturated;
             }
         }
         if commands > 0 {

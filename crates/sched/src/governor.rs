@@ -15,7 +15,7 @@ const SHORTEST_SPELL_NS: u64 = SECOND;
 const LONGEST_SPELL_NS: u64 = 20 * SECOND;
 /// A round is long enough to lose about 3% to switching, as long as weights still hold over 5 s.
 const SWITCHES_PER_TURN: f64 = 30.0;
-const SHORTEST_ROUND_NS: f64 = 20.0 * MILLISECOND as f64;
+const SHORTEST_ROUND_NS: f64 = 100.0 * MILLISECOND as f64;
 const LONG_ROUND_NS: f64 = SECOND as f64;
 /// With many tenants on a slow disk, rounds grow further so as to lose no more than 6%.
 const LEAST_SWITCHES_PER_TURN: f64 = 16.0;

@@ -15,6 +15,9 @@ const LEAVING_DISTANCE: f64 = 1.5;
 /// A profile that nobody has used for this long may be replaced.
 const UNUSED_NS: u64 = 2 * SECOND;
 
+/// Hidden work that adds more than this cannot be split among different loads, so their samples are dropped.
+const NEGLIGIBLE_STRETCH: f64 = 1.05;
+
 /// Work that was done with the disk to itself.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Sample {
@@ -28,8 +31,9 @@ pub(crate) struct Profile {
     pub ns_per_unit: Option<f64>,
     /// How often it has been measured.
     pub samples: u32,
-    /// When it should be measured again.
+    /// When it should be measured again, and how long after a sample that is.
     pub due: u64,
+    pub spacing_ns: u64,
     pub used: u64,
     /// Samples that wait to hear how much of their work was still in the disk's write cache.
     unsettled: Sample,
@@ -54,7 +58,8 @@ impl Profiles {
             return index;
         }
         let unsettled = Sample::default();
-        let new = Profile { shape, ns_per_unit: None, samples: 0, due: now, used: now, unsettled };
+        let new =
+            Profile { shape, ns_per_unit: None, samples: 0, due: now, spacing_ns: 0, used: now, unsettled };
         if self.all.len() < MOST_PROFILES {
             self.changed = now;
             self.all.push(new);
@@ -75,15 +80,26 @@ impl Profiles {
         unsettled.busy_ns += sample.busy_ns;
     }
 
+    pub fn discard(&mut self) {
+        self.all.iter_mut().for_each(|profile| profile.unsettled = Sample::default());
+    }
+
     pub fn unsettled_ns(&self) -> f64 {
         self.all.iter().map(|profile| profile.unsettled.busy_ns).sum()
     }
 
     /// Learns from the recorded samples, which left `hidden_ns` of work in the disk between them.
-    pub fn settle(&mut self, hidden_ns: f64) {
+    pub fn settle(&mut self, now: u64, hidden_ns: f64) {
         let stretch = 1.0 + hidden_ns / self.unsettled_ns().max(1.0);
-        for profile in self.all.iter_mut().filter(|profile| profile.unsettled.units > 0.0) {
+        let is_waiting = |profile: &Profile| profile.unsettled.units > 0.0;
+        let is_unclear =
+            stretch > NEGLIGIBLE_STRETCH && self.all.iter().filter(|p| is_waiting(p)).count() > 1;
+        for profile in self.all.iter_mut().filter(|profile| is_waiting(profile)) {
             let sample = core::mem::take(&mut profile.unsettled);
+            if is_unclear {
+                continue;
+            }
+            profile.due = now + profile.spacing_ns;
             let value = sample.busy_ns * stretch / sample.units;
             let mean = profile.ns_per_unit.get_or_insert(value);
             // A hiccup only ever slows a sample down, so a quicker one is the more credible.

@@ -49,7 +49,7 @@ impl Taken {
 #[derive(Debug, Default)]
 pub(crate) struct Queue {
     sides: [VecDeque<Queued>; 2],
-    /// How many at the front of each side are sorted. They go before any is sorted again, so none starves.
+    /// How many at the front of each side are sorted. They keep their places, so none starves.
     sorted: [usize; 2],
     /// Above zero, it is the writes' turn.
     balance: i64,
@@ -80,15 +80,15 @@ impl Queue {
 
     /// Puts the oldest `count` of each side in order of offset.
     pub fn sort(&mut self, count: usize) {
-        for (side, sorted) in self.sides.iter_mut().zip(&mut self.sorted).filter(|(_, sorted)| **sorted == 0)
-        {
-            *sorted = count.min(side.len());
-            side.make_contiguous()[..*sorted].sort_unstable_by_key(|q| (q.request.offset, q.arrived));
+        for (side, sorted) in self.sides.iter_mut().zip(&mut self.sorted) {
+            let end = count.min(side.len()).max(*sorted);
+            side.make_contiguous()[*sorted..end].sort_unstable_by_key(|q| (q.request.offset, q.arrived));
+            *sorted = end;
         }
     }
 
     /// Fills `parts` with the next command, of at most `allowance` bytes for its side (zero closes a
-    /// side) and at most `most_parts` requests.
+    /// side). The client has `outstanding` requests in all.
     #[inline]
     pub fn take(&mut self, allowance: [u64; 2], outstanding: usize, parts: &mut Vec<Part>) -> Option<Taken> {
         let open = |side: usize| allowance[side] > 0 && !self.sides[side].is_empty();

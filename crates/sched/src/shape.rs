@@ -12,6 +12,8 @@ const STREAMS: usize = 4;
 const LEAST_ARRIVALS: u32 = 8;
 /// A shape is the mean of about this many arrivals.
 const MEMORY_ARRIVALS: f64 = 32.0;
+/// Two requests of 128 KiB, or a dozen small ones.
+const BULK_UNITS: f64 = 250_000.0;
 /// Deeper queues are all alike.
 const DEEPEST: usize = 64;
 
@@ -30,12 +32,22 @@ pub(crate) struct Shape {
     /// The part that are writes.
     pub writes: f64,
     /// The part that are flushes, trims and zeroing.
-    dataless: f64,
+    pub dataless: f64,
     /// The binary logarithm of the distance from the request before, or zero within a stream.
     jump: f64,
 }
 
 impl Shape {
+    /// Whether it keeps enough out to fill most disks by itself.
+    pub fn is_bulk(&self) -> bool {
+        self.units * self.depth >= BULK_UNITS
+    }
+
+    /// The part of its work that is bytes.
+    pub fn bytes_per_unit(&self) -> f64 {
+        1.0 - REQUEST_UNITS as f64 / self.units
+    }
+
     /// Below 1, two loads are alike enough for a unit of work to take about as long in both.
     pub fn distance(&self, other: &Self) -> f64 {
         let ratio = |a: f64, b: f64| a.max(b) / a.min(b) - 1.0;
@@ -100,9 +112,10 @@ impl Observer {
         self.shape.map_or(self.batch.depth.max(1) as f64, |shape| shape.depth)
     }
 
-    /// Takes recent arrivals into the shape, and returns it if there were enough.
-    pub fn digest(&mut self) -> Option<Shape> {
-        if self.batch.arrivals < LEAST_ARRIVALS {
+    /// Takes recent arrivals into the shape, and returns it if there were enough. A tenant that is
+    /// `stuck` in the queue will send no more, so its first few have to do.
+    pub fn digest(&mut self, stuck: bool) -> Option<Shape> {
+        if self.batch.arrivals < if stuck && self.shape.is_none() { 1 } else { LEAST_ARRIVALS } {
             return None;
         }
         let batch = core::mem::take(&mut self.batch);
@@ -115,7 +128,7 @@ impl Observer {
         blend(&mut shape.writes, f64::from(batch.writes) / arrivals, weight);
         blend(&mut shape.dataless, f64::from(batch.dataless) / arrivals, weight);
         // One jump in a batch is a stream that starts or wraps round, not a habit.
-        blend(&mut shape.jump, batch.jump.saturating_sub(32) as f64 / (arrivals - 1.0), weight);
+        blend(&mut shape.jump, batch.jump.saturating_sub(32) as f64 / (arrivals - 1.0).max(1.0), weight);
         self.shape
     }
 }

@@ -22,8 +22,10 @@ const SHARE_MARGIN: f64 = 1.06;
 /// beside the 5 s over which weights hold.
 const SURPLUS_SCALE_NS: f64 = 80.0 * MILLISECOND as f64;
 const MOST_SURPLUS_NS: f64 = 4.0 * SURPLUS_SCALE_NS;
-/// A tenant that alone would keep the disk less busy than this is bound by latency.
-const SHALLOW: f64 = 0.75;
+/// What it lost by waiting for a probe or a turn is made good, up to this.
+const MOST_DEBT_NS: f64 = 800.0 * MILLISECOND as f64;
+/// A tenant that is not generous gives up only what it gets beyond this part of its solo speed.
+const NEARLY_SOLO: f64 = 0.9;
 
 /// What a tenant did between two reviews.
 #[derive(Clone, Copy, Debug, Default)]
@@ -63,6 +65,7 @@ pub(crate) struct Tenant {
     /// Its latest spell with nothing outstanding.
     pub last_gap_ns: u64,
     pub active: bool,
+    pub activated: u64,
     /// It is on the list of those that are reviewed.
     pub listed: bool,
     pub profile: Option<usize>,
@@ -78,10 +81,14 @@ pub(crate) struct Tenant {
     pub owes_ns: f64,
     /// Decaying sums.
     recent_solo_ns: f64,
-    recent_device_ns: f64,
+    recent_ns: f64,
     recent_idle_ns: f64,
     /// It wants less than half of its share.
     pub light: bool,
+    /// It is light, and waits so little that it has more than its share of its solo speed.
+    pub content: bool,
+    /// What it gets beyond its promise would move more data in another tenant's hands.
+    pub generous: bool,
     /// It has lately wanted more than it got, and no cap is the cause.
     pub hungry: bool,
     pub throttled: bool,
@@ -108,8 +115,10 @@ impl Tenant {
         let away_ns = now.saturating_sub(self.counted_until) as f64;
         self.fade(away_ns);
         self.recent_idle_ns += away_ns.min(ACTIVE_NS as f64);
+        self.recent_ns += away_ns.min(ACTIVE_NS as f64);
         (self.active, self.counted_until, self.usage) = (true, now, Usage::default());
-        self.light = self.wants_little();
+        self.activated = now;
+        self.weigh_demand();
     }
 
     #[inline]
@@ -132,7 +141,7 @@ impl Tenant {
     /// Notes that it has just come to have nothing outstanding, and returns the pause to expect.
     #[inline]
     pub fn on_idle(&mut self, now: u64) -> f64 {
-        let awaited = self.pause_ns < LONGEST_PAUSE_NS && !self.light;
+        let awaited = self.pause_ns < LONGEST_PAUSE_NS && !self.content;
         let patience_ns = if awaited { 2.0 * self.pause_ns + GRACE_NS } else { 0.0 };
         (self.counted_until, self.awaited_until) = (now, now + patience_ns as i64 as u64);
         if awaited { self.pause_ns } else { 0.0 }
@@ -151,17 +160,23 @@ impl Tenant {
     fn fade(&mut self, elapsed_ns: f64) {
         let kept = 1.0 - weight(elapsed_ns, DEMAND_SPAN_NS);
         self.recent_solo_ns *= kept;
-        self.recent_device_ns *= kept;
+        self.recent_ns *= kept;
         self.recent_idle_ns *= kept;
     }
 
-    fn wants_little(&self) -> bool {
-        self.recent_solo_ns < self.share / 2.0 * (self.recent_solo_ns + self.recent_idle_ns)
+    fn weigh_demand(&mut self) {
+        let progress_ns = self.recent_solo_ns + self.recent_idle_ns;
+        self.light = self.recent_solo_ns < self.share / 2.0 * progress_ns;
+        self.content = self.light && progress_ns >= (2.0 * self.share).min(NEARLY_SOLO) * self.recent_ns;
     }
 
-    /// The part of the disk's capacity that it would use alone, while it has requests out.
-    pub fn is_shallow(&self) -> bool {
-        self.recent_device_ns < SHALLOW * self.recent_solo_ns
+    pub fn is_bulk(&self) -> bool {
+        self.observer.shape.is_some_and(|shape| shape.is_bulk())
+    }
+
+    /// Bytes a nanosecond with the disk to itself, if measured.
+    pub fn solo_speed(&self) -> Option<f64> {
+        Some(self.observer.shape?.bytes_per_unit() / self.ns_per_unit?)
     }
 
     /// Brings `usage` up to now and draws conclusions from it.
@@ -171,27 +186,27 @@ impl Tenant {
         }
         self.fade(elapsed_ns);
         self.recent_solo_ns += self.usage.solo_ns;
-        self.recent_device_ns += self.usage.device_ns;
+        self.recent_ns += elapsed_ns;
         self.recent_idle_ns += (self.usage.paused_ns + self.usage.absent_ns) as f64;
-        self.light = self.wants_little();
+        self.weigh_demand();
         self.usage.waited |= self.queue.len() > 0;
-        self.hungry = !self.light && !self.throttled && (self.usage.absent_ns as f64) < elapsed_ns / 4.0;
+        self.hungry = !self.content && !self.throttled && (self.usage.absent_ns as f64) < elapsed_ns / 4.0;
         self.active = self.outstanding > 0 || now < self.last_event + ACTIVE_NS;
     }
 
     /// Integrates its progress beyond its promise. Waiting for its own cap counts as progress.
-    pub fn count_surplus(&mut self, elapsed_ns: f64, capped_ns: u64) {
+    pub fn count_surplus(&mut self, elapsed_ns: f64, capped_ns: u64, in_turns: bool) {
         let progress_ns = self.usage.solo_ns + (self.usage.paused_ns + capped_ns) as f64;
         let present_ns = elapsed_ns - self.usage.absent_ns as f64;
-        let gain_ns = progress_ns / (self.share * SHARE_MARGIN) - present_ns;
-        // One that fills the disk by itself wastes nothing by holding its gate, so it keeps its surplus.
-        let gain_ns = if self.is_shallow() || capped_ns > 0 { gain_ns } else { -elapsed_ns };
-        self.surplus_ns = (self.surplus_ns + gain_ns).clamp(0.0, MOST_SURPLUS_NS);
+        let least = if self.generous || capped_ns > 0 { 0.0 } else { NEARLY_SOLO };
+        let gain_ns = progress_ns / (self.share * SHARE_MARGIN).max(least) - present_ns;
+        self.surplus_ns =
+            (self.surplus_ns + gain_ns).clamp(-MOST_DEBT_NS, if in_turns { 0.0 } else { MOST_SURPLUS_NS });
     }
 
     /// How many times their share of work the others may do for each step of its own.
     pub fn earned_leeway(&self) -> f64 {
-        let root = 1.0 + self.surplus_ns / SURPLUS_SCALE_NS;
+        let root = 1.0 + self.surplus_ns.max(0.0) / SURPLUS_SCALE_NS;
         root * root
     }
 }

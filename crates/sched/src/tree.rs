@@ -60,12 +60,16 @@ pub(crate) struct Node {
     pub has_children: bool,
     pub caps: Option<Box<Caps>>,
     pub throttling: Throttling,
-    /// One over its share of the disk.
+    /// Its share of the disk, and one over that.
+    share: f64,
     stride: f64,
     start: u64,
     gate: u64,
     /// The latest start among the children that were picked.
     clock: u64,
+    /// Siblings with equal starts would pass a gate in one burst. Each waits for this too, which moves on
+    /// at the pace of all of them together.
+    spacing: u64,
     ready: [Heap; 2],
     holders: Heap,
     /// Of a leaf: which sides have requests queued.
@@ -99,7 +103,7 @@ pub(crate) struct Tree {
 impl Tree {
     pub fn new() -> Self {
         Self {
-            nodes: alloc::vec![Node { has_children: true, ..Node::default() }],
+            nodes: alloc::vec![Node { has_children: true, share: 1.0, ..Node::default() }],
             cap_credit_ns: 0,
             ready_places: Default::default(),
             holder_places: Places::default(),
@@ -114,7 +118,7 @@ impl Tree {
         for places in self.ready_places.iter_mut().chain([&mut self.holder_places, &mut self.timer_places]) {
             places.make_room(self.nodes.len());
         }
-        self.nodes[index] = Node { parent, stride: 1.0, ..Node::default() };
+        self.nodes[index] = Node { parent, share: 1.0, stride: 1.0, ..Node::default() };
         self.nodes[parent].has_children = true;
     }
 
@@ -130,7 +134,7 @@ impl Tree {
         let node = &mut self.nodes[index];
         node.start = node.start.clamp(clock.saturating_sub(SLACK_NS), clock + 100 * SLACK_NS);
         node.gate = node.start.max(clock) + SLACK_NS;
-        node.stride = 1.0 / share;
+        (node.share, node.stride) = (share, 1.0 / share);
     }
 
     /// Changes a node's share. What it is ahead by is kept in solo time.
@@ -138,7 +142,7 @@ impl Tree {
         let clock = self.nodes[self.nodes[index].parent].clock;
         let node = &mut self.nodes[index];
         let change = 1.0 / (share * node.stride);
-        node.stride = 1.0 / share;
+        (node.share, node.stride) = (share, 1.0 / share);
         if !(0.99..1.01).contains(&change) && node.start > clock {
             let start = clock + ((node.start - clock) as f64 * change).min(LONGEST_STRIDE_NS) as u64;
             node.gate = start + node.gate.saturating_sub(node.start);
@@ -154,6 +158,7 @@ impl Tree {
             let parent = self.nodes[index].parent;
             if self.nodes[parent].clock > 2 * FAR {
                 let by = core::mem::replace(&mut self.nodes[parent].clock, FAR) - FAR;
+                self.nodes[parent].spacing = 0;
                 for child in 1..self.nodes.len() {
                     let node = &mut self.nodes[child];
                     if node.parent == parent {
@@ -286,8 +291,17 @@ impl Tree {
             let stride = |solo_ns: f64| (solo_ns * node.stride).min(LONGEST_STRIDE_NS) as i64 as u64;
             let lead = (SLACK_NS as f64 * charge.leeway) as i64 as u64;
             let gate = node.gate.max(clock).min(clock + lead) + stride(charge.gate_ns);
+            let before = node.start;
             node.start += stride(charge.order_ns);
             node.gate = gate.max(node.start);
+            let after = node.start;
+            if let Some((_, holder)) = self.nodes[parent].holders.first().filter(|first| first.1 != index) {
+                let rest = (self.nodes[parent].share - self.nodes[holder].share).max(self.nodes[index].share);
+                let spacing = &mut self.nodes[parent].spacing;
+                let next =
+                    (*spacing).max(before) + (charge.order_ns / rest).min(LONGEST_STRIDE_NS) as i64 as u64;
+                *spacing = next.min(after);
+            }
             index = parent;
         }
     }
@@ -297,7 +311,8 @@ impl Node {
     #[inline]
     fn first_ready(&self, side: usize) -> Option<(u64, usize)> {
         let first = self.ready[side].first()?;
-        self.holders.first().is_none_or(|(gate, _)| first.0 <= gate).then_some(first)
+        let start = if first.0 < self.clock { first.0 } else { first.0.max(self.spacing) };
+        self.holders.first().is_none_or(|(gate, _)| start <= gate).then_some(first)
     }
 
     /// Takes the sides that caps hold back out of `ready`, and returns when the first of them opens.

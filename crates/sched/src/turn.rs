@@ -21,8 +21,8 @@ pub(crate) enum Stage {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Purpose {
-    /// To measure it, for at most this long.
-    Probe { longest_ns: u64 },
+    /// To measure it, for about this long. Not even light tenants break into one that is `exclusive`.
+    Probe { longest_ns: u64, exclusive: bool },
     /// To give it this much solo time.
     Slice { solo_ns: f64 },
 }
@@ -79,6 +79,10 @@ impl Turn {
         matches!(self.purpose, Purpose::Probe { .. })
     }
 
+    pub fn is_exclusive(&self) -> bool {
+        matches!(self.purpose, Purpose::Probe { exclusive: true, .. })
+    }
+
     pub fn enter(&mut self, now: u64, stage: Stage) {
         (self.stage, self.since) = (stage, now);
     }
@@ -91,29 +95,38 @@ impl Turn {
             Purpose::Slice { solo_ns } => {
                 self.spent_ns >= solo_ns || self.first.is_some() && running_ns as f64 >= 3.0 * solo_ns
             }
-            Purpose::Probe { longest_ns } => {
+            Purpose::Probe { longest_ns, .. } => {
                 let measured_ns =
                     self.first.map_or(0, |first| self.last.busy_ns.saturating_sub(first.busy_ns));
-                let enough =
-                    f64::from(self.last.requests) >= PROBE_REQUESTS + PROBE_REQUESTS_PER_DEPTH * depth;
+                let requests = self.first.map_or(0, |first| self.last.requests - first.requests);
+                let enough = f64::from(requests) >= PROBE_REQUESTS + PROBE_REQUESTS_PER_DEPTH * depth;
                 enough && measured_ns >= PROBE_NS
-                    || running_ns >= longest_ns && self.last.requests > 2 * LEAST_REQUESTS
+                    || running_ns >= longest_ns && requests >= 2 * LEAST_REQUESTS
                     || running_ns >= 3 * longest_ns
             }
         }
     }
 
     /// Notes a completion of the tenant's, which has been idle for `idle_ns` in its life. Returns whether
-    /// it is the turn's first.
-    pub fn on_complete(&mut self, now: u64, idle_ns: u64, units: u64, requests: u32) -> bool {
+    /// the measurement starts with it, which needs one that `may_start`.
+    pub fn on_complete(
+        &mut self,
+        now: u64,
+        idle_ns: u64,
+        units: u64,
+        requests: u32,
+        may_start: bool,
+    ) -> bool {
         self.last.busy_ns = now.saturating_sub(idle_ns + self.others_ns as u64);
         self.last.units += units;
         self.last.requests += requests;
         if self.stage == Stage::Running {
             self.steady = self.last;
         }
-        let is_first = self.first.is_none();
-        self.first.get_or_insert(self.last);
+        let is_first = self.first.is_none() && may_start;
+        if is_first {
+            self.first = Some(self.last);
+        }
         is_first
     }
 
@@ -121,7 +134,8 @@ impl Turn {
     /// spared, as a draining queue is slow; but not after writes, whose hidden work is added to the whole.
     pub fn sample(&self) -> Option<Sample> {
         let first = self.first.filter(|_| !self.spoiled)?;
-        let long_enough = self.steady.requests >= 16 && 2 * self.steady.requests >= self.last.requests;
+        let long_enough =
+            self.steady.requests >= first.requests + 16 && 2 * self.steady.requests >= self.last.requests;
         let end = if long_enough && !self.wrote { self.steady } else { self.last };
         let (units, busy_ns) =
             ((end.units - first.units) as f64, end.busy_ns.saturating_sub(first.busy_ns) as f64);

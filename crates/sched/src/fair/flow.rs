@@ -6,6 +6,7 @@ use crate::queue::Taken;
 use crate::tenant::{ACTIVE_NS, HUNG_NS};
 use crate::time::{MILLISECOND, nanos};
 use crate::tree::{Charge, group_of};
+use crate::turn::{Stage, Turn};
 use crate::{Op, Request, Ticket};
 
 /// A tenant may go ahead of the order with as much as its share earns in this time.
@@ -121,9 +122,16 @@ impl Fair {
         }
         // Reviews free whatever an expired hold or a stretched cap has left waiting.
         self.wake = self.next_review.max(now + ACTIVE_NS / 4);
-        while let Some(&group) = self.express.front() {
+        while let Some(&group) = self.express.front()
+            && !self.turn.as_ref().is_some_and(Turn::is_exclusive)
+        {
             let within_share = self.tenants[group].express_clock <= now + EXPRESS_BURST_NS;
-            if within_share && let Some(dispatch) = self.dispatch(now, group, Lane::Express) {
+            let has_turn =
+                self.turn.as_ref().is_some_and(|turn| turn.tenant == group && turn.stage == Stage::Running);
+            if within_share
+                && !has_turn
+                && let Some(dispatch) = self.dispatch(now, group, Lane::Express)
+            {
                 return Some(dispatch);
             }
             self.tenants[group].in_express = false;
@@ -168,7 +176,7 @@ impl Fair {
             let holder = &self.tenants[group];
             if holder.holds(now) {
                 self.wake = self.wake.min(holder.awaited_until);
-                if holder.is_shallow() {
+                if !holder.is_bulk() {
                     self.last_yielded = Some(now);
                 }
                 return None;
@@ -243,13 +251,17 @@ impl Fair {
                     discount * (solo_ns + if in_turns { 2.0 * self.governor.switch_ns } else { 0.0 });
                 let earned_ns = (order_ns / tenant.share).min(1e15) as u64;
                 tenant.express_clock = tenant.express_clock.max(now) + earned_ns;
-                if let Some(turn) = self.turn.as_mut().filter(|turn| turn.tenant != group) {
+                if let Some(turn) = &mut self.turn {
                     turn.others_ns += device_ns;
                 }
                 // The others stop once they have put about its target's worth of work in behind it.
                 let target_ns = tenant.guard.target_ns() * tenant.share / self.limits.hungry_share;
-                let gate_ns = if tenant.light { target_ns } else { solo_ns * tenant.leeway };
-                Charge { order_ns, gate_ns, leeway: if tenant.light { 0.0 } else { tenant.leeway.max(1.0) } }
+                let gate_ns = if tenant.content { target_ns } else { solo_ns * tenant.leeway };
+                Charge {
+                    order_ns,
+                    gate_ns,
+                    leeway: if tenant.content { 0.0 } else { tenant.leeway.max(1.0) },
+                }
             }
             Lane::Slice => {
                 self.pacer.charge(now, device_ns);

@@ -19,12 +19,14 @@ const FEW_NODES: usize = 64;
 /// The gates keep the shares, so the usual window only bounds a newcomer's wait, and can be wide.
 const WINDOW_NS: f64 = 20.0 * MILLISECOND as f64;
 const WINDOW_LATENCIES: f64 = 4.0;
-const WINDOW_COMMANDS: u32 = 8;
+const WINDOW_COMMANDS: u32 = 4;
 /// A guard's window is half of its target, but enough to keep the disk's pipeline full.
 const GUARDED_WINDOW_LATENCIES: f64 = 1.5;
 /// Smaller pieces cost most disks more than they save; a stated target may still ask for them.
 const SMALLEST_PIECE_BYTES: u64 = 128 << 10;
 const SMALLEST_GUARDED_PIECE_BYTES: u64 = 32 << 10;
+/// Solo speeds that differ by less may differ only by noise.
+const FASTER: f64 = 1.5;
 /// The span of the means that status shows.
 const STATUS_SPAN_NS: u64 = SECOND;
 pub(super) const BUSY_SPAN_NS: u64 = 300 * MILLISECOND;
@@ -69,6 +71,7 @@ impl Fair {
         self.next_review = now + PERIOD_NS + PERIOD_PER_TENANT_NS * self.listed.len() as u64;
         self.costs.review(now);
         self.review_tenants(now, elapsed_ns);
+        self.review_generosity();
         self.review_nodes(now, elapsed_ns);
         self.review_mixing(now, elapsed_ns);
         self.listed.retain(|&group| {
@@ -89,7 +92,7 @@ impl Fair {
         for &node in self.shares.active.iter().chain(&[ROOT]) {
             self.shares.standings[node].activity = Activity::default();
         }
-        let mixing = self.turn.is_none() && !self.governor.takes_turns();
+
         for &group in &self.listed {
             let tenant = &mut self.tenants[group];
             if !tenant.active {
@@ -108,10 +111,10 @@ impl Fair {
             tenant.review(now, elapsed_ns);
             let throttled_ns = self.tree.nodes[node_of(group)].throttling.total_ns(now);
             let capped_ns = throttled_ns - core::mem::replace(&mut tenant.throttled_ns, throttled_ns);
-            if mixing {
-                tenant.count_surplus(elapsed_ns, capped_ns);
-            }
-            if let Some(shape) = tenant.observer.digest() {
+            tenant.count_surplus(elapsed_ns, capped_ns, self.governor.takes_turns());
+            if let Some(shape) =
+                tenant.observer.digest(now > tenant.activated + ACTIVE_NS && tenant.outstanding > 0)
+            {
                 tenant.profile = Some(self.profiles.choose(now, tenant.profile, shape));
             }
             if let Some(profile) = tenant.profile.map(|profile| &mut self.profiles.all[profile]) {
@@ -123,6 +126,18 @@ impl Fair {
             if !tenant.holds(now) && waits == [false; 2] {
                 self.tree.update(now, tenant.node, waits, false);
             }
+        }
+    }
+
+    /// A surplus goes where it moves the most data. Bulk tenants of about one speed all keep theirs, and so
+    /// stay in the ratio of their weights.
+    fn review_generosity(&mut self) {
+        let hungry = self.listed.iter().map(|&group| &self.tenants[group]).filter(|tenant| tenant.hungry);
+        let fastest = hungry.filter_map(Tenant::solo_speed).fold(0.0, f64::max);
+        for &group in &self.listed {
+            let tenant = &mut self.tenants[group];
+            tenant.generous =
+                !tenant.is_bulk() || tenant.solo_speed().is_some_and(|speed| speed * FASTER < fastest);
         }
     }
 
@@ -160,10 +175,7 @@ impl Fair {
             self.tree.nodes[node].caps.is_some() && self.shares.standings[node].settings.watermark > 0.0
         };
         let fills_disk = |tenant: &Tenant| {
-            tenant.active
-                && tenant.hungry
-                && !tenant.is_shallow()
-                && !self.tree.path(tenant.node).any(is_soft)
+            tenant.active && tenant.hungry && tenant.is_bulk() && !self.tree.path(tenant.node).any(is_soft)
         };
         let claimed = self.listed.iter().any(|&group| fills_disk(&self.tenants[group]));
         let device_ns = self.shares.standings[ROOT].activity.usage.device_ns;
@@ -192,8 +204,7 @@ impl Fair {
             self.governor.judge(now, expected_ns, active().map(progress).sum(), request_ns);
         }
         if !self.governor.takes_turns() {
-            let has_floor = |&node: &usize| self.shares.standings[node].floor.is_some();
-            self.probe_if_due(now, self.limits.guarded || self.shares.active.iter().any(has_floor));
+            self.turn = self.due_probe(now);
         }
     }
 
@@ -220,7 +231,7 @@ impl Fair {
 
     fn set_limits(&mut self, floors_need: f64) {
         let listed = || self.listed.iter().map(|&group| &self.tenants[group]);
-        let heavy = || listed().filter(|tenant| tenant.active && !tenant.light);
+        let heavy = || listed().filter(|tenant| tenant.active && !tenant.content);
         if self.listed.len() < 2 {
             self.limits = Limits::NONE;
             return self.pacer.set(None);
@@ -278,6 +289,6 @@ impl Activity {
             self.wants[side] |= wanted;
         }
         self.hungry |= tenant.hungry;
-        self.heavy |= !tenant.light;
+        self.heavy |= !tenant.content;
     }
 }

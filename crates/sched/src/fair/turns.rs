@@ -2,6 +2,7 @@
 
 use super::Fair;
 use super::flow::Lane;
+use crate::profiles::Sample;
 use crate::queue::Taken;
 use crate::tenant::HUNG_NS;
 use crate::time::{MILLISECOND, SECOND};
@@ -17,6 +18,10 @@ const PROBE_SPACING: u64 = 80;
 const EARLY_SAMPLES: u32 = 2;
 /// Only this many of a tenant's requests are sorted at once.
 const MOST_SORTED: usize = 256;
+/// Large requests gain nothing from a queue longer than this, and it would only make the turn overrun.
+const LARGE_UNITS: f64 = 200_000.0;
+const LARGE_COMMANDS: u32 = 4;
+const LARGE_WINDOW_NS: f64 = 30.0 * MILLISECOND as f64;
 /// Samples of writes wait no longer for a read to show what they left in the disk's cache.
 const UNSETTLED_NS: f64 = 3.0 * SECOND as f64;
 /// A tenant on its floor has this many turns in a round, so that the floor holds over shorter times.
@@ -30,7 +35,8 @@ impl Fair {
                     return self.next_in_order(now);
                 }
                 let group = self.pick(now)?;
-                self.turn = Some(Turn::new(now, group, self.slice(group)));
+                self.turn =
+                    Some(self.due_probe(now).unwrap_or_else(|| Turn::new(now, group, self.slice(group))));
                 continue;
             };
             let (group, tenant) = (turn.tenant, &mut self.tenants[turn.tenant]);
@@ -88,6 +94,11 @@ impl Fair {
             self.wake = self.wake.min(tenant.awaited_until.max(now + 1));
             return if tenant.holds(now) { Step::Wait } else { Step::End };
         }
+        let is_large = tenant.observer.shape.is_some_and(|shape| shape.units >= LARGE_UNITS);
+        let queued_ns = f64::from(tenant.in_flight) * tenant.command_ns;
+        if is_large && tenant.in_flight >= LARGE_COMMANDS && queued_ns >= LARGE_WINDOW_NS {
+            return Step::Wait;
+        }
         if lane == Lane::Slice && self.limits.guarded && !self.has_room(now) {
             self.turn.iter_mut().for_each(|turn| turn.spoiled |= self.in_flight == 0);
             return Step::Wait;
@@ -111,7 +122,11 @@ impl Fair {
     /// Notes the end of a command that belongs to the turn.
     pub(super) fn measure(&mut self, now: u64, taken: &Taken, latency_ns: f64, unloaded_ns: f64) {
         let Some(turn) = &mut self.turn else { return };
-        if !turn.on_complete(now, self.tenants[turn.tenant].idle_ns, taken.units, taken.ended) {
+        let tenant = &self.tenants[turn.tenant];
+        // Only a read shows that the earlier turns' work has left the disk.
+        let may_start = taken.op == Op::Read
+            || tenant.observer.shape.is_none_or(|shape| shape.writes > 0.8 || shape.dataless > 0.2);
+        if !turn.on_complete(now, tenant.idle_ns, taken.units, taken.ended, may_start) {
             return;
         }
         self.costs.restart(now);
@@ -123,61 +138,73 @@ impl Fair {
             let write_ns =
                 write_ns.filter(|tenant| tenant.observer.shape.is_some_and(|shape| shape.writes > 0.5));
             let write_ns = write_ns.map(|tenant| tenant.command_ns).fold(0.0, f64::max);
-            self.profiles.settle((latency_ns - unloaded_ns - write_ns).max(0.0));
-        } else {
-            self.governor.on_switch(latency_ns);
+            self.profiles.settle(now, (latency_ns - unloaded_ns - write_ns).max(0.0));
         }
+        self.governor.on_switch(latency_ns);
     }
 
     fn end_turn(&mut self, now: u64) {
         let Some(turn) = self.turn.take() else { return };
         let tenant = &mut self.tenants[turn.tenant];
-        if let (Some(profile), Some(sample)) = (tenant.profile, turn.sample()) {
-            self.profiles.record(profile, sample);
-        }
-        if turn.wrote {
+        if turn.wrote || turn.others_ns > 0.0 {
             self.costs.restart(now);
         } else {
-            self.costs.learn(now);
+            self.costs.learn(now, tenant.is_bulk());
         }
-        if let Some(profile) = tenant.profile.map(|profile| &mut self.profiles.all[profile]) {
-            let length_ns = now - turn.opened;
-            let early = profile.samples + 1 < EARLY_SAMPLES;
-            let spacing = if early && turn.sample().is_some() { EARLY_PROBE_SPACING } else { PROBE_SPACING };
-            profile.due = now + length_ns.min(PROBE_NS) * spacing;
+        if let Some(index) = tenant.profile {
+            let (profile, length_ns) = (&mut self.profiles.all[index], now.saturating_sub(turn.opened));
+            let is_routine = profile.samples >= EARLY_SAMPLES;
+            let spacing =
+                if profile.samples + 1 < EARLY_SAMPLES { EARLY_PROBE_SPACING } else { PROBE_SPACING };
+            profile.spacing_ns = length_ns.min(PROBE_NS) * spacing;
             if turn.is_probe() {
-                let is_routine = profile.samples >= EARLY_SAMPLES;
-                self.next_probe = now + length_ns * if is_routine { PROBE_SPACING / 4 } else { 1 };
-                self.disturbed_until = now + length_ns / 2;
+                profile.due = now + length_ns.min(PROBE_NS) * PROBE_SPACING / if is_routine { 1 } else { 4 };
+                self.next_probe = now + length_ns * PROBE_SPACING / 4;
+                self.disturbed_until = now + length_ns / 4;
                 if is_routine {
                     tenant.owes_ns = (tenant.owes_ns + turn.spent_ns).min(PROBE_NS as f64);
                 }
             }
+            // Those who broke in may have cost far more than they seemed to, as seeks do.
+            let is_clean = |sample: &Sample| {
+                turn.others_ns == 0.0
+                    || profile.ns_per_unit.is_some_and(|ns| sample.busy_ns < 1.1 * ns * sample.units)
+            };
+            if let Some(sample) = turn.sample().filter(is_clean) {
+                self.profiles.record(index, sample);
+            }
         }
         self.sync(now, turn.tenant);
         let in_turns = self.governor.takes_turns();
-        if let Purpose::Probe { longest_ns } = turn.purpose
+        let tenant_only_writes =
+            self.tenants[turn.tenant].observer.shape.is_some_and(|shape| shape.writes > 0.8);
+        if turn.is_probe()
             && turn.wrote
+            && tenant_only_writes
             && let Some(reader) = self.waiting_reader()
         {
-            self.turn = Some(Turn::new(now, reader, Purpose::Probe { longest_ns }));
+            self.turn = Some(Turn::new(now, reader, turn.purpose));
         } else if !turn.wrote || !in_turns || self.profiles.unsettled_ns() > UNSETTLED_NS {
-            self.profiles.settle(0.0);
+            if turn.wrote && tenant_only_writes && self.waiting_reader().is_some() {
+                self.profiles.discard();
+            }
+            self.profiles.settle(now, 0.0);
         }
     }
 
-    /// A tenant that only reads, whose next request can show what writes have left in the disk.
+    /// A tenant that reads, whose next request can show what writes have left in the disk.
     fn waiting_reader(&self) -> Option<usize> {
         self.listed.iter().copied().find(|&group| {
             let tenant = &self.tenants[group];
-            let only_reads = tenant.observer.shape.is_some_and(|shape| shape.writes == 0.0);
-            only_reads && tenant.hungry && tenant.queue.waits() == [true, false]
+            let reads = tenant.observer.shape.is_some_and(|shape| shape.writes < 0.5);
+            reads && !tenant.throttled && tenant.queue.waits()[0]
         })
     }
 
-    /// Starts a probe of the hungry tenant whose profile has been due the longest. `guarded` says that a
-    /// floor or a latency target is at stake.
-    pub(super) fn probe_if_due(&mut self, now: u64, guarded: bool) {
+    /// A probe of the hungry tenant whose profile has been due the longest.
+    pub(super) fn due_probe(&self, now: u64) -> Option<Turn> {
+        let has_floor = |&node: &usize| self.shares.standings[node].floor.is_some();
+        let guarded = self.limits.guarded || self.shares.active.iter().any(has_floor);
         let due = |&group: &usize| {
             let tenant = &self.tenants[group];
             let profile = &self.profiles.all[tenant.profile.filter(|_| tenant.hungry)?];
@@ -192,10 +219,10 @@ impl Fair {
                 group,
             ))
         };
-        if let Some((samples, .., group)) = self.listed.iter().filter_map(due).min() {
-            let longest_ns = if guarded && samples > 0 { GUARDED_PROBE_NS } else { PROBE_NS };
-            self.turn = Some(Turn::new(now, group, Purpose::Probe { longest_ns }));
-        }
+        let (samples, .., group) = self.listed.iter().filter_map(due).min()?;
+        let longest_ns = if guarded && samples > 0 { GUARDED_PROBE_NS } else { PROBE_NS };
+        let exclusive = samples < EARLY_SAMPLES || self.governor.takes_turns();
+        Some(Turn::new(now, group, Purpose::Probe { longest_ns, exclusive }))
     }
 }
 
