@@ -132,6 +132,11 @@ impl Costs {
         }
     }
 
+    /// Whether the disk may still be working on writes that it has answered.
+    pub fn is_shadowed(&self, now: u64) -> bool {
+        now < self.shadow_until
+    }
+
     pub fn on_idle(&mut self, now: u64) {
         self.idle_since = Some(now);
     }
@@ -217,14 +222,10 @@ impl Costs {
         }
     }
 
-    /// The largest piece, from `smallest` up, that takes the disk no longer than `budget_ns`, unless a
-    /// larger one is known to be much cheaper for each byte and `thrifty` is set.
-    pub fn piece_bytes(&self, op: Op, budget_ns: f64, smallest: u64, thrifty: bool) -> u64 {
-        let largest = SMALLEST_BYTES << (SIZES - 1);
+    /// Doubles a piece for as long as that is known to cost hardly more, as on a metered volume.
+    pub fn thrifty_bytes(&self, op: Op, mut bytes: u64) -> u64 {
         let cost = |bytes: u64| self.device_ns(Class::of(op, bytes, true));
-        let wasteful = |bytes: u64| thrifty && cost(2 * bytes) < 1.25 * cost(bytes);
-        let mut bytes = smallest;
-        while bytes < largest && (cost(2 * bytes) <= budget_ns || wasteful(bytes)) {
+        while bytes < SMALLEST_BYTES << (SIZES - 1) && cost(2 * bytes) < 1.25 * cost(bytes) {
             bytes *= 2;
         }
         bytes

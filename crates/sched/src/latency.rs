@@ -16,18 +16,21 @@ const SLOWEST_IMPLIED_PACE: f64 = 0.9;
 const SLOWEST_PACE: f64 = 0.25;
 /// At this pace nothing is paced. It is above 1 because device times are estimates.
 const FREE_PACE: f64 = 1.3;
-/// A late request cuts the pace by this, and a timely one raises it by a 400th as much: in balance,
-/// one in 400 is late.
+/// A late request cuts the pace by this, and a timely one raises it by a 600th as much: in balance,
+/// one in 600 is late.
 const CUT: f64 = 0.12;
-const RISE: f64 = CUT / 400.0;
+const RISE: f64 = CUT / 600.0;
 /// While all recent requests take less than this part of the target, the pace rises quickly.
 const ROOMY: f64 = 0.75;
+const ROOMY_AFTER_CUT: f64 = 0.6;
 const QUICK_RISE: f64 = 0.01;
 /// The rest of a target is left for the time outside the scheduler.
 const AIM: f64 = 0.96;
 /// After this many late requests at the slowest pace, with hardly a timely one, pacing is given up for a while.
 const FUTILE_REQUESTS: f64 = 50.0;
 const RESPITE_NS: u64 = 30 * SECOND;
+/// How long after exceeding its share a tenant still counts as beyond it.
+const EXCESS_NS: u64 = 50 * MILLISECOND;
 
 /// One tenant's demands on the others.
 #[derive(Debug)]
@@ -39,8 +42,10 @@ pub(crate) struct Guard {
     /// A slowly falling maximum of latency over target.
     peak: f64,
     last_cut: u64,
+
     futility: f64,
-    respite_until: u64,
+    respite_until: Option<u64>,
+    excess_until: u64,
     last_write: u64,
     /// When the write came that the latest flush makes durable, or else the flush itself.
     commit_began: u64,
@@ -55,7 +60,8 @@ impl Default for Guard {
             peak: 1.0,
             last_cut: 0,
             futility: 0.0,
-            respite_until: 0,
+            respite_until: None,
+            excess_until: 0,
             last_write: 0,
             commit_began: 0,
         }
@@ -76,9 +82,19 @@ impl Guard {
         }
     }
 
+    /// The stated target, unless holding the others back cannot meet it.
+    fn usable_ns(&self) -> Option<u64> {
+        self.stated_ns.filter(|&stated| self.unloaded_ns < stated as f64 && self.respite_until.is_none())
+    }
+
+    /// Notes that the tenant wanted more than its share, where its target does not hold.
+    pub fn on_excess(&mut self, now: u64) {
+        self.excess_until = now + EXCESS_NS;
+    }
+
     pub fn target_ns(&self) -> f64 {
         let implied = || (IMPLIED_LATENCIES * self.unloaded_ns).max(LEAST_IMPLIED_NS);
-        self.stated_ns.map_or_else(implied, |stated| stated as f64)
+        self.usable_ns().map_or_else(implied, |stated| stated as f64)
     }
 
     /// Steers by a request that came at `arrived` and went ahead of the order.
@@ -87,10 +103,18 @@ impl Guard {
         blend(&mut self.unloaded_ns, unloaded_ns, weight);
         let began = if op == Op::Flush { self.commit_began.min(arrived) } else { arrived };
         let load = now.saturating_sub(began) as f64 / (AIM * self.target_ns());
-        self.peak = (self.peak * 0.98).max(load.min(1.5));
-        let slowest = self.slowest_pace(now);
-        if load <= 1.0 {
-            self.pace *= 1.0 + if self.peak < ROOMY { QUICK_RISE } else { RISE };
+        self.peak = (self.peak * 0.99).max(load.min(1.5));
+        self.respite_until.take_if(|until| now >= *until);
+        let slowest = if self.usable_ns().is_some() { SLOWEST_PACE } else { SLOWEST_IMPLIED_PACE };
+        if now < self.excess_until {
+            self.pace *= 1.0 + QUICK_RISE;
+        } else if load <= 1.0 {
+            self.pace *= 1.0
+                + if self.peak < if self.last_cut == 0 { ROOMY } else { ROOMY_AFTER_CUT } {
+                    QUICK_RISE
+                } else {
+                    RISE
+                };
             self.futility *= 0.9;
         } else if self.pace <= slowest {
             self.futility += 1.0;
@@ -98,15 +122,10 @@ impl Guard {
             self.pace = self.pace.min(1.0) * (1.0 - CUT);
             self.last_cut = now;
         }
-        if self.futility >= FUTILE_REQUESTS {
-            (self.futility, self.respite_until) = (0.0, now + RESPITE_NS);
+        if self.futility >= FUTILE_REQUESTS && self.usable_ns().is_some() {
+            (self.futility, self.respite_until) = (0.0, Some(now + RESPITE_NS));
         }
         self.pace = self.pace.clamp(slowest, FREE_PACE);
-    }
-
-    fn slowest_pace(&self, now: u64) -> f64 {
-        let can_help = |stated: u64| self.unloaded_ns < stated as f64 && now >= self.respite_until;
-        if self.stated_ns.is_some_and(can_help) { SLOWEST_PACE } else { SLOWEST_IMPLIED_PACE }
     }
 
     /// How long after its last request the others are still kept ready for its next.
@@ -116,13 +135,11 @@ impl Guard {
         expected_ns.clamp(500 * MILLISECOND, longest_ns)
     }
 
-    pub fn demand(&self) -> Option<Demand> {
-        let stated = self.stated_ns.is_some();
-        (self.unloaded_ns > 0.0 || stated).then(|| Demand {
-            target_ns: self.target_ns(),
-            pace: self.pace,
-            stated,
-        })
+    /// `commits` says that the tenant flushes its writes, so that two requests must fit in the target.
+    pub fn demand(&self, commits: bool) -> Option<Demand> {
+        let stated = self.usable_ns().is_some();
+        let target_ns = self.target_ns() / if commits && stated { 2.0 } else { 1.0 };
+        (self.unloaded_ns > 0.0 || stated).then_some(Demand { target_ns, pace: self.pace, stated })
     }
 }
 

@@ -15,6 +15,12 @@ const LEAVING_DISTANCE: f64 = 1.5;
 /// A profile that nobody has used for this long may be replaced.
 const UNUSED_NS: u64 = 2 * SECOND;
 
+/// A sample within this part of the mean confirms it. One that does not is followed up as soon as the
+/// `UNSURE`th would be.
+const AGREEMENT: f64 = 0.15;
+const UNSURE: u32 = 2;
+/// By the number of samples that agreed. In the long run, measuring a profile takes 1% of the time.
+const SPACINGS: [u64; 5] = [4, 4, 12, 36, 100];
 /// Hidden work that adds more than this cannot be split among different loads, so their samples are dropped.
 const NEGLIGIBLE_STRETCH: f64 = 1.05;
 
@@ -31,12 +37,22 @@ pub(crate) struct Profile {
     pub ns_per_unit: Option<f64>,
     /// How often it has been measured.
     pub samples: u32,
-    /// When it should be measured again, and how long after a sample that is.
+    /// When it should be measured again.
     pub due: u64,
-    pub spacing_ns: u64,
+    /// How long a measurement takes.
+    pub length_ns: u64,
+    /// How many samples in a row have agreed with it.
+    agreed: u32,
     pub used: u64,
     /// Samples that wait to hear how much of their work was still in the disk's write cache.
     unsettled: Sample,
+}
+
+impl Profile {
+    /// Measurements are this many times their length apart: close at first or after a surprise, then rare.
+    pub fn spacing(&self) -> u64 {
+        SPACINGS[(self.agreed.max(self.samples.min(UNSURE)) as usize).min(SPACINGS.len() - 1)]
+    }
 }
 
 #[derive(Debug, Default)]
@@ -58,8 +74,16 @@ impl Profiles {
             return index;
         }
         let unsettled = Sample::default();
-        let new =
-            Profile { shape, ns_per_unit: None, samples: 0, due: now, spacing_ns: 0, used: now, unsettled };
+        let new = Profile {
+            shape,
+            ns_per_unit: None,
+            samples: 0,
+            due: now,
+            length_ns: 0,
+            agreed: 0,
+            used: now,
+            unsettled,
+        };
         if self.all.len() < MOST_PROFILES {
             self.changed = now;
             self.all.push(new);
@@ -78,6 +102,27 @@ impl Profiles {
         let unsettled = &mut self.all[index].unsettled;
         unsettled.units += sample.units;
         unsettled.busy_ns += sample.busy_ns;
+    }
+
+    /// The best bytes and small random requests a second among loads of only this side, lately in use.
+    pub fn best_speeds(&self, now: u64, writes: f64) -> [Option<f64>; 2] {
+        let recent = self
+            .all
+            .iter()
+            .filter(|p| p.used + UNUSED_NS > now && p.shape.writes == writes && p.shape.is_bulk());
+        let speeds = recent.filter_map(|profile| Some((profile.shape, 1e9 / profile.ns_per_unit?)));
+        let is_small = |shape: &Shape| shape.bytes_per_unit() < 0.25 && shape.jump > 8.0;
+        [
+            speeds
+                .clone()
+                .filter(|(shape, _)| shape.bytes_per_unit() > 0.75)
+                .map(|(shape, units)| units * shape.bytes_per_unit())
+                .reduce(f64::max),
+            speeds
+                .filter(|(shape, _)| is_small(shape))
+                .map(|(shape, units)| units / shape.units)
+                .reduce(f64::max),
+        ]
     }
 
     pub fn discard(&mut self) {
@@ -99,13 +144,17 @@ impl Profiles {
             if is_unclear {
                 continue;
             }
-            profile.due = now + profile.spacing_ns;
+
             let value = sample.busy_ns * stretch / sample.units;
             let mean = profile.ns_per_unit.get_or_insert(value);
             // A hiccup only ever slows a sample down, so a quicker one is the more credible.
-            let (value, weight) = if value < *mean { (value, 0.5) } else { (value.min(*mean * 3.0), 0.3) };
-            blend(mean, value, weight);
+            let least_weight = if value < *mean { 0.4 } else { 0.25 };
+            let agrees = (value / *mean - 1.0).abs() < AGREEMENT;
             profile.samples = profile.samples.saturating_add(1);
+            blend(mean, value.min(*mean * 3.0), (1.0 / f64::from(profile.samples)).max(least_weight));
+            profile.agreed =
+                if agrees { profile.agreed.saturating_add(1) } else { profile.agreed.min(UNSURE) };
+            profile.due = now + profile.length_ns * profile.spacing();
         }
     }
 }

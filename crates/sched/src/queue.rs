@@ -78,6 +78,10 @@ impl Queue {
         self.sorted = [0; 2];
     }
 
+    pub fn has_sorted(&self) -> bool {
+        self.sorted != [0; 2]
+    }
+
     /// Puts the oldest `count` of each side in order of offset.
     pub fn sort(&mut self, count: usize) {
         for (side, sorted) in self.sides.iter_mut().zip(&mut self.sorted) {
@@ -88,9 +92,9 @@ impl Queue {
     }
 
     /// Fills `parts` with the next command, of at most `allowance` bytes for its side (zero closes a
-    /// side). The client has `outstanding` requests in all.
+    /// side). Merging draws on `mergeable` of the client's requests.
     #[inline]
-    pub fn take(&mut self, allowance: [u64; 2], outstanding: usize, parts: &mut Vec<Part>) -> Option<Taken> {
+    pub fn take(&mut self, allowance: [u64; 2], mergeable: usize, parts: &mut Vec<Part>) -> Option<Taken> {
         let open = |side: usize| allowance[side] > 0 && !self.sides[side].is_empty();
         let contested = open(0) && open(1);
         let side = if open(0) && !(contested && self.balance > 0) { Side::Read } else { Side::Write };
@@ -110,7 +114,7 @@ impl Queue {
         } else {
             queue.pop_front();
             if request.merge_key.is_some() && request.op.moves_data() {
-                let most_parts = (outstanding / PIPELINE_COMMANDS).min(Dispatch::MAX_PARTS);
+                let most_parts = (mergeable / PIPELINE_COMMANDS).min(Dispatch::MAX_PARTS);
                 merge(queue, &request, (most_parts, limit.min(MERGED_BYTES)), &mut taken, parts);
             }
             taken.ended = parts.len() as u32;

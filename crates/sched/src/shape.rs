@@ -34,13 +34,18 @@ pub(crate) struct Shape {
     /// The part that are flushes, trims and zeroing.
     pub dataless: f64,
     /// The binary logarithm of the distance from the request before, or zero within a stream.
-    jump: f64,
+    pub jump: f64,
 }
 
 impl Shape {
     /// Whether it keeps enough out to fill most disks by itself.
     pub fn is_bulk(&self) -> bool {
         self.units * self.depth >= BULK_UNITS
+    }
+
+    /// Whether it neither reads nor flushes enough to notice what it leaves in the disk's cache.
+    pub fn hides_work(&self) -> bool {
+        self.writes > 0.8
     }
 
     /// The part of its work that is bytes.

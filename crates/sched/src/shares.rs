@@ -20,7 +20,9 @@ pub(crate) struct Activity {
     pub usage: Usage,
     pub wants: [bool; 2],
     pub hungry: bool,
-    /// Not all of them are light.
+    /// One of them is hungry with enough to fill the disk.
+    pub fills_disk: bool,
+    /// Not all of them are content.
     pub heavy: bool,
 }
 

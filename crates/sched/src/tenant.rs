@@ -24,6 +24,8 @@ const SURPLUS_SCALE_NS: f64 = 80.0 * MILLISECOND as f64;
 const MOST_SURPLUS_NS: f64 = 4.0 * SURPLUS_SCALE_NS;
 /// What it lost by waiting for a probe or a turn is made good, up to this.
 const MOST_DEBT_NS: f64 = 800.0 * MILLISECOND as f64;
+/// A light tenant uses less than this part of its share.
+const LIGHT: f64 = 0.75;
 /// A tenant that is not generous gives up only what it gets beyond this part of its solo speed.
 const NEARLY_SOLO: f64 = 0.9;
 
@@ -73,6 +75,8 @@ pub(crate) struct Tenant {
     pub ns_per_unit: Option<f64>,
     /// Solo time of a recent command.
     pub command_ns: f64,
+    /// Its requests are cut to this size.
+    pub piece_bytes: u64,
     pub share: f64,
     /// Its charges are multiplied by this: below 1 for a floor, above 1 while it has a surplus.
     pub leeway: f64,
@@ -83,7 +87,7 @@ pub(crate) struct Tenant {
     recent_solo_ns: f64,
     recent_ns: f64,
     recent_idle_ns: f64,
-    /// It wants less than half of its share.
+    /// It uses well under its share, and is idle for longer than it is busy.
     pub light: bool,
     /// It is light, and waits so little that it has more than its share of its solo speed.
     pub content: bool,
@@ -101,7 +105,7 @@ pub(crate) struct Tenant {
 
 impl Tenant {
     pub fn new(node: usize) -> Self {
-        Self { node, share: 1.0, leeway: 1.0, ..Self::default() }
+        Self { node, piece_bytes: u64::MAX, share: 1.0, leeway: 1.0, ..Self::default() }
     }
 
     /// Whether it holds its gate.
@@ -114,8 +118,8 @@ impl Tenant {
     pub fn activate(&mut self, now: u64) {
         let away_ns = now.saturating_sub(self.counted_until) as f64;
         self.fade(away_ns);
-        self.recent_idle_ns += away_ns.min(ACTIVE_NS as f64);
-        self.recent_ns += away_ns.min(ACTIVE_NS as f64);
+        self.recent_idle_ns += ACTIVE_NS as f64;
+        self.recent_ns += ACTIVE_NS as f64;
         (self.active, self.counted_until, self.usage) = (true, now, Usage::default());
         self.activated = now;
         self.weigh_demand();
@@ -166,7 +170,7 @@ impl Tenant {
 
     fn weigh_demand(&mut self) {
         let progress_ns = self.recent_solo_ns + self.recent_idle_ns;
-        self.light = self.recent_solo_ns < self.share / 2.0 * progress_ns;
+        self.light = self.recent_solo_ns < (LIGHT * self.share * self.recent_ns).min(self.recent_idle_ns);
         self.content = self.light && progress_ns >= (2.0 * self.share).min(NEARLY_SOLO) * self.recent_ns;
     }
 

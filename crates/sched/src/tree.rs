@@ -250,13 +250,15 @@ impl Tree {
         Some(index)
     }
 
-    /// For each side, the most bytes that the caps over a leaf let go now. Zero if one is closed.
+    /// For each side, the most bytes that the caps over a leaf let go now. Zero if one is closed,
+    /// and `None` if there are no caps.
     #[inline]
-    pub fn allowance(&self, now: u64, mut index: usize) -> [u64; 2] {
-        let mut bytes = [u64::MAX; 2];
+    pub fn allowance(&self, now: u64, mut index: usize) -> Option<[u64; 2]> {
+        let mut allowance = None;
         while index != ROOT {
             let node = &self.nodes[index];
             if let Some(caps) = &node.caps {
+                let bytes = allowance.get_or_insert([u64::MAX; 2]);
                 for side in Side::BOTH {
                     let step = if caps.opens_at(side) <= now { caps.step_bytes(side).max(1) } else { 0 };
                     bytes[side as usize] = bytes[side as usize].min(step);
@@ -264,7 +266,7 @@ impl Tree {
             }
             index = node.parent;
         }
-        bytes
+        allowance
     }
 
     /// Pays the caps over a leaf. `arrived` is when the oldest of the requests came.

@@ -7,6 +7,9 @@ use crate::time::MILLISECOND;
 const PROBE_NS: u64 = 10 * MILLISECOND;
 const PROBE_REQUESTS: f64 = 32.0;
 const PROBE_REQUESTS_PER_DEPTH: f64 = 4.0;
+/// After writes, this many requests or this much time pass before a reader is measured.
+const WARM_UP_REQUESTS: u32 = 24;
+const WARM_UP_NS: u64 = 30 * MILLISECOND;
 /// Fewer requests than this are no sample.
 const LEAST_REQUESTS: u32 = 3;
 
@@ -48,7 +51,12 @@ pub(crate) struct Turn {
     pub spent_ns: f64,
     /// Device time of the requests that went ahead of it.
     pub others_ns: f64,
-    pub wrote: bool,
+    /// Its tenant hardly reads, so its work may still be in the disk's cache when it ends.
+    pub hides_work: bool,
+    /// The disk may still hold earlier writes on some of its lanes.
+    pub follows_writes: bool,
+    /// When the first completion came that says anything.
+    began: Option<(u64, u32)>,
     /// Something other than the tenant and the disk set its speed.
     pub spoiled: bool,
     first: Option<Mark>,
@@ -67,7 +75,9 @@ impl Turn {
             opened: now,
             spent_ns: 0.0,
             others_ns: 0.0,
-            wrote: false,
+            hides_work: false,
+            follows_writes: false,
+            began: None,
             spoiled: false,
             first: None,
             steady: Mark::default(),
@@ -108,7 +118,7 @@ impl Turn {
     }
 
     /// Notes a completion of the tenant's, which has been idle for `idle_ns` in its life. Returns whether
-    /// the measurement starts with it, which needs one that `may_start`.
+    /// it is the first of those that `may_start` the measurement.
     pub fn on_complete(
         &mut self,
         now: u64,
@@ -123,8 +133,13 @@ impl Turn {
         if self.stage == Stage::Running {
             self.steady = self.last;
         }
-        let is_first = self.first.is_none() && may_start;
-        if is_first {
+        if !may_start {
+            return false;
+        }
+        let is_first = self.began.is_none();
+        let (began, requests) = *self.began.get_or_insert((now, self.last.requests));
+        let warms_up = self.last.requests < requests + WARM_UP_REQUESTS && now < began + WARM_UP_NS;
+        if self.first.is_none() && !(self.follows_writes && warms_up) {
             self.first = Some(self.last);
         }
         is_first
@@ -136,7 +151,7 @@ impl Turn {
         let first = self.first.filter(|_| !self.spoiled)?;
         let long_enough =
             self.steady.requests >= first.requests + 16 && 2 * self.steady.requests >= self.last.requests;
-        let end = if long_enough && !self.wrote { self.steady } else { self.last };
+        let end = if long_enough && !self.hides_work { self.steady } else { self.last };
         let (units, busy_ns) =
             ((end.units - first.units) as f64, end.busy_ns.saturating_sub(first.busy_ns) as f64);
         let is_sound = end.requests - first.requests >= LEAST_REQUESTS && busy_ns > self.others_ns;

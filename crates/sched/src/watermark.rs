@@ -23,6 +23,8 @@ struct Level {
     stretch: f64,
     device_ns: f64,
     throttled: bool,
+    /// One of its groups has more to send than the disk takes, though its caps are open.
+    slack: bool,
     used: bool,
 }
 
@@ -38,13 +40,21 @@ pub(crate) struct Watermarks {
 
 impl Watermarks {
     /// Notes a soft-capped group's use of the disk, and returns the stretch for its caps.
-    pub fn note(&mut self, watermark: f64, device_ns: f64, throttled: bool) -> f64 {
+    pub fn note(&mut self, watermark: f64, device_ns: f64, throttled: bool, slack: bool) -> f64 {
         let index = self.levels.iter().position(|level| level.watermark == watermark).unwrap_or_else(|| {
-            self.levels.push(Level { watermark, stretch: 1.0, device_ns: 0.0, throttled: false, used: true });
+            self.levels.push(Level {
+                watermark,
+                stretch: 1.0,
+                device_ns: 0.0,
+                throttled: false,
+                slack: false,
+                used: true,
+            });
             self.levels.len() - 1
         });
         let level = &mut self.levels[index];
         level.device_ns += device_ns;
+        level.slack |= slack;
         (level.throttled, level.used) = (level.throttled || throttled, true);
         level.stretch
     }
@@ -82,10 +92,10 @@ impl Watermarks {
                         0.9
                     }
                 }
-                _ => (0.5 + 0.5 / excess.max(1e-3)).min(2.0),
+                _ => (0.5 + 0.5 / excess.max(1e-3)).min(if level.slack { 0.95 } else { 2.0 }),
             };
             level.stretch = (level.stretch * factor).clamp(1.0, MOST_STRETCH);
-            (level.device_ns, level.throttled, level.used) = (0.0, false, false);
+            (level.device_ns, level.throttled, level.slack, level.used) = (0.0, false, false, false);
         }
         (self.began, self.device_ns, self.claimed_ns) = (now, 0.0, 0.0);
     }

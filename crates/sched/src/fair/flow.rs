@@ -17,23 +17,26 @@ const INSTALMENT: f64 = 0.04;
 /// Bounds on the commands that go in order.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Limits {
-    /// By side.
-    pub piece_bytes: [u64; 2],
     /// The disk is full when it holds both this much device time and this many commands.
     pub window_ns: f64,
     pub window_commands: u32,
     /// A light tenant or a latency target set them.
     pub guarded: bool,
+    /// An active group has a floor.
+    pub floored: bool,
+    /// The time in which each tenant has one turn, when they take turns.
+    pub round_ns: f64,
     /// The shares of the hungry tenants together.
     pub hungry_share: f64,
 }
 
 impl Limits {
     pub const NONE: Self = Self {
-        piece_bytes: [u64::MAX; 2],
         window_ns: f64::INFINITY,
         window_commands: 0,
         guarded: false,
+        floored: false,
+        round_ns: 0.0,
         hungry_share: 1.0,
     };
 }
@@ -134,7 +137,11 @@ impl Fair {
             {
                 return Some(dispatch);
             }
-            self.tenants[group].in_express = false;
+            let tenant = &mut self.tenants[group];
+            if !within_share && tenant.queue.len() > 0 {
+                tenant.guard.on_excess(now);
+            }
+            tenant.in_express = false;
             self.express.pop_front();
         }
         if self.turn.is_some() || self.governor.takes_turns() {
@@ -189,15 +196,23 @@ impl Fair {
     #[inline]
     pub(super) fn dispatch(&mut self, now: u64, group: usize, lane: Lane) -> Option<(Ticket, Op)> {
         let tenant = &mut self.tenants[group];
-        let mut allowance = self.tree.allowance(now, tenant.node);
-        if lane == Lane::Order || lane != Lane::Probe && self.limits.guarded {
-            allowance = [0, 1].map(|side| allowance[side].min(self.limits.piece_bytes[side]));
+        let capped = self.tree.allowance(now, tenant.node);
+        // A cap holds give or take one request, so its requests are not merged.
+        let mergeable = if capped.is_some() { 0 } else { tenant.outstanding };
+        let mut allowance = capped.unwrap_or([u64::MAX; 2]);
+        if lane == Lane::Order || lane != Lane::Probe && (self.limits.guarded || self.limits.floored) {
+            allowance = allowance.map(|bytes| bytes.min(tenant.piece_bytes));
         }
-        let taken = tenant.queue.take(allowance, tenant.outstanding, &mut self.parts)?;
+        let taken = tenant.queue.take(allowance, mergeable, &mut self.parts)?;
         let class = Class::of(taken.op, taken.len, taken.sequential);
         let device_ns = self.costs.device_ns(class);
         let solo_ns = match tenant.ns_per_unit {
-            Some(ns_per_unit) if taken.op.moves_data() => ns_per_unit * taken.units as i64 as f64,
+            Some(ns_per_unit)
+                if taken.op.moves_data()
+                    || tenant.observer.shape.is_some_and(|shape| shape.dataless > 0.1) =>
+            {
+                ns_per_unit * taken.units as i64 as f64
+            }
             // A rare flush or trim may have been missing from the measurement.
             Some(ns_per_unit) => device_ns.max(ns_per_unit * taken.units as f64),
             None => device_ns.max(self.costs.unloaded_ns(class) / tenant.observer.depth()),
@@ -225,6 +240,7 @@ impl Fair {
         self.in_flight += 1;
         self.in_flight_ns += device_ns;
         self.costs.on_dispatch(now);
+        self.governor.on_dispatch(group);
         Some((Ticket(u64::from(flight.generation) << 32 | slot as u64), taken.op))
     }
 
@@ -234,7 +250,7 @@ impl Fair {
         let discount = tenant.leeway.min(1.0);
         let charge = match lane {
             Lane::Order => {
-                self.pacer.charge(now, device_ns);
+                self.pacer.charge(now, device_ns.min(solo_ns));
                 let instalment_ns = tenant.owes_ns.min(solo_ns * INSTALMENT);
                 tenant.owes_ns -= instalment_ns;
                 let due_ns = solo_ns + instalment_ns;
@@ -248,7 +264,7 @@ impl Fair {
                 // Breaking into a turn costs a switch there and one back.
                 let in_turns = self.governor.takes_turns();
                 let order_ns =
-                    discount * (solo_ns + if in_turns { 2.0 * self.governor.switch_ns } else { 0.0 });
+                    discount * (solo_ns + if in_turns { 2.0 * self.governor.seek_ns } else { 0.0 });
                 let earned_ns = (order_ns / tenant.share).min(1e15) as u64;
                 tenant.express_clock = tenant.express_clock.max(now) + earned_ns;
                 if let Some(turn) = &mut self.turn {
@@ -263,11 +279,11 @@ impl Fair {
                     leeway: if tenant.content { 0.0 } else { tenant.leeway.max(1.0) },
                 }
             }
-            Lane::Slice => {
-                self.pacer.charge(now, device_ns);
+            Lane::Probe if !self.governor.takes_turns() => return,
+            Lane::Slice | Lane::Probe => {
+                self.pacer.charge(now, device_ns.min(solo_ns));
                 Charge { order_ns: solo_ns * discount, gate_ns: 0.0, leeway: 0.0 }
             }
-            Lane::Probe => return,
         };
         self.tree.charge(tenant.node, charge);
     }

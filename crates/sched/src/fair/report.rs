@@ -7,7 +7,7 @@ use super::review::BUSY_SPAN_NS;
 use crate::request::Side;
 use crate::tenant::ACTIVE_NS;
 use crate::time::{MILLISECOND, SECOND};
-use crate::{DiskStatus, GroupStatus, Hold, Op};
+use crate::{DiskStatus, GroupStatus, Hold, Learned, Op};
 
 /// What "lately" means for the cause of waiting.
 const LATELY_NS: u64 = 250 * MILLISECOND;
@@ -62,8 +62,20 @@ impl Fair {
             in_flight: self.in_flight as usize,
             busy: self.busy.min(1.0) * fading,
             taking_turns: self.governor.takes_turns() && !self.is_idle(now),
-            read: self.costs.learned(Op::Read),
-            write: self.costs.learned(Op::Write),
+            read: self.learned(now, Op::Read),
+            write: self.learned(now, Op::Write),
+        }
+    }
+
+    /// A tenant measured alone says more than the table of costs, which mixed traffic blurs.
+    fn learned(&self, now: u64, op: Op) -> Learned {
+        let [bytes_per_second, iops] =
+            self.profiles.best_speeds(now, if op == Op::Write { 1.0 } else { 0.0 });
+        let table = self.costs.learned(op);
+        Learned {
+            bytes_per_second: bytes_per_second.or(table.bytes_per_second),
+            iops: iops.or(table.iops),
+            ..table
         }
     }
 }

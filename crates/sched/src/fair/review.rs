@@ -3,6 +3,7 @@
 use super::Fair;
 use super::flow::Limits;
 use crate::Op;
+use crate::costs::{Class, Costs};
 use crate::floor::RESPONSE_NS;
 use crate::latency::Demand;
 use crate::request::Side;
@@ -144,7 +145,7 @@ impl Fair {
     /// Steers floors and soft caps, and keeps the means that status shows.
     fn review_nodes(&mut self, now: u64, elapsed_ns: f64) {
         let in_turns = self.governor.takes_turns();
-        let round_ns = if in_turns { self.governor.round_ns(self.listed.len()) } else { 0.0 };
+        let round_ns = if in_turns { self.limits.round_ns } else { 0.0 };
         self.tree.cap_credit_ns = round_ns as u64;
         let news = weight(elapsed_ns, STATUS_SPAN_NS + 2 * round_ns as u64);
         for &index in &self.shares.active {
@@ -168,7 +169,12 @@ impl Fair {
                 let since = now - (elapsed_ns as u64).min(now);
                 let throttled =
                     Side::BOTH.into_iter().any(|side| node.throttling.happened_since(side, since));
-                caps.stretch = self.watermarks.note(standing.settings.watermark, usage.device_ns, throttled);
+                caps.stretch = self.watermarks.note(
+                    standing.settings.watermark,
+                    usage.device_ns,
+                    throttled,
+                    standing.activity.fills_disk,
+                );
             }
         }
         let is_soft = |node: usize| {
@@ -189,9 +195,15 @@ impl Fair {
         self.governor.review(now, self.profiles.changed);
         let active = || self.listed.iter().map(|&group| &self.tenants[group]).filter(|tenant| tenant.active);
         let hungry = || active().filter(|tenant| tenant.hungry);
+        if self.governor.takes_turns() && !paced && hungry().count() > 0 {
+            let yielded_ns = active().map(|tenant| {
+                tenant.usage.solo_ns + tenant.usage.paused_ns as f64 * f64::from(u8::from(tenant.hungry))
+            });
+            self.governor.on_turns(elapsed_ns, yielded_ns.sum());
+        }
         if self.turn.is_some() || self.governor.takes_turns() || active().count() < 2 || hungry().count() == 0
         {
-            return;
+            return self.governor.skip();
         }
         if hungry().all(|tenant| tenant.ns_per_unit.is_some()) && elapsed_ns < ACTIVE_NS as f64 {
             // A turn would wait out a tenant's pauses, but only within its share.
@@ -201,8 +213,15 @@ impl Fair {
             };
             let request_ns = hungry().map(|tenant| tenant.command_ns).fold(0.0, f64::max);
             let expected_ns = elapsed_ns * if paced { 0.7 * self.pacer.pace() } else { 1.0 };
-            self.governor.judge(now, expected_ns, active().map(progress).sum(), request_ns);
+            self.governor.judge(
+                now,
+                expected_ns,
+                active().map(progress).sum(),
+                request_ns,
+                self.costs.typical_latency_ns,
+            );
         }
+        self.governor.skip();
         if !self.governor.takes_turns() {
             self.turn = self.due_probe(now);
         }
@@ -234,9 +253,12 @@ impl Fair {
         let heavy = || listed().filter(|tenant| tenant.active && !tenant.content);
         if self.listed.len() < 2 {
             self.limits = Limits::NONE;
+            self.listed.iter().for_each(|&group| self.tenants[group].piece_bytes = u64::MAX);
             return self.pacer.set(None);
         }
-        let demands = listed().filter(|tenant| is_guarded(tenant)).filter_map(|tenant| tenant.guard.demand());
+        let demands = listed().filter(|tenant| is_guarded(tenant)).filter_map(|tenant| {
+            tenant.guard.demand(tenant.observer.shape.is_some_and(|shape| shape.dataless > 0.1))
+        });
         let demand = demands.reduce(Demand::and);
         // Floors come before latency targets.
         self.pacer.set(demand.map(|demand| Demand { pace: demand.pace.max(0.25 + floors_need), ..demand }));
@@ -249,25 +271,41 @@ impl Fair {
             solo_ns * tenant.leeway.min(1.0) / tenant.share
         };
         let affordable_ns = heavy().map(round_trip).fold(f64::INFINITY, f64::min);
-        let piece = |op: Op| {
-            let for_shares = self.costs.piece_bytes(op, affordable_ns / 2.0, SMALLEST_PIECE_BYTES, true);
-            demand.map_or(for_shares, |Demand { target_ns, stated, .. }| {
-                let smallest = if stated { SMALLEST_GUARDED_PIECE_BYTES } else { SMALLEST_PIECE_BYTES };
-                for_shares.min(self.costs.piece_bytes(op, target_ns / 3.0, smallest, !stated))
-            })
-        };
         let latency_ns = self.costs.typical_latency_ns;
         let (window_ns, window_commands) = match demand {
             Some(demand) => ((demand.target_ns / 2.0).max(GUARDED_WINDOW_LATENCIES * latency_ns), 1),
             None => (WINDOW_NS.max(WINDOW_LATENCIES * latency_ns), WINDOW_COMMANDS),
         };
         self.limits = Limits {
-            piece_bytes: [Op::Read, Op::Write].map(piece),
             window_ns,
             window_commands,
             guarded: demand.is_some(),
+            floored: floors_need > 0.0,
+            round_ns: self.governor.round_ns(self.listed.len(), floors_need > 0.0),
             hungry_share: heavy().map(|tenant| tenant.share).sum::<f64>().clamp(1e-6, 1.0),
         };
+        for &group in &self.listed {
+            let piece_bytes = piece_bytes(&self.tenants[group], &self.costs, affordable_ns, demand);
+            self.tenants[group].piece_bytes = piece_bytes;
+        }
+    }
+}
+
+/// The size to cut a tenant's requests to: half of the round trip that others can afford, or a third of
+/// their latency target.
+fn piece_bytes(tenant: &Tenant, costs: &Costs, affordable_ns: f64, demand: Option<Demand>) -> u64 {
+    let op = if tenant.observer.shape.is_some_and(|shape| shape.writes > 0.5) { Op::Write } else { Op::Read };
+    let guess = || costs.device_ns(Class::of(op, SMALLEST_PIECE_BYTES, true)) / SMALLEST_PIECE_BYTES as f64;
+    let ns_per_byte = tenant.ns_per_unit.unwrap_or_else(guess);
+    let fitting =
+        |budget_ns: f64, smallest: u64| 1 << ((budget_ns / ns_per_byte) as u64).max(smallest).ilog2();
+    let thrifty = |budget_ns: f64| costs.thrifty_bytes(op, fitting(budget_ns, SMALLEST_PIECE_BYTES));
+    match demand {
+        None => thrifty(affordable_ns / 2.0),
+        Some(Demand { target_ns, stated: false, .. }) => thrifty((affordable_ns / 2.0).min(target_ns / 3.0)),
+        Some(Demand { target_ns, .. }) => {
+            thrifty(affordable_ns / 2.0).min(fitting(target_ns / 3.0, SMALLEST_GUARDED_PIECE_BYTES))
+        }
     }
 }
 
@@ -289,6 +327,7 @@ impl Activity {
             self.wants[side] |= wanted;
         }
         self.hungry |= tenant.hungry;
+        self.fills_disk |= tenant.hungry && tenant.is_bulk();
         self.heavy |= !tenant.content;
     }
 }

@@ -11,13 +11,20 @@ use crate::{Op, Ticket};
 
 /// How long a probe runs on a slow disk, and the same once a floor or a latency target would suffer.
 const PROBE_NS: u64 = 120 * MILLISECOND;
-const GUARDED_PROBE_NS: u64 = 30 * MILLISECOND;
-/// A profile is measured again after this many times the probe's length: soon at first, then rarely.
-const EARLY_PROBE_SPACING: u64 = 4;
-const PROBE_SPACING: u64 = 80;
+const GUARDED_PROBE_NS: u64 = 50 * MILLISECOND;
+/// Then routine probes are also put off by this, since feedback keeps those promises without them.
+const GUARDED_DELAY_NS: u64 = 30 * SECOND;
+/// A probe that failed is tried again after this many times its length, which counts as at least this.
+const RETRY_SPACING: u64 = 20;
+const LEAST_LENGTH_NS: u64 = 10 * MILLISECOND;
+/// A profile's first samples are taken without delay, and with nobody breaking in.
 const EARLY_SAMPLES: u32 = 2;
 /// Only this many of a tenant's requests are sorted at once.
 const MOST_SORTED: usize = 256;
+/// A disk seeks if a request takes this long, and serves one at a time if a deep queue needs this part of
+/// the unloaded latency for each.
+const SEEK_NS: f64 = MILLISECOND as f64;
+const SERIAL: f64 = 0.5;
 /// Large requests gain nothing from a queue longer than this, and it would only make the turn overrun.
 const LARGE_UNITS: f64 = 200_000.0;
 const LARGE_COMMANDS: u32 = 4;
@@ -26,6 +33,9 @@ const LARGE_WINDOW_NS: f64 = 30.0 * MILLISECOND as f64;
 const UNSETTLED_NS: f64 = 3.0 * SECOND as f64;
 /// A tenant on its floor has this many turns in a round, so that the floor holds over shorter times.
 const FLOOR_TURNS: f64 = 4.0;
+
+/// One read, to show what a writer has left in the disk.
+const WITNESS: Purpose = Purpose::Probe { longest_ns: 0, exclusive: true };
 
 impl Fair {
     pub(super) fn next_in_turn(&mut self, now: u64) -> Option<(Ticket, Op)> {
@@ -51,6 +61,8 @@ impl Fair {
                         Purpose::Probe { .. } => MOST_SORTED,
                     };
                     tenant.queue.sort(fitting.saturating_add(1).min(MOST_SORTED));
+                    turn.hides_work = tenant.observer.shape.is_some_and(|shape| shape.hides_work());
+                    turn.follows_writes = self.costs.is_shadowed(now) && !turn.hides_work;
                     turn.enter(now, Stage::Running);
                 }
                 Stage::Running => match self.run_turn(now, group) {
@@ -72,7 +84,7 @@ impl Fair {
             tenant.share
         };
         let part = (part / self.limits.hungry_share).min(1.0);
-        Purpose::Slice { solo_ns: self.governor.round_ns(self.listed.len()) * part }
+        Purpose::Slice { solo_ns: self.limits.round_ns * part }
     }
 
     fn run_turn(&mut self, now: u64, group: usize) -> Step {
@@ -87,13 +99,16 @@ impl Fair {
                 return Step::End;
             }
             // Nobody else waits, so there is no need to empty the disk.
-            self.turn = Some(Turn::new(now, group, slice));
-            return self.dispatch_in_turn(now, group, lane);
+            (turn.purpose, turn.spent_ns, turn.since) = (slice, 0.0, now);
         }
         if tenant.queue.len() == 0 {
             self.wake = self.wake.min(tenant.awaited_until.max(now + 1));
             return if tenant.holds(now) { Step::Wait } else { Step::End };
         }
+        if self.gathers(group) {
+            return Step::Wait;
+        }
+        let tenant = &self.tenants[group];
         let is_large = tenant.observer.shape.is_some_and(|shape| shape.units >= LARGE_UNITS);
         let queued_ns = f64::from(tenant.in_flight) * tenant.command_ns;
         if is_large && tenant.in_flight >= LARGE_COMMANDS && queued_ns >= LARGE_WINDOW_NS {
@@ -106,13 +121,32 @@ impl Fair {
         self.dispatch_in_turn(now, group, lane)
     }
 
+    /// Whether to let requests gather, so as to sort them. That pays where they jump about, are slow, and
+    /// gain nothing from a deep queue in the disk: on one that seeks and does not sort for itself.
+    fn gathers(&mut self, group: usize) -> bool {
+        let tenant = &mut self.tenants[group];
+        let Some((shape, ns_per_unit)) = tenant.observer.shape.zip(tenant.ns_per_unit) else { return false };
+        let serial_ns = (SERIAL * self.costs.typical_latency_ns).max(SEEK_NS);
+        if shape.jump < 8.0
+            || shape.depth < 8.0
+            || ns_per_unit * shape.units < serial_ns
+            || tenant.queue.has_sorted()
+        {
+            return false;
+        }
+        if tenant.in_flight <= 2 {
+            tenant.queue.sort(MOST_SORTED);
+        }
+        tenant.in_flight > 2
+    }
+
     fn dispatch_in_turn(&mut self, now: u64, group: usize, lane: Lane) -> Step {
         let dispatch = self.dispatch(now, group, lane);
         let (tenant, Some(turn)) = (&self.tenants[group], &mut self.turn) else { return Step::End };
         match dispatch {
             Some(dispatch) => {
                 turn.spent_ns += tenant.command_ns.max(1.0);
-                turn.wrote |= dispatch.1 != Op::Read;
+
                 Step::Go(dispatch)
             }
             None => Step::End,
@@ -125,7 +159,7 @@ impl Fair {
         let tenant = &self.tenants[turn.tenant];
         // Only a read shows that the earlier turns' work has left the disk.
         let may_start = taken.op == Op::Read
-            || tenant.observer.shape.is_none_or(|shape| shape.writes > 0.8 || shape.dataless > 0.2);
+            || tenant.observer.shape.is_none_or(|shape| shape.writes + shape.dataless > 0.8);
         if !turn.on_complete(now, tenant.idle_ns, taken.units, taken.ended, may_start) {
             return;
         }
@@ -136,32 +170,29 @@ impl Fair {
             // balances the first write, which their samples left out.
             let write_ns = self.listed.iter().map(|&group| &self.tenants[group]);
             let write_ns =
-                write_ns.filter(|tenant| tenant.observer.shape.is_some_and(|shape| shape.writes > 0.5));
+                write_ns.filter(|tenant| tenant.observer.shape.is_some_and(|shape| shape.hides_work()));
             let write_ns = write_ns.map(|tenant| tenant.command_ns).fold(0.0, f64::max);
-            self.profiles.settle(now, (latency_ns - unloaded_ns - write_ns).max(0.0));
+            self.profiles.settle(now, (latency_ns - unloaded_ns.max(tenant.command_ns) - write_ns).max(0.0));
         }
-        self.governor.on_switch(latency_ns);
     }
 
     fn end_turn(&mut self, now: u64) {
         let Some(turn) = self.turn.take() else { return };
         let tenant = &mut self.tenants[turn.tenant];
-        if turn.wrote || turn.others_ns > 0.0 {
+        if turn.hides_work || turn.others_ns > 0.0 {
             self.costs.restart(now);
         } else {
             self.costs.learn(now, tenant.is_bulk());
         }
-        if let Some(index) = tenant.profile {
+        if let Some(index) = tenant.profile.filter(|_| turn.purpose != WITNESS) {
             let (profile, length_ns) = (&mut self.profiles.all[index], now.saturating_sub(turn.opened));
             let is_routine = profile.samples >= EARLY_SAMPLES;
-            let spacing =
-                if profile.samples + 1 < EARLY_SAMPLES { EARLY_PROBE_SPACING } else { PROBE_SPACING };
-            profile.spacing_ns = length_ns.min(PROBE_NS) * spacing;
+            profile.length_ns = length_ns.clamp(LEAST_LENGTH_NS, PROBE_NS);
             if turn.is_probe() {
-                profile.due = now + length_ns.min(PROBE_NS) * PROBE_SPACING / if is_routine { 1 } else { 4 };
-                self.next_probe = now + length_ns * PROBE_SPACING / 4;
+                profile.due = now + profile.length_ns * RETRY_SPACING;
+                self.next_probe = now + length_ns * profile.spacing().min(RETRY_SPACING);
                 self.disturbed_until = now + length_ns / 4;
-                if is_routine {
+                if is_routine && !self.governor.takes_turns() {
                     tenant.owes_ns = (tenant.owes_ns + turn.spent_ns).min(PROBE_NS as f64);
                 }
             }
@@ -176,16 +207,14 @@ impl Fair {
         }
         self.sync(now, turn.tenant);
         let in_turns = self.governor.takes_turns();
-        let tenant_only_writes =
-            self.tenants[turn.tenant].observer.shape.is_some_and(|shape| shape.writes > 0.8);
+
         if turn.is_probe()
-            && turn.wrote
-            && tenant_only_writes
+            && turn.hides_work
             && let Some(reader) = self.waiting_reader()
         {
-            self.turn = Some(Turn::new(now, reader, turn.purpose));
-        } else if !turn.wrote || !in_turns || self.profiles.unsettled_ns() > UNSETTLED_NS {
-            if turn.wrote && tenant_only_writes && self.waiting_reader().is_some() {
+            self.turn = Some(Turn::new(now, reader, WITNESS));
+        } else if !turn.hides_work || !in_turns || self.profiles.unsettled_ns() > UNSETTLED_NS {
+            if turn.hides_work && self.waiting_reader().is_some() {
                 self.profiles.discard();
             }
             self.profiles.settle(now, 0.0);
@@ -203,13 +232,20 @@ impl Fair {
 
     /// A probe of the hungry tenant whose profile has been due the longest.
     pub(super) fn due_probe(&self, now: u64) -> Option<Turn> {
-        let has_floor = |&node: &usize| self.shares.standings[node].floor.is_some();
-        let guarded = self.limits.guarded || self.shares.active.iter().any(has_floor);
+        let (guarded, in_turns) = (self.limits.guarded || self.limits.floored, self.governor.takes_turns());
+        // Turns measure too, unless somebody keeps breaking into them.
+        let delay_ns = if guarded {
+            GUARDED_DELAY_NS
+        } else if in_turns {
+            3 * self.limits.round_ns as u64
+        } else {
+            0
+        };
         let due = |&group: &usize| {
             let tenant = &self.tenants[group];
             let profile = &self.profiles.all[tenant.profile.filter(|_| tenant.hungry)?];
             let is_new = profile.samples < EARLY_SAMPLES;
-            let due = profile.due + if guarded && !is_new { 10 * SECOND } else { 0 };
+            let due = profile.due + if is_new { 0 } else { delay_ns };
             // Of those with one profile, the tenant that would owe the least for it.
             let burden = ((tenant.owes_ns + MILLISECOND as f64) / tenant.share) as u64;
             (due <= now && (now >= self.next_probe || is_new && now >= self.disturbed_until)).then_some((
@@ -220,8 +256,8 @@ impl Fair {
             ))
         };
         let (samples, .., group) = self.listed.iter().filter_map(due).min()?;
-        let longest_ns = if guarded && samples > 0 { GUARDED_PROBE_NS } else { PROBE_NS };
-        let exclusive = samples < EARLY_SAMPLES || self.governor.takes_turns();
+        let longest_ns = if guarded && samples >= EARLY_SAMPLES { GUARDED_PROBE_NS } else { PROBE_NS };
+        let exclusive = samples < EARLY_SAMPLES || in_turns;
         Some(Turn::new(now, group, Purpose::Probe { longest_ns, exclusive }))
     }
 }
