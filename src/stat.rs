@@ -55,9 +55,9 @@ pub struct Report<'a> {
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut snapshot = args.control.snapshot()?;
-    let mut tasks = args.tasks.then(|| Tasks::new().sample());
-    tasks.iter_mut().for_each(|tasks| Tasks::place(tasks, &snapshot));
-    snapshot.held_tasks.clear();
+    let mut tasks = if args.tasks { Tasks::new().sample() } else { Vec::new() };
+    Tasks::place(&mut tasks, &mut snapshot);
+    let tasks = args.tasks.then_some(tasks);
     if args.json {
         print_json(&Report { snapshot: &snapshot, tasks: tasks.as_deref() })?;
     } else {

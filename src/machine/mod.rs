@@ -14,7 +14,7 @@ use iofair_disk::Topology;
 pub use tasks::{Task, Tasks};
 
 /// Stands for the processes that are in no cgroup but the top one.
-const TOP_CGROUP: &str = "(root)";
+pub const TOP_CGROUP: &str = "(root)";
 
 /// Turns the kernel's counters into speeds, from one sample to the next.
 pub struct Machine {

@@ -66,14 +66,15 @@ impl Tasks {
         tasks
     }
 
-    /// Adds what a daemon knows of them.
-    pub fn place(tasks: &mut [Task], snapshot: &Snapshot) {
+    /// Moves what a daemon knows of them from its snapshot.
+    pub fn place(tasks: &mut [Task], snapshot: &mut Snapshot) {
+        let held = std::mem::take(&mut snapshot.held_tasks);
         let matches = snapshot.groups.iter().filter_map(|(name, group)| Some((group.cgroup.as_ref()?, name)));
         let matches: BTreeMap<&Path, _> = matches.map(|(folder, name)| (Path::new(folder), name)).collect();
         for task in tasks {
             let mut folders = task.folder.iter().flat_map(|folder| folder.ancestors());
             task.group = folders.find_map(|folder| matches.get(folder)).map(|name| (*name).clone());
-            task.held_seconds = snapshot.held_tasks.get(&task.pid).copied();
+            task.held_seconds = held.get(&task.pid).copied();
         }
     }
 }

@@ -40,15 +40,14 @@ pub struct Args {
 pub fn run(Args { json, control }: Args) -> anyhow::Result<ExitCode> {
     let mut sampler = Sampler { control, machine: Machine::new(), tasks: Tasks::new() };
     let mut figures = Figures::default();
-    sampler.sample(&mut figures, false);
+    sampler.sample(&mut figures);
     if figures.no_daemon.is_some() {
         std::thread::sleep(FIRST_INTERVAL);
         figures = Figures::default();
-        sampler.sample(&mut figures, false);
+        sampler.sample(&mut figures);
     }
     let mut view = View::new(&figures);
     if json {
-        figures.snapshot.held_tasks.clear();
         print_json(&crate::stat::Report { snapshot: &figures.snapshot, tasks: Some(&figures.tasks[..]) })?;
     } else if io::stdout().is_terminal() {
         interact(&mut sampler, &mut figures, &mut view).context("cannot use the terminal")?;
@@ -64,7 +63,7 @@ fn interact(sampler: &mut Sampler, figures: &mut Figures, view: &mut View) -> io
     let mut next_sample = Instant::now() + INTERVAL;
     while !terminal.is_told_to_stop() {
         if Instant::now() >= next_sample {
-            sampler.sample(figures, !view.shows_tasks);
+            sampler.sample(figures);
             next_sample = Instant::now() + INTERVAL;
         }
         let (columns, rows) = terminal.size();
@@ -75,7 +74,6 @@ fn interact(sampler: &mut Sampler, figures: &mut Figures, view: &mut View) -> io
         match view.on_key(key, figures) {
             None => {}
             Some(Action::Quit) => break,
-            Some(Action::Refresh) => sampler.sample_tasks(figures),
             Some(Action::Set { group, assignments }) => {
                 let done = format!(
                     "set {} until the next reload; iofair set --save keeps it",
@@ -104,24 +102,17 @@ struct Sampler {
 
 impl Sampler {
     /// Asks for the daemon each time, so the view follows one that comes or goes.
-    fn sample(&mut self, figures: &mut Figures, may_skip_tasks: bool) {
+    fn sample(&mut self, figures: &mut Figures) {
+        figures.tasks = self.tasks.sample();
         match self.control.snapshot() {
-            Ok(snapshot) => {
+            Ok(mut snapshot) => {
+                Tasks::place(&mut figures.tasks, &mut snapshot);
                 figures.update(snapshot, None);
-                if !may_skip_tasks {
-                    self.sample_tasks(figures);
-                }
             }
             Err(error) => {
-                figures.tasks = self.tasks.sample();
                 let snapshot = self.machine.sample(&mut figures.tasks);
                 figures.update(snapshot, Some(format!("{error:#}")));
             }
         }
-    }
-
-    fn sample_tasks(&mut self, figures: &mut Figures) {
-        figures.tasks = self.tasks.sample();
-        Tasks::place(&mut figures.tasks, &figures.snapshot);
     }
 }

@@ -11,7 +11,7 @@ use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 use super::figures::{Figures, Sort, iops, rate};
 use super::view::View;
-use crate::machine::Task;
+use crate::machine::{TOP_CGROUP, Task};
 
 const BAR_CELLS: usize = 10;
 const LEVELS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
@@ -132,8 +132,9 @@ fn table(figures: &Figures, view: &View, chosen: usize, width: usize) -> (Column
     columns.push(("HISTORY", history_cells));
     let groups = figures.groups(view.sort());
     match groups.get(chosen) {
+        Some((TOP_CGROUP, _)) if is_machine => details[0] = "processes in no cgroup; t shows them".to_owned(),
         Some((name, _)) if is_machine => {
-            details = [format!("cgroup = {name:?}"), "t shows the processes".to_owned()]
+            details = [format!("in a policy: cgroup = {name:?}"), "t shows the processes".to_owned()]
         }
         Some((name, group)) => details = group_details(name, group),
         None => {}
@@ -157,7 +158,9 @@ fn task_cells(task: &Task) -> Vec<String> {
 
 fn cgroup_cells(Group { traffic, .. }: &Group) -> Vec<String> {
     let [read, written] = [traffic.read_bytes_per_second, traffic.write_bytes_per_second].map(rough_bytes);
-    vec![read, written, rough_count(iops(traffic))]
+    // Where only its processes' bytes are counted, its requests are not known.
+    let is_known = iops(traffic) > 0.0 || rate(traffic) == 0.0;
+    vec![read, written, or_dash(is_known.then(|| rough_count(iops(traffic))))]
 }
 
 fn group_cells(group: &Group) -> Vec<String> {

@@ -23,8 +23,6 @@ pub struct View {
 #[derive(Debug, PartialEq)]
 pub enum Action {
     Quit,
-    /// The tasks have not been kept up to date.
-    Refresh,
     Set {
         group: String,
         assignments: Vec<String>,
@@ -89,10 +87,7 @@ impl View {
                     Sort::Iops | Sort::P99 => Sort::Name,
                 };
             }
-            KeyCode::Char('t') | KeyCode::Tab => {
-                self.shows_tasks = !self.shows_tasks;
-                return (self.shows_tasks && figures.no_daemon.is_none()).then_some(Action::Refresh);
-            }
+            KeyCode::Char('t') | KeyCode::Tab => self.shows_tasks = !self.shows_tasks,
             KeyCode::Char('w') => self.start_input("weight=", figures),
             KeyCode::Char('m') => self.start_input("max=", figures),
             KeyCode::Char('e') => self.start_input("", figures),
