@@ -3,6 +3,8 @@
 mod advise;
 mod bench;
 mod check;
+#[cfg(test)]
+mod docs;
 mod machine;
 mod manual;
 mod reload;

@@ -2,6 +2,8 @@
 
 use std::io::{self, Write};
 
+use unicode_normalization::UnicodeNormalization;
+
 /// Escapes whatever a terminal would act on, so that a name stays text on one line.
 pub fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
@@ -65,6 +67,12 @@ pub fn suggest(typed: &str, choices: &[&str]) -> String {
         1..=MOST_LISTED => format!("the choices are {}", printable(&choices.join(", "))),
         _ => format!("the choices include {}", printable(&choices[..MOST_LISTED].join(", "))),
     }
+}
+
+/// One form for texts that look the same: an accent is part of its letter on some systems, and follows it
+/// on others.
+pub fn composed(text: &str) -> String {
+    text.nfc().collect()
 }
 
 /// A keyword as it is matched: `Read_Max` is `read-max`.

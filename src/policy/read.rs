@@ -11,7 +11,7 @@ use super::table::{Entry, Table};
 use super::{Address, Cgroups, Group, GroupKey, Lines, Policy, Source, Volume, contradiction, lineage};
 use crate::Usage;
 use crate::accounts::UnixGroup;
-use crate::text::{keyword, nearest, suggest};
+use crate::text::{composed, keyword, nearest, suggest};
 use crate::units::{parse_size, show_size};
 
 const TOP_KEYS: &[&str] = &[
@@ -82,7 +82,7 @@ impl Policy {
         for volume in policy.volumes.clone() {
             policy.imply(&volume.group, &volume.lines);
         }
-        match policy.shared_socket().or_else(|| policy.refused_setting()) {
+        match policy.shared_socket().or_else(|| policy.twin_names()).or_else(|| policy.refused_setting()) {
             Some((line, message)) => Err(source.error(line, message)),
             None => Ok(policy),
         }
@@ -242,6 +242,9 @@ fn read_membership(entry: &Entry, volume: &str, policy: &Policy) -> Result<Strin
         return Ok(group);
     }
     let declared = || policy.groups.keys().map(String::as_str);
+    if let Some(name) = declared().find(|name| composed(name) == composed(&group)) {
+        return Ok(name.to_owned());
+    }
     let meant = declared()
         .find(|name| name.rsplit('/').next() == Some(&group))
         .or_else(|| nearest(&group, declared()));

@@ -6,9 +6,24 @@ use std::num::NonZeroU64;
 use iofair_sched::{Fair, GroupSettings, Instant, Rate, Rates, Schedule};
 
 use super::{GroupKey, Policy, lineage};
+use crate::text::composed;
 use crate::units::show_size;
 
 impl Policy {
+    /// The line and reason of two groups that look like one, so that half of its settings would be lost.
+    pub(super) fn twin_names(&self) -> Option<(usize, String)> {
+        let mut seen = BTreeMap::new();
+        self.groups.iter().find_map(|(name, group)| {
+            let other = seen.insert(composed(name), group.lines.table)?;
+            let (first, second) = (other.min(group.lines.table), other.max(group.lines.table));
+            let name = composed(name);
+            Some((
+                second,
+                format!("the accents of {name:?} are encoded otherwise on line {first}; copy it from there"),
+            ))
+        })
+    }
+
     /// The line and reason of the first vhost-user socket whose path is taken by another socket.
     pub(super) fn shared_socket(&self) -> Option<(usize, String)> {
         let mut paths = BTreeMap::new();

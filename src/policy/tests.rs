@@ -82,6 +82,7 @@ fn each_mistake_is_blamed_on_its_line_with_a_way_out() {
         ("\n[group.a.b]", r#"[group."a/b"]"#),
         ("\n[group.a/b]", r#"[group."a/b"]"#),
         ("\n[group.'a//b']", "cannot name a group"),
+        ("[group.'é']\n[group.'e\u{301}/kid']", "encoded otherwise on line 1"),
         ("\n[groups.a]", r#"did you mean "group"?"#),
         ("\n[[volume]]", "[volume.NAME]"),
         ("\n[volume.'..']", "cannot name a volume"),
@@ -125,6 +126,12 @@ fn each_mistake_is_blamed_on_its_line_with_a_way_out() {
             assert!(error.starts_with(&place) && error.contains(advice), "{text}\n{error}");
         }
     }
+}
+
+#[test]
+fn a_volume_finds_its_group_however_an_accent_is_encoded() {
+    let policy = parse("[group.'é']\n[volume.a]\npath = 'a'\ngroup = 'e\u{301}'").unwrap();
+    assert_eq!((policy.volumes[0].group.as_str(), policy.groups.len()), ("é", 1));
 }
 
 #[test]

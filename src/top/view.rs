@@ -23,10 +23,7 @@ pub struct View {
 #[derive(Debug, PartialEq)]
 pub enum Action {
     Quit,
-    Set {
-        group: String,
-        assignments: Vec<String>,
-    },
+    Set { group: String, assignments: Vec<String> },
 }
 
 impl View {

@@ -1,0 +1,125 @@
+"""What an operator sets up: the package, monitoring, a socket for QEMU's group, and top in a terminal."""
+
+import json
+import os
+import re
+import subprocess
+import urllib.request
+from pathlib import Path
+
+import rig
+from serving import MIB, run, volume, wait_until
+
+PROJECT = Path(__file__).parents[2]
+PACKAGING = PROJECT / "packaging"
+
+
+def test_the_package_installs_serves_and_purges(folder, daemon, monkeypatch):
+    package = run(PACKAGING / "build-deb", folder).strip()
+    root = folder / "root"
+    for part in ("updates", "info"):
+        (root / "var/lib/dpkg" / part).mkdir(parents=True)
+    (root / "var/lib/dpkg/status").touch()
+    dpkg = ["dpkg", f"--root={root}", f"--log={folder}/log", "--force-script-chrootless", "--force-depends"]
+    run(*dpkg, "--path-include=*", "--install", package)
+
+    program = root / "usr/bin/iofair"
+    run(program, "check", root / "etc/iofair/iofair.toml")
+    monkeypatch.setattr(rig, "IOFAIR", str(program))
+    with daemon(volume("v", folder / "v.raw", size=MIB)).start() as serving:
+        assert serving.connect("v").get_size() == MIB
+    assert "--save" in run("man", "-l", root / "usr/share/man/man1/iofair-set.1.gz")
+    complete = "COMP_WORDS=(iofair rel) COMP_CWORD=1; _iofair iofair rel iofair; echo $COMPREPLY"
+    assert run("bash", "-c", f". {root}/usr/share/bash-completion/completions/iofair; {complete}") == "reload\n"
+    unit = folder / "iofair.service"
+    unit.write_text((root / "lib/systemd/system/iofair.service").read_text().replace("/usr/bin/iofair", str(program)))
+    verdict = run("systemd-analyze", "verify", "--man=no", unit, check=False)
+    assert verdict.returncode == 0 and "iofair" not in verdict.stderr, verdict.stderr
+
+    run(*dpkg, "--purge", "iofair")
+    assert not list(root.rglob("*iofair*"))
+
+
+def test_cargo_install_from_git_finds_one_program():
+    """Cargo reads every manifest in the tree, in the workspace or not, and gives up at a second program."""
+    found = run("find", PROJECT, "-name", "target", "-prune", "-o", "-name", "Cargo.toml", "-print").splitlines()
+    with_programs = [
+        manifest.parent
+        for manifest in map(Path, found)
+        if "[[bin]]" in manifest.read_text()
+        or any((manifest.parent / "src" / name).exists() for name in ("main.rs", "bin"))
+    ]
+    assert with_programs == [PROJECT]
+
+
+def test_promtool_accepts_the_metrics_and_all_that_uses_them(folder, daemon):
+    name = 'a"b\n\\\x1b[2Jé'
+    promises = "max = ['9GB/s', '1000000iops']\nmin = ['1kB/s', '1iops']\nlatency = '9s'\n"
+    policy = f"metrics = '127.0.0.1:0'\n[group.{json.dumps(name)}]\n{promises}"
+    serving = daemon(policy + volume("v", folder / "v.raw", size=MIB, group=name)).start()
+    serving.connect("v").pwrite(bytes(4096), 0)
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    page = direct.open(f"http://{serving.stat()['metrics'][0]}/metrics").read()
+    subprocess.run(["promtool", "check", "metrics"], input=page, check=True)
+
+    monitoring = PACKAGING / "monitoring"
+    run("promtool", "test", "rules", monitoring / "alerts.test.yml")
+    panels = json.loads((monitoring / "dashboard.json").read_text())["panels"]
+    queries = [target["expr"].replace("$__rate_interval", "1m") for panel in panels for target in panel["targets"]]
+    rules = folder / "rules.yml"
+    records = [{"record": f"query{number}", "expr": query} for number, query in enumerate(queries)]
+    rules.write_text(json.dumps({"groups": [{"name": "dashboard", "rules": records}]}))
+    run("promtool", "check", "rules", rules)
+
+    served = set(re.findall(r"^# TYPE iofair_(\w+)", page.decode(), re.MULTILINE))
+    assert set(re.findall(r"iofair_(\w+)", "".join(path.read_text() for path in monitoring.iterdir()))) <= served
+    assert served <= set(re.findall(r"`(\w+)`", (PROJECT / "docs/operating.md").read_text()))
+
+
+def test_only_the_socket_group_can_connect(folder, daemon):
+    folder.chmod(0o711)
+    serving = daemon("socket-group = 4242\n" + volume("v", folder / "v.raw", size=MIB)).start()
+    serving.socket.parent.chmod(0o711)
+
+    def connects(group):
+        identity = ["setpriv", "--reuid=65534", f"--regid={group}", "--clear-groups"]
+        return run(*identity, "nbdinfo", "--size", serving.uri("v"), check=False).returncode == 0
+
+    assert (connects(4242), connects(4243)) == (True, False)
+    folder.chmod(0o700)
+    serving.reload("socket-group = 4243\n" + volume("v", folder / "v.raw", size=MIB))
+    assert f'may not enter "{folder}"' in serving.log()
+    folder.chmod(0o711)
+    assert (connects(4242), connects(4243)) == (False, True)
+
+
+def test_top_in_a_terminal_changes_a_weight_and_outlives_the_daemon(folder, daemon):
+    serving = daemon(volume("db", folder / "a.raw", size=MIB) + volume("web", folder / "b.raw", size=MIB)).start()
+    tmux = ["tmux", "-u", "-f", os.devnull, "-S", folder / "tmux"]
+    top = f"{rig.IOFAIR} top --control {serving.control}; echo status $?; stty -a; sleep 99"
+
+    def press_and_see(keys, text):
+        run(*tmux, "send-keys", *keys)
+        wait_until(lambda: text in run(*tmux, "capture-pane", "-p"))
+
+    run(*tmux, "new-session", "-d", "-x", 80, "-y", 24, top)
+    try:
+        press_and_see([], "db: weight=100")
+        press_and_see(["Down", "w", "0", "Enter"], "1 to 10000")
+        press_and_see(["w", "250", "Enter"], "weight 250")
+        assert serving.stat()["groups"]["web"]["weight"] == 250
+        serving.stop()
+        press_and_see([], "no daemon")
+        press_and_see(["t"], "COMMAND")
+        press_and_see(["q"], " icanon")
+        press_and_see([], "status 0")
+    finally:
+        run(*tmux, "kill-server")
+
+
+def test_stat_lists_a_process_with_its_bytes(folder, daemon):
+    serving = daemon(volume("v", folder / "v.raw", size=MIB)).start()
+    serving.connect("v").pwrite(b"x" * MIB, 0)
+    tasks = json.loads(serving.ask("stat", "--tasks", "--json"))["tasks"]
+    assert [task["write_bytes"] // MIB for task in tasks if task["pid"] == serving.process.pid] == [1]
+    assert f"{serving.process.pid}  iofair" in serving.ask("stat", "--tasks")
