@@ -8,6 +8,7 @@ import socket
 import nbd
 import pytest
 
+import wire
 from serving import MIB, run, volume, wait_until
 
 NOBODY = 65534
@@ -122,12 +123,13 @@ def test_a_tls_client_that_stops_reading_delays_nobody(served, pki):
 
 
 def test_writes_sent_just_before_a_disconnect_land(served, pki, folder):
+    served.ask("set", "a", "max=40MB/s")
     handle = connect(secure(served, pki, "alice", "a"))
-    for block in range(16):
-        handle.aio_pwrite(nbd.Buffer.from_bytearray(bytearray(b"x" * 4096)), block * 4096)
+    for block in range(64):
+        handle.aio_pwrite(nbd.Buffer.from_bytearray(bytearray(b"x" * MIB)), block * MIB)
     handle.shutdown()
     wait_until(lambda: served.stat()["volumes"]["a"]["connections"] == 0)
-    assert (folder / "a").read_bytes()[: 16 * 4096] == b"x" * 16 * 4096
+    assert (folder / "a").read_bytes() == b"x" * 64 * MIB
 
 
 def test_unix_users_open_only_their_own_volumes(daemon, folder):
@@ -140,6 +142,14 @@ def test_unix_users_open_only_their_own_volumes(daemon, folder):
     assert listed("setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups", *command) == ["theirs"]
     with pytest.raises(nbd.Error):
         served.connect("theirs")
+
+
+def test_a_barred_client_cannot_linger_halfway_through_a_write(daemon, folder):
+    served = daemon(volume("v", folder / "v", size=MIB)).start()
+    with wire.Client(served.socket, "v") as client:
+        client.sendall(wire.request(wire.WRITE, 0, 4096))
+        served.reload(volume("v", folder / "v", allow_users="nobody"))
+        assert client.recv(1) == b""
 
 
 def test_allow_users_covers_the_vhost_user_socket(daemon, folder):

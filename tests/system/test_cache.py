@@ -201,6 +201,32 @@ def test_data_that_a_full_disk_refuses_outlasts_a_stop(daemon, cleanup):
     assert served.start().connect("v").pread(MIB, 0) == BURST
 
 
+def test_a_stuck_cache_is_never_written_over_a_replaced_image(daemon, cleanup):
+    small = cleanup(rig.mounted("tmpfs", "-t", "tmpfs", "-o", "size=200k"))
+    policy = cached("v", small / "v.raw", size=MIB)
+    served = daemon(policy).start()
+    served.connect("v").pwrite(BURST, 0)
+    sparse_file(small / "restored.raw", MIB).rename(small / "v.raw")
+    served.reload(policy)
+    run("mount", "-o", "remount,size=16m", small)
+    served.stop()
+    assert stored(small / "v.raw") == bytes(MIB) and "was replaced" in served.refusal()
+
+
+def test_a_volume_waits_for_a_stuck_cache_and_the_rest_carry_on(daemon, folder, cleanup):
+    small = cleanup(rig.mounted("tmpfs", "-t", "tmpfs", "-o", "size=200k"))
+    other = volume("other", folder / "other.raw", size=MIB)
+    served = daemon(cached("v", small / "v.raw", size=MIB) + other).start()
+    served.connect("v").pwrite(BURST, 0)
+    renamed = volume("renamed", small / "v.raw") + other
+    served.reload(renamed)
+    served.ask("set", "other", "weight=200")
+    assert list(served.stat()["volumes"]) == ["other"] and '"renamed" is not served' in served.log()
+    run("mount", "-o", "remount,size=16m", small)
+    served.reload(renamed)
+    assert served.connect("renamed").pread(MIB, 0) == BURST
+
+
 def test_a_full_runtime_folder_only_makes_the_cache_smaller(daemon, folder, cleanup, monkeypatch):
     monkeypatch.setenv("XDG_RUNTIME_DIR", str(cleanup(rig.mounted("tmpfs", "-t", "tmpfs", "-o", "size=600k"))))
     served = daemon(cached("v", folder / "v.raw", size=4 * MIB)).start()

@@ -13,6 +13,7 @@ use iofair_sched::{Fair, Instant};
 
 use crate::clock;
 use crate::driver::{Driver, Token};
+use crate::engine::RELOAD_GRACE;
 use crate::mailbox::{Bell, Mailbox};
 use crate::nbd::{Client, Server};
 use crate::path::{CachePlans, DataPath};
@@ -97,6 +98,8 @@ struct DiskThread {
     vhost: vhost::Server,
     ublk: ublk::Server,
     retirement: Option<Retirement>,
+    /// When the clients that a reload has barred are cut off.
+    eviction: Option<Instant>,
     waker: Option<Arc<OwnedFd>>,
     last_busy: Instant,
     stopping: bool,
@@ -118,6 +121,7 @@ impl DiskThread {
             vhost: vhost::Server::new()?,
             ublk: ublk::Server::default(),
             retirement: None,
+            eviction: None,
             waker: None,
             last_busy: Instant::default(),
             stopping: false,
@@ -157,6 +161,7 @@ impl DiskThread {
                 self.path.next_deadline(),
                 self.vhost.next_deadline(),
                 self.retirement.as_ref().and_then(|retirement| retirement.deadline),
+                self.eviction,
                 (self.stopping || self.path.has_finished()).then_some(now),
             ];
             let deadline = deadlines.into_iter().flatten().min();
@@ -176,7 +181,8 @@ impl DiskThread {
                 let result = self.path.configure(now, &layout);
                 self.path.configure_caches(now, caches);
                 self.vhost.configure(&layout, &self.path);
-                self.nbd.wind_down_unwelcome();
+                self.eviction =
+                    self.eviction.or(self.nbd.wind_down_unwelcome().then_some(now + RELOAD_GRACE));
                 drop(layout);
                 let _ = done.send(result);
             }
@@ -203,6 +209,9 @@ impl DiskThread {
     }
 
     fn cut_off_late_clients(&mut self, now: Instant) {
+        if self.eviction.take_if(|deadline| now >= *deadline).is_some() {
+            self.nbd.disconnect_unwelcome();
+        }
         if let Some(retirement) = &mut self.retirement
             && retirement.deadline.take_if(|deadline| now >= *deadline).is_some()
         {

@@ -6,7 +6,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::cache::{Folder, allowances};
+use iofair_disk::Image;
+
+use crate::cache::{Folder, Stuck, allowances};
 use crate::disk_thread::{DiskHandle, Message};
 use crate::layout::same_file;
 use crate::nbd::{Acceptor, BUFFER_PAGES, Catalog};
@@ -15,7 +17,7 @@ use crate::trace::Tracer;
 use crate::{DiskSnapshot, Error, Layout, Listener, ListenerId, Trace, Volume, clock, ublk};
 
 /// How long the clients of a volume that goes away have to get their answers. Then they are cut off.
-const RELOAD_GRACE: Duration = Duration::from_millis(800);
+pub(crate) const RELOAD_GRACE: Duration = Duration::from_millis(800);
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
 
 pub struct Engine {
@@ -24,6 +26,8 @@ pub struct Engine {
     disks: BTreeMap<String, DiskHandle>,
     volumes: Vec<Volume>,
     cache_folder: Folder,
+    /// Images in the layout that are not served, because they lack writes that their caches have answered.
+    withheld: Vec<Image>,
     devices: ublk::Devices,
     waker: Option<Arc<OwnedFd>>,
     tracer: Option<Tracer>,
@@ -41,6 +45,7 @@ impl Engine {
             disks: BTreeMap::new(),
             volumes: Vec::new(),
             cache_folder: Folder::new(cache_folders),
+            withheld: Vec::new(),
             devices: ublk::Devices::default(),
             waker: None,
             tracer: None,
@@ -57,7 +62,7 @@ impl Engine {
         let (mut caches, mut arriving) = (CachePlans::new(), Vec::new());
         let allowances = allowances(&layout)?;
         for volume in &layout.volumes {
-            let stays = leaving.get(&volume.name).is_some_and(|old| volume.succeeds(old));
+            let stays = leaving.get(&volume.name).is_some_and(|old| self.carries_on(old, volume));
             let old = stays.then(|| leaving.remove(&volume.name)).flatten();
             arriving.extend(old.is_none().then(|| volume.clone()));
             if let Some(&allowance) = allowances.get(&volume.name) {
@@ -68,7 +73,11 @@ impl Engine {
         let leaving: Vec<_> = leaving.into_values().cloned().collect();
         let carries_on = |volume: &Volume| leaving.iter().all(|old| old.name != volume.name);
         let mut device_change = self.devices.prepare(&layout.volumes, carries_on)?;
-        self.cache_folder.recover(&arriving, false)?;
+        let mut stuck = self.cache_folder.recover(&arriving);
+        let is_news = |stuck: &Stuck| !self.withheld.iter().any(|image| same_file(image, &stuck.image));
+        if let Some(index) = stuck.iter().position(is_news) {
+            return Err(stuck.swap_remove(index).error);
+        }
         let disks: BTreeSet<_> = layout.volumes.iter().map(|volume| &volume.image.disk).collect();
         let new_disks = disks.into_iter().filter(|&name| !self.disks.contains_key(name));
         let new_disks = new_disks.map(|name| Ok((name.clone(), DiskHandle::start(name)?)));
@@ -76,18 +85,10 @@ impl Engine {
         self.disks.extend(new_disks.map_err(Error::system("start a thread for a disk"))?);
 
         self.devices.remove_leaving(&mut device_change);
-        if let Err(error) = self.retire(&leaving, RELOAD_GRACE) {
+        if let Err(error) = self.retire(&leaving, RELOAD_GRACE, &mut stuck) {
             log::error!("{error}");
-            // Such a volume would serve stale data, and lose its own when the cache is written out.
-            let is_stale = |new: &&Volume| leaving.iter().any(|old| same_file(&old.image, &new.image));
-            for stale in arriving.iter().filter(is_stale).filter(|_| matches!(error, Error::Cache { .. })) {
-                log::error!(
-                    "volume {:?} is not served until that is mended and the policy reloaded",
-                    stale.name
-                );
-                layout.volumes.retain(|volume| volume.name != stale.name);
-            }
         }
+        self.withhold(stuck, &arriving, &mut layout);
         self.catalog.restrict(&layout);
         self.volumes = layout.volumes.clone();
         let mut by_disk: BTreeMap<&str, Vec<Volume>> = BTreeMap::new();
@@ -163,10 +164,37 @@ impl Engine {
         }
         self.devices.leave();
         let volumes = std::mem::take(&mut self.volumes);
-        self.retire(&volumes, SHUTDOWN_GRACE)
+        let mut stuck = Vec::new();
+        let flushed = self.retire(&volumes, SHUTDOWN_GRACE, &mut stuck);
+        let mut errors = stuck.into_iter().map(|stuck| stuck.error).chain(flushed.err());
+        let first = errors.next();
+        errors.for_each(|error| log::error!("{error}"));
+        first.map_or(Ok(()), Err)
     }
 
-    fn retire(&self, leaving: &[Volume], grace: Duration) -> Result<(), Error> {
+    /// Growth into a write-back volume's old place must wait for that one's cache, as a new volume would.
+    fn carries_on(&self, old: &Volume, new: &Volume) -> bool {
+        let gained = old.image.offset + old.image.size..new.image.offset + new.image.size;
+        let is_in_the_way = |other: &Volume| {
+            other.writeback && gained.contains(&other.image.offset) && same_file(&other.image, &new.image)
+        };
+        new.succeeds(old) && (gained.is_empty() || !self.volumes.iter().any(is_in_the_way))
+    }
+
+    /// Takes out the new volumes that would serve stale data, and lose their own when a cache is written out.
+    fn withhold(&mut self, stuck: Vec<Stuck>, arriving: &[Volume], layout: &mut Layout) {
+        self.withheld.clear();
+        for Stuck { image, error } in stuck {
+            log::error!("{error}");
+            for Volume { name, image, .. } in arriving.iter().filter(|new| same_file(&new.image, &image)) {
+                log::error!("volume {name:?} is not served until that is mended and the policy reloaded");
+                layout.volumes.retain(|volume| volume.name != *name);
+                self.withheld.push(image.clone());
+            }
+        }
+    }
+
+    fn retire(&self, leaving: &[Volume], grace: Duration, stuck: &mut Vec<Stuck>) -> Result<(), Error> {
         let mut by_disk: BTreeMap<&str, Vec<String>> = BTreeMap::new();
         for volume in leaving {
             self.catalog.withdraw(&volume.name);
@@ -181,13 +209,13 @@ impl Engine {
         let mut failed: Vec<String> =
             answers.iter().filter_map(|answer| answer.recv().ok()).flatten().collect();
         // A cache that has not emptied through the scheduler has left its file behind.
-        let written_out = self.cache_folder.recover(leaving, true);
+        stuck.extend(self.cache_folder.finish(leaving));
         for Volume { name, image, .. } in leaving.iter().filter(|volume| !volume.image.read_only) {
             if image.file.sync_data().is_err() && !failed.contains(name) {
                 failed.push(name.clone());
             }
         }
-        written_out.and(if failed.is_empty() { Ok(()) } else { Err(Error::LastFlush(failed)) })
+        if failed.is_empty() { Ok(()) } else { Err(Error::LastFlush(failed)) }
     }
 }
 

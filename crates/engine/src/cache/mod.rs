@@ -13,6 +13,7 @@ mod leftover;
 mod mapping;
 mod overlay;
 mod readahead;
+mod recovery;
 mod store;
 mod throttle;
 mod witness;
@@ -35,6 +36,7 @@ pub(crate) use self::identity::Identity;
 pub(crate) use self::leftover::Leftover;
 use self::overlay::Overlay;
 use self::readahead::{Lookup, ReadAhead, overlap};
+pub(crate) use self::recovery::Stuck;
 pub(crate) use self::store::Store;
 use self::throttle::Throttle;
 pub(crate) use self::witness::Witness;
@@ -129,7 +131,7 @@ impl Cache {
         self.mode = Mode::Open;
         self.store.set_capacity(allowance.slots);
         self.throttle.set_caps(allowance);
-        self.read_ahead.configure(allowance, volume_size);
+        self.read_ahead.configure(allowance, volume_size, &mut self.store);
     }
 
     /// Sends new writes to the disk, and writes out what it has without delay.

@@ -67,12 +67,15 @@ pub(super) struct ReadAhead {
 }
 
 impl ReadAhead {
-    pub(super) fn configure(&mut self, allowance: &Allowance, volume_size: u64) {
+    pub(super) fn configure(&mut self, allowance: &Allowance, volume_size: u64, store: &mut Store) {
         self.most_bytes = (allowance.slots / 4 * PAGE) as u64;
         // A capped reader waits for a whole window, and pays for what it never reads.
         let affordable = allowance.read_bytes_per_second.map_or(u64::MAX, |cap| (cap / 4.0) as u64);
         self.most_ahead = MOST_AHEAD.min(self.most_bytes / 2).min(affordable);
-        self.volume_size = volume_size;
+        // Windows start on page boundaries, and the old end may not be one.
+        if std::mem::replace(&mut self.volume_size, volume_size) != volume_size {
+            self.clear(store);
+        }
     }
 
     pub(super) fn is_empty(&self) -> bool {

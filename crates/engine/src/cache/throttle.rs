@@ -13,8 +13,8 @@ use crate::memory::PAGE;
 
 /// Well within the 30 s after which clients give up on a flush, even if the volume's share then halves.
 const DRAIN_SECONDS: f64 = 8.0;
-/// Until a write-out has been timed, the disk may be one that seeks.
-const UNTIMED_RUNS: usize = 1024;
+/// Until a write-out has been timed, the disk may be crowded, or one that seeks.
+const UNTIMED: Load = Load { pages: (64 << 20) / PAGE, runs: 1024 };
 /// The measured speeds follow about this much of the time spent writing out.
 const MEMORY_SECONDS: f64 = 2.0;
 /// Beyond this part of the limit, write-out waits for nothing.
@@ -44,8 +44,12 @@ pub(super) struct Throttle {
 impl Throttle {
     pub(super) fn set_caps(&mut self, allowance: &Allowance) {
         let drained = |per_second: f64| ((per_second * DRAIN_SECONDS) as usize).max(1);
-        self.capped_pages = allowance.write_bytes_per_second.map(|bytes| drained(bytes / PAGE as f64));
-        self.capped_runs = allowance.writes_per_second.map(drained);
+        let capped_pages = allowance.write_bytes_per_second.map(|bytes| drained(bytes / PAGE as f64));
+        let capped_runs = allowance.writes_per_second.map(drained);
+        // What was measured under other caps says nothing now.
+        if (capped_pages, capped_runs) != (self.capped_pages, self.capped_runs) {
+            *self = Self { capped_pages, capped_runs, ..Self::default() };
+        }
     }
 
     /// `took` is the time since the write-out before it ended, or since it started if that is later.
@@ -60,7 +64,7 @@ impl Throttle {
     pub(super) fn has_room_for(&self, load: Load) -> bool {
         self.capped_pages.is_none_or(|most| load.pages <= most)
             && self.capped_runs.is_none_or(|most| commands(load) <= most)
-            && (self.seconds > 0.0 || load.runs <= UNTIMED_RUNS)
+            && (self.seconds > 0.0 || (load.pages <= UNTIMED.pages && load.runs <= UNTIMED.runs))
     }
 
     /// `memory` is the part of the volume's memory that is in use.
@@ -104,7 +108,7 @@ impl Throttle {
             [(load.pages, self.pages), (load.runs, self.runs)]
                 .map(|(amount, written)| amount as f64 * self.seconds / written / DRAIN_SECONDS)
         } else {
-            [0.0, of(load.runs, Some(UNTIMED_RUNS))]
+            [of(load.pages, Some(UNTIMED.pages)), of(load.runs, Some(UNTIMED.runs))]
         };
         let capped_runs = of(commands(load), self.capped_runs);
         [pages.max(memory).max(of(load.pages, self.capped_pages)).max(capped_runs), runs.max(capped_runs)]

@@ -60,6 +60,14 @@ impl Witness {
         }
     }
 
+    /// The image has turned down a change that was started, so the kernel has not counted it.
+    pub(crate) fn on_turned_down(&mut self, bytes: u64) {
+        if self.identity.is_device() {
+            self.explained -= bytes.div_ceil(SECTOR_BYTES);
+            self.renew();
+        }
+    }
+
     pub(crate) fn on_change_ended(&mut self) {
         self.changes_under_way -= 1;
         if self.changes_under_way == 0 {

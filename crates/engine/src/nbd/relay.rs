@@ -2,6 +2,7 @@
 //!
 //! Each client is linked to its disk by a socket pair. Either side's end is passed on to the other.
 
+use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
@@ -50,14 +51,13 @@ impl Relay {
     /// Returns the disk's end. `seat` is kept for as long as the client's socket.
     pub(super) fn link(&self, client: OwnedFd, tunnel: Tunnel, seat: Option<Arc<()>>) -> io::Result<OwnedFd> {
         let (ours, theirs) = UnixStream::pair()?;
-        let (disk, hung_up, receiving, ends_at) = (ours.into(), false, true, None);
+        let (disk, requests) = (ours.into(), Requests::Coming);
         self.mailbox.send(Order::Link(Box::new(Link {
             client,
             disk,
             tunnel,
-            hung_up,
-            receiving,
-            ends_at,
+            requests,
+            ends_at: None,
             _seat: seat,
         })));
         Ok(theirs.into())
@@ -75,11 +75,16 @@ struct Link {
     client: OwnedFd,
     disk: OwnedFd,
     tunnel: Tunnel,
-    /// The client sends no more, though some of what it sent may be unread.
-    hung_up: bool,
-    receiving: bool,
+    requests: Requests,
     ends_at: Option<Instant>,
     _seat: Option<Arc<()>>,
+}
+
+enum Requests {
+    Coming,
+    /// The client sends no more, and the disk has yet to take these.
+    Last(VecDeque<u8>),
+    Ended,
 }
 
 /// Why a link's turn has ended.
@@ -92,24 +97,48 @@ enum Pause {
 
 impl Link {
     fn pass_requests(&mut self) -> Pause {
-        let mut calls = 0;
-        while self.receiving {
-            // After a hang-up, the disk must hear of it before any client that has taken this one's place.
-            if calls == CALLS_PER_TURN && !self.hung_up {
-                return Pause::MoreToDo;
-            }
-            calls += 1;
-            let passed = self.tunnel.receive(&self.client, |bytes| NonBlocking(&self.disk).write(bytes));
+        for _ in 0..CALLS_PER_TURN {
+            let mut disk = NonBlocking(&self.disk);
+            let passed = match &mut self.requests {
+                Requests::Coming => self.tunnel.receive(&self.client, |bytes| disk.write(bytes)),
+                Requests::Last(rest) => {
+                    disk.write(rest.as_slices().0).inspect(|&count| drop(rest.drain(..count)))
+                }
+                Requests::Ended => return Pause::Blocked,
+            };
             match passed.map_err(|error| error.kind()) {
                 Ok(1..) | Err(ErrorKind::Interrupted) => {}
-                Err(ErrorKind::WouldBlock) if !self.hung_up => break,
-                _ => {
-                    self.receiving = false;
-                    let _ = shutdown(&self.disk, Shutdown::Write);
-                }
+                Err(ErrorKind::WouldBlock) => return Pause::Blocked,
+                _ => self.end_requests(),
             }
         }
-        Pause::Blocked
+        Pause::MoreToDo
+    }
+
+    /// Unless the client has asked to disconnect, the disk must hear at once, before another takes its place.
+    fn on_hang_up(&mut self) {
+        if !matches!(self.requests, Requests::Coming) {
+            return;
+        }
+        // All of it is in the socket, whose buffer bounds this copy.
+        let mut rest = Vec::new();
+        while matches!(
+            self.tunnel.receive(&self.client, |bytes| rest.write(bytes)).map_err(|error| error.kind()),
+            Ok(1..) | Err(ErrorKind::Interrupted)
+        ) {}
+        let asked_to_disconnect = rest.last_chunk().is_some_and(iofair_nbd::is_disconnect);
+        self.requests = Requests::Last(rest.into());
+        // Room for them, in case the client does not stay for the replies either.
+        let _ = sockopt::set_socket_send_buffer_size(&self.disk, 8 << 20);
+        while self.pass_requests() == Pause::MoreToDo {}
+        if !asked_to_disconnect {
+            self.end_requests();
+        }
+    }
+
+    fn end_requests(&mut self) {
+        self.requests = Requests::Ended;
+        let _ = shutdown(&self.disk, Shutdown::Write);
     }
 
     fn pass_replies(&mut self, buffer: &mut [u8]) -> io::Result<Pause> {
@@ -196,10 +225,8 @@ impl Links {
             if is_disk {
                 let ends_at = *link.ends_at.get_or_insert(Instant::now() + LINGER);
                 self.deadline = Some(self.deadline.map_or(ends_at, |deadline| deadline.min(ends_at)));
-            } else if !std::mem::replace(&mut link.hung_up, true) {
-                // Room for its last requests. What does not fit is dropped, and was never answered.
-                let _ = sockopt::set_socket_send_buffer_size(&link.disk, 8 << 20);
-                link.pass_requests();
+            } else {
+                link.on_hang_up();
             }
         }
         has_mail
@@ -214,13 +241,14 @@ impl Links {
             let replies = link.pass_replies(buffer).unwrap_or_else(|error| match error.kind() {
                 ErrorKind::WouldBlock => Pause::Blocked,
                 ErrorKind::Interrupted => Pause::MoreToDo,
-                _ => Pause::Over,
+                _ => {
+                    // What it sent before it went may end with a request to disconnect.
+                    link.on_hang_up();
+                    Pause::Over
+                }
             });
             let pause = requests.max(replies);
             if pause == Pause::Over {
-                // What it sent before it went may end with a request to disconnect.
-                link.hung_up = true;
-                link.pass_requests();
                 self.all.remove(key);
             }
             pause == Pause::MoreToDo

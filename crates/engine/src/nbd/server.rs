@@ -89,13 +89,13 @@ impl Server {
         self.for_connections(chosen, Connection::wind_down);
     }
 
-    /// The same for the clients that the policy no longer admits.
-    pub(crate) fn wind_down_unwelcome(&mut self) {
-        for (key, entry) in self.entries.iter_mut().filter(|(_, entry)| !entry.connection.permit.is_welcome())
-        {
-            entry.connection.wind_down();
-            entry.stir(key, &mut self.stirred);
-        }
+    /// The same for the clients that the policy no longer admits. Returns whether there are any.
+    pub(crate) fn wind_down_unwelcome(&mut self) -> bool {
+        self.for_unwelcome(Connection::wind_down)
+    }
+
+    pub(crate) fn disconnect_unwelcome(&mut self) {
+        self.for_unwelcome(Connection::fail);
     }
 
     /// Closes the connections of the chosen volumes, and drops their queued requests.
@@ -178,6 +178,17 @@ impl Server {
             change(&mut entry.connection);
             entry.stir(key, &mut self.stirred);
         }
+    }
+
+    fn for_unwelcome(&mut self, change: impl Fn(&mut Connection)) -> bool {
+        let mut any = false;
+        for (key, entry) in self.entries.iter_mut().filter(|(_, entry)| !entry.connection.permit.is_welcome())
+        {
+            change(&mut entry.connection);
+            entry.stir(key, &mut self.stirred);
+            any = true;
+        }
+        any
     }
 
     fn stir(&mut self, key: usize) {

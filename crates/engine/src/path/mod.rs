@@ -128,6 +128,7 @@ impl DataPath {
     /// Lets what is queued finish at the disk's speed, for the way out.
     pub(crate) fn lift_limits(&mut self, now: Instant) {
         self.groups.reset_settings(now, &mut *self.scheduler);
+        self.configure_caches(now, CachePlans::new());
     }
 
     pub(crate) fn volume_keys(&self) -> &BTreeMap<String, usize> {
@@ -258,7 +259,11 @@ impl DataPath {
                 (!turned_down).then(|| volume.note_error(command.op, command.range.start, errno))
             }
         };
-        for index in 0..command.jobs.len() {
+        let (parts, bytes) = (command.jobs.len(), command.range.end - command.range.start);
+        if turned_down {
+            self.commands.files.all[volume.file].witness.on_turned_down(bytes);
+        }
+        for index in 0..parts {
             let key = self.commands.get(slot).jobs[index];
             let job = &mut self.jobs[key];
             job.on_complete(now);

@@ -76,6 +76,33 @@ fn sequential_readers_are_read_ahead_of_and_random_ones_are_not() {
 }
 
 #[test]
+fn a_reader_carries_on_past_the_old_end_of_a_grown_volume() {
+    let mut rig = rig();
+    (0..64).for_each(|page| perform(&mut rig, 0, Kind::Write, page * PAGE, PAGE));
+    perform(&mut rig, 0, Kind::Flush, 0, 0);
+    for (size, pages) in [(16 * PAGE + 512, 0..14), (2 * MIB, 14..64)] {
+        rig.layout.volumes[0].image.size = size as u64;
+        rig.reload([true; 2]);
+        // The rig checks what is read.
+        pages.for_each(|page| perform(&mut rig, 0, Kind::Read, page * PAGE, PAGE));
+    }
+    assert!(rig.failures.is_empty());
+}
+
+#[test]
+fn lifting_a_cap_frees_a_slowed_writer_at_once() {
+    let mut rig = rig();
+    rig.layout.groups[0].settings.max.total.bytes_per_second = NonZeroU64::new(20_000);
+    rig.reload([true; 2]);
+    (0..6).for_each(|index| perform(&mut rig, 0, Kind::Write, index * 16 * PAGE, 16 * PAGE));
+    rig.layout.groups[0].settings.max = Default::default();
+    rig.reload([true; 2]);
+    let lifted = rig.now;
+    (0..4).for_each(|index| perform(&mut rig, 0, Kind::Write, MIB + index * 16 * PAGE, 16 * PAGE));
+    assert!(rig.now.since(lifted) < SECOND / 10, "{:?}", rig.now.since(lifted));
+}
+
+#[test]
 fn a_capped_writer_is_slowed_smoothly_and_alone_and_can_flush_in_time() {
     let mut rig = rig();
     rig.layout.groups[0].settings.max.total.bytes_per_second = NonZeroU64::new(100_000);
