@@ -45,7 +45,7 @@ pub fn headline(report: &Report) -> String {
     picture.heading((totals.places.0, 22.0), "start", "All jobs");
     picture.heading((targets.places.0, 22.0), "start", &format!("{first_name}, enlarged"));
     picture.heading((WIDE - 4.0, 22.0), "end", "Promises kept");
-    for (axis, stride) in [(&totals, 1), (&targets, 2)] {
+    for (axis, stride) in [(&totals, 1), (&targets, targets.ticks.len().div_ceil(3))] {
         for &tick in axis.ticks.iter().step_by(stride) {
             picture.rule((axis.place(tick), top - 6.0), (axis.place(tick), bottom));
             picture.text((axis.place(tick), bottom + 16.0), "middle", &round(speed(tick)));

@@ -61,7 +61,7 @@ impl Reader<'_> {
             match typed.value.as_deref().map(|text| value::expand(text, self.variables)).transpose() {
                 Ok(value) => setting.value = value,
                 Err(_) if typed.key == "filename" || names::why_ignored(&typed.key).is_some() => {}
-                Err(cause) => return Err(typed.refuse(cause)),
+                Err(cause) => return queues_requests(draft).and(Err(typed.refuse(cause))),
             }
             let outcome = match typed.key.as_str() {
                 "name" if is_global => Outcome::Ignored("each job keeps its section's name"),

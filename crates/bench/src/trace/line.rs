@@ -64,7 +64,7 @@ impl Format {
             _ if line.is_empty() || line.starts_with('#') => Line::Other,
             Self::Blkparse => blkparse(line)?,
             Self::Iofair => iofair(line)?,
-            _ if line.starts_with("fio version") && Self::detect(line) == Some(self) => Line::Other,
+            _ if line.starts_with("fio") && Self::detect(line) == Some(self) => Line::Other,
             Self::Iolog2 => iolog(None, line)?,
             Self::Iolog3 => {
                 let (time, rest) = line.split_once(char::is_whitespace).unwrap_or((line, ""));

@@ -245,6 +245,9 @@ impl Lines {
                 self.refuse("this is not UTF-8 text; convert UTF-16, or give a binary blktrace to blkparse")
             );
         }
+        if self.bytes.trim_ascii().contains(&b'\r') {
+            return Err(self.refuse("lines end in a carriage return alone; convert them with tr '\\r' '\\n'"));
+        }
         if read as u64 == MAX_LINE_BYTES {
             return Err(self.refuse(format!("the line is past the limit of {MAX_LINE_BYTES} bytes")));
         }

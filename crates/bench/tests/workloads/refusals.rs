@@ -25,6 +25,8 @@ fn an_error_gives_the_line_and_the_cause() {
         ("fio version 2 iolog\nf add\nf read 0 many", ":3", "the length \"many\""),
         ("fio version 3 iolog\n", "", "no requests"),
         ("8,0 1 1 0.0 7 Q R 8 + 8 [a]\n8,0 1 2 soon 7 Q R 8 + 8 [a]", ":2", "\"soon\""),
+        ("8,0 1 1 0.0 7 Q R 8 + 8 [a]\r8,0 1 2 0.1 7 Q R 8 + 8 [a]", ":1", "carriage return"),
+        ("[a]\nuri=${NOPE}\nioengine=nbd", ":3", "ioengine=nbd"),
         ("{\"iofair_trace\":2}", ":1", "version 2"),
         ("{\"iofair_trace\":1}\n{\"op\":\"read\"}", ":2", "time_seconds is missing"),
         ("{\"iofair_trace\":1}\n{\"op\":", ":2", "iofair trace --json"),

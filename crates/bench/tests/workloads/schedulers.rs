@@ -25,6 +25,12 @@ fn protecting_a_random_reader_costs_throughput() {
 }
 
 #[test]
+fn writers_that_pause_break_a_low_limit() {
+    let [low, bfq] = speeds(&built_in("rand-writeback", "low-limit,bfq-2018"), "target");
+    assert!(low.0 < 7.0 && bfq.0 > low.0, "{low:?} {bfq:?}");
+}
+
+#[test]
 fn injection_wins_back_the_throughput_of_random_readers() {
     let [none, old, new] = speeds(&built_in("rand-rand", "none,bfq-2018,bfq"), "target");
     assert_near(old.1, none.1 / 4.0, 0.1);
