@@ -17,16 +17,6 @@ def option(code: int, payload: bytes = b"") -> bytes:
     return struct.pack(">8sII", b"IHAVEOPT", code, len(payload)) + payload
 
 
-def take(source: socket.socket, count: int) -> bytes:
-    data = bytearray()
-    while len(data) < count:
-        part = source.recv(count - len(data))
-        if not part:
-            raise EOFError("the server closed the connection")
-        data += part
-    return bytes(data)
-
-
 class Client(socket.socket):
     """Greets the server and, given an export, selects it. Replies are simple ones."""
 
@@ -48,7 +38,13 @@ class Client(socket.socket):
         self.take(10)
 
     def take(self, count: int) -> bytes:
-        return take(self, count)
+        data = bytearray()
+        while len(data) < count:
+            part = self.recv(count - len(data))
+            if not part:
+                raise EOFError("the server closed the connection")
+            data += part
+        return bytes(data)
 
     def option_reply(self) -> int:
         """The type of the next reply to an option."""

@@ -1,10 +1,12 @@
 """The lab's own parts, which other tests and every measurement rest on."""
 
+import json
 import os
 
 import pytest
 
 import rig
+from serving import run
 
 
 def test_the_model_disk_keeps_data_counts_it_and_fails_on_request(cleanup):
@@ -17,3 +19,15 @@ def test_the_model_disk_keeps_data_counts_it_and_fails_on_request(cleanup):
     rig.set_fault(disk, "read")
     with pytest.raises(OSError, match="Input/output error"):
         os.pread(file, 4, 4096)
+
+
+def test_a_short_soak_finds_no_wrong_byte_or_reply():
+    done = run(rig.HERE / "soak", "--seconds", "8", "--iops", "300", "--json", check=False)
+    met = {figure["name"]: figure["met"] for figure in map(json.loads, done.stdout.splitlines())}
+    untimed = ["wrong data", "wrong replies", "errors", "requests over NBD", "requests over vhost-user-blk"]
+    assert all(met.get(name) for name in untimed), done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("script", ["promises", "caps", "memory"])
+def test_a_scorecard_lists_its_scenarios(script):
+    assert len(run(rig.HERE / script, "--list").splitlines()) > 5
