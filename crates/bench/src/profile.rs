@@ -19,7 +19,8 @@ const PROBES: &str = "
     [read] \n rw=read \n bs=1m \n iodepth=4
     [write] \n rw=write \n bs=1m \n iodepth=4
     [deep] \n rw=randread \n bs=4k \n iodepth=64
-    [single] \n rw=randread \n bs=4k";
+    [single] \n rw=randread \n bs=4k
+    [sequential] \n rw=read \n bs=4k";
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -32,6 +33,7 @@ pub struct Profile {
     pub write_bytes_per_second: f64,
     pub read_iops: f64,
     pub read_latency_seconds: f64,
+    pub sequential_latency_seconds: f64,
 }
 
 impl Profile {
@@ -44,6 +46,7 @@ impl Profile {
         let report =
             Experiment { schedulers: Vec::new(), repeats: REPEATS, limit: LIMIT }.run(rig, plan, progress)?;
         let probe = |index: usize| &report.alone[index].1;
+        let latency = |index| (probe(index).mean_seconds * 1e9).round() / 1e9;
         let profile = Self {
             version: VERSION,
             disk: rig.name(),
@@ -51,7 +54,8 @@ impl Profile {
             read_bytes_per_second: probe(0).bytes_per_second.round(),
             write_bytes_per_second: probe(1).bytes_per_second.round(),
             read_iops: probe(2).iops.round(),
-            read_latency_seconds: (probe(3).mean_seconds * 1e9).round() / 1e9,
+            read_latency_seconds: latency(3),
+            sequential_latency_seconds: latency(4),
         };
         profile.check().map_err(|cause| Error::Run(format!("the disk cannot be modelled: {cause}")))?;
         Ok(profile)
@@ -86,6 +90,7 @@ impl Profile {
             ("write_bytes_per_second", self.write_bytes_per_second, 1e4, 1e12),
             ("read_iops", self.read_iops, 1.0, 2e7),
             ("read_latency_seconds", self.read_latency_seconds, 1e-7, 10.0),
+            ("sequential_latency_seconds", self.sequential_latency_seconds, 1e-7, 10.0),
         ];
         match figures.into_iter().find(|(_, value, least, most)| !(least..=most).contains(&value)) {
             Some((name, value, least, most)) => {
@@ -96,10 +101,13 @@ impl Profile {
     }
 
     pub(crate) fn model(&self) -> Option<DeviceModel> {
-        let Self { read_bytes_per_second, write_bytes_per_second, read_iops, read_latency_seconds, .. } =
-            *self;
-        let figures =
-            Figures { read_bytes_per_second, write_bytes_per_second, read_iops, read_latency_seconds };
+        let figures = Figures {
+            read_bytes_per_second: self.read_bytes_per_second,
+            write_bytes_per_second: self.write_bytes_per_second,
+            read_iops: self.read_iops,
+            read_latency_seconds: self.read_latency_seconds,
+            sequential_latency_seconds: self.sequential_latency_seconds,
+        };
         Some(DeviceModel { size_mib: (self.span_bytes >> 20).max(1) as f64, ..DeviceModel::fitted(figures)? })
     }
 }

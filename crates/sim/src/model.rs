@@ -58,6 +58,8 @@ pub struct Figures {
     pub read_iops: f64,
     /// The mean for random 4 KiB reads, one at a time.
     pub read_latency_seconds: f64,
+    /// The same for sequential ones.
+    pub sequential_latency_seconds: f64,
 }
 
 pub(crate) const STRIPE_BYTES: u64 = 32 << 10;
@@ -132,17 +134,23 @@ impl DeviceModel {
 
     /// A model that gives about these figures. `None` unless all are positive and finite.
     pub fn fitted(figures: Figures) -> Option<Self> {
-        let Figures { read_bytes_per_second, write_bytes_per_second, read_iops, read_latency_seconds } =
-            figures;
+        let Figures {
+            read_bytes_per_second, write_bytes_per_second, read_iops, read_latency_seconds, ..
+        } = figures;
         let all = [read_bytes_per_second, write_bytes_per_second, read_iops, read_latency_seconds];
-        if !all.iter().all(|figure| figure.is_finite() && *figure > 0.0) {
+        if !all
+            .iter()
+            .chain([&figures.sequential_latency_seconds])
+            .all(|figure| figure.is_finite() && *figure > 0.0)
+        {
             return None;
         }
         let stripe_us = |bytes_per_second: f64| STRIPE_BYTES as f64 / bytes_per_second * 1e6;
         let (read_us, write_us) = (stripe_us(read_bytes_per_second), stripe_us(write_bytes_per_second));
         let (latency_us, request_us) = (read_latency_seconds * 1e6, 1e6 / read_iops);
         // Slow, with little to gain from depth, yet quick when sequential: it seeks.
-        if latency_us > 2000.0 && latency_us < 4.0 * request_us && latency_us > 4.0 * read_us {
+        let sequential_us = figures.sequential_latency_seconds * 1e6;
+        if latency_us > 2000.0 && latency_us < 4.0 * request_us && latency_us > 4.0 * sequential_us {
             let link_mbps = 4e-6 * read_bytes_per_second.max(write_bytes_per_second);
             let reorders = latency_us > 1.3 * request_us;
             return Some(Self { seek_us: latency_us, read_us, write_us, link_mbps, reorders, ..Self::HDD });

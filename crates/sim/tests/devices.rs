@@ -61,10 +61,14 @@ fn a_fitted_model_gives_the_figures_it_was_fitted_to() {
         write_bytes_per_second: mbps(device, Client::WRITE) * 1e6,
         read_iops: mbps(device, Client::DEEP) * 1e6 / 4096.0,
         read_latency_seconds: 4096.0 / 1e6 / mbps(device, Client::RAND),
+        sequential_latency_seconds: 4096.0 / 1e6 / mbps(device, Client { sequential: true, ..Client::RAND }),
     };
-    for device in [DeviceModel::SATA_SSD, DeviceModel::CLOUD, DeviceModel::HDD] {
+    let far_cloud = DeviceModel { read_us: 800.0, ..DeviceModel::CLOUD };
+    for device in [DeviceModel::SATA_SSD, DeviceModel::CLOUD, far_cloud, DeviceModel::HDD] {
         let original = measure(device);
-        let copy = measure(DeviceModel::fitted(original).unwrap());
+        let fitted = DeviceModel::fitted(original).unwrap();
+        assert_eq!(fitted.seek_us > 0.0, device.seek_us > 0.0);
+        let copy = measure(fitted);
         assert_near(copy.read_bytes_per_second, original.read_bytes_per_second, 0.05);
         assert_near(copy.write_bytes_per_second, original.write_bytes_per_second, 0.05);
         assert_near(copy.read_iops, original.read_iops, 0.4);

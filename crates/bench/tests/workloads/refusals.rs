@@ -43,7 +43,8 @@ fn an_error_gives_the_line_and_the_cause() {
 #[test]
 fn a_profile_must_be_of_this_version_and_make_sense() {
     let good = r#"{"version": 1, "disk": "sda", "span_bytes": 1000000000, "read_bytes_per_second": 5e8,
-        "write_bytes_per_second": 4e8, "read_iops": 40000, "read_latency_seconds": 0.0002}"#;
+        "write_bytes_per_second": 4e8, "read_iops": 40000, "read_latency_seconds": 0.0002,
+        "sequential_latency_seconds": 0.0001}"#;
     let read = |text: &str| {
         let (_, folder) = read_files(&[("disk.json", text.as_bytes())]);
         Simulator::from_profile(&folder.path().join("disk.json")).err().map(|error| error.cause)
