@@ -112,6 +112,11 @@ impl Costs {
         if entry.seen == TRUSTED_COMMANDS { entry.unloaded_ns * f64::from(class.scale) } else { 0.0 }
     }
 
+    /// The unloaded latency of the smallest random read that has been seen, or zero.
+    pub fn random_latency_ns(&self) -> f64 {
+        self.entries[..SIZES].iter().map(|entry| entry.unloaded_ns).find(|&ns| ns > 0.0).unwrap_or(0.0)
+    }
+
     /// Scales from the nearest known size of the same kind.
     #[cold]
     fn guess_ns(&self, index: usize) -> f64 {

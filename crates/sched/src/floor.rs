@@ -8,7 +8,7 @@ use crate::time::{MILLISECOND, SECOND, blend, weight};
 use crate::{Rate, Rates};
 
 /// A group is held to its floor times this, so that every single second meets it.
-const MARGIN: f64 = 1.08;
+const MARGIN: f64 = 1.1;
 /// Being behind by this much time raises the level by one.
 pub(crate) const RESPONSE_NS: f64 = 60.0 * MILLISECOND as f64;
 /// At this level floors weigh 36 times as much as all else, which leaves the others over 1% of their shares.

@@ -8,7 +8,7 @@ use crate::time::{MILLISECOND, SECOND, blend, weight};
 /// Turns lose a little at each switch and make everybody wait, so mixing may yield slightly less than
 /// they did, within these bounds.
 const SLIGHT: f64 = 0.01;
-const LOWEST_BAR: f64 = 0.85;
+const LOWEST_BAR: f64 = 0.92;
 const HIGHEST_BAR: f64 = 0.95;
 /// No disk takes longer to seek.
 const LONGEST_SEEK_NS: f64 = 20.0 * MILLISECOND as f64;
@@ -19,21 +19,27 @@ const TOLERANCE_NS: f64 = 40.0 * MILLISECOND as f64;
 const TOLERANCE_REQUESTS: f64 = 3.0;
 /// The first spell of turns lasts this long. It is three times longer each time mixing fails again at once.
 const SHORTEST_SPELL_NS: u64 = SECOND;
-const LONGEST_SPELL_NS: u64 = 20 * SECOND;
+const LONGEST_SPELL_NS: u64 = 30 * SECOND;
+/// A disk that lost this much on each of this many changes of tenant seeks, and will go on doing so.
+const SEEKING_NS: f64 = 2.0 * MILLISECOND as f64;
+const SEEKING_SWITCHES: u64 = 5;
+const SEEKING_SPELL_NS: u64 = 8 * SECOND;
 /// A switch also drains a deep queue, which can cost several times as much. So a round is as long
 /// as this many switches for each tenant, as long as weights still hold over 5 s.
 const SWITCHES_PER_TURN: f64 = 150.0;
 const BRISK_SWITCHES_PER_TURN: f64 = 25.0;
 const SHORTEST_ROUND_NS: f64 = 250.0 * MILLISECOND as f64;
 const LONG_ROUND_NS: f64 = SECOND as f64;
-/// With many tenants on a slow disk, rounds grow further so as to lose no more than 5%.
-const LEAST_SWITCHES_PER_TURN: f64 = 20.0;
+/// With many tenants or deep queues on a slow disk, rounds grow further so as to lose no more than this.
+const MOST_LOSS: f64 = 0.06;
 const LONGEST_ROUND_NS: f64 = 2.5 * SECOND as f64;
 
 #[derive(Debug, Default)]
 pub(crate) struct Governor {
     turns_until: Option<u64>,
     turns_began: u64,
+    /// More than one tenant is active.
+    pub contested: bool,
     spell_ns: u64,
     /// How long mixing has been judged for since the last turns, and how far it has fallen short.
     mixed_ns: f64,
@@ -53,7 +59,7 @@ pub(crate) struct Governor {
 impl Governor {
     #[inline]
     pub fn takes_turns(&self) -> bool {
-        self.turns_until.is_some()
+        self.turns_until.is_some() && self.contested
     }
 
     /// Notes that the disk was given a command of this tenant's.
@@ -78,32 +84,44 @@ impl Governor {
         let switching_ns = self.switch_ns * tenants as f64;
         let switches = if brisk { BRISK_SWITCHES_PER_TURN } else { SWITCHES_PER_TURN };
         let usual_ns = (switching_ns * switches).clamp(SHORTEST_ROUND_NS, LONG_ROUND_NS);
-        usual_ns.max((switching_ns * LEAST_SWITCHES_PER_TURN).min(LONGEST_ROUND_NS))
+        let lossy_ns = if brisk { 0.0 } else { usual_ns * self.turns_loss / MOST_LOSS };
+        usual_ns.max(lossy_ns.max(switching_ns / MOST_LOSS).min(LONGEST_ROUND_NS))
     }
 
     /// Judges a stretch of mixing in which turns would have yielded `expected_ns`. `request_ns` is the
     /// solo time of the longest request, and `latency_ns` the unloaded latency of a typical one.
     pub fn judge(&mut self, now: u64, expected_ns: f64, yielded_ns: f64, request_ns: f64, latency_ns: f64) {
+        if yielded_ns == 0.0 && self.switches == 0 && expected_ns > request_ns {
+            // The disk or the host has stalled, as it would have in turns.
+            return;
+        }
         let bar = (1.0 - self.turns_loss - SLIGHT).clamp(LOWEST_BAR, HIGHEST_BAR);
         self.mixed_ns += expected_ns;
         self.shortfall_ns = (self.shortfall_ns + bar * expected_ns - yielded_ns).max(0.0);
         let switches = core::mem::take(&mut self.switches);
         self.failing_switches = if self.shortfall_ns > 0.0 { self.failing_switches + switches } else { 0 };
         if self.shortfall_ns > TOLERANCE_NS + TOLERANCE_REQUESTS * request_ns {
-            let lost_ns = self.shortfall_ns / core::mem::take(&mut self.failing_switches).max(1) as f64;
-            self.seek_ns = lost_ns.min(LONGEST_SEEK_NS);
+            let failing_switches = core::mem::take(&mut self.failing_switches);
+            let lost_ns = self.shortfall_ns / failing_switches.max(1) as f64;
+            self.seek_ns = if failing_switches >= SEEKING_SWITCHES {
+                lost_ns.min(LONGEST_SEEK_NS)
+            } else {
+                self.seek_ns
+            };
             self.switch_ns = self.seek_ns + latency_ns.min(LONGEST_FILL_NS);
+            let seeks = self.seek_ns >= SEEKING_NS;
+            let shortest_ns = if seeks { SEEKING_SPELL_NS } else { SHORTEST_SPELL_NS };
             let again = self.mixed_ns < (2 * SECOND) as f64;
-            self.spell_ns =
-                if again { 3 * self.spell_ns } else { 0 }.clamp(SHORTEST_SPELL_NS, LONGEST_SPELL_NS);
+            self.spell_ns = if again { 3 * self.spell_ns } else { 0 }.clamp(shortest_ns, LONGEST_SPELL_NS);
             (self.turns_began, self.turns_until) = (now, Some(now + self.spell_ns));
             (self.mixed_ns, self.shortfall_ns) = (0.0, 0.0);
         }
     }
 
     /// Goes back to mixing when the spell is over, or early if a new kind of load has come since it began.
-    pub fn review(&mut self, now: u64, load_changed: u64) {
+    /// Returns whether it did.
+    pub fn review(&mut self, now: u64, load_changed: u64) -> bool {
         let is_outdated = load_changed > self.turns_began && now > self.turns_began + 2 * SHORTEST_SPELL_NS;
-        self.turns_until.take_if(|until| now >= *until || is_outdated);
+        self.turns_until.take_if(|until| now >= *until || is_outdated).is_some()
     }
 }

@@ -16,14 +16,16 @@ const SLOWEST_IMPLIED_PACE: f64 = 0.9;
 const SLOWEST_PACE: f64 = 0.25;
 /// At this pace nothing is paced. It is above 1 because device times are estimates.
 const FREE_PACE: f64 = 1.3;
-/// A late request cuts the pace by this, and a timely one raises it by a 600th as much: in balance,
-/// one in 600 is late.
-const CUT: f64 = 0.12;
-const RISE: f64 = CUT / 600.0;
+/// A late request cuts the pace by this, and a timely one raises it by a 800th as much: in balance,
+/// one in 800 is late.
+const CUT: f64 = 0.14;
+const RISE: f64 = CUT / 800.0;
 /// While all recent requests take less than this part of the target, the pace rises quickly.
 const ROOMY: f64 = 0.75;
 const ROOMY_AFTER_CUT: f64 = 0.6;
 const QUICK_RISE: f64 = 0.01;
+/// "Recent" is then the last one or two hundred requests.
+const PEAK_DECAY: f64 = 0.995;
 /// The rest of a target is left for the time outside the scheduler.
 const AIM: f64 = 0.96;
 /// After this many late requests at the slowest pace, with hardly a timely one, pacing is given up for a while.
@@ -45,6 +47,7 @@ pub(crate) struct Guard {
 
     futility: f64,
     respite_until: Option<u64>,
+    excess_since: u64,
     excess_until: u64,
     last_write: u64,
     /// When the write came that the latest flush makes durable, or else the flush itself.
@@ -57,10 +60,11 @@ impl Default for Guard {
             stated_ns: None,
             pace: 0.9,
             unloaded_ns: 0.0,
-            peak: 1.0,
+            peak: ROOMY,
             last_cut: 0,
             futility: 0.0,
             respite_until: None,
+            excess_since: 0,
             excess_until: 0,
             last_write: 0,
             commit_began: 0,
@@ -89,6 +93,9 @@ impl Guard {
 
     /// Notes that the tenant wanted more than its share, where its target does not hold.
     pub fn on_excess(&mut self, now: u64) {
+        if now >= self.excess_until {
+            self.excess_since = now;
+        }
         self.excess_until = now + EXCESS_NS;
     }
 
@@ -103,11 +110,12 @@ impl Guard {
         blend(&mut self.unloaded_ns, unloaded_ns, weight);
         let began = if op == Op::Flush { self.commit_began.min(arrived) } else { arrived };
         let load = now.saturating_sub(began) as f64 / (AIM * self.target_ns());
-        self.peak = (self.peak * 0.99).max(load.min(1.5));
+        self.peak = (self.peak * PEAK_DECAY).max(load.min(1.5));
         self.respite_until.take_if(|until| now >= *until);
         let slowest = if self.usable_ns().is_some() { SLOWEST_PACE } else { SLOWEST_IMPLIED_PACE };
         if now < self.excess_until {
-            self.pace *= 1.0 + QUICK_RISE;
+            // A short excess is the tenant catching up, after which it needs the pace that it had.
+            self.pace *= 1.0 + if now >= self.excess_since + SECOND { QUICK_RISE } else { 0.0 };
         } else if load <= 1.0 {
             self.pace *= 1.0
                 + if self.peak < if self.last_cut == 0 { ROOMY } else { ROOMY_AFTER_CUT } {

@@ -35,6 +35,8 @@ pub(crate) struct Sample {
 pub(crate) struct Profile {
     shape: Shape,
     pub ns_per_unit: Option<f64>,
+    /// As the last probe found it, if the disk served its requests in order.
+    pub in_order_ns_per_unit: Option<f64>,
     /// How often it has been measured.
     pub samples: u32,
     /// When it should be measured again.
@@ -77,6 +79,7 @@ impl Profiles {
         let new = Profile {
             shape,
             ns_per_unit: None,
+            in_order_ns_per_unit: None,
             samples: 0,
             due: now,
             length_ns: 0,
@@ -111,7 +114,7 @@ impl Profiles {
             .iter()
             .filter(|p| p.used + UNUSED_NS > now && p.shape.writes == writes && p.shape.is_bulk());
         let speeds = recent.filter_map(|profile| Some((profile.shape, 1e9 / profile.ns_per_unit?)));
-        let is_small = |shape: &Shape| shape.bytes_per_unit() < 0.25 && shape.jump > 8.0;
+        let is_small = |shape: &Shape| shape.bytes_per_unit() < 0.25 && shape.is_random();
         [
             speeds
                 .clone()

@@ -34,7 +34,7 @@ pub(crate) struct Shape {
     /// The part that are flushes, trims and zeroing.
     pub dataless: f64,
     /// The binary logarithm of the distance from the request before, or zero within a stream.
-    pub jump: f64,
+    jump: f64,
 }
 
 impl Shape {
@@ -46,6 +46,15 @@ impl Shape {
     /// Whether it neither reads nor flushes enough to notice what it leaves in the disk's cache.
     pub fn hides_work(&self) -> bool {
         self.writes > 0.8
+    }
+
+    pub fn is_deep(&self) -> bool {
+        self.depth >= 8.0
+    }
+
+    /// Whether at least about a third of its requests jump.
+    pub fn is_random(&self) -> bool {
+        self.jump >= 8.0
     }
 
     /// The part of its work that is bytes.

@@ -10,6 +10,13 @@ use crate::{Op, Request};
 pub(crate) const ACTIVE_NS: u64 = 100 * MILLISECOND;
 /// Beyond its usual pause, a client is awaited for this long: about one wait for a CPU.
 const GRACE_NS: f64 = 2.0 * MILLISECOND as f64;
+/// On a crowded host it comes back later than that now and then. It is then awaited for as long, up to
+/// this, until it has been prompt for a few seconds.
+const LONGEST_GRACE_NS: f64 = 16.0 * MILLISECOND as f64;
+const GRACE_SPAN_NS: u64 = 2_000 * MILLISECOND;
+/// Up to this part of a command's time, a pause is taken for the way to the scheduler and back, which
+/// the client would not have on a disk of its own.
+const OVERHEAD: f64 = 0.05;
 /// A client that pauses for longer is not awaited at all.
 const LONGEST_PAUSE_NS: f64 = 40.0 * MILLISECOND as f64;
 /// A command that hangs in the disk holds the others back for no longer.
@@ -17,7 +24,7 @@ pub(crate) const HUNG_NS: u64 = 500 * MILLISECOND;
 /// The span of the means that say how much a tenant wants.
 const DEMAND_SPAN_NS: u64 = 400 * MILLISECOND;
 /// A tenant is held to its share times this, which leaves room for error in its solo speed.
-const SHARE_MARGIN: f64 = 1.06;
+const SHARE_MARGIN: f64 = 1.08;
 /// Each this much of surplus adds one to the root of the leeway: slow beside a round trip, and quick
 /// beside the 5 s over which weights hold.
 const SURPLUS_SCALE_NS: f64 = 80.0 * MILLISECOND as f64;
@@ -26,6 +33,9 @@ const MOST_SURPLUS_NS: f64 = 4.0 * SURPLUS_SCALE_NS;
 const MOST_DEBT_NS: f64 = 800.0 * MILLISECOND as f64;
 /// A light tenant uses less than this part of its share.
 const LIGHT: f64 = 0.75;
+/// It also rests, for at least this long at a time and this part of the time.
+const REST_NS: u64 = MILLISECOND;
+const LEAST_REST: f64 = 0.08;
 /// A tenant that is not generous gives up only what it gets beyond this part of its solo speed.
 const NEARLY_SOLO: f64 = 0.9;
 
@@ -41,6 +51,8 @@ pub(crate) struct Usage {
     pub paused_ns: u64,
     /// Other time with nothing outstanding.
     pub absent_ns: u64,
+    /// How often it came to have something outstanding.
+    pub bursts: u32,
     /// A request had to wait.
     pub waited: bool,
 }
@@ -64,6 +76,8 @@ pub(crate) struct Tenant {
     pub idle_ns: u64,
     /// Its usual pause between a reply and its next request.
     pub pause_ns: f64,
+    /// The most by which it has lately been late.
+    lateness_ns: f64,
     /// Its latest spell with nothing outstanding.
     pub last_gap_ns: u64,
     pub active: bool,
@@ -87,6 +101,10 @@ pub(crate) struct Tenant {
     recent_solo_ns: f64,
     recent_ns: f64,
     recent_idle_ns: f64,
+    /// The part of that in spells too long to be a client's round trip.
+    recent_rest_ns: f64,
+    /// What its commands would cost in seeks, if each broke into another's turn.
+    recent_seek_ns: f64,
     /// It uses well under its share, and is idle for longer than it is busy.
     pub light: bool,
     /// It is light, and waits so little that it has more than its share of its solo speed.
@@ -119,6 +137,7 @@ impl Tenant {
         let away_ns = now.saturating_sub(self.counted_until) as f64;
         self.fade(away_ns);
         self.recent_idle_ns += ACTIVE_NS as f64;
+        self.recent_rest_ns += ACTIVE_NS as f64;
         self.recent_ns += ACTIVE_NS as f64;
         (self.active, self.counted_until, self.usage) = (true, now, Usage::default());
         self.activated = now;
@@ -129,7 +148,12 @@ impl Tenant {
     pub fn on_arrival(&mut self, now: u64, request: Request) {
         if self.outstanding == 0 {
             self.count_idle(now);
+            self.usage.bursts += 1;
             self.last_gap_ns = now.saturating_sub(self.last_event);
+            let late_ns = self.last_gap_ns as i64 as f64 - 2.0 * self.pause_ns;
+            if late_ns < LONGEST_GRACE_NS {
+                self.lateness_ns = self.lateness_ns.max(late_ns);
+            }
             // One long pause is the end of a burst, so it moves the mean little.
             let longest_ns = 3.0 * self.pause_ns + (200 * MICROSECOND) as f64;
             blend(&mut self.pause_ns, (self.last_gap_ns as i64 as f64).min(longest_ns), 0.125);
@@ -143,12 +167,14 @@ impl Tenant {
     }
 
     /// Notes that it has just come to have nothing outstanding, and returns the pause to expect.
+    /// It is awaited for longer where giving it up would cost `seek_ns`.
     #[inline]
-    pub fn on_idle(&mut self, now: u64) -> f64 {
+    pub fn on_idle(&mut self, now: u64, seek_ns: f64) -> f64 {
         let awaited = self.pause_ns < LONGEST_PAUSE_NS && !self.content;
-        let patience_ns = if awaited { 2.0 * self.pause_ns + GRACE_NS } else { 0.0 };
+        let patience_ns =
+            if awaited { 2.0 * self.pause_ns + GRACE_NS + self.lateness_ns + seek_ns } else { 0.0 };
         (self.counted_until, self.awaited_until) = (now, now + patience_ns as i64 as u64);
-        if awaited { self.pause_ns } else { 0.0 }
+        if awaited { (self.pause_ns - OVERHEAD * self.command_ns).max(0.0) } else { 0.0 }
     }
 
     #[inline]
@@ -158,6 +184,9 @@ impl Tenant {
         self.usage.paused_ns += paused_ns;
         self.usage.absent_ns += idle_ns - paused_ns;
         self.idle_ns += idle_ns;
+        if now >= self.last_event + REST_NS {
+            self.recent_rest_ns += idle_ns as f64;
+        }
         self.counted_until = now;
     }
 
@@ -166,11 +195,15 @@ impl Tenant {
         self.recent_solo_ns *= kept;
         self.recent_ns *= kept;
         self.recent_idle_ns *= kept;
+        self.recent_rest_ns *= kept;
+        self.recent_seek_ns *= kept;
     }
 
     fn weigh_demand(&mut self) {
         let progress_ns = self.recent_solo_ns + self.recent_idle_ns;
-        self.light = self.recent_solo_ns < (LIGHT * self.share * self.recent_ns).min(self.recent_idle_ns);
+        let rests = self.recent_rest_ns > self.recent_solo_ns.max(LEAST_REST * self.recent_ns);
+        let fits = self.recent_solo_ns < LIGHT * self.share * self.recent_ns;
+        self.light = rests && fits && self.recent_seek_ns < self.share * self.recent_rest_ns;
         self.content = self.light && progress_ns >= (2.0 * self.share).min(NEARLY_SOLO) * self.recent_ns;
     }
 
@@ -183,14 +216,16 @@ impl Tenant {
         Some(self.observer.shape?.bytes_per_unit() / self.ns_per_unit?)
     }
 
-    /// Brings `usage` up to now and draws conclusions from it.
-    pub fn review(&mut self, now: u64, elapsed_ns: f64) {
+    /// Brings `usage` up to now and draws conclusions from it. A change of tenant costs `seek_ns`.
+    pub fn review(&mut self, now: u64, elapsed_ns: f64, seek_ns: f64) {
         if self.outstanding == 0 {
             self.count_idle(now);
         }
         self.fade(elapsed_ns);
+        self.lateness_ns *= 1.0 - weight(elapsed_ns, GRACE_SPAN_NS);
         self.recent_solo_ns += self.usage.solo_ns;
         self.recent_ns += elapsed_ns;
+        self.recent_seek_ns += 2.0 * seek_ns * f64::from(self.usage.bursts);
         self.recent_idle_ns += (self.usage.paused_ns + self.usage.absent_ns) as f64;
         self.weigh_demand();
         self.usage.waited |= self.queue.len() > 0;

@@ -92,8 +92,9 @@ pub(crate) struct Charge {
 #[derive(Debug)]
 pub(crate) struct Tree {
     pub nodes: Vec<Node>,
-    /// Caps save up this much, for groups that have to wait for their turn.
-    pub cap_credit_ns: u64,
+    /// The length of a round while groups take turns, or zero. A group that has to wait for its turn, or
+    /// misses it, keeps this much of its caps and its share.
+    pub round_ns: u64,
     ready_places: [Places; 2],
     holder_places: Places,
     timers: Heap,
@@ -104,7 +105,7 @@ impl Tree {
     pub fn new() -> Self {
         Self {
             nodes: alloc::vec![Node { has_children: true, share: 1.0, ..Node::default() }],
-            cap_credit_ns: 0,
+            round_ns: 0,
             ready_places: Default::default(),
             holder_places: Places::default(),
             timers: Heap::default(),
@@ -183,7 +184,7 @@ impl Tree {
     pub fn refresh(&mut self, now: u64, mut index: usize) {
         while index != ROOT {
             let parent = self.nodes[index].parent;
-            let earliest = self.nodes[parent].clock.saturating_sub(SLACK_NS);
+            let earliest = self.nodes[parent].clock.saturating_sub(SLACK_NS + 2 * self.round_ns);
             let node = &mut self.nodes[index];
             let (mut ready, mut holds) = (node.waits, node.holds);
             if node.has_children {
@@ -241,6 +242,25 @@ impl Tree {
         }
     }
 
+    /// How far a leaf, or a node above it, is ahead of its siblings.
+    pub fn lead_ns(&self, leaf: usize) -> u64 {
+        let lead =
+            |index: usize| self.nodes[index].start.saturating_sub(self.nodes[self.nodes[index].parent].clock);
+        self.path(leaf).map(lead).max().unwrap_or(0)
+    }
+
+    /// Takes away the lead of a leaf and the nodes above it.
+    pub fn forgive(&mut self, now: u64, leaf: usize) {
+        let mut index = leaf;
+        while index != ROOT {
+            let parent = self.nodes[index].parent;
+            self.nodes[index].start = self.nodes[index].start.min(self.nodes[parent].clock);
+            self.nodes[index].gate = self.nodes[index].start;
+            index = parent;
+        }
+        self.refresh(now, leaf);
+    }
+
     /// The leaf whose gate is the lowest.
     pub fn first_holder(&self) -> Option<usize> {
         let mut index = ROOT;
@@ -275,7 +295,7 @@ impl Tree {
         while index != ROOT {
             let node = &mut self.nodes[index];
             if let Some(caps) = &mut node.caps {
-                caps.charge(now, side, amounts, self.cap_credit_ns);
+                caps.charge(now, side, amounts, self.round_ns);
                 if node.throttling.happened_since(side, arrived) && arrived < now {
                     node.throttling.requests += amounts[1];
                 }

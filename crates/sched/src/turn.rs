@@ -55,10 +55,15 @@ pub(crate) struct Turn {
     pub hides_work: bool,
     /// The disk may still hold earlier writes on some of its lanes.
     pub follows_writes: bool,
+    /// Its tenant needs a deep queue in the disk for its speed.
+    pub drains_slowly: bool,
     /// When the first completion came that says anything.
     began: Option<(u64, u32)>,
     /// Something other than the tenant and the disk set its speed.
     pub spoiled: bool,
+    /// The number of the last command to end, and how many ended before an earlier one.
+    last_number: Option<u32>,
+    overtakings: u32,
     first: Option<Mark>,
     /// The last while the tenant could still refill its queue.
     steady: Mark,
@@ -78,7 +83,10 @@ impl Turn {
             hides_work: false,
             follows_writes: false,
             began: None,
+            drains_slowly: false,
             spoiled: false,
+            last_number: None,
+            overtakings: 0,
             first: None,
             steady: Mark::default(),
             last: Mark::default(),
@@ -91,6 +99,15 @@ impl Turn {
 
     pub fn is_exclusive(&self) -> bool {
         matches!(self.purpose, Purpose::Probe { exclusive: true, .. })
+    }
+
+    pub fn note_order(&mut self, number: u32) {
+        self.overtakings += u32::from(self.last_number.replace(number).is_some_and(|last| number < last));
+    }
+
+    /// Whether the disk ended commands in the order in which it got them.
+    pub fn was_in_order(&self) -> bool {
+        self.overtakings <= self.last.requests / 8
     }
 
     pub fn enter(&mut self, now: u64, stage: Stage) {
@@ -149,12 +166,13 @@ impl Turn {
     /// spared, as a draining queue is slow; but not after writes, whose hidden work is added to the whole.
     pub fn sample(&self) -> Option<Sample> {
         let first = self.first.filter(|_| !self.spoiled)?;
-        let long_enough =
-            self.steady.requests >= first.requests + 16 && 2 * self.steady.requests >= self.last.requests;
+        let long_enough = self.steady.requests >= first.requests + 16;
         let end = if long_enough && !self.hides_work { self.steady } else { self.last };
         let (units, busy_ns) =
             ((end.units - first.units) as f64, end.busy_ns.saturating_sub(first.busy_ns) as f64);
-        let is_sound = end.requests - first.requests >= LEAST_REQUESTS && busy_ns > self.others_ns;
+        let is_all_tail = !long_enough && !self.hides_work && !self.is_probe() && self.drains_slowly;
+        let is_sound =
+            !is_all_tail && end.requests - first.requests >= LEAST_REQUESTS && busy_ns > self.others_ns;
         is_sound.then_some(Sample { units, busy_ns })
     }
 }

@@ -22,6 +22,7 @@ pub(super) struct Limits {
     pub window_commands: u32,
     /// A light tenant or a latency target set them.
     pub guarded: bool,
+    pub stated: bool,
     /// An active group has a floor.
     pub floored: bool,
     /// The time in which each tenant has one turn, when they take turns.
@@ -35,6 +36,7 @@ impl Limits {
         window_ns: f64::INFINITY,
         window_commands: 0,
         guarded: false,
+        stated: false,
         floored: false,
         round_ns: 0.0,
         hungry_share: 1.0,
@@ -61,6 +63,8 @@ pub(super) struct Flight {
     taken: Taken,
     class: Class,
     dispatched: u64,
+    /// Counts dispatches.
+    number: u32,
     ahead: u32,
     solo_ns: f64,
     device_ns: f64,
@@ -227,8 +231,18 @@ impl Fair {
         self.sync(now, group);
 
         let (tenant, ahead) = (Some(group as u32), self.in_flight);
-        let mut flight =
-            Flight { generation: 1, tenant, lane, taken, class, dispatched: now, ahead, solo_ns, device_ns };
+        let mut flight = Flight {
+            generation: 1,
+            tenant,
+            lane,
+            taken,
+            class,
+            dispatched: now,
+            number: self.dispatches,
+            ahead,
+            solo_ns,
+            device_ns,
+        };
         let slot = self.free_flights.pop().unwrap_or(self.flights.len());
         if let Some(old) = self.flights.get_mut(slot) {
             flight.generation = old.generation.wrapping_add(1);
@@ -238,6 +252,7 @@ impl Fair {
         }
         self.queued -= taken.ended as usize;
         self.in_flight += 1;
+        self.dispatches = self.dispatches.wrapping_add(1);
         self.in_flight_ns += device_ns;
         self.costs.on_dispatch(now);
         self.governor.on_dispatch(group);
@@ -324,6 +339,7 @@ impl Fair {
         }
         if let Some(turn) = self.turn.as_mut().filter(|turn| turn.tenant == group) {
             turn.spoiled |= !succeeded;
+            turn.note_order(flight.number);
             if matches!(flight.lane, Lane::Slice | Lane::Probe) {
                 self.measure(now, taken, latency_ns as f64, self.costs.unloaded_ns(flight.class));
             }
@@ -337,7 +353,7 @@ impl Fair {
     #[inline]
     fn await_next(&mut self, now: u64, group: usize, lane: Lane) {
         let tenant = &mut self.tenants[group];
-        let pause_ns = tenant.on_idle(now);
+        let pause_ns = tenant.on_idle(now, if lane == Lane::Slice { self.governor.seek_ns } else { 0.0 });
         let charge = match lane {
             Lane::Order | Lane::Express => {
                 Charge { order_ns: 0.0, gate_ns: pause_ns * tenant.leeway, leeway: f64::from(u16::MAX) }

@@ -52,6 +52,7 @@ pub struct Fair {
     parts: Vec<Part>,
     queued: usize,
     in_flight: u32,
+    dispatches: u32,
     in_flight_ns: f64,
     costs: Costs,
     profiles: Profiles,
@@ -96,6 +97,7 @@ impl Fair {
             parts: Vec::with_capacity(Dispatch::MAX_PARTS),
             queued: 0,
             in_flight: 0,
+            dispatches: 0,
             in_flight_ns: 0.0,
             costs: Costs::new(),
             profiles: Profiles::default(),
@@ -236,7 +238,7 @@ impl Schedule for Fair {
         self.queued -= withdrawn;
         tenant.outstanding -= withdrawn;
         if withdrawn > 0 && tenant.outstanding == 0 {
-            tenant.on_idle(now);
+            tenant.on_idle(now, 0.0);
         }
         self.sync(now, group);
     }

@@ -109,7 +109,11 @@ impl Fair {
                 Side::BOTH.into_iter().any(|side| uses(side) && throttling.happened_since(side, lately))
             };
             tenant.throttled = self.tree.path(tenant.node).any(is_throttled);
-            tenant.review(now, elapsed_ns);
+            tenant.review(
+                now,
+                elapsed_ns,
+                if self.governor.takes_turns() { self.governor.seek_ns } else { 0.0 },
+            );
             let throttled_ns = self.tree.nodes[node_of(group)].throttling.total_ns(now);
             let capped_ns = throttled_ns - core::mem::replace(&mut tenant.throttled_ns, throttled_ns);
             tenant.count_surplus(elapsed_ns, capped_ns, self.governor.takes_turns());
@@ -146,7 +150,7 @@ impl Fair {
     fn review_nodes(&mut self, now: u64, elapsed_ns: f64) {
         let in_turns = self.governor.takes_turns();
         let round_ns = if in_turns { self.limits.round_ns } else { 0.0 };
-        self.tree.cap_credit_ns = round_ns as u64;
+        self.tree.round_ns = round_ns as u64;
         let news = weight(elapsed_ns, STATUS_SPAN_NS + 2 * round_ns as u64);
         for &index in &self.shares.active {
             let (standing, node) = (&mut self.shares.standings[index], &mut self.tree.nodes[index]);
@@ -192,7 +196,14 @@ impl Fair {
     /// Chooses between mixing, measuring and turns.
     fn review_mixing(&mut self, now: u64, elapsed_ns: f64) {
         let paced = core::mem::take(&mut self.pacer.held);
-        self.governor.review(now, self.profiles.changed);
+        if self.governor.review(now, self.profiles.changed) {
+            // A floor must not pause while the others make up for its last turn.
+            for tenant in
+                self.listed.iter().map(|&group| &self.tenants[group]).filter(|tenant| tenant.leeway < 1.0)
+            {
+                self.tree.forgive(now, tenant.node);
+            }
+        }
         let active = || self.listed.iter().map(|&group| &self.tenants[group]).filter(|tenant| tenant.active);
         let hungry = || active().filter(|tenant| tenant.hungry);
         if self.governor.takes_turns() && !paced && hungry().count() > 0 {
@@ -205,7 +216,10 @@ impl Fair {
         {
             return self.governor.skip();
         }
-        if hungry().all(|tenant| tenant.ns_per_unit.is_some()) && elapsed_ns < ACTIVE_NS as f64 {
+        if hungry().all(|tenant| tenant.ns_per_unit.is_some())
+            && elapsed_ns < ACTIVE_NS as f64
+            && now >= self.disturbed_until
+        {
             // A turn would wait out a tenant's pauses, but only within its share.
             let progress = |tenant: &Tenant| {
                 let Usage { solo_ns, paused_ns, .. } = tenant.usage;
@@ -231,6 +245,8 @@ impl Fair {
     fn divide(&mut self, now: u64) {
         self.stale = false;
         self.shares.divide(now, &mut self.tree);
+        self.governor.contested =
+            self.listed.iter().filter(|&&group| self.tenants[group].active).nth(1).is_some();
         let floors = self.shares.active.iter().filter_map(|&node| self.shares.standings[node].floor.as_ref());
         let floors_need: f64 = floors.map(|floor| floor.need).sum();
         for &node in self.shares.active.iter().filter(|&&node| !self.tree.nodes[node].has_children) {
@@ -280,6 +296,7 @@ impl Fair {
             window_ns,
             window_commands,
             guarded: demand.is_some(),
+            stated: demand.is_some_and(|demand| demand.stated),
             floored: floors_need > 0.0,
             round_ns: self.governor.round_ns(self.listed.len(), floors_need > 0.0),
             hungry_share: heavy().map(|tenant| tenant.share).sum::<f64>().clamp(1e-6, 1.0),

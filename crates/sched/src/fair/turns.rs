@@ -24,9 +24,10 @@ const MOST_SORTED: usize = 256;
 /// A disk seeks if a request takes this long, and serves one at a time if a deep queue needs this part of
 /// the unloaded latency for each.
 const SEEK_NS: f64 = MILLISECOND as f64;
-const SERIAL: f64 = 0.5;
+const SERIAL: f64 = 0.45;
 /// Large requests gain nothing from a queue longer than this, and it would only make the turn overrun.
 const LARGE_UNITS: f64 = 200_000.0;
+const LARGE_WINDOW_UNITS: f64 = 4e6;
 const LARGE_COMMANDS: u32 = 4;
 const LARGE_WINDOW_NS: f64 = 30.0 * MILLISECOND as f64;
 /// Samples of writes wait no longer for a read to show what they left in the disk's cache.
@@ -55,16 +56,8 @@ impl Fair {
                 Stage::Opening if self.in_flight > 0 && turn.is_probe() && now < turn.since + HUNG_NS => {
                     return None;
                 }
-                Stage::Opening => {
-                    let fitting = match turn.purpose {
-                        Purpose::Slice { solo_ns } => (solo_ns / tenant.command_ns.max(1.0)) as usize,
-                        Purpose::Probe { .. } => MOST_SORTED,
-                    };
-                    tenant.queue.sort(fitting.saturating_add(1).min(MOST_SORTED));
-                    turn.hides_work = tenant.observer.shape.is_some_and(|shape| shape.hides_work());
-                    turn.follows_writes = self.costs.is_shadowed(now) && !turn.hides_work;
-                    turn.enter(now, Stage::Running);
-                }
+                Stage::Opening => self.open_turn(now, group),
+
                 Stage::Running => match self.run_turn(now, group) {
                     Step::Go(dispatch) => return Some(dispatch),
                     Step::Wait => return None,
@@ -74,6 +67,42 @@ impl Fair {
                 Stage::Closing => self.end_turn(now),
             }
         }
+    }
+
+    fn open_turn(&mut self, now: u64, group: usize) {
+        let in_order = self.seeks_in_order(group);
+        let (tenant, Some(turn)) = (&mut self.tenants[group], &mut self.turn) else { return };
+        let fitting = match turn.purpose {
+            Purpose::Slice { solo_ns } => (solo_ns / tenant.command_ns.max(1.0)) as usize,
+            Purpose::Probe { .. } => MOST_SORTED,
+        };
+        tenant.queue.sort(fitting.saturating_add(1).min(MOST_SORTED));
+        let shape = tenant.observer.shape.unwrap_or_default();
+        turn.hides_work = shape.hides_work();
+        turn.follows_writes = self.costs.is_shadowed(now) && !turn.hides_work;
+        turn.drains_slowly = shape.is_deep() && !in_order;
+        turn.enter(now, Stage::Running);
+    }
+
+    /// By the order alone, a tenant on its floor would wait for all the others in a row. So it has its
+    /// part of each turn of theirs straight after it.
+    fn turn_for_floor(&self, now: u64, ended: &Turn) -> Option<Turn> {
+        let is_on_floor = |group: usize| self.tenants[group].leeway < 1.0;
+        if ended.is_probe() || is_on_floor(ended.tenant) || !self.limits.floored {
+            return None;
+        }
+        let waiting = self
+            .listed
+            .iter()
+            .copied()
+            .filter(|&group| is_on_floor(group) && self.tenants[group].queue.len() > 0);
+        let (lead_ns, group) =
+            waiting.map(|group| (self.tree.lead_ns(self.tenants[group].node), group)).min()?;
+        let tenant = &self.tenants[group];
+        let ratio = tenant.share / tenant.leeway / (self.limits.hungry_share - tenant.share).max(1e-6);
+        let solo_ns = (ended.spent_ns * ratio).min(self.limits.round_ns);
+        (lead_ns as f64 <= 2.0 * self.limits.round_ns)
+            .then(|| Turn::new(now, group, Purpose::Slice { solo_ns }))
     }
 
     fn slice(&self, group: usize) -> Purpose {
@@ -105,16 +134,24 @@ impl Fair {
             self.wake = self.wake.min(tenant.awaited_until.max(now + 1));
             return if tenant.holds(now) { Step::Wait } else { Step::End };
         }
-        if self.gathers(group) {
+        if lane == Lane::Slice && self.seeks_in_order(group) && !self.gather(group) {
             return Step::Wait;
         }
         let tenant = &self.tenants[group];
-        let is_large = tenant.observer.shape.is_some_and(|shape| shape.units >= LARGE_UNITS);
-        let queued_ns = f64::from(tenant.in_flight) * tenant.command_ns;
-        if is_large && tenant.in_flight >= LARGE_COMMANDS && queued_ns >= LARGE_WINDOW_NS {
+        let units = tenant.observer.shape.map_or(0.0, |shape| shape.units);
+        let (is_large, commands) = (units >= LARGE_UNITS, f64::from(tenant.in_flight));
+        let is_full = match tenant.ns_per_unit {
+            Some(_) => commands * tenant.command_ns >= LARGE_WINDOW_NS,
+            None => commands * units >= LARGE_WINDOW_UNITS,
+        };
+        if is_large && tenant.in_flight >= LARGE_COMMANDS && is_full {
             return Step::Wait;
         }
-        if lane == Lane::Slice && self.limits.guarded && !self.has_room(now) {
+        // A light tenant with no target may not cost small requests the deep queue that they need.
+        if lane == Lane::Slice
+            && (self.limits.stated || self.limits.guarded && is_large)
+            && !self.has_room(now)
+        {
             self.turn.iter_mut().for_each(|turn| turn.spoiled |= self.in_flight == 0);
             return Step::Wait;
         }
@@ -123,21 +160,22 @@ impl Fair {
 
     /// Whether to let requests gather, so as to sort them. That pays where they jump about, are slow, and
     /// gain nothing from a deep queue in the disk: on one that seeks and does not sort for itself.
-    fn gathers(&mut self, group: usize) -> bool {
+    fn seeks_in_order(&self, group: usize) -> bool {
+        let tenant = &self.tenants[group];
+        let serial_ns = (SERIAL * self.costs.random_latency_ns()).max(SEEK_NS);
+        let probed = tenant.profile.and_then(|profile| self.profiles.all[profile].in_order_ns_per_unit);
+        tenant.observer.shape.zip(probed).is_some_and(|(shape, ns_per_unit)| {
+            shape.is_random() && shape.is_deep() && ns_per_unit * shape.units >= serial_ns
+        })
+    }
+
+    /// Sorts a new batch once the last has nearly left the disk. Returns whether there is one to send.
+    fn gather(&mut self, group: usize) -> bool {
         let tenant = &mut self.tenants[group];
-        let Some((shape, ns_per_unit)) = tenant.observer.shape.zip(tenant.ns_per_unit) else { return false };
-        let serial_ns = (SERIAL * self.costs.typical_latency_ns).max(SEEK_NS);
-        if shape.jump < 8.0
-            || shape.depth < 8.0
-            || ns_per_unit * shape.units < serial_ns
-            || tenant.queue.has_sorted()
-        {
-            return false;
-        }
-        if tenant.in_flight <= 2 {
+        if !tenant.queue.has_sorted() && tenant.in_flight <= 2 {
             tenant.queue.sort(MOST_SORTED);
         }
-        tenant.in_flight > 2
+        tenant.queue.has_sorted()
     }
 
     fn dispatch_in_turn(&mut self, now: u64, group: usize, lane: Lane) -> Step {
@@ -191,7 +229,7 @@ impl Fair {
             if turn.is_probe() {
                 profile.due = now + profile.length_ns * RETRY_SPACING;
                 self.next_probe = now + length_ns * profile.spacing().min(RETRY_SPACING);
-                self.disturbed_until = now + length_ns / 4;
+                self.disturbed_until = now + length_ns / if turn.hides_work { 2 } else { 4 };
                 if is_routine && !self.governor.takes_turns() {
                     tenant.owes_ns = (tenant.owes_ns + turn.spent_ns).min(PROBE_NS as f64);
                 }
@@ -202,6 +240,9 @@ impl Fair {
                     || profile.ns_per_unit.is_some_and(|ns| sample.busy_ns < 1.1 * ns * sample.units)
             };
             if let Some(sample) = turn.sample().filter(is_clean) {
+                if turn.is_probe() {
+                    profile.in_order_ns_per_unit = turn.was_in_order().then(|| sample.busy_ns / sample.units);
+                }
                 self.profiles.record(index, sample);
             }
         }
@@ -218,6 +259,9 @@ impl Fair {
                 self.profiles.discard();
             }
             self.profiles.settle(now, 0.0);
+        }
+        if in_turns && self.turn.is_none() {
+            self.turn = self.turn_for_floor(now, &turn);
         }
     }
 
