@@ -81,3 +81,24 @@ fn completions_know_the_commands_and_their_flags() {
         assert!(Rig::new("").ok(&["completions", shell]).contains("save"), "{shell}");
     }
 }
+
+#[test]
+fn promises_that_no_disk_could_keep_are_reported_and_logged() {
+    let rig = Rig::serving(TWO_VOLUMES);
+    rig.ok(&["set", "a", "latency=1us"]);
+    rig.ok(&["set", "b", "min=1000GB/s"]);
+    let (mut a, mut b) = (rig.connect("a"), rig.connect("b"));
+    let reports = ["latency target of 1.00us is missed", "floor has shrunk"];
+    let mut rounds = 0;
+    wait_until(|| {
+        // The floor's group never runs out of requests.
+        (0..16).for_each(|block| b.send_write(block << 17, &[1; 1 << 16]));
+        a.write(0, &[1; 4096]);
+        if rounds > 0 {
+            (0..16).for_each(|_| drop(b.receive(0)));
+        }
+        rounds += 1;
+        reports.iter().all(|words| rig.read("log").contains(words))
+    });
+    assert!(rig.ok(&["stat"]).contains(&format!("! group \"a\": its {}", reports[0])));
+}
