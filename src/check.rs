@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use iofair::cgroups::Governing;
 use iofair::policy::{GroupKey, Policy, Volume};
 use iofair::snapshot::{JSON_VERSION, Settings};
 use iofair::text::{print, print_json, printable};
@@ -29,6 +30,8 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     for (volume, plan) in policy.volumes.iter().zip(&plans) {
         warnings.extend(plan.notices.iter().map(|notice| policy.at(volume.lines.table, notice)));
     }
+    let governing = Governing::inspect(&policy)?;
+    warnings.extend(governing.iter().flat_map(|governing| governing.warnings.clone()));
     // Only warnings, since a service manager may make the folders just before the daemon starts.
     let named = policy.socket_paths().into_iter().filter(|path| !runtime::holds(path));
     warnings.extend(named.filter_map(|path| Some(format!("{:#}", socket::holds_socket(&path).err()?))));
@@ -38,14 +41,14 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     warnings.iter().for_each(|warning| log::warn!("{warning}"));
     if args.json {
-        print_json(&as_json(&policy, &plans, &warnings))
+        print_json(&as_json(&policy, &plans, governing.as_ref(), &warnings))
     } else {
-        print(&as_text(&policy, &plans))
+        print(&as_text(&policy, &plans, governing.as_ref()))
     }?;
     Ok(ExitCode::SUCCESS)
 }
 
-fn as_json(policy: &Policy, plans: &[Plan], warnings: &[String]) -> Value {
+fn as_json(policy: &Policy, plans: &[Plan], governing: Option<&Governing>, warnings: &[String]) -> Value {
     let groups =
         policy.groups.iter().map(|(name, group)| (name.clone(), json!(Settings::from(&group.settings))));
     let volumes = policy.volumes.iter().zip(plans).map(|(volume, plan)| {
@@ -74,12 +77,13 @@ fn as_json(policy: &Policy, plans: &[Plan], warnings: &[String]) -> Value {
         "tls": policy.tls.is_some(),
         "cache_size_bytes": policy.cache_bytes,
         "groups": groups.collect::<Map<_, _>>(),
+        "cgroups": governing.map(Governing::as_json),
         "volumes": volumes.collect::<Map<_, _>>(),
         "warnings": warnings,
     })
 }
 
-fn as_text(policy: &Policy, plans: &[Plan]) -> String {
+fn as_text(policy: &Policy, plans: &[Plan], governing: Option<&Governing>) -> String {
     let mut lines: Vec<String> =
         policy.addresses().iter().map(|address| format!("listen   {address}")).collect();
     lines.push(format!("control  {}", policy.control_path().display()));
@@ -105,7 +109,10 @@ fn as_text(policy: &Policy, plans: &[Plan]) -> String {
         lines.extend(facts.iter().map(|(key, value)| format!("  {key:<10}  {value}")));
     };
     for (name, group) in &policy.groups {
-        section(format!("group {name:?}"), group_facts(&group.settings));
+        section(
+            format!("group {name:?}"),
+            [group_facts(&group.settings), governing.map(|it| it.facts(name)).unwrap_or_default()].concat(),
+        );
     }
     for (volume, plan) in policy.volumes.iter().zip(plans) {
         section(format!("volume {:?}", volume.image.name), volume_facts(volume, plan));

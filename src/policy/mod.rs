@@ -44,6 +44,8 @@ pub struct Policy {
     pub tls: Option<(TlsFiles, Lines)>,
     /// Memory for all write-back volumes together.
     pub cache_bytes: u64,
+    /// Where `cgroup` keys start. `None` for the top of the tree that has the I/O controller.
+    pub cgroup_root: Option<PathBuf>,
     /// Of the keys at the top.
     pub lines: Lines,
     /// By full name, so parents come first. Implied groups are included.

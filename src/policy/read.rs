@@ -22,6 +22,7 @@ const TOP_KEYS: &[&str] = &[
     "metrics",
     "cache-size",
     "tls",
+    "cgroup-root",
     "group",
     "volume",
 ];
@@ -57,6 +58,7 @@ impl Policy {
             file: source.file.clone(),
             listen: read_listen(&top)?,
             socket_group: top.get("socket-group").map(read_socket_group).transpose()?,
+            cgroup_root: top.get("cgroup-root").map(Entry::path).transpose()?,
             control: top.get("control").map(Entry::path).transpose()?,
             metrics: top.get("metrics").map(Address::parse_metrics).transpose()?,
             tls: top.get("tls").map(read_tls).transpose()?,
@@ -148,9 +150,6 @@ fn read_group(entry: &Entry) -> Result<Group, Usage> {
         _ => advise(unknown, &known),
     })?;
     let (settings, cgroups) = (read_settings(&table)?, read_cgroups(&table, &owner)?);
-    if let Some(entry) = table.get("cgroup") {
-        return Err(unsupported(entry));
-    }
     Ok(Group { settings, cgroups, lines: table.lines })
 }
 

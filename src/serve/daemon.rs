@@ -14,6 +14,7 @@ use iofair::socket::{RETRY_PAUSE, TEARDOWN};
 use iofair_disk::{Image, Images};
 use iofair_engine::{Engine, Group, Layout, Tls, Volume};
 
+use super::cgroups::Cgroups;
 use super::exports::VmSockets;
 use super::save::Replacement;
 use super::sockets::{Claim, Sockets};
@@ -24,6 +25,7 @@ pub struct Daemon {
     served: Vec<Image>,
     images: Images,
     sockets: Sockets,
+    cgroups: Cgroups,
     vm_sockets: VmSockets,
     policy: Policy,
     tls: Option<Tls>,
@@ -36,6 +38,9 @@ impl Daemon {
         let tls = policy.load_tls()?;
         prepare_caches(&policy)?;
         let claim = Claim::new(&policy, None)?;
+        let mut cgroups = Cgroups::restored();
+        let prepared = cgroups.prepare(&policy)?;
+        prepared.warnings().iter().for_each(|warning| log::warn!("{warning}"));
         let mut images = Images::new();
         let specs = policy.images();
         let deadline = Instant::now() + TEARDOWN;
@@ -50,6 +55,7 @@ impl Daemon {
         };
         let served = opening.images().to_vec();
         let vm_sockets = VmSockets::default().bind_for(&policy)?;
+        cgroups.commit(prepared);
         let mut engine = Engine::start(runtime::cache_folders())?;
         let sockets = engine
             .apply(layout(&policy, &served, &vm_sockets, &tls))
@@ -66,8 +72,17 @@ impl Daemon {
         opening.commit();
         // Later messages go to commands that run in other folders.
         policy.file = std::path::absolute(&policy.file).unwrap_or(policy.file);
-        let daemon =
-            Self { engine, served, images, sockets, vm_sockets, policy, tls, started: Instant::now() };
+        let daemon = Self {
+            engine,
+            served,
+            images,
+            sockets,
+            vm_sockets,
+            cgroups,
+            policy,
+            tls,
+            started: Instant::now(),
+        };
         log::info!("{}", daemon.summary());
         Ok(daemon)
     }
@@ -75,6 +90,7 @@ impl Daemon {
     /// The sockets go last, so that their absence means that all is flushed and unlocked.
     pub fn stop(self) -> anyhow::Result<()> {
         log::info!("stopping");
+        drop(self.cgroups);
         let flushed = self.engine.shutdown().context("cannot stop cleanly");
         drop((self.served, self.images));
         drop((self.vm_sockets, self.sockets));
@@ -103,25 +119,31 @@ impl Daemon {
     }
 
     pub fn snapshot(&self) -> Snapshot {
-        Snapshot {
+        let mut snapshot = Snapshot {
             uptime_seconds: self.started.elapsed().as_secs_f64(),
             listen: self.sockets.addresses(),
             metrics: self.sockets.metrics_addresses(),
             ..Snapshot::gather(&self.policy, &self.engine.snapshot())
-        }
+        };
+        self.cgroups.add_to(&mut snapshot);
+        snapshot
     }
 
     /// Returns the new policy's warnings.
     pub fn reload(&mut self) -> anyhow::Result<Vec<String>> {
         let replaced = self.read_source().and_then(|source| self.replace(Policy::parse(&source)?));
-        replaced.inspect_err(|error| log::error!("reload refused, the old policy stays: {error:#}"))?;
-        let warnings = self.policy.warnings();
+        let noted =
+            replaced.inspect_err(|error| log::error!("reload refused, the old policy stays: {error:#}"))?;
+        let warnings = [self.policy.warnings(), noted].concat();
         warnings.iter().for_each(|warning| log::warn!("{warning}"));
         log::info!("reloaded: {}", self.summary());
         Ok(warnings)
     }
 
-    fn replace(&mut self, policy: Policy) -> anyhow::Result<()> {
+    /// Returns the warnings about cgroups.
+    fn replace(&mut self, policy: Policy) -> anyhow::Result<Vec<String>> {
+        let prepared = self.cgroups.prepare(&policy)?;
+        let warnings = prepared.warnings();
         let tls = policy.load_tls()?;
         prepare_caches(&policy)?;
         let claim = Claim::new(&policy, Some(&self.sockets))?;
@@ -135,8 +157,9 @@ impl Daemon {
         opening.commit();
         self.vm_sockets.replace(vm_sockets);
         self.sockets.update(bound, &mut self.engine);
+        self.cgroups.commit(prepared);
         self.policy = policy;
-        Ok(())
+        Ok(warnings)
     }
 
     /// Returns the warnings that the change brings.
@@ -145,6 +168,7 @@ impl Daemon {
         let mut warnings = Vec::new();
         let policy = change.applied(&self.policy, &mut warnings)?;
         warnings.extend(policy.warnings_since(&self.policy));
+        let prepared = self.cgroups.prepare(&policy)?;
         let not_saved = || format!("nothing was changed, as {:?} cannot take the change", policy.file);
         let prepare = || Replacement::prepare(&policy.file, change.written(&self.read_source()?)?);
         let replacement = save.then(prepare).transpose().with_context(not_saved)?;
@@ -153,6 +177,7 @@ impl Daemon {
             self.engine.apply(layout(&self.policy, &self.served, &self.vm_sockets, &self.tls))?;
             return Err(error).with_context(not_saved);
         }
+        self.cgroups.commit(prepared);
         self.policy = policy;
         log::info!("group {group:?}: set {}{}", assignments.join(" "), if save { ", and saved" } else { "" });
         warnings.iter().for_each(|warning| log::warn!("{warning}"));

@@ -1,5 +1,6 @@
 //! `iofair serve`: the daemon. This thread waits for signals and control requests; the engine's do the I/O.
 
+mod cgroups;
 mod daemon;
 mod exports;
 mod manager;

@@ -121,7 +121,7 @@ pub fn explain_hold(name: &str) -> &str {
     }
 }
 
-fn treatment(status: &GroupStatus) -> Treatment {
+pub(super) fn treatment(status: &GroupStatus) -> Treatment {
     Treatment {
         held_by: hold_name(status.hold).map(str::to_owned),
         throttled_requests: status.throttled_requests,

@@ -1,5 +1,6 @@
 //! The daemon's state at one moment. Its field names are those of `stat --json`.
 
+mod cgroups;
 mod gather;
 mod settings;
 

@@ -1,10 +1,9 @@
 //! Internal to iofair: governs processes and cgroups whose I/O the kernel carries.
 //!
 //! `plan` decides and touches nothing. `kernel` and `tasks` read and apply. [`run`] puts them together
-//! for one command.
+//! for one command, and [`govern`] for the daemon.
 
-#![expect(dead_code, reason = "the governor of cgroups is not wired in yet")]
-
+pub mod govern;
 mod kernel;
 mod plan;
 pub mod run;
@@ -12,9 +11,9 @@ mod tasks;
 mod traffic;
 
 pub use kernel::record::{Restored, restore};
-pub use kernel::{Cgroup, Disk, Hierarchy, Version, children, covered_disks, processes};
+pub use kernel::{Cgroup, Disk, Hierarchy, Version, children, covered_disks, has_word, processes};
 pub use plan::Load;
-pub use tasks::{Identity, TaskIo, uptime_seconds};
+pub use tasks::{Identity, TaskIo};
 pub use traffic::{DiskSample, Flow, PerFlow, Speed, Traffic};
 
 /// The CPU time that this thread has used.

@@ -59,7 +59,7 @@ impl Hierarchy {
     }
 }
 
-pub(super) fn has_word(path: &Path, word: &str) -> bool {
+pub fn has_word(path: &Path, word: &str) -> bool {
     fs::read_to_string(path).is_ok_and(|text| text.split_whitespace().any(|each| each == word))
 }
 

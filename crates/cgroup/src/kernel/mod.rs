@@ -6,8 +6,8 @@ mod gauge;
 mod hierarchy;
 pub mod record;
 
-pub use cgroup::Cgroup;
+pub use cgroup::{Cgroup, limit_lines};
 pub use disk::{Disk, covered_disks};
 pub use gauge::{Gauge, is_gone, write_setting};
-pub use hierarchy::{Hierarchy, Version, children, processes};
+pub use hierarchy::{Hierarchy, Version, children, has_word, processes};
 pub use record::Record;

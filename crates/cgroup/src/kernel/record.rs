@@ -9,6 +9,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use iofair_disk::DeviceNumber;
 use rustix::fs::{FlockOperation, flock};
 use serde::{Deserialize, Serialize};
 
@@ -144,6 +145,14 @@ impl Record {
     pub fn note_setting(&mut self, cgroup: &Path, file: &str, old: String) -> io::Result<()> {
         let inode = fs::metadata(cgroup)?.ino();
         self.note(Change::Set { cgroup: cgroup.into(), inode, file: file.into(), old })
+    }
+
+    /// Takes back the notes about one disk.
+    pub fn forget_settings(&mut self, folder: &Path, disk: DeviceNumber) -> io::Result<()> {
+        let start = format!("{disk} ");
+        self.changes.retain(|it| !matches!(it, Change::Set { cgroup, old, .. } if cgroup == folder && old.starts_with(&start)));
+        self.file = Some(save(&self.path, &self.changes)?);
+        Ok(())
     }
 
     pub fn create_cgroup(&mut self, cgroup: &Path) -> io::Result<()> {

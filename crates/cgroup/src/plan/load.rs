@@ -8,6 +8,9 @@ const FULL_DEPTH: f64 = 3.0;
 /// A best speed that is not seen again is slowly forgotten.
 const PEAK_MEMORY_SECONDS: f64 = 300.0;
 
+/// Where the ceiling starts on a disk that has not been seen writing. It rises within a second or two.
+const LEAST_WRITE_CEILING: f64 = 32e6;
+
 /// The time that a disk is occupied (iostat's `%util`) only bounds how busy it is: one small reader keeps
 /// an SSD occupied and nearly empty. So work is also compared with the best that the disk has shown.
 #[derive(Clone, Debug, Default)]
@@ -19,6 +22,7 @@ pub struct Load {
     depth: [f64; 2],
     /// The most work in a second of reading, and of writing.
     peak: [f64; 2],
+    latency_seconds: f64,
 }
 
 impl Load {
@@ -26,6 +30,9 @@ impl Load {
         let part = recency(seconds, MEMORY_SECONDS);
         self.speed.blend(&sample.traffic.per(seconds), part);
         self.occupied += ((sample.occupied_seconds / seconds).min(1.05) - self.occupied) * part;
+        // By Little's law, which also covers requests that have yet to end.
+        let latency_seconds = sample.in_flight as f64 / self.speed.requests().max(1.0);
+        self.latency_seconds = latency_seconds.max(self.latency_seconds - seconds).min(10.0);
         for (side, work) in self.speed.work().into_iter().enumerate() {
             self.depth[side] += (sample.request_seconds[side] / seconds - self.depth[side]) * part;
             self.peak[side] *= 1.0 - recency(seconds, PEAK_MEMORY_SECONDS);
@@ -51,10 +58,19 @@ impl Load {
         self.depth.iter().sum()
     }
 
-    /// The most bytes a second that the disk is known to manage for requests like these.
-    pub fn best_bytes_per_second(&self, like: &Speed) -> f64 {
-        let work = like.work();
-        let part: f64 = [0, 1].map(|side| work[side] / self.peak[side].max(1.0)).iter().sum();
-        like.bytes() / part.clamp(1e-6, 1.0)
+    /// How long a request takes of late.
+    pub fn latency_seconds(&self) -> f64 {
+        self.latency_seconds
+    }
+
+    /// Somewhat more than the disk is known to write in a second, in coarse steps.
+    pub fn write_ceiling(&self) -> f64 {
+        let steps = (1.25 * self.peak[1] / LEAST_WRITE_CEILING).max(1.0).log(1.25).ceil();
+        LEAST_WRITE_CEILING * 1.25_f64.powf(steps)
+    }
+
+    /// The most work in a second that the disk is known to manage.
+    pub fn best_work(&self) -> f64 {
+        self.peak.into_iter().fold(self.speed.total_work(), f64::max).max(1.0)
     }
 }

@@ -33,6 +33,11 @@ pub struct OpenFile {
 }
 
 impl OpenFile {
+    /// Whether it is standard input, output or error, which are often a log.
+    pub fn is_stream(&self) -> bool {
+        ["0", "1", "2"].iter().any(|descriptor| self.link.ends_with(descriptor))
+    }
+
     /// Looks again, by name, at a file that has been closed.
     pub fn follow_closed(&mut self) {
         let size = stat(&self.path).filter(|file| file.stx_ino == self.id.1).map_or(0, |file| file.stx_size);
@@ -56,6 +61,12 @@ impl DiskFinder {
     /// Device numbers are reused as filesystems come and go.
     pub fn forget(&mut self) {
         self.known.clear();
+    }
+
+    /// The disk under a process's working folder.
+    pub fn working_disk(&mut self, pid: i32) -> Option<DeviceNumber> {
+        let link = PathBuf::from(format!("/proc/{pid}/cwd"));
+        self.disks(device_of(&stat(&link)?), &fs::read_link(&link).ok()?).first().copied()
     }
 
     fn disks(&mut self, device: DeviceNumber, path: &Path) -> Vec<DeviceNumber> {

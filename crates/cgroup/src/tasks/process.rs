@@ -22,6 +22,11 @@ pub(super) fn number(text: &str, key: &str, radix: u32) -> Option<u64> {
     u64::from_str_radix(value.split_whitespace().next()?, radix).ok()
 }
 
+/// The number on the line that starts with `start`.
+pub fn number_after(text: &str, start: &str) -> Option<u64> {
+    text.lines().find_map(|line| line.strip_prefix(start))?.parse().ok()
+}
+
 fn read(pid: i32, file: &str) -> Option<String> {
     Some(String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).ok()?).into_owned())
 }

@@ -1,0 +1,93 @@
+//! A cgroup path or glob, as typed in a policy.
+
+use std::path::{Component, Path};
+
+use crate::kernel::Hierarchy;
+
+const USUAL_ROOTS: [&str; 2] = ["/sys/fs/cgroup/blkio", "/sys/fs/cgroup"];
+const WILDCARDS: [char; 3] = ['*', '?', '['];
+
+#[derive(Clone, Debug)]
+pub struct Pattern {
+    /// Relative to the root.
+    text: String,
+    glob: glob::Pattern,
+}
+
+impl Pattern {
+    /// It may be written from the root of the tree, as in `/proc/PID/cgroup`, or as a folder.
+    pub fn parse(typed: &str, hierarchy: &Hierarchy) -> Result<Pattern, String> {
+        let path = Path::new(typed.trim());
+        let mut roots = [hierarchy.root.as_path()].into_iter().chain(USUAL_ROOTS.map(Path::new));
+        let inside = roots.find_map(|root| path.strip_prefix(root).ok()).unwrap_or(path);
+        let mut parts = Vec::new();
+        for part in inside.components() {
+            match part {
+                Component::Normal(name) => parts.push(name.to_string_lossy()),
+                Component::ParentDir => {
+                    return Err(format!("{typed:?} has \"..\"; write the path without it"));
+                }
+                _ => {}
+            }
+        }
+        if parts.is_empty() {
+            return Err(format!("{typed:?} is the root cgroup; write \"*\" for the cgroups below it"));
+        }
+        let text = parts.join("/");
+        let glob = glob::Pattern::new(&text).map_err(|error| {
+            format!("{typed:?} is not a valid glob: {}; write [[] for a bracket", error.msg)
+        })?;
+        Ok(Pattern { text, glob })
+    }
+
+    pub fn matches(&self, cgroup: &str) -> bool {
+        let options = glob::MatchOptions { require_literal_separator: true, ..glob::MatchOptions::new() };
+        self.text == cgroup || self.glob.matches_with(cgroup, options)
+    }
+
+    /// Of two patterns that match a cgroup, the more exact one has it.
+    pub(super) fn exactness(&self) -> (bool, usize) {
+        (!self.text.contains(WILDCARDS), self.text.replace(WILDCARDS, "").len())
+    }
+
+    /// What tells a match from the others: its path from the first wildcard on.
+    pub(super) fn label(&self, cgroup: &str) -> String {
+        let fixed = self.text.split('/').take_while(|part| !part.contains(WILDCARDS)).count();
+        let parts: Vec<_> = cgroup.split('/').collect();
+        parts[fixed.min(parts.len() - 1)..].join(":")
+    }
+}
+
+impl std::fmt::Display for Pattern {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kernel::Version;
+
+    fn parse(typed: &str) -> Result<Pattern, String> {
+        Pattern::parse(typed, &Hierarchy { root: "/cg".into(), version: Version::V2 })
+    }
+
+    #[test]
+    fn every_usual_spelling_of_a_path_matches() {
+        for typed in
+            ["a/b", "/a/b/", "/cg/a/b", "/sys/fs/cgroup/a/b", "/sys/fs/cgroup/blkio/a//b", "*/?", "**/b"]
+        {
+            assert!(parse(typed).unwrap().matches("a/b"), "{typed}");
+        }
+        assert!(parse(r"machine-qemu\x2d*.scope").unwrap().matches(r"machine-qemu\x2d1.scope"));
+        assert!(!parse("a*").unwrap().matches("a/b"));
+        assert!(["/", "/cg", "a/../b", "a["].map(parse).iter().all(Result::is_err));
+    }
+
+    #[test]
+    fn a_match_is_named_by_what_varies() {
+        assert_eq!(parse("pods/*/app").unwrap().label("pods/7/app"), "7:app");
+        assert_eq!(parse("system.slice/db.service").unwrap().label("system.slice/db.service"), "db.service");
+    }
+}

@@ -1,0 +1,44 @@
+//! What the governor tells of its work.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use iofair_sched::{GroupSettings, GroupStatus};
+
+use crate::traffic::{Speed, Traffic};
+
+#[derive(Debug, Default)]
+pub struct Report {
+    pub disks: Vec<DiskReport>,
+    /// The groups that stand for cgroups: each one's folder and settings.
+    pub cgroups: BTreeMap<String, (PathBuf, GroupSettings)>,
+    /// Seconds for which each living process has been held.
+    pub held_tasks: BTreeMap<i32, f64>,
+}
+
+#[derive(Debug)]
+pub struct DiskReport {
+    pub name: String,
+    pub busy: f64,
+    pub in_flight: u64,
+    pub taking_turns: bool,
+    pub account: Account,
+    pub groups: BTreeMap<String, GroupReport>,
+}
+
+#[derive(Debug)]
+pub struct GroupReport {
+    pub account: Account,
+    pub status: GroupStatus,
+    /// Of the daemon's test reads, for a group with a latency target.
+    pub p99_seconds: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Account {
+    pub total: Traffic,
+    pub speed: Speed,
+    /// The time spent at a cap, and the requests made in it.
+    pub throttled_seconds: f64,
+    pub throttled_requests: u64,
+}

@@ -1,0 +1,175 @@
+//! One governed disk: its plan, its accounts, and when the plan's limits are worth writing.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::time::{Duration, Instant};
+
+use iofair_disk::Device;
+
+use super::canary::Canary;
+use super::unit::Applied;
+use super::{Account, DiskReport, GroupReport};
+use crate::kernel::Disk;
+use crate::plan::{DiskPlan, Id, Tree};
+use crate::traffic::{DiskSample, Traffic, recency};
+
+/// The kernel hands out a limit's allowance at this interval, counted from when the limit was written.
+pub const SLICE: Duration = Duration::from_millis(100);
+/// A plan has settled this long after the last request, and needs a step only now and then.
+const SETTLED: Duration = Duration::from_secs(4);
+const SETTLED_STEP_SECONDS: f64 = 1.0;
+/// Members count requests as they are made and the disk when they are done, so members run ahead.
+const MAX_LEAD_BYTES: f64 = (4 << 20) as f64;
+
+pub struct Site {
+    pub device: Device,
+    pub plan: DiskPlan,
+    /// What each member did since the last step.
+    pub fresh: BTreeMap<Id, Traffic>,
+    /// The disk's bytes that no member accounts for. Negative while members are ahead.
+    pub unexplained_bytes: f64,
+    /// Its kernel counters have been switched on.
+    pub is_counting: bool,
+    disk: Disk,
+    whole: Account,
+    in_flight: u64,
+    accounts: BTreeMap<Id, Account>,
+    canary: Option<io::Result<Canary>>,
+    busy_at: Instant,
+    skipped_seconds: f64,
+    is_new_tree: bool,
+}
+
+impl Site {
+    pub fn open(device: Device) -> io::Result<Site> {
+        Ok(Site {
+            disk: Disk::open(&device)?,
+            device,
+            plan: DiskPlan::default(),
+            fresh: BTreeMap::new(),
+            unexplained_bytes: 0.0,
+            is_counting: false,
+            whole: Account::default(),
+            in_flight: 0,
+            accounts: BTreeMap::new(),
+            canary: None,
+            busy_at: Instant::now(),
+            skipped_seconds: 0.0,
+            is_new_tree: true,
+        })
+    }
+
+    pub fn set_tree(&mut self, tree: Tree) {
+        self.accounts.retain(|id, _| tree.0.contains_key(id));
+        self.plan.set_tree(tree);
+        (self.busy_at, self.is_new_tree) = (Instant::now(), true);
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.busy_at.elapsed() < SETTLED
+    }
+
+    /// Returns whether the plan may have changed. An error means that the disk has gone.
+    pub fn step(&mut self, seconds: f64) -> io::Result<bool> {
+        let sample = self.disk.sample()?;
+        let fresh = std::mem::take(&mut self.fresh);
+        if !sample.traffic.is_empty() || sample.in_flight > 0 || !fresh.is_empty() {
+            self.busy_at = Instant::now();
+        }
+        if !self.is_busy() && self.skipped_seconds < SETTLED_STEP_SECONDS {
+            self.skipped_seconds += seconds;
+            return Ok(false);
+        }
+        if let skipped @ 0.01.. = std::mem::take(&mut self.skipped_seconds) {
+            self.plan.step(skipped, &DiskSample::default(), &BTreeMap::new(), &[]);
+        }
+        let reads = self.test_reads();
+        self.plan.step(seconds, &sample, &fresh, &reads);
+        let explained: u64 = fresh.values().map(Traffic::bytes).sum();
+        self.unexplained_bytes += sample.traffic.bytes() as f64 - explained as f64;
+        self.unexplained_bytes = self.unexplained_bytes.max(-MAX_LEAD_BYTES);
+        self.in_flight = sample.in_flight;
+        self.whole.add(seconds, &sample.traffic, false);
+        self.keep_accounts(seconds, &fresh);
+        Ok(true)
+    }
+
+    fn test_reads(&mut self) -> Vec<f64> {
+        if !self.plan.wants_test_reads() {
+            self.canary.take_if(|canary| canary.is_ok());
+            return Vec::new();
+        }
+        let warn =
+            |error: &io::Error| log::warn!("latency targets are not kept on {}: {error}", self.device.name);
+        let canary = self.canary.get_or_insert_with(|| Canary::start(&self.device).inspect_err(warn));
+        canary.as_ref().map(Canary::samples).unwrap_or_default()
+    }
+
+    fn keep_accounts(&mut self, seconds: f64, fresh: &BTreeMap<Id, Traffic>) {
+        let (mut sums, mut throttled) = (BTreeMap::<Id, Traffic>::new(), BTreeSet::new());
+        for (&id, member) in self.plan.members().iter().filter(|(_, member)| member.is_active()) {
+            for (above, _) in self.plan.tree().lineage(id) {
+                *sums.entry(above).or_default() += fresh.get(&id).copied().unwrap_or_default();
+                self.accounts.entry(above).or_default();
+                throttled.extend(member.is_at_cap().then_some(above));
+            }
+        }
+        for (id, account) in &mut self.accounts {
+            account.add(seconds, &sums.get(id).copied().unwrap_or_default(), throttled.contains(id));
+        }
+    }
+
+    /// The members whose limits should be written, each with its phase in the kernel's slice.
+    pub fn changes<'a>(&mut self, applied: impl Fn(Id) -> Option<&'a Applied>) -> Vec<(Id, Option<f64>)> {
+        let is_new_tree = std::mem::take(&mut self.is_new_tree);
+        let age =
+            |it: &Applied| if is_new_tree { f64::INFINITY } else { it.written_at.elapsed().as_secs_f64() };
+        self.plan.rewrites(|id| applied(id).map(|applied| (applied.planned, age(applied))))
+    }
+
+    /// `names` are those of the nodes to report. An outsider is reported once it has done any I/O.
+    pub fn report(&self, names: &BTreeMap<Id, String>, outsiders: &BTreeMap<Id, String>) -> DiskReport {
+        let tree = &self.plan.tree().0;
+        let group = |id: &Id| GroupReport {
+            account: self.accounts.get(id).copied().unwrap_or_default(),
+            status: self.plan.status(*id),
+            p99_seconds: tree[id].settings.latency.and(self.plan.test_read_p99_seconds()),
+        };
+        let named = names.iter().filter(|(id, _)| tree.contains_key(id));
+        let mut groups: BTreeMap<_, _> = named.map(|(id, name)| (name.clone(), group(id))).collect();
+        let is_seen =
+            |id: &Id| self.accounts.contains_key(id) && tree.get(id).is_some_and(|it| it.parent.is_none());
+        for (id, name) in outsiders.iter().filter(|(id, _)| is_seen(id)) {
+            let mut report = group(id);
+            report.status.share_kept = None;
+            let empty =
+                || GroupReport { account: Account::default(), status: Default::default(), p99_seconds: None };
+            let all = &mut groups.entry(super::OUTSIDERS.into()).or_insert_with(empty).account;
+            all.total += report.account.total;
+            all.speed += report.account.speed;
+            groups.insert(name.clone(), report);
+        }
+        DiskReport {
+            name: self.device.name.clone(),
+            busy: self.plan.load.busy(),
+            in_flight: self.in_flight,
+            taking_turns: self.plan.is_taking_turns(),
+            account: self.whole,
+            groups,
+        }
+    }
+}
+
+impl Account {
+    fn add(&mut self, seconds: f64, traffic: &Traffic, is_throttled: bool) {
+        self.total += *traffic;
+        self.speed.blend(&traffic.per(seconds), recency(seconds, 1.0));
+        if self.speed.bytes() < 512.0 {
+            self.speed = Default::default();
+        }
+        if is_throttled {
+            self.throttled_seconds += seconds;
+            self.throttled_requests += traffic.requests();
+        }
+    }
+}

@@ -1,0 +1,183 @@
+mod bench;
+mod command;
+
+use std::num::NonZeroU64;
+use std::time::Duration;
+
+use iofair_sched::{GroupSettings, Hold, Priority};
+use iofair_sim::DeviceModel;
+
+use self::bench::{PARENT, Tenant, alone, run};
+use super::Role;
+
+const SSD: DeviceModel = DeviceModel::SLOW_SSD;
+
+fn rate(per_second: f64) -> Option<NonZeroU64> {
+    NonZeroU64::new(per_second as u64)
+}
+
+fn free() -> GroupSettings {
+    GroupSettings::default()
+}
+
+fn capped(bytes_per_second: f64) -> GroupSettings {
+    let mut settings = free();
+    settings.max.total.bytes_per_second = rate(bytes_per_second);
+    settings
+}
+
+fn crowd(first: Tenant, others: Tenant) -> [Tenant; 5] {
+    [first, others, others, others, others]
+}
+
+#[track_caller]
+fn assert_near(value: f64, wanted: f64, tolerance: f64) {
+    assert!((value / wanted - 1.0).abs() <= tolerance, "{value} is not within {tolerance} of {wanted}");
+}
+
+/// The worst tenant's speed over its promise, and the solo time done in a second, for each of the lab's mixes.
+fn weights(model: DeviceModel) -> Vec<(f64, f64)> {
+    let mixes = "rand-seq rand-write seq-seq seq-write rand-rand seq-rand rand-deep deep-deep".split(' ');
+    let judge = |mix: &str| {
+        let (first, others) = mix.split_once('-').unwrap();
+        let tenants = crowd(Tenant::new(first, 300), Tenant::new(others, 100));
+        let solo = [0, 1].map(|index| alone(model, tenants[index]));
+        let speeds = run(model, free(), &tenants, 15.0).speeds(3.0, 15.0);
+        let parts: Vec<_> = (0..5).map(|index| speeds[index] / solo[index.min(1)]).collect();
+        let kept = parts[1..].iter().fold(parts[0] * 7.0 / 3.0, |worst, part| worst.min(part * 7.0));
+        println!("{mix}: kept {kept:.2}, {:.1} MB/s, {parts:.2?}", speeds.iter().sum::<f64>() / 1e6);
+        (kept, parts.iter().sum())
+    };
+    mixes.map(judge).collect()
+}
+
+#[test]
+fn weights_hold_on_flash_without_wasting_it() {
+    let results = [SSD, DeviceModel::CLOUD].map(weights).concat();
+    assert!(results.iter().all(|&(kept, done)| kept >= 0.9 && done >= 0.93));
+}
+
+#[test]
+fn weights_hold_roughly_on_a_rotating_disk() {
+    // The last two mixes queue a second's worth of seeks, and take longer to settle.
+    assert!(weights(DeviceModel::HDD)[..6].iter().all(|&(kept, done)| kept >= 0.7 && done >= 0.8));
+}
+
+#[test]
+fn a_floor_holds_against_readers_writers_and_cgroups_in_no_rule() {
+    let reader = Tenant::new("rand", 1);
+    let floor = 0.4 * alone(SSD, reader);
+    let reader = reader.with(|it| it.settings.min.total.bytes_per_second = rate(floor));
+    for (others, least_total) in [
+        (Tenant::new("seq", 100), 35e6),
+        (Tenant::new("seq", 100).with(|it| it.role = Role::Outsider), 35e6),
+        (Tenant::new("write", 100).with(|it| it.depth = 32), 19e6),
+    ] {
+        let speeds = run(SSD, free(), &crowd(reader, others), 27.0).speeds(7.0, 27.0);
+        println!("{:.2} {:.1}", speeds[0] / floor, speeds.iter().sum::<f64>() / 1e6);
+        assert!(speeds[0] >= 0.93 * floor && speeds.iter().sum::<f64>() >= least_total, "{speeds:?}");
+    }
+}
+
+#[test]
+fn a_floor_that_is_not_used_is_lent_out() {
+    let light = Tenant::new("rand", 100).with(|it| {
+        it.think_seconds = 0.2;
+        it.settings.min.total.bytes_per_second = rate(20e6);
+    });
+    let speeds = run(SSD, free(), &crowd(light, Tenant::new("seq", 100)), 15.0).speeds(3.0, 15.0);
+    assert!(speeds.iter().sum::<f64>() > 44e6, "{speeds:?}");
+}
+
+#[test]
+fn floors_that_the_disk_cannot_meet_shrink_in_proportion() {
+    let floored =
+        |floor| Tenant::new("seq", 100).with(|it| it.settings.min.total.bytes_per_second = rate(floor));
+    let outcome = run(SSD, free(), &[floored(45e6), floored(22.5e6), Tenant::new("seq", 100)], 25.0);
+    let speeds = outcome.speeds(15.0, 25.0);
+    assert_near(speeds[0] / speeds[1], 2.0, 0.2);
+    assert!(speeds[0] + speeds[1] > 44e6 && speeds[2] > 0.0, "{speeds:?}");
+    assert!(outcome.plan.status(0).floor_scale.unwrap() < 0.85);
+}
+
+#[test]
+fn limits_go_when_the_protected_group_stops() {
+    let reader = Tenant::new("rand", 1000).with(|it| it.seconds.1 = 8.0);
+    for others in ["seq", "write"].map(|pattern| Tenant::new(pattern, 100)) {
+        let speeds = run(SSD, free(), &crowd(reader, others), 14.0).speeds(10.0, 14.0);
+        assert!(speeds.iter().sum::<f64>() > 0.92 * alone(SSD, others), "{speeds:?}");
+    }
+}
+
+#[test]
+fn outsiders_are_left_alone_for_mere_weights() {
+    let outsider = Tenant::new("seq", 100).with(|it| it.role = Role::Outsider);
+    let speeds = run(SSD, free(), &crowd(Tenant::new("rand", 1000), outsider), 6.0).speeds(1.0, 6.0);
+    assert!(speeds[1..].iter().sum::<f64>() > 47e6, "{speeds:?}");
+}
+
+#[test]
+fn an_idle_group_gets_little_but_never_nothing() {
+    let idle = Tenant::new("seq", 1000).with(|it| it.settings.priority = Priority::Idle);
+    let busy = Tenant::new("seq", 100).with(|it| it.seconds.1 = 12.0);
+    let outcome = run(SSD, free(), &[busy, idle], 17.0);
+    let speeds = outcome.speeds(4.0, 12.0);
+    assert!(speeds[0] > 40e6 && speeds[1] > 0.3e6, "{speeds:?}");
+    assert!(outcome.speeds(14.0, 17.0)[1] > 45e6);
+}
+
+#[test]
+fn a_latency_target_is_approached_and_one_out_of_reach_is_reported() {
+    let aiming = |millis| {
+        Tenant::new("rand", 100).with(|it| it.settings.latency = Some(Duration::from_millis(millis)))
+    };
+    let outcome = run(SSD, free(), &crowd(aiming(12), Tenant::new("seq", 100)), 25.0);
+    assert!(outcome.p99_seconds(0, 10.0) < 0.013, "{}", outcome.p99_seconds(0, 10.0));
+    let outcome = run(SSD, free(), &crowd(aiming(1), Tenant::new("seq", 100)), 25.0);
+    assert_eq!(outcome.plan.status(0).latency_met, Some(false));
+    assert!(outcome.speeds(5.0, 25.0)[1..].iter().all(|speed| *speed > 0.25 * 49e6 / 5.0));
+}
+
+#[test]
+fn a_cap_covers_reads_and_writes_together() {
+    let copier = Tenant::new("copy", 100).with(|it| it.settings = capped(4e6));
+    let outcome = run(SSD, free(), &[copier], 20.0);
+    assert_near(outcome.speeds(2.0, 20.0)[0], 4e6, 0.05);
+    assert_eq!(outcome.plan.status(0).hold, Hold::Cap);
+}
+
+#[test]
+fn a_parents_cap_is_divided_by_weight_and_demand() {
+    let child = |pattern, weight| Tenant::new(pattern, weight).with(|it| it.has_parent = true);
+    let light = child("seq", 1000).with(|it| it.think_seconds = 0.26);
+    let outcome = run(SSD, capped(13e6), &[child("seq", 200), child("write", 100), light], 20.0);
+    let speeds = outcome.speeds(3.0, 20.0);
+    assert_near(speeds.iter().sum(), 13e6, 0.04);
+    assert_near(speeds[0] / speeds[1], 2.0, 0.15);
+    assert!(speeds[2] > 0.85e6, "{speeds:?}");
+    assert_eq!([0, PARENT].map(|group| outcome.plan.status(group).hold), [Hold::ParentCap, Hold::Cap]);
+}
+
+#[test]
+fn a_burst_is_spent_once() {
+    let mut settings = capped(4e6);
+    settings.burst = Duration::from_secs(5);
+    let outcome = run(SSD, free(), &[Tenant::new("seq", 100).with(|it| it.settings = settings)], 10.0);
+    assert!(outcome.speeds(0.0, 1.0)[0] > 18e6);
+    assert_near(outcome.speeds(0.0, 10.0)[0], 6e6, 0.05);
+}
+
+#[test]
+fn a_watermark_lends_spare_capacity_until_a_neighbour_wants_it() {
+    let soft = |cap| {
+        let mut settings = capped(cap);
+        settings.watermark = 0.9;
+        Tenant::new("seq", 1).with(|it| it.settings = settings)
+    };
+    let hog =
+        Tenant::new("seq", 100).with(|it| (it.role, it.depth, it.seconds.0) = (Role::Outsider, 16, 12.0));
+    let outcome = run(SSD, free(), &[soft(4e6), soft(2e6), hog], 18.0);
+    let (lent, returned) = (outcome.speeds(5.0, 12.0), outcome.speeds(14.0, 18.0));
+    assert!(lent[0] + lent[1] > 35e6, "{lent:?}");
+    assert!(returned[0] <= 4.2e6 && returned[1] <= 2.1e6 && returned[0] + returned[1] > 4e6, "{returned:?}");
+}

@@ -1,0 +1,225 @@
+//! A policy's `cgroup` keys, held against what this machine can enforce.
+
+use std::path::Path;
+
+use iofair_cgroup::govern::{Match, OUTSIDERS, Pattern, Rule, Rules, Survey, open_for_test_reads};
+use iofair_cgroup::{Hierarchy, Version, covered_disks};
+use iofair_disk::{Device, Topology};
+use iofair_sched::Rates;
+use rustix::fs::Access;
+use serde_json::{Map, Value, json};
+
+use crate::Usage;
+use crate::policy::{Cgroups, Group, GroupKey, Policy, has_cap, lineage};
+use crate::snapshot::Settings;
+
+/// What the governor is to do, and what it would find now.
+pub struct Governing {
+    pub rules: Rules,
+    pub matches: Vec<Match>,
+    pub warnings: Vec<String>,
+}
+
+impl Governing {
+    /// Changes nothing. `None` if the policy names no cgroup.
+    pub fn inspect(policy: &Policy) -> Result<Option<Self>, Usage> {
+        let named =
+            policy.groups.iter().filter_map(|(name, group)| Some((name, group, group.cgroups.as_ref()?)));
+        let named: Vec<_> =
+            named.map(|(name, group, cgroups)| Named { policy, name, group, cgroups }).collect();
+        let Some(first) = named.first() else { return Ok(None) };
+        let hierarchy = policy.cgroup_root.as_deref().map_or_else(Hierarchy::find, Hierarchy::at);
+        let hierarchy = hierarchy.map_err(|error| first.refuse("cgroup", error))?;
+        let rules = Rules {
+            groups: policy.groups.iter().map(|(name, group)| (name.clone(), group.settings)).collect(),
+            rules: named.iter().map(|named| named.rule(&hierarchy)).collect::<Result<_, _>>()?,
+            spares_own_cgroup: !policy.volumes.is_empty(),
+            hierarchy,
+        };
+        let (survey, mut warnings) = (Survey::take(&rules, &mut |_| {}), Vec::new());
+        for (index, (named, rule)) in named.iter().zip(&rules.rules).enumerate() {
+            let matches: Vec<_> = survey.matches.iter().filter(|found| found.rule == index).collect();
+            named.check_matches(&rules, &survey, &matches, &mut warnings)?;
+            let every = || covered_disks(&Topology::system(), &[]).unwrap_or_default();
+            let disks = if rule.disks.is_empty() { every() } else { rule.disks.clone() };
+            named.check_disks(&disks)?;
+            named.check_volumes(&disks, &mut warnings)?;
+        }
+        Ok(Some(Self { rules, matches: survey.matches, warnings }))
+    }
+
+    /// What `check` shows of a group's cgroups.
+    pub fn facts(&self, group: &str) -> Vec<(&'static str, String)> {
+        let Some(rule) = self.rules.rules.iter().find(|rule| rule.group == group) else { return Vec::new() };
+        let patterns =
+            rule.patterns.iter().map(|it| format!("{it} (in {})", self.rules.hierarchy.root.display()));
+        let mut facts: Vec<_> = patterns.map(|pattern| ("cgroup", pattern)).collect();
+        facts.extend(self.matches_of(rule).map(|found| ("match", found.path.display().to_string())));
+        let each = GroupKey::ALL.map(|key| (key.name(), key.show(&rule.each).join(" and ")));
+        facts.extend(
+            each.iter().filter(|it| !it.1.is_empty()).map(|(key, it)| ("each", format!("{key} {it}"))),
+        );
+        facts.extend(rule.disks.iter().map(|disk| ("disk", disk.to_string())));
+        facts.extend(rule.disks.is_empty().then(|| ("disk", "every disk".to_owned())));
+        facts
+    }
+
+    pub fn as_json(&self) -> Value {
+        let describe = |rule: &Rule| {
+            let matches: Vec<_> = self.matches_of(rule).map(|found| found.path.to_string_lossy()).collect();
+            let disks: Vec<_> = rule.disks.iter().map(|disk| &disk.name).collect();
+            let disks = (!disks.is_empty()).then_some(disks);
+            (
+                rule.group.clone(),
+                json!({"matches": matches, "each": Settings::from(&rule.each), "disks": disks}),
+            )
+        };
+        let Hierarchy { root, version } = &self.rules.hierarchy;
+        json!({
+            "root": root.to_string_lossy(),
+            "version": if *version == Version::V1 { 1 } else { 2 },
+            "groups": self.rules.rules.iter().map(describe).collect::<Map<_, _>>(),
+        })
+    }
+
+    fn matches_of(&self, rule: &Rule) -> impl Iterator<Item = &Match> {
+        self.matches.iter().filter(|found| self.rules.rules[found.rule].group == rule.group)
+    }
+}
+
+/// A group with a `cgroup` key.
+struct Named<'a> {
+    policy: &'a Policy,
+    name: &'a str,
+    group: &'a Group,
+    cgroups: &'a Cgroups,
+}
+
+impl Named<'_> {
+    fn at(&self, key: &str, message: impl std::fmt::Display) -> String {
+        self.policy.at(self.group.lines.of(key), format!("group {:?}: {message}", self.name))
+    }
+
+    fn refuse(&self, key: &str, message: impl std::fmt::Display) -> Usage {
+        Usage(self.at(key, message))
+    }
+
+    fn rule(&self, hierarchy: &Hierarchy) -> Result<Rule, Usage> {
+        if lineage(self.name).any(|name| name == OUTSIDERS) {
+            return Err(self.refuse("cgroup", "that name stands for the cgroups in no group; choose another"));
+        }
+        let parse =
+            |typed: &String| Pattern::parse(typed, hierarchy).map_err(|why| self.refuse("cgroup", why));
+        let patterns = self.cgroups.patterns.iter().map(parse).collect::<Result<_, _>>()?;
+        let mut disks = Vec::new();
+        if !self.cgroups.disks.is_empty() {
+            disks = covered_disks(&Topology::system(), &self.cgroups.disks).map_err(|error| {
+                self.refuse(
+                    "disk",
+                    format!("disk {error}; name a path on a block device, or use `iofair run`"),
+                )
+            })?;
+        }
+        Ok(Rule { group: self.name.to_owned(), patterns, each: self.cgroups.each, disks })
+    }
+
+    fn check_matches(
+        &self,
+        rules: &Rules,
+        survey: &Survey,
+        matches: &[&Match],
+        warnings: &mut Vec<String>,
+    ) -> Result<(), Usage> {
+        let Hierarchy { root, version } = &rules.hierarchy;
+        let is_open = |path: &Path| rustix::fs::access(path, Access::WRITE_OK).is_ok();
+        let file = if *version == Version::V1 { "blkio.throttle.read_bps_device" } else { "io.max" };
+        let limits = matches.iter().map(|found| found.path.join(file)).filter(|path| path.exists());
+        let mut needed: Vec<_> = limits.collect();
+        needed.extend(needed.is_empty().then(|| root.clone()));
+        if let Some(path) = needed.iter().find(|path| !is_open(path)) {
+            let way_out = "run iofair as root with the cgroups mounted read-write, or set cgroup-root to a \
+                           cgroup that is delegated to this user";
+            return Err(self.refuse("cgroup", format!("cannot write {path:?}; {way_out}")));
+        }
+        if let Some((found, above)) =
+            matches.iter().find_map(|it| Some((it, survey.obstacle(&rules.hierarchy, it)?)))
+        {
+            let why = format!(
+                "{:?} cannot have the io controller while {above:?} has processes of its own; move them to a \
+                 child cgroup, or name {above:?} itself",
+                found.path
+            );
+            return Err(self.refuse("cgroup", why));
+        }
+        if matches.is_empty() {
+            let hint = if *version == Version::V1 {
+                " (on cgroup v1, a systemd unit needs IOAccounting=yes)"
+            } else {
+                ""
+            };
+            warnings.push(self.at("cgroup", format!("no cgroup in {root:?} matches yet{hint}")));
+        } else if *version == Version::V2
+            && !iofair_cgroup::has_word(&root.join("cgroup.controllers"), "memory")
+        {
+            let why = "the kernel cannot charge buffered writes to its cgroups; enable the memory controller";
+            warnings.push(self.at("cgroup", why));
+        }
+        if let Some(own) =
+            survey.spared.as_ref().filter(|own| matches.iter().any(|it| own.starts_with(&it.path)))
+        {
+            warnings
+                .push(self.at("cgroup", format!("{own:?} is not limited, as iofair serves volumes from it")));
+        }
+        Ok(())
+    }
+
+    fn check_disks(&self, disks: &[Device]) -> Result<(), Usage> {
+        if disks.is_empty() {
+            return Err(self.refuse("cgroup", "no block device shows in /sys/block; mount sysfs"));
+        }
+        let mut above = lineage(self.name).filter_map(|name| self.policy.groups.get(name));
+        if self.cgroups.each.latency.is_none() && above.all(|group| group.settings.latency.is_none()) {
+            return Ok(());
+        }
+        let mut errors: Vec<_> = disks.iter().filter_map(|disk| open_for_test_reads(disk).err()).collect();
+        let is_refused = errors.len() == disks.len() || !self.cgroups.disks.is_empty();
+        errors.pop().filter(|_| is_refused).map_or(Ok(()), |error| {
+            let why = format!("a latency target needs test reads: {error}; allow them, or remove the target");
+            Err(self.refuse("latency", why))
+        })
+    }
+
+    /// Volumes and cgroups are scheduled apart, so no cap or floor can cover both on one disk.
+    fn check_volumes(&self, disks: &[Device], warnings: &mut Vec<String>) -> Result<(), Usage> {
+        let bottoms = |devices| iofair_disk::Location { filesystem: None, devices };
+        let governed = bottoms(disks.to_vec());
+        let shared = self.policy.volumes.iter().filter_map(|volume| {
+            let path = volume.image.disk.as_ref().unwrap_or(&volume.image.path);
+            let location = path.ancestors().find_map(|path| Topology::system().locate(path).ok())?;
+            let disk = location.disks().into_iter().find(|disk| governed.disks().contains(disk))?;
+            Some((volume, disk.name.clone()))
+        });
+        for (count, (volume, disk)) in shared.enumerate() {
+            let is_summed = |name: &&str| {
+                let settings = &self.policy.groups[*name].settings;
+                lineage(&volume.group).any(|its| its == *name)
+                    && (has_cap(settings) || settings.min != Rates::default())
+            };
+            let volume = &volume.image.name;
+            if let Some(group) = lineage(self.name).find(is_summed) {
+                let why = format!(
+                    "its cgroups and volume {volume:?} are both on {disk} under the cap or floor of {group:?}, \
+                     which cannot cover both; give them separate groups"
+                );
+                return Err(self.refuse("cgroup", why));
+            }
+            warnings.extend((count == 0).then(|| {
+                self.at("cgroup", format!(
+                    "{disk} also holds volume {volume:?}; caps hold on both, but other promises only among \
+                     volumes and among cgroups, so cap one side to protect the other"
+                ))
+            }));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,64 @@
+//! Adds the governor's figures to a [`Snapshot`].
+
+use iofair_cgroup::Flow;
+use iofair_cgroup::govern::{Account, Report};
+use iofair_sched::GroupSettings;
+
+use super::gather::treatment;
+use super::{Disk, Snapshot, Traffic, Treatment};
+
+impl Snapshot {
+    pub fn add_cgroups(&mut self, report: Report, mechanism: &str) {
+        self.held_tasks = report.held_tasks;
+        for (name, (path, settings)) in report.cgroups {
+            let group = self.groups.entry(name).or_default();
+            (group.settings, group.cgroup) = ((&settings).into(), Some(path.to_string_lossy().into_owned()));
+        }
+        for disk in report.disks {
+            let entry = self.disks.entry(disk.name.clone()).or_insert_with(|| Disk {
+                in_flight: disk.in_flight as usize,
+                taking_turns: disk.taking_turns,
+                ..Disk::default()
+            });
+            entry.busy = entry.busy.max(disk.busy);
+            // The kernel's count for a whole disk includes its volumes.
+            add(&mut entry.traffic, &disk.account, f64::max);
+            entry.driver = if entry.driver.is_empty() {
+                mechanism.into()
+            } else {
+                format!("{}, {mechanism}", entry.driver)
+            };
+            for (name, here) in disk.groups {
+                let Account { throttled_requests, throttled_seconds, .. } = here.account;
+                let treated = Treatment { throttled_requests, throttled_seconds, ..treatment(&here.status) };
+                let defaults =
+                    || super::Group { settings: (&GroupSettings::default()).into(), ..Default::default() };
+                let group = self.groups.entry(name).or_insert_with(defaults);
+                let on_disk = group.disks.entry(disk.name.clone()).or_default();
+                on_disk.share = on_disk.share.or(here.status.share);
+                on_disk.progress = on_disk.progress.or(here.status.progress);
+                for (traffic, treatment) in [
+                    (&mut group.traffic, &mut group.treatment),
+                    (&mut on_disk.traffic, &mut on_disk.treatment),
+                ] {
+                    add(traffic, &here.account, |a, b| a + b);
+                    traffic.p99_seconds =
+                        traffic.p99_seconds.into_iter().chain(here.p99_seconds).reduce(f64::max);
+                    treatment.add(&treated);
+                }
+            }
+        }
+    }
+}
+
+fn add(traffic: &mut Traffic, account: &Account, join: fn(f64, f64) -> f64) {
+    for (flow, total, speed) in [
+        (Flow::ReadBytes, &mut traffic.read_bytes, &mut traffic.read_bytes_per_second),
+        (Flow::WriteBytes, &mut traffic.write_bytes, &mut traffic.write_bytes_per_second),
+        (Flow::Reads, &mut traffic.reads, &mut traffic.read_iops),
+        (Flow::Writes, &mut traffic.writes, &mut traffic.write_iops),
+    ] {
+        *total = join(*total as f64, account.total[flow] as f64) as u64;
+        *speed = join(*speed, account.speed[flow]);
+    }
+}
