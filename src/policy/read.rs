@@ -301,10 +301,6 @@ fn read_ublk(entry: &Entry, volume: &str) -> Result<bool, Usage> {
     entry.flag()
 }
 
-fn unsupported(entry: &Entry) -> Usage {
-    entry.error(format!("this version does not support {}; remove the key", entry.key))
-}
-
 fn is_name(name: &str) -> bool {
     !name.contains(['/', '\0']) && name != "." && name != ".." && name.len() <= LONGEST_NAME_BYTES
 }

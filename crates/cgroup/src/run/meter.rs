@@ -18,8 +18,6 @@ const MAX_REQUEST_BYTES: u64 = 1 << 20;
 struct Worker {
     files: OpenFiles,
     active_at: Instant,
-    /// Its latest writes are known to have gone to a disk that is not covered.
-    writes_elsewhere: bool,
 }
 
 pub struct Meter {
@@ -38,6 +36,8 @@ pub struct Meter {
     searched_at: Instant,
     own_pid: i32,
     reported_hidden: bool,
+    /// The latest writes that could be placed went to a disk that is not covered.
+    writes_elsewhere: bool,
     /// Written bytes that have not been counted as a request yet.
     unrequested_bytes: u64,
 }
@@ -66,6 +66,7 @@ impl Meter {
             searched_at: Instant::now(),
             own_pid,
             reported_hidden: false,
+            writes_elsewhere: false,
             unrequested_bytes: 0,
         })
     }
@@ -134,8 +135,7 @@ impl Meter {
 
     /// The part of a process's I/O that counts, with an estimate of its requests.
     fn attribute(&mut self, now: Instant, Growth { pid, mut traffic }: Growth) -> Traffic {
-        let new_worker =
-            || Worker { files: OpenFiles::default(), active_at: now - ACTIVE, writes_elsewhere: false };
+        let new_worker = || Worker { files: OpenFiles::default(), active_at: now - ACTIVE };
         let worker = self.workers.entry(pid).or_insert_with(new_worker);
         if pid != self.own_pid {
             worker.files.follow(pid, traffic, &mut self.finder);
@@ -147,15 +147,14 @@ impl Meter {
                 || file.disks.iter().any(|it| self.only.contains(it))
         };
         if traffic[Flow::WriteBytes] > 0 {
-            // A write is counted while it is made, before it moves the position.
-            let is_as_before =
-                worker.writes_elsewhere && !files.iter().filter(is_covered).any(|it| it.writable);
-            let is_open = files.iter().any(|file| file.writable && !is_covered(&file) && file.has_moved);
-            worker.writes_elsewhere =
-                worker.files.written().map_or(is_as_before && is_open, |it| !is_covered(&it));
-        }
-        if worker.writes_elsewhere {
-            traffic[Flow::WriteBytes] = 0;
+            // A write is counted before it moves the position, and the last ones after the file is closed.
+            let targets = files.iter().filter(|file| file.writable && !file.is_stream());
+            let by_open_files = targets.map(|file| !is_covered(&file)).min();
+            let by_movement = worker.files.written().map(|file| !is_covered(&file));
+            self.writes_elsewhere = by_movement.or(by_open_files).unwrap_or(self.writes_elsewhere);
+            if self.writes_elsewhere {
+                traffic[Flow::WriteBytes] = 0;
+            }
         }
         let readable = || files.iter().filter(|file| file.readable);
         if readable().any(|file| file.has_moved) && !readable().any(|file| is_covered(&file)) {

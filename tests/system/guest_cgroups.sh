@@ -1,0 +1,63 @@
+#!/bin/bash
+# Runs in the guest, for test_guest_cgroups.py. Each finding goes into a file of its name.
+set -euo pipefail
+out=$PWD
+cg=/sys/fs/cgroup
+# Read once, so that no later start waits for the host's files.
+cp "$IOFAIR" /run/iofair-program
+iofair=/run/iofair-program
+
+inside() { sh -c 'echo $$ >"$0/cgroup.procs" && exec "$@"' "$cg/$1" "${@:2}"; }
+settings() { find $cg -name io.max -o -name cgroup.subtree_control | sort | xargs grep -H '' || true; }
+await() { for _ in {1..300}; do "$@" && return; sleep 0.1; done; echo "never: $*" && exit 1; }
+timed() {
+  local began=$EPOCHREALTIME
+  "${@:2}" 2>"$out/$1.said"
+  echo "$began $EPOCHREALTIME" >"$out/$1.times"
+}
+serve() {
+  $iofair serve /run/policy.toml 2>>"$out/log" &
+  daemon=$!
+  await $iofair stat &>/dev/null
+}
+
+mkfs.ext4 -q -E nodiscard,lazy_journal_init=1 /dev/vda
+mkdir /run/disk
+mount -o noinit_itable /dev/vda /run/disk
+cd /run/disk
+mkdir -p $cg/apps/web-1 $cg/busy/child
+settings >"$out/before"
+
+timed direct $iofair run --max 4MiB/s -- dd if=/dev/zero of=old bs=256k count=16 oflag=direct
+timed buffered $iofair run --max 4MiB/s -- dd if=/dev/zero of=new bs=256k count=16
+settings >"$out/after-run"
+
+sleep 1000 &
+echo $! >$cg/busy/cgroup.procs
+echo 'group.a.cgroup = "busy/child"' >/run/policy.toml
+$iofair check /run/policy.toml 2>"$out/refusal" || true
+kill $!
+
+echo 'group.web = { cgroup = "apps/web-*", each = { max = "4MiB/s" } }' >/run/policy.toml
+serve
+mkdir $cg/apps/web-2
+await grep -q rbps $cg/apps/web-2/io.max
+cat $cg/apps/web-2/io.max >"$out/limits"
+timed governed inside apps/web-2 dd if=/dev/zero of=two bs=256k count=16 conv=fsync
+rmdir $cg/apps/web-2
+
+echo 32M >$cg/apps/web-1/memory.max
+inside apps/web-1 dd if=/dev/zero of=one bs=1M count=200 &
+await grep -q '^max [1-9]' $cg/apps/web-1/memory.events
+sleep 1
+$iofair stat --json >"$out/stat"
+cat $cg/apps/web-1/memory.events >"$out/memory"
+xargs kill -9 <$cg/apps/web-1/cgroup.procs
+wait $! || true
+
+kill -9 $daemon
+wait $daemon || true
+serve
+kill $daemon
+wait $daemon
+settings >"$out/after-serve"

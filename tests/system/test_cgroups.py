@@ -1,0 +1,154 @@
+"""`cgroup =` groups on this kernel, inside a cgroup and on a loop device that each test makes."""
+
+import contextlib
+import json
+import shutil
+import subprocess
+import time
+
+import pytest
+
+import rig
+from cgrouping import NOBODY, ext4_disk, state
+from serving import MIB, run, sparse_file, volume, wait_until
+
+
+@pytest.fixture
+def disk(folder, cleanup):
+    return cleanup(ext4_disk(folder))
+
+
+@pytest.fixture
+def top(cleanup):
+    return cleanup(rig.cgroups("web-1", "web-2", "stranger"))
+
+
+@pytest.fixture
+def policy(top, disk):
+    return lambda keys: f'cgroup-root = "{top}"\n[group.web]\ncgroup = "web-*"\ndisk = "{disk.folder}"\n{keys}\n'
+
+
+@contextlib.contextmanager
+def started(cgroup, command):
+    process = subprocess.Popen([*rig.inside(cgroup), *command.split()], stderr=subprocess.DEVNULL)
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+def read_old(disk):
+    return f"dd if={disk.folder}/old of=/dev/null bs=128k iflag=direct"
+
+
+def test_caps_follow_the_policy_and_old_limits_come_back(daemon, policy, top, disk):
+    disk.set_read_limit(top / "web-1", 3_000_000)
+    served = daemon(policy('each = { max = "4MB/s" }')).start()
+    assert [disk.read_limit(top / name) for name in ("web-1", "web-2", "stranger")] == [3_000_000, 4_000_000, None]
+    served.ask("set", "web", "read-max=1MB/s")
+    assert disk.read_limit(top / "web-2") == 1_000_000
+    served.reload(policy(""))
+    assert disk.read_limit(top / "web-2") is None
+    served.reload(policy('max = "2MB/s"'))
+    served.stop()
+    assert [disk.read_limit(top / name) for name in ("web-1", "web-2")] == [3_000_000, None]
+
+
+def test_cgroups_come_and_go_and_keep_their_limits(daemon, policy, top, disk):
+    served = daemon(policy('each = { max = "4MB/s" }')).start()
+    (top / "web-3").mkdir()
+    wait_until(lambda: disk.read_limit(top / "web-3") == 4_000_000)
+    disk.set_read_limit(top / "web-3", 9_000_000)
+    wait_until(lambda: disk.read_limit(top / "web-3") == 4_000_000)
+    assert "changed by somebody else" in served.log()
+    (top / "web-3").rmdir()
+    wait_until(lambda: "web/web-3" not in served.stat()["groups"])
+
+
+def test_a_cap_covers_the_sum_of_the_matches_and_their_children(daemon, policy, top, disk):
+    (top / "web-2/inner").mkdir()
+    served = daemon(policy('max = "6MiB/s"')).start()
+    began = time.monotonic()
+    with started(top / "web-1", read_old(disk)) as one, started(top / "web-2/inner", read_old(disk)) as two:
+        wait_until(lambda: served.stat()["groups"]["web"]["held_by"] == "cap")
+        assert one.wait() == two.wait() == 0
+    assert time.monotonic() - began > 2
+    wait_until(lambda: served.stat()["groups"]["web"]["read_bytes"] >= 16 * MIB)
+    groups = served.stat()["groups"]
+    assert 8 * MIB <= groups["web/web-2"]["disks"][disk.device.name]["read_bytes"] < 9 * MIB
+    assert groups["web"]["throttled_seconds"] > 0
+
+
+def test_a_cgroup_in_no_rule_is_shown_by_name(daemon, policy, top, disk):
+    served = daemon(policy("")).start()
+    run(*rig.inside(top / "stranger"), *read_old(disk).split())
+    wait_until(lambda: served.stat()["groups"].get("(other)/stranger", {}).get("read_bytes", 0) >= 8 * MIB)
+
+
+def test_buffered_writes_are_charged_and_paced_and_a_kill_frees_them(daemon, policy, top, disk):
+    served = daemon(policy('write-max = "2MB/s"')).start()
+    before, began = disk.written_bytes(), time.monotonic()
+    script = disk.folder / "write"
+    script.write_text(f"exec >{disk.folder}/new; while printf %65536s; do :; done")
+    with started(top / "web-1", f"bash {script}") as writer:
+        wait_until(lambda: served.stat()["groups"]["web"]["write_bytes"] > MIB)
+        wait_until(lambda: disk.written_bytes() - before > MIB)
+        assert disk.written_bytes() - before < 2e6 * (time.monotonic() - began) + 16 * MIB
+        if rig.BLKIO.exists():
+            wait_until(lambda: served.stat().get("held_tasks", {}).get(str(writer.pid), 0) > 0)
+            assert str(writer.pid) in served.ask("stat", "--tasks")
+        served.process.kill()
+        served.wait()
+        wait_until(lambda: state(writer.pid) not in ("t", "T"))
+
+
+@pytest.mark.parametrize("restorer", ["restore", "serve"])
+def test_what_a_killed_daemon_left_is_undone(daemon, policy, top, disk, restorer):
+    served = daemon(policy('max = "4MB/s"')).start()
+    served.process.kill()
+    served.wait()
+    if restorer == "restore":
+        run(rig.IOFAIR, "restore")
+    else:
+        daemon("").start()
+    assert disk.read_limit(top / "web-1") is None
+
+
+def test_a_killed_process_does_not_wait_for_its_limit(daemon, policy, top, disk):
+    daemon(policy('max = "10kB/s"')).start()
+    with started(top / "web-1", f"dd if={disk.folder}/old of=/dev/null bs=8M iflag=direct") as reader:
+        wait_until(lambda: state(reader.pid) == "D")
+        time.sleep(0.2)
+        reader.kill()
+        reader.wait(20)
+
+
+def test_a_disk_that_vanishes_is_no_crash(daemon, top, folder):
+    with rig.loop_device(sparse_file(folder / "passing", 16 * MIB)) as device:
+        served = daemon(f'cgroup-root = "{top}"\n[group.web]\ncgroup = "*"\ndisk = "{device}"\nmax = "1MB/s"').start()
+    wait_until(lambda: not served.stat()["disks"])
+
+
+def test_check_shows_the_matches(daemon, policy, top, disk):
+    file = daemon(policy('each = { max = "4MB/s" }')).policy_file
+    assert ["match", f"{top}/web-2"] in [line.split() for line in run(rig.IOFAIR, "check", file).splitlines()]
+    shown = json.loads(run(rig.IOFAIR, "check", "--json", file))["cgroups"]["groups"]["web"]
+    assert shown["disks"] == [disk.device.name] and len(shown["matches"]) == 2
+    assert disk.read_limit(top / "web-1") is None
+
+
+def test_check_refuses_what_cannot_be_enforced(daemon, policy, top, disk, folder):
+    def said(text, *user, status=2):
+        done = run(*user, program, "check", daemon(text).policy_file, check=False)
+        assert done.returncode == status, done
+        return done.stderr
+
+    folder.chmod(0o755)
+    program, image = shutil.copy(rig.IOFAIR, folder), volume("v", disk.folder / "old")
+    assert "run iofair as root" in said(policy(""), *NOBODY)
+    assert "no block device" in said(policy("").replace(str(disk.folder), "/dev/shm"))
+    assert "I/O controller" in said(policy("").replace(str(top), str(folder)))
+    assert "separate groups" in said(policy('max = "1MB/s"') + image + 'group = "web"')
+    assert "also holds volume" in said(policy('max = "1MB/s"') + image, status=0)
+    assert "matches yet" in said(policy("").replace("web-*", "db"), status=0)
