@@ -96,8 +96,8 @@ def test_buffered_writes_are_charged_and_paced_and_a_kill_frees_them(daemon, pol
         wait_until(lambda: disk.written_bytes() - before > MIB)
         assert disk.written_bytes() - before < 2e6 * (time.monotonic() - began) + 16 * MIB
         if rig.BLKIO.exists():
-            wait_until(lambda: served.stat().get("held_tasks", {}).get(str(writer.pid), 0) > 0)
-            assert str(writer.pid) in served.ask("stat", "--tasks")
+            tasks = json.loads(served.ask("stat", "--tasks", "--json"))["tasks"]
+            assert next(task for task in tasks if task["pid"] == writer.pid)["held_seconds"] > 0
         served.process.kill()
         served.wait()
         wait_until(lambda: state(writer.pid) not in ("t", "T"))
