@@ -6,7 +6,7 @@ use std::ops::Range;
 use toml_edit::{Array, Document, Item, Key, TableLike, Value};
 
 use super::read::CGROUP_KEYS;
-use super::{GroupKey, Policy, Source, contradiction, has_cap};
+use super::{GroupKey, Policy, Source, contradiction, has_cap, lineage};
 use crate::Usage;
 use crate::text::{keyword, suggest};
 
@@ -56,6 +56,12 @@ impl Change {
     pub fn applied(&self, policy: &Policy, notes: &mut Vec<String>) -> Result<Policy, Usage> {
         let mut changed = policy.clone();
         let Some(group) = changed.groups.get_mut(&self.group) else {
+            let governs = |name: &&str| policy.groups.get(*name).is_some_and(|group| group.cgroups.is_some());
+            if let Some(parent) = lineage(&self.group).find(governs) {
+                return Err(self.refuse(format!(
+                    "a cgroup has no settings of its own; change {parent:?}, or edit its each key and reload"
+                )));
+            }
             let names: Vec<&str> = policy.groups.keys().map(String::as_str).collect();
             return Err(Usage(format!(
                 "there is no group {:?}; {}",

@@ -7,6 +7,7 @@ use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::process::ExitCode;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::Context;
@@ -23,7 +24,7 @@ use histogram::Histograms;
 const JSON_HEADER: &str = r#"{"iofair_trace":1}"#;
 const HEADINGS: [&str; 9] = ["TIME", "GROUP", "VOLUME", "OP", "OFFSET", "SIZE", "WAIT", "DISK", "HELD BY"];
 /// After a signal, how long a reader of our output has to take the rest.
-const LAST_WORDS_TIME: Duration = Duration::from_secs(10);
+const LAST_WORDS_TIME: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -74,7 +75,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         ops: args.op.clone(),
         slower_than: args.slower_than.unwrap_or_default(),
     })?;
-    end_in_time(lines.get_ref(), args.duration).context("cannot catch signals")?;
+    let asked_to_end = end_in_time(lines.get_ref(), args.duration).context("cannot catch signals")?;
     let mut tally = Tally::default();
     match follow(&args, &mut lines, &mut tally) {
         // Such as `head`, which has had enough.
@@ -86,6 +87,9 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         (true, false) => print(&tally.histograms.as_text())?,
         (false, _) => {}
     }
+    if !asked_to_end.load(Ordering::Relaxed) && Some(tally.records) != args.count {
+        log::warn!("the daemon has stopped, and its last requests may be missing");
+    }
     match tally.lost {
         0 => log::info!("{} records, none lost", tally.records),
         lost => log::warn!("{} records, {lost} lost; filter more, or read faster", tally.records),
@@ -93,27 +97,31 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Has the daemon end the trace at a signal, or after `duration`.
-fn end_in_time(stream: &UnixStream, duration: Option<Duration>) -> io::Result<()> {
-    let (mut signals, ours) = (Signals::new([SIGINT, SIGTERM])?, stream.try_clone()?);
+/// Has the daemon end the trace at a signal, or after `duration`. The flag is then set.
+fn end_in_time(stream: &UnixStream, duration: Option<Duration>) -> io::Result<Arc<AtomicBool>> {
+    let asked = Arc::new(AtomicBool::new(false));
+    let ending = || {
+        let (asked, stream) = (Arc::clone(&asked), stream.try_clone()?);
+        io::Result::Ok(move || {
+            asked.store(true, Ordering::Relaxed);
+            let _ = stream.shutdown(Shutdown::Write);
+        })
+    };
+    let (mut signals, end) = (Signals::new([SIGINT, SIGTERM])?, ending()?);
     std::thread::Builder::new().spawn(move || {
         signals.forever().next();
-        let _ = ours.shutdown(Shutdown::Write);
-        // From here on, a second signal ends it at once.
-        for signal in [SIGINT, SIGTERM] {
-            let _ = signal_hook::flag::register_conditional_shutdown(signal, 1, Arc::new(true.into()));
-        }
+        end();
         std::thread::sleep(LAST_WORDS_TIME);
         signal_hook::low_level::exit(1)
     })?;
     if let Some(duration) = duration {
-        let ours = stream.try_clone()?;
+        let end = ending()?;
         std::thread::Builder::new().spawn(move || {
             std::thread::sleep(duration);
-            let _ = ours.shutdown(Shutdown::Write);
+            end();
         })?;
     }
-    Ok(())
+    Ok(asked)
 }
 
 fn follow(args: &Args, lines: &mut io::BufReader<UnixStream>, tally: &mut Tally) -> io::Result<()> {
