@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use clap::Parser;
+use iofair::policy::{Policy, Source};
 
 use crate::Cli;
 
@@ -41,5 +42,15 @@ fn every_command_line_is_valid() {
                 panic!("{}: {line}\n{error}", path.display());
             }
         }
+    }
+}
+
+#[test]
+fn every_policy_is_valid() {
+    // A page's Unix groups and users need not exist here.
+    let is_portable = |line: &&str| !line.starts_with("socket-group");
+    for (path, block) in blocks("toml").into_iter().filter(|(_, block)| !block.contains("[dependencies]")) {
+        let text = block.lines().filter(is_portable).collect::<Vec<_>>().join("\n");
+        Policy::parse(&Source::new(&path, text).unwrap()).unwrap();
     }
 }

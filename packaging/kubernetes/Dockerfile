@@ -1,9 +1,7 @@
 # From the project's root: docker build -f packaging/kubernetes/Dockerfile -t REGISTRY/iofair .
 FROM rust:1-bookworm AS build
 WORKDIR /source
-COPY Cargo.toml Cargo.lock ./
-COPY crates crates
-COPY src src
+COPY . .
 RUN cargo install --locked --path . --root /usr/local
 
 FROM debian:bookworm-slim

@@ -14,6 +14,13 @@ const STAT_PATIENCE: Duration = Duration::from_secs(10);
 /// A reload waits for removed volumes to be flushed.
 pub const CHANGE_PATIENCE: Duration = Duration::from_secs(300);
 
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "no daemon is running at {0:?}; start one with iofair serve, run this as the daemon's user, or name its \
+     socket with --control"
+)]
+pub struct NoDaemon(PathBuf);
+
 // The flag of every command that talks to the daemon. A doc comment here would become their help text.
 #[derive(clap::Args)]
 pub struct Control {
@@ -23,6 +30,11 @@ pub struct Control {
 }
 
 impl Control {
+    /// Whether the user has said where the daemon is.
+    pub fn is_named(&self) -> bool {
+        self.control.is_some()
+    }
+
     pub fn snapshot(&self) -> anyhow::Result<Snapshot> {
         match self.ask(&Request::Stat, STAT_PATIENCE)?.0 {
             Reply::Snapshot(snapshot) => Ok(snapshot),
@@ -51,11 +63,10 @@ impl Control {
     fn ask(&self, request: &Request, patience: Duration) -> anyhow::Result<(Reply, BufReader<UnixStream>)> {
         let path = self.control.clone().map_or_else(runtime::find_control_socket, Ok)?;
         let mut stream = socket::connect(&path).map_err(|error| match error.kind() {
-            ErrorKind::NotFound | ErrorKind::ConnectionRefused => anyhow!(
-                "no daemon is running at {path:?}; start one with iofair serve, run this as the daemon's user, \
-                 or name its socket with --control"
-            ),
-            ErrorKind::PermissionDenied => anyhow!("permission denied for {path:?}; run this as the daemon's user"),
+            ErrorKind::NotFound | ErrorKind::ConnectionRefused => NoDaemon(path.clone()).into(),
+            ErrorKind::PermissionDenied => {
+                anyhow!("permission denied for {path:?}; run this as the daemon's user")
+            }
             _ => anyhow!("cannot reach the daemon at {path:?}: {error}"),
         })?;
         stream.set_read_timeout(Some(patience))?;

@@ -8,7 +8,7 @@ pub mod trace;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-pub use client::{CHANGE_PATIENCE, Control};
+pub use client::{CHANGE_PATIENCE, Control, NoDaemon};
 pub use server::Server;
 
 use crate::Usage;

@@ -133,11 +133,15 @@ pub fn show_rate(rate: Rate) -> Vec<String> {
 
 fn parse_rate(values: &[&str], parse: fn(&str) -> Result<Speed, ValueError>) -> Result<Rate, ValueError> {
     let mut rate = Rate::default();
-    for typed in values.iter().flat_map(|value| split_list(value)) {
+    let parts: Vec<_> = values.iter().flat_map(|value| split_list(value)).collect();
+    for &typed in &parts {
         let (slot, number, kind) = match parse(typed)? {
             Speed::BytesPerSecond(number) => (&mut rate.bytes_per_second, number, "bytes"),
             Speed::Iops(number) => (&mut rate.iops, number, "IOPS"),
-            Speed::Zero => continue,
+            Speed::Zero if parts.len() == 1 => continue,
+            Speed::Zero => {
+                return Err(ValueError::new(typed, "contradicts the value beside it; keep one of them"));
+            }
         };
         if std::mem::replace(slot, NonZeroU64::new(number)).is_some() {
             let complaint = format!("is a second rate in {kind}; give at most one in bytes and one in IOPS");
@@ -225,6 +229,7 @@ mod tests {
             ("max", &["0MB/s"], "unlimited"),
             ("max", &["1,5M"], "1.5M"),
             ("max", &["1M", "2M"], "second rate"),
+            ("max", &["unlimited,5M"], "contradicts"),
             ("weight", &["0"], "1 to 10000"),
             ("weight", &["10001"], "1 to 10000"),
             ("weight", &["1", "2"], "one value"),

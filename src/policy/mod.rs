@@ -27,6 +27,7 @@ pub use rules::{contradiction, has_cap};
 pub use source::Source;
 
 use crate::accounts::UnixGroup;
+use crate::text::composed;
 use crate::{Usage, runtime};
 
 /// A policy file as understood. Its paths are absolute.
@@ -132,6 +133,12 @@ impl Policy {
         });
         let for_vms = self.volumes.iter().filter_map(|volume| volume.vhost_user.clone());
         paths.chain(for_vms).chain([self.control_path()]).collect()
+    }
+
+    /// A group's name as the file has it, however the accents in `typed` are encoded.
+    pub fn group_named(&self, typed: &str) -> Option<&str> {
+        let alike = || self.groups.keys().find(|name| composed(name) == composed(typed));
+        self.groups.get_key_value(typed).map(|(name, _)| name).or_else(alike).map(String::as_str)
     }
 
     pub fn uses_cache(&self) -> bool {

@@ -11,7 +11,7 @@ use super::table::{Entry, Table};
 use super::{Address, Cgroups, Group, GroupKey, Lines, Policy, Source, Volume, contradiction, lineage};
 use crate::Usage;
 use crate::accounts::UnixGroup;
-use crate::text::{composed, keyword, nearest, suggest};
+use crate::text::{keyword, nearest, suggest};
 use crate::units::{parse_size, show_size};
 
 const TOP_KEYS: &[&str] = &[
@@ -67,11 +67,11 @@ impl Policy {
             groups: BTreeMap::new(),
             volumes: Vec::new(),
         };
-        if let (Some(control), Some(listen)) = (&policy.control, &policy.listen)
-            && listen.contains(&Address::Unix(control.clone()))
-        {
-            let message = format!("control {control:?} is also in listen; give each socket its own path");
-            return Err(source.error(top.lines.of("control"), message));
+        let control = policy.control_path();
+        if policy.addresses().contains(&Address::Unix(control.clone())) {
+            let message =
+                format!("{control:?} is for both control and listen; give each socket its own path");
+            return Err(source.error(top.lines.of("control").max(top.lines.of("listen")), message));
         }
         for entry in named_tables(&top, "group")? {
             policy.groups.insert(entry.key.to_owned(), read_group(&entry)?);
@@ -237,13 +237,13 @@ fn read_volume(entry: &Entry, policy: &Policy) -> Result<Volume, Usage> {
 
 fn read_membership(entry: &Entry, volume: &str, policy: &Policy) -> Result<String, Usage> {
     let group = entry.text()?;
-    if policy.groups.contains_key(&group) || group == volume && !group.is_empty() {
+    if let Some(name) = policy.group_named(&group) {
+        return Ok(name.to_owned());
+    }
+    if group == volume && !group.is_empty() {
         return Ok(group);
     }
     let declared = || policy.groups.keys().map(String::as_str);
-    if let Some(name) = declared().find(|name| composed(name) == composed(&group)) {
-        return Ok(name.to_owned());
-    }
     let meant = declared()
         .find(|name| name.rsplit('/').next() == Some(&group))
         .or_else(|| nearest(&group, declared()));

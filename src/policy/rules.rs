@@ -24,11 +24,17 @@ impl Policy {
         })
     }
 
-    /// The line and reason of the first vhost-user socket whose path is taken by another socket.
+    /// The line and reason of the first volume with a path that is also a socket's.
     pub(super) fn shared_socket(&self) -> Option<(usize, String)> {
         let mut paths = BTreeMap::new();
         self.socket_paths().into_iter().for_each(|path| *paths.entry(path).or_insert(0) += 1);
         self.volumes.iter().rev().find_map(|volume| {
+            if paths.contains_key(&volume.image.path) {
+                let (name, path) = (&volume.image.name, &volume.image.path);
+                let reason =
+                    format!("volume {name:?}: {path:?} is also named as a socket; give each its own path");
+                return Some((volume.lines.of("path"), reason));
+            }
             let (name, path) =
                 (&volume.image.name, volume.vhost_user.as_ref().filter(|&path| paths[path] > 1)?);
             let reason =

@@ -118,6 +118,7 @@ fn each_mistake_is_blamed_on_its_line_with_a_way_out() {
         ("\nlisten = '127.0.0.1:70000'", "65535"),
         ("\nlisten = 'nbd://127.0.0.1'", "scheme"),
         ("\nlisten = ['a', './a']", "twice"),
+        ("listen = 'a'\n[volume.a]\npath = 'a'", "its own path"),
         ("listen = 'a'\ncontrol = 'a'", "its own path"),
     ] {
         for text in [text.to_owned(), format!("\u{feff}{}\r\n", text.replace('\n', "\r\n"))] {
@@ -147,6 +148,12 @@ fn what_is_probably_not_meant_gets_one_warning() {
         ("[group.a]\nmax = '100kB/s'\n[volume.a]\npath = 'a'", ":2: group \"a\": at max 100kB/s"),
         ("[group.a]\nread-max = '2iops'\n[volume.a]\npath = 'a'", "takes 64 s"),
         ("listen = []\n[volume.a]\npath = 'a'", "no client can reach"),
+        (
+            "listen = []\n[volume.a]\npath = 'a'\nvhost-user = 's'\n[volume.b]\npath = 'b'",
+            r#""b": no client"#,
+        ),
+        ("listen = '[::1]:1'\nsocket-group = 0\n[volume.a]\npath = 'a'", ":2: socket-group is unused"),
+        ("listen = '[::1]:1'\n[volume.a]\npath = 'a'\nallow-users = [0]", ":4: volume \"a\": allow-users"),
         ("", "empty"),
     ] {
         let warnings = parse(text).unwrap().warnings();

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::rules::floor_above_cap;
-use super::{Group, GroupKey, Policy, lineage, show_rate};
+use super::{Address, Group, GroupKey, Policy, Volume, lineage, show_rate};
 
 /// How long the kernel's NBD client and most guests wait for a request.
 const CLIENT_TIMEOUT_SECONDS: u64 = 30;
@@ -52,9 +52,36 @@ impl Policy {
         }
         if self.groups.is_empty() {
             warnings.push((1, "the policy is empty; add a [volume.NAME] table with a path".to_owned()));
-        } else if let Some(volume) = self.volumes.first().filter(|_| self.listen.as_deref() == Some(&[])) {
-            warnings
-                .push((volume.lines.table, "no client can reach the volumes, as listen is empty".to_owned()));
+        }
+        warnings.extend(self.dead_ends());
+        warnings
+    }
+
+    /// Volumes that nobody can reach, and keys about clients that cannot come.
+    fn dead_ends(&self) -> Vec<(usize, String)> {
+        let is_path = |address: &Address| matches!(address, Address::Unix(_));
+        let addresses = self.addresses();
+        let (has_unix, has_tcp) = (addresses.iter().any(is_path), !addresses.iter().all(is_path));
+        let mut warnings = Vec::new();
+        if let Some((_, lines)) = self.tls.as_ref().filter(|_| !has_tcp) {
+            warnings.push((lines.table, "no client has to use TLS, as listen has no HOST:PORT".to_owned()));
+        }
+        if self.socket_group.is_some()
+            && !has_unix
+            && self.volumes.iter().all(|volume| volume.vhost_user.is_none())
+        {
+            let text = "socket-group is unused, as no volume has a Unix socket; add a path to listen";
+            warnings.push((self.lines.of("socket-group"), text.to_owned()));
+        }
+        for Volume { image, vhost_user, ublk, lines, .. } in &self.volumes {
+            let mut warn = |line, text| warnings.push((line, format!("volume {:?}: {text}", image.name)));
+            if addresses.is_empty() && vhost_user.is_none() && !ublk {
+                warn(lines.table, "no client can reach it, as listen is empty");
+            } else if let Some(&line) =
+                lines.keys.get("allow-users").filter(|_| !has_unix && vhost_user.is_none())
+            {
+                warn(line, "allow-users admits nobody, as it has no Unix socket; add a path to listen");
+            }
         }
         warnings
     }

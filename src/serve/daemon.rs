@@ -9,7 +9,7 @@ use std::time::Instant;
 use anyhow::{Context, ensure};
 use iofair::policy::{Change, Policy, Source};
 use iofair::runtime;
-use iofair::snapshot::Snapshot;
+use iofair::snapshot::{Past, Snapshot};
 use iofair::socket::{RETRY_PAUSE, TEARDOWN};
 use iofair_disk::{Image, Images};
 use iofair_engine::{Engine, Group, Layout, Tls, Volume};
@@ -30,6 +30,7 @@ pub struct Daemon {
     policy: Policy,
     tls: Option<Tls>,
     started: Instant,
+    past: Past,
 }
 
 impl Daemon {
@@ -82,6 +83,7 @@ impl Daemon {
             policy,
             tls,
             started: Instant::now(),
+            past: Past::default(),
         };
         log::info!("{}", daemon.summary());
         Ok(daemon)
@@ -125,6 +127,7 @@ impl Daemon {
             metrics: self.sockets.metrics_addresses(),
             ..Snapshot::gather(&self.policy, &self.engine.snapshot())
         };
+        self.past.add_to(&mut snapshot);
         self.cgroups.add_to(&mut snapshot);
         snapshot
     }
@@ -151,7 +154,9 @@ impl Daemon {
         let vm_sockets = self.vm_sockets.bind_for(&policy)?;
         // Before the engine's step, which could not be taken back: it drops the clients of removed volumes.
         let bound = claim.bind()?;
+        let before = Snapshot::gather(&self.policy, &self.engine.snapshot());
         self.engine.apply(layout(&policy, opening.images(), &vm_sockets, &tls))?;
+        self.past.note(&before, &Snapshot::gather(&policy, &self.engine.snapshot()));
         self.tls = tls;
         self.served = opening.images().to_vec();
         opening.commit();
@@ -164,7 +169,7 @@ impl Daemon {
 
     /// Returns the warnings that the change brings.
     pub fn set(&mut self, group: &str, assignments: &[String], save: bool) -> anyhow::Result<Vec<String>> {
-        let change = Change::parse(group, assignments)?;
+        let change = Change::parse(self.policy.group_named(group).unwrap_or(group), assignments)?;
         let mut warnings = Vec::new();
         let policy = change.applied(&self.policy, &mut warnings)?;
         warnings.extend(policy.warnings_since(&self.policy));

@@ -2,6 +2,7 @@
 
 mod cgroups;
 mod gather;
+mod past;
 mod settings;
 
 use std::collections::BTreeMap;
@@ -9,6 +10,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 pub use gather::{explain_hold, hold_name};
+pub use past::Past;
 pub use settings::{Rate, Settings};
 
 /// Of the JSON that commands print. New fields need no new version.

@@ -11,8 +11,8 @@ use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
-use iofair::control::{Control, Request};
+use anyhow::{Context, bail};
+use iofair::control::{Control, NoDaemon, Request};
 use iofair::text::{print, print_json};
 
 use crate::machine::{Machine, Tasks};
@@ -23,6 +23,7 @@ use view::{Action, View};
 const INTERVAL: Duration = Duration::from_secs(1);
 /// Speeds need two samples, and the first screen should not wait long for the second.
 const FIRST_INTERVAL: Duration = Duration::from_millis(300);
+const STALE: &str = "these figures are old";
 const PIPE_COLUMNS: usize = 120;
 
 #[derive(clap::Args)]
@@ -40,13 +41,19 @@ pub struct Args {
 pub fn run(Args { json, control }: Args) -> anyhow::Result<ExitCode> {
     let mut sampler = Sampler { control, machine: Machine::new(), tasks: Tasks::new() };
     let mut figures = Figures::default();
-    sampler.sample(&mut figures);
+    sampler.sample(&mut figures)?;
+    let missed = figures.no_daemon.clone().filter(|_| sampler.control.is_named());
+    // A script that names a daemon must not take the kernel's figures for that daemon's.
+    if let Some(reason) = missed.as_ref().filter(|_| json || !io::stdout().is_terminal()) {
+        bail!("{reason}");
+    }
     if figures.no_daemon.is_some() {
         std::thread::sleep(FIRST_INTERVAL);
         figures = Figures::default();
-        sampler.sample(&mut figures);
+        sampler.sample(&mut figures)?;
     }
     let mut view = View::new(&figures);
+    view.message = missed;
     if json {
         print_json(&crate::stat::Report { snapshot: &figures.snapshot, tasks: Some(&figures.tasks[..]) })?;
     } else if io::stdout().is_terminal() {
@@ -63,7 +70,10 @@ fn interact(sampler: &mut Sampler, figures: &mut Figures, view: &mut View) -> io
     let mut next_sample = Instant::now() + INTERVAL;
     while !terminal.is_told_to_stop() {
         if Instant::now() >= next_sample {
-            sampler.sample(figures);
+            match sampler.sample(figures) {
+                Ok(()) => _ = view.message.take_if(|message| message.starts_with(STALE)),
+                Err(error) => view.message = Some(format!("{STALE}: {error:#}")),
+            }
             next_sample = Instant::now() + INTERVAL;
         }
         let (columns, rows) = terminal.size();
@@ -102,17 +112,19 @@ struct Sampler {
 
 impl Sampler {
     /// Asks for the daemon each time, so the view follows one that comes or goes.
-    fn sample(&mut self, figures: &mut Figures) {
+    fn sample(&mut self, figures: &mut Figures) -> anyhow::Result<()> {
         figures.tasks = self.tasks.sample();
         match self.control.snapshot() {
             Ok(mut snapshot) => {
                 Tasks::place(&mut figures.tasks, &mut snapshot);
                 figures.update(snapshot, None);
             }
+            Err(error) if !error.is::<NoDaemon>() => return Err(error),
             Err(error) => {
                 let snapshot = self.machine.sample(&mut figures.tasks);
                 figures.update(snapshot, Some(format!("{error:#}")));
             }
         }
+        Ok(())
     }
 }

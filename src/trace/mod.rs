@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use iofair::control::Control;
 use iofair::control::trace::{Filter, Loss, OPS, Record};
 use iofair::text::{print, print_json, printable, printable_json};
@@ -87,9 +87,11 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         (true, false) => print(&tally.histograms.as_text())?,
         (false, _) => {}
     }
-    if !asked_to_end.load(Ordering::Relaxed) && Some(tally.records) != args.count {
-        log::warn!("the daemon has stopped, and its last requests may be missing");
-    }
+    ensure!(
+        asked_to_end.load(Ordering::Relaxed) || Some(tally.records) == args.count,
+        "the daemon stopped after {} records, so the trace is cut short",
+        tally.records
+    );
     match tally.lost {
         0 => log::info!("{} records, none lost", tally.records),
         lost => log::warn!("{} records, {lost} lost; filter more, or read faster", tally.records),

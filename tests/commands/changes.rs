@@ -105,3 +105,20 @@ fn stalled_and_garbled_control_clients_lock_nobody_out() {
     rig.ok(&["stat"]);
     rig.fails(&["stat", "--control", "iofair/nbd.sock"], 1, "is an NBD socket");
 }
+
+#[test]
+fn counters_outlast_a_reload_that_takes_their_volumes_away() {
+    let rig = Rig::serving(TWO_VOLUMES);
+    for _ in 0..2 {
+        rig.connect("a").write(0, &[1; 512]);
+        rig.connect("b").write(0, &[1; 4096]);
+        for policy in ["[group.a]", TWO_VOLUMES] {
+            rig.write_policy(policy);
+            rig.ok(&["reload"]);
+        }
+    }
+    let stat = rig.stat();
+    let (a, disk) = (&stat["groups"]["a"], stat["volumes"]["a"]["disk"].as_str().unwrap());
+    let written = [a, &a["disks"][disk], &stat["disks"][disk]].map(|figures| &figures["write_bytes"]);
+    assert_eq!(written, [1024, 1024, 9216]);
+}

@@ -71,8 +71,10 @@ fn names_stay_text_everywhere() {
 }
 
 #[test]
-fn top_needs_no_daemon() {
-    assert!(Rig::new("").ok(&["top"]).contains("no daemon"));
+fn top_needs_no_daemon_unless_one_is_named() {
+    let rig = Rig::new("");
+    assert!(rig.ok(&["top"]).contains("no daemon"));
+    rig.fails(&["top", "--json", "--control", "typo.sock"], 1, "typo.sock");
 }
 
 #[test]

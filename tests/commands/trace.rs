@@ -71,14 +71,16 @@ fn a_stalled_reader_delays_nobody_and_is_told_what_it_lost() {
 }
 
 #[test]
-fn a_wait_for_a_cap_is_named_and_the_trace_ends_with_the_daemon() {
+fn a_wait_for_a_cap_is_named_and_a_trace_that_the_daemon_cuts_short_fails() {
     let mut rig = Rig::serving(&format!("[group.b]\nmax = '10iops'\n{TWO_VOLUMES}"));
     let trace = start(&rig, &["--json"]);
     let mut client = rig.connect("b");
     (0..8).for_each(|sector| client.send_read(sector * 1024, 512));
     (0..8).for_each(|_| drop(client.receive(512)));
     rig.end(Signal::TERM);
-    let records = parse(rest(trace));
+    let (mut child, lines) = trace;
+    let records = parse(lines.map(Result::unwrap).collect());
+    assert_eq!(child.wait().unwrap().code(), Some(1));
     assert_eq!((records.len(), &records[7]["held_by"]), (8, &json!("cap")));
     assert!(records[7]["wait_seconds"].as_f64().unwrap() > 0.1);
 }
