@@ -16,8 +16,8 @@ const SLOWEST_IMPLIED_PACE: f64 = 0.9;
 const SLOWEST_PACE: f64 = 0.25;
 /// At this pace nothing is paced. It is above 1 because device times are estimates.
 const FREE_PACE: f64 = 1.3;
-/// A late request cuts the pace by this, and a timely one raises it by a 800th as much: in balance,
-/// one in 800 is late.
+/// A late request cuts the pace by this, and a timely one adds an 800th as much: in balance, one in 800
+/// is late at full pace, and one in 200 at the slowest.
 const CUT: f64 = 0.14;
 const RISE: f64 = CUT / 800.0;
 /// While all recent requests take less than this part of the target, the pace rises quickly.
@@ -28,11 +28,12 @@ const QUICK_RISE: f64 = 0.01;
 const PEAK_DECAY: f64 = 0.995;
 /// The rest of a target is left for the time outside the scheduler.
 const AIM: f64 = 0.96;
+const COMMIT_AIM: f64 = 0.88;
 /// After this many late requests at the slowest pace, with hardly a timely one, pacing is given up for a while.
 const FUTILE_REQUESTS: f64 = 50.0;
 const RESPITE_NS: u64 = 30 * SECOND;
 /// How long after exceeding its share a tenant still counts as beyond it.
-const EXCESS_NS: u64 = 50 * MILLISECOND;
+const EXCESS_NS: u64 = 200 * MILLISECOND;
 
 /// One tenant's demands on the others.
 #[derive(Debug)]
@@ -41,7 +42,8 @@ pub(crate) struct Guard {
     pub stated_ns: Option<u64>,
     pace: f64,
     unloaded_ns: f64,
-    /// A slowly falling maximum of latency over target.
+    /// The last latency over the target, and a slowly falling maximum of that.
+    load: f64,
     peak: f64,
     last_cut: u64,
 
@@ -60,6 +62,7 @@ impl Default for Guard {
             stated_ns: None,
             pace: 0.9,
             unloaded_ns: 0.0,
+            load: 0.0,
             peak: ROOMY,
             last_cut: 0,
             futility: 0.0,
@@ -109,24 +112,26 @@ impl Guard {
         let weight = if self.unloaded_ns == 0.0 { 1.0 } else { 0.125 };
         blend(&mut self.unloaded_ns, unloaded_ns, weight);
         let began = if op == Op::Flush { self.commit_began.min(arrived) } else { arrived };
-        let load = now.saturating_sub(began) as f64 / (AIM * self.target_ns());
+        let load = now.saturating_sub(began) as f64
+            / (if began < arrived { COMMIT_AIM } else { AIM } * self.target_ns());
+        // While latency falls from one request to the next, the last cut is still at work.
+        let before = core::mem::replace(&mut self.load, load);
         self.peak = (self.peak * PEAK_DECAY).max(load.min(1.5));
         self.respite_until.take_if(|until| now >= *until);
         let slowest = if self.usable_ns().is_some() { SLOWEST_PACE } else { SLOWEST_IMPLIED_PACE };
         if now < self.excess_until {
-            // A short excess is the tenant catching up, after which it needs the pace that it had.
-            self.pace *= 1.0 + if now >= self.excess_since + SECOND { QUICK_RISE } else { 0.0 };
+            // The target does not hold now. The pace is kept for when the tenant has caught up.
         } else if load <= 1.0 {
             self.pace *= 1.0
                 + if self.peak < if self.last_cut == 0 { ROOMY } else { ROOMY_AFTER_CUT } {
                     QUICK_RISE
                 } else {
-                    RISE
+                    RISE / self.pace
                 };
             self.futility *= 0.9;
         } else if self.pace <= slowest {
             self.futility += 1.0;
-        } else if began >= self.last_cut {
+        } else if began >= self.last_cut && load >= before {
             self.pace = self.pace.min(1.0) * (1.0 - CUT);
             self.last_cut = now;
         }
@@ -144,7 +149,10 @@ impl Guard {
     }
 
     /// `commits` says that the tenant flushes its writes, so that two requests must fit in the target.
-    pub fn demand(&self, commits: bool) -> Option<Demand> {
+    pub fn demand(&self, now: u64, commits: bool, is_bulk: bool) -> Option<Demand> {
+        if is_bulk && now < self.excess_until && now >= self.excess_since + SECOND {
+            return None;
+        }
         let stated = self.usable_ns().is_some();
         let target_ns = self.target_ns() / if commits && stated { 2.0 } else { 1.0 };
         (self.unloaded_ns > 0.0 || stated).then_some(Demand { target_ns, pace: self.pace, stated })

@@ -33,6 +33,8 @@ pub(crate) struct Standing {
     pub children: usize,
     pub active: bool,
     pub share: f64,
+    /// What its share would be without priorities.
+    pub weight_share: f64,
     pub activity: Activity,
     pub floor: Option<Box<Floor>>,
     pub record: Option<Box<Record>>,
@@ -58,7 +60,10 @@ fn class(priority: Priority) -> usize {
 
 impl Shares {
     pub fn new() -> Self {
-        Self { standings: alloc::vec![Standing { share: 1.0, ..Standing::default() }], active: Vec::new() }
+        Self {
+            standings: alloc::vec![Standing { share: 1.0, weight_share: 1.0, ..Standing::default() }],
+            active: Vec::new(),
+        }
     }
 
     pub fn reset(&mut self, index: usize) {
@@ -77,6 +82,7 @@ impl Shares {
             let standing = &mut self.standings[index];
             let weight = f64::from(standing.settings.weight);
             standing.share = (whole * weight / (weight + siblings)).max(LEAST_SHARE);
+            standing.weight_share = standing.share;
             (standing.active, standing.classes) = (true, Default::default());
             (standing.progress, standing.hunger) = (standing.share, 0.0);
             standing.activity = Activity::default();
@@ -113,6 +119,8 @@ impl Shares {
             let part = class_parts(&above.classes)[class(settings.priority)];
             let among_equals = f64::from(settings.weight) / above.classes[class(settings.priority)].0;
             let share = (above.share * part * among_equals).max(LEAST_SHARE);
+            let weights: f64 = above.classes.iter().map(|class| class.0).sum();
+            self.standings[index].weight_share = above.weight_share * f64::from(settings.weight) / weights;
             self.standings[index].share = share;
             tree.set_share(now, index, share);
         }

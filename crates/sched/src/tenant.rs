@@ -31,6 +31,14 @@ const SURPLUS_SCALE_NS: f64 = 80.0 * MILLISECOND as f64;
 const MOST_SURPLUS_NS: f64 = 4.0 * SURPLUS_SCALE_NS;
 /// What it lost by waiting for a probe or a turn is made good, up to this.
 const MOST_DEBT_NS: f64 = 800.0 * MILLISECOND as f64;
+/// Whatever the policy, a waiting tenant gets this part of its weight's share over this time. 1% is promised.
+const LIFELINE: f64 = 0.015;
+const LIFELINE_SPAN_NS: f64 = 3_000.0 * MILLISECOND as f64;
+/// Where commands are quicker than this, the neighbours' use of the CPUs can stretch a client's pauses
+/// by more than they stretch its latency. Its pauses are then measured too, this often, and trusted for this long.
+const QUICK_NS: f64 = MILLISECOND as f64;
+const PAUSES_DUE_NS: u64 = 1_000 * MILLISECOND;
+const PAUSES_VALID_NS: u64 = 3 * PAUSES_DUE_NS;
 /// A light tenant uses less than this part of its share.
 const LIGHT: f64 = 0.75;
 /// It also rests, for at least this long at a time and this part of the time.
@@ -78,6 +86,8 @@ pub(crate) struct Tenant {
     pub pause_ns: f64,
     /// The most by which it has lately been late.
     lateness_ns: f64,
+    /// Its pauses over its solo time, as they were with the disk to itself, and when that was.
+    solo_pauses: Option<(f64, u64)>,
     /// Its latest spell with nothing outstanding.
     pub last_gap_ns: u64,
     pub active: bool,
@@ -97,6 +107,8 @@ pub(crate) struct Tenant {
     surplus_ns: f64,
     /// Solo time from a measurement, still to be charged.
     pub owes_ns: f64,
+    /// Above zero, the solo time that it lacks of the least that anybody gets.
+    pub starved_ns: f64,
     /// Decaying sums.
     recent_solo_ns: f64,
     recent_ns: f64,
@@ -140,7 +152,7 @@ impl Tenant {
         self.recent_rest_ns += ACTIVE_NS as f64;
         self.recent_ns += ACTIVE_NS as f64;
         (self.active, self.counted_until, self.usage) = (true, now, Usage::default());
-        self.activated = now;
+        (self.activated, self.starved_ns, self.solo_pauses) = (now, f64::MIN, None);
         self.weigh_demand();
     }
 
@@ -174,7 +186,38 @@ impl Tenant {
         let patience_ns =
             if awaited { 2.0 * self.pause_ns + GRACE_NS + self.lateness_ns + seek_ns } else { 0.0 };
         (self.counted_until, self.awaited_until) = (now, now + patience_ns as i64 as u64);
-        if awaited { (self.pause_ns - OVERHEAD * self.command_ns).max(0.0) } else { 0.0 }
+        if awaited {
+            (self.own_pause_ns(self.pause_ns, self.command_ns) - OVERHEAD * self.command_ns).max(0.0)
+        } else {
+            0.0
+        }
+    }
+
+    /// The part of `paused_ns`, beside `solo_ns` of work, that it would also have spent alone.
+    #[inline]
+    pub fn own_pause_ns(&self, paused_ns: f64, solo_ns: f64) -> f64 {
+        self.solo_pauses.map_or(paused_ns, |(ratio, _)| paused_ns.min(ratio * solo_ns))
+    }
+
+    /// Whether its promise rests on pauses that have not lately been measured.
+    pub fn pauses_are_due(&self, now: u64) -> bool {
+        let rests_on_pauses = self.recent_solo_ns < 1.2 * self.share * self.recent_ns
+            && self.recent_idle_ns > 0.1 * self.recent_solo_ns;
+        let is_stale = self.solo_pauses.is_none_or(|(_, measured)| now >= measured + PAUSES_DUE_NS);
+        self.command_ns < QUICK_NS
+            && self.pause_ns < QUICK_NS
+            && !self.is_bulk()
+            && rests_on_pauses
+            && is_stale
+    }
+
+    /// Learns from a turn in which it paused for `paused_ns` beside `solo_ns` of work.
+    pub fn on_pauses_alone(&mut self, now: u64, paused_ns: f64, solo_ns: f64) {
+        if self.command_ns < QUICK_NS && self.pause_ns < QUICK_NS && !self.is_bulk() {
+            let ratio = paused_ns / solo_ns;
+            let mean = self.solo_pauses.map_or(ratio, |(old, _)| (old + ratio) / 2.0);
+            self.solo_pauses = Some((mean, now));
+        }
     }
 
     #[inline]
@@ -200,8 +243,10 @@ impl Tenant {
     }
 
     fn weigh_demand(&mut self) {
-        let progress_ns = self.recent_solo_ns + self.recent_idle_ns;
-        let rests = self.recent_rest_ns > self.recent_solo_ns.max(LEAST_REST * self.recent_ns);
+        let idle_ns = self.own_pause_ns(self.recent_idle_ns, self.recent_solo_ns);
+        let progress_ns = self.recent_solo_ns + idle_ns;
+        let rests = self.own_pause_ns(self.recent_rest_ns, self.recent_solo_ns / 2.0)
+            > self.recent_solo_ns.max(LEAST_REST * self.recent_ns);
         let fits = self.recent_solo_ns < LIGHT * self.share * self.recent_ns;
         self.light = rests && fits && self.recent_seek_ns < self.share * self.recent_rest_ns;
         self.content = self.light && progress_ns >= (2.0 * self.share).min(NEARLY_SOLO) * self.recent_ns;
@@ -222,6 +267,8 @@ impl Tenant {
             self.count_idle(now);
         }
         self.fade(elapsed_ns);
+        self.solo_pauses
+            .take_if(|(_, measured)| now >= *measured + PAUSES_VALID_NS || self.pause_ns >= 2.0 * QUICK_NS);
         self.lateness_ns *= 1.0 - weight(elapsed_ns, GRACE_SPAN_NS);
         self.recent_solo_ns += self.usage.solo_ns;
         self.recent_ns += elapsed_ns;
@@ -233,14 +280,26 @@ impl Tenant {
         self.active = self.outstanding > 0 || now < self.last_event + ACTIVE_NS;
     }
 
+    /// The pauses since the last review that count as progress.
+    pub fn counted_pause_ns(&self) -> f64 {
+        self.own_pause_ns(self.usage.paused_ns as f64, self.usage.solo_ns)
+    }
+
     /// Integrates its progress beyond its promise. Waiting for its own cap counts as progress.
     pub fn count_surplus(&mut self, elapsed_ns: f64, capped_ns: u64, in_turns: bool) {
-        let progress_ns = self.usage.solo_ns + (self.usage.paused_ns + capped_ns) as f64;
+        let progress_ns = self.usage.solo_ns + self.counted_pause_ns() + capped_ns as f64;
         let present_ns = elapsed_ns - self.usage.absent_ns as f64;
         let least = if self.generous || capped_ns > 0 { 0.0 } else { NEARLY_SOLO };
         let gain_ns = progress_ns / (self.share * SHARE_MARGIN).max(least) - present_ns;
         self.surplus_ns =
             (self.surplus_ns + gain_ns).clamp(-MOST_DEBT_NS, if in_turns { 0.0 } else { MOST_SURPLUS_NS });
+    }
+
+    pub fn count_starvation(&mut self, elapsed_ns: f64, weight_share: f64) {
+        let rate = LIFELINE * weight_share;
+        let lack_ns = if self.queue.len() > 0 && !self.throttled { rate * elapsed_ns } else { 0.0 };
+        let most_ns = rate * LIFELINE_SPAN_NS;
+        self.starved_ns = (self.starved_ns + lack_ns).clamp(-most_ns - self.command_ns, most_ns);
     }
 
     /// How many times their share of work the others may do for each step of its own.

@@ -249,6 +249,15 @@ impl Tree {
         self.path(leaf).map(lead).max().unwrap_or(0)
     }
 
+    /// Bounds a leaf's own lead. What its parent has used on behalf of its siblings stays charged.
+    pub fn limit_lead(&mut self, now: u64, leaf: usize, most_ns: u64) {
+        let latest = self.nodes[self.nodes[leaf].parent].clock + most_ns;
+        if self.nodes[leaf].start > latest {
+            self.nodes[leaf].start = latest;
+            self.refresh(now, leaf);
+        }
+    }
+
     /// Takes away the lead of a leaf and the nodes above it.
     pub fn forgive(&mut self, now: u64, leaf: usize) {
         let mut index = leaf;

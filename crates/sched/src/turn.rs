@@ -35,6 +35,7 @@ pub(crate) enum Purpose {
 struct Mark {
     /// A clock that stops while the tenant has nothing outstanding, or others use the disk.
     busy_ns: u64,
+    idle_ns: u64,
     units: u64,
     requests: u32,
 }
@@ -145,6 +146,7 @@ impl Turn {
         may_start: bool,
     ) -> bool {
         self.last.busy_ns = now.saturating_sub(idle_ns + self.others_ns as u64);
+        self.last.idle_ns = idle_ns;
         self.last.units += units;
         self.last.requests += requests;
         if self.stage == Stage::Running {
@@ -160,6 +162,11 @@ impl Turn {
             self.first = Some(self.last);
         }
         is_first
+    }
+
+    /// The time for which the tenant had nothing outstanding during the sample.
+    pub fn paused_ns(&self) -> f64 {
+        self.first.map_or(0, |first| self.last.idle_ns - first.idle_ns) as f64
     }
 
     /// The work after the first completion, which paid for the switch. The tail is left out if it can be

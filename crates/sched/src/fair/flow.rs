@@ -10,7 +10,9 @@ use crate::turn::{Stage, Turn};
 use crate::{Op, Request, Ticket};
 
 /// A tenant may go ahead of the order with as much as its share earns in this time.
-const EXPRESS_BURST_NS: u64 = 100 * MILLISECOND;
+pub(super) const EXPRESS_BURST_NS: u64 = 100 * MILLISECOND;
+/// All of them together leave the rest of the disk to the order, so that nobody starves.
+const EXPRESS_PART: f64 = 0.9;
 /// What a probe gave a tenant is charged later, as this part on top of each charge.
 const INSTALMENT: f64 = 0.04;
 
@@ -102,14 +104,18 @@ impl Fair {
         }
     }
 
-    /// Lets a tenant go ahead of the order if it is light, has a latency target, or would lose part of its
-    /// cap by waiting for a turn.
+    /// A tenant may go ahead of the order if it is light, has a latency target, would lose part of its cap
+    /// by waiting for a turn, or is starving.
     #[inline]
-    fn offer_express(&mut self, group: usize) {
-        let tenant = &mut self.tenants[group];
+    pub(super) fn is_express(&self, group: usize) -> bool {
+        let tenant = &self.tenants[group];
         let capped = tenant.throttled && (self.turn.is_some() || self.governor.takes_turns());
-        if (tenant.light || tenant.guard.stated_ns.is_some() || capped) && !tenant.in_express {
-            tenant.in_express = true;
+        tenant.light || tenant.guard.stated_ns.is_some() || capped || tenant.starved_ns > 0.0
+    }
+
+    #[inline]
+    pub(super) fn offer_express(&mut self, group: usize) {
+        if self.is_express(group) && !core::mem::replace(&mut self.tenants[group].in_express, true) {
             self.express.push_back(group);
         }
     }
@@ -132,11 +138,13 @@ impl Fair {
         while let Some(&group) = self.express.front()
             && !self.turn.as_ref().is_some_and(Turn::is_exclusive)
         {
-            let within_share = self.tenants[group].express_clock <= now + EXPRESS_BURST_NS;
+            let within_share =
+                self.tenants[group].express_clock.max(self.express_clock) <= now + EXPRESS_BURST_NS;
             let has_turn =
                 self.turn.as_ref().is_some_and(|turn| turn.tenant == group && turn.stage == Stage::Running);
-            if within_share
+            if (within_share || self.tenants[group].starved_ns > 0.0)
                 && !has_turn
+                && self.is_express(group)
                 && let Some(dispatch) = self.dispatch(now, group, Lane::Express)
             {
                 return Some(dispatch);
@@ -223,6 +231,7 @@ impl Fair {
         };
         tenant.in_flight += 1;
         tenant.command_ns = solo_ns;
+        tenant.starved_ns -= solo_ns;
         tenant.usage.waited |= taken.arrived < now;
         tenant.awaited_until = now + HUNG_NS;
         let amounts = [taken.bytes(), taken.started.into()];
@@ -282,6 +291,8 @@ impl Fair {
                     discount * (solo_ns + if in_turns { 2.0 * self.governor.seek_ns } else { 0.0 });
                 let earned_ns = (order_ns / tenant.share).min(1e15) as u64;
                 tenant.express_clock = tenant.express_clock.max(now) + earned_ns;
+                self.express_clock =
+                    self.express_clock.max(now) + (device_ns.min(solo_ns) / EXPRESS_PART) as u64;
                 if let Some(turn) = &mut self.turn {
                     turn.others_ns += device_ns;
                 }

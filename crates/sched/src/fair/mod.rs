@@ -47,6 +47,7 @@ pub struct Fair {
     listed: Vec<usize>,
     /// Tenants that may go ahead of the order.
     express: VecDeque<usize>,
+    express_clock: u64,
     flights: Vec<Flight>,
     free_flights: Vec<usize>,
     parts: Vec<Part>,
@@ -92,6 +93,7 @@ impl Fair {
             free_groups: Vec::new(),
             listed: Vec::new(),
             express: VecDeque::new(),
+            express_clock: 0,
             flights: Vec::new(),
             free_flights: Vec::new(),
             parts: Vec::with_capacity(Dispatch::MAX_PARTS),

@@ -1,7 +1,7 @@
 //! The slow loop: from what each tenant did, it sets shares, leeway, limits and the way of sharing.
 
 use super::Fair;
-use super::flow::Limits;
+use super::flow::{EXPRESS_BURST_NS, Limits};
 use crate::Op;
 use crate::costs::{Class, Costs};
 use crate::floor::RESPONSE_NS;
@@ -73,6 +73,8 @@ impl Fair {
         self.costs.review(now);
         self.review_tenants(now, elapsed_ns);
         self.review_generosity();
+        self.forgive_express(now);
+        self.feed_starved(elapsed_ns);
         self.review_nodes(now, elapsed_ns);
         self.review_mixing(now, elapsed_ns);
         self.listed.retain(|&group| {
@@ -130,6 +132,27 @@ impl Fair {
             }
             if !tenant.holds(now) && waits == [false; 2] {
                 self.tree.update(now, tenant.node, waits, false);
+            }
+        }
+    }
+
+    /// Floors, classes and pacing each leave the others a little, but together they might not.
+    fn feed_starved(&mut self, elapsed_ns: f64) {
+        for index in 0..self.listed.len() {
+            let (group, tenant) = (self.listed[index], &mut self.tenants[self.listed[index]]);
+            tenant.count_starvation(elapsed_ns, self.shares.standings[tenant.node].weight_share);
+            if tenant.starved_ns > 0.0 {
+                self.offer_express(group);
+            }
+        }
+    }
+
+    /// While the others are paced, their clock is slow, and a tenant within its share would run up a debt.
+    fn forgive_express(&mut self, now: u64) {
+        for &group in &self.listed {
+            let tenant = &self.tenants[group];
+            if tenant.express_clock <= now && tenant.queue.len() == 0 && self.is_express(group) {
+                self.tree.limit_lead(now, tenant.node, EXPRESS_BURST_NS + self.tree.round_ns);
             }
         }
     }
@@ -208,7 +231,7 @@ impl Fair {
         let hungry = || active().filter(|tenant| tenant.hungry);
         if self.governor.takes_turns() && !paced && hungry().count() > 0 {
             let yielded_ns = active().map(|tenant| {
-                tenant.usage.solo_ns + tenant.usage.paused_ns as f64 * f64::from(u8::from(tenant.hungry))
+                tenant.usage.solo_ns + tenant.counted_pause_ns() * f64::from(u8::from(tenant.hungry))
             });
             self.governor.on_turns(elapsed_ns, yielded_ns.sum());
         }
@@ -222,11 +245,12 @@ impl Fair {
         {
             // A turn would wait out a tenant's pauses, but only within its share.
             let progress = |tenant: &Tenant| {
-                let Usage { solo_ns, paused_ns, .. } = tenant.usage;
-                solo_ns + (paused_ns as f64).min(paused_ns as f64 * tenant.share / self.limits.hungry_share)
+                tenant.usage.solo_ns
+                    + tenant.counted_pause_ns() * (tenant.share / self.limits.hungry_share).min(1.0)
             };
             let request_ns = hungry().map(|tenant| tenant.command_ns).fold(0.0, f64::max);
-            let expected_ns = elapsed_ns * if paced { 0.7 * self.pacer.pace() } else { 1.0 };
+            let expected_ns =
+                elapsed_ns * if paced || self.limits.stated { 0.7 * self.pacer.pace() } else { 1.0 };
             self.governor.judge(
                 now,
                 expected_ns,
@@ -261,10 +285,10 @@ impl Fair {
                 }
             }
         }
-        self.set_limits(floors_need.min(1.0));
+        self.set_limits(now, floors_need.min(1.0));
     }
 
-    fn set_limits(&mut self, floors_need: f64) {
+    fn set_limits(&mut self, now: u64, floors_need: f64) {
         let listed = || self.listed.iter().map(|&group| &self.tenants[group]);
         let heavy = || listed().filter(|tenant| tenant.active && !tenant.content);
         if self.listed.len() < 2 {
@@ -273,7 +297,11 @@ impl Fair {
             return self.pacer.set(None);
         }
         let demands = listed().filter(|tenant| is_guarded(tenant)).filter_map(|tenant| {
-            tenant.guard.demand(tenant.observer.shape.is_some_and(|shape| shape.dataless > 0.1))
+            tenant.guard.demand(
+                now,
+                tenant.observer.shape.is_some_and(|shape| shape.dataless > 0.1),
+                tenant.is_bulk(),
+            )
         });
         let demand = demands.reduce(Demand::and);
         // Floors come before latency targets.
@@ -326,8 +354,9 @@ fn piece_bytes(tenant: &Tenant, costs: &Costs, affordable_ns: f64, demand: Optio
     }
 }
 
+/// Bursts of bulk work go ahead while they are light, but nobody is slowed down in case they come.
 fn is_guarded(tenant: &Tenant) -> bool {
-    tenant.light || tenant.guard.stated_ns.is_some()
+    tenant.light && !tenant.is_bulk() || tenant.guard.stated_ns.is_some()
 }
 
 impl Activity {
@@ -335,7 +364,7 @@ impl Activity {
         let (sum, usage) = (&mut self.usage, &tenant.usage);
         sum.solo_ns += usage.solo_ns;
         sum.device_ns += usage.device_ns;
-        sum.paused_ns += usage.paused_ns;
+        sum.paused_ns += tenant.counted_pause_ns() as u64;
         sum.absent_ns += usage.absent_ns;
         sum.waited |= usage.waited;
         for (side, wanted) in wants.into_iter().enumerate() {

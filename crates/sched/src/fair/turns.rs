@@ -243,6 +243,8 @@ impl Fair {
                 if turn.is_probe() {
                     profile.in_order_ns_per_unit = turn.was_in_order().then(|| sample.busy_ns / sample.units);
                 }
+                let solo_ns = profile.ns_per_unit.map_or(sample.busy_ns, |ns| ns * sample.units);
+                tenant.on_pauses_alone(now, turn.paused_ns(), solo_ns);
                 self.profiles.record(index, sample);
             }
         }
@@ -290,6 +292,7 @@ impl Fair {
             let profile = &self.profiles.all[tenant.profile.filter(|_| tenant.hungry)?];
             let is_new = profile.samples < EARLY_SAMPLES;
             let due = profile.due + if is_new { 0 } else { delay_ns };
+            let due = if !self.limits.stated && tenant.pauses_are_due(now) { due.min(now) } else { due };
             // Of those with one profile, the tenant that would owe the least for it.
             let burden = ((tenant.owes_ns + MILLISECOND as f64) / tenant.share) as u64;
             (due <= now && (now >= self.next_probe || is_new && now >= self.disturbed_until)).then_some((
