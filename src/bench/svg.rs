@@ -4,7 +4,8 @@ use iofair::text::printable;
 
 /// The first job stands out, since it is usually the one to protect. The others take turns.
 const FIRST_COLOUR: &str = "#d9480f";
-const COLOURS: [&str; 6] = ["#3b6fb6", "#7fb0dd", "#2f8f83", "#93cfc0", "#7a68ae", "#b9aedb"];
+const COLOURS: [&str; 9] =
+    ["#3b6fb6", "#7fb0dd", "#2f8f83", "#93cfc0", "#7a68ae", "#b9aedb", "#8a6d3b", "#d8c58f", "#6b7785"];
 pub const INK: &str = "#1f2933";
 const FAINT: &str = "#dde2e7";
 

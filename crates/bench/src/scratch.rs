@@ -17,7 +17,7 @@ use crate::rig::{DEEP_QUEUE_DEPTH, Disk};
 use crate::{Error, InputError, Plan, Progress, Rig, Scheduler};
 
 const MIB: u64 = 1 << 20;
-/// Left free for everybody else.
+/// Left free for everybody else, or a tenth of the free space if that is less.
 const RESERVE_BYTES: u64 = 64 * MIB;
 /// A built-in workload makes do with the part of its files that can be written in this time.
 const BUILTIN_FILL_TIME: Duration = Duration::from_secs(4);
@@ -44,7 +44,7 @@ impl Scratch {
         };
         let space = statvfs(folder).map_err(|errno| failed(errno.into()))?;
         let free = space.f_bavail.saturating_mul(space.f_frsize);
-        let usable = free.saturating_sub(RESERVE_BYTES);
+        let usable = free - RESERVE_BYTES.min(free / 10);
         fit(plan, usable)?;
         if plan.disk_bytes > usable {
             return Err(Error::Run(format!(
@@ -52,7 +52,7 @@ impl Scratch {
                  lower size or numjobs, give --dir another folder, or try iofair sim",
                 folder.display(),
                 plan.disk_bytes / MIB,
-                RESERVE_BYTES / MIB,
+                (free - usable) / MIB,
                 free / MIB,
             )));
         }
