@@ -140,7 +140,10 @@ impl Options {
 
 fn declared_groups(policy: Policy) -> BTreeMap<String, Declared> {
     let groups = policy.groups.into_iter().map(|(name, group)| {
-        (name, Declared { settings: group.settings, each: group.cgroups.map(|cgroups| cgroups.each) })
+        let [states_weight, states_priority] =
+            ["weight", "priority"].map(|key| group.lines.of(key) != group.lines.table);
+        let each = group.cgroups.map(|cgroups| cgroups.each);
+        (name, Declared { settings: group.settings, each, states_weight, states_priority })
     });
     groups.collect()
 }

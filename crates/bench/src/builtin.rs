@@ -122,7 +122,10 @@ pub fn named(name: &str) -> Result<Workload, InputError> {
             None => return Err(InputError::new(name, "there is no such built-in workload")),
         },
     }
-    let groups = recipe.groups.into_iter().map(|(name, settings)| (name, Declared { settings, each: None }));
+    let groups = recipe
+        .groups
+        .into_iter()
+        .map(|(name, settings)| (name, Declared { settings, ..Declared::default() }));
     Ok(Workload { groups: groups.collect(), ..parse(name, &recipe.text)? })
 }
 

@@ -14,8 +14,8 @@ use crate::{Error, Plan, Progress, Report, Rig, Scheduler};
 const ALONE_ENOUGH: (Duration, u64) = (Duration::from_secs(1), 2000);
 const ALONE_PARTS: u32 = 4;
 const ALONE_RAMP: Duration = Duration::from_millis(200);
-/// A job that thinks is watched for this many times its pause.
-const ALONE_PAUSES: u32 = 20;
+/// A job that thinks or has a rate is watched for this many times its pause.
+const ALONE_PAUSES: u32 = 50;
 
 pub struct Experiment {
     pub schedulers: Vec<Scheduler>,
@@ -68,7 +68,7 @@ impl Experiment {
         let mut run = |what: String, scheduler, jobs: &[(usize, Job)], limit, seed| {
             step += 1;
             progress(&format!("run {step} of {steps}: {what}"));
-            load::run(rig.open(scheduler, plan, seed)?, plan, jobs, limit, seed)
+            load::run(|| rig.open(scheduler, plan, seed), plan, jobs, limit, seed)
         };
         // Each repeat goes through every run, so that a disk whose speed drifts favours no scheduler.
         let mut together: Vec<Vec<Record>> = self.schedulers.iter().map(|_| Vec::new()).collect();
@@ -130,7 +130,11 @@ impl Experiment {
         if !jobs.iter().all(|(_, job)| is_steady(job)) {
             return Limit { time: self.limit, enough: None };
         }
-        let pauses = jobs.iter().map(|(_, job)| job.pace.think_time * ALONE_PAUSES).max().unwrap_or_default();
+        let pauses = jobs
+            .iter()
+            .map(|(_, job)| job.pace.think_time.max(job.longest_gap()) * ALONE_PAUSES)
+            .max()
+            .unwrap_or_default();
         let time = (self.limit / ALONE_PARTS).max(ALONE_ENOUGH.0).max(pauses).min(self.limit);
         Limit { time, enough: Some((ALONE_ENOUGH.0.max(pauses), ALONE_ENOUGH.1)) }
     }
@@ -138,8 +142,8 @@ impl Experiment {
     fn cut_notes<R: Rig>(&self, plan: &Plan, together: &[Vec<Record>]) -> Vec<String> {
         let tallies = |job| together.iter().flatten().filter_map(move |record| record.tally(job));
         let jobs = || plan.workload.jobs.iter().enumerate();
-        // Built-in jobs without an end of their own are meant to run until the limit.
-        let has_end = |job: &Job| !plan.workload.builtin || job.span.bytes.is_some();
+        // On a real disk, built-in jobs without an end of their own are meant to run until the limit.
+        let has_end = |job: &Job| R::SIMULATED || !plan.workload.builtin || job.span.bytes.is_some();
         let mut notes = Vec::new();
         if jobs().any(|(index, job)| has_end(job) && tallies(index).any(|tally| tally.cut)) {
             let (seconds, kind) = (self.limit.as_secs_f64(), if R::SIMULATED { "simulated " } else { "" });

@@ -51,11 +51,14 @@ pub struct Ignored {
 }
 
 /// A group of a policy.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Declared {
     pub settings: GroupSettings,
     /// For its children that are not declared.
     pub each: Option<GroupSettings>,
+    /// Whether the policy states these, even as their defaults.
+    pub states_weight: bool,
+    pub states_priority: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -103,6 +106,19 @@ pub struct Job {
 impl Job {
     pub fn requests_at_once(&self) -> u64 {
         u64::from(self.processes) * u64::from(self.depth)
+    }
+
+    /// The longest that its rates can make it wait between two requests.
+    pub fn longest_gap(&self) -> Duration {
+        let Source::Pattern(pattern) = &self.source else { return Duration::ZERO };
+        let rates = [READ, WRITE, TRIM].into_iter().flat_map(|direction| {
+            [
+                (pattern.sizes[direction].bounds().1, self.pace.bytes_per_second[direction]),
+                (1, self.pace.iops[direction]),
+            ]
+        });
+        let gaps = rates.filter(|(_, rate)| *rate > 0).map(|(amount, rate)| amount as f64 / rate as f64);
+        Duration::from_secs_f64(gaps.fold(0.0, f64::max))
     }
 
     /// Among its reads, which are what takes memory.

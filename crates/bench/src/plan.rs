@@ -8,6 +8,7 @@ use iofair_sched::GroupSettings;
 use crate::job::{Declared, InputError, Job, MAX_IN_FLIGHT, Source, Workload};
 
 const DEEPEST_GROUP: usize = 32;
+const MOST_LISTED: usize = 10;
 const FILE_ALIGNMENT: u64 = 1 << 20;
 
 pub struct PlannedGroup {
@@ -15,6 +16,9 @@ pub struct PlannedGroup {
     /// An earlier group's index.
     pub parent: Option<usize>,
     pub settings: GroupSettings,
+    /// The policy or a job has stated it.
+    has_weight: bool,
+    has_priority: bool,
 }
 
 pub struct Plan {
@@ -52,6 +56,15 @@ impl Plan {
             }
             plan.apply_claims(&job, group, &declared);
         }
+        let is_idle = |name: &&String| has_policy && plan.groups.iter().all(|group| group.name != **name);
+        let idle: Vec<&String> = declared.keys().filter(is_idle).collect();
+        if !idle.is_empty() {
+            let more = if idle.len() > MOST_LISTED { " and more" } else { "" };
+            plan.workload.note(format!(
+                "No job is in the policy's groups {:?}{more}",
+                &idle[..idle.len().min(MOST_LISTED)]
+            ));
+        }
         Ok(plan)
     }
 
@@ -66,7 +79,11 @@ impl Plan {
                 let each = || declared.get(&parts[..depth - 1].join("/"))?.each;
                 let settings =
                     declared.get(&name).map(|group| group.settings).or_else(each).unwrap_or_default();
-                self.groups.push(PlannedGroup { name, parent, settings });
+                let (own, default) =
+                    (declared.get(&name).copied().unwrap_or_default(), GroupSettings::default());
+                let has_weight = own.states_weight || settings.weight != default.weight;
+                let has_priority = own.states_priority || settings.priority != default.priority;
+                self.groups.push(PlannedGroup { name, parent, settings, has_weight, has_priority });
                 self.groups.len() - 1
             }));
         }
@@ -79,20 +96,20 @@ impl Plan {
 
     /// What the policy or an earlier job has set for the group stays.
     fn apply_claims(&mut self, job: &Job, group: usize, declared: &BTreeMap<String, Declared>) {
-        fn claim<T: PartialEq>(setting: &mut T, default: T, claimed: Option<T>) -> bool {
+        fn claim<T: PartialEq>(setting: &mut T, is_set: &mut bool, claimed: Option<T>) -> bool {
             let Some(claimed) = claimed else { return true };
-            if *setting != default {
+            if std::mem::replace(is_set, true) {
                 return *setting == claimed;
             }
             *setting = claimed;
             true
         }
-        let PlannedGroup { name, settings, .. } = &mut self.groups[group];
+        let PlannedGroup { name, settings, has_weight, has_priority, .. } = &mut self.groups[group];
         let default = GroupSettings::default();
         let has_floor = declared.get(name).is_some_and(|group| group.settings.min != default.min);
         let heeded = [
-            ("weight", claim(&mut settings.weight, default.weight, job.claims.weight)),
-            ("priority", claim(&mut settings.priority, default.priority, job.claims.priority)),
+            ("weight", claim(&mut settings.weight, has_weight, job.claims.weight)),
+            ("priority", claim(&mut settings.priority, has_priority, job.claims.priority)),
             ("floor", !has_floor || job.claims.min == default.min),
         ];
         let floors =

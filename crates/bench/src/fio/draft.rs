@@ -56,6 +56,8 @@ pub struct Draft {
     pub ignores_trace_times: bool,
     pub trace_speed_percent: Option<u64>,
     pub access: Access,
+    /// One of each option that a trace makes pointless.
+    pub pattern_settings: Vec<Setting>,
     pub file: Option<String>,
     pub files: Option<u64>,
     pub file_bytes: Option<u64>,
@@ -177,6 +179,9 @@ fn required(value: Option<&str>) -> Parsed<&str> {
 }
 
 fn block(numbers: &mut Numbers, text: &str) -> Parsed<u64> {
+    if ends(text).0 != text {
+        return Err("give one size here; for a range, use bsrange".to_owned());
+    }
     numbers.amount(text, 1..=MAX_BLOCK_BYTES)
 }
 
@@ -213,7 +218,12 @@ impl Draft {
     /// Applies a setting whose variables have been expanded.
     pub fn apply(&mut self, setting: &Setting) -> Parsed<Outcome> {
         let (key, value) = (setting.key.as_str(), setting.value.as_deref());
-        if self.access.apply(&mut self.numbers, key, value)? || self.apply_to_time(key, value)? {
+        let shapes_pattern = self.access.apply(&mut self.numbers, key, value)?;
+        if shapes_pattern || matches!(key, "io_size" | "io_limit") {
+            self.pattern_settings.retain(|earlier| earlier.key != key);
+            self.pattern_settings.push(setting.clone());
+        }
+        if shapes_pattern || self.apply_to_time(key, value)? {
             return Ok(Outcome::Applied);
         }
         let (numbers, text) = (&mut self.numbers, || required(value));

@@ -42,6 +42,9 @@ pub fn parse(path: &Path, bytes: &[u8], variables: Variables) -> Result<Workload
     if reader.workload.jobs.is_empty() {
         return Err(InputError::new(path.display(), "there are no jobs; add a section such as [reader]"));
     }
+    // In fio, exitall is one switch for every job, wherever it stands.
+    let exit_all = reader.workload.jobs.iter().any(|job| job.span.ends_stage);
+    reader.workload.jobs.iter_mut().for_each(|job| job.span.ends_stage = exit_all);
     Ok(reader.workload)
 }
 
@@ -111,7 +114,13 @@ impl Reader<'_> {
         }
         let depth = self.depth(&draft)?;
         let source = match &draft.trace {
-            Some(setting) => Source::Trace(replay(&draft, setting)?),
+            Some(setting) => {
+                draft
+                    .pattern_settings
+                    .iter()
+                    .for_each(|setting| self.ignore(setting, "a trace sets its own requests"));
+                Source::Trace(replay(&draft, setting)?)
+            }
             None => Source::Pattern(draft.access.pattern()),
         };
         let region = self.region(&draft, &source).map_err(refuse)?;

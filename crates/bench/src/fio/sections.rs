@@ -176,6 +176,10 @@ impl Parser {
                 "the limit is {MAX_INCLUDES} includes, nested {MAX_INCLUDE_DEPTH} deep"
             )));
         }
+        // The kernel's pseudo-files have no length, and reading one can block or use it up.
+        if path.metadata().is_ok_and(|metadata| metadata.len() == 0) {
+            return Ok(());
+        }
         let bytes = read_start(&path).map_err(|error| refuse(error.to_string()))?;
         self.file(&path, &bytes)
     }

@@ -35,7 +35,7 @@ pub struct Limit {
 
 /// Runs `jobs`. Each comes with the index of the plan's job whose group and place it takes.
 pub fn run<D: Disk>(
-    disk: D,
+    open: impl Fn() -> Result<D, Error>,
     plan: &Plan,
     jobs: &[(usize, Job)],
     limit: Limit,
@@ -44,8 +44,9 @@ pub fn run<D: Disk>(
     let mut stages: BTreeMap<usize, Vec<(usize, &Job)>> = BTreeMap::new();
     jobs.iter().for_each(|(index, job)| stages.entry(job.span.stage).or_default().push((*index, job)));
     let needs: Vec<u64> = stages.values().map(|jobs| longest_time(jobs)).collect();
+    let disk = open()?;
     let mut load = Load {
-        origin: disk.now(),
+        origin: (disk.now(), 0),
         disk,
         plan,
         record: Record::new(plan.workload.jobs.len()),
@@ -63,6 +64,12 @@ pub fn run<D: Disk>(
     };
     for (index, jobs) in stages.into_values().enumerate() {
         let now = load.now();
+        if !load.sent.is_empty() {
+            // What a stopped stage left queued must not compete with the next.
+            load.disk = open()?;
+            load.origin = (load.disk.now(), now);
+            load.sent.clear();
+        }
         load.stage_end = now + allowance(&needs[index..], nanos(limit.time).saturating_sub(now));
         load.run_stage(jobs, limit.enough.map(|(time, requests)| (nanos(time), requests)))?;
     }
@@ -102,7 +109,8 @@ struct Sent {
 
 struct Load<'a, D> {
     disk: D,
-    origin: Instant,
+    /// One moment on the disk's clock and on the run's.
+    origin: (Instant, u64),
     plan: &'a Plan,
     record: Record,
     random: Rng,
@@ -124,7 +132,7 @@ struct Load<'a, D> {
 
 impl<'a, D: Disk> Load<'a, D> {
     fn now(&self) -> u64 {
-        self.disk.now().as_nanos() - self.origin.as_nanos()
+        self.disk.now().as_nanos() - self.origin.0.as_nanos() + self.origin.1
     }
 
     fn run_stage(&mut self, jobs: Vec<(usize, &'a Job)>, enough: Option<(u64, u64)>) -> Result<(), Error> {
@@ -148,7 +156,8 @@ impl<'a, D: Disk> Load<'a, D> {
                 return Ok(());
             }
             let until = self.timers.peek().map_or(self.stage_end, |timer| timer.0.0.min(self.stage_end));
-            self.disk.wait(Instant::from_nanos(self.origin.as_nanos() + until), &mut done)?;
+            self.disk
+                .wait(Instant::from_nanos(self.origin.0.as_nanos() + until - self.origin.1), &mut done)?;
             now = self.now();
             done.drain(..).for_each(|tag| self.complete(now, tag));
         }
@@ -165,7 +174,8 @@ impl<'a, D: Disk> Load<'a, D> {
                 self.processes.push(Some(Process::new(job, index, position, began..self.stage_end)?));
                 self.alarms.push(u64::MAX);
                 self.alive += 1;
-                self.sleep(self.processes.len() - 1, began);
+                let first = began + self.random.u64(..D::TURNAROUND_NS);
+                self.sleep(self.processes.len() - 1, first);
             }
         }
         Ok(())
@@ -188,6 +198,10 @@ impl<'a, D: Disk> Load<'a, D> {
                     let (op, len) = (access.op, access.len);
                     let tag = self.sent.insert(Sent { process: index, op, len, at: now }) as u64;
                     self.disk.submit(process.job_index, op, process.position + access.offset, len, tag)?;
+                    if process.is_filling() {
+                        // Processes that start together mingle. In their own order, they would spare a disk most seeks.
+                        process.not_before = now + self.random.u64(..D::TURNAROUND_NS);
+                    }
                     if let Some(flow) = flow.filter(|_| op != Op::Flush) {
                         self.flows.advance(flow, index, &mut self.ready);
                     }

@@ -36,6 +36,7 @@ pub struct Process<'a> {
     stream: Stream<'a>,
     bytes_left: u64,
     requests_left: u64,
+    sent: u64,
     unflushed_writes: u64,
     flushing: bool,
     /// Since it last thought: when it went on, and its requests.
@@ -66,6 +67,7 @@ impl<'a> Process<'a> {
             stream: Stream::new(job, began)?,
             bytes_left: span.bytes.unwrap_or(u64::MAX),
             requests_left: span.requests.unwrap_or(u64::MAX),
+            sent: 0,
             unflushed_writes: 0,
             flushing: false,
             spell: (began, 0),
@@ -124,7 +126,13 @@ impl<'a> Process<'a> {
         }
     }
 
+    /// It has yet to reach its depth for the first time.
+    pub fn is_filling(&self) -> bool {
+        self.sent < u64::from(self.job.depth)
+    }
+
     fn send(&mut self, access: Access) -> Step {
+        self.sent += 1;
         self.in_flight += 1;
         Step::Send(access)
     }

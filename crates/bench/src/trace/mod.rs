@@ -228,8 +228,12 @@ struct Lines {
 impl Lines {
     fn open(path: &Path) -> Result<Self, InputError> {
         let refuse = |cause: String| InputError::new(path.display(), cause);
-        if !path.metadata().map_err(|error| refuse(error.to_string()))?.is_file() {
+        let metadata = path.metadata().map_err(|error| refuse(error.to_string()))?;
+        if !metadata.is_file() {
             return Err(refuse("a trace is read more than once, so save it to a regular file".to_owned()));
+        }
+        if metadata.len() == 0 {
+            return Err(refuse("the trace is empty".to_owned()));
         }
         let reader = BufReader::new(File::open(path).map_err(|error| refuse(error.to_string()))?);
         Ok(Self { path: path.to_owned(), reader, bytes: Vec::new(), line: String::new(), number: 0 })

@@ -75,7 +75,7 @@ fn jobs_that_follow_each_other_do_not_compete() {
 #[test]
 fn a_ramp_is_not_counted_and_exitall_ends_the_others() {
     let report =
-        simulate(jobs("[global] rate_iops=100 [a] ramp_time=1 runtime=2 exitall [b] time_based runtime=20"));
+        simulate(jobs("[global] rate_iops=100 [a] ramp_time=1 runtime=2 [b] time_based runtime=20 exitall"));
     assert_eq!((totals(&report, "a").1, totals(&report, "b").1), (200, 300));
     assert!(report.notes.iter().all(|note| !note.contains("stopped")));
 }
@@ -91,6 +91,18 @@ fn the_limit_leaves_time_for_every_stage_and_says_so() {
     assert!(report.notes.iter().any(|note| note.contains("30 simulated seconds")));
     let late = simulate(jobs("[a] startdelay=60"));
     assert!(late.notes.iter().any(|note| note.contains("before job \"a\" began")));
+}
+
+#[test]
+fn a_stage_that_is_cut_short_leaves_nothing_behind() {
+    let plan = Plan::new(jobs("[a] iodepth=256 bs=1m [b] stonewall rw=randread"), None).unwrap();
+    assert_near(job(&simulate_on("hdd", &plan, "none", 2.0).runs[0], "b").slowdown.unwrap(), 1.0, 0.1);
+}
+
+#[test]
+fn a_slow_job_is_not_slowed_down_by_an_idle_disk() {
+    let report = simulate(jobs("[a] rate=200k bs=1m time_based runtime=20"));
+    assert_near(job(&report.runs[0], "a").slowdown.unwrap(), 1.0, 0.05);
 }
 
 #[test]

@@ -34,7 +34,7 @@ fn policy(groups: &[(&str, Change)]) -> BTreeMap<String, Declared> {
     let declared = |(name, change): &(&str, Change)| {
         let mut settings = GroupSettings::default();
         change(&mut settings);
-        (name.to_string(), Declared { settings, each: None })
+        (name.to_string(), Declared { settings, ..Declared::default() })
     };
     groups.iter().map(declared).collect()
 }

@@ -79,3 +79,13 @@ fn the_policy_wins_over_the_job_file_and_a_note_says_so() {
     assert!(report.notes.iter().any(|note| note.contains("has a weight already")));
     assert!(report.notes.iter().any(|note| note.contains("no group \"b\"")));
 }
+
+#[test]
+fn a_default_weight_that_is_stated_wins_too_and_idle_groups_are_named() {
+    let mut groups = policy(&[("a", |_| {}), ("typo", |_| {})]);
+    groups.get_mut("a").unwrap().states_weight = true;
+    let report =
+        run("[a] cgroup_weight=900 [b] cgroup_weight=100 [c] cgroup=b cgroup_weight=500", groups, "none");
+    assert_near(owed(&report, "a"), 0.5, 0.01);
+    assert!(report.notes.iter().any(|note| note.contains("[\"typo\"]")));
+}

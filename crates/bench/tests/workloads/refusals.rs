@@ -21,6 +21,7 @@ fn an_error_gives_the_line_and_the_cause() {
         ("[a]\ninclude /", ":2", "not a regular file"),
         ("[a]\ncgroup=/", ":1", "names joined by /"),
         ("[a]\nnumjobs=4096\niodepth=4096", "", "past the limit of 32768"),
+        ("[a]\nbs=16k-4k", ":2", "use bsrange"),
         ("", "", "no jobs"),
         ("fio version 2 iolog\nf add\nf read 0 many", ":3", "the length \"many\""),
         ("fio version 3 iolog\n", "", "no requests"),

@@ -25,10 +25,13 @@ fn both_iologs_keep_their_times() {
 
 #[test]
 fn a_job_can_speed_a_trace_up_and_repeat_it() {
-    let report =
-        replay(&[("a.fio", b"[a]\nread_iolog=db.log\nreplay_time_scale=400\nloops=3"), ("db.log", IOLOG_3)]);
+    let report = replay(&[
+        ("a.fio", b"[a]\nread_iolog=db.log\nreplay_time_scale=400\nloops=3\nfsync=1"),
+        ("db.log", IOLOG_3),
+    ]);
     assert_eq!(totals(&report, "a"), (3 * 69_632, 6));
     assert_near(report.runs[0].total.seconds, 1.5, 0.01);
+    assert_eq!(report.ignored[0].option, "fsync");
 }
 
 #[test]
