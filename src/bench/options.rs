@@ -8,7 +8,7 @@ use anyhow::Context;
 use clap::builder::PossibleValuesParser;
 use iofair::Usage;
 use iofair::policy::{GroupKey, Policy};
-use iofair::text::{keyword, print, print_json, suggest};
+use iofair::text::{composed, keyword, print, print_json, suggest};
 use iofair::units::parse_time;
 use iofair_bench::{Declared, Error, Experiment, Plan, Rig, Scheduler, builtin};
 use iofair_sched::GroupSettings;
@@ -100,8 +100,12 @@ impl Options {
             Some(file) => iofair_bench::read(file, &|name| std::env::var(name).ok()),
             None => builtin::named(self.workload.as_deref().unwrap_or(builtin::DEFAULT)),
         };
+        let mut workload = workload.map_err(|error| Usage(error.to_string()))?;
+        workload.jobs.iter_mut().for_each(|job| job.group = composed(&job.group));
+        // Each process that replays a trace keeps it open.
+        crate::serve::raise_descriptor_limit();
         let policy = self.policy.as_deref().map(Policy::read).transpose()?.map(declared_groups);
-        workload.and_then(|workload| Plan::new(workload, policy)).map_err(|error| Usage(error.to_string()))
+        Plan::new(workload, policy).map_err(|error| Usage(error.to_string()))
     }
 
     /// Runs the plan and gives out the report. The defaults are for `--runtime` and `--repeat`.
@@ -143,7 +147,7 @@ fn declared_groups(policy: Policy) -> BTreeMap<String, Declared> {
         let [states_weight, states_priority] =
             ["weight", "priority"].map(|key| group.lines.of(key) != group.lines.table);
         let each = group.cgroups.map(|cgroups| cgroups.each);
-        (name, Declared { settings: group.settings, each, states_weight, states_priority })
+        (composed(&name), Declared { settings: group.settings, each, states_weight, states_priority })
     });
     groups.collect()
 }

@@ -128,7 +128,7 @@ fn arrived(mut pipe: &UnixStream) -> bool {
 }
 
 /// Each volume and connection takes a descriptor, and the usual soft limit is 1024.
-fn raise_descriptor_limit() {
+pub fn raise_descriptor_limit() {
     let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
     if let Err(error) = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
         log::warn!("cannot raise the limit on open files: {error}");
