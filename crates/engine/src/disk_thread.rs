@@ -171,6 +171,11 @@ impl DiskThread {
                 &mut ended,
             );
         }
+        // The ring must close after this thread has gone. Otherwise Linux may hand the thread a request that
+        // it never takes back, and the device hangs for good.
+        if self.ublk.has_devices() {
+            std::mem::forget(self.driver);
+        }
     }
 
     /// An answer that nobody waits for any longer is dropped.

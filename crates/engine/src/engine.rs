@@ -115,7 +115,7 @@ impl Engine {
         self.devices.start_arriving(device_change, &self.volumes, |device| {
             let disk = self.disks.get(&device.volume.image.disk).ok_or(std::io::ErrorKind::NotFound)?;
             disk.mailbox.ask(|done| Message::Attach(device, done)).recv().map_err(std::io::Error::other)?
-        });
+        })?;
         if let Some(waker) = self.waker.take() {
             self.wake_when_busy(waker);
         }

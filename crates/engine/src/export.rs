@@ -1,5 +1,10 @@
 //! What the vhost-user and ublk front ends have in common.
 
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::time::UNIX_EPOCH;
+
+use iofair_disk::Image;
+
 use crate::Volume;
 use crate::path::Kind;
 
@@ -30,6 +35,17 @@ impl Terms {
         offset.checked_add(len).is_some_and(|end| end <= self.size)
             && !(self.read_only && kind.changes_data())
     }
+}
+
+/// Names an image's bytes until the machine restarts, so that a mounted filesystem never wakes up on others.
+pub(crate) fn fingerprint(image: &Image) -> std::io::Result<u64> {
+    let status = image.file.metadata()?;
+    let born = status.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+    let numbers = match status.file_type().is_block_device() {
+        true => [status.rdev(), 0, 0, image.offset],
+        false => [status.dev(), status.ino(), born.map_or(0, |born| born.as_nanos() as u64), image.offset],
+    };
+    Ok(stable_hash(numbers.map(u64::to_le_bytes).as_flattened()))
 }
 
 /// FNV-1a. Guests and the kernel remember the results across upgrades, so it must never change.

@@ -17,7 +17,7 @@ use rustix::io::Errno;
 
 pub(crate) use self::blocking::Extent;
 use self::poller::Poller;
-use self::polling::History;
+use self::polling::Budget;
 pub(crate) use self::polling::Queues;
 use self::ring::Ring;
 use self::workers::Workers;
@@ -123,9 +123,9 @@ pub(crate) struct Driver {
     waiter: Waiter,
     workers: Workers,
     bell: Bell,
-    history: History,
+    budget: Budget,
+    /// File operations that have not ended.
     on_disk: usize,
-    load: usize,
 }
 
 impl Driver {
@@ -148,9 +148,8 @@ impl Driver {
             waiter,
             workers: Workers::new(bell.clone())?,
             bell,
-            history: History::default(),
+            budget: Budget::default(),
             on_disk: 0,
-            load: 0,
         };
         driver.watch_bell();
         Ok(driver)
@@ -212,35 +211,39 @@ impl Driver {
     /// Like [`wait`](Self::wait), but also ends when `queues` have work, and polls first if that has been paying.
     pub(crate) fn poll_or_wait(
         &mut self,
-        timeout: Option<Duration>,
+        mut timeout: Option<Duration>,
         queues: &mut impl Queues,
         ended: &mut Vec<(Token, Outcome)>,
     ) {
-        self.load = self.on_disk.max(self.load * 7 / 8);
-        let window = polling::window(queues.are_polled(), self.load);
-        if timeout == Some(Duration::ZERO) || queues.have_work() {
-            return self.wait(Some(Duration::ZERO), ended);
-        }
-        if window.is_zero() {
-            return self.wait(if queues.stop_polling() { timeout } else { Some(Duration::ZERO) }, ended);
-        }
-        let start = Instant::now();
-        if self.history.favours_polling() && matches!(self.waiter, Waiter::Ring(_)) {
-            let end = start + timeout.map_or(window, |timeout| timeout.min(window));
-            loop {
-                self.wait(Some(Duration::ZERO), ended);
-                if !ended.is_empty() || queues.have_work() {
-                    return self.history.record(true);
-                }
-                if Instant::now() >= end {
-                    break;
-                }
-                std::hint::spin_loop();
+        let may_sleep = timeout != Some(Duration::ZERO) && !queues.have_work();
+        // Without a ring, each look would be a system call.
+        let may_poll = may_sleep && matches!(self.waiter, Waiter::Ring(_));
+        if let Some(window) = may_poll.then(|| self.budget.allow(self.on_disk, queues.are_polled())).flatten()
+        {
+            let start = Instant::now();
+            let found_work =
+                self.poll(start + timeout.map_or(window, |timeout| timeout.min(window)), queues, ended);
+            self.budget.on_outcome(found_work);
+            if found_work {
+                return;
             }
+            timeout = timeout.map(|timeout| timeout.saturating_sub(start.elapsed()));
         }
-        let timeout = timeout.map(|timeout| timeout.saturating_sub(start.elapsed()));
-        self.wait(if queues.stop_polling() { timeout } else { Some(Duration::ZERO) }, ended);
-        self.history.record(start.elapsed() < window);
+        self.wait(if may_sleep && queues.stop_polling() { timeout } else { Some(Duration::ZERO) }, ended);
+    }
+
+    /// Returns whether work came before `end`.
+    fn poll(&mut self, end: Instant, queues: &impl Queues, ended: &mut Vec<(Token, Outcome)>) -> bool {
+        loop {
+            self.wait(Some(Duration::ZERO), ended);
+            if !ended.is_empty() || queues.have_work() {
+                return true;
+            }
+            if Instant::now() >= end {
+                return false;
+            }
+            std::hint::spin_loop();
+        }
     }
 
     /// Submits what was started, and waits until something has ended or `timeout` has passed.

@@ -1,6 +1,6 @@
 //! The block devices that this process serves, from layout to layout.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::{fs, io};
 
@@ -14,8 +14,7 @@ use crate::{Error, Volume};
 pub(crate) struct Devices {
     /// By volume, with the size that the volume had last.
     served: BTreeMap<String, (Device, u64)>,
-    /// What earlier daemons left has been looked for.
-    swept: bool,
+    started: bool,
 }
 
 /// A change that can no longer be refused. Dropping it removes the devices that it made and did not start.
@@ -43,7 +42,7 @@ impl Devices {
         let control = match wanted.keys().copied().chain(self.served.keys()).next() {
             Some(name) => change.control.insert(Control::open().map_err(|reason| refuse(name, reason))?),
             None => {
-                change.control = (!self.swept && Path::new(link::FOLDER).exists())
+                change.control = (!self.started && Path::new(link::FOLDER).exists())
                     .then(Control::open)
                     .and_then(Result::ok);
                 return Ok(change);
@@ -94,18 +93,25 @@ impl Devices {
     }
 
     /// Once the disks have the new layout. `attach` hands a device to its disk's thread.
+    /// A device that does not start is an error at the daemon's start; later there is no way back, so it is logged.
     pub(crate) fn start_arriving(
         &mut self,
         mut change: Change,
         volumes: &[Volume],
         attach: impl Fn(Attachment) -> io::Result<()>,
-    ) {
-        let Some(control) = &mut change.control else { return };
+    ) -> Result<(), Error> {
+        let is_start = !std::mem::replace(&mut self.started, true);
+        let Some(control) = &mut change.control else { return Ok(()) };
+        let mut outcome = Ok(());
         change.arriving.retain_mut(|arrival| {
             let (name, device) = (arrival.volume.name.clone(), arrival.device);
             let started = start(arrival, control, &attach);
             match &started {
                 Ok(()) => drop(self.served.insert(name, (device, device.size))),
+                Err(error) if is_start => {
+                    let reason = format!("its device does not start: {error}");
+                    outcome = Err(Error::Ublk { volume: name, reason })
+                }
                 Err(error) => {
                     log::error!("volume {name:?} has no block device: {error}; reload to try again")
                 }
@@ -122,22 +128,25 @@ impl Devices {
                 log::warn!("{path:?} is in use, so it keeps its old size; unmount it and restart the daemon");
             }
         }
-        if !std::mem::replace(&mut self.swept, true) {
-            let orphans = control
-                .list()
-                .into_iter()
-                .filter(|info| plan::is_ours(info) && info.state != abi::STATE_LIVE);
-            remove_unused(orphans.map(|info| info.id).collect(), control);
+        if is_start {
+            remove_unused(orphans(control), control);
         }
+        outcome
     }
 
     /// For the way out, while their volumes are still served.
     pub(crate) fn leave(&mut self) {
-        let ids: Vec<_> = std::mem::take(&mut self.served).values().map(|(device, _)| device.id).collect();
-        match (!ids.is_empty()).then(Control::open) {
-            Some(Ok(mut control)) => remove_unused(ids, &mut control),
-            Some(Err(reason)) => log::error!("the block devices stay until the next start: {reason}"),
-            None => {}
+        if std::mem::take(&mut self.started) && (!self.served.is_empty() || Path::new(link::FOLDER).exists())
+        {
+            let ids = std::mem::take(&mut self.served).into_values().map(|(device, _)| device.id);
+            match Control::open() {
+                // The kernel may have noticed a predecessor's death only after our start.
+                Ok(mut control) => remove_unused(ids.chain(orphans(&mut control)).collect(), &mut control),
+                Err(reason) if ids.len() > 0 => {
+                    log::error!("the block devices stay until the next start: {reason}")
+                }
+                Err(_) => {}
+            }
         }
     }
 }
@@ -174,7 +183,13 @@ fn start(
     Ok(())
 }
 
-fn remove_unused(ids: Vec<u32>, control: &mut Control) {
+/// Devices of ours that have no server.
+fn orphans(control: &mut Control) -> BTreeSet<u32> {
+    let is_orphan = |info: &abi::DeviceInfo| plan::is_ours(info) && info.state != abi::STATE_LIVE;
+    control.list().into_iter().filter(is_orphan).map(|info| info.id).collect()
+}
+
+fn remove_unused(ids: BTreeSet<u32>, control: &mut Control) {
     let in_use = openers::in_use(ids.iter().copied());
     for id in ids {
         if in_use.contains(&id) {

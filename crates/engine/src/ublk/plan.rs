@@ -2,8 +2,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
-use std::time::{Duration, Instant, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 
@@ -11,7 +10,7 @@ use super::abi::{self, DeviceInfo};
 use super::control::Control;
 use super::{link, openers};
 use crate::Volume;
-use crate::export::stable_hash;
+use crate::export::{fingerprint, stable_hash};
 
 /// The top of the label of each device of ours. Its last bits are a version.
 const MARK: u64 = 0x10f1;
@@ -43,18 +42,10 @@ pub(super) fn is_ours(info: &DeviceInfo) -> bool {
     info.label >> MARK_SHIFT == MARK
 }
 
-/// Names the volume and its bytes, so that a mounted filesystem never wakes up on other ones.
 fn label(volume: &Volume) -> io::Result<u64> {
-    let status = volume.image.file.metadata()?;
-    let born = status.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
-    let [device, inode, born] = match status.file_type().is_block_device() {
-        true => [status.rdev(), 0, 0],
-        false => [status.dev(), status.ino(), born.map_or(0, |born| born.as_nanos() as u64)],
-    };
-    let numbers =
-        [device, inode, born, volume.image.offset, volume.image.read_only.into()].map(u64::to_le_bytes);
-    Ok(MARK << MARK_SHIFT
-        | stable_hash(&[volume.name.as_bytes(), numbers.as_flattened()].concat()) >> (64 - MARK_SHIFT))
+    let image = fingerprint(&volume.image)?.to_le_bytes();
+    let hash = stable_hash(&[volume.name.as_bytes(), &image, &[volume.image.read_only.into()]].concat());
+    Ok(MARK << MARK_SHIFT | hash >> (64 - MARK_SHIFT))
 }
 
 /// `others` are the devices of ours that this process does not serve. One that is in the way, and that

@@ -83,6 +83,10 @@ impl Server {
         Ok(())
     }
 
+    pub(crate) fn has_devices(&self) -> bool {
+        !self.devices.is_empty()
+    }
+
     /// A device counts as one, until it is parked and has nothing under way.
     pub(crate) fn connections(&self, volume: usize) -> usize {
         self.devices
@@ -239,7 +243,7 @@ impl Device {
 }
 
 impl Drop for Device {
-    /// A parked device's tags stay with the kernel until the thread has ended, so its buffers stay too.
+    /// A parked device's tags stay with the kernel until the process ends, so its buffers stay too.
     fn drop(&mut self) {
         // SAFETY: the device owns both mappings, and the kernel uses the buffers only for tags that it has.
         unsafe {

@@ -5,6 +5,7 @@ use crate::Failure;
 use crate::export::{SECTOR_BYTES, Terms, stable_hash};
 use crate::path::Kind;
 
+const SIZE_MAX: u64 = 1 << 1;
 const SEG_MAX: u64 = 1 << 2;
 const READ_ONLY: u64 = 1 << 5;
 const BLOCK_SIZE: u64 = 1 << 6;
@@ -23,6 +24,9 @@ const VERSION_1: u64 = 1 << 32;
 pub(super) const MAX_QUEUES: usize = 256;
 /// With the header and the status, a request fits QEMU's default queue even without an indirect table.
 const SEGMENTS: u32 = 126;
+/// A larger request fails. Segments of the size that guests are told never add up to it.
+const MAX_DATA_BYTES: u64 = 32 << 20;
+const SEGMENT_BYTES: u32 = 256 << 10;
 const CLEARED_SECTORS: u32 = (1 << 30) / SECTOR_BYTES as u32;
 pub(super) const CONFIG_BYTES: usize = 256;
 const HEADER_BYTES: u64 = 16;
@@ -52,13 +56,14 @@ pub(super) struct Work {
 pub(super) fn features(terms: &Terms) -> u64 {
     let changes = if terms.read_only { READ_ONLY } else { DISCARD | WRITE_ZEROES };
     let transport = INDIRECT | EVENT_INDEX | PROTOCOL_FEATURES | VERSION_1;
-    SEG_MAX | BLOCK_SIZE | FLUSH | TOPOLOGY | MULTIQUEUE | changes | transport
+    SIZE_MAX | SEG_MAX | BLOCK_SIZE | FLUSH | TOPOLOGY | MULTIQUEUE | changes | transport
 }
 
 pub(super) fn config(terms: &Terms) -> [u8; CONFIG_BYTES] {
     let sectors_per_page = 4096 / SECTOR_BYTES as u32;
-    let fields: [(usize, &[u8]); 13] = [
+    let fields: [(usize, &[u8]); 14] = [
         (0, &(terms.size / SECTOR_BYTES).to_le_bytes()),
+        (8, &SEGMENT_BYTES.to_le_bytes()),
         (12, &SEGMENTS.to_le_bytes()),
         (20, &(SECTOR_BYTES as u32).to_le_bytes()),
         (24, &[sectors_per_page.ilog2() as u8]), // physical_block_exp
@@ -96,7 +101,7 @@ fn serial(name: &str) -> [u8; SERIAL_BYTES] {
 pub(super) unsafe fn decode(chain: &mut Chain, terms: &Terms) -> Result<Work, (Status, u32)> {
     let (refused, unsupported) = (Err((Status::IoError, 0)), Err((Status::Unsupported, 0)));
     let (sent, room) = (chain.readable_bytes.checked_sub(HEADER_BYTES), chain.writable_bytes - 1);
-    let Some(sent) = sent.filter(|&sent| !chain.strays && sent.max(room) < u32::MAX.into()) else {
+    let Some(sent) = sent.filter(|&sent| !chain.strays && sent.max(room) <= MAX_DATA_BYTES) else {
         return refused;
     };
     let fetch = |skip: u64| {

@@ -35,6 +35,7 @@ pub(super) struct Chain {
     pub writable_bytes: u64,
     /// Part of it lies outside the guest's memory, so the segments are of no use.
     pub strays: bool,
+    pub descriptors: usize,
 }
 
 impl Chain {
@@ -53,7 +54,8 @@ impl Chain {
         (self.readable_bytes, self.writable_bytes, self.strays) = (0, 0, false);
         let (mut index, mut size, mut indirect_table, mut status) =
             (u64::from(head), u64::from(size), None, None);
-        for _ in 0..=MAX_DESCRIPTORS {
+        for descriptors in 1..=MAX_DESCRIPTORS + 1 {
+            self.descriptors = descriptors;
             require(index < size, "a descriptor's index is outside its table")?;
             let skip = index * DESCRIPTOR_BYTES;
             let start = match indirect_table {

@@ -12,18 +12,21 @@ use super::blk::{self, Status, Work};
 use super::channel::Message;
 use super::exchange::{Exchange, Exchanges};
 use super::journal::Journals;
+use super::mapping::Quota;
 use super::memory::GuestMemory;
 use super::queue::{Queue, signal};
 use super::watch::{Watched, Watcher};
 use crate::export::Terms;
+use crate::memory::PAGE;
 use crate::path::{DataPath, Front, Kind, Request};
 
 /// Further requests stay in their queues until one of these has finished.
 const MAX_UNDER_WAY: usize = 1024;
-/// What a connection, and one of its queues, may do before the others have their turn.
+/// What a connection may do before the others have their turn.
 const MESSAGES_PER_TURN: usize = 16;
-const REQUESTS_PER_TURN: usize = 256;
-const REQUESTS_PER_QUEUE: usize = 32;
+/// Likewise, and for one of its queues. Each descriptor counts one, as does each page, which a cache may copy.
+const WORK_PER_TURN: usize = 1024;
+const WORK_PER_QUEUE: usize = 128;
 /// A disk that is never idle would otherwise poll every queue that was ever used.
 const MAX_EMPTY_TURNS: u32 = 256;
 
@@ -46,9 +49,17 @@ pub(super) struct Turn<'a> {
     pub watcher: &'a Watcher,
 }
 
+/// What all of a volume's connections have in common, for as long as it is served.
+#[derive(Clone)]
+pub(super) struct Grant {
+    pub fingerprint: u64,
+    pub quota: Rc<Quota>,
+}
+
 pub(super) struct Connection {
     pub key: usize,
     pub terms: Terms,
+    pub grant: Grant,
     pub socket: Watched<UnixStream>,
     pub back_channel: Option<OwnedFd>,
     pub features: u64,
@@ -70,10 +81,11 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub(super) fn new(key: usize, terms: Terms, socket: Watched<UnixStream>) -> Self {
+    pub(super) fn new(key: usize, terms: Terms, grant: Grant, socket: Watched<UnixStream>) -> Self {
         Self {
             key,
             terms,
+            grant,
             socket,
             back_channel: None,
             features: 0,
@@ -195,16 +207,24 @@ impl Connection {
     }
 
     fn take_requests(&mut self, turn: &mut Turn) {
-        let mut budget = REQUESTS_PER_TURN;
+        let mut budget = WORK_PER_TURN;
         for _ in 0..self.polled.len() {
-            let allowed = budget.min(REQUESTS_PER_QUEUE).min(MAX_UNDER_WAY - self.under_way);
-            let Some(index) = (allowed > 0).then(|| self.polled.pop_front()).flatten() else { return };
-            let taken = (0..allowed).take_while(|_| self.take_request(index, turn)).count();
-            budget -= taken;
+            let Some(index) = (budget > 0 && self.has_room()).then(|| self.polled.pop_front()).flatten()
+            else {
+                return;
+            };
+            let mut work = 0;
+            while work < WORK_PER_QUEUE
+                && self.has_room()
+                && let Some(more) = self.take_request(index, turn)
+            {
+                work += more;
+            }
+            budget = budget.saturating_sub(work);
             let queue = &mut self.queues[usize::from(index)];
-            let empty_turns = queue.empty_turns.filter(|_| taken == 0).map_or(0, |turns| turns + 1);
+            let empty_turns = queue.empty_turns.filter(|_| work == 0).map_or(0, |turns| turns + 1);
             queue.empty_turns = Some(empty_turns);
-            if let Some(ring) = queue.ring.as_ref().filter(|_| taken > 0) {
+            if let Some(ring) = queue.ring.as_ref().filter(|_| work > 0) {
                 ring.decline_kicks();
             }
             if empty_turns < MAX_EMPTY_TURNS || !queue.stop_polling() {
@@ -213,17 +233,16 @@ impl Connection {
         }
     }
 
-    /// Returns whether there was one.
-    fn take_request(&mut self, index: u8, turn: &mut Turn) -> bool {
+    /// Returns how much work it was, if there was one.
+    fn take_request(&mut self, index: u8, turn: &mut Turn) -> Option<usize> {
         let queue = &mut self.queues[usize::from(index)];
-        let Some(ring) = queue.open_ring() else { return false };
+        let ring = queue.open_ring()?;
         let exchange = turn.exchanges.vacant();
         let (head, status) = match ring.take(&mut exchange.chain, &self.memory) {
-            Ok(Some(taken)) => taken,
-            Ok(None) => return false,
+            Ok(taken) => taken?,
             Err(violation) => {
                 self.break_queue(index, &violation);
-                return false;
+                return None;
             }
         };
         (exchange.connection, exchange.queue, exchange.head, exchange.status) =
@@ -233,10 +252,12 @@ impl Connection {
             Ok(work) => work,
             Err((status, filled_bytes)) => {
                 self.answer(exchange, status, filled_bytes);
-                return true;
+                return Some(exchange.chain.descriptors);
             }
         };
         exchange.read_bytes = if kind == Kind::Read { len as u32 } else { 0 };
+        let pages = if matches!(kind, Kind::Read | Kind::Write) { len as usize / PAGE } else { 0 };
+        let work = exchange.chain.descriptors + pages;
         let request = Request {
             front: Front::Vhost,
             memory: exchange.chain.memory(),
@@ -253,11 +274,11 @@ impl Connection {
         self.under_way += 1;
         // SAFETY: the exchange keeps the segments and their mappings until the request has finished.
         unsafe { turn.path.submit(turn.now, request) };
-        true
+        Some(work)
     }
 
     /// Hanging up instead would only make the VM reconnect and offer the same request again.
-    fn break_queue(&mut self, index: u8, violation: &Violation) {
+    pub(super) fn break_queue(&mut self, index: u8, violation: &Violation) {
         let queue = &mut self.queues[usize::from(index)];
         queue.halted = true;
         signal(&queue.error);

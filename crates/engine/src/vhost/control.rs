@@ -134,7 +134,13 @@ impl Connection {
             SET_INFLIGHT_FD => {
                 let (offset, queues, entries) =
                     (message.u64_at(8)?, message.u16_at(16)?, message.u16_at(18)?);
-                self.journals = Some(Rc::new(Journals::open(message.take_file()?, offset, queues, entries)?));
+                self.journals = Some(Rc::new(Journals::open(
+                    message.take_file()?,
+                    offset,
+                    queues,
+                    entries,
+                    &self.grant.quota,
+                )?));
             }
             _ => return Err(Violation::Rule("the VM sent a message for a feature that was not offered")),
         }
@@ -144,7 +150,8 @@ impl Connection {
     fn get_config(&self, message: &Message) -> Result<Reply, Violation> {
         let (offset, len) = (message.u32_at(0)? as usize, message.u32_at(4)? as usize);
         let config = blk::config(&self.terms);
-        let bytes = config.get(offset..).and_then(|rest| rest.get(..len));
+        // Cloud Hypervisor counts from 256, where the config starts in an MMIO device.
+        let bytes = config.get(offset % blk::CONFIG_BYTES..).and_then(|rest| rest.get(..len));
         // An empty payload is the way to refuse.
         let payload =
             message.payload().get(..CONFIG_AT).zip(bytes).map(|(asked, bytes)| [asked, bytes].concat());
@@ -168,13 +175,14 @@ impl Connection {
         } else {
             require(message.files.len() == added, "each memory region needs one descriptor")?;
             for (file, at) in message.files.iter().zip((REGIONS_AT..).step_by(REGION_BYTES)) {
-                memory.add(place(at)?, file, message.u64_at(at + 24)?)?;
+                memory.add(place(at)?, file, message.u64_at(at + 24)?, &self.grant.quota)?;
             }
         }
         self.memory = Rc::new(memory);
         for ring in self.queues.iter_mut().filter_map(|queue| queue.ring.as_mut()) {
             ring.move_to(&self.memory);
         }
+        (0..self.queues.len()).for_each(|index| self.on_kick(index as u8));
         Ok(())
     }
 
@@ -231,9 +239,15 @@ impl Connection {
         queue.kick = Some(watcher.watch(kick, Source::Kick { connection: self.key, queue: index })?);
         if queue.ring.is_none() {
             let journal = self.journals.as_ref().map(|all| Journal::new(all, index.into(), queue.shape.size));
+            let journal = journal.transpose()?;
+            if journal.as_ref().is_some_and(|journal| !journal.claim(self.grant.fingerprint)) {
+                let violation =
+                    Violation::Rule("it was using another file; restore the volume's path and offset");
+                self.break_queue(index, &violation);
+                return Ok(());
+            }
             let event_index = self.features & blk::EVENT_INDEX != 0;
-            queue.ring =
-                Some(Ring::start(queue.shape, queue.base, event_index, &self.memory, journal.transpose()?)?);
+            queue.ring = Some(Ring::start(queue.shape, queue.base, event_index, &self.memory, journal)?);
             queue.halted = false;
             // Our predecessor may have died between an answer and its interrupt.
             signal(&queue.call);

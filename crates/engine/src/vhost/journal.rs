@@ -11,14 +11,15 @@ use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU64};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 
 use super::blk::MAX_QUEUES;
-use super::mapping::Mapping;
+use super::mapping::{Mapping, Quota};
 use super::{Violation, require};
 
 const VERSION: u16 = 1;
 
 #[repr(C)]
 struct Header {
-    features: AtomicU64,
+    /// In place of the specification's flags, of which there are none.
+    fingerprint: AtomicU64,
     version: AtomicU16,
     entries: AtomicU16,
     last_answered: AtomicU16,
@@ -52,9 +53,15 @@ impl Journals {
         Ok((file, len))
     }
 
-    pub(super) fn open(file: OwnedFd, offset: u64, queues: u16, entries: u16) -> Result<Self, Violation> {
+    pub(super) fn open(
+        file: OwnedFd,
+        offset: u64,
+        queues: u16,
+        entries: u16,
+        quota: &Rc<Quota>,
+    ) -> Result<Self, Violation> {
         require(offset.is_multiple_of(8), "the record of requests in flight is not aligned")?;
-        Ok(Self { mapping: Mapping::new(file, offset, Self::len(queues, entries)?)?, queues, entries })
+        Ok(Self { mapping: Mapping::new(file, offset, Self::len(queues, entries)?, quota)?, queues, entries })
     }
 
     pub(super) fn is_lost(&self) -> bool {
@@ -85,6 +92,12 @@ impl Journal {
         require(fits, "a queue does not fit the record of requests in flight")?;
         let start = all.mapping.start().wrapping_add(queue * stride(all.entries));
         Ok(Self { all: Rc::clone(all), start, size, order: 0 })
+    }
+
+    /// Ties the journal to an image. Returns false if the guest has been using another.
+    pub(super) fn claim(&self, fingerprint: u64) -> bool {
+        let earlier = self.header().fingerprint.compare_exchange(0, fingerprint, Release, Acquire);
+        earlier.is_ok() || earlier == Err(fingerprint)
     }
 
     /// The heads that were taken and not answered, newest first. `None` if the journal is new.
@@ -154,7 +167,7 @@ mod tests {
         // The guest sees the answers from step 2 on.
         for steps in 0..=3 {
             let (file, _) = Journals::create(2, 8).unwrap();
-            let all = Rc::new(Journals::open(file, 0, 2, 8).unwrap());
+            let all = Rc::new(Journals::open(file, 0, 2, 8, &Rc::default()).unwrap());
             let mut journal = Journal::new(&all, 1, 8).unwrap();
             assert_eq!(journal.recover(u16::MAX).unwrap(), None);
             [5, 0, 7, 2].into_iter().for_each(|head| journal.on_taken(head));

@@ -1,7 +1,10 @@
 //! A stretch of a file that a VM shares with us.
 
+use std::cell::Cell;
 use std::os::fd::AsFd;
+use std::rc::Rc;
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::{ptr, thread};
 
@@ -15,12 +18,25 @@ use super::{Violation, require};
 /// itself only while this many mappings are waiting.
 const WAITING_MAPPINGS: usize = 1024;
 
+/// VMs get half of the address space, and those of one volume a quarter of that.
+const MAX_BYTES: u64 = 64 << 40;
+const MAX_VOLUME_BYTES: u64 = MAX_BYTES / 4;
+const MAX_VOLUME_MAPPINGS: usize = 2048;
+
+static MAPPED_BYTES: AtomicU64 = AtomicU64::new(0);
 static UNMAPPER: LazyLock<SyncSender<Pages>> = LazyLock::new(|| {
     let (sender, receiver) = sync_channel(WAITING_MAPPINGS);
     // Without the thread, each send fails and drops its pages.
     let _ = thread::Builder::new().name("iofair-unmap".into()).spawn(|| receiver.into_iter().for_each(drop));
     sender
 });
+
+/// What the VMs of one volume have mapped.
+#[derive(Default)]
+pub(super) struct Quota {
+    bytes: Cell<u64>,
+    mappings: Cell<usize>,
+}
 
 struct Pages {
     start: usize,
@@ -31,16 +47,18 @@ impl Drop for Pages {
     fn drop(&mut self) {
         // SAFETY: this value owns the mapping, which every request keeps until it has finished.
         let _ = unsafe { munmap(self.start as *mut _, self.len) };
+        MAPPED_BYTES.fetch_sub(self.len as u64, SeqCst);
     }
 }
 
 pub(super) struct Mapping {
     start: *mut u8,
     pages: Option<(Shield, Pages)>,
+    quota: Rc<Quota>,
 }
 
 impl Mapping {
-    pub(super) fn new(file: impl AsFd, offset: u64, len: u64) -> Result<Self, Violation> {
+    pub(super) fn new(file: impl AsFd, offset: u64, len: u64, quota: &Rc<Quota>) -> Result<Self, Violation> {
         let status = fstat(&file)?;
         let is_file = FileType::from_raw_mode(status.st_mode) == FileType::RegularFile;
         let limit = if is_file { status.st_size as u64 } else { isize::MAX as u64 };
@@ -50,6 +68,10 @@ impl Mapping {
         let unit = (status.st_blksize as u64).next_power_of_two().max(rustix::param::page_size() as u64);
         let skip = offset % unit;
         let len = usize::try_from((skip + len).next_multiple_of(unit)).unwrap_or(usize::MAX);
+        let fits =
+            len as u64 <= MAX_VOLUME_BYTES - quota.bytes.get() && quota.mappings.get() < MAX_VOLUME_MAPPINGS;
+        require(fits, "the volume's VMs would pass 16 TiB or 2048 regions of memory")?;
+        require(MAPPED_BYTES.load(SeqCst) + len as u64 <= MAX_BYTES, "all VMs would pass 64 TiB of memory")?;
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: a new mapping, which `pages` owns. The advice keeps a guest's secrets out of core dumps.
         let start = unsafe {
@@ -65,9 +87,16 @@ impl Mapping {
             start
         };
         let pages = Pages { start: start.expose_provenance(), len };
+        MAPPED_BYTES.fetch_add(len as u64, SeqCst);
         let shield = Shield::new(pages.start..pages.start + len);
         let shield = shield.ok_or(Violation::Rule("all VMs together have too many memory regions"))?;
-        Ok(Self { start: start.cast::<u8>().wrapping_add(skip as usize), pages: Some((shield, pages)) })
+        quota.bytes.update(|bytes| bytes + len as u64);
+        quota.mappings.update(|mappings| mappings + 1);
+        Ok(Self {
+            quota: Rc::clone(quota),
+            start: start.cast::<u8>().wrapping_add(skip as usize),
+            pages: Some((shield, pages)),
+        })
     }
 
     pub(super) fn start(&self) -> *mut u8 {
@@ -82,6 +111,8 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         if let Some((shield, pages)) = self.pages.take() {
+            self.quota.bytes.update(|bytes| bytes - pages.len as u64);
+            self.quota.mappings.update(|mappings| mappings - 1);
             drop(shield);
             let _ = UNMAPPER.try_send(pages);
         }

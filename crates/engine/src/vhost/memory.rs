@@ -3,7 +3,7 @@
 use std::os::fd::AsFd;
 use std::rc::Rc;
 
-use super::mapping::Mapping;
+use super::mapping::{Mapping, Quota};
 use super::{Violation, require};
 
 /// As many as QEMU asks for before it lets memory devices use several each.
@@ -25,13 +25,19 @@ pub(super) struct GuestMemory {
 }
 
 impl GuestMemory {
-    pub(super) fn add(&mut self, place: Place, file: impl AsFd, offset: u64) -> Result<(), Violation> {
+    pub(super) fn add(
+        &mut self,
+        place: Place,
+        file: impl AsFd,
+        offset: u64,
+        quota: &Rc<Quota>,
+    ) -> Result<(), Violation> {
         require(self.regions.len() < MAX_REGIONS, "the VM has too many memory regions")?;
         let end =
             place.guest.checked_add(place.len).ok_or(Violation::Rule("a memory region wraps around"))?;
         let apart = |other: &Place| other.guest >= end || other.guest + other.len <= place.guest;
         require(self.regions.iter().all(|(other, _)| apart(other)), "two memory regions overlap")?;
-        let mapping = Rc::new(Mapping::new(file, offset, place.len)?);
+        let mapping = Rc::new(Mapping::new(file, offset, place.len, quota)?);
         self.regions
             .insert(self.regions.partition_point(|(other, _)| other.guest < place.guest), (place, mapping));
         Ok(())

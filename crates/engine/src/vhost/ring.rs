@@ -50,6 +50,8 @@ impl Parts {
 pub(super) struct Ring {
     shape: Shape,
     parts: Parts,
+    /// The VM has removed the region of the parts, as it does for a moment to resize it.
+    stranded: bool,
     event_index: bool,
     next_available: u16,
     next_used: u16,
@@ -77,7 +79,7 @@ impl Ring {
             parts: parts.ok_or(Violation::Rule(
                 "a queue is empty, misaligned or outside the shared memory; is all of the VM's memory shared?",
             ))?,
-            event_index,
+stranded: false, event_index,
             next_available: base,
             next_used: 0,
             held: vec![false; shape.size.into()],
@@ -99,7 +101,9 @@ impl Ring {
 
     /// Lets go of the older table, unless the queue is missing from the new one for the moment.
     pub(super) fn move_to(&mut self, memory: &Rc<GuestMemory>) {
-        if let Some(parts) = Parts::find(&self.shape, memory) {
+        let parts = Parts::find(&self.shape, memory);
+        self.stranded = parts.is_none();
+        if let Some(parts) = parts {
             self.parts = parts;
         }
     }
@@ -113,7 +117,7 @@ impl Ring {
     }
 
     pub(super) fn has_requests(&self) -> bool {
-        !self.inherited.is_empty() || load(self.available(INDEX)) != self.next_available
+        !self.stranded && (!self.inherited.is_empty() || load(self.available(INDEX)) != self.next_available)
     }
 
     /// Reads the next request into `chain`, and returns its head and its status byte.
@@ -123,6 +127,7 @@ impl Ring {
         memory: &GuestMemory,
     ) -> Result<Option<(u16, *mut u8)>, Violation> {
         let head = match self.inherited.last() {
+            _ if self.stranded => return Ok(None),
             Some(&head) => head,
             None => {
                 let waiting = load(self.available(INDEX)).wrapping_sub(self.next_available);

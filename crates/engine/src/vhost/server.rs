@@ -11,12 +11,12 @@ use rustix::event::PollFlags;
 use slab::Slab;
 
 use super::blk::Status;
-use super::connection::{Connection, Turn};
+use super::connection::{Connection, Grant, Turn};
 use super::exchange::Exchanges;
 use super::shield;
 use super::watch::{Source, Watched, Watcher};
 use crate::driver::{Driver, Queues, SocketOp, Token};
-use crate::export::Terms;
+use crate::export::{Terms, fingerprint};
 use crate::path::{DataPath, Finished, Front};
 use crate::{Layout, peer_user};
 
@@ -27,6 +27,7 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(200);
 
 struct Offer {
     terms: Terms,
+    grant: Grant,
     listener: Watched<Arc<UnixListener>>,
     /// The Unix users that may connect. If there are none, all that can.
     users: Vec<u32>,
@@ -81,27 +82,26 @@ impl Server {
     /// Takes on the layout's sockets and sizes, after the data path has.
     pub(crate) fn configure(&mut self, layout: &Layout, path: &DataPath) {
         // First, because a socket may have moved to another volume.
-        self.offers.clear();
+        let mut grants: BTreeMap<_, _> =
+            std::mem::take(&mut self.offers).into_iter().map(|(key, offer)| (key, offer.grant)).collect();
         for volume in &layout.volumes {
             let (Some(listener), Some(&key)) =
                 (&volume.exports.vhost_user, path.volume_keys().get(&volume.name))
             else {
                 continue;
             };
-            let source = Source::Listener { volume: key };
-            match listener
-                .set_nonblocking(true)
-                .and_then(|()| self.watcher.watch(Arc::clone(listener), source))
-            {
-                Ok(listener) => drop(self.offers.insert(
-                    key,
-                    Offer {
-                        terms: Terms::new(volume, key),
-                        listener,
-                        users: volume.allowed.users.clone(),
-                        refusals: 0,
-                    },
-                )),
+            let mut offer = || {
+                let grant = match grants.remove(&key) {
+                    Some(grant) => grant,
+                    None => Grant { fingerprint: fingerprint(&volume.image)?, quota: Default::default() },
+                };
+                listener.set_nonblocking(true)?;
+                let listener = self.watcher.watch(Arc::clone(listener), Source::Listener { volume: key })?;
+                let (terms, users) = (Terms::new(volume, key), volume.allowed.users.clone());
+                io::Result::Ok(Offer { terms, grant, listener, users, refusals: 0 })
+            };
+            match offer() {
+                Ok(offer) => drop(self.offers.insert(key, offer)),
                 Err(error) => log::error!("volume {:?} takes no vhost-user clients: {error}", volume.name),
             }
         }
@@ -157,6 +157,8 @@ impl Server {
 
     /// Answers finished requests, obeys messages, and passes new requests to the data path.
     pub(crate) fn advance(&mut self, now: Instant, path: &mut DataPath) {
+        // First, because a copy into lost memory looks like a success.
+        self.notice_losses();
         while let Some(Finished { owner, result }) = path.pop_finished(Front::Vhost) {
             let exchange = &self.exchanges[owner];
             let connection =
@@ -165,9 +167,7 @@ impl Server {
             self.exchanges.release(owner);
         }
         self.advance_active(now, path);
-        let losses = shield::losses();
-        if std::mem::replace(&mut self.seen_losses, losses) != losses {
-            self.for_connections(|_| true, Connection::fail_if_memory_is_lost);
+        if self.notice_losses() {
             self.advance_active(now, path);
         }
         if now >= self.accept_at {
@@ -186,6 +186,15 @@ impl Server {
 
     pub(crate) fn next_deadline(&self) -> Option<Instant> {
         (!self.knocked.is_empty()).then_some(self.accept_at)
+    }
+
+    fn notice_losses(&mut self) -> bool {
+        let losses = shield::losses();
+        let are_new = std::mem::replace(&mut self.seen_losses, losses) != losses;
+        if are_new {
+            self.for_connections(|_| true, Connection::fail_if_memory_is_lost);
+        }
+        are_new
     }
 
     fn advance_active(&mut self, now: Instant, path: &mut DataPath) {
@@ -216,7 +225,7 @@ impl Server {
                 Ok(socket) if *count < MAX_VOLUME_CONNECTIONS => {
                     *count += 1;
                     self.entries.insert(Entry {
-                        connection: Connection::new(key, offer.terms.clone(), socket),
+                        connection: Connection::new(key, offer.terms.clone(), offer.grant.clone(), socket),
                         active: false,
                     });
                     return true;

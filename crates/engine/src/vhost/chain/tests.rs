@@ -29,7 +29,9 @@ impl Guest {
         random.fill(&mut bytes[..]);
         file.write_all_at(&bytes, 0).unwrap();
         for guest in STARTS {
-            memory.add(Place { guest, len: REGION, process: guest }, &file, guest).unwrap();
+            memory
+                .add(Place { guest, len: REGION, process: guest }, &file, guest, &Default::default())
+                .unwrap();
         }
         Self(file, memory)
     }
