@@ -94,7 +94,7 @@ def test_libblkio_verifies_its_data(serve, policy, folder):
 
 def test_serial_numbers_stay_apart_and_odd_requests_are_refused(daemon, policy, attach):
     names = ["db", "customer-1234-database-a", "customer-1234-database-b"]
-    daemon("".join(map(policy, names))).start()
+    daemon("".join(policy(name, size=64 * MIB) for name in names)).start()
     serials = []
     for vm in map(attach, names):
         serial, queue = [vm.segment(b"?" * 20)], vm.queues[0]
@@ -103,6 +103,7 @@ def test_serial_numbers_stay_apart_and_odd_requests_are_refused(daemon, policy, 
     assert serials[0] == b"db".ljust(20, b"\0") and serials[1].startswith(b"customer-12-") and serials[1] != serials[2]
 
     sector = vm.segment(b"x" * 512)
+    assert attach("db").queues[0].run(WRITE, 0, [(0, 33 * MIB)]) == IO_ERROR
     assert queue.run(99) == UNSUPPORTED
     assert queue.run(virtio.DISCARD, sent=[vm.segment(struct.pack("<QII", 0, 8, 1))]) == UNSUPPORTED
     assert queue.run(virtio.ZERO, sent=[vm.segment(struct.pack("<QII", 2**64 - 1, 8, 0))]) == IO_ERROR
@@ -142,6 +143,47 @@ def test_a_restart_answers_each_request_once_although_later_ones_overtook_it(dae
         assert {queue.receive()[:2] for _ in waiting} == {(head, OK) for head in waiting}
         assert queue.stop() == queue.offered == queue.answered
     assert (folder / "v.raw").read_bytes()[::MIB] == bytes(range(1, 9)) * 2
+
+
+def test_a_running_guest_never_carries_on_with_another_file(daemon, policy, attach, folder):
+    server = daemon(policy("v")).start()
+    vm = attach("v")
+    server.reload(policy("v", folder / "other.raw"))
+    assert hangs_up(vm.socket)
+    send_write(vm, 0, b"x" * 512)
+    vm.connect()
+    virtio.await_event(vm.queues[0].error)
+    wait_until(lambda: "another file" in server.log())
+    server.reload(policy("v"))
+    vm.connect()
+    assert vm.queues[0].receive()[1] == OK
+    assert [(folder / name).read_bytes()[0] for name in ("v.raw", "other.raw")] == [ord("x"), 0]
+
+
+def test_requests_wait_while_their_region_is_replaced(daemon, policy, attach):
+    daemon(policy("v")).start()
+    vm, region = attach("v"), bytes(8) + virtio.region(0, 128 * MIB)
+    vm.order(virtio.REMOVE_REGION, region)
+    send_write(vm, 0, b"x" * 512)
+    vm.ask(virtio.GET_FEATURES)
+    vm.order(virtio.ADD_REGION, region, [vm.file])
+    assert vm.queues[0].receive()[1] == OK
+
+
+def test_the_config_is_also_where_cloud_hypervisor_looks(daemon, policy, attach):
+    daemon(policy("v")).start()
+    vm = attach("v")
+    assert len({vm.ask(virtio.GET_CONFIG, struct.pack("III60x", offset, 60, 0))[12:] for offset in (0, 256)}) == 1
+
+
+def test_one_volumes_vms_cannot_take_all_address_space(daemon, policy, attach):
+    server = daemon(policy("greedy") + policy("other")).start()
+    vm = attach("greedy")
+    os.ftruncate(vm.file, 9 << 40)
+    vm.order(virtio.ADD_REGION, bytes(8) + virtio.region(16 << 40, 9 << 40, 0), [vm.file])
+    vm.post(virtio.ADD_REGION, bytes(8) + virtio.region(32 << 40, 9 << 40, 0), [vm.file])
+    assert hangs_up(vm.socket) and read(attach("other"), 0, 512) == bytes(512)
+    wait_until(lambda: "16 TiB" in server.log())
 
 
 def test_a_queue_stops_only_when_its_requests_are_answered_and_resumes(daemon, policy, attach):
