@@ -19,6 +19,8 @@ const WINDOW_NS: u64 = 100 * MILLISECOND;
 const WINDOW_COMMANDS: u32 = 32;
 /// Commands that take this many times their unloaded latency are queueing.
 const QUEUEING: f64 = 1.5;
+/// A window in which the load fell away can look full, so it raises a cost by no more than this.
+const MOST_RISE: f64 = 1.2;
 /// For a class that has never ended a command. It serves only to order the first few.
 const FIRST_GUESS_NS: f64 = 100.0 * MICROSECOND as f64;
 /// A class's first commands may all have waited behind others, so its latency counts only after this many.
@@ -203,7 +205,8 @@ impl Costs {
             let parts = self.entries.iter().enumerate().map(|(i, e)| blame(i, e) * e.count * e.device_ns);
             let step = if full { 1.0 } else { 0.7 } * error_ns / parts.sum::<f64>();
             for (index, entry) in self.entries.iter_mut().enumerate().filter(|(_, e)| e.count > 0.0) {
-                let factor = (1.0 + step * blame(index, entry)).clamp(0.25, 2.0);
+                let factor =
+                    (1.0 + step * blame(index, entry)).clamp(0.25, if full { 4.0 } else { MOST_RISE });
                 entry.device_ns = (entry.device_ns * factor).min(entry.unloaded_ns * 16.0).max(1.0);
                 entry.settled |= saturated;
             }

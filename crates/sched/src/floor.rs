@@ -4,21 +4,22 @@
 //! what the group really gets corrects it.
 
 use crate::tenant::Usage;
-use crate::time::{MILLISECOND, SECOND, blend, weight};
+use crate::time::{MILLISECOND, blend, weight};
 use crate::{Rate, Rates};
 
 /// A group is held to its floor times this, so that every single second meets it.
-const MARGIN: f64 = 1.1;
+const MARGIN: f64 = 1.075;
 /// Being behind by this much time raises the level by one.
 pub(crate) const RESPONSE_NS: f64 = 60.0 * MILLISECOND as f64;
-/// At this level floors weigh 36 times as much as all else, which leaves the others over 1% of their shares.
-const HIGHEST_LEVEL: f64 = 5.0;
-const LOWEST_LEVEL: f64 = -1.0;
+/// At this level floors weigh up to 64 times as much as all else, which leaves the others over 1% of their shares.
+const HIGHEST_LEVEL: f64 = 3.0;
+const LOWEST_LEVEL: f64 = -1.2;
 
 #[derive(Debug, Default)]
 pub(crate) struct Floor {
     /// The integral of its shortfall.
     level: f64,
+    response_ns: f64,
     /// Decaying sums of its solo time, and of how long each side's work would last at the floors.
     solo_ns: f64,
     worth_ns: [f64; 3],
@@ -26,6 +27,8 @@ pub(crate) struct Floor {
     unwanted_ns: [f64; 2],
     /// What it has lately got, over its floor.
     met: f64,
+    /// How long it has been far behind, which is how far back `met` looks.
+    short_ns: f64,
     /// The share that it would need if groups took turns.
     pub need: f64,
     /// Writes are further behind than reads.
@@ -56,6 +59,10 @@ impl Floor {
         response_ns: f64,
     ) {
         let Usage { bytes, requests, .. } = *usage;
+        if core::mem::replace(&mut self.response_ns, response_ns) < response_ns / 2.0 {
+            // Turns have begun, in which a surplus or a debt from mixing would take seconds to work off.
+            self.level = 0.0;
+        }
         for (unwanted_ns, wanted) in self.unwanted_ns.iter_mut().zip(wants) {
             *unwanted_ns = if wanted { 0.0 } else { *unwanted_ns + elapsed_ns };
         }
@@ -78,7 +85,12 @@ impl Floor {
         self.level =
             (self.level + (elapsed_ns - got_ns / MARGIN) / response_ns).clamp(LOWEST_LEVEL, HIGHEST_LEVEL);
         let met = if got_ns.is_finite() { got_ns / elapsed_ns } else { 1.0 };
-        blend(&mut self.met, met, weight(elapsed_ns, SECOND.max(response_ns as u64)));
+        self.short_ns = if self.level > HIGHEST_LEVEL / 2.0 { self.short_ns + elapsed_ns } else { 0.0 };
+        blend(
+            &mut self.met,
+            met,
+            weight(elapsed_ns, self.short_ns.clamp(response_ns / 4.0, 20.0 * response_ns) as u64),
+        );
         self.need = binding
             .map_or(0.0, |kind| MARGIN * self.solo_ns / self.worth_ns[kind].max(self.solo_ns / 1e3).max(1.0));
     }
@@ -86,7 +98,9 @@ impl Floor {
     /// The share to give it, where `total_need` is the sum of all floors' needs.
     pub fn claim(&self, total_need: f64) -> f64 {
         let root = 1.0 + self.level.abs();
-        self.need / total_need.max(1.0) * if self.level > 0.0 { root * root } else { 1.0 / (root * root) }
+        // The others keep their weights, so the floors' weight is the odds of their need.
+        let odds = self.need / total_need.max(1.0) / (1.0 - total_need.min(0.75));
+        odds * if self.level > 0.0 { root * root } else { 1.0 / (root * root) }
     }
 
     /// The part of its floors that the disk can meet.

@@ -27,9 +27,10 @@ const SEEKING_SPELL_NS: u64 = 8 * SECOND;
 /// A switch also drains a deep queue, which can cost several times as much. So a round is as long
 /// as this many switches for each tenant, as long as weights still hold over 5 s.
 const SWITCHES_PER_TURN: f64 = 150.0;
-const BRISK_SWITCHES_PER_TURN: f64 = 25.0;
+const BRISK_SWITCHES_PER_TURN: f64 = 30.0;
 const SHORTEST_ROUND_NS: f64 = 250.0 * MILLISECOND as f64;
 const LONG_ROUND_NS: f64 = SECOND as f64;
+const LONG_ROUND_WITHOUT_SEEKS_NS: f64 = 0.6 * SECOND as f64;
 /// With many tenants or deep queues on a slow disk, rounds grow further so as to lose no more than this.
 const MOST_LOSS: f64 = 0.06;
 const LONGEST_ROUND_NS: f64 = 2.5 * SECOND as f64;
@@ -83,7 +84,12 @@ impl Governor {
     pub fn round_ns(&self, tenants: usize, brisk: bool) -> f64 {
         let switching_ns = self.switch_ns * tenants as f64;
         let switches = if brisk { BRISK_SWITCHES_PER_TURN } else { SWITCHES_PER_TURN };
-        let usual_ns = (switching_ns * switches).clamp(SHORTEST_ROUND_NS, LONG_ROUND_NS);
+        let long_ns = if self.switch_ns >= SEEKING_NS + LONGEST_FILL_NS {
+            LONG_ROUND_NS
+        } else {
+            LONG_ROUND_WITHOUT_SEEKS_NS
+        };
+        let usual_ns = (switching_ns * switches).clamp(SHORTEST_ROUND_NS, long_ns);
         let lossy_ns = if brisk { 0.0 } else { usual_ns * self.turns_loss / MOST_LOSS };
         usual_ns.max(lossy_ns.max(switching_ns / MOST_LOSS).min(LONGEST_ROUND_NS))
     }
@@ -108,7 +114,8 @@ impl Governor {
             } else {
                 self.seek_ns
             };
-            self.switch_ns = self.seek_ns + latency_ns.min(LONGEST_FILL_NS);
+            self.switch_ns =
+                self.seek_ns.max(lost_ns.min(LONGEST_SEEK_NS / 2.0)) + latency_ns.min(LONGEST_FILL_NS);
             let seeks = self.seek_ns >= SEEKING_NS;
             let shortest_ns = if seeks { SEEKING_SPELL_NS } else { SHORTEST_SPELL_NS };
             let again = self.mixed_ns < (2 * SECOND) as f64;

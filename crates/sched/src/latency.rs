@@ -28,7 +28,7 @@ const QUICK_RISE: f64 = 0.01;
 const PEAK_DECAY: f64 = 0.995;
 /// The rest of a target is left for the time outside the scheduler.
 const AIM: f64 = 0.96;
-const COMMIT_AIM: f64 = 0.88;
+const COMMIT_AIM: f64 = 0.84;
 /// After this many late requests at the slowest pace, with hardly a timely one, pacing is given up for a while.
 const FUTILE_REQUESTS: f64 = 50.0;
 const RESPITE_NS: u64 = 30 * SECOND;

@@ -10,7 +10,7 @@ use crate::{Op, Request};
 pub(crate) const ACTIVE_NS: u64 = 100 * MILLISECOND;
 /// Beyond its usual pause, a client is awaited for this long: about one wait for a CPU.
 const GRACE_NS: f64 = 2.0 * MILLISECOND as f64;
-/// On a crowded host it comes back later than that now and then. It is then awaited for as long, up to
+/// On a crowded host a shallow one comes back later than that now and then. It is then awaited for as long, up to
 /// this, until it has been prompt for a few seconds.
 const LONGEST_GRACE_NS: f64 = 16.0 * MILLISECOND as f64;
 const GRACE_SPAN_NS: u64 = 2_000 * MILLISECOND;
@@ -163,7 +163,7 @@ impl Tenant {
             self.usage.bursts += 1;
             self.last_gap_ns = now.saturating_sub(self.last_event);
             let late_ns = self.last_gap_ns as i64 as f64 - 2.0 * self.pause_ns;
-            if late_ns < LONGEST_GRACE_NS {
+            if late_ns < LONGEST_GRACE_NS && !self.is_bulk() {
                 self.lateness_ns = self.lateness_ns.max(late_ns);
             }
             // One long pause is the end of a burst, so it moves the mean little.
@@ -193,9 +193,19 @@ impl Tenant {
         }
     }
 
+    /// A deep queue runs dry for a moment only when its client is short of CPU time. That is part of its
+    /// solo speed, so it is measured with the work and not counted apart.
+    #[inline]
+    pub fn pauses_are_work(&self) -> bool {
+        self.is_bulk() && self.pause_ns < QUICK_NS
+    }
+
     /// The part of `paused_ns`, beside `solo_ns` of work, that it would also have spent alone.
     #[inline]
     pub fn own_pause_ns(&self, paused_ns: f64, solo_ns: f64) -> f64 {
+        if self.pauses_are_work() {
+            return 0.0;
+        }
         self.solo_pauses.map_or(paused_ns, |(ratio, _)| paused_ns.min(ratio * solo_ns))
     }
 

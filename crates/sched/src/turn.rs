@@ -56,6 +56,7 @@ pub(crate) struct Turn {
     pub hides_work: bool,
     /// The disk may still hold earlier writes on some of its lanes.
     pub follows_writes: bool,
+    pub pauses_are_work: bool,
     /// Its tenant needs a deep queue in the disk for its speed.
     pub drains_slowly: bool,
     /// When the first completion came that says anything.
@@ -85,6 +86,7 @@ impl Turn {
             follows_writes: false,
             began: None,
             drains_slowly: false,
+            pauses_are_work: false,
             spoiled: false,
             last_number: None,
             overtakings: 0,
@@ -145,6 +147,7 @@ impl Turn {
         requests: u32,
         may_start: bool,
     ) -> bool {
+        let idle_ns = if self.pauses_are_work { 0 } else { idle_ns };
         self.last.busy_ns = now.saturating_sub(idle_ns + self.others_ns as u64);
         self.last.idle_ns = idle_ns;
         self.last.units += units;

@@ -11,6 +11,8 @@ use crate::{Op, Request, Ticket};
 
 /// A tenant may go ahead of the order with as much as its share earns in this time.
 pub(super) const EXPRESS_BURST_NS: u64 = 100 * MILLISECOND;
+/// A shallow one with a target may use more, to catch up after a probe.
+const CATCH_UP_NS: u64 = 1_000 * MILLISECOND;
 /// All of them together leave the rest of the disk to the order, so that nobody starves.
 const EXPRESS_PART: f64 = 0.9;
 /// What a probe gave a tenant is charged later, as this part on top of each charge.
@@ -138,8 +140,11 @@ impl Fair {
         while let Some(&group) = self.express.front()
             && !self.turn.as_ref().is_some_and(Turn::is_exclusive)
         {
+            let tenant = &self.tenants[group];
+            let catches_up = tenant.guard.stated_ns.is_some() && !tenant.is_bulk();
+            let burst_ns = if catches_up { CATCH_UP_NS } else { EXPRESS_BURST_NS };
             let within_share =
-                self.tenants[group].express_clock.max(self.express_clock) <= now + EXPRESS_BURST_NS;
+                tenant.express_clock <= now + burst_ns && self.express_clock <= now + EXPRESS_BURST_NS;
             let has_turn =
                 self.turn.as_ref().is_some_and(|turn| turn.tenant == group && turn.stage == Stage::Running);
             if (within_share || self.tenants[group].starved_ns > 0.0)
@@ -272,9 +277,12 @@ impl Fair {
     fn charge(&mut self, now: u64, group: usize, lane: Lane, solo_ns: f64, device_ns: f64) {
         let tenant = &mut self.tenants[group];
         let discount = tenant.leeway.min(1.0);
+        // A bulk load's solo time is its device time, and better measured.
+        let load_ns =
+            if tenant.is_bulk() && tenant.ns_per_unit.is_some() { solo_ns } else { device_ns.min(solo_ns) };
         let charge = match lane {
             Lane::Order => {
-                self.pacer.charge(now, device_ns.min(solo_ns));
+                self.pacer.charge(now, load_ns);
                 let instalment_ns = tenant.owes_ns.min(solo_ns * INSTALMENT);
                 tenant.owes_ns -= instalment_ns;
                 let due_ns = solo_ns + instalment_ns;
@@ -291,8 +299,7 @@ impl Fair {
                     discount * (solo_ns + if in_turns { 2.0 * self.governor.seek_ns } else { 0.0 });
                 let earned_ns = (order_ns / tenant.share).min(1e15) as u64;
                 tenant.express_clock = tenant.express_clock.max(now) + earned_ns;
-                self.express_clock =
-                    self.express_clock.max(now) + (device_ns.min(solo_ns) / EXPRESS_PART) as u64;
+                self.express_clock = self.express_clock.max(now) + (load_ns / EXPRESS_PART) as u64;
                 if let Some(turn) = &mut self.turn {
                     turn.others_ns += device_ns;
                 }
@@ -307,7 +314,7 @@ impl Fair {
             }
             Lane::Probe if !self.governor.takes_turns() => return,
             Lane::Slice | Lane::Probe => {
-                self.pacer.charge(now, device_ns.min(solo_ns));
+                self.pacer.charge(now, load_ns);
                 Charge { order_ns: solo_ns * discount, gate_ns: 0.0, leeway: 0.0 }
             }
         };

@@ -78,6 +78,7 @@ impl Fair {
         };
         tenant.queue.sort(fitting.saturating_add(1).min(MOST_SORTED));
         let shape = tenant.observer.shape.unwrap_or_default();
+        turn.pauses_are_work = tenant.pauses_are_work();
         turn.hides_work = shape.hides_work();
         turn.follows_writes = self.costs.is_shadowed(now) && !turn.hides_work;
         turn.drains_slowly = shape.is_deep() && !in_order;
@@ -290,8 +291,10 @@ impl Fair {
         let due = |&group: &usize| {
             let tenant = &self.tenants[group];
             let profile = &self.profiles.all[tenant.profile.filter(|_| tenant.hungry)?];
+            // Probes must not give a small share much more than it is.
+            let earning_ns = ((profile.length_ns as f64 / tenant.share) as u64).min(GUARDED_DELAY_NS);
             let is_new = profile.samples < EARLY_SAMPLES;
-            let due = profile.due + if is_new { 0 } else { delay_ns };
+            let due = profile.due + if is_new { 0 } else { delay_ns.max(earning_ns) };
             let due = if !self.limits.stated && tenant.pauses_are_due(now) { due.min(now) } else { due };
             // Of those with one profile, the tenant that would owe the least for it.
             let burden = ((tenant.owes_ns + MILLISECOND as f64) / tenant.share) as u64;
