@@ -61,7 +61,7 @@ impl Floor {
         let Usage { bytes, requests, .. } = *usage;
         if core::mem::replace(&mut self.response_ns, response_ns) < response_ns / 2.0 {
             // Turns have begun, in which a surplus or a debt from mixing would take seconds to work off.
-            self.level = 0.0;
+            self.level = self.level.clamp(0.0, 0.7);
         }
         for (unwanted_ns, wanted) in self.unwanted_ns.iter_mut().zip(wants) {
             *unwanted_ns = if wanted { 0.0 } else { *unwanted_ns + elapsed_ns };
