@@ -57,7 +57,7 @@ fstrim /run/mount
 umount /run/mount
 e2fsck -fn /dev/nbd0
 nbd-client -d /dev/nbd0
-"$IOFAIR" stat --control /run/control --json >stat
+"$IOFAIR" stat --control /run/control --json >counters
 
 policy broken
 "$IOFAIR" reload --control /run/control

@@ -21,7 +21,7 @@ def results(tmp_path_factory):
 
 def test_a_mapped_device_leads_to_its_disk(results):
     assert "(upper) > dm-1 (two) > vda" in (results / "apart").read_text()
-    assert list(json.loads((results / "stat").read_text())["disks"]) == ["vda"]
+    assert list(json.loads((results / "counters").read_text())["disks"]) == ["vda"]
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_mapped_devices_are_refused_when_they_collide(results, case, words):
 def test_ext4_on_the_kernels_client_keeps_its_data(results):
     written, read_back = (results / "sums").read_text().splitlines()
     assert written == read_back
-    assert json.loads((results / "stat").read_text())["groups"]["one"]["write_bytes"] > 8 * MIB
+    assert json.loads((results / "counters").read_text())["groups"]["one"]["write_bytes"] > 8 * MIB
 
 
 def test_errors_of_a_block_device_reach_the_client(results):
