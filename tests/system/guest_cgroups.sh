@@ -4,7 +4,7 @@ set -euo pipefail
 out=$PWD
 cg=/sys/fs/cgroup
 # Read once, so that no later start waits for the host's files.
-cp "$IOFAIR" /run/iofair-program
+cp "${IOFAIR:?}" /run/iofair-program
 iofair=/run/iofair-program
 
 inside() { sh -c 'echo $$ >"$0/cgroup.procs" && exec "$@"' "$cg/$1" "${@:2}"; }
