@@ -328,7 +328,7 @@ impl Cache {
         self.out_of_room = false;
         while let Some((client, mut done)) = self.writes.pop_front() {
             let is_open = self.mode == Mode::Open;
-            if is_open && now < self.throttle.next_write {
+            if is_open && self.throttle.holds_writes(now, self.dirty.load(), self.memory_in_use()) {
                 return self.writes.push_front((client, done));
             }
             match is_open.then(|| self.absorb(now, &client.request, &mut done)) {

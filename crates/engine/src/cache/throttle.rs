@@ -88,6 +88,15 @@ impl Throttle {
         }
     }
 
+    /// Whether writes must wait. A pause was reckoned from earlier write-outs, so it ends early if these
+    /// ones prove quicker: one long write costs far less than as many pages in short ones.
+    pub(super) fn holds_writes(&mut self, now: Instant, load: Load, memory: f64) -> bool {
+        if now < self.next_write && self.fullness(load, memory).iter().all(|&part| part <= SLOWED_FULLNESS) {
+            self.next_write = now;
+        }
+        now < self.next_write
+    }
+
     /// Under a tight cap, long runs would free their room in lumps.
     pub(super) fn run_pages(&self) -> usize {
         self.capped_pages.map_or(RUN_PAGES, |most| (most / 32).clamp(1, RUN_PAGES))
@@ -117,4 +126,19 @@ impl Throttle {
 
 fn commands(load: Load) -> usize {
     load.runs + load.pages / RUN_PAGES
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pause_ends_when_the_long_write_that_earned_it_has_gone_out() {
+        let (mut throttle, now) = (Throttle::default(), Instant::default());
+        (0..100).for_each(|_| throttle.on_written(1, Duration::from_millis(25)));
+        let (few, more) = (Load { pages: 20, runs: 20 }, Load { pages: 276, runs: 21 });
+        throttle.on_write(now, few, more, 0.0);
+        assert!(throttle.holds_writes(now + Duration::from_secs(1), more, 0.0));
+        assert!(!throttle.holds_writes(now + Duration::from_secs(1), few, 0.0));
+    }
 }
