@@ -104,7 +104,7 @@ fn export_name_pads_unless_told_not_to_and_closes_on_an_unknown_name() {
 fn refused_options_leave_the_handshake_going() {
     let refused = [
         (option(99, &[7; 100_000]), 1),
-        (option(5, &[]), 1),
+        (option(5, &[]), 2),
         (go("full"), 2),
         (option(3, b"x"), 3),
         (option(7, &[0xff; 9]), 3),
