@@ -54,3 +54,30 @@ fn every_policy_is_valid() {
         Policy::parse(&Source::new(&path, text).unwrap()).unwrap();
     }
 }
+
+#[test]
+fn every_link_leads_somewhere() {
+    let anchor = |heading: &str| {
+        let kept = heading
+            .trim_start_matches('#')
+            .trim()
+            .chars()
+            .filter(|c| c.is_alphanumeric() || " -_".contains(*c));
+        kept.collect::<String>().to_lowercase().replace(' ', "-")
+    };
+    let mut broken = Vec::new();
+    for (path, text) in pages() {
+        let prose: String = text.split("```").step_by(2).collect();
+        let links = prose.split("](").skip(1).filter_map(|rest| Some(rest.split_once(')')?.0));
+        for link in links.filter(|link| !link.contains("://")) {
+            let (file, part) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { path.clone() } else { path.with_file_name(file) };
+            let has_part =
+                |text: String| text.lines().any(|line| line.starts_with('#') && anchor(line) == part);
+            if !target.exists() || !part.is_empty() && !fs::read_to_string(target).is_ok_and(has_part) {
+                broken.push(format!("{}: {link}", path.display()));
+            }
+        }
+    }
+    assert_eq!(broken, [""; 0]);
+}
