@@ -5,9 +5,9 @@
 
 use std::time::Duration;
 
-/// About what sleeping and waking cost, so polling for this long takes no more CPU time.
-const BRIEF: Duration = Duration::from_micros(20);
-/// Covers a read from fast flash. It is spent only on VMs, whose next request then needs no kick either.
+/// Less than sleeping and waking cost, and it spares a VM its next kick.
+const BRIEF: Duration = Duration::from_micros(10);
+/// Covers a read from fast flash, or a client's turn, for a load that waits for each answer.
 const PATIENT: Duration = Duration::from_micros(100);
 /// Even a load that never repays polling gets one attempt in this many waits.
 const MAX_BACK_OFF: u32 = 255;
@@ -40,9 +40,8 @@ impl Budget {
         }
         // A deep load hides the latency of sleep, and gets larger batches from it.
         match (self.depth <= 1, has_queues) {
-            (true, true) => Some(PATIENT),
-            (true, false) => Some(BRIEF),
-            (false, true) => Some(BRIEF / 2),
+            (true, _) => Some(PATIENT),
+            (false, true) => Some(BRIEF),
             (false, false) => None,
         }
     }
