@@ -98,6 +98,7 @@ def test_clients_that_vanish_leave_nothing_behind(served):
     def descriptors():
         return len(os.listdir(f"/proc/{served.process.pid}/fd"))
 
+    served.stat()  # It has opened all its own descriptors once it answers.
     before = descriptors()
     for data in [wire.request(wire.READ, 0, 8 * MIB) * 4, wire.request(wire.WRITE, 0, 8 * MIB) + bytes(MIB), b""] * 40:
         with wire.Client(served.socket, "v") as client:

@@ -52,7 +52,7 @@ def test_a_job_file_cannot_touch_a_device_or_a_file_or_run_a_command(folder, cle
     )
     before = sorted(os.listdir(folder))
     ignored = {each["option"] for each in report("bench", jobs, "--dir", folder, *QUICK)["ignored"]}
-    assert ignored == {"exec_prerun", "filename", "unlink", "write_bw_log"}
+    assert ignored == {"exec_prerun", "filename", "rw", "unlink", "write_bw_log"}
     assert device.read_bytes() == precious.read_bytes() == b"x" * (1 << 20)
     assert sorted(os.listdir(folder)) == before
 

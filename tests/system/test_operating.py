@@ -46,7 +46,7 @@ def test_cargo_install_from_git_finds_one_program():
     with_programs = [
         manifest.parent
         for manifest in map(Path, found)
-        if "[[bin]]" in manifest.read_text()
+        if "[[bin]]" in manifest.read_text().splitlines()
         or any((manifest.parent / "src" / name).exists() for name in ("main.rs", "bin"))
     ]
     assert with_programs == [PROJECT]
