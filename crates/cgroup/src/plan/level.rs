@@ -36,7 +36,7 @@ impl Default for Level {
 
 /// The work of a member at level 1. Until it has been probed, it is taken to fill the disk as well as
 /// anybody.
-pub fn unit_work(member: &Member, best_work: f64) -> f64 {
+fn unit_work(member: &Member, best_work: f64) -> f64 {
     let full_work = member.solo.as_ref().map_or(best_work, |solo| solo.work / solo.usage);
     (member.due.share.max(member.due.portion) * full_work).max(1.0)
 }

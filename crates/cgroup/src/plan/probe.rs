@@ -16,6 +16,7 @@ const ENOUGH_REQUESTS: f64 = 40.0;
 /// How long a result is trusted: at first, and once others have confirmed it.
 const TRUST_SECONDS: (f64, f64) = (4.0, 100.0);
 const DOUBT_SECONDS: f64 = 1.5;
+const DEEP_SECONDS: f64 = 0.09;
 /// A cgroup that keeps the disk less occupied than this disturbs nobody.
 const LIGHT_USAGE: f64 = 0.15;
 
@@ -27,6 +28,8 @@ pub struct Solo {
     pub usage: f64,
     /// False if it did worse without the others, as when it waits for them through a shared journal.
     pub gains: bool,
+    /// It keeps more queued than the disk does in a short turn.
+    pub is_deep: bool,
     pub age_seconds: f64,
     trust_seconds: f64,
     requests: f64,
@@ -41,7 +44,16 @@ impl Solo {
         let (work, usage) =
             if work >= 0.75 * member.cap_work() { (work / usage, 1.0) } else { (work, usage) };
         let trust_seconds = TRUST_SECONDS.0;
-        Solo { work, usage, gains: true, age_seconds: 0.0, trust_seconds, requests, mix: member.mix }
+        Solo {
+            work,
+            usage,
+            gains: true,
+            is_deep: true,
+            age_seconds: 0.0,
+            trust_seconds,
+            requests,
+            mix: member.mix,
+        }
     }
 
     /// Whether it was measured on requests like these.
@@ -54,6 +66,11 @@ impl Solo {
     /// Probing one that is held back costs those who are not, so that is done less often.
     pub fn is_stale(&self, is_held: bool) -> bool {
         self.age_seconds >= self.trust_seconds * if is_held { 4.0 } else { 1.0 }
+    }
+
+    /// Whether the member has since shown that this no longer holds, or probably never did.
+    pub fn is_doubted(&self) -> bool {
+        self.trust_seconds <= DOUBT_SECONDS && self.is_stale(false)
     }
 
     pub fn is_light(&self) -> bool {
@@ -98,7 +115,7 @@ pub fn trickle(member: &Member, disk: &Speed, crowd: usize) -> Option<f64> {
     let work =
         member.solo.as_ref().map_or(disk.total_work().min(8.0 * member.mix.total_work()), |it| it.work);
     // On a rotating disk each stray request costs two seeks, however small a part of the work it is.
-    let most = member.request_work() * (0.002 * disk.requests()).max(1.0);
+    let most = member.request_work() * (0.002 * disk.requests()).max(0.4);
     (!is_light && member.due.latency_seconds.is_none()).then(|| most.min(0.03 * work / crowd.max(3) as f64))
 }
 
@@ -109,6 +126,7 @@ pub struct Probe {
     work_before: f64,
     /// Those that were on the disk when it began, and have not ended yet.
     earlier_requests: f64,
+    follows_writes: bool,
     queued_requests: f64,
     foreign_requests: f64,
     /// Once the others' requests have left the disk.
@@ -123,8 +141,8 @@ pub struct Probe {
 
 impl Probe {
     /// `work_before` is what it did among the others.
-    pub fn new(member: Id, work_before: f64, in_flight: u64) -> Probe {
-        Probe { member, work_before, earlier_requests: in_flight as f64, ..Probe::default() }
+    pub fn new(member: Id, work_before: f64, in_flight: u64, follows_writes: bool) -> Probe {
+        Probe { member, work_before, earlier_requests: in_flight as f64, follows_writes, ..Probe::default() }
     }
 
     /// `others` is what the other members did in this step. Returns the result once there is one.
@@ -136,6 +154,7 @@ impl Probe {
         others: &Speed,
     ) -> Option<Solo> {
         let (done, own) = (disk.traffic.per(1.0), member.fresh.per(1.0));
+        self.follows_writes |= self.seconds == 0.0 && done[Flow::Writes] + own[Flow::Writes] > 0.0;
         let Some(settled_seconds) = &mut self.settled_seconds else {
             self.waited_seconds += seconds;
             let is_drained =
@@ -152,7 +171,7 @@ impl Probe {
             }
             return None;
         };
-        if *settled_seconds < SETTLE_SECONDS && member.mix[Flow::Writes] + done[Flow::Writes] > 0.0 {
+        if *settled_seconds < SETTLE_SECONDS && self.follows_writes {
             *settled_seconds += seconds;
             return None;
         }
@@ -170,10 +189,17 @@ impl Probe {
             let is_gulping = reached < 0.75 || reached < 1.5 && member.per_work(&[Flow::WriteBytes]) > 0.5;
             let work = self.work / self.seconds * if is_gulping { reached } else { 1.0 };
             let gains = work >= 0.7 * self.work_before;
-            let usage = self.occupied_seconds / self.seconds;
+            // One that did worse may only have paused, which tells nothing of how much it disturbs others.
+            let usage = if gains { self.occupied_seconds / self.seconds } else { 1.0 };
             let solo =
                 Solo::new(member, if gains { work.max(1.0) } else { self.work_before }, usage, self.requests);
-            Solo { gains, ..solo }.after(member.solo.as_ref())
+            Solo {
+                gains,
+                is_deep: disk.in_flight as f64 > DEEP_SECONDS * self.requests / self.seconds,
+                trust_seconds: if gains { solo.trust_seconds } else { DOUBT_SECONDS },
+                ..solo
+            }
+            .after(member.solo.as_ref())
         })
     }
 }

@@ -1,14 +1,16 @@
 //! Keeps shares, floors and latency targets on one disk: probes, then paces or takes turns.
 
-use super::level::{Active, LOWEST_FOR_LATENCY, Level, modest_work, unit_work};
+use super::level::{Active, LOWEST_FOR_LATENCY, Level, modest_work};
 use super::probe::{Probe, trickle};
 use super::turns::Turns;
 use super::{Id, Latency, Load, Member, Solo};
-use crate::traffic::{DiskSample, Speed};
+use crate::traffic::{DiskSample, Flow, Speed};
 
 /// Probes may take this long in a row, and then this part of the time.
-const PROBE_BUDGET_SECONDS: f64 = 4.0;
+const PROBE_BUDGET_SECONDS: f64 = 6.0;
 const PROBE_PART: f64 = 0.08;
+/// This much of the budget is kept for newcomers, and not spent on confirming results.
+const PROBE_RESERVE_SECONDS: f64 = 3.5;
 /// A newcomer's kind of requests takes this long to show.
 const WARM_SECONDS: f64 = 0.25;
 /// Turns do a second's worth of solo work in each second. Mixing must do clearly less to be given up.
@@ -75,7 +77,7 @@ impl Sharing {
 
     /// Sets each member's `allowed_work`.
     pub fn step(&mut self, seconds: f64, disk: &DiskSample, load: &Load, members: &mut Active) {
-        let refill = if members.len() < 2 { 0.5 } else { PROBE_PART };
+        let refill = if members.len() < 2 || !is_contended(load) { 0.5 } else { PROBE_PART };
         self.probe_budget_seconds = (self.probe_budget_seconds + refill * seconds).min(PROBE_BUDGET_SECONDS);
         if members.len() < 2 {
             return self.step_alone(seconds, load, members);
@@ -115,7 +117,9 @@ impl Sharing {
                     trickle(member, &load.speed, crowd).map(|it| it.max(floors * member.due.floor_work))
                 }
                 // A deep queue would otherwise put several turns' worth on the disk at once.
-                (None, Some(turn)) if turn == *id => member.solo.as_ref().map(|solo| TURN_SPEED * solo.work),
+                (None, Some(turn)) if turn == *id => {
+                    member.solo.as_ref().filter(|solo| solo.is_deep).map(|solo| TURN_SPEED * solo.work)
+                }
                 (None, Some(_)) => trickle(member, &load.speed, crowd),
                 (None, None) if self.held.contains(id) => {
                     self.level.allowance(member, best_work).map(|work| work * member.repayment())
@@ -227,27 +231,40 @@ impl Sharing {
         if self.probe_budget_seconds <= 0.0 || !is_warm || !(is_engaged || is_contended(load)) {
             return None;
         }
+        // An estimate that is in doubt cannot show that a member is well off.
         let standing = |member: &Member| {
             let by_floor = member.work() / member.due.floor_work.max(1e-9);
-            (member.work() / unit_work(member, load.best_work())).min(by_floor * by_floor)
+            (member.work() / (member.due.share * load.best_work())).min(by_floor * by_floor)
         };
+        let matters =
+            |it: &Member| is_engaged || (!it.due.is_outsider && !it.is_at_cap() && standing(it) < 1.0);
         let is_due = |member: &Member| match &member.solo {
             _ if member.active_seconds < WARM_SECONDS => false,
-            None => is_engaged || (!member.due.is_outsider && !member.is_at_cap() && standing(member) < 1.0),
+            None => matters(member),
+            Some(solo) if solo.is_doubted() => matters(member),
             Some(_) if self.turns.as_ref().is_some_and(|turns| turns.overdue(members).is_some()) => false,
             Some(solo) if self.turns.is_none() && self.level.attainment(member) < 0.85 => {
                 solo.is_stale(false) || (self.behind_seconds > 1.5 && solo.age_seconds > 3.0)
             }
             Some(solo) => {
-                solo.is_stale(member.allowed_work.is_some() || self.turns.is_some())
-                    && (is_engaged || (!member.due.is_outsider && standing(member) < 1.3))
+                let is_held = member.allowed_work.is_some() || self.turns.is_some();
+                let is_close = is_engaged || self.level.attainment(member) < 1.3 || !solo.gains;
+                solo.is_stale(is_held)
+                    && self.probe_budget_seconds > PROBE_RESERVE_SECONDS
+                    && is_close
+                    && matters(member)
             }
         };
         let due = members.iter().filter(|(_, member)| is_due(member));
         let (id, member) = due.min_by(|a, b| standing(a.1).total_cmp(&standing(b.1)))?;
         // While queues fill, more is asked for than the disk does.
         let asked: f64 = members.iter().map(|(_, member)| member.work()).sum();
-        Some(Probe::new(*id, member.work() * (load.best_work() / asked).min(1.0), disk.in_flight))
+        Some(Probe::new(
+            *id,
+            member.work() * (load.best_work() / asked).min(1.0),
+            disk.in_flight,
+            load.speed[Flow::Writes] > 1.0,
+        ))
     }
 }
 

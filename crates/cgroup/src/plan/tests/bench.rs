@@ -23,6 +23,8 @@ pub struct Tenant {
     pub ops: &'static [Op],
     pub bytes: u64,
     pub depth: usize,
+    /// From this time on, it keeps this many more requests in flight.
+    pub deepens: (f64, usize),
     pub think_seconds: f64,
     pub seconds: (f64, f64),
 }
@@ -48,6 +50,7 @@ impl Tenant {
             ops,
             bytes: kib << 10,
             depth,
+            deepens: (0.0, 0),
             think_seconds: 3e-4,
             seconds,
         }
@@ -67,6 +70,7 @@ struct Cgroup {
     slice_start: f64,
     spent: [f64; 4],
     issued: u64,
+    has_deepened: bool,
     /// When each waiting request is ready.
     ready: VecDeque<f64>,
     fresh: Traffic,
@@ -190,6 +194,9 @@ pub fn run(model: DeviceModel, parent: GroupSettings, tenants: &[Tenant], second
             pending.remove(&id);
         }
         for (tag, (tenant, cgroup)) in (0..).zip(tenants.iter().zip(&mut cgroups)) {
+            if now >= tenant.deepens.0 && !std::mem::replace(&mut cgroup.has_deepened, true) {
+                cgroup.ready.extend(vec![now; tenant.deepens.1]);
+            }
             while now < tenant.seconds.1 && cgroup.ready.front().is_some_and(|ready| *ready <= now) {
                 let op = tenant.ops[cgroup.issued as usize % tenant.ops.len()];
                 if !cgroup.admit(now, usize::from(op == Op::Write), tenant.bytes) {

@@ -80,6 +80,14 @@ fn a_floor_holds_against_readers_writers_and_cgroups_in_no_rule() {
 }
 
 #[test]
+fn a_group_that_deepens_its_queue_gets_its_share_of_the_greater_speed() {
+    let changing = Tenant::new("rand", 300).with(|it| it.deepens = (8.0, 31));
+    let deep = Tenant::new("deep", 100);
+    let speeds = run(SSD, free(), &crowd(changing, deep), 22.0).speeds(12.0, 22.0);
+    assert!(speeds[0] > 0.9 * alone(SSD, deep) * 3.0 / 7.0, "{speeds:?}");
+}
+
+#[test]
 fn a_floor_that_is_not_used_is_lent_out() {
     let light = Tenant::new("rand", 100).with(|it| {
         it.think_seconds = 0.2;
