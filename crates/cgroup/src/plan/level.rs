@@ -53,6 +53,10 @@ fn level_for_floor(member: &Member) -> f64 {
 }
 
 impl Level {
+    pub fn at(value: f64) -> Level {
+        Level { value: Some(value), ..Level::default() }
+    }
+
     /// What a member should get at least, by its share and by its floor.
     fn goals(&self, member: &Member) -> [f64; 2] {
         let share = member.promised_work().unwrap_or(0.0) * self.value.unwrap_or(1.0).min(1.0);
@@ -62,6 +66,10 @@ impl Level {
     /// A member's speed over its goal.
     pub fn attainment(&self, member: &Member) -> f64 {
         member.work() / self.goals(member).into_iter().fold(1e-9, f64::max)
+    }
+
+    pub fn misses_floor(&self, member: &Member) -> bool {
+        member.work() < 0.9 * self.goals(member)[1] * member.repayment()
     }
 
     pub fn allowance(&self, member: &Member, best_work: f64) -> Option<f64> {
@@ -97,6 +105,7 @@ impl Level {
             free.map(|(_, it)| it.work() / (self.goals(it)[goal] * factor(it))).fold(f64::INFINITY, f64::min)
         };
         let highest = members.iter().map(|(_, it)| it.work() / unit_work(it, best_work)).fold(1.0, f64::max);
+        let safe = members.iter().map(|(_, member)| level_for_floor(member)).fold(1.0, f64::min);
         let level = match self.value {
             Some(level) => {
                 let causes = [
@@ -104,14 +113,16 @@ impl Level {
                     (worst(1, true), LEAST_PART),
                     (latency, LOWEST_FOR_LATENCY),
                 ];
-                self.moved(seconds, level.min(1.15 * highest), causes)
+                // A floor that is missed by far cannot wait for the loop.
+                let most =
+                    if worst(1, false) < 0.4 && self.floor_scale == 1.0 { safe } else { 1.15 * highest };
+                self.moved(seconds, level.min(most), causes)
             }
             None => match worst(0, false).min(worst(1, false)).min(latency) {
                 0.95.. => return,
                 attained => {
                     self.trend_seconds = 0.0;
                     members.iter_mut().for_each(|(_, member)| member.owed_seconds = 0.0);
-                    let safe = members.iter().map(|(_, member)| level_for_floor(member)).fold(1.0, f64::min);
                     safe + (highest - safe) * attained.powi(3)
                 }
             },
@@ -157,7 +168,8 @@ impl Level {
         let spared = last.filter(|(_, member)| !has_free && excess(member) < 1.25).map(|(id, _)| *id);
         for (id, member) in members {
             let excess = excess(member);
-            member.slack_seconds = if excess < 0.75 { member.slack_seconds + seconds } else { 0.0 };
+            member.slack_seconds =
+                if excess < 0.75 && !member.may_be_waiting() { member.slack_seconds + seconds } else { 0.0 };
             let was_held = held.contains(id);
             let is_held =
                 Some(*id) != spared && if was_held { member.slack_seconds < 1.0 } else { excess > 1.05 };

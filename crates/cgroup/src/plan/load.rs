@@ -63,6 +63,10 @@ impl Load {
         self.latency_seconds
     }
 
+    pub fn best_write_work(&self) -> f64 {
+        self.peak[1].max(1.0)
+    }
+
     /// Somewhat more than the disk is known to write in a second, in coarse steps.
     pub fn write_ceiling(&self) -> f64 {
         let steps = (1.25 * self.peak[1] / LEAST_WRITE_CEILING).max(1.0).log(1.25).ceil();

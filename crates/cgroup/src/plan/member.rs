@@ -12,6 +12,7 @@ const FORGET_SECONDS: f64 = 1.5;
 /// What it is owed is made up over this long.
 const REPAY_SECONDS: f64 = 2.0;
 const OWED_SECONDS: (f64, f64) = (-0.8, 0.6);
+const MAX_GULP_WORK: f64 = (16 << 20) as f64;
 pub const UNLIMITED: Speed = PerFlow([f64::INFINITY; 4]);
 
 /// What the policy gives a member while it is active. Amounts of work are for a second.
@@ -37,6 +38,9 @@ pub struct Member {
     pub active_seconds: f64,
     /// How long a request of its may be on the disk, during which it shows no I/O.
     wait_seconds: f64,
+    /// The most work that it has lately done in one step, and what its limits have allowed since its last.
+    gulp_work: f64,
+    unspent_work: f64,
     pub solo: Option<Solo>,
     pub due: Due,
     /// What its caps allow, and its part of its groups' caps.
@@ -60,6 +64,8 @@ impl Default for Member {
             idle_seconds: f64::INFINITY,
             active_seconds: 0.0,
             wait_seconds: 0.0,
+            gulp_work: 0.0,
+            unspent_work: 0.0,
             solo: None,
             due: Due::default(),
             cap: UNLIMITED,
@@ -77,6 +83,12 @@ impl Member {
         self.fresh = fresh;
         if self.is_active() {
             self.wait_seconds = disk_latency_seconds;
+        }
+        let (work, limit) =
+            (fresh.per(1.0).total_work(), self.allowed_work.unwrap_or(f64::INFINITY).min(self.cap_work()));
+        self.unspent_work = (self.unspent_work + limit * seconds - work).clamp(0.0, 4.0 * MAX_GULP_WORK);
+        if work > 0.0 {
+            self.gulp_work = work.min(MAX_GULP_WORK).max(0.9 * self.gulp_work);
         }
         if let Some(solo) = &mut self.solo {
             solo.age_seconds += seconds;
@@ -102,11 +114,13 @@ impl Member {
         self.solo.take_if(|solo| !fresh.is_empty() && !solo.is_about(&self.mix));
     }
 
-    /// Under a tight limit, large requests are far apart.
     pub fn is_active(&self) -> bool {
-        let limit = self.allowed_work.unwrap_or(f64::INFINITY).min(self.cap_work());
-        self.idle_seconds
-            < ACTIVE_SECONDS + 1.5 * self.wait_seconds + (1.5 * self.request_work() / limit).min(3.0)
+        self.idle_seconds < ACTIVE_SECONDS + 1.5 * self.wait_seconds || self.may_be_waiting()
+    }
+
+    /// Whether its limit may have yet to admit its next request. Writeback's are many megabytes.
+    pub fn may_be_waiting(&self) -> bool {
+        self.unspent_work < 2.0 * self.gulp_work
     }
 
     pub fn request_work(&self) -> f64 {
@@ -136,17 +150,17 @@ impl Member {
     /// The work that its share comes to, if it is known and holding others back can bring it about.
     pub fn promised_work(&self) -> Option<f64> {
         let solo = self.solo.as_ref().filter(|solo| solo.gains && !self.due.is_outsider)?;
-        Some((self.due.share.max(self.due.portion) * solo.work).min(self.reach(solo)))
+        Some((self.due.share.max(self.due.portion) * solo.work).min(self.reach(solo, solo.confidence())))
     }
 
     /// The part of its floor that it has a use for.
     pub fn wanted_floor_work(&self) -> f64 {
         let solo = self.solo.as_ref().filter(|solo| solo.gains);
-        solo.map_or(0.0, |solo| self.due.floor_work.min(self.reach(solo)))
+        solo.map_or(0.0, |solo| self.due.floor_work.min(self.reach(solo, solo.confidence().max(0.9))))
     }
 
-    fn reach(&self, solo: &Solo) -> f64 {
-        (solo.work * solo.confidence()).min(0.9 * self.cap_work())
+    fn reach(&self, solo: &Solo, confidence: f64) -> f64 {
+        (solo.work * confidence).min(0.9 * self.cap_work())
     }
 
     /// Notes how its latest step compares with the work that it should have done in a second.

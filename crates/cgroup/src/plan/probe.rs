@@ -16,6 +16,8 @@ const ENOUGH_REQUESTS: f64 = 40.0;
 /// How long a result is trusted: at first, and once others have confirmed it.
 const TRUST_SECONDS: (f64, f64) = (4.0, 100.0);
 const DOUBT_SECONDS: f64 = 1.5;
+/// Somebody else's write of this size spoils a measurement, which then starts afresh.
+const SPOILING_BYTES: f64 = 2e6;
 const DEEP_SECONDS: f64 = 0.09;
 /// A cgroup that keeps the disk less occupied than this disturbs nobody.
 const LIGHT_USAGE: f64 = 0.15;
@@ -53,6 +55,18 @@ impl Solo {
             trust_seconds,
             requests,
             mix: member.mix,
+        }
+    }
+
+    /// For a heavy writer, whose probe would take a floor from its owner for a second. It is promised nothing
+    /// by this, since it may want less.
+    pub fn of_writer(member: &Member, disk_work: f64) -> Solo {
+        Solo {
+            gains: false,
+            usage: 1.0,
+            work: disk_work,
+            trust_seconds: TRUST_SECONDS.1,
+            ..Solo::new(member, disk_work, 1.0, 0.0)
         }
     }
 
@@ -173,6 +187,14 @@ impl Probe {
         };
         if *settled_seconds < SETTLE_SECONDS && self.follows_writes {
             *settled_seconds += seconds;
+            return None;
+        }
+        if others[Flow::WriteBytes] > SPOILING_BYTES && self.waited_seconds < 1.0 {
+            let (member, work_before) = (self.member, self.work_before);
+            *self = Probe {
+                waited_seconds: self.waited_seconds + 0.5,
+                ..Probe::new(member, work_before, disk.in_flight, true)
+            };
             return None;
         }
         self.seconds += seconds;

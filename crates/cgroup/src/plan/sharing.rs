@@ -162,7 +162,7 @@ impl Sharing {
                 let has_shrunk =
                     member.solo.as_ref().is_some_and(|old| solo.work < 0.7 * old.work || !solo.gains);
                 if has_shrunk && self.level.value.is_some_and(|level| level < 1.0) {
-                    self.level.value = Some(1.0);
+                    self.level = Level::at(1.0);
                 }
                 member.solo = Some(solo.clone());
                 let mut alike: Vec<_> = members
@@ -197,6 +197,9 @@ impl Sharing {
             self.level.steer(seconds, members, best_work, latency, &mut self.held);
         }
         let Some(level) = self.level.value else { return };
+        if members.iter().any(|(_, member)| member.wanted_floor_work() > 0.0) {
+            assume_writers_fill_the_disk(load, members);
+        }
         let worst = members.iter().map(|(_, it)| self.level.attainment(it)).fold(f64::INFINITY, f64::min);
         self.behind_seconds = if worst < 0.85 { self.behind_seconds + seconds } else { 0.0 };
         let solo_time = |it: &Member| it.solo.as_ref().map(|solo| it.work() / solo.work * solo.usage);
@@ -238,8 +241,11 @@ impl Sharing {
         };
         let matters =
             |it: &Member| is_engaged || (!it.due.is_outsider && !it.is_at_cap() && standing(it) < 1.0);
+        let has_floor_first =
+            self.turns.is_none() && members.iter().any(|(_, it)| self.level.misses_floor(it));
         let is_due = |member: &Member| match &member.solo {
             _ if member.active_seconds < WARM_SECONDS => false,
+            _ if has_floor_first && member.due.floor_work == 0.0 => false,
             None => matters(member),
             Some(solo) if solo.is_doubted() => matters(member),
             Some(_) if self.turns.as_ref().is_some_and(|turns| turns.overdue(members).is_some()) => false,
@@ -265,6 +271,16 @@ impl Sharing {
             disk.in_flight,
             load.speed[Flow::Writes] > 1.0,
         ))
+    }
+}
+
+fn assume_writers_fill_the_disk(load: &Load, members: &mut Active) {
+    for (_, member) in members.iter_mut().filter(|(_, member)| member.due.floor_work == 0.0) {
+        let is_heavy = member.per_work(&[Flow::WriteBytes]) > 0.8
+            && member.mix.total_work() > 0.03 * load.best_write_work();
+        if is_heavy && member.solo.as_ref().is_none_or(Solo::is_doubted) {
+            member.solo = Some(Solo::of_writer(member, load.best_write_work()));
+        }
     }
 }
 

@@ -120,6 +120,7 @@ impl Turns {
 
 /// The part of the time that a member needs for its floor, if its share is not sure to cover that.
 fn floor(member: &Member) -> Option<f64> {
-    let needed = member.wanted_floor_work() / member.solo.as_ref()?.work;
+    // It is always owed a little while it waits, so it aims a little higher.
+    let needed = 1.05 * member.wanted_floor_work() / member.solo.as_ref()?.work;
     (needed > 0.75 * member.due.portion).then(|| needed.max(0.95 * member.due.portion))
 }
