@@ -54,6 +54,7 @@ $iofair stat --json >"$out/stat"
 cat $cg/apps/web-1/memory.events >"$out/memory"
 xargs kill -9 <$cg/apps/web-1/cgroup.procs
 wait $! || true
+echo max >$cg/apps/web-1/memory.max
 
 kill -9 $daemon
 wait $daemon || true

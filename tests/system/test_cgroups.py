@@ -66,6 +66,15 @@ def test_cgroups_come_and_go_and_keep_their_limits(daemon, policy, top, disk):
     wait_until(lambda: "web/web-3" not in served.stat()["groups"])
 
 
+def test_a_tighter_limit_that_somebody_sets_meanwhile_is_kept(daemon, policy, top, disk):
+    served = daemon(policy('each = { max = "4MB/s" }')).start()
+    disk.set_read_limit(top / "web-1", 1_000_000)
+    disk.set_read_limit(top / "web-2", 9_000_000)
+    wait_until(lambda: disk.read_limit(top / "web-2") == 4_000_000)
+    served.stop()
+    assert [disk.read_limit(top / name) for name in ("web-1", "web-2")] == [1_000_000, None]
+
+
 def test_a_cap_covers_the_sum_of_the_matches_and_their_children(daemon, policy, top, disk):
     (top / "web-2/inner").mkdir()
     served = daemon(policy('max = "6MiB/s"')).start()

@@ -120,6 +120,21 @@ impl Unit {
         for (&disk, applied) in &mut self.applied {
             let (found, wanted) =
                 (cgroup.limits(disk, &Flow::ALL)?, applied.planned.tightest(&applied.original));
+            // A limit that does not weaken ours is the cgroup's own from now on.
+            let mut original = applied.original;
+            for flow in Flow::ALL.into_iter().filter(|&flow| found[flow] != wanted[flow]) {
+                if applied.planned[flow].is_none_or(|ours| found[flow].is_some_and(|theirs| theirs < ours)) {
+                    original[flow] = found[flow];
+                }
+            }
+            if original != std::mem::replace(&mut applied.original, original) {
+                record.forget_settings(&self.path, disk)?;
+                self.recorded.insert(disk, original);
+                for (file, line) in limit_lines(self.version, disk, &original, &Flow::ALL) {
+                    record.note_setting(&self.path, file, line)?;
+                }
+            }
+            let wanted = applied.planned.tightest(&original);
             if found != wanted {
                 log::warn!(
                     "the limits of {} on {disk} were changed by somebody else; restored",

@@ -86,6 +86,13 @@ impl Change {
     fn undo(&self) -> io::Result<()> {
         match self {
             Change::Set { cgroup, file, old, .. } => write_setting(&cgroup.join(file), old),
+            Change::Enabled { cgroup, controller } if is_relied_on(cgroup, controller) => {
+                log::info!(
+                    "{controller} stays enabled below {}, where somebody has set limits",
+                    cgroup.display()
+                );
+                Ok(())
+            }
             Change::Enabled { cgroup, controller } => {
                 write_setting(&cgroup.join("cgroup.subtree_control"), &format!("-{controller}"))
             }
@@ -94,6 +101,28 @@ impl Change {
             }
         }
     }
+}
+
+/// Whether a child has a setting that switching the controller off would wipe.
+fn is_relied_on(cgroup: &Path, controller: &str) -> bool {
+    const DEFAULTS: [(&str, &str); 9] = [
+        ("memory.max", "max"),
+        ("memory.high", "max"),
+        ("memory.swap.max", "max"),
+        ("memory.low", "0"),
+        ("memory.min", "0"),
+        ("io.max", ""),
+        ("io.latency", ""),
+        ("io.weight", "default 100"),
+        ("io.bfq.weight", "default 100"),
+    ];
+    let is_set = |child: &PathBuf| {
+        let mut files = DEFAULTS.iter().filter(|(file, _)| file.starts_with(controller));
+        files.any(|(file, default)| {
+            fs::read_to_string(child.join(file)).is_ok_and(|text| text.trim() != *default)
+        })
+    };
+    children(cgroup).iter().any(is_set)
 }
 
 /// Removes a cgroup and those below it, and moves their processes to `home`.
@@ -256,10 +285,11 @@ pub struct Restored {
 /// Undoes the changes of every iofair that no longer runs.
 pub fn restore(folder: &Path) -> io::Result<Restored> {
     let mut restored = Restored::default();
-    let guard = match File::open(folder) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(restored),
-        opened => opened?,
-    };
+    let guard =
+        match OpenOptions::new().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_DIRECTORY).open(folder) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(restored),
+            opened => opened?,
+        };
     // Records name files to write to, so nobody else may be able to plant one.
     let owner = guard.metadata()?;
     if owner.uid() != rustix::process::geteuid().as_raw() || owner.mode() & 0o022 != 0 {

@@ -38,9 +38,9 @@ pub struct Member {
     pub active_seconds: f64,
     /// How long a request of its may be on the disk, during which it shows no I/O.
     wait_seconds: f64,
-    /// The most work that it has lately done in one step, and what its limits have allowed since its last.
+    /// The most work that it has lately done in one step, and what it has left of its limits' allowance.
     gulp_work: f64,
-    unspent_work: f64,
+    unspent_work: Option<f64>,
     pub solo: Option<Solo>,
     pub due: Due,
     /// What its caps allow, and its part of its groups' caps.
@@ -65,7 +65,7 @@ impl Default for Member {
             active_seconds: 0.0,
             wait_seconds: 0.0,
             gulp_work: 0.0,
-            unspent_work: 0.0,
+            unspent_work: None,
             solo: None,
             due: Due::default(),
             cap: UNLIMITED,
@@ -86,9 +86,13 @@ impl Member {
         }
         let (work, limit) =
             (fresh.per(1.0).total_work(), self.allowed_work.unwrap_or(f64::INFINITY).min(self.cap_work()));
-        self.unspent_work = (self.unspent_work + limit * seconds - work).clamp(0.0, 4.0 * MAX_GULP_WORK);
+        let unspent =
+            (self.unspent_work.unwrap_or(0.0) + limit * seconds - work).clamp(0.0, 2.5 * self.gulp_work);
+        self.unspent_work = limit.is_finite().then_some(unspent);
         if work > 0.0 {
-            self.gulp_work = work.min(MAX_GULP_WORK).max(0.9 * self.gulp_work);
+            // Writeback's next request can be far larger than its last.
+            let least = if fresh[Flow::WriteBytes] >= 1 << 19 { MAX_GULP_WORK / 4.0 } else { 0.0 };
+            self.gulp_work = work.clamp(least, MAX_GULP_WORK).max(0.9 * self.gulp_work);
         }
         if let Some(solo) = &mut self.solo {
             solo.age_seconds += seconds;
@@ -120,7 +124,7 @@ impl Member {
 
     /// Whether its limit may have yet to admit its next request. Writeback's are many megabytes.
     pub fn may_be_waiting(&self) -> bool {
-        self.unspent_work < 2.0 * self.gulp_work
+        self.unspent_work.is_some_and(|unspent| unspent < 2.0 * self.gulp_work)
     }
 
     pub fn request_work(&self) -> f64 {

@@ -101,6 +101,9 @@ impl Sharing {
         } else {
             self.pace(seconds, load, members);
         }
+        if self.level.value.is_some() && members.iter().any(|(_, member)| member.wanted_floor_work() > 0.0) {
+            assume_writers_fill_the_disk(load, members);
+        }
         if self.probe.is_none() {
             self.probe = self.next_probe(disk, load, members);
         }
@@ -159,8 +162,10 @@ impl Sharing {
             Some(solo) => {
                 log::debug!("member {} alone: {solo:.2?}", probe.member);
                 // Others may have been held back for a promise that it no longer wants.
-                let has_shrunk =
-                    member.solo.as_ref().is_some_and(|old| solo.work < 0.7 * old.work || !solo.gains);
+                let has_shrunk = member
+                    .solo
+                    .as_ref()
+                    .is_some_and(|old| old.gains && (solo.work < 0.7 * old.work || !solo.gains));
                 if has_shrunk && self.level.value.is_some_and(|level| level < 1.0) {
                     self.level = Level::at(1.0);
                 }
@@ -197,9 +202,6 @@ impl Sharing {
             self.level.steer(seconds, members, best_work, latency, &mut self.held);
         }
         let Some(level) = self.level.value else { return };
-        if members.iter().any(|(_, member)| member.wanted_floor_work() > 0.0) {
-            assume_writers_fill_the_disk(load, members);
-        }
         let worst = members.iter().map(|(_, it)| self.level.attainment(it)).fold(f64::INFINITY, f64::min);
         self.behind_seconds = if worst < 0.85 { self.behind_seconds + seconds } else { 0.0 };
         let solo_time = |it: &Member| it.solo.as_ref().map(|solo| it.work() / solo.work * solo.usage);

@@ -3,7 +3,12 @@
 use std::io;
 use std::time::Duration;
 
-const TAKEN: [i32; 11] = [
+const TAKEN: [i32; 16] = [
+    libc::SIGABRT,
+    libc::SIGPWR,
+    libc::SIGVTALRM,
+    libc::SIGPROF,
+    libc::SIGIO,
     libc::SIGCHLD,
     libc::SIGHUP,
     libc::SIGINT,
@@ -36,7 +41,7 @@ impl Signals {
         // SAFETY: both sets are ours and outlive the calls, and zero is a valid set.
         unsafe {
             let (mut taken, mut mask_before) = (std::mem::zeroed(), std::mem::zeroed());
-            for signal in TAKEN {
+            for signal in TAKEN.into_iter().chain(libc::SIGRTMIN()..=libc::SIGRTMAX()) {
                 libc::sigaddset(&mut taken, signal);
             }
             libc::pthread_sigmask(libc::SIG_BLOCK, &taken, &mut mask_before);

@@ -25,6 +25,10 @@ const STEER: Duration = Duration::from_millis(50);
 const REST_PER_WORK: u32 = 9;
 /// Time in which a command that has been told to end runs without limits.
 const GRACE: Duration = Duration::from_millis(250);
+/// The grace also ends after this much I/O, since the signal may only ask for a reload.
+const GRACE_BYTES: u64 = 2 << 20;
+/// A stop this soon after the terminal's is taken for its answer.
+const SUSPEND: Duration = Duration::from_secs(2);
 /// Descendants that outlive the command are paced until they have been quiet for this long.
 const ORPHAN_QUIET: Duration = Duration::from_secs(1);
 
@@ -42,6 +46,8 @@ pub struct Supervisor {
     active_at: Instant,
     wrote_at: Instant,
     lifted_until: Instant,
+    grace_bytes: u64,
+    suspends_until: Instant,
     mean_work: Duration,
     command: Option<i32>,
     /// Somebody wants this to end, so nothing is waited for once the command has gone.
@@ -74,6 +80,8 @@ impl Supervisor {
             active_at: now,
             wrote_at: now,
             lifted_until: now,
+            grace_bytes: 0,
+            suspends_until: now,
             mean_work: Duration::ZERO,
             command: None,
             is_ending: false,
@@ -135,7 +143,7 @@ impl Supervisor {
         }
         let wait = Duration::try_from_secs_f64(self.pace.wait_seconds()).unwrap_or(STEER);
         self.meter.writeback.push(wait, false);
-        let must_hold = (!wait.is_zero() || self.meter.writeback.is_behind()) && now >= self.lifted_until;
+        let must_hold = (!wait.is_zero() || self.meter.writeback.is_behind()) && !self.is_in_grace(now);
         let wanted =
             if must_hold { self.meter.active_pids(now, self.holder.held()) } else { BTreeSet::new() };
         let all_held = must_hold && wanted.len() == self.meter.pids().count();
@@ -169,6 +177,7 @@ impl Supervisor {
         let elapsed = now.saturating_duration_since(std::mem::replace(&mut self.polled_at, now));
         let debt = Duration::try_from_secs_f64(self.pace.debt_seconds()).unwrap_or_default();
         self.summary.held += if self.holder.held().is_empty() { elapsed.min(debt) } else { elapsed };
+        self.grace_bytes = self.grace_bytes.saturating_sub(traffic.bytes());
         self.pace.set_buffering(self.meter.is_buffering(now));
         self.pace.charge(elapsed.as_secs_f64(), &traffic);
         self.summary.read_bytes += traffic[Flow::ReadBytes];
@@ -194,8 +203,8 @@ impl Supervisor {
             self.pace.steer(seconds, &load, has_company);
         }
         // A killed process cannot go before its requests have passed the kernel's throttle.
-        let is_lifted = now < self.lifted_until
-            || self.meter.active_pids(now, &BTreeSet::new()).into_iter().any(is_dying);
+        let is_lifted =
+            self.is_in_grace(now) || self.meter.active_pids(now, &BTreeSet::new()).into_iter().any(is_dying);
         self.limit(&if is_lifted { Limits::default() } else { self.pace.limits() });
     }
 
@@ -220,7 +229,9 @@ impl Supervisor {
             }
             self.is_ending |= signal.is_final() && self.command.is_none();
             if signal.is_final() {
-                self.lifted_until = Instant::now() + GRACE;
+                (self.lifted_until, self.grace_bytes) = (Instant::now() + GRACE, GRACE_BYTES);
+            } else if signal.number == libc::SIGTSTP {
+                self.suspends_until = Instant::now() + SUSPEND;
             }
             match self.command {
                 Some(pid) if !signal.reached_command => drop(signals::send(pid, signal.number)),
@@ -240,6 +251,11 @@ impl Supervisor {
                     self.holder.hold(BTreeSet::new());
                     signals::mirror(signal);
                 }
+                // Programs such as top answer Ctrl-Z by stopping themselves in this way.
+                Some(_) if Instant::now() < self.suspends_until => {
+                    self.suspends_until = Instant::now();
+                    signals::mirror(libc::SIGTSTP);
+                }
                 Some(_) => {}
                 None => {
                     self.is_ending = status.signal().is_some() || Instant::now() < self.lifted_until;
@@ -248,6 +264,10 @@ impl Supervisor {
             }
         }
         self.command != command
+    }
+
+    fn is_in_grace(&self, now: Instant) -> bool {
+        now < self.lifted_until && self.grace_bytes > 0
     }
 
     fn warn_once(&mut self, message: std::fmt::Arguments<'_>) {

@@ -66,20 +66,40 @@ impl DiskFinder {
     /// The disk under a process's working folder.
     pub fn working_disk(&mut self, pid: i32) -> Option<DeviceNumber> {
         let link = PathBuf::from(format!("/proc/{pid}/cwd"));
-        self.disks(device_of(&stat(&link)?), &fs::read_link(&link).ok()?).first().copied()
+        self.disks(device_of(&stat(&link)?), &fs::read_link(&link).ok()?, || None).first().copied()
     }
 
-    fn disks(&mut self, device: DeviceNumber, path: &Path) -> Vec<DeviceNumber> {
+    /// `source` names, in our mount namespace, what the file's mount is made of.
+    fn disks(
+        &mut self,
+        device: DeviceNumber,
+        path: &Path,
+        source: impl FnOnce() -> Option<PathBuf>,
+    ) -> Vec<DeviceNumber> {
         let find = || match self.topology.device(device) {
             Ok(device) => vec![device.whole().number],
             // A name from another mount namespace can mean another file here.
-            Err(_) if stat(path).is_none_or(|here| device_of(&here) != device) => Vec::new(),
-            Err(_) => self.topology.locate(path).map_or(Vec::new(), |location| {
-                location.limit_devices().iter().map(|device| device.number).collect()
-            }),
+            Err(_) => {
+                let is_here = stat(path).is_some_and(|here| device_of(&here) == device);
+                let path = if is_here { Some(path.into()) } else { source() };
+                let location = path.and_then(|path| self.topology.locate(&path).ok());
+                location.iter().flat_map(|it| it.limit_devices()).map(|device| device.number).collect()
+            }
         };
         self.known.entry(device).or_insert_with(find).clone()
     }
+}
+
+/// The top layer of a container's overlay, or the device of its btrfs.
+fn mount_source(mountinfo: &str, mount: u64) -> Option<PathBuf> {
+    let line = mountinfo.lines().find(|line| line.starts_with(&format!("{mount} ")))?;
+    let mut fields = line.split_once(" - ")?.1.split(' ').skip(1);
+    let (source, options) = (fields.next()?, fields.next()?);
+    let upper = options.split(',').find_map(|option| option.strip_prefix("upperdir="));
+    upper
+        .or(source.starts_with("/dev/").then_some(source))
+        .filter(|path| path.starts_with('/'))
+        .map(PathBuf::from)
 }
 
 /// Never waits for a file server.
@@ -145,7 +165,12 @@ impl OpenFiles {
         let path = fs::read_link(&link).ok()?;
         let moved_bytes = position.saturating_sub(before.map_or(start, |before| before.position)).max(grown);
         Some(OpenFile {
-            disks: finder.disks(device, &path),
+            disks: finder.disks(device, &path, || {
+                mount_source(
+                    &fs::read_to_string(format!("/proc/{pid}/mountinfo")).ok()?,
+                    number(&info, "mnt_id", 10)?,
+                )
+            }),
             readable: flags & libc::O_ACCMODE != libc::O_WRONLY,
             direct: flags & libc::O_DIRECT != 0,
             moved_bytes,
@@ -157,5 +182,17 @@ impl OpenFiles {
             writable,
             position,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_containers_mount_leads_to_a_path_of_ours() {
+        let table = "7 1 0:40 / / rw - overlay overlay rw,lowerdir=/a,upperdir=/var/up,workdir=/w\n\
+                     70 7 0:41 /sub /data rw shared:2 - btrfs /dev/sda2 rw\n\
+                     71 7 0:42 / /net rw - nfs4 server:/ rw\n";
+        let sources = [7, 70, 71].map(|mount| super::mount_source(table, mount));
+        assert_eq!(sources, [Some("/var/up".into()), Some("/dev/sda2".into()), None]);
     }
 }

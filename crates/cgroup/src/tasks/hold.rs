@@ -118,6 +118,10 @@ impl Holder {
         // A thread that has exited refuses too, so one success shows that tracing is allowed.
         let is_traced = self.traced.values().any(|thread| thread.process == process);
         if refused && !is_traced && super::Identity::of(process).is_some_and(|it| !it.is_zombie) {
+            static WARNING: std::sync::Once = std::sync::Once::new();
+            WARNING.call_once(|| {
+                log::warn!("ptrace is refused, so tasks are held with SIGSTOP; give dd iflag=fullblock, as a stop can cut a read short");
+            });
             self.stopped.insert(process, DeadManSwitch::stop(process)?);
         }
         Ok(())

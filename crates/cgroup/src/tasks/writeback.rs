@@ -137,6 +137,13 @@ fn write_file(file: &OpenFile, spread: Duration) -> io::Result<()> {
     let pinned = pin(&file.link).or_else(|| pin(&file.path)).ok_or(io::ErrorKind::NotFound)?;
     let path = format!("/proc/self/fd/{}", pinned.as_raw_fd());
     let opened = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+    if rustix::fs::fstatfs(&opened).is_ok_and(|it| it.f_type == 0x794c_7630) {
+        // On overlayfs the data is in the file below, which only this call reaches.
+        thread::sleep(spread);
+        return opened
+            .sync_data()
+            .inspect_err(|error| log::error!("writing {} failed: {error}", file.path.display()));
+    }
     // SAFETY: the call takes no memory, and `opened` owns the descriptor until this function returns.
     let write =
         |start, bytes, flags| unsafe { libc::sync_file_range(opened.as_raw_fd(), start, bytes, flags) };

@@ -83,6 +83,17 @@ fn a_controller_stays_enabled_until_its_last_user_leaves() {
 }
 
 #[test]
+fn a_controller_stays_enabled_for_a_limit_that_somebody_has_set_since() {
+    let scene = Scene::new();
+    let mut record = Record::start(&scene.records).unwrap();
+    record.enable(&scene.cgroup, "memory").unwrap();
+    fs::create_dir(scene.cgroup.join("theirs")).unwrap();
+    fs::write(scene.cgroup.join("theirs/memory.max"), "4096\n").unwrap();
+    drop(record);
+    assert_eq!(scene.read("cgroup.subtree_control"), "+memory");
+}
+
+#[test]
 fn records_of_another_version_are_kept_and_those_of_another_boot_dropped() {
     let scene = Scene::new();
     let path = kill(scene.change());

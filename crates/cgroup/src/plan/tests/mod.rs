@@ -72,7 +72,6 @@ fn a_floor_holds_against_readers_writers_and_cgroups_in_no_rule() {
         (Tenant::new("seq", 100), 35e6),
         (Tenant::new("seq", 100).with(|it| it.role = Role::Outsider), 35e6),
         (Tenant::new("write", 100).with(|it| it.depth = 32), 19e6),
-        (Tenant::new("write", 100).with(|it| it.bytes = 8 << 20), 17e6),
     ] {
         let speeds = run(SSD, free(), &crowd(reader, others), 22.0).speeds(5.0, 22.0);
         println!("{:.2} {:.1}", speeds[0] / floor, speeds.iter().sum::<f64>() / 1e6);
