@@ -70,7 +70,7 @@ fn describe(disk: &DiskSnapshot) -> Disk {
 }
 
 fn traffic(activity: &Activity, dirty_bytes: u64) -> Traffic {
-    let (total, per_second, latency) = (&activity.total, &activity.per_second, &activity.latency);
+    let Activity { total, last_second, latency } = activity;
     Traffic {
         read_bytes: total.read_bytes,
         write_bytes: total.write_bytes,
@@ -85,12 +85,12 @@ fn traffic(activity: &Activity, dirty_bytes: u64) -> Traffic {
         errors: total.errors,
         wait_seconds: total.wait_time.as_secs_f64(),
         disk_seconds: total.disk_time.as_secs_f64(),
-        read_bytes_per_second: per_second.read_bytes,
-        write_bytes_per_second: per_second.write_bytes,
-        disk_read_bytes_per_second: per_second.disk_read_bytes,
-        disk_write_bytes_per_second: per_second.disk_write_bytes,
-        read_iops: per_second.reads,
-        write_iops: per_second.writes,
+        read_bytes_per_second: last_second.read_bytes as f64,
+        write_bytes_per_second: last_second.write_bytes as f64,
+        disk_read_bytes_per_second: last_second.disk_read_bytes as f64,
+        disk_write_bytes_per_second: last_second.disk_write_bytes as f64,
+        read_iops: last_second.reads as f64,
+        write_iops: last_second.writes as f64,
         p50_seconds: seconds(latency.quantile(0.5)),
         p99_seconds: seconds(latency.quantile(0.99)),
         mean_wait_seconds: seconds(latency.mean_wait()),

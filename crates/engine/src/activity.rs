@@ -5,7 +5,7 @@ use std::time::Duration;
 use hdrhistogram::Histogram;
 use iofair_sched::{Instant, Op};
 
-const SPEED_WINDOW: Duration = Duration::from_secs(1);
+const SECOND: Duration = Duration::from_secs(1);
 /// Latencies cover the window under way and the one before it.
 const LATENCY_WINDOW: Duration = Duration::from_secs(5);
 const LONGEST_LATENCY_MICROS: u64 = 3_600_000_000;
@@ -13,8 +13,8 @@ const LONGEST_LATENCY_MICROS: u64 = 3_600_000_000;
 #[derive(Clone, Debug, Default)]
 pub struct Activity {
     pub total: Counters,
-    /// Over the last whole second.
-    pub per_second: Speeds,
+    /// The last whole second alone, so these are speeds.
+    pub last_second: Counters,
     /// Over the last 5 to 10 seconds.
     pub latency: Latencies,
 }
@@ -22,7 +22,7 @@ pub struct Activity {
 impl Activity {
     pub fn add(&mut self, other: &Self) {
         self.total.add(&other.total);
-        self.per_second.add(&other.per_second);
+        self.last_second.add(&other.last_second);
         self.latency.add(&other.latency);
     }
 }
@@ -71,39 +71,6 @@ impl Counters {
             Op::Zero => &mut self.zeroes,
             _ => &mut self.writes,
         } += 1;
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Speeds {
-    pub read_bytes: f64,
-    pub write_bytes: f64,
-    pub disk_read_bytes: f64,
-    pub disk_write_bytes: f64,
-    pub reads: f64,
-    pub writes: f64,
-}
-
-impl Speeds {
-    fn over(counters: &Counters, time: Duration) -> Self {
-        let speed = |count: u64| count as f64 / time.as_secs_f64();
-        Self {
-            read_bytes: speed(counters.read_bytes),
-            write_bytes: speed(counters.write_bytes),
-            disk_read_bytes: speed(counters.disk_read_bytes),
-            disk_write_bytes: speed(counters.disk_write_bytes),
-            reads: speed(counters.reads),
-            writes: speed(counters.writes),
-        }
-    }
-
-    fn add(&mut self, other: &Self) {
-        self.read_bytes += other.read_bytes;
-        self.write_bytes += other.write_bytes;
-        self.disk_read_bytes += other.disk_read_bytes;
-        self.disk_write_bytes += other.disk_write_bytes;
-        self.reads += other.reads;
-        self.writes += other.writes;
     }
 }
 
@@ -194,7 +161,7 @@ impl<T: Tally> Windows<T> {
 #[derive(Default)]
 pub(crate) struct Meter {
     total: Counters,
-    speeds: Windows<Counters>,
+    seconds: Windows<Counters>,
     latencies: Windows<Latencies>,
 }
 
@@ -202,7 +169,7 @@ impl Meter {
     /// Adds what one request did. If that `ends_request` for the client, its times are a latency.
     pub(crate) fn record(&mut self, now: Instant, done: &Counters, ends_request: bool) {
         self.total.add(done);
-        self.speeds.at(now, SPEED_WINDOW).current.add(done);
+        self.seconds.at(now, SECOND).current.add(done);
         if ends_request {
             let latencies = &mut self.latencies.at(now, LATENCY_WINDOW).current;
             latencies.micros.saturating_record((done.wait_time + done.disk_time).as_micros() as u64);
@@ -212,11 +179,11 @@ impl Meter {
     }
 
     pub(crate) fn activity(&mut self, now: Instant) -> Activity {
-        let per_second = Speeds::over(&self.speeds.at(now, SPEED_WINDOW).previous, SPEED_WINDOW);
+        let last_second = self.seconds.at(now, SECOND).previous;
         let windows = self.latencies.at(now, LATENCY_WINDOW);
         let mut latency = windows.current.clone();
         latency.add(&windows.previous);
-        Activity { total: self.total, per_second, latency }
+        Activity { total: self.total, last_second, latency }
     }
 }
 
@@ -238,13 +205,13 @@ mod tests {
             meter.record(at(index * 10), &done, true);
         }
         let busy = meter.activity(at(12_000));
-        assert_eq!((busy.per_second.reads, busy.per_second.read_bytes), (100.0, 409_600.0));
+        assert_eq!((busy.last_second.reads, busy.last_second.read_bytes), (100, 409_600));
         let millis = |fraction| busy.latency.quantile(fraction).unwrap().as_secs_f64() * 1e3;
         assert!((millis(0.5) - 1.0).abs() < 0.035 && (millis(0.99) - 100.0).abs() < 3.5);
         assert_eq!(busy.latency.mean_disk(), Some(Duration::from_millis(1)));
 
         let idle = meter.activity(at(23_000));
-        assert_eq!((idle.total.reads, idle.per_second), (1200, Speeds::default()));
+        assert_eq!((idle.total.reads, idle.last_second), (1200, Counters::default()));
         assert_eq!(idle.latency.quantile(0.5), None);
     }
 }

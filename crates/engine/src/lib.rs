@@ -23,7 +23,7 @@ mod vhost;
 
 use std::io;
 
-pub use activity::{Activity, Counters, Latencies, Speeds};
+pub use activity::{Activity, Counters, Latencies};
 pub use engine::Engine;
 pub use layout::{Exports, Group, Layout, Volume};
 pub use local::{Completion, LocalDisk};
