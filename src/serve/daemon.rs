@@ -12,7 +12,7 @@ use iofair::runtime;
 use iofair::snapshot::{Past, Snapshot};
 use iofair::socket::{RETRY_PAUSE, TEARDOWN};
 use iofair_disk::{Image, Images};
-use iofair_engine::{Engine, Group, Layout, Tls, Volume};
+use iofair_engine::{Engine, Group, Layout, Shortfalls, Tls, Volume};
 
 use super::cgroups::Cgroups;
 use super::exports::VmSockets;
@@ -60,6 +60,10 @@ impl Daemon {
         let mut engine = Engine::start(runtime::cache_folders())?;
         let sockets = engine
             .apply(layout(&policy, &served, &vm_sockets, &tls))
+            .and_then(|Shortfalls { errors, warnings }| {
+                warnings.iter().for_each(|warning| log::warn!("{warning}"));
+                errors.into_iter().next().map_or(Ok(()), Err)
+            })
             .map_err(Into::into)
             .and_then(|()| claim.bind());
         let sockets = match sockets.and_then(|bound| Sockets::new(bound, &mut engine)) {
@@ -135,16 +139,22 @@ impl Daemon {
     /// Returns the new policy's warnings.
     pub fn reload(&mut self) -> anyhow::Result<Vec<String>> {
         let replaced = self.read_source().and_then(|source| self.replace(Policy::parse(&source)?));
-        let noted =
+        let Shortfalls { errors, warnings: noted } =
             replaced.inspect_err(|error| log::error!("reload refused, the old policy stays: {error:#}"))?;
         let warnings = [self.policy.warnings(), noted].concat();
         warnings.iter().for_each(|warning| log::warn!("{warning}"));
         log::info!("reloaded: {}", self.summary());
+        errors.iter().for_each(|error| log::error!("{error}"));
+        let errors: Vec<_> = errors.iter().map(ToString::to_string).collect();
+        ensure!(
+            errors.is_empty(),
+            "{}\nThe rest of the new policy is in force. Reload to try again.",
+            errors.join("\n")
+        );
         Ok(warnings)
     }
 
-    /// Returns the warnings about cgroups.
-    fn replace(&mut self, policy: Policy) -> anyhow::Result<Vec<String>> {
+    fn replace(&mut self, policy: Policy) -> anyhow::Result<Shortfalls> {
         let prepared = self.cgroups.prepare(&policy)?;
         let warnings = prepared.warnings();
         let tls = policy.load_tls()?;
@@ -155,7 +165,8 @@ impl Daemon {
         // Before the engine's step, which could not be taken back: it drops the clients of removed volumes.
         let bound = claim.bind()?;
         let before = Snapshot::gather(&self.policy, &self.engine.snapshot());
-        self.engine.apply(layout(&policy, opening.images(), &vm_sockets, &tls))?;
+        let mut shortfalls = self.engine.apply(layout(&policy, opening.images(), &vm_sockets, &tls))?;
+        shortfalls.warnings.extend(warnings);
         self.past.note(&before, &Snapshot::gather(&policy, &self.engine.snapshot()));
         self.tls = tls;
         self.served = opening.images().to_vec();
@@ -164,7 +175,7 @@ impl Daemon {
         self.sockets.update(bound, &mut self.engine);
         self.cgroups.commit(prepared);
         self.policy = policy;
-        Ok(warnings)
+        Ok(shortfalls)
     }
 
     /// Returns the warnings that the change brings.
@@ -177,7 +188,8 @@ impl Daemon {
         let not_saved = || format!("nothing was changed, as {:?} cannot take the change", policy.file);
         let prepare = || Replacement::prepare(&policy.file, change.written(&self.read_source()?)?);
         let replacement = save.then(prepare).transpose().with_context(not_saved)?;
-        self.engine.apply(layout(&policy, &self.served, &self.vm_sockets, &self.tls))?;
+        let shortfalls = self.engine.apply(layout(&policy, &self.served, &self.vm_sockets, &self.tls))?;
+        warnings.extend(shortfalls.errors.iter().map(ToString::to_string));
         if let Some(Err(error)) = replacement.map(Replacement::commit) {
             self.engine.apply(layout(&self.policy, &self.served, &self.vm_sockets, &self.tls))?;
             return Err(error).with_context(not_saved);

@@ -95,7 +95,14 @@ def an_open_ublk_device_is_kept_and_no_other_is_orphaned(daemon, folder):
     with open(LINKS / "open", "rb", buffering=0) as held:
         assert "is in use" in server.reload(table("open", "other"), check=False).stderr
         assert devices() == 3
-        server.reload(table("open", size=2 * MIB) + table("grown", size=2 * MIB))
+        grown = table("open", size=2 * MIB) + table("grown", size=2 * MIB)
+        (LINKS / "new").mkdir()
+        failed = server.reload(grown + table("new"), check=False)
+        assert failed.returncode == 1 and 'volume "new" has ublk = true, but' in failed.stderr
+        (LINKS / "new").rmdir()
+        server.ask("reload")
+        assert (LINKS / "new").is_block_device()
+        server.reload(grown)
         assert run("blockdev", "--getsize64", LINKS / "open", LINKS / "grown").split() == [str(MIB), str(2 * MIB)]
         assert "keeps its old size" in server.log()
         assert sorted(os.listdir(LINKS)) == ["grown", "open"] and devices() == 2

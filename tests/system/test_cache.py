@@ -219,7 +219,7 @@ def test_a_volume_waits_for_a_stuck_cache_and_the_rest_carry_on(daemon, folder, 
     served = daemon(cached("v", small / "v.raw", size=MIB) + other).start()
     served.connect("v").pwrite(BURST, 0)
     renamed = volume("renamed", small / "v.raw") + other
-    served.reload(renamed)
+    assert "is not served" in served.reload(renamed, check=False).stderr
     served.ask("set", "other", "weight=200")
     assert list(served.stat()["volumes"]) == ["other"] and '"renamed" is not served' in served.log()
     run("mount", "-o", "remount,size=16m", small)

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import signal
 import socket
 import struct
 from pathlib import Path
@@ -52,7 +53,8 @@ def connections(server, name):
 
 
 def guest_mappings(server):
-    return Path(f"/proc/{server.process.pid}/maps").read_text().count("lab-guest")
+    """Each region is mapped twice."""
+    return Path(f"/proc/{server.process.pid}/maps").read_text().count("lab-guest") // 2
 
 
 @pytest.mark.parametrize("without", [0, virtio.F_EVENT_INDEX], ids=["event-index", "flags"])
@@ -179,11 +181,11 @@ def test_the_config_is_also_where_cloud_hypervisor_looks(daemon, policy, attach)
 def test_one_volumes_vms_cannot_take_all_address_space(daemon, policy, attach):
     server = daemon(policy("greedy") + policy("other")).start()
     vm = attach("greedy")
-    os.ftruncate(vm.file, 9 << 40)
-    vm.order(virtio.ADD_REGION, bytes(8) + virtio.region(16 << 40, 9 << 40, 0), [vm.file])
-    vm.post(virtio.ADD_REGION, bytes(8) + virtio.region(32 << 40, 9 << 40, 0), [vm.file])
+    os.ftruncate(vm.file, 5 << 40)
+    vm.order(virtio.ADD_REGION, bytes(8) + virtio.region(16 << 40, 5 << 40, 0), [vm.file])
+    vm.post(virtio.ADD_REGION, bytes(8) + virtio.region(32 << 40, 5 << 40, 0), [vm.file])
     assert hangs_up(vm.socket) and read(attach("other"), 0, 512) == bytes(512)
-    wait_until(lambda: "16 TiB" in server.log())
+    wait_until(lambda: "8 TiB" in server.log())
 
 
 def test_a_queue_stops_only_when_its_requests_are_answered_and_resumes(daemon, policy, attach):
@@ -283,6 +285,99 @@ def test_a_vm_that_takes_its_memory_away_or_jams_its_interrupts_harms_nobody(ser
     assert hangs_up(shrinking.socket)
     assert read(good, 0, 512) == b"x" * 512
     wait_until(lambda: "cut short" in server.log())
+
+
+def add_region(vm, data):
+    """Returns the file of a new region, at the guest's address 4 GiB."""
+    file = os.memfd_create("doomed")
+    os.write(file, data)
+    vm.order(virtio.ADD_REGION, bytes(8) + virtio.region(1 << 32, len(data), 0), [file])
+    return open(file, "wb")
+
+
+@pytest.mark.parametrize(("cache", "skew"), [("direct", 0), ("direct", 1), ("writeback", 0)])
+def test_writes_from_memory_that_has_vanished_store_nothing(serve, policy, attach, folder, cache, skew):
+    (folder / "v.raw").write_bytes(b"o" * MIB)
+    server = serve(policy("v", size=MIB, cache=cache))
+    vm = attach("v")
+    with add_region(vm, b"n" * 8192) as region:
+        region.truncate(0)
+    queue = vm.queues[0]
+    base = queue.stop()
+    # The first finds the memory gone, and the others come before the connection closes.
+    queue.send(WRITE, 0, [((1 << 32) + 1, 4096)])
+    for index in range(1, 8):
+        queue.send(WRITE, index * 8192, [((1 << 32) + skew, 4096)])
+    with contextlib.suppress(ConnectionError):
+        queue.start(base)
+    assert hangs_up(vm.socket)
+    server.stop()
+    assert (folder / "v.raw").read_bytes() == b"o" * MIB
+
+
+def test_a_header_that_has_half_vanished_writes_nowhere(daemon, policy, attach, folder):
+    server = daemon(policy("v", cache="writeback")).start()
+    vm = attach("v")
+    with add_region(vm, struct.pack("<Q", 8).ljust(4096)) as region:
+        region.truncate(0)
+    parts = [(vm.put(struct.pack("<II", WRITE, 0)), 8), (1 << 32, 8), vm.segment(b"n" * 512)]
+    for index, part in enumerate(parts):
+        vm.queues[0].describe(index, *part, NEXT, index + 1)
+    vm.queues[0].describe(3, vm.put(b"?"), 1, WRITABLE)
+    vm.queues[0].offer(0)
+    assert hangs_up(vm.socket)
+    server.stop()
+    assert not any((folder / "v.raw").read_bytes()[:8192])
+
+
+def test_only_eventfds_and_shared_memory_are_taken(daemon, policy, attach, folder, cleanup):
+    server = daemon(policy("v")).start()
+    file = cleanup(open(cleanup(rig.model_disk("size_mib=16")), "r+b")).fileno()
+    for code, payload, words in [
+        (virtio.SET_CALL, bytes(8), "need an eventfd"),
+        (virtio.SET_KICK, bytes(8), "need an eventfd"),
+        (virtio.SET_ERR, bytes(8), "need an eventfd"),
+        (virtio.SET_BACK_CHANNEL, b"", "not a Unix socket"),
+        (virtio.ADD_REGION, bytes(8) + virtio.region(1 << 32, 4096, 0), "memory-backend-memfd"),
+        (virtio.SET_INFLIGHT, struct.pack("QQHH4x", 4096, 0, 1, 8), "memory-backend-memfd"),
+    ]:
+        vm, before = attach("v"), server.log().count(words)
+        vm.post(code, payload, [file])
+        assert hangs_up(vm.socket) and server.log().count(words) == before + 1
+
+
+@pytest.mark.parametrize("is_read", [True, False], ids=["passed", "left-in-the-socket"])
+def test_a_descriptor_that_does_not_close_holds_up_nobody(daemon, policy, attach, cleanup, is_read):
+    server = daemon(policy("v")).start()
+    good, bad = attach("v"), attach("v")
+    deaf = cleanup(socket.create_server(("127.0.0.1", 0)))
+    lingering = socket.create_connection(deaf.getsockname())
+    lingering.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 600))
+    lingering.setblocking(False)
+    with contextlib.suppress(BlockingIOError):
+        while True:
+            lingering.send(bytes(MIB))
+    # The daemon must be the last to have it.
+    server.process.send_signal(signal.SIGSTOP)
+    os.waitpid(server.process.pid, os.WUNTRACED)
+    if not is_read:
+        bad.post(1000)
+    bad.post(virtio.SET_CALL, bytes(8), [lingering.fileno()])
+    lingering.close()
+    server.process.send_signal(signal.SIGCONT)
+    assert hangs_up(bad.socket)
+    assert read(good, 0, 512) == read(attach("v"), 0, 512) == bytes(512)
+
+
+def test_a_vm_is_turned_away_while_its_volume_is_withheld(daemon, policy, attach, folder, cleanup):
+    small = cleanup(rig.mounted("tmpfs", "-t", "tmpfs", "-o", "size=200k"))
+    server = daemon(policy("v", small / "v.raw", cache="writeback")).start()
+    server.connect("v").pwrite(b"x" * MIB, 0)
+    assert server.reload(policy("renamed", small / "v.raw"), check=False).returncode == 1
+    assert all(hangs_up(virtio.connect(folder / "renamed")) for _ in range(3))
+    run("mount", "-o", "remount,size=16m", small)
+    server.ask("reload")
+    assert read(attach("renamed"), 0, 512) == b"x" * 512
 
 
 def test_a_vanished_vms_memory_stays_until_the_disk_lets_go_and_its_queued_writes_never_land(

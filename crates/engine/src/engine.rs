@@ -14,11 +14,22 @@ use crate::layout::same_file;
 use crate::nbd::{Acceptor, BUFFER_PAGES, Catalog};
 use crate::path::CachePlans;
 use crate::trace::Tracer;
+use crate::vhost::Doorman;
 use crate::{DiskSnapshot, Error, Layout, Listener, ListenerId, Trace, Volume, clock, ublk};
 
 /// How long the clients of a volume that goes away have to get their answers. Then they are cut off.
 pub(crate) const RELOAD_GRACE: Duration = Duration::from_millis(800);
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
+/// A VM that connects during a change waits this long for its volume, and is then told to try again.
+const VM_PATIENCE: Duration = Duration::from_millis(500);
+
+/// What a layout that is in force still lacks.
+#[derive(Debug, Default)]
+pub struct Shortfalls {
+    /// Volumes and devices that are not served. The next change tries them again.
+    pub errors: Vec<Error>,
+    pub warnings: Vec<String>,
+}
 
 pub struct Engine {
     catalog: Arc<Catalog>,
@@ -28,6 +39,8 @@ pub struct Engine {
     cache_folder: Folder,
     /// Images in the layout that are not served, because they lack writes that their caches have answered.
     withheld: Vec<Image>,
+    /// For their sockets.
+    doorman: Doorman,
     devices: ublk::Devices,
     waker: Option<Arc<OwnedFd>>,
     tracer: Option<Tracer>,
@@ -46,6 +59,7 @@ impl Engine {
             volumes: Vec::new(),
             cache_folder: Folder::new(cache_folders),
             withheld: Vec::new(),
+            doorman: Doorman::default(),
             devices: ublk::Devices::default(),
             waker: None,
             tracer: None,
@@ -56,7 +70,7 @@ impl Engine {
     ///
     /// A volume keeps its clients if it is the same stretch of the same file, or has only grown. Any other
     /// is closed and flushed before this returns. A new one first gets what a dead daemon's cache held for it.
-    pub fn apply(&mut self, mut layout: Layout) -> Result<(), Error> {
+    pub fn apply(&mut self, mut layout: Layout) -> Result<Shortfalls, Error> {
         layout.check()?;
         let mut leaving: BTreeMap<_, _> = self.volumes.iter().map(|old| (&old.name, old)).collect();
         let (mut caches, mut arriving) = (CachePlans::new(), Vec::new());
@@ -71,6 +85,7 @@ impl Engine {
             }
         }
         let leaving: Vec<_> = leaving.into_values().cloned().collect();
+        let doorman = Doorman::start(arriving.iter().chain(&leaving), VM_PATIENCE);
         let carries_on = |volume: &Volume| leaving.iter().all(|old| old.name != volume.name);
         let mut device_change = self.devices.prepare(&layout.volumes, carries_on)?;
         let mut stuck = self.cache_folder.recover(&arriving);
@@ -88,7 +103,9 @@ impl Engine {
         if let Err(error) = self.retire(&leaving, RELOAD_GRACE, &mut stuck) {
             log::error!("{error}");
         }
-        self.withhold(stuck, &arriving, &mut layout);
+        let mut shortfalls =
+            Shortfalls { errors: self.withhold(stuck, &arriving, &mut layout), ..Shortfalls::default() };
+        drop(doorman);
         self.catalog.restrict(&layout);
         self.volumes = layout.volumes.clone();
         let mut by_disk: BTreeMap<&str, Vec<Volume>> = BTreeMap::new();
@@ -112,14 +129,14 @@ impl Engine {
         for volume in &self.volumes {
             self.catalog.offer(volume, &self.disks[&volume.image.disk].mailbox);
         }
-        self.devices.start_arriving(device_change, &self.volumes, |device| {
+        self.devices.start_arriving(device_change, &self.volumes, &mut shortfalls, |device| {
             let disk = self.disks.get(&device.volume.image.disk).ok_or(std::io::ErrorKind::NotFound)?;
             disk.mailbox.ask(|done| Message::Attach(device, done)).recv().map_err(std::io::Error::other)?
-        })?;
+        });
         if let Some(waker) = self.waker.take() {
             self.wake_when_busy(waker);
         }
-        Ok(())
+        Ok(shortfalls)
     }
 
     /// Accepts NBD clients from a listening socket.
@@ -164,6 +181,7 @@ impl Engine {
         }
         self.devices.leave();
         let volumes = std::mem::take(&mut self.volumes);
+        let _doorman = Doorman::start(&volumes, Duration::ZERO);
         let mut stuck = Vec::new();
         let flushed = self.retire(&volumes, SHUTDOWN_GRACE, &mut stuck);
         let mut errors = stuck.into_iter().map(|stuck| stuck.error).chain(flushed.err());
@@ -182,16 +200,19 @@ impl Engine {
     }
 
     /// Takes out the new volumes that would serve stale data, and lose their own when a cache is written out.
-    fn withhold(&mut self, stuck: Vec<Stuck>, arriving: &[Volume], layout: &mut Layout) {
-        self.withheld.clear();
+    fn withhold(&mut self, stuck: Vec<Stuck>, arriving: &[Volume], layout: &mut Layout) -> Vec<Error> {
+        let (mut withheld, mut errors) = (Vec::new(), Vec::new());
         for Stuck { image, error } in stuck {
             log::error!("{error}");
-            for Volume { name, image, .. } in arriving.iter().filter(|new| same_file(&new.image, &image)) {
-                log::error!("volume {name:?} is not served until that is mended and the policy reloaded");
-                layout.volumes.retain(|volume| volume.name != *name);
-                self.withheld.push(image.clone());
+            for volume in arriving.iter().filter(|new| same_file(&new.image, &image)) {
+                errors.push(Error::Withheld { volume: volume.name.clone(), cause: error.to_string() });
+                layout.volumes.retain(|other| other.name != volume.name);
+                withheld.push(volume);
             }
         }
+        self.withheld = withheld.iter().map(|volume| volume.image.clone()).collect();
+        self.doorman = Doorman::start(withheld, Duration::ZERO);
+        errors
     }
 
     fn retire(&self, leaving: &[Volume], grace: Duration, stuck: &mut Vec<Stuck>) -> Result<(), Error> {

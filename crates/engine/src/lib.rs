@@ -24,7 +24,7 @@ mod vhost;
 use std::io;
 
 pub use activity::{Activity, Counters, Latencies};
-pub use engine::Engine;
+pub use engine::{Engine, Shortfalls};
 pub use layout::{Exports, Group, Layout, Volume};
 pub use local::{Completion, LocalDisk};
 pub use nbd::{Allowed, Listener, ListenerId, Tls, TlsError, TlsFiles, peer_user};
@@ -45,6 +45,8 @@ pub enum Error {
     LastFlush(Vec<String>),
     #[error("volume {volume:?}: {problem}")]
     Cache { volume: String, problem: String },
+    #[error("volume {volume:?} is not served until this is mended: {cause}")]
+    Withheld { volume: String, cause: String },
     #[error("volume {volume:?} has ublk = true, but {reason}")]
     Ublk { volume: String, reason: String },
     #[error("volume {volume:?} is in use as {path:?}; unmount and close that before changing the volume")]

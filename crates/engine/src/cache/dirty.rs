@@ -56,6 +56,8 @@ pub(super) enum Refusal {
     NoRoom,
     /// It has dirty bytes that the new ones do not touch, and a page holds only one stretch.
     Apart,
+    /// The client's memory has vanished.
+    Lost,
 }
 
 #[derive(Default)]
@@ -97,7 +99,7 @@ impl Dirty {
         self.open - 1
     }
 
-    /// Takes in new bytes of one page, which `fill` stores at the address that it is given.
+    /// Takes in new bytes of one page, which `fill` stores at the address that it is given, if it can.
     ///
     /// `may_add` is asked first if they would raise the load.
     pub(super) fn put(
@@ -105,7 +107,7 @@ impl Dirty {
         Entry { page: number, bytes }: Entry,
         store: &mut Store,
         may_add: impl FnOnce(Load) -> bool,
-        fill: impl FnOnce(*mut u8),
+        fill: impl FnOnce(*mut u8) -> bool,
     ) -> Result<(), Refusal> {
         let (old, neighbours) = self.around(number);
         match old {
@@ -126,7 +128,10 @@ impl Dirty {
             // SAFETY: the page holds the old slot, and nothing else knows of the new one yet.
             unsafe { ptr::copy_nonoverlapping(from, to, old.bytes.len()) };
         }
-        fill(store.address(slot, bytes.start));
+        if !fill(store.address(slot, bytes.start)) {
+            store.release(slot);
+            return Err(Refusal::Lost);
+        }
         // A kill may leave both slots published. Each has all that was answered, so either will do.
         store.publish(slot, &Entry { page: number, bytes: all.clone() });
         self.bytes += all.len() as u64;

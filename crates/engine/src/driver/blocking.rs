@@ -42,6 +42,7 @@ pub(super) unsafe fn run(raw: RawFd, op: FileOp) -> Outcome {
             FileOp::Write { vectors, count, offset } => {
                 outcome(libc::pwritev(raw, vectors, count as _, offset as _))
             }
+            FileOp::Fail(errno) => Err(errno),
             FileOp::Sync => fdatasync(file).map(|()| 0),
             FileOp::Fallocate { mode, offset, len } => fallocate(file, mode, offset, len).map(|()| 0),
             FileOp::Discard { offset, len } => {

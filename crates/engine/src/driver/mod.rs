@@ -92,6 +92,8 @@ pub(crate) enum FileOp {
         offset: u64,
     },
     Sync,
+    /// Only ends, with this error.
+    Fail(Errno),
     Fallocate {
         mode: FallocateFlags,
         offset: u64,

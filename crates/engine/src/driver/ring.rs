@@ -137,6 +137,6 @@ pub(super) fn file_entry(file: RawFd, op: FileOp) -> Option<Entry> {
         FileOp::Fallocate { mode, offset, len } => {
             opcode::Fallocate::new(file, len).offset(offset).mode(mode.bits() as i32).build()
         }
-        FileOp::Discard { .. } | FileOp::Extents { .. } => return None,
+        FileOp::Fail(_) | FileOp::Discard { .. } | FileOp::Extents { .. } => return None,
     })
 }

@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use super::FileDriver;
 use super::bounce::Bounces;
 use super::files::Files;
-use super::memory::Stretch;
+use super::memory::{Span, Stretch};
 use super::overlap::{Change, Overlaps};
 use super::transfer::{SPARE_BYTES, Transfer};
 use super::volume::{Clearing, VolumeState};
@@ -40,6 +40,8 @@ pub(super) struct Command {
     /// The jobs' memory, and what stands in for it if the disk cannot reach it.
     stretches: Vec<Stretch>,
     bounce: Option<Buffer>,
+    /// The bytes to write were gone when they were to be copied.
+    lacks_data: bool,
 }
 
 pub(super) struct Commands {
@@ -67,6 +69,7 @@ impl Commands {
             transfer: Transfer::default(),
             stretches: Vec::new(),
             bounce: None,
+            lacks_data: false,
         };
         Ok(Self {
             slots: (0..MAX_COMMANDS).map(|_| unused()).collect(),
@@ -115,6 +118,7 @@ impl Commands {
         (command.ticket, command.op, command.clearing) = (dispatch.ticket, dispatch.op, clearing);
         (command.volume, command.alignment, command.range) = (volume_key, alignment, start..start);
         (command.file, command.file_key) = (Some(Arc::clone(&volume.image.file)), volume.file);
+        command.lacks_data = false;
         command.jobs.clear();
         command.jobs.extend(dispatch.parts.iter().map(|part| part.tag as usize));
         command.range.end += dispatch.parts.iter().map(|part| part.len).sum::<u64>();
@@ -202,8 +206,9 @@ impl Command {
         if self.stretches.iter().all(|stretch| unsafe { stretch.is_reachable(offset, alignment) }) {
             for stretch in &self.stretches {
                 // SAFETY: as above.
-                for (start, len) in unsafe { stretch.memory.runs(stretch.skip, stretch.len) } {
-                    self.transfer.append(start, offset..offset + len as u64, alignment, spare);
+                for Span { for_kernel, len, .. } in unsafe { stretch.memory.runs(stretch.skip, stretch.len) }
+                {
+                    self.transfer.append(for_kernel, offset..offset + len as u64, alignment, spare);
                     offset += len as u64;
                 }
             }
@@ -222,14 +227,14 @@ impl Command {
     ///
     /// # Safety
     /// The stretches are on loan, and the kernel does not hold the buffer.
-    unsafe fn copy_bounced(&self) {
+    unsafe fn copy_bounced(&mut self) {
         let Some(buffer) = &self.bounce else { return };
         let mut bounced = buffer.start().wrapping_add(self.skew());
         for &Stretch { memory, skip, len } in &self.stretches {
             // SAFETY: the caller lends the stretches, and the command owns a buffer as long as them all.
             unsafe {
                 match self.op {
-                    Op::Write => memory.copy_out(skip, bounced, len),
+                    Op::Write => self.lacks_data |= !memory.copy_out(skip, bounced, len),
                     _ => memory.copy_in(skip, bounced, len),
                 }
             }
@@ -252,6 +257,7 @@ impl Command {
     fn issue(&self, slot: usize, driver: &mut impl FileDriver) {
         let op = match self.clearing {
             Some(way) => way.file_op(self.range.start, self.range.end - self.range.start),
+            None if self.lacks_data => FileOp::Fail(Errno::FAULT),
             None if self.transfers() => self.transfer.next_op(),
             None => FileOp::Sync,
         };

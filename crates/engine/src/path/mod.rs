@@ -32,7 +32,7 @@ use self::caching::Caching;
 use self::command::Commands;
 use self::groups::Groups;
 use self::job::Job;
-pub(crate) use self::memory::Memory;
+pub(crate) use self::memory::{Memory, Span};
 pub use self::request::Failure;
 pub(crate) use self::request::{Finished, Front, Kind, Request};
 use self::volume::VolumeState;

@@ -8,7 +8,7 @@ use super::control::Control;
 use super::plan::{self, Arrival, Device};
 use super::{Attachment, DEPTH, abi, link, openers};
 use crate::export::SECTOR_BYTES;
-use crate::{Error, Volume};
+use crate::{Error, Shortfalls, Volume};
 
 #[derive(Default)]
 pub(crate) struct Devices {
@@ -93,28 +93,22 @@ impl Devices {
     }
 
     /// Once the disks have the new layout. `attach` hands a device to its disk's thread.
-    /// A device that does not start is an error at the daemon's start; later there is no way back, so it is logged.
     pub(crate) fn start_arriving(
         &mut self,
         mut change: Change,
         volumes: &[Volume],
+        Shortfalls { errors, warnings }: &mut Shortfalls,
         attach: impl Fn(Attachment) -> io::Result<()>,
-    ) -> Result<(), Error> {
+    ) {
         let is_start = !std::mem::replace(&mut self.started, true);
-        let Some(control) = &mut change.control else { return Ok(()) };
-        let mut outcome = Ok(());
+        let Some(control) = &mut change.control else { return };
+        let mut fail = |volume: &str, reason| errors.push(Error::Ublk { volume: volume.to_owned(), reason });
         change.arriving.retain_mut(|arrival| {
             let (name, device) = (arrival.volume.name.clone(), arrival.device);
             let started = start(arrival, control, &attach);
             match &started {
                 Ok(()) => drop(self.served.insert(name, (device, device.size))),
-                Err(error) if is_start => {
-                    let reason = format!("its device does not start: {error}");
-                    outcome = Err(Error::Ublk { volume: name, reason })
-                }
-                Err(error) => {
-                    log::error!("volume {name:?} has no block device: {error}; reload to try again")
-                }
+                Err(error) => fail(&name, format!("its device does not start: {error}")),
             }
             started.is_err()
         });
@@ -122,16 +116,21 @@ impl Devices {
             let Some((device, size)) = self.served.get_mut(&volume.name) else { continue };
             let path = link::path(&volume.name);
             if let Err(error) = link::create(&volume.name, device.id) {
-                log::error!("cannot link {path:?} to {:?}: {error}", link::block_device(device.id));
+                let device = link::block_device(device.id);
+                fail(
+                    &volume.name,
+                    format!("{path:?} cannot be linked to {device:?}: {error}; clear that path"),
+                );
             }
             if std::mem::replace(size, volume.image.size) / SECTOR_BYTES != volume.image.size / SECTOR_BYTES {
-                log::warn!("{path:?} is in use, so it keeps its old size; unmount it and restart the daemon");
+                warnings.push(format!(
+                    "{path:?} is in use, so it keeps its old size; unmount it and restart the daemon"
+                ));
             }
         }
         if is_start {
             remove_unused(orphans(control), control);
         }
-        outcome
     }
 
     /// For the way out, while their volumes are still served.

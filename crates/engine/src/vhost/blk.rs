@@ -95,6 +95,7 @@ fn serial(name: &str) -> [u8; SERIAL_BYTES] {
 }
 
 /// Fails with the answer, and the number of bytes filled in, if the request needs nothing of the disk.
+/// Neither means anything if memory has been lost, which the caller checks afterwards.
 ///
 /// # Safety
 /// The memory that the chain was checked against is still mapped.
@@ -107,7 +108,7 @@ pub(super) unsafe fn decode(chain: &mut Chain, terms: &Terms) -> Result<Work, (S
     let fetch = |skip: u64| {
         let mut bytes = [0; 16];
         // SAFETY: the caller lends the chain's memory, and the lengths are checked before each use.
-        unsafe { chain.memory().copy_out(skip as usize, bytes.as_mut_ptr(), bytes.len()) };
+        let _ = unsafe { chain.memory().copy_out(skip as usize, bytes.as_mut_ptr(), bytes.len()) };
         u128::from_le_bytes(bytes)
     };
     let header = fetch(0);

@@ -1,10 +1,8 @@
 //! A chain of descriptors, checked and turned into segments of our own memory.
 
-use libc::iovec;
-
 use super::memory::GuestMemory;
 use super::{Violation, require};
-use crate::path::Memory;
+use crate::path::{Memory, Span};
 
 pub(super) const DESCRIPTOR_BYTES: u64 = 16;
 /// Far more than guests are told to use. A longer chain counts as a loop.
@@ -30,7 +28,7 @@ struct Descriptor {
 #[derive(Default)]
 pub(super) struct Chain {
     /// Those that we may read come first.
-    segments: Vec<iovec>,
+    segments: Vec<Span>,
     pub readable_bytes: u64,
     pub writable_bytes: u64,
     /// Part of it lies outside the guest's memory, so the segments are of no use.
@@ -87,7 +85,7 @@ impl Chain {
                 let status = status.and_then(|address| memory.at_guest(address));
                 return Ok(status
                     .ok_or(Violation::Rule("a request has no status byte in the guest's memory"))?
-                    .0);
+                    .start);
             }
             index = u16::from_le(raw.next).into();
         }
@@ -96,27 +94,26 @@ impl Chain {
 
     /// Good until the chain changes.
     pub(super) fn memory(&self) -> Memory {
-        Memory::Scattered(&self.segments[..])
+        Memory::Shared(&self.segments[..])
     }
 
     /// Keeps only `len` bytes from byte `skip` on.
     pub(super) fn narrow(&mut self, skip: u64, len: u64) {
         let (mut skip, mut len) = (skip as usize, len as usize);
         self.segments.retain_mut(|segment| {
-            let skipped = skip.min(segment.iov_len);
-            let kept = len.min(segment.iov_len - skipped);
-            *segment = iovec { iov_base: segment.iov_base.wrapping_byte_add(skipped), iov_len: kept };
-            (skip, len) = (skip - skipped, len - kept);
-            kept > 0
+            let skipped = skip.min(segment.len);
+            *segment = segment.part(skipped, len);
+            (skip, len) = (skip - skipped, len - segment.len);
+            segment.len > 0
         });
     }
 
     fn append(&mut self, mut address: u64, mut len: u64, memory: &GuestMemory) {
         while len > 0 && !self.strays {
             match memory.at_guest(address).filter(|_| self.segments.len() < MAX_SEGMENTS) {
-                Some((start, room)) => {
-                    let taken = room.min(len);
-                    self.segments.push(iovec { iov_base: start.cast(), iov_len: taken as usize });
+                Some(room) => {
+                    let taken = len.min(room.len as u64);
+                    self.segments.push(room.part(0, taken as usize));
                     (address, len) = (address + taken, len - taken);
                 }
                 None => self.strays = true,
@@ -127,7 +124,7 @@ impl Chain {
 
 fn indirect_entry(table: u64, skip: u64, memory: &GuestMemory) -> Result<*const u8, Violation> {
     match table.checked_add(skip).and_then(|address| memory.at_guest(address)) {
-        Some((start, room)) if room >= DESCRIPTOR_BYTES => Ok(start),
+        Some(room) if room.len as u64 >= DESCRIPTOR_BYTES => Ok(room.start),
         _ => Err(Violation::Rule("an indirect table lies outside the guest's memory")),
     }
 }

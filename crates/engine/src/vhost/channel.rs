@@ -2,7 +2,7 @@
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::cmsg_space;
 use rustix::io::Errno;
@@ -11,11 +11,14 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 
+use super::foreign::{Closer, Foreign};
 use super::{Violation, require};
 
 const HEADER_BYTES: usize = 12;
 const MAX_PAYLOAD_BYTES: usize = 4096;
 const MAX_FILES: usize = 32;
+/// Linux passes no more at once. It would close those that we had no room for, on our thread.
+const MOST_FILES_PASSED: usize = 253;
 
 pub(super) const VERSION: u32 = 1;
 const VERSION_MASK: u32 = 3;
@@ -26,12 +29,13 @@ const NEEDS_REPLY: u32 = 1 << 3;
 #[derive(Default)]
 pub(super) struct Message {
     bytes: Vec<u8>,
-    pub files: Vec<OwnedFd>,
+    pub files: Vec<Foreign>,
 }
 
 impl Message {
     /// Reads what has come of it, and says whether it is whole. It never reads into the next message.
-    pub(super) fn receive(&mut self, socket: impl AsFd) -> Result<bool, Violation> {
+    pub(super) fn receive(&mut self, socket: impl AsFd, closer: &Closer) -> Result<bool, Violation> {
+        closer.check()?;
         loop {
             let (have, mut wanted) = (self.bytes.len(), HEADER_BYTES);
             if have >= HEADER_BYTES {
@@ -46,7 +50,7 @@ impl Message {
                 return Ok(true);
             }
             self.bytes.resize(wanted, 0);
-            let mut room = [MaybeUninit::uninit(); cmsg_space!(ScmRights(MAX_FILES))];
+            let mut room = [MaybeUninit::uninit(); cmsg_space!(ScmRights(MOST_FILES_PASSED))];
             let mut extras = RecvAncillaryBuffer::new(&mut room);
             let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
             let received =
@@ -60,7 +64,7 @@ impl Message {
             };
             for extra in extras.drain() {
                 if let RecvAncillaryMessage::ScmRights(files) = extra {
-                    self.files.extend(files);
+                    self.files.extend(files.map(|file| closer.adopt(file)));
                 }
             }
             let all_came = !received.flags.contains(ReturnFlags::CTRUNC) && self.files.len() <= MAX_FILES;
@@ -97,7 +101,7 @@ impl Message {
         self.field(offset).map(u64::from_ne_bytes)
     }
 
-    pub(super) fn take_file(&mut self) -> Result<OwnedFd, Violation> {
+    pub(super) fn take_file(&mut self) -> Result<Foreign, Violation> {
         self.files.pop().ok_or(Violation::Rule("a message lacks its descriptor"))
     }
 

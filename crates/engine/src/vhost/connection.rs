@@ -1,21 +1,20 @@
 //! One VM's use of one volume.
 
 use std::collections::VecDeque;
-use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream;
 use std::rc::Rc;
 
 use iofair_sched::Instant;
 
-use super::Violation;
 use super::blk::{self, Status, Work};
 use super::channel::Message;
 use super::exchange::{Exchange, Exchanges};
+use super::foreign::{Closer, Foreign};
 use super::journal::Journals;
 use super::mapping::Quota;
 use super::memory::GuestMemory;
 use super::queue::{Queue, signal};
 use super::watch::{Watched, Watcher};
+use super::{Violation, shield};
 use crate::export::Terms;
 use crate::memory::PAGE;
 use crate::path::{DataPath, Front, Kind, Request};
@@ -47,6 +46,8 @@ pub(super) struct Turn<'a> {
     pub path: &'a mut DataPath,
     pub exchanges: &'a mut Exchanges,
     pub watcher: &'a Watcher,
+    /// How many lost mappings the connections have been checked for.
+    pub seen_losses: usize,
 }
 
 /// What all of a volume's connections have in common, for as long as it is served.
@@ -54,14 +55,15 @@ pub(super) struct Turn<'a> {
 pub(super) struct Grant {
     pub fingerprint: u64,
     pub quota: Rc<Quota>,
+    pub closer: Closer,
 }
 
 pub(super) struct Connection {
     pub key: usize,
     pub terms: Terms,
     pub grant: Grant,
-    pub socket: Watched<UnixStream>,
-    pub back_channel: Option<OwnedFd>,
+    pub socket: Watched<Foreign>,
+    pub back_channel: Option<Foreign>,
     pub features: u64,
     pub memory: Rc<GuestMemory>,
     pub journals: Option<Rc<Journals>>,
@@ -81,7 +83,7 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub(super) fn new(key: usize, terms: Terms, grant: Grant, socket: Watched<UnixStream>) -> Self {
+    pub(super) fn new(key: usize, terms: Terms, grant: Grant, socket: Watched<Foreign>) -> Self {
         Self {
             key,
             terms,
@@ -191,7 +193,7 @@ impl Connection {
 
     fn obey_messages(&mut self, watcher: &Watcher) -> Result<(), Violation> {
         for _ in 0..MESSAGES_PER_TURN {
-            self.readable = self.readable && self.message.receive(&self.socket.file)?;
+            self.readable = self.readable && self.message.receive(&self.socket.file, &self.grant.closer)?;
             if !self.readable {
                 break;
             }
@@ -248,7 +250,15 @@ impl Connection {
         (exchange.connection, exchange.queue, exchange.head, exchange.status) =
             (self.key, index, head, status);
         // SAFETY: the connection keeps the table that the chain was just checked against.
-        let Work { kind, offset, len } = match unsafe { blk::decode(&mut exchange.chain, &self.terms) } {
+        let decoded = unsafe { blk::decode(&mut exchange.chain, &self.terms) };
+        // Lost memory reads as zeroes, which can make up a request that the guest never sent.
+        if shield::losses() != turn.seen_losses {
+            self.fail_if_memory_is_lost();
+            if self.state != State::Open {
+                return None;
+            }
+        }
+        let Work { kind, offset, len } = match decoded {
             Ok(work) => work,
             Err((status, filled_bytes)) => {
                 self.answer(exchange, status, filled_bytes);
@@ -306,5 +316,12 @@ impl Connection {
         for index in self.answered.drain(..) {
             self.queues[usize::from(index)].publish();
         }
+    }
+}
+
+impl Drop for Connection {
+    /// The VM hears of it now, however long closing the socket takes.
+    fn drop(&mut self) {
+        let _ = rustix::net::shutdown(&self.socket.file, rustix::net::Shutdown::Both);
     }
 }

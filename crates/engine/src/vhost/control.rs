@@ -3,11 +3,12 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
 
-use rustix::fs::{FileType, fstat};
+use rustix::net::{AddressFamily, sockopt};
 
 use super::blk::{self, MAX_QUEUES};
 use super::channel::{self, Message};
 use super::connection::Connection;
+use super::eventfd::EventFd;
 use super::journal::{Journal, Journals};
 use super::memory::{GuestMemory, MAX_REGIONS, Place};
 use super::queue::{Queue, signal};
@@ -130,7 +131,12 @@ impl Connection {
                 self.on_kick(index as u8);
             }
             SET_VRING_KICK | SET_VRING_CALL | SET_VRING_ERR => self.set_notifier(message, watcher)?,
-            SET_BACKEND_REQ_FD => self.back_channel = Some(message.take_file()?),
+            SET_BACKEND_REQ_FD => {
+                let socket = message.take_file()?;
+                let is_local = sockopt::socket_domain(&socket) == Ok(AddressFamily::UNIX);
+                require(is_local, "the channel back to the VM is not a Unix socket")?;
+                self.back_channel = Some(socket);
+            }
             SET_INFLIGHT_FD => {
                 let (offset, queues, entries) =
                     (message.u64_at(8)?, message.u16_at(16)?, message.u16_at(18)?);
@@ -209,7 +215,8 @@ impl Connection {
 
     fn set_notifier(&mut self, message: &mut Message, watcher: &Watcher) -> Result<(), Violation> {
         let value = message.u64_at(0)?;
-        let (index, file) = (value as u8, (value & NO_FILE == 0).then(|| message.take_file()).transpose()?);
+        let file = (value & NO_FILE == 0).then(|| message.take_file()?.into_eventfd()).transpose()?;
+        let index = value as u8;
         let queue = self.queue(index.into())?;
         match message.code() {
             SET_VRING_ERR => queue.error = file,
@@ -226,15 +233,8 @@ impl Connection {
     }
 
     /// Waits for no first kick: after a restart, the guest may be waiting for us.
-    fn start_queue(&mut self, index: u8, kick: Option<OwnedFd>, watcher: &Watcher) -> Result<(), Violation> {
-        // Kicks are never read, so a pipe would fill up.
-        let is_stream = |kick: &OwnedFd| {
-            fstat(kick).is_ok_and(|status| {
-                matches!(FileType::from_raw_mode(status.st_mode), FileType::Fifo | FileType::Socket)
-            })
-        };
-        let kick =
-            kick.filter(|kick| !is_stream(kick)).ok_or(Violation::Rule("a queue's kicks need an eventfd"))?;
+    fn start_queue(&mut self, index: u8, kick: Option<EventFd>, watcher: &Watcher) -> Result<(), Violation> {
+        let kick = kick.ok_or(Violation::Rule("a queue's kicks need an eventfd"))?;
         let queue = &mut self.queues[usize::from(index)];
         queue.kick = Some(watcher.watch(kick, Source::Kick { connection: self.key, queue: index })?);
         if queue.ring.is_none() {

@@ -3,7 +3,7 @@
 //! Requests finish out of order, so the rings alone do not say. The layout is version 1 of the one in the
 //! vhost-user specification, and each step leaves it fit for recovery.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU64};
@@ -54,7 +54,7 @@ impl Journals {
     }
 
     pub(super) fn open(
-        file: OwnedFd,
+        file: impl AsFd,
         offset: u64,
         queues: u16,
         entries: u16,

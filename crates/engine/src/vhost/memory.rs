@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use super::mapping::{Mapping, Quota};
 use super::{Violation, require};
+use crate::path::Span;
 
 /// As many as QEMU asks for before it lets memory devices use several each.
 pub(super) const MAX_REGIONS: usize = 509;
@@ -49,12 +50,12 @@ impl GuestMemory {
         Ok(())
     }
 
-    /// Our address for a guest's, and how many bytes follow it in the same region.
-    pub(super) fn at_guest(&self, address: u64) -> Option<(*mut u8, u64)> {
+    /// From a guest's address to the end of its region.
+    pub(super) fn at_guest(&self, address: u64) -> Option<Span> {
         let index = self.regions.partition_point(|(place, _)| place.guest <= address).checked_sub(1)?;
         let (place, mapping) = &self.regions[index];
         let skip = address - place.guest;
-        (skip < place.len).then(|| (mapping.start().wrapping_add(skip as usize), place.len - skip))
+        (skip < place.len).then(|| mapping.span().part(skip as usize, usize::MAX))
     }
 
     /// Our address for `len` bytes in the VM's process, which is how it names the rings.

@@ -11,7 +11,10 @@ mod chain;
 mod channel;
 mod connection;
 mod control;
+mod doorman;
+mod eventfd;
 mod exchange;
+mod foreign;
 mod journal;
 mod mapping;
 mod memory;
@@ -21,6 +24,7 @@ mod server;
 mod shield;
 mod watch;
 
+pub(crate) use doorman::Doorman;
 pub(crate) use server::Server;
 
 /// A rule of the protocol that the VM or its guest has broken.

@@ -1,9 +1,6 @@
 //! One of a connection's queues, running or not, with its notifications.
 
-use std::os::fd::OwnedFd;
-
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-
+use super::eventfd::EventFd;
 use super::ring::{Ring, Shape};
 use super::watch::Watched;
 
@@ -11,9 +8,9 @@ use super::watch::Watched;
 pub(super) struct Queue {
     pub shape: Shape,
     pub base: u16,
-    pub kick: Option<Watched<OwnedFd>>,
-    pub call: Option<OwnedFd>,
-    pub error: Option<OwnedFd>,
+    pub kick: Option<Watched<EventFd>>,
+    pub call: Option<EventFd>,
+    pub error: Option<EventFd>,
     pub ring: Option<Ring>,
     /// Only once the VM says so: older versions of QEMU never enable a block device's queues.
     pub disabled: bool,
@@ -60,12 +57,6 @@ impl Queue {
     }
 }
 
-/// The descriptor may be a blocking one, and its flags are the VM's too. If it is full, it is signalled.
-pub(super) fn signal(file: &Option<OwnedFd>) {
-    let Some(file) = file else { return };
-    let mut polled = [PollFd::new(file, PollFlags::OUT)];
-    let _ = rustix::io::retry_on_intr(|| poll(&mut polled, Some(&Timespec::default())));
-    if polled[0].revents() == PollFlags::OUT {
-        let _ = rustix::io::write(file, &1u64.to_ne_bytes());
-    }
+pub(super) fn signal(file: &Option<EventFd>) {
+    file.iter().for_each(EventFd::signal);
 }

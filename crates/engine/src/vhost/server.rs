@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::UnixListener;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,6 +13,7 @@ use slab::Slab;
 use super::blk::Status;
 use super::connection::{Connection, Grant, Turn};
 use super::exchange::Exchanges;
+use super::foreign::Foreign;
 use super::shield;
 use super::watch::{Source, Watched, Watcher};
 use crate::driver::{Driver, Queues, SocketOp, Token};
@@ -35,7 +36,7 @@ struct Offer {
 }
 
 impl Offer {
-    fn admits(&self, socket: &UnixStream) -> bool {
+    fn admits(&self, socket: &Foreign) -> bool {
         self.users.is_empty() || peer_user(socket).is_some_and(|user| self.users.contains(&user))
     }
 }
@@ -93,7 +94,11 @@ impl Server {
             let mut offer = || {
                 let grant = match grants.remove(&key) {
                     Some(grant) => grant,
-                    None => Grant { fingerprint: fingerprint(&volume.image)?, quota: Default::default() },
+                    None => Grant {
+                        fingerprint: fingerprint(&volume.image)?,
+                        quota: Default::default(),
+                        closer: Default::default(),
+                    },
                 };
                 listener.set_nonblocking(true)?;
                 let listener = self.watcher.watch(Arc::clone(listener), Source::Listener { volume: key })?;
@@ -198,7 +203,13 @@ impl Server {
     }
 
     fn advance_active(&mut self, now: Instant, path: &mut DataPath) {
-        let mut turn = Turn { now, path, exchanges: &mut self.exchanges, watcher: &self.watcher };
+        let mut turn = Turn {
+            now,
+            path,
+            exchanges: &mut self.exchanges,
+            watcher: &self.watcher,
+            seen_losses: self.seen_losses,
+        };
         self.active.retain(|&key| {
             let entry = &mut self.entries[key];
             entry.connection.advance(&mut turn);
@@ -217,10 +228,12 @@ impl Server {
         self.knocked.retain(|&volume| {
             let Some(offer) = self.offers.get_mut(&volume) else { return false };
             let (key, count) = (self.entries.vacant_key(), self.counts.entry(volume).or_default());
-            let accepted = offer.listener.file.accept();
-            let refusal = match accepted
-                .and_then(|(socket, _)| self.watcher.watch(socket, Source::Control { connection: key }))
-            {
+            let closer = &offer.grant.closer;
+            let accepted =
+                closer.check().map_err(io::Error::other).and_then(|()| offer.listener.file.accept());
+            let refusal = match accepted.and_then(|(socket, _)| {
+                self.watcher.watch(closer.adopt(socket), Source::Control { connection: key })
+            }) {
                 Ok(socket) if !offer.admits(&socket.file) => "its user is not in allow-users".to_owned(),
                 Ok(socket) if *count < MAX_VOLUME_CONNECTIONS => {
                     *count += 1;

@@ -2,7 +2,8 @@
 //!
 //! Touching a mapping past the end of its file, or a huge page that the system cannot supply, raises
 //! SIGBUS, which would end every other client's service too. Here the mapping turns into zeroes instead,
-//! and is marked as lost.
+//! and is marked as lost. The disk must never take those zeroes for data, so the kernel is given another
+//! mapping of the same memory, and whoever copies from this one looks at the mark afterwards.
 
 use std::ops::Range;
 use std::sync::OnceLock;
@@ -10,8 +11,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::{mem, ptr};
 
-/// Half of the mappings that Linux allows a process by default. Further ones are refused.
-const MAX_MAPPINGS: usize = 32_768;
+/// With their twins, half of the mappings that Linux allows a process by default. Further ones are refused.
+const MAX_MAPPINGS: usize = 16_384;
 
 struct Slot {
     start: AtomicUsize,
@@ -39,8 +40,9 @@ impl Shield {
         Some(Self(slot))
     }
 
-    pub(super) fn is_lost(&self) -> bool {
-        self.0.lost.load(SeqCst)
+    /// It is this mapping's for as long as the shield lives.
+    pub(super) fn lost(&self) -> &'static AtomicBool {
+        &self.0.lost
     }
 }
 

@@ -135,6 +135,7 @@ impl Disk {
                 }
                 Ok(position - offset as usize)
             }
+            FileOp::Fail(errno) => Err(errno),
             FileOp::Sync => {
                 self.flushes += 1;
                 for versions in self.sectors.iter_mut().filter(|_| !self.ignores_flushes) {
