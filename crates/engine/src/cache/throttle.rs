@@ -27,6 +27,8 @@ const SLACK: Duration = Duration::from_millis(2);
 const RUN_PAGES: usize = Dispatch::MAX_BYTES as usize / PAGE;
 /// Enough under way to fill a fast disk. What is under way can no longer absorb overwrites.
 const WINDOW: Load = Load { pages: 4 * RUN_PAGES, runs: 64 };
+/// A trim waits this long twice: for the dirty pages under it, and then for its own turn.
+const WINDOW_SECONDS: f64 = 0.25;
 
 #[derive(Default)]
 pub(super) struct Throttle {
@@ -34,9 +36,10 @@ pub(super) struct Throttle {
     capped_pages: Option<usize>,
     capped_runs: Option<usize>,
     /// Fading sums over the write-outs.
-    pages: f64,
     runs: f64,
     seconds: f64,
+    pages_squared: f64,
+    page_seconds: f64,
     /// When the next write may come in.
     pub next_write: Instant,
 }
@@ -54,10 +57,18 @@ impl Throttle {
 
     /// `took` is the time since the write-out before it ended, or since it started if that is later.
     pub(super) fn on_written(&mut self, pages: usize, took: Duration) {
-        let fading = (-took.as_secs_f64() / MEMORY_SECONDS).exp();
-        self.pages = self.pages * fading + pages as f64;
+        let (pages, seconds) = (pages as f64, took.as_secs_f64());
+        let fading = (-seconds / MEMORY_SECONDS).exp();
         self.runs = self.runs * fading + 1.0;
-        self.seconds = self.seconds * fading + took.as_secs_f64();
+        self.seconds = self.seconds * fading + seconds;
+        self.pages_squared = self.pages_squared * fading + pages * pages;
+        self.page_seconds = self.page_seconds * fading + pages * seconds;
+    }
+
+    /// Seconds for a page and for a run, once a write-out has been timed. The first is a least-squares fit, so
+    /// long runs set it: what makes short ones slow is their number.
+    fn prices(&self) -> Option<[f64; 2]> {
+        (self.seconds > 0.0).then(|| [self.page_seconds / self.pages_squared, self.seconds / self.runs])
     }
 
     /// The limits that hold even before spacing has had time to work.
@@ -75,11 +86,12 @@ impl Throttle {
     /// Sets when the next write may come in, after one that has changed the load.
     pub(super) fn on_write(&mut self, now: Instant, before: Load, after: Load, memory: f64) {
         let added = [after.pages.saturating_sub(before.pages), after.runs.saturating_sub(before.runs)];
-        let dimensions = self.fullness(after, memory).into_iter().zip(added).zip([self.pages, self.runs]);
+        let dimensions =
+            self.fullness(after, memory).into_iter().zip(added).zip(self.prices().unwrap_or_default());
         let pause = dimensions
-            .filter(|&((fullness, _), written)| fullness > SLOWED_FULLNESS && written > 0.0)
-            .map(|((fullness, added), written)| {
-                added as f64 * self.seconds / written / (8.0 * (1.0 - fullness)).max(SLOWEST_PACE)
+            .filter(|&((fullness, _), _)| fullness > SLOWED_FULLNESS)
+            .map(|((fullness, added), price)| {
+                added as f64 * price / (8.0 * (1.0 - fullness)).max(SLOWEST_PACE)
             })
             .fold(0.0, f64::max);
         if pause > 0.0 {
@@ -102,10 +114,10 @@ impl Throttle {
         self.capped_pages.map_or(RUN_PAGES, |most| (most / 32).clamp(1, RUN_PAGES))
     }
 
-    /// Whether another write-out may join those under way. A flush waits behind them, so they stay brief.
+    /// Whether another write-out may join those under way. Flushes, trims and FUA writes wait behind them, so
+    /// they stay brief, in pages and in runs.
     pub(super) fn has_window(&self, under_way: Load) -> bool {
-        let brief = under_way.pages as f64 * self.seconds <= self.pages / 2.0
-            && self.capped_pages.is_none_or(|most| under_way.pages <= most / 16);
+        let brief = self.fullness(under_way, 0.0).iter().all(|&part| part * DRAIN_SECONDS <= WINDOW_SECONDS);
         under_way.runs < 2 || (brief && under_way.pages < WINDOW.pages && under_way.runs < WINDOW.runs)
     }
 
@@ -113,11 +125,11 @@ impl Throttle {
     fn fullness(&self, load: Load, memory: f64) -> [f64; 2] {
         let of =
             |amount: usize, limit: Option<usize>| limit.map_or(0.0, |limit| amount as f64 / limit as f64);
-        let [pages, runs] = if self.seconds > 0.0 {
-            [(load.pages, self.pages), (load.runs, self.runs)]
-                .map(|(amount, written)| amount as f64 * self.seconds / written / DRAIN_SECONDS)
-        } else {
-            [of(load.pages, Some(UNTIMED.pages)), of(load.runs, Some(UNTIMED.runs))]
+        let [pages, runs] = match self.prices() {
+            Some([page, run]) => {
+                [load.pages as f64 * page, load.runs as f64 * run].map(|time| time / DRAIN_SECONDS)
+            }
+            None => [of(load.pages, Some(UNTIMED.pages)), of(load.runs, Some(UNTIMED.runs))],
         };
         let capped_runs = of(commands(load), self.capped_runs);
         [pages.max(memory).max(of(load.pages, self.capped_pages)).max(capped_runs), runs.max(capped_runs)]
@@ -140,5 +152,27 @@ mod tests {
         throttle.on_write(now, few, more, 0.0);
         assert!(throttle.holds_writes(now + Duration::from_secs(1), more, 0.0));
         assert!(!throttle.holds_writes(now + Duration::from_secs(1), few, 0.0));
+    }
+
+    #[test]
+    fn short_write_outs_stay_brief_after_a_long_one() {
+        let mut throttle = Throttle::default();
+        for pages in [1, 1, 1, 256].repeat(25) {
+            throttle.on_written(pages, Duration::from_millis(25));
+        }
+        let fits = |runs| throttle.has_window(Load { pages: runs, runs });
+        assert_eq!((fits(9), fits(11)), (true, false));
+    }
+
+    #[test]
+    fn a_long_write_among_mostly_short_ones_earns_a_short_pause() {
+        let (mut throttle, now) = (Throttle::default(), Instant::default());
+        for pages in [1, 1, 2, 1, 24].repeat(25) {
+            throttle.on_written(pages, Duration::from_millis(25));
+        }
+        let (full, fuller) = (Load { pages: 1400, runs: 270 }, Load { pages: 1656, runs: 271 });
+        throttle.on_write(now, full, fuller, 0.0);
+        assert!(throttle.holds_writes(now, fuller, 0.0));
+        assert!(!throttle.holds_writes(now + Duration::from_millis(100), fuller, 0.0));
     }
 }
