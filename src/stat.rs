@@ -100,7 +100,7 @@ fn disk_section(snapshot: &Snapshot, name: &str, disk: &Disk) -> String {
     groups.sort_by(|a, b| a.0.split('/').cmp(b.0.split('/')));
     let (mut table, mut alerts) = (Table::new(&HEADINGS), String::new());
     let cached: BTreeSet<_> = volumes()
-        .filter(|(_, volume)| volume.writeback || volume.dirty_bytes > 0)
+        .filter(|(_, volume)| volume.cache == "writeback" || volume.dirty_bytes > 0)
         .flat_map(|(_, volume)| lineage(&volume.group))
         .collect();
     let mut cache_table = Table::new(&CACHE_HEADINGS);

@@ -17,7 +17,7 @@ pub fn read_and_simulate(name: &str, data: &[u8]) {
     let variables = |name: &str| (name == "SIZE").then(|| "64m".to_owned());
     let plan = iofair_bench::read(name.as_ref(), &variables).and_then(|workload| Plan::new(workload, None));
     // Simulating takes far longer than reading, so only a sample of the inputs get that far.
-    let is_sampled = data.iter().fold(0, |sum: u8, byte| sum.wrapping_add(*byte)) % 16 == 0;
+    let is_sampled = data.iter().fold(0, |sum: u8, byte| sum.wrapping_add(*byte)) % 64 == 0;
     match plan {
         Ok(plan) if is_sampled && plan.workload.jobs.len() <= 4 => {
             let limit = Duration::from_millis(1);

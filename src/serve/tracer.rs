@@ -11,7 +11,7 @@ use iofair::control::trace::{Filter, Loss, Record};
 use iofair::control::{Reply, encode};
 use iofair::policy::{Policy, lineage};
 use iofair::snapshot::hold_name;
-use iofair::text::suggest;
+use iofair::text::{composed, suggest};
 use iofair_engine::{Trace, TraceRecord};
 use iofair_sched::Op;
 use rustix::event::{PollFd, PollFlags};
@@ -44,8 +44,13 @@ struct Reader {
 
 impl Tracer {
     /// Takes over a control connection, unless it refuses.
-    pub fn add(&mut self, daemon: &mut Daemon, stream: &UnixStream, filter: Filter) -> anyhow::Result<()> {
-        check(&filter, daemon.policy())?;
+    pub fn add(
+        &mut self,
+        daemon: &mut Daemon,
+        stream: &UnixStream,
+        mut filter: Filter,
+    ) -> anyhow::Result<()> {
+        resolve(&mut filter, daemon.policy())?;
         ensure!(
             self.readers.len() < MOST_READERS,
             "{MOST_READERS} traces are running; end one of them first"
@@ -162,17 +167,20 @@ fn describe(record: &TraceRecord, joined: Duration) -> Record<'_> {
     }
 }
 
-/// A filter that nothing can pass would look like an idle disk.
-fn check(filter: &Filter, policy: &Policy) -> Result<(), Usage> {
+/// Spells each name as the policy does. A filter that nothing can pass would look like an idle disk.
+fn resolve(filter: &mut Filter, policy: &Policy) -> Result<(), Usage> {
     let volumes: Vec<&str> = policy.volumes.iter().map(|volume| volume.image.name.as_str()).collect();
     let mut groups: Vec<&str> = policy.volumes.iter().flat_map(|volume| lineage(&volume.group)).collect();
     groups.sort_unstable();
     groups.dedup();
     for (kind, wanted, known) in
-        [("volume", &filter.volumes, volumes), ("group with volumes", &filter.groups, groups)]
+        [("volume", &mut filter.volumes, volumes), ("group with volumes", &mut filter.groups, groups)]
     {
-        if let Some(name) = wanted.iter().find(|name| !known.contains(&name.as_str())) {
-            return Err(Usage(format!("no {kind} is named {name:?}; {}", suggest(name, &known))));
+        for name in wanted {
+            let Some(found) = known.iter().find(|known| composed(known) == composed(name)) else {
+                return Err(Usage(format!("no {kind} is named {name:?}; {}", suggest(name, &known))));
+            };
+            *name = (*found).to_owned();
         }
     }
     Ok(())

@@ -38,7 +38,7 @@ impl Snapshot {
                     disk: disk.name.clone(),
                     connections: volume.connections,
                     errors: volume.errors,
-                    writeback: declared.get(name).is_some_and(|declared| declared.writeback),
+                    cache: declared.get(name).map_or("direct", |declared| declared.cache()).to_owned(),
                     dirty_bytes: volume.dirty_bytes,
                     failed_bytes: volume.failed_bytes,
                 };

@@ -137,7 +137,8 @@ pub struct Volume {
     pub disk: String,
     pub connections: usize,
     pub errors: u64,
-    pub writeback: bool,
+    /// The value of its `cache` key.
+    pub cache: String,
     pub dirty_bytes: u64,
     /// Dirty data that the disk has refused. The volume's flushes fail until the disk takes it.
     pub failed_bytes: u64,
@@ -190,7 +191,7 @@ impl GroupOnDisk {
             ));
         }
         if self.treatment.latency_met == Some(false) {
-            let (target, p99) = (time(settings.latency_seconds), time(self.traffic.p99_seconds));
+            let (target, p99) = (time(settings.latency_target_seconds), time(self.traffic.p99_seconds));
             broken.push((
                 Promise::Latency,
                 format!("its latency target of {target} is missed, with p99 at {p99}"),

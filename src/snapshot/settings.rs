@@ -21,7 +21,7 @@ pub struct Settings {
     pub min: Rate,
     pub read_min: Rate,
     pub write_min: Rate,
-    pub latency_seconds: Option<f64>,
+    pub latency_target_seconds: Option<f64>,
     pub priority: String,
 }
 
@@ -46,7 +46,7 @@ impl From<&GroupSettings> for Settings {
             min: rate(settings.min.total),
             read_min: rate(settings.min.read),
             write_min: rate(settings.min.write),
-            latency_seconds: settings.latency.map(|target| target.as_secs_f64()),
+            latency_target_seconds: settings.latency.map(|target| target.as_secs_f64()),
             priority: GroupKey::Priority.show(settings).pop().unwrap_or_else(|| "best-effort".to_owned()),
         }
     }
@@ -77,7 +77,8 @@ impl From<&Settings> for GroupSettings {
             (rate.bytes_per_second, rate.iops) = (json.bytes_per_second, json.iops);
         }
         (settings.weight, settings.watermark) = (json.weight, json.watermark);
-        (settings.burst, settings.latency) = (time(json.burst_seconds), json.latency_seconds.map(time));
+        (settings.burst, settings.latency) =
+            (time(json.burst_seconds), json.latency_target_seconds.map(time));
         // A class that only a newer daemon knows is left at the default.
         let _ = GroupKey::Priority.apply(&mut settings, &[&json.priority]);
         settings

@@ -194,7 +194,7 @@ fn promise(Group { settings, traffic, treatment, disks, .. }: &Group) -> String 
     };
     let cap = show("max", [settings.max, settings.read_max, settings.write_max]);
     let floor = show("min", [settings.min, settings.read_min, settings.write_min]);
-    let latency = settings.latency_seconds.map(|target| format!("p99 {}", rough_time(target)));
+    let latency = settings.latency_target_seconds.map(|target| format!("p99 {}", rough_time(target)));
     let share = disks.values().filter_map(|here| here.share).reduce(f64::min);
     let in_order = [
         latency.clone().filter(|_| treatment.latency_met == Some(false)),

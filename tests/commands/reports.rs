@@ -70,6 +70,31 @@ fn names_stay_text_everywhere() {
     }
 }
 
+/// Every key of a JSON value, but for those of the maps that go by name.
+fn fields(value: &serde_json::Value, goes_by_name: bool) -> Vec<String> {
+    let items = value.as_array().into_iter().flatten().flat_map(|item| fields(item, false));
+    let entries = value.as_object().into_iter().flatten().flat_map(|(key, inner)| {
+        let below = fields(inner, ["disks", "groups", "volumes"].contains(&key.as_str()));
+        below.into_iter().chain((!goes_by_name).then(|| key.clone()))
+    });
+    items.chain(entries).collect()
+}
+
+#[test]
+fn the_manual_names_every_json_field() {
+    let (rig, manual) = (Rig::serving(TWO_VOLUMES), include_str!("../../docs/commands.md"));
+    rig.connect("a").write(0, &[1; 4096]);
+    let commands: [&[&str]; 3] =
+        [&["stat", "--tasks"], &["check", "p.toml"], &["trace", "--histogram", "--duration", "1ms"]];
+    for command in commands {
+        let report = serde_json::from_str(&rig.ok(&[command, &["--json"]].concat())).unwrap();
+        let mut fields = fields(&report, false);
+        assert!(fields.contains(&"version".to_owned()));
+        fields.retain(|field| !manual.contains(&format!("`{field}`")));
+        assert_eq!(fields, [""; 0], "{command:?}");
+    }
+}
+
 #[test]
 fn top_needs_no_daemon_unless_one_is_named() {
     let rig = Rig::new("");

@@ -28,6 +28,14 @@ fn parse(lines: Vec<String>) -> Vec<Value> {
 }
 
 #[test]
+fn a_filter_finds_a_name_however_its_accents_are_encoded() {
+    let rig = Rig::serving("[volume.'caf\u{e9}']\npath = 'a.raw'\nsize = '1MiB'");
+    let trace = start(&rig, &["--json", "--count", "1", "--volume", "cafe\u{301}", "--group", "cafe\u{301}"]);
+    rig.connect("caf\u{e9}").read(0, 512);
+    assert_eq!(parse(rest(trace))[0]["volume"], "caf\u{e9}");
+}
+
+#[test]
 fn each_reader_gets_what_passes_its_own_filter() {
     let rig = Rig::serving(&format!("[group.'a/kid']\n{TWO_VOLUMES}group = 'a/kid'"));
     rig.connect("a").write(0, b"before");

@@ -29,6 +29,10 @@ def test_the_package_installs_serves_and_purges(folder, daemon, monkeypatch):
     with daemon(volume("v", folder / "v.raw", size=MIB)).start() as serving:
         assert serving.connect("v").get_size() == MIB
     assert "--save" in run("man", "-l", root / "usr/share/man/man1/iofair-set.1.gz")
+    manual = " ".join(run("man", "--nh", "-l", root / "usr/share/man/man5/iofair.toml.5.gz").split())
+    keys = re.findall(r"^\| `([^`]+)`", (PROJECT / "docs/policy.md").read_text(), re.MULTILINE)
+    assert len(keys) > 30 and [key for key in keys if key not in manual] == []
+    assert "|" not in manual and "](" not in manual
     complete = "COMP_WORDS=(iofair rel) COMP_CWORD=1; _iofair iofair rel iofair; echo $COMPREPLY"
     assert run("bash", "-c", f". {root}/usr/share/bash-completion/completions/iofair; {complete}") == "reload\n"
     unit = folder / "iofair.service"

@@ -76,7 +76,9 @@ impl Page {
 
     fn settings(&mut self, groups: Labelled<Settings>) {
         self.family("group_weight", "The group's weight.", &groups, |s| Some(s.weight.into()));
-        self.family("group_latency_target_seconds", "Its latency target.", &groups, |s| s.latency_seconds);
+        self.family("group_latency_target_seconds", "Its latency target.", &groups, |s| {
+            s.latency_target_seconds
+        });
         let mut rates = |key: &str, help, rates: fn(&Settings) -> [Rate; 3]| {
             for unit in ["bytes_per_second", "iops"] {
                 self.split(&format!("group_{key}_{unit}"), help, &groups, "op", |settings| {
