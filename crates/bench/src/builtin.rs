@@ -10,14 +10,12 @@ use crate::{Declared, InputError, Workload, fio};
 pub const DEFAULT: &str = "noisy-neighbour";
 
 /// Those named TARGET-NEIGHBOURS are Paolo Valente's bandwidth suite.
-pub const NAMES: [&str; 18] = [
+pub const NAMES: [&str; 16] = [
     DEFAULT,
     "rand-seq",
     "seq-seq",
     "rand-write",
     "seq-write",
-    "rand-writeback",
-    "seq-writeback",
     "rand-rand",
     "seq-rand",
     "rand-varied",
@@ -37,8 +35,6 @@ const RAND: &str = "rw=randread bs=4k";
 /// What read-ahead makes of a program that reads a file from end to end.
 const SEQ: &str = "rw=read bs=128k iodepth=2";
 const WRITE: &str = "rw=write bs=512k iodepth=4";
-/// What the page cache makes of a buffered writer: deep bursts with pauses between them.
-const WRITE_BACK: &str = "rw=write bs=512k iodepth=32 thinktime_blocks=32 thinktime=20ms";
 /// Busy now and then: ten large requests in a row, and a pause that brings the mean to about 50 MB/s.
 const VISITOR: &str = "rw=read bs=1m thinktime_blocks=10 thinktime=180ms";
 
@@ -73,13 +69,13 @@ impl Recipe {
     }
 
     /// A target of weight 300 and four neighbours of weight 100, each with a floor of 10 MB/s. The five
-    /// further groups, of weight 200 and 20 MB/s, are idle except in the dynamic workloads.
+    /// further groups, of weight 200 and 20 MB/s, are idle except in the dynamic workloads. All are buffered.
     fn valente(&mut self, target: &str, neighbours: &str) {
+        self.text += "direct=0\n";
         self.job("target", if target == "rand" { RAND } else { SEQ }).weight = 300;
         self.neighbours(&match neighbours {
             "seq" => [SEQ; 4],
             "write" => [WRITE; 4],
-            "writeback" => [WRITE_BACK; 4],
             "rand" => [RAND; 4],
             "varied" => [RAND, "rw=randread bs=128k", "rw=randread bs=1m", SEQ],
             "varied-write" => ["rw=randwrite bs=4k", "rw=randwrite bs=128k", "rw=randwrite bs=1m", WRITE],

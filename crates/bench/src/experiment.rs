@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use iofair_classic::Classic;
+
 use crate::job::{Claims, Job, Source};
 use crate::load::{self, Limit};
 use crate::promise::{Alone, Judge, Tenant};
@@ -117,7 +119,7 @@ impl Experiment {
             alone: jobs.iter().zip(&alone).map(named).collect(),
             runs: runs.collect(),
             ignored: plan.workload.ignored.clone(),
-            notes: plan.workload.notes.iter().cloned().chain(self.cut_notes::<R>(plan, &together)).collect(),
+            notes: plan.workload.notes.iter().cloned().chain(self.notes::<R>(plan, &together)).collect(),
         })
     }
 
@@ -139,7 +141,7 @@ impl Experiment {
         Limit { time, enough: Some((ALONE_ENOUGH.0.max(pauses), ALONE_ENOUGH.1)) }
     }
 
-    fn cut_notes<R: Rig>(&self, plan: &Plan, together: &[Vec<Record>]) -> Vec<String> {
+    fn notes<R: Rig>(&self, plan: &Plan, together: &[Vec<Record>]) -> Vec<String> {
         let tallies = |job| together.iter().flatten().filter_map(move |record| record.tally(job));
         let jobs = || plan.workload.jobs.iter().enumerate();
         // On a real disk, built-in jobs without an end of their own are meant to run until the limit.
@@ -150,6 +152,15 @@ impl Experiment {
             notes.push(format!(
                 "Jobs were stopped to end each run at {seconds} {kind}seconds; --runtime changes that"
             ));
+        }
+        if self.schedulers.contains(&Scheduler::Classic(Classic::LowLimit))
+            && jobs().any(|(_, job)| job.writes_back())
+        {
+            notes.push(
+                "Buffered writes escape low-limit, as they do in Linux without cgroup writeback; with direct=1 it \
+                 holds them"
+                    .to_owned(),
+            );
         }
         let unstarted = jobs().filter(|(index, _)| tallies(*index).any(|tally| tally.began.is_none()));
         notes.extend(unstarted.map(|(_, job)| format!("A run ended before job {:?} began", job.name)));

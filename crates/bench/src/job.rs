@@ -121,6 +121,10 @@ impl Job {
         Duration::from_secs_f64(gaps.fold(0.0, f64::max))
     }
 
+    pub fn writes_back(&self) -> bool {
+        matches!(self.source, Source::Pattern(Pattern { writes_back: true, .. }))
+    }
+
     /// Among its reads, which are what takes memory.
     pub fn largest_read(&self) -> u64 {
         match &self.source {
@@ -205,6 +209,8 @@ pub struct Pattern {
     /// A flush follows this many writes. Zero is never.
     pub flush_every: u64,
     pub flush_at_end: bool,
+    /// Linux would write its data out later, on behalf of nobody unless cgroup writeback is on.
+    pub writes_back: bool,
 }
 
 /// The part of a file that a job works on.

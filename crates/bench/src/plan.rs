@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::num::NonZeroU64;
 
-use iofair_sched::GroupSettings;
+use iofair_sched::{GroupId, GroupSettings};
 
 use crate::job::{Declared, InputError, Job, MAX_IN_FLIGHT, Source, Workload};
 
@@ -127,6 +127,12 @@ impl Plan {
                 format!("{}: group {name:?} has a {what} already, so this job's is ignored", job.place);
             self.workload.note(note);
         }
+    }
+
+    /// The groups in which a job leaves its writes to the page cache. Schedulers number groups in our order.
+    pub(crate) fn groups_that_write_back(&self) -> Vec<GroupId> {
+        let jobs = self.workload.jobs.iter().zip(&self.group_of_job);
+        jobs.filter(|(job, _)| job.writes_back()).map(|(_, &group)| GroupId(group as u32)).collect()
     }
 
     /// A group and those above it.

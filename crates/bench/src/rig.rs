@@ -33,10 +33,10 @@ impl Scheduler {
         }
     }
 
-    pub(crate) fn build(self, queue_depth: usize) -> Box<dyn Schedule> {
+    pub(crate) fn build(self, queue_depth: usize, plan: &Plan) -> Box<dyn Schedule> {
         match self {
             Self::Fair => Box::new(Fair::new()),
-            Self::Classic(classic) => classic.build(queue_depth),
+            Self::Classic(classic) => classic.build(queue_depth, &plan.groups_that_write_back()),
         }
     }
 }

@@ -74,7 +74,7 @@ impl Scratch {
     /// Writes the file, since reading a hole would not touch the disk. Returns how much of it is written.
     fn fill(&self, plan: &Plan, progress: Progress) -> Result<u64, Error> {
         let groups = vec![Group { name: "fill".to_owned(), settings: GroupSettings::default() }];
-        let mut disk = self.attach(Scheduler::NONE, groups, ["fill"].into_iter())?;
+        let mut disk = self.attach(Scheduler::NONE, plan, groups, ["fill"].into_iter())?;
         let (began, least) = (disk.now(), plan.bytes_if_shrunk(*BUILTIN_FILE_BYTES.start()));
         let (mut sent, mut written, mut done, mut shown) = (0, 0, Vec::new(), None);
         loop {
@@ -125,6 +125,7 @@ impl Scratch {
     fn attach<'a>(
         &self,
         scheduler: Scheduler,
+        plan: &Plan,
         groups: Vec<Group>,
         members: impl Iterator<Item = &'a str>,
     ) -> Result<RealDisk, Error> {
@@ -135,7 +136,7 @@ impl Scratch {
             Layout { groups, volumes: members.enumerate().map(volume).collect(), ..Layout::default() };
         let depth = fs::read_to_string(format!("/sys/block/{}/device/queue_depth", self.image.disk));
         let depth = depth.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(DEEP_QUEUE_DEPTH);
-        Ok(RealDisk { disk: LocalDisk::new(scheduler.build(depth), layout)?, completions: Vec::new() })
+        Ok(RealDisk { disk: LocalDisk::new(scheduler.build(depth, plan), layout)?, completions: Vec::new() })
     }
 }
 
@@ -174,7 +175,7 @@ impl Rig for Scratch {
         let groups =
             plan.groups.iter().map(|group| Group { name: group.name.clone(), settings: group.settings });
         let members = plan.group_of_job.iter().map(|&group| plan.groups[group].name.as_str());
-        self.attach(scheduler, groups.collect(), members)
+        self.attach(scheduler, plan, groups.collect(), members)
     }
 }
 

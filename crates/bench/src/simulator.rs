@@ -54,7 +54,7 @@ impl Rig for Simulator {
         // The disk grows to hold the files, or most seeks would cross all of it.
         model.size_mib = model.size_mib.max((plan.disk_bytes >> 20) as f64);
         let depth = if model.lanes <= SATA_QUEUE_DEPTH { SATA_QUEUE_DEPTH } else { DEEP_QUEUE_DEPTH };
-        let mut simulation = Simulation::new(scheduler.build(depth), model, Host::default(), seed);
+        let mut simulation = Simulation::new(scheduler.build(depth, plan), model, Host::default(), seed);
         let mut ids = Vec::new();
         for group in &plan.groups {
             let parent = group.parent.map(|parent| ids[parent]);

@@ -17,7 +17,7 @@ mod kyber;
 mod low_limit;
 mod tree;
 
-use iofair_sched::Schedule;
+use iofair_sched::{GroupId, Schedule};
 
 use crate::frame::Frame;
 
@@ -72,8 +72,9 @@ impl Classic {
 
     /// A new scheduler for a disk that takes `queue_depth` commands at once.
     ///
-    /// Requests can be reordered only while they wait for room in that queue.
-    pub fn build(self, queue_depth: usize) -> Box<dyn Schedule> {
+    /// Requests can be reordered only while they wait for room in that queue. `writing_back` are the groups
+    /// whose writes stand for the page cache's.
+    pub fn build(self, queue_depth: usize, writing_back: &[GroupId]) -> Box<dyn Schedule> {
         let depth = queue_depth.max(1);
         match self {
             Self::None => Box::new(Frame::new(fifo::Fifo::default(), usize::MAX)),
@@ -83,7 +84,7 @@ impl Classic {
             Self::Kyber => Box::new(Frame::new(kyber::Kyber::default(), depth)),
             Self::Bfq => Box::new(Frame::new(bfq::Bfq::new(true), depth)),
             Self::Bfq2018 => Box::new(Frame::new(bfq::Bfq::new(false), depth)),
-            Self::LowLimit => Box::new(Frame::new(low_limit::LowLimit::default(), usize::MAX)),
+            Self::LowLimit => Box::new(Frame::new(low_limit::LowLimit::new(writing_back), usize::MAX)),
         }
     }
 }

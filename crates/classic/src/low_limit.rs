@@ -6,6 +6,9 @@
 //!
 //! `io.low` had no floor for both directions together, so `min` sets one for each, and a group counts as
 //! held only if it is held in both. The thresholds for idleness are those of Valente's tests.
+//!
+//! His script moves only the I/O controller to cgroup v2. Without the memory controller there, Linux charges the
+//! page cache's writes to the root group, which has no limit and counts in no decision. So does this model.
 
 use std::collections::VecDeque;
 use std::num::NonZeroU64;
@@ -13,8 +16,7 @@ use std::time::Duration;
 
 use iofair_sched::{GroupId, GroupSettings, Instant, Rate};
 
-use crate::discipline::{Discipline, Queued, data_bytes, direction, entry};
-use crate::habits::Habits;
+use crate::discipline::{Discipline, Queued, WRITE, data_bytes, direction, entry};
 
 const SLICE: Duration = Duration::from_millis(20);
 const MOST_RISE: u32 = 4096;
@@ -25,16 +27,22 @@ const LATENCY_SLACK: Duration = Duration::from_micros(100);
 /// What a group with no floor may do while the disk is low.
 const LEAST_BYTES_PER_SECOND: f64 = (320 << 10) as f64;
 const LEAST_IOPS: f64 = 10.0;
-/// Usual latencies are kept for sizes of 4 KiB, 8 KiB and so on.
+/// Usual latencies are kept for sizes of 4 KiB, 8 KiB and so on, and renewed this often from this many samples.
 const SIZE_CLASSES: usize = 9;
+const RENEWAL: Duration = Duration::from_secs(1);
+const LEAST_SAMPLES: u32 = 32;
 
 /// One direction of a group.
 #[derive(Default)]
 struct Lane {
     floor: Rate,
     queue: VecDeque<Queued>,
-    /// The requests sent so far have used the allowance up to this time.
-    paid_until: Instant,
+    /// The allowance counts from here, and this much of it is used, in time at the floor.
+    start: Instant,
+    spent: Duration,
+    last_sent: Instant,
+    /// Its first request is held until then.
+    held_until: Option<Instant>,
     /// When it was last held, or seen running at its floor.
     at_floor: Option<Instant>,
     /// The time that its floor allows for what it has sent since the last check.
@@ -58,31 +66,43 @@ impl Lane {
         })
     }
 
-    /// Each slice's allowance is handed out at its start.
-    fn may_send_at(&self) -> Instant {
-        slice_start(self.paid_until)
+    /// Each slice's allowance is handed out at its start. The present cap applies to earlier slices too.
+    fn is_due(&self, now: Instant, queued: &Queued, rise: u32) -> Result<(), Instant> {
+        let needed = (self.spent + self.price(queued)) * 2 / (2 + rise);
+        if needed <= SLICE * (slices(now.since(self.start)) + 1) { Ok(()) } else { Err(self.start + needed) }
+    }
+
+    fn charge(&mut self, now: Instant, queued: &Queued, rise: u32) {
+        let (price, past) = (self.price(queued), SLICE * slices(now.since(self.start)));
+        self.spent = (self.spent + price).saturating_sub(past * (2 + rise) / 2);
+        (self.start, self.last_sent, self.sent) = (self.start + past, now, self.sent.saturating_add(price));
     }
 }
 
-fn slice_start(moment: Instant) -> Instant {
-    Instant::from_nanos(moment.as_nanos() - moment.as_nanos() % SLICE.as_nanos() as u64)
+fn slices(time: Duration) -> u32 {
+    (time.as_nanos() / SLICE.as_nanos()) as u32
 }
 
 #[derive(Default)]
 struct Group {
     lanes: [Lane; 2],
-    habits: Habits,
     checked: Instant,
-    /// Recent requests, and the slow ones among them.
-    requests: f64,
-    slow_requests: f64,
+    last_finish: Option<Instant>,
+    /// The mean time from its last completion to its next request, even while others are on the disk.
+    think_time: Duration,
+    is_thinking: bool,
+    /// Recent requests, the slow ones among them, and when both were last halved.
+    requests: u32,
+    slow_requests: u32,
+    halved: Instant,
 }
 
 impl Group {
+    /// Waiting for the disk or for its cap looks just like having nothing to do.
     fn is_idle(&self, now: Instant) -> bool {
-        self.habits.last_finish.is_none_or(|finish| now.since(finish) > 4 * IDLE_THINK)
-            || self.habits.think_time > IDLE_THINK
-            || self.slow_requests * 5.0 < self.requests
+        self.last_finish.is_none_or(|finish| now.since(finish) > 4 * IDLE_THINK)
+            || self.think_time > IDLE_THINK
+            || self.slow_requests * 5 < self.requests
     }
 
     fn is_under_floor(&self, now: Instant) -> bool {
@@ -97,6 +117,15 @@ impl Group {
     }
 }
 
+/// The disk's latency for one direction and size, while it is low.
+#[derive(Clone, Copy, Default)]
+struct Usual {
+    latency: Duration,
+    is_known: bool,
+    total: Duration,
+    samples: u32,
+}
+
 #[derive(Default)]
 pub struct LowLimit {
     groups: Vec<Group>,
@@ -104,12 +133,23 @@ pub struct LowLimit {
     is_low: bool,
     /// When the disk became low, or the moment from which the rise counts.
     since: Instant,
-    usual_latency: [[Option<Duration>; SIZE_CLASSES]; 2],
+    usual: [[Usual; SIZE_CLASSES]; 2],
+    renewed: Instant,
+    writing_back: Vec<GroupId>,
+    for_root: VecDeque<Queued>,
 }
 
 impl LowLimit {
+    pub fn new(writing_back: &[GroupId]) -> Self {
+        Self { writing_back: writing_back.to_vec(), ..Self::default() }
+    }
+
+    fn is_roots(&self, queued: &Queued) -> bool {
+        direction(&queued.request) == WRITE && self.writing_back.contains(&queued.request.group)
+    }
+
     fn rise(&self, now: Instant) -> u32 {
-        if self.is_low { 0 } else { (now.since(self.since).div_duration_f64(SLICE) as u32).min(MOST_RISE) }
+        if self.is_low { 0 } else { slices(now.since(self.since)).min(MOST_RISE) }
     }
 
     /// `held` has just been held back, and so needs no protection itself.
@@ -117,6 +157,7 @@ impl LowLimit {
         let content = |(index, group): (usize, &Group)| Some(index) == held || group.needs_no_protection(now);
         if self.is_low && now.since(self.since) >= SLICE && self.groups.iter().enumerate().all(content) {
             (self.is_low, self.since) = (false, now);
+            self.groups.iter_mut().flat_map(|group| &mut group.lanes).for_each(|lane| lane.held_until = None);
         }
     }
 
@@ -129,8 +170,6 @@ impl LowLimit {
             return;
         }
         group.checked = now;
-        group.requests /= 2.0;
-        group.slow_requests /= 2.0;
         for lane in &mut group.lanes {
             if std::mem::take(&mut lane.sent) >= elapsed {
                 lane.at_floor = Some(now);
@@ -141,6 +180,22 @@ impl LowLimit {
             (self.is_low, self.since) = (rise / 2 == 0, Instant::from_nanos(now.as_nanos() - earlier));
         }
         self.consider_leaving_low(now, None);
+    }
+
+    /// A larger request is never expected to be quicker than a smaller one.
+    fn renew_usual_latencies(&mut self) {
+        for sizes in &mut self.usual {
+            let mut least = Duration::ZERO;
+            for usual in sizes {
+                if usual.samples >= LEAST_SAMPLES {
+                    let mean = usual.total / usual.samples;
+                    let latency = if usual.is_known { (usual.latency * 7 + mean) / 8 } else { mean };
+                    least = least.max(latency);
+                    *usual = Usual { latency, is_known: true, ..Usual::default() };
+                }
+                usual.latency = usual.latency.max(least);
+            }
+        }
     }
 
     fn is_free(&self, lane: &Lane) -> bool {
@@ -155,14 +210,29 @@ impl Discipline for LowLimit {
             lane.floor = if own == Rate::default() { settings.min.total } else { own };
         }
         self.any_floor = self.groups.iter().flat_map(|group| &group.lanes).any(Lane::has_floor);
+        self.is_low = self.any_floor;
     }
 
     fn push(&mut self, now: Instant, queued: Queued) {
-        let index = queued.group();
-        self.groups[index].habits.arrive(now, &queued.request);
+        if self.is_roots(&queued) {
+            return self.for_root.push_back(queued);
+        }
+        if now.since(self.renewed) >= RENEWAL {
+            self.renewed = now;
+            self.renew_usual_latencies();
+        }
+        let (index, side) = (queued.group(), direction(&queued.request));
+        let group = &mut self.groups[index];
+        if let Some(finish) = group.last_finish.filter(|_| std::mem::take(&mut group.is_thinking)) {
+            group.think_time = (group.think_time * 7 + now.since(finish)) / 8;
+        }
         self.check(now, index);
-        let lane = &mut self.groups[index].lanes[direction(&queued.request)];
-        let held = lane.queue.is_empty() && now < lane.may_send_at();
+        let (rise, is_free) = (self.rise(now), self.is_free(&self.groups[index].lanes[side]));
+        let lane = &mut self.groups[index].lanes[side];
+        if is_free || lane.queue.is_empty() && now.since(lane.last_sent) > 2 * SLICE {
+            (lane.start, lane.spent) = (now, Duration::ZERO);
+        }
+        let held = !is_free && lane.queue.is_empty() && lane.is_due(now, &queued, rise).is_err();
         if held || !lane.queue.is_empty() || lane.at_floor.is_none() {
             lane.at_floor = Some(now);
         }
@@ -173,43 +243,55 @@ impl Discipline for LowLimit {
     }
 
     fn pop(&mut self, now: Instant, _: usize) -> Option<Queued> {
-        let ready = |lane: &Lane| !lane.queue.is_empty() && (self.is_free(lane) || lane.may_send_at() <= now);
-        let mut groups = self.groups.iter().enumerate();
-        let (index, side) =
-            groups.find_map(|(index, group)| Some((index, group.lanes.iter().position(ready)?)))?;
-        let (free, rise) = (self.is_free(&self.groups[index].lanes[side]), self.rise(now));
-        let Group { lanes, habits, .. } = &mut self.groups[index];
-        let lane = &mut lanes[side];
-        let queued = lane.queue.pop_front()?;
-        let price = lane.price(&queued);
-        lane.sent = lane.sent.saturating_add(price);
-        lane.paid_until =
-            if free { now } else { lane.paid_until.max(slice_start(now)) + price * 2 / (2 + rise) };
-        habits.in_flight += 1;
-        Some(queued)
+        if !self.for_root.is_empty() {
+            return self.for_root.pop_front();
+        }
+        if self.wake_at().is_some_and(|time| time <= now) {
+            self.consider_leaving_low(now, None);
+        }
+        for (index, side) in (0..self.groups.len()).flat_map(|index| [(index, 0), (index, 1)]) {
+            let lane = &self.groups[index].lanes[side];
+            let Some(first) = lane.queue.front().filter(|_| lane.held_until <= Some(now)) else { continue };
+            let (rise, is_free) = (self.rise(now), self.is_free(lane));
+            let held_until = lane.is_due(now, first, rise).err().filter(|_| !is_free);
+            let lane = &mut self.groups[index].lanes[side];
+            lane.held_until = held_until;
+            if held_until.is_none() {
+                let queued = lane.queue.pop_front()?;
+                lane.charge(now, &queued, rise);
+                return Some(queued);
+            }
+        }
+        None
     }
 
     fn finish(&mut self, now: Instant, queued: &Queued, sent: Instant) {
-        let size_class = (queued.request.len / 4096).max(1).ilog2() as usize;
-        let usual = &mut self.usual_latency[direction(&queued.request)][size_class.min(SIZE_CLASSES - 1)];
-        let latency = now.since(sent);
+        let size_class = queued.request.len.div_ceil(4096).next_power_of_two().ilog2() as usize;
+        let usual = &mut self.usual[direction(&queued.request)][size_class.min(SIZE_CLASSES - 1)];
         if self.is_low {
-            *usual = Some(usual.map_or(latency, |usual| (usual * 63 + latency) / 64));
+            (usual.total, usual.samples) = (usual.total + now.since(sent), usual.samples + 1);
+        }
+        if self.is_roots(queued) {
+            return;
         }
         let group = &mut self.groups[queued.group()];
-        group.habits.finish(now);
-        group.requests += 1.0;
-        if latency > usual.unwrap_or_default() + LATENCY_SLACK {
-            group.slow_requests += 1.0;
+        (group.last_finish, group.is_thinking) = (Some(now), true);
+        group.requests += 1;
+        // The wait for its cap counts too.
+        group.slow_requests += u32::from(now.since(queued.arrived) > usual.latency + LATENCY_SLACK);
+        if now.since(group.halved) > SLICE {
+            (group.halved, group.requests, group.slow_requests) =
+                (now, group.requests / 2, group.slow_requests / 2);
         }
     }
 
     fn wake_at(&self) -> Option<Instant> {
         let lanes = self.groups.iter().flat_map(|group| &group.lanes);
-        lanes.filter(|lane| !lane.queue.is_empty()).map(Lane::may_send_at).min()
+        lanes.filter(|lane| !lane.queue.is_empty()).filter_map(|lane| lane.held_until).min()
     }
 
     fn retain(&mut self, keep: &mut dyn FnMut(&Queued) -> bool) {
+        self.for_root.retain(&mut *keep);
         self.groups
             .iter_mut()
             .flat_map(|group| &mut group.lanes)

@@ -36,7 +36,7 @@ proptest! {
         arrivals in prop::collection::vec((0..5usize, 0..5usize, 0..1u64 << 20, 1..700u64, 0..3000u64), 1..150),
     ) {
         for kind in Classic::ALL {
-            let mut scheduler = kind.build(depth);
+            let mut scheduler = kind.build(depth, &[]);
             let groups = add_groups(scheduler.as_mut(), weights);
             let (mut now, mut on_disk, mut unsent) = (Instant::default(), VecDeque::new(), Vec::new());
             let (mut coming, mut next_arrival) = (arrivals.iter(), Some(now));
@@ -76,7 +76,7 @@ proptest! {
 fn a_group_can_go_once_its_requests_are_withdrawn() {
     let now = Instant::default();
     for kind in Classic::ALL {
-        let mut scheduler = kind.build(32);
+        let mut scheduler = kind.build(32, &[]);
         let groups = add_groups(scheduler.as_mut(), [99; 5]);
         for (tag, group, op) in [(0, 1, Op::Read), (1, 1, Op::Flush), (2, 3, Op::Read)] {
             scheduler.enqueue(now, Request::new(tag, groups[group], op, 0, 0)).unwrap();

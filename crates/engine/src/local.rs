@@ -52,7 +52,7 @@ impl LocalDisk {
             driver: Bell::new().and_then(Driver::new).map_err(Error::system("prepare for I/O"))?,
             path,
             requests: Slab::new(),
-            pool: Pool::new(MAX_READ_BYTES / PAGE).map_err(Error::system("reserve memory"))?,
+            pool: Pool::with_small_pages(MAX_READ_BYTES / PAGE).map_err(Error::system("reserve memory"))?,
             noise: noise().map_err(Error::system("prepare data to write"))?,
             ended: Vec::new(),
         })

@@ -92,15 +92,15 @@ pub struct Access {
 }
 
 impl Access {
-    pub fn pattern(&self) -> Pattern {
+    pub fn pattern(&self, direct: bool) -> Pattern {
         let sizes = |index: usize| self.varied[index].clone().or_else(|| self.block[index].clone());
+        let mix = match self.mix {
+            Some(Mix::ReadWrite { .. }) => Mix::ReadWrite { read_percent: self.read_percent.unwrap_or(50) },
+            mix => mix.unwrap_or(Mix::Only(READ)),
+        };
+        let writes = !matches!(mix, Mix::Only(READ | TRIM) | Mix::ReadWrite { read_percent: 100 });
         Pattern {
-            mix: match self.mix {
-                Some(Mix::ReadWrite { .. }) => {
-                    Mix::ReadWrite { read_percent: self.read_percent.unwrap_or(50) }
-                }
-                mix => mix.unwrap_or(Mix::Only(READ)),
-            },
+            mix,
             sizes: [READ, WRITE, TRIM].map(|index| sizes(index).unwrap_or(BlockSizes::Range(4096, 4096))),
             random_percent: self
                 .random_percent
@@ -110,6 +110,7 @@ impl Access {
             gap: if self.random { 0 } else { self.modifier },
             flush_every: self.flush_every.into_iter().filter(|writes| *writes > 0).min().unwrap_or(0),
             flush_at_end: self.flush_at_end,
+            writes_back: writes && !direct,
         }
     }
 

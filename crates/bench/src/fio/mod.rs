@@ -121,7 +121,7 @@ impl Reader<'_> {
                     .for_each(|setting| self.ignore(setting, "a trace sets its own requests"));
                 Source::Trace(replay(&draft, setting)?)
             }
-            None => Source::Pattern(draft.access.pattern()),
+            None => Source::Pattern(draft.access.pattern(draft.direct)),
         };
         let region = self.region(&draft, &source).map_err(refuse)?;
         if let Source::Pattern(pattern) = &source {

@@ -168,13 +168,17 @@ impl<'a, D: Disk> Load<'a, D> {
         let is_free = |job: &Job| job.span.waits_for.is_none_or(|awaited| self.running[awaited] == 0);
         let (free, waiting): (Vec<_>, _) = self.waiting.iter().partition(|(_, job)| is_free(job));
         self.waiting = waiting;
+        // About two processes fill their queues at once. The order in which they do so lasts for as long as they
+        // keep them full, and decides a rotating disk's seeks: real programs neither take turns nor mingle fully.
+        let requests: u64 = free.iter().map(|(_, job)| job.requests_at_once()).sum();
+        let spread = (D::TURNAROUND_NS - 1) * requests / 4;
         for (index, job) in free {
             for &position in &self.plan.starts[index] {
                 let began = now + self.random.u64(nanos(job.span.delay.0)..=nanos(job.span.delay.1));
                 self.processes.push(Some(Process::new(job, index, position, began..self.stage_end)?));
                 self.alarms.push(u64::MAX);
                 self.alive += 1;
-                let first = began + self.random.u64(..D::TURNAROUND_NS);
+                let first = began + self.random.u64(..=spread);
                 self.sleep(self.processes.len() - 1, first);
             }
         }
@@ -199,7 +203,6 @@ impl<'a, D: Disk> Load<'a, D> {
                     let tag = self.sent.insert(Sent { process: index, op, len, at: now }) as u64;
                     self.disk.submit(process.job_index, op, process.position + access.offset, len, tag)?;
                     if process.is_filling() {
-                        // Processes that start together mingle. In their own order, they would spare a disk most seeks.
                         process.not_before = now + self.random.u64(..D::TURNAROUND_NS);
                     }
                     if let Some(flow) = flow.filter(|_| op != Op::Flush) {

@@ -25,9 +25,19 @@ fn protecting_a_random_reader_costs_throughput() {
 }
 
 #[test]
-fn writers_that_pause_break_a_low_limit() {
-    let [low, bfq] = speeds(&built_in("rand-writeback", "low-limit,bfq-2018"), "target");
-    assert!(low.0 < 7.0 && bfq.0 > low.0, "{low:?} {bfq:?}");
+fn buffered_writers_break_a_low_limit_and_direct_ones_do_not() {
+    let report = built_in("rand-write", "none,low-limit,bfq-2018");
+    let [none, low, bfq] = speeds(&report, "target");
+    assert!(low.0 < 1.0 && low.1 > 0.95 * none.1 && bfq.0 > 5.0 * low.0, "{none:?} {low:?} {bfq:?}");
+    assert!(report.notes.iter().any(|note| note.starts_with("Buffered writes escape")));
+
+    let direct =
+        "[global] direct=1 time_based rate_min=10MiB [target] rw=randread [b] rw=write bs=512k iodepth=4";
+    let [low] = speeds(
+        &simulate_on("sata-ssd", &Plan::new(jobs(direct), None).unwrap(), "low-limit", 12.0),
+        "target",
+    );
+    assert!(low.0 > 9.5, "{low:?}");
 }
 
 #[test]

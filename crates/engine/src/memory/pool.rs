@@ -39,8 +39,13 @@ impl Pool {
     pub(crate) fn new(pages: usize) -> io::Result<Self> {
         let taken = vec![0; pages.div_ceil(WORD)];
         let region = Region::new(taken.len() * WORD * PAGE)?;
-        region.prefer_huge_pages();
+        region.use_huge_pages(true);
         Ok(Self { region, taken, first_free: 0, touched: false })
+    }
+
+    /// Like a program's own buffers. On some disks, huge pages would make large reads several times as fast.
+    pub(crate) fn with_small_pages(pages: usize) -> io::Result<Self> {
+        Self::new(pages).inspect(|pool| pool.region.use_huge_pages(false))
     }
 
     pub(crate) fn pages(&self) -> usize {

@@ -24,9 +24,10 @@ impl Region {
     }
 
     /// Huge pages make a large transfer cheaper to pin, and one segment for the disk instead of many.
-    pub(crate) fn prefer_huge_pages(&self) {
+    pub(crate) fn use_huge_pages(&self, wanted: bool) {
+        let advice = if wanted { Advice::LinuxHugepage } else { Advice::LinuxNoHugepage };
         // SAFETY: this value owns the mapping, and the advice leaves its contents alone.
-        let _ = unsafe { madvise(self.start.cast(), self.len, Advice::LinuxHugepage) };
+        let _ = unsafe { madvise(self.start.cast(), self.len, advice) };
     }
 
     /// Gives the whole system pages in a range back to the kernel.
