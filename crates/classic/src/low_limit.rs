@@ -266,13 +266,13 @@ impl Discipline for LowLimit {
     }
 
     fn finish(&mut self, now: Instant, queued: &Queued, sent: Instant) {
+        if self.is_roots(queued) {
+            return;
+        }
         let size_class = queued.request.len.div_ceil(4096).next_power_of_two().ilog2() as usize;
         let usual = &mut self.usual[direction(&queued.request)][size_class.min(SIZE_CLASSES - 1)];
         if self.is_low {
             (usual.total, usual.samples) = (usual.total + now.since(sent), usual.samples + 1);
-        }
-        if self.is_roots(queued) {
-            return;
         }
         let group = &mut self.groups[queued.group()];
         (group.last_finish, group.is_thinking) = (Some(now), true);
