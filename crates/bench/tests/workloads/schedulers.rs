@@ -31,12 +31,12 @@ fn buffered_writers_break_a_low_limit_and_direct_ones_do_not() {
     assert!(low.0 < 1.0 && low.1 > 0.95 * none.1 && bfq.0 > 5.0 * low.0, "{none:?} {low:?} {bfq:?}");
     assert!(report.notes.iter().any(|note| note.starts_with("Buffered writes escape")));
 
-    let direct =
-        "[global] direct=1 time_based rate_min=10MiB [target] rw=randread [b] rw=write bs=512k iodepth=4";
-    let [low] = speeds(
-        &simulate_on("sata-ssd", &Plan::new(jobs(direct), None).unwrap(), "low-limit", 12.0),
-        "target",
+    let direct = jobs(
+        "[global] direct=1 time_based rw=write bs=512k iodepth=4 [target] rw=randread bs=4k iodepth=1 \
+         [neighbour1] [neighbour2] [neighbour3] [neighbour4]",
     );
+    let plan = Plan::new(direct, Some(builtin::named("rand-write").unwrap().groups)).unwrap();
+    let [low] = speeds(&simulate_on("sata-ssd", &plan, "low-limit", 12.0), "target");
     assert!(low.0 > 9.5, "{low:?}");
 }
 
