@@ -204,7 +204,8 @@ impl Pacer {
         if let Some(Demand { target_ns, pace, stated }) = self.demand {
             // A late timer is made good, with a burst that is small beside the target.
             let credit_ns = ((target_ns / if stated { 16.0 } else { 4.0 }) as u64).max(200 * MICROSECOND);
-            self.next = self.next.max(now.saturating_sub(credit_ns)) + (device_ns / pace) as u64;
+            // Turns may go ahead of the pace, and that runs up no debt.
+            self.next = self.next.clamp(now.saturating_sub(credit_ns), now) + (device_ns / pace) as u64;
         }
     }
 }

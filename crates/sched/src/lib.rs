@@ -61,6 +61,7 @@ mod latency;
 mod profiles;
 mod queue;
 mod request;
+mod rounds;
 mod schedule;
 mod settings;
 mod shape;

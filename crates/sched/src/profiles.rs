@@ -5,6 +5,7 @@
 
 use alloc::vec::Vec;
 
+use crate::rounds::LONGEST_SEEK_NS;
 use crate::shape::Shape;
 use crate::time::{SECOND, blend};
 
@@ -15,14 +16,21 @@ const LEAVING_DISTANCE: f64 = 1.5;
 /// A profile that nobody has used for this long may be replaced.
 const UNUSED_NS: u64 = 2 * SECOND;
 
-/// A sample within this part of the mean confirms it. One that does not is followed up as soon as the
-/// `UNSURE`th would be.
+/// A sample within this part of the mean confirms it.
 const AGREEMENT: f64 = 0.15;
-const UNSURE: u32 = 2;
-/// By the number of samples that agreed. In the long run, measuring a profile takes 1% of the time.
-const SPACINGS: [u64; 5] = [4, 4, 12, 36, 100];
-/// Hidden work that adds more than this cannot be split among different loads, so their samples are dropped.
-const NEGLIGIBLE_STRETCH: f64 = 1.05;
+/// By the number of samples in a row that agreed. In the long run, measuring a profile takes 1% of the time.
+const SPACINGS: [u64; 5] = [20, 20, 50, 75, 100];
+/// A profile's first samples are taken without delay.
+const EARLY_SAMPLES: u32 = 2;
+/// Samples of writes are dropped if more than this part of their work may be another's.
+const NEGLIGIBLE: f64 = 0.05;
+/// A sample needs about this many requests' work, though their sizes vary.
+const LEAST_REQUESTS: f64 = 2.0;
+const PROBE_PER_HIDDEN: f64 = 8.0;
+/// A hop says nothing of a visit that is not this many times as long.
+const VISIT_PER_HOP: f64 = 2.5;
+/// Each sample leaves the earlier ones this part of their weight.
+const MEMORY: f64 = 0.7;
 
 /// Work that was done with the disk to itself.
 #[derive(Clone, Copy, Debug, Default)]
@@ -31,12 +39,28 @@ pub(crate) struct Sample {
     pub busy_ns: f64,
 }
 
+/// What makes one witness later than another after the same writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Witness {
+    /// Its own time is not known, so it is part of the lateness.
+    Unmeasured,
+    /// Its own time includes a seek.
+    Random,
+    Sequential,
+}
+
 #[derive(Debug)]
 pub(crate) struct Profile {
     shape: Shape,
     pub ns_per_unit: Option<f64>,
     /// As the last probe found it, if the disk served its requests in order.
     pub in_order_ns_per_unit: Option<f64>,
+    /// The work that its mean rests on.
+    evidence_units: f64,
+    /// A hop's work after its first write, and the time from that write's reply to the witness's.
+    hop: Option<(Sample, Witness)>,
+    /// How late the witness of its last probe was.
+    late_ns: f64,
     /// How often it has been measured.
     pub samples: u32,
     /// When it should be measured again.
@@ -47,13 +71,47 @@ pub(crate) struct Profile {
     agreed: u32,
     pub used: u64,
     /// Samples that wait to hear how much of their work was still in the disk's write cache.
-    unsettled: Sample,
+    unsettled: Option<Sample>,
 }
 
 impl Profile {
     /// Measurements are this many times their length apart: close at first or after a surprise, then rare.
     pub fn spacing(&self) -> u64 {
-        SPACINGS[(self.agreed.max(self.samples.min(UNSURE)) as usize).min(SPACINGS.len() - 1)]
+        if self.is_new() { 1 } else { SPACINGS[(self.agreed as usize).min(SPACINGS.len() - 1)] }
+    }
+
+    pub fn is_new(&self) -> bool {
+        self.samples < EARLY_SAMPLES
+    }
+
+    /// A writer's sample must be long beside the work that it leaves hidden, since that is seen only roughly.
+    pub fn least_probe_ns(&self) -> u64 {
+        (PROBE_PER_HIDDEN * self.late_ns) as u64
+    }
+
+    /// Notes a hop, after which a witness was `late_ns` late.
+    pub fn on_hop(&mut self, sample: Sample, late_ns: f64, witness: Witness) {
+        let mut hop = Sample { units: sample.units, busy_ns: (sample.busy_ns + late_ns).max(0.0) };
+        if let Some((before, _)) = self.hop.filter(|hop| hop.1 == witness) {
+            hop = Sample {
+                units: (hop.units + before.units) / 2.0,
+                busy_ns: (hop.busy_ns + before.busy_ns) / 2.0,
+            };
+        }
+        (self.hop, self.late_ns) = (Some((hop, witness)), self.late_ns.max(late_ns));
+    }
+
+    fn learn(&mut self, now: u64, sample: Sample) {
+        let value = sample.busy_ns / sample.units;
+        let mean = self.ns_per_unit.get_or_insert(value);
+        let agrees = (value / *mean - 1.0).abs() < AGREEMENT;
+        // A hiccup only ever slows a sample down, so a much quicker one is the more credible.
+        let units = sample.units * if value < *mean && !agrees { 3.0 } else { 1.0 };
+        self.evidence_units = MEMORY * self.evidence_units + units;
+        blend(mean, value.min(*mean * 3.0), units / self.evidence_units);
+        self.samples = self.samples.saturating_add(1);
+        self.agreed = if agrees { self.agreed.saturating_add(1) } else { 0 };
+        self.due = now + self.length_ns * self.spacing();
     }
 }
 
@@ -62,6 +120,8 @@ pub(crate) struct Profiles {
     pub all: Vec<Profile>,
     /// When a new kind of load last appeared.
     pub changed: u64,
+    is_tainted: bool,
+    unsampled_ns: f64,
 }
 
 impl Profiles {
@@ -75,17 +135,19 @@ impl Profiles {
         if let Some(index) = nearest.filter(|&index| distance(index) < 1.0) {
             return index;
         }
-        let unsettled = Sample::default();
         let new = Profile {
             shape,
             ns_per_unit: None,
             in_order_ns_per_unit: None,
+            evidence_units: 0.0,
+            hop: None,
+            late_ns: 0.0,
             samples: 0,
             due: now,
             length_ns: 0,
             agreed: 0,
             used: now,
-            unsettled,
+            unsettled: None,
         };
         if self.all.len() < MOST_PROFILES {
             self.changed = now;
@@ -102,7 +164,7 @@ impl Profiles {
 
     /// Adds a sample, which counts from the next [`settle`](Self::settle).
     pub fn record(&mut self, index: usize, sample: Sample) {
-        let unsettled = &mut self.all[index].unsettled;
+        let unsettled = self.all[index].unsettled.get_or_insert_default();
         unsettled.units += sample.units;
         unsettled.busy_ns += sample.busy_ns;
     }
@@ -128,36 +190,75 @@ impl Profiles {
         ]
     }
 
+    /// Forgets the recorded samples.
     pub fn discard(&mut self) {
-        self.all.iter_mut().for_each(|profile| profile.unsettled = Sample::default());
+        self.all.iter_mut().for_each(|profile| profile.unsettled = None);
+        (self.is_tainted, self.unsampled_ns) = (false, 0.0);
+    }
+
+    /// Notes that writes with no sample have joined those of the recorded ones in the disk's cache.
+    pub fn taint(&mut self) {
+        self.is_tainted = true;
     }
 
     pub fn unsettled_ns(&self) -> f64 {
-        self.all.iter().map(|profile| profile.unsettled.busy_ns).sum()
+        self.all.iter().filter_map(|profile| profile.unsettled).map(|sample| sample.busy_ns).sum()
+    }
+
+    /// Notes a writer's turn that follows another's, and whose first write, of `units`, took `first_ns`. If the
+    /// cache had room, the write and its seek are still to come, though no sample counts them.
+    pub fn on_relay(&mut self, index: usize, units: u64, first_ns: f64, longest_seek_ns: f64) {
+        let profile = &self.all[index];
+        let (ns_per_unit, hop) =
+            (profile.ns_per_unit.unwrap_or(0.0), profile.hop.map(|hop| hop.0).unwrap_or_default());
+        let seek_ns = (hop.busy_ns - ns_per_unit * (hop.units + profile.shape.units)) / 2.0;
+        let due_ns = seek_ns.clamp(0.0, longest_seek_ns) + ns_per_unit * units as f64;
+        self.unsampled_ns += (due_ns - first_ns).max(0.0);
+    }
+
+    /// Learns from the recorded samples of writes, after which a witness was `late_ns` late.
+    ///
+    /// Coming and going costs a long visit as much as a hop, so the difference between the two is pure work.
+    pub fn settle_writes(&mut self, now: u64, late_ns: f64, witness: Witness, is_probe: bool) {
+        let mut waiting = (0..self.all.len()).filter_map(|index| Some((index, self.all[index].unsettled?)));
+        let Some((index, sample)) = waiting.next() else { return self.discard() };
+        let (is_shared, whole_ns) = (self.is_tainted || waiting.next().is_some(), self.unsettled_ns());
+        let profile = &mut self.all[index];
+        let guess =
+            Sample { units: 0.0, busy_ns: sample.busy_ns / sample.units.max(1.0) * profile.shape.units };
+        let usable = profile.hop.filter(|(hop, _)| sample.units >= VISIT_PER_HOP * hop.units);
+        let hop = usable.map_or(guess, |hop| hop.0);
+        let work_ns = sample.busy_ns + late_ns - self.unsampled_ns - hop.busy_ns;
+        let hidden_ns =
+            (work_ns * sample.units / (sample.units - hop.units).max(1.0) - sample.busy_ns).max(0.0);
+        let doubt_ns = match usable {
+            _ if is_shared => (late_ns - guess.busy_ns).max(0.0),
+            _ if is_probe => 0.0,
+            Some((_, earlier)) if earlier == witness => self.unsampled_ns / 3.0,
+            Some((hop, _)) => self.unsampled_ns / 3.0 + (hop.busy_ns / 2.0).min(LONGEST_SEEK_NS / 2.0),
+            None => hidden_ns,
+        };
+        if is_probe {
+            profile.late_ns = late_ns;
+        }
+        if doubt_ns > NEGLIGIBLE * (whole_ns + hidden_ns) {
+            return self.discard();
+        }
+        self.settle(now, if is_shared { doubt_ns } else { hidden_ns });
     }
 
     /// Learns from the recorded samples, which left `hidden_ns` of work in the disk between them.
     pub fn settle(&mut self, now: u64, hidden_ns: f64) {
         let stretch = 1.0 + hidden_ns / self.unsettled_ns().max(1.0);
-        let is_waiting = |profile: &Profile| profile.unsettled.units > 0.0;
-        let is_unclear =
-            stretch > NEGLIGIBLE_STRETCH && self.all.iter().filter(|p| is_waiting(p)).count() > 1;
-        for profile in self.all.iter_mut().filter(|profile| is_waiting(profile)) {
-            let sample = core::mem::take(&mut profile.unsettled);
-            if is_unclear {
+        (self.is_tainted, self.unsampled_ns) = (false, 0.0);
+        for profile in self.all.iter_mut() {
+            let is_enough = |sample: &Sample| {
+                sample.busy_ns > 0.0 && sample.units >= LEAST_REQUESTS * profile.shape.units
+            };
+            let Some(Sample { units, busy_ns }) = profile.unsettled.take().filter(is_enough) else {
                 continue;
-            }
-
-            let value = sample.busy_ns * stretch / sample.units;
-            let mean = profile.ns_per_unit.get_or_insert(value);
-            // A hiccup only ever slows a sample down, so a quicker one is the more credible.
-            let least_weight = if value < *mean { 0.4 } else { 0.25 };
-            let agrees = (value / *mean - 1.0).abs() < AGREEMENT;
-            profile.samples = profile.samples.saturating_add(1);
-            blend(mean, value.min(*mean * 3.0), (1.0 / f64::from(profile.samples)).max(least_weight));
-            profile.agreed =
-                if agrees { profile.agreed.saturating_add(1) } else { profile.agreed.min(UNSURE) };
-            profile.due = now + profile.length_ns * profile.spacing();
+            };
+            profile.learn(now, Sample { units, busy_ns: busy_ns * stretch });
         }
     }
 }

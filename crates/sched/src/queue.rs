@@ -14,6 +14,8 @@ const PREFERENCE: i64 = 3;
 const MERGED_BYTES: u64 = 128 << 10;
 /// A merged command takes no more than one in this many of a client's requests, to keep its pipeline full.
 const PIPELINE_COMMANDS: usize = 4;
+/// Requests that are further apart belong to different streams.
+const STREAM_BYTES: u64 = 4 << 20;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Queued {
@@ -53,6 +55,8 @@ pub(crate) struct Queue {
     sorted: [usize; 2],
     /// Above zero, it is the writes' turn.
     balance: i64,
+    /// Where its last command ended.
+    end: u64,
     /// A floor on writes is behind.
     pub prefers_writes: bool,
 }
@@ -97,7 +101,10 @@ impl Queue {
     pub fn take(&mut self, allowance: [u64; 2], mergeable: usize, parts: &mut Vec<Part>) -> Option<Taken> {
         let open = |side: usize| allowance[side] > 0 && !self.sides[side].is_empty();
         let contested = open(0) && open(1);
-        let side = if open(0) && !(contested && self.balance > 0) { Side::Read } else { Side::Write };
+        let streaming = if contested { self.streaming_side() } else { None };
+        let contested = contested && streaming.is_none();
+        let preferred = if open(0) && !(contested && self.balance > 0) { Side::Read } else { Side::Write };
+        let side = streaming.unwrap_or(preferred);
         let (queue, limit) = (&mut self.sides[side as usize], allowance[side as usize]);
         let first = queue.front_mut().filter(|_| limit > 0)?;
         let Queued { request, arrived, sequential, is_rest } = *first;
@@ -125,7 +132,21 @@ impl Queue {
             let cost = taken.units as i64 * if preferred { 1 } else { PREFERENCE };
             self.balance += if side == Side::Read { cost } else { -cost };
         }
+        self.end = request.offset.wrapping_add(taken.len);
         Some(taken)
+    }
+
+    /// The side whose first request is the oldest, if the two sides' requests are parts of one stream.
+    /// Preferring reads would make a disk seek to and fro in it.
+    fn streaming_side(&self) -> Option<Side> {
+        let [read, write] = [self.sides[0].front()?, self.sides[1].front()?];
+        let goes_on = |first: &Queued, other: &Queued| {
+            first.request.offset == self.end
+                && first.arrived <= other.arrived
+                && other.sequential
+                && other.request.offset.wrapping_sub(self.end) <= STREAM_BYTES
+        };
+        if goes_on(write, read) { Some(Side::Write) } else { goes_on(read, write).then_some(Side::Read) }
     }
 }
 

@@ -33,6 +33,8 @@ pub(crate) struct Shape {
     pub writes: f64,
     /// The part that are flushes, trims and zeroing.
     pub dataless: f64,
+    /// The part that are trims and zeroing.
+    trims: f64,
     /// The binary logarithm of the distance from the request before, or zero within a stream.
     jump: f64,
 }
@@ -83,6 +85,7 @@ struct Batch {
     arrivals: u32,
     writes: u32,
     dataless: u32,
+    trims: u32,
     depth: usize,
     units: u64,
     jump: u64,
@@ -107,6 +110,7 @@ impl Observer {
         batch.units += units(request.op, request.len, true);
         if !request.op.moves_data() {
             batch.dataless += 1;
+            batch.trims += u32::from(request.op != Op::Flush);
             return false;
         }
         batch.writes += u32::from(request.op == Op::Write);
@@ -118,6 +122,17 @@ impl Observer {
         self.latest = stream.unwrap_or((self.latest + 1) % STREAMS);
         self.stream_ends[self.latest % STREAMS] = request.offset.wrapping_add(request.len);
         stream.is_some()
+    }
+
+    /// Whether the shape rests on enough arrivals to stay as it is.
+    pub fn is_settled(&self) -> bool {
+        self.seen >= MEMORY_ARRIVALS / 2.0
+    }
+
+    /// Whether it reads or flushes now and then, as far as is known.
+    pub fn reveals(&self) -> bool {
+        let Batch { arrivals, writes, trims, .. } = self.batch;
+        self.shape.map_or(arrivals > writes + trims, |shape| shape.writes + shape.trims < 0.8)
     }
 
     /// How many requests it keeps out, as far as is known.
@@ -141,6 +156,7 @@ impl Observer {
         blend(&mut shape.depth, batch.depth.min(DEEPEST) as f64, weight);
         blend(&mut shape.writes, f64::from(batch.writes) / arrivals, weight);
         blend(&mut shape.dataless, f64::from(batch.dataless) / arrivals, weight);
+        blend(&mut shape.trims, f64::from(batch.trims) / arrivals, weight);
         // One jump in a batch is a stream that starts or wraps round, not a habit.
         blend(&mut shape.jump, batch.jump.saturating_sub(32) as f64 / (arrivals - 1.0).max(1.0), weight);
         self.shape

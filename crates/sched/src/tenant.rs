@@ -6,17 +6,23 @@ use crate::shape::Observer;
 use crate::time::{MICROSECOND, MILLISECOND, blend, weight};
 use crate::{Op, Request};
 
-/// A tenant that has had nothing outstanding for this long is no longer active.
+/// What "a moment" means: for how long a cap or a gap still counts.
 pub(crate) const ACTIVE_NS: u64 = 100 * MILLISECOND;
+/// A tenant that has had nothing outstanding for this long no longer counts in the shares. Were it shorter,
+/// those who come and go would keep raising a synchronous neighbour's share, for which the disk must idle.
+const PRESENT_NS: u64 = 2 * ACTIVE_NS;
 /// Beyond its usual pause, a client is awaited for this long: about one wait for a CPU.
 const GRACE_NS: f64 = 2.0 * MILLISECOND as f64;
 /// On a crowded host a shallow one comes back later than that now and then. It is then awaited for as long, up to
 /// this, until it has been prompt for a few seconds.
 const LONGEST_GRACE_NS: f64 = 16.0 * MILLISECOND as f64;
 const GRACE_SPAN_NS: u64 = 2_000 * MILLISECOND;
-/// Up to this part of a command's time, a pause is taken for the way to the scheduler and back, which
-/// the client would not have on a disk of its own.
-const OVERHEAD: f64 = 0.05;
+/// Up to this part of a command's time, and up to this long, a pause is taken for the way to the scheduler and
+/// back, which the client would not have on a disk of its own.
+const OVERHEAD: f64 = 0.08;
+const LONGEST_OVERHEAD_NS: f64 = 250.0 * MICROSECOND as f64;
+/// A surplus comes at nobody's cost, so it begins only above the speed that a longer way would explain.
+const MOST_OVERHEAD: f64 = 0.25;
 /// A client that pauses for longer is not awaited at all.
 const LONGEST_PAUSE_NS: f64 = 40.0 * MILLISECOND as f64;
 /// A command that hangs in the disk holds the others back for no longer.
@@ -24,13 +30,16 @@ pub(crate) const HUNG_NS: u64 = 500 * MILLISECOND;
 /// The span of the means that say how much a tenant wants.
 const DEMAND_SPAN_NS: u64 = 400 * MILLISECOND;
 /// A tenant is held to its share times this, which leaves room for error in its solo speed.
-const SHARE_MARGIN: f64 = 1.08;
+const SHARE_MARGIN: f64 = 1.04;
 /// Each this much of surplus adds one to the root of the leeway: slow beside a round trip, and quick
 /// beside the 5 s over which weights hold.
 const SURPLUS_SCALE_NS: f64 = 80.0 * MILLISECOND as f64;
 const MOST_SURPLUS_NS: f64 = 4.0 * SURPLUS_SCALE_NS;
 /// What it lost by waiting for a probe or a turn is made good, up to this.
 const MOST_DEBT_NS: f64 = 800.0 * MILLISECOND as f64;
+/// Mixing is given up if it leaves a tenant this far behind this part of its promise.
+const MOST_LAG_NS: f64 = 200.0 * MILLISECOND as f64;
+const LEAST_KEPT: f64 = 0.92;
 /// Whatever the policy, a waiting tenant gets this part of its weight's share over this time. 1% is promised.
 const LIFELINE: f64 = 0.015;
 const LIFELINE_SPAN_NS: f64 = 3_000.0 * MILLISECOND as f64;
@@ -107,6 +116,11 @@ pub(crate) struct Tenant {
     surplus_ns: f64,
     /// Solo time from a measurement, still to be charged.
     pub owes_ns: f64,
+    /// By how much it overran its last turn, and when that was.
+    pub overran_ns: f64,
+    pub last_turn: u64,
+    /// How far it has fallen behind its promise while tenants mix.
+    pub lag_ns: f64,
     /// Above zero, the solo time that it lacks of the least that anybody gets.
     pub starved_ns: f64,
     /// Decaying sums.
@@ -144,6 +158,27 @@ impl Tenant {
         now < self.awaited_until && self.queue.len() == 0
     }
 
+    /// Whether it has nothing queued or in the disk. The pieces of a request may end in any order.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.outstanding == 0 && self.in_flight == 0
+    }
+
+    pub fn hides_work(&self) -> bool {
+        self.observer.shape.is_some_and(|shape| shape.hides_work())
+    }
+
+    /// The solo time of a usual request, before any cut.
+    pub fn request_ns(&self) -> f64 {
+        self.ns_per_unit.zip(self.observer.shape).map_or(self.command_ns, |(ns, shape)| ns * shape.units)
+    }
+
+    /// The part of each pause that is not charged to it.
+    #[inline]
+    pub fn overhead_ns(&self) -> f64 {
+        (OVERHEAD * self.command_ns).min(LONGEST_OVERHEAD_NS)
+    }
+
     /// Starts a spell of activity, in which it counts as light until it shows otherwise.
     pub fn activate(&mut self, now: u64) {
         let away_ns = now.saturating_sub(self.counted_until) as f64;
@@ -158,7 +193,7 @@ impl Tenant {
 
     #[inline]
     pub fn on_arrival(&mut self, now: u64, request: Request) {
-        if self.outstanding == 0 {
+        if self.is_idle() {
             self.count_idle(now);
             self.usage.bursts += 1;
             self.last_gap_ns = now.saturating_sub(self.last_event);
@@ -187,7 +222,7 @@ impl Tenant {
             if awaited { 2.0 * self.pause_ns + GRACE_NS + self.lateness_ns + seek_ns } else { 0.0 };
         (self.counted_until, self.awaited_until) = (now, now + patience_ns as i64 as u64);
         if awaited {
-            (self.own_pause_ns(self.pause_ns, self.command_ns) - OVERHEAD * self.command_ns).max(0.0)
+            (self.own_pause_ns(self.pause_ns, self.command_ns) - self.overhead_ns()).max(0.0)
         } else {
             0.0
         }
@@ -273,7 +308,7 @@ impl Tenant {
 
     /// Brings `usage` up to now and draws conclusions from it. A change of tenant costs `seek_ns`.
     pub fn review(&mut self, now: u64, elapsed_ns: f64, seek_ns: f64) {
-        if self.outstanding == 0 {
+        if self.is_idle() {
             self.count_idle(now);
         }
         self.fade(elapsed_ns);
@@ -287,7 +322,7 @@ impl Tenant {
         self.weigh_demand();
         self.usage.waited |= self.queue.len() > 0;
         self.hungry = !self.content && !self.throttled && (self.usage.absent_ns as f64) < elapsed_ns / 4.0;
-        self.active = self.outstanding > 0 || now < self.last_event + ACTIVE_NS;
+        self.active = !self.is_idle() || now < self.last_event + PRESENT_NS;
     }
 
     /// The pauses since the last review that count as progress.
@@ -297,12 +332,22 @@ impl Tenant {
 
     /// Integrates its progress beyond its promise. Waiting for its own cap counts as progress.
     pub fn count_surplus(&mut self, elapsed_ns: f64, capped_ns: u64, in_turns: bool) {
-        let progress_ns = self.usage.solo_ns + self.counted_pause_ns() + capped_ns as f64;
+        let way_ns = (MOST_OVERHEAD * self.usage.solo_ns)
+            .min(LONGEST_OVERHEAD_NS / 2.0 * f64::from(self.usage.bursts));
+        let paused_ns = (self.counted_pause_ns() - way_ns).max(0.0);
+        let progress_ns = self.usage.solo_ns + paused_ns + capped_ns as f64;
         let present_ns = elapsed_ns - self.usage.absent_ns as f64;
         let least = if self.generous || capped_ns > 0 { 0.0 } else { NEARLY_SOLO };
         let gain_ns = progress_ns / (self.share * SHARE_MARGIN).max(least) - present_ns;
         self.surplus_ns =
             (self.surplus_ns + gain_ns).clamp(-MOST_DEBT_NS, if in_turns { 0.0 } else { MOST_SURPLUS_NS });
+    }
+
+    /// Integrates what it lacks of its promise, and returns whether that has grown too much.
+    pub fn count_lag(&mut self, elapsed_ns: f64) -> bool {
+        let progress_ns = self.usage.solo_ns + self.counted_pause_ns() + self.usage.absent_ns as f64;
+        self.lag_ns = (self.lag_ns + LEAST_KEPT * elapsed_ns - progress_ns / self.share).max(0.0);
+        self.lag_ns > MOST_LAG_NS + 2.0 * self.command_ns * self.observer.depth().min(4.0) / self.share
     }
 
     pub fn count_starvation(&mut self, elapsed_ns: f64, weight_share: f64) {

@@ -17,6 +17,8 @@ use crate::time::MILLISECOND;
 pub(crate) const ROOT: usize = 0;
 /// How far siblings may drift apart. It rides out a client's wait for a CPU, and bounds idling's credit.
 const SLACK_NS: u64 = 10 * MILLISECOND;
+/// What a node was given with a large share keeps it waiting no longer than this once its share is small.
+const LONGEST_GROWN_LEAD_NS: u64 = 500 * MILLISECOND;
 /// One dispatch moves a node no further, and clocks are wound back at 2^10 times this, so none overflows.
 const LONGEST_STRIDE_NS: f64 = (1u64 << 40) as f64;
 
@@ -60,6 +62,8 @@ pub(crate) struct Node {
     pub has_children: bool,
     pub caps: Option<Box<Caps>>,
     pub throttling: Throttling,
+    /// The leaf below it that has the least to spare. Its gate opens at that leaf's pace.
+    pub pressed: usize,
     /// Its share of the disk, and one over that.
     share: f64,
     stride: f64,
@@ -87,6 +91,13 @@ pub(crate) struct Charge {
     pub gate_ns: f64,
     /// Scales the slack by which the gate may lead.
     pub leeway: f64,
+}
+
+impl Charge {
+    /// Gates play no part in a turn.
+    pub fn in_turn(order_ns: f64) -> Self {
+        Self { order_ns, gate_ns: 0.0, leeway: 0.0 }
+    }
 }
 
 #[derive(Debug)]
@@ -145,7 +156,8 @@ impl Tree {
         let change = 1.0 / (share * node.stride);
         (node.share, node.stride) = (share, 1.0 / share);
         if !(0.99..1.01).contains(&change) && node.start > clock {
-            let start = clock + ((node.start - clock) as f64 * change).min(LONGEST_STRIDE_NS) as u64;
+            let lead = node.start - clock;
+            let start = clock + ((lead as f64 * change) as u64).min(lead.max(LONGEST_GROWN_LEAD_NS));
             node.gate = start + node.gate.saturating_sub(node.start);
             node.start = start;
             self.refresh(now, index);
@@ -242,10 +254,10 @@ impl Tree {
         }
     }
 
-    /// How far a leaf, or a node above it, is ahead of its siblings.
-    pub fn lead_ns(&self, leaf: usize) -> u64 {
+    /// How far a leaf, or a node above it, is ahead of its siblings. Negative if all are behind.
+    pub fn lead_ns(&self, leaf: usize) -> i64 {
         let lead =
-            |index: usize| self.nodes[index].start.saturating_sub(self.nodes[self.nodes[index].parent].clock);
+            |index: usize| self.nodes[index].start as i64 - self.nodes[self.nodes[index].parent].clock as i64;
         self.path(leaf).map(lead).max().unwrap_or(0)
     }
 
@@ -256,6 +268,17 @@ impl Tree {
             self.nodes[leaf].start = latest;
             self.refresh(now, leaf);
         }
+    }
+
+    /// Takes back a charge in a turn.
+    pub fn refund(&mut self, now: u64, leaf: usize, solo_ns: f64) {
+        let mut index = leaf;
+        while index != ROOT {
+            let node = &mut self.nodes[index];
+            node.start = node.start.saturating_sub((solo_ns * node.stride).min(LONGEST_STRIDE_NS) as u64);
+            (node.gate, index) = (node.start, node.parent);
+        }
+        self.refresh(now, leaf);
     }
 
     /// Takes away the lead of a leaf and the nodes above it.
@@ -314,17 +337,20 @@ impl Tree {
     }
 
     #[inline]
-    pub fn charge(&mut self, mut index: usize, charge: Charge) {
+    pub fn charge(&mut self, leaf: usize, charge: Charge) {
+        let (mut index, opening_ns) = (leaf, charge.gate_ns * self.nodes[leaf].stride);
         while index != ROOT {
             let parent = self.nodes[index].parent;
             let clock = self.nodes[parent].clock;
             let node = &mut self.nodes[index];
-            let stride = |solo_ns: f64| (solo_ns * node.stride).min(LONGEST_STRIDE_NS) as i64 as u64;
-            let lead = (SLACK_NS as f64 * charge.leeway) as i64 as u64;
-            let gate = node.gate.max(clock).min(clock + lead) + stride(charge.gate_ns);
+            let stride = |ns: f64| ns.min(LONGEST_STRIDE_NS) as i64 as u64;
+            if index == leaf || node.pressed == leaf {
+                let lead = (SLACK_NS as f64 * charge.leeway) as i64 as u64;
+                node.gate = node.gate.max(clock).min(clock + lead) + stride(opening_ns);
+            }
             let before = node.start;
-            node.start += stride(charge.order_ns);
-            node.gate = gate.max(node.start);
+            node.start += stride(charge.order_ns * node.stride);
+            node.gate = node.gate.max(node.start);
             let after = node.start;
             if let Some((_, holder)) = self.nodes[parent].holders.first().filter(|first| first.1 != index) {
                 let rest = (self.nodes[parent].share - self.nodes[holder].share).max(self.nodes[index].share);

@@ -1,5 +1,6 @@
 //! A spell in which one tenant has the disk, and what it shows of the tenant's solo speed.
 
+use crate::Op;
 use crate::profiles::Sample;
 use crate::time::MILLISECOND;
 
@@ -13,6 +14,16 @@ const WARM_UP_NS: u64 = 30 * MILLISECOND;
 /// Fewer requests than this are no sample.
 const LEAST_REQUESTS: u32 = 3;
 
+/// A hop is long enough to reach most of a disk's lanes.
+const HOP_NS: f64 = 8.0 * MILLISECOND as f64;
+/// A witness that has sent this many commands with no read or flush among them is given up.
+const WITNESS_REQUESTS: u32 = 4;
+
+/// Whether it has to wait for the writes in the disk's cache.
+pub(crate) fn reveals(op: Op) -> bool {
+    matches!(op, Op::Read | Op::Flush)
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Stage {
     /// The others' commands are leaving the disk.
@@ -24,8 +35,13 @@ pub(crate) enum Stage {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Purpose {
-    /// To measure it, for about this long. Not even light tenants break into one that is `exclusive`.
-    Probe { longest_ns: u64, exclusive: bool },
+    /// To measure `profile`, or else the one that it proves to have, for about this long, and to give it at least `solo_ns`. Not even light tenants break
+    /// into one that is `exclusive`.
+    Probe { profile: Option<usize>, longest_ns: u64, exclusive: bool, solo_ns: f64 },
+    /// One burst of writes.
+    Hop,
+    /// Up to its first read or flush.
+    Witness,
     /// To give it this much solo time.
     Slice { solo_ns: f64 },
 }
@@ -48,10 +64,30 @@ pub(crate) struct Turn {
     /// When the stage began.
     pub since: u64,
     pub opened: u64,
+    /// The number of its first command, and how many earlier ones are still in the disk.
+    pub earlier: Option<(u32, u32)>,
     /// Solo time dispatched.
     pub spent_ns: f64,
-    /// Device time of the requests that went ahead of it.
+    /// The part of that which is complete.
+    pub done_ns: f64,
+    /// Time that was put to use but not charged to its tenant.
+    pub used_ns: f64,
+    /// Device time of the requests that went ahead of it, and how often others broke in.
     pub others_ns: f64,
+    pub break_ins: u32,
+    /// It left the disk idle for a latency target.
+    pub was_paced: bool,
+    /// Its tenant's solo speed is roughly known.
+    pub is_measured: bool,
+    pub commands: u32,
+    /// A probe runs for at least this long, if it may.
+    pub least_ns: u64,
+    /// It has sent a read or a flush.
+    pub has_asked: bool,
+    /// The disk's cache held no writes of unknown origin when it began.
+    pub began_clear: bool,
+    /// Its first command was not the rest of a request.
+    pub began_whole: bool,
     /// Its tenant hardly reads, so its work may still be in the disk's cache when it ends.
     pub hides_work: bool,
     /// The disk may still hold earlier writes on some of its lanes.
@@ -80,8 +116,19 @@ impl Turn {
             stage: Stage::Opening,
             since: now,
             opened: now,
+            earlier: None,
             spent_ns: 0.0,
+            done_ns: 0.0,
+            used_ns: 0.0,
             others_ns: 0.0,
+            break_ins: 0,
+            was_paced: false,
+            is_measured: false,
+            commands: 0,
+            least_ns: 0,
+            has_asked: false,
+            began_clear: false,
+            began_whole: false,
             hides_work: false,
             follows_writes: false,
             began: None,
@@ -96,12 +143,21 @@ impl Turn {
         }
     }
 
+    /// Whether it is a probe or one of a probe's steps.
     pub fn is_probe(&self) -> bool {
-        matches!(self.purpose, Purpose::Probe { .. })
+        !matches!(self.purpose, Purpose::Slice { .. })
     }
 
     pub fn is_exclusive(&self) -> bool {
-        matches!(self.purpose, Purpose::Probe { exclusive: true, .. })
+        matches!(self.purpose, Purpose::Probe { exclusive: true, .. } | Purpose::Hop | Purpose::Witness)
+    }
+
+    /// Notes the end of anybody's command.
+    #[inline]
+    pub fn note_end(&mut self, number: u32) {
+        if let Some((first, left)) = &mut self.earlier {
+            *left = left.saturating_sub(u32::from((number.wrapping_sub(*first) as i32) < 0));
+        }
     }
 
     pub fn note_order(&mut self, number: u32) {
@@ -125,12 +181,22 @@ impl Turn {
             Purpose::Slice { solo_ns } => {
                 self.spent_ns >= solo_ns || self.first.is_some() && running_ns as f64 >= 3.0 * solo_ns
             }
+            Purpose::Hop => self.spent_ns >= HOP_NS || self.first.is_some(),
+            Purpose::Witness => self.has_asked || self.last.requests >= WITNESS_REQUESTS,
+            Purpose::Probe { solo_ns, .. }
+                if self.spent_ns < solo_ns && (running_ns as f64) < 3.0 * solo_ns =>
+            {
+                false
+            }
             Purpose::Probe { longest_ns, .. } => {
                 let measured_ns =
                     self.first.map_or(0, |first| self.last.busy_ns.saturating_sub(first.busy_ns));
                 let requests = self.first.map_or(0, |first| self.last.requests - first.requests);
                 let enough = f64::from(requests) >= PROBE_REQUESTS + PROBE_REQUESTS_PER_DEPTH * depth;
-                enough && measured_ns >= PROBE_NS
+                // A writer's sample runs to its last reply, so what it has sent is as good as measured.
+                let is_sent = self.hides_work && self.is_measured && self.commands > 2 * LEAST_REQUESTS;
+                enough && measured_ns >= self.least_ns.clamp(PROBE_NS, longest_ns)
+                    || is_sent && self.spent_ns >= 1.25 * longest_ns as f64
                     || running_ns >= longest_ns && requests >= 2 * LEAST_REQUESTS
                     || running_ns >= 3 * longest_ns
             }
@@ -181,8 +247,13 @@ impl Turn {
         let (units, busy_ns) =
             ((end.units - first.units) as f64, end.busy_ns.saturating_sub(first.busy_ns) as f64);
         let is_all_tail = !long_enough && !self.hides_work && !self.is_probe() && self.drains_slowly;
-        let is_sound =
-            !is_all_tail && end.requests - first.requests >= LEAST_REQUESTS && busy_ns > self.others_ns;
+        // Writers' turns are added up.
+        let least = if self.hides_work && !matches!(self.purpose, Purpose::Probe { .. }) {
+            0
+        } else {
+            LEAST_REQUESTS
+        };
+        let is_sound = !is_all_tail && end.requests - first.requests >= least && busy_ns >= self.others_ns;
         is_sound.then_some(Sample { units, busy_ns })
     }
 }

@@ -29,8 +29,6 @@ pub(super) struct Limits {
     pub stated: bool,
     /// An active group has a floor.
     pub floored: bool,
-    /// The time in which each tenant has one turn, when they take turns.
-    pub round_ns: f64,
     /// The shares of the hungry tenants together.
     pub hungry_share: f64,
 }
@@ -42,7 +40,6 @@ impl Limits {
         guarded: false,
         stated: false,
         floored: false,
-        round_ns: 0.0,
         hungry_share: 1.0,
     };
 }
@@ -95,6 +92,9 @@ impl Fair {
         }
         if !self.tenants[group].active {
             self.activate(now, group);
+        }
+        if self.turn.is_some() && self.tenants[group].is_idle() {
+            self.charge_pause(now, group);
         }
         let tenant = &mut self.tenants[group];
         let is_first = !tenant.queue.waits()[request.op.side() as usize];
@@ -269,7 +269,9 @@ impl Fair {
         self.dispatches = self.dispatches.wrapping_add(1);
         self.in_flight_ns += device_ns;
         self.costs.on_dispatch(now);
-        self.governor.on_dispatch(group);
+        if self.governor.on_dispatch(group) && lane == Lane::Express {
+            self.turn.iter_mut().for_each(|turn| turn.break_ins += 1);
+        }
         Some((Ticket(u64::from(flight.generation) << 32 | slot as u64), taken.op))
     }
 
@@ -296,12 +298,13 @@ impl Fair {
                 // Breaking into a turn costs a switch there and one back.
                 let in_turns = self.governor.takes_turns();
                 let order_ns =
-                    discount * (solo_ns + if in_turns { 2.0 * self.governor.seek_ns } else { 0.0 });
+                    discount * (solo_ns + if in_turns { 2.0 * self.governor.rounds.seek_ns } else { 0.0 });
                 let earned_ns = (order_ns / tenant.share).min(1e15) as u64;
                 tenant.express_clock = tenant.express_clock.max(now) + earned_ns;
                 self.express_clock = self.express_clock.max(now) + (load_ns / EXPRESS_PART) as u64;
                 if let Some(turn) = &mut self.turn {
                     turn.others_ns += device_ns;
+                    turn.used_ns += device_ns.min(solo_ns);
                 }
                 // The others stop once they have put about its target's worth of work in behind it.
                 let target_ns = tenant.guard.target_ns() * tenant.share / self.limits.hungry_share;
@@ -315,7 +318,7 @@ impl Fair {
             Lane::Probe if !self.governor.takes_turns() => return,
             Lane::Slice | Lane::Probe => {
                 self.pacer.charge(now, load_ns);
-                Charge { order_ns: solo_ns * discount, gate_ns: 0.0, leeway: 0.0 }
+                Charge::in_turn(solo_ns * discount)
             }
         };
         self.tree.charge(tenant.node, charge);
@@ -341,6 +344,7 @@ impl Fair {
         if succeeded {
             self.costs.on_complete(now, flight.class, latency_ns, flight.ahead);
         }
+        self.turn.iter_mut().for_each(|turn| turn.note_end(flight.number));
         let Some(group) = flight.tenant.map(|group| group as usize) else { return };
         let (tenant, taken) = (&mut self.tenants[group], &flight.taken);
         let side = taken.op.side() as usize;
@@ -359,10 +363,10 @@ impl Fair {
             turn.spoiled |= !succeeded;
             turn.note_order(flight.number);
             if matches!(flight.lane, Lane::Slice | Lane::Probe) {
-                self.measure(now, taken, latency_ns as f64, self.costs.unloaded_ns(flight.class));
+                self.measure(now, taken, flight.solo_ns);
             }
         }
-        if self.tenants[group].outstanding == 0 {
+        if self.tenants[group].is_idle() {
             self.await_next(now, group, flight.lane);
         }
     }
@@ -371,18 +375,12 @@ impl Fair {
     #[inline]
     fn await_next(&mut self, now: u64, group: usize, lane: Lane) {
         let tenant = &mut self.tenants[group];
-        let pause_ns = tenant.on_idle(now, if lane == Lane::Slice { self.governor.seek_ns } else { 0.0 });
-        let charge = match lane {
-            Lane::Order | Lane::Express => {
-                Charge { order_ns: 0.0, gate_ns: pause_ns * tenant.leeway, leeway: f64::from(u16::MAX) }
-            }
-            Lane::Slice => {
-                self.turn.iter_mut().for_each(|turn| turn.spent_ns += pause_ns);
-                Charge { order_ns: pause_ns * tenant.leeway.min(1.0), gate_ns: 0.0, leeway: 0.0 }
-            }
-            Lane::Probe => return,
-        };
-        self.tree.charge(tenant.node, charge);
+        let pause_ns =
+            tenant.on_idle(now, if lane == Lane::Slice { self.governor.rounds.seek_ns } else { 0.0 });
+        if matches!(lane, Lane::Order | Lane::Express) {
+            let gate_ns = pause_ns * tenant.leeway;
+            self.tree.charge(tenant.node, Charge { order_ns: 0.0, gate_ns, leeway: f64::from(u16::MAX) });
+        }
         self.sync(now, group);
     }
 

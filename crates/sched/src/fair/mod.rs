@@ -1,9 +1,10 @@
 //! The scheduler that iofair serves with. `docs/algorithm.md` explains it as a whole.
 //!
-//! `flow` is the path of a request, `turns` gives the disk to one tenant at a time, `review` steers
-//! both a hundred times a second, and `report` answers for them.
+//! `flow` is the path of a request, `turns` gives the disk to one tenant at a time, `probes` learns from
+//! those turns, `review` steers it all a hundred times a second, and `report` answers for it.
 
 mod flow;
+mod probes;
 mod report;
 mod review;
 mod turns;
@@ -13,6 +14,7 @@ use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 
 use self::flow::{Flight, Limits};
+use self::probes::{Agenda, Backlog};
 use crate::caps::Caps;
 use crate::costs::Costs;
 use crate::floor::Floor;
@@ -59,7 +61,12 @@ pub struct Fair {
     profiles: Profiles,
     governor: Governor,
     turn: Option<Turn>,
+    agenda: Option<Agenda>,
+    backlog: Backlog,
+    probe_began: u64,
     next_probe: u64,
+    /// Runs ahead by the time that new kinds of load have been probed for.
+    urgent_clock: u64,
     /// Latency up to this moment is a probe's doing.
     disturbed_until: u64,
     limits: Limits,
@@ -105,7 +112,11 @@ impl Fair {
             profiles: Profiles::default(),
             governor: Governor::default(),
             turn: None,
+            agenda: None,
+            backlog: Backlog::Unknown,
+            probe_began: 0,
             next_probe: 0,
+            urgent_clock: 0,
             disturbed_until: 0,
             limits: Limits::NONE,
             pacer: Pacer::default(),
@@ -211,7 +222,11 @@ impl Schedule for Fair {
         self.tree.update(now, self.tenants[group].node, [false; 2], false);
         self.tenants[group] = Tenant::default();
         self.flights.iter_mut().for_each(|flight| flight.disown(group));
-        self.turn.take_if(|turn| turn.tenant == group);
+        self.agenda.take_if(|agenda| agenda.writer == group);
+        if self.turn.take_if(|turn| turn.tenant == group).is_some() {
+            (self.agenda, self.backlog) = (None, Backlog::Unknown);
+            self.profiles.discard();
+        }
         self.listed.retain(|&other| other != group);
         self.express.retain(|&other| other != group);
         self.drop_inactive_nodes();
@@ -239,7 +254,7 @@ impl Schedule for Fair {
         let withdrawn = before - tenant.queue.len();
         self.queued -= withdrawn;
         tenant.outstanding -= withdrawn;
-        if withdrawn > 0 && tenant.outstanding == 0 {
+        if withdrawn > 0 && tenant.is_idle() {
             tenant.on_idle(now, 0.0);
         }
         self.sync(now, group);

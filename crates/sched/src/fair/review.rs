@@ -2,9 +2,12 @@
 
 use super::Fair;
 use super::flow::{EXPRESS_BURST_NS, Limits};
+use super::probes::Backlog;
+use super::turns::switching;
 use crate::Op;
 use crate::costs::{Class, Costs};
 use crate::floor::RESPONSE_NS;
+use crate::governor::Mixed;
 use crate::latency::Demand;
 use crate::request::Side;
 use crate::shares::Activity;
@@ -114,7 +117,7 @@ impl Fair {
             tenant.review(
                 now,
                 elapsed_ns,
-                if self.governor.takes_turns() { self.governor.seek_ns } else { 0.0 },
+                if self.governor.takes_turns() { self.governor.rounds.seek_ns } else { 0.0 },
             );
             let throttled_ns = self.tree.nodes[node_of(group)].throttling.total_ns(now);
             let capped_ns = throttled_ns - core::mem::replace(&mut tenant.throttled_ns, throttled_ns);
@@ -172,7 +175,7 @@ impl Fair {
     /// Steers floors and soft caps, and keeps the means that status shows.
     fn review_nodes(&mut self, now: u64, elapsed_ns: f64) {
         let in_turns = self.governor.takes_turns();
-        let round_ns = if in_turns { self.limits.round_ns } else { 0.0 };
+        let round_ns = if in_turns { self.governor.rounds.length_ns() } else { 0.0 };
         self.tree.round_ns = round_ns as u64;
         let news = weight(elapsed_ns, STATUS_SPAN_NS + 2 * round_ns as u64);
         for &index in &self.shares.active {
@@ -219,50 +222,75 @@ impl Fair {
     /// Chooses between mixing, measuring and turns.
     fn review_mixing(&mut self, now: u64, elapsed_ns: f64) {
         let paced = core::mem::take(&mut self.pacer.held);
-        if self.governor.review(now, self.profiles.changed) {
-            // A floor must not pause while the others make up for its last turn.
-            for tenant in
-                self.listed.iter().map(|&group| &self.tenants[group]).filter(|tenant| tenant.leeway < 1.0)
-            {
-                self.tree.forgive(now, tenant.node);
-            }
+        // Turns end with a round, unless none ends.
+        let overdue = now.saturating_sub(2 * self.governor.rounds.length_ns() as u64);
+        if self
+            .governor
+            .is_spell_over(if self.governor.contested { overdue } else { now }, self.profiles.changed)
+        {
+            self.resume_mixing(now);
         }
         let active = || self.listed.iter().map(|&group| &self.tenants[group]).filter(|tenant| tenant.active);
         let hungry = || active().filter(|tenant| tenant.hungry);
-        if self.governor.takes_turns() && !paced && hungry().count() > 0 {
-            let yielded_ns = active().map(|tenant| {
-                tenant.usage.solo_ns + tenant.counted_pause_ns() * f64::from(u8::from(tenant.hungry))
-            });
-            self.governor.on_turns(elapsed_ns, yielded_ns.sum());
+        if self.governor.takes_turns() && hungry().count() > 0 {
+            let (mut count, mut lacking_ns) = (0, elapsed_ns * if paced { self.pacer.pace() } else { 1.0 });
+            for &group in &self.listed {
+                let (usage, is_express) = (self.tenants[group].usage, self.is_express(group));
+                count += if is_express { usage.bursts } else { 0 };
+                lacking_ns -= usage.solo_ns + if is_express { 0.0 } else { usage.paused_ns as f64 };
+            }
+            self.governor.rounds.on_break_ins(count, elapsed_ns, lacking_ns);
         }
         if self.turn.is_some() || self.governor.takes_turns() || active().count() < 2 || hungry().count() == 0
         {
             return self.governor.skip();
         }
-        if hungry().all(|tenant| tenant.ns_per_unit.is_some())
-            && elapsed_ns < ACTIVE_NS as f64
-            && now >= self.disturbed_until
-        {
-            // A turn would wait out a tenant's pauses, but only within its share.
-            let progress = |tenant: &Tenant| {
-                tenant.usage.solo_ns
-                    + tenant.counted_pause_ns() * (tenant.share / self.limits.hungry_share).min(1.0)
-            };
-            let request_ns = hungry().map(|tenant| tenant.command_ns).fold(0.0, f64::max);
-            let expected_ns =
-                elapsed_ns * if paced || self.limits.stated { 0.7 * self.pacer.pace() } else { 1.0 };
-            self.governor.judge(
-                now,
-                expected_ns,
-                active().map(progress).sum(),
-                request_ns,
-                self.costs.typical_latency_ns,
-            );
+        // Light tenants are not probed, and newcomers only count as light.
+        let is_known =
+            |tenant: &Tenant| tenant.ns_per_unit.is_some() || tenant.light && now > tenant.activated + SECOND;
+        if hungry().all(is_known) && now >= self.disturbed_until {
+            self.judge_mixing(now, elapsed_ns, paced);
         }
         self.governor.skip();
-        if !self.governor.takes_turns() {
-            self.turn = self.due_probe(now);
+        if self.governor.takes_turns() {
+            self.backlog = Backlog::Unknown;
+            self.listed.iter().for_each(|&group| self.tenants[group].lag_ns = 0.0);
+        } else {
+            self.start_due_probe(now);
         }
+    }
+
+    fn judge_mixing(&mut self, now: u64, elapsed_ns: f64, paced: bool) {
+        let Limits { hungry_share, guarded, stated, floored, .. } = self.limits;
+        let (mut yielded_ns, mut request_ns) = (0.0, 0.0f64);
+        // A stated target comes before the weights, and an implied one costs them little.
+        let paced_part = (0.7 * self.pacer.pace()).max(if stated { 0.0 } else { 0.85 * hungry_share });
+        let expected_ns = elapsed_ns * if paced || stated { paced_part } else { 1.0 };
+        for tenant in self.listed.iter().map(|&group| &self.tenants[group]).filter(|tenant| tenant.active) {
+            // A turn would wait out a tenant's pauses, but only within its share.
+            yielded_ns +=
+                tenant.usage.solo_ns + tenant.counted_pause_ns() * (tenant.share / hungry_share).min(1.0);
+            if tenant.hungry {
+                request_ns = request_ns.max(tenant.command_ns);
+            }
+        }
+        let is_stall = yielded_ns == 0.0 && elapsed_ns > request_ns && !self.costs.is_shadowed(now);
+        if is_stall || elapsed_ns >= ACTIVE_NS as f64 {
+            // The disk or the host has stopped, as it would have in turns.
+            return;
+        }
+        let mut is_unfair = false;
+        for &group in &self.listed {
+            let tenant = &mut self.tenants[group];
+            let is_repaying = || self.tree.lead_ns(tenant.node) as f64 * tenant.share > tenant.command_ns;
+            if !tenant.active || tenant.throttled || stated || floored {
+                tenant.lag_ns = 0.0;
+            } else if tenant.queue.len() == 0 || !is_repaying() {
+                is_unfair |= tenant.count_lag(if guarded { 0.85 * elapsed_ns } else { elapsed_ns });
+            }
+        }
+        let mixed = Mixed { expected_ns, yielded_ns, request_ns, is_unfair };
+        self.governor.judge(now, mixed, || switching(&self.listed, &self.tenants));
     }
 
     /// Divides the disk among those who are active, and sets what follows from their shares.
@@ -285,7 +313,25 @@ impl Fair {
                 }
             }
         }
+        self.find_pressed();
         self.set_limits(now, floors_need.min(1.0));
+    }
+
+    /// A parent's gate must not open on behalf of one child while another is behind.
+    fn find_pressed(&mut self) {
+        self.shares.active.iter().for_each(|&node| self.tree.nodes[node].pressed = ROOT);
+        let need = |leaf: usize| {
+            let tenant = &self.tenants[group_of(leaf)];
+            (tenant.hungry, -tenant.leeway, tenant.share)
+        };
+        for &node in self.shares.active.iter().rev() {
+            let leaf = if self.tree.nodes[node].has_children { self.tree.nodes[node].pressed } else { node };
+            let parent = self.tree.nodes[node].parent;
+            let pressed = &mut self.tree.nodes[parent].pressed;
+            if parent != ROOT && leaf != ROOT && (*pressed == ROOT || need(leaf) > need(*pressed)) {
+                *pressed = leaf;
+            }
+        }
     }
 
     fn set_limits(&mut self, now: u64, floors_need: f64) {
@@ -309,9 +355,7 @@ impl Fair {
 
         // The round trip that the most pressed tenant can afford and still get its share.
         let round_trip = |tenant: &Tenant| {
-            let request_ns =
-                tenant.ns_per_unit.zip(tenant.observer.shape).map(|(ns, shape)| ns * shape.units);
-            let solo_ns = request_ns.unwrap_or(tenant.command_ns) * tenant.observer.depth() + tenant.pause_ns;
+            let solo_ns = tenant.request_ns() * tenant.observer.depth() + tenant.pause_ns;
             solo_ns * tenant.leeway.min(1.0) / tenant.share
         };
         let affordable_ns = heavy().map(round_trip).fold(f64::INFINITY, f64::min);
@@ -326,7 +370,6 @@ impl Fair {
             guarded: demand.is_some(),
             stated: demand.is_some_and(|demand| demand.stated),
             floored: floors_need > 0.0,
-            round_ns: self.governor.round_ns(self.listed.len(), floors_need > 0.0),
             hungry_share: heavy().map(|tenant| tenant.share).sum::<f64>().clamp(1e-6, 1.0),
         };
         for &group in &self.listed {

@@ -2,23 +2,15 @@
 
 use super::Fair;
 use super::flow::Lane;
-use crate::profiles::Sample;
-use crate::queue::Taken;
-use crate::tenant::HUNG_NS;
-use crate::time::{MILLISECOND, SECOND};
-use crate::turn::{Purpose, Stage, Turn};
-use crate::{Op, Ticket};
+use super::probes::Backlog;
+use crate::Op;
+use crate::Ticket;
+use crate::rounds::{Switching, Tally};
+use crate::tenant::{HUNG_NS, Tenant};
+use crate::time::MILLISECOND;
+use crate::tree::Charge;
+use crate::turn::{Purpose, Stage, Turn, reveals};
 
-/// How long a probe runs on a slow disk, and the same once a floor or a latency target would suffer.
-const PROBE_NS: u64 = 120 * MILLISECOND;
-const GUARDED_PROBE_NS: u64 = 50 * MILLISECOND;
-/// Then routine probes are also put off by this, since feedback keeps those promises without them.
-const GUARDED_DELAY_NS: u64 = 30 * SECOND;
-/// A probe that failed is tried again after this many times its length, which counts as at least this.
-const RETRY_SPACING: u64 = 20;
-const LEAST_LENGTH_NS: u64 = 10 * MILLISECOND;
-/// A profile's first samples are taken without delay, and with nobody breaking in.
-const EARLY_SAMPLES: u32 = 2;
 /// Only this many of a tenant's requests are sorted at once.
 const MOST_SORTED: usize = 256;
 /// A disk seeks if a request takes this long, and serves one at a time if a deep queue needs this part of
@@ -30,13 +22,16 @@ const LARGE_UNITS: f64 = 200_000.0;
 const LARGE_WINDOW_UNITS: f64 = 4e6;
 const LARGE_COMMANDS: u32 = 4;
 const LARGE_WINDOW_NS: f64 = 30.0 * MILLISECOND as f64;
-/// Samples of writes wait no longer for a read to show what they left in the disk's cache.
-const UNSETTLED_NS: f64 = 3.0 * SECOND as f64;
+/// What the last turn left in the disk's cache is not held against mixing for this long.
+const SETTLING_NS: u64 = 60 * MILLISECOND;
+/// With more tenants than this, turns are too short for their order to matter.
+const MOST_RIVALS: usize = 64;
 /// A tenant on its floor has this many turns in a round, so that the floor holds over shorter times.
 const FLOOR_TURNS: f64 = 4.0;
-
-/// One read, to show what a writer has left in the disk.
-const WITNESS: Purpose = Purpose::Probe { longest_ns: 0, exclusive: true };
+/// The others' turns are then no longer than this, which a floor's margin covers in any second, or than this
+/// many seeks.
+const GAP_NS: f64 = 80.0 * MILLISECOND as f64;
+const SWITCHES_PER_GAP: f64 = 40.0;
 
 impl Fair {
     pub(super) fn next_in_turn(&mut self, now: u64) -> Option<(Ticket, Op)> {
@@ -46,18 +41,29 @@ impl Fair {
                     return self.next_in_order(now);
                 }
                 let group = self.pick(now)?;
-                self.turn =
-                    Some(self.due_probe(now).unwrap_or_else(|| Turn::new(now, group, self.slice(group))));
+                if self.governor.is_spell_over(now, self.profiles.changed) && self.is_round_over(group) {
+                    self.resume_mixing(now);
+                    continue;
+                }
+                let group = self.longest_waiting(now, group);
+                if self.governor.rounds.began.is_none_or(|began| self.tenants[group].last_turn > began) {
+                    let switching = switching(&self.listed, &self.tenants);
+                    self.governor.rounds.begin_round(now, self.limits.floored, switching);
+                }
+                self.start_slice(now, group, self.slice_ns(group));
                 continue;
             };
             let (group, tenant) = (turn.tenant, &mut self.tenants[turn.tenant]);
             let hung = now >= turn.since.max(self.last_event) + HUNG_NS;
             match turn.stage {
-                Stage::Opening if self.in_flight > 0 && turn.is_probe() && now < turn.since + HUNG_NS => {
-                    return None;
+                Stage::Opening => {
+                    // A disk that reorders could pass over earlier commands for as long as the turn lasts.
+                    let (_, earlier) = *turn.earlier.get_or_insert((self.dispatches, self.in_flight));
+                    if earlier > 0 && !hung {
+                        return None;
+                    }
+                    self.open_turn(now, group);
                 }
-                Stage::Opening => self.open_turn(now, group),
-
                 Stage::Running => match self.run_turn(now, group) {
                     Step::Go(dispatch) => return Some(dispatch),
                     Step::Wait => return None,
@@ -69,17 +75,61 @@ impl Fair {
         }
     }
 
+    /// Whether all are level with `first`. Mixing would otherwise begin with some of them left out.
+    fn is_round_over(&self, first: usize) -> bool {
+        let lead_ns = |tenant: &Tenant| self.tree.lead_ns(tenant.node) as f64;
+        let latest_ns = lead_ns(&self.tenants[first]) + self.governor.rounds.length_ns() / 3.0;
+        let mut hungry = self.listed.iter().map(|&group| &self.tenants[group]).filter(|tenant| tenant.hungry);
+        self.limits.floored
+            || hungry.all(|tenant| {
+                lead_ns(tenant) - tenant.overran_ns.max(2.0 * tenant.command_ns) / tenant.share <= latest_ns
+            })
+    }
+
+    pub(super) fn resume_mixing(&mut self, now: u64) {
+        self.governor.end_spell();
+        if !matches!(self.backlog, Backlog::Clear) {
+            self.disturbed_until = now + SETTLING_NS;
+            self.profiles.discard();
+        }
+        // A floor must not pause while the others make up for its last turn.
+        for tenant in
+            self.listed.iter().map(|&group| &self.tenants[group]).filter(|tenant| tenant.leeway < 1.0)
+        {
+            self.tree.forgive(now, tenant.node);
+        }
+    }
+
+    /// Of the tenants that are about as far behind as `first`, the one whose last turn was longest ago.
+    /// They then keep their order from round to round, and each one's turns are evenly spaced.
+    fn longest_waiting(&self, now: u64, first: usize) -> usize {
+        let lead_ns = |group: usize| self.tree.lead_ns(self.tenants[group].node);
+        let latest_ns = lead_ns(first) + (self.governor.rounds.length_ns() / 3.0) as i64;
+        let is_rival = |&group: &usize| {
+            let tenant = &self.tenants[group];
+            tenant.last_turn < self.tenants[first].last_turn
+                && tenant.queue.len() > 0
+                && lead_ns(group) <= latest_ns
+                && self.tree.allowance(now, tenant.node).is_none_or(|bytes| !bytes.contains(&0))
+        };
+        let rivals = self.listed.iter().copied().take(MOST_RIVALS).filter(is_rival);
+        rivals.min_by_key(|&group| self.tenants[group].last_turn).unwrap_or(first)
+    }
+
     fn open_turn(&mut self, now: u64, group: usize) {
-        let in_order = self.seeks_in_order(group);
+        let (in_order, is_known) = (self.seeks_in_order(group), self.is_backlog_known(now));
         let (tenant, Some(turn)) = (&mut self.tenants[group], &mut self.turn) else { return };
         let fitting = match turn.purpose {
             Purpose::Slice { solo_ns } => (solo_ns / tenant.command_ns.max(1.0)) as usize,
             Purpose::Probe { .. } => MOST_SORTED,
+            Purpose::Hop | Purpose::Witness => 0,
         };
         tenant.queue.sort(fitting.saturating_add(1).min(MOST_SORTED));
         let shape = tenant.observer.shape.unwrap_or_default();
+        turn.is_measured = tenant.ns_per_unit.is_some();
+        turn.least_ns = tenant.profile.map_or(0, |profile| self.profiles.all[profile].least_probe_ns());
         turn.pauses_are_work = tenant.pauses_are_work();
-        turn.hides_work = shape.hides_work();
+        (turn.hides_work, turn.began_clear) = (shape.hides_work(), is_known);
         turn.follows_writes = self.costs.is_shadowed(now) && !turn.hides_work;
         turn.drains_slowly = shape.is_deep() && !in_order;
         turn.enter(now, Stage::Running);
@@ -101,35 +151,46 @@ impl Fair {
             waiting.map(|group| (self.tree.lead_ns(self.tenants[group].node), group)).min()?;
         let tenant = &self.tenants[group];
         let ratio = tenant.share / tenant.leeway / (self.limits.hungry_share - tenant.share).max(1e-6);
-        let solo_ns = (ended.spent_ns * ratio).min(self.limits.round_ns);
-        (lead_ns as f64 <= 2.0 * self.limits.round_ns)
+        let solo_ns = (ended.spent_ns * ratio).min(self.governor.rounds.length_ns());
+        (lead_ns as f64 <= 2.0 * self.governor.rounds.length_ns())
             .then(|| Turn::new(now, group, Purpose::Slice { solo_ns }))
     }
 
-    fn slice(&self, group: usize) -> Purpose {
+    fn slice_ns(&self, group: usize) -> f64 {
         let tenant = &self.tenants[group];
         let part = if tenant.leeway < 1.0 {
             (tenant.share / tenant.leeway).min(1.0) / FLOOR_TURNS
         } else {
             tenant.share
         };
-        let part = (part / self.limits.hungry_share).min(1.0);
-        Purpose::Slice { solo_ns: self.limits.round_ns * part }
+        let solo_ns = self.governor.rounds.solo_ns * (part / self.limits.hungry_share).min(1.0);
+        let longest_ns = (SWITCHES_PER_GAP * self.governor.rounds.seek_ns).max(GAP_NS);
+        let solo_ns =
+            if self.limits.floored && tenant.leeway >= 1.0 { solo_ns.min(longest_ns) } else { solo_ns };
+        (solo_ns - tenant.overran_ns).max(solo_ns / 2.0)
     }
 
     fn run_turn(&mut self, now: u64, group: usize) -> Step {
-        let (tenant, slice) = (&self.tenants[group], self.slice(group));
+        let (tenant, solo_ns) = (&self.tenants[group], self.slice_ns(group));
         let Some(turn) = &mut self.turn else { return Step::End };
         let lane = if turn.is_probe() { Lane::Probe } else { Lane::Slice };
         if lane == Lane::Slice && !self.governor.takes_turns() {
             return Step::End;
         }
         if turn.spent_ns > 0.0 && turn.is_spent(now, tenant.observer.depth()) {
-            if lane == Lane::Probe || self.queued > tenant.queue.len() {
+            if lane == Lane::Probe || self.queued > tenant.queue.len() || self.in_flight > tenant.in_flight {
                 return Step::End;
             }
             // Nobody else waits, so there is no need to empty the disk.
-            (turn.purpose, turn.spent_ns, turn.since) = (slice, 0.0, now);
+            (turn.purpose, turn.spent_ns, turn.used_ns) = (Purpose::Slice { solo_ns }, 0.0, 0.0);
+            (turn.since, turn.opened) = (now, now);
+            self.governor.rounds.add(Tally { is_disturbed: true, ..Tally::default() });
+        }
+        if turn.purpose == Purpose::Hop && turn.commands > 0 && tenant.queue.len() == 0 {
+            return Step::End;
+        }
+        if turn.purpose == Purpose::Witness && tenant.in_flight > 0 {
+            return Step::Wait;
         }
         if tenant.queue.len() == 0 {
             self.wake = self.wake.min(tenant.awaited_until.max(now + 1));
@@ -153,7 +214,9 @@ impl Fair {
             && (self.limits.stated || self.limits.guarded && is_large)
             && !self.has_room(now)
         {
-            self.turn.iter_mut().for_each(|turn| turn.spoiled |= self.in_flight == 0);
+            if let Some(turn) = self.turn.as_mut().filter(|_| self.in_flight == 0) {
+                (turn.spoiled, turn.was_paced) = (true, true);
+            }
             return Step::Wait;
         }
         self.dispatch_in_turn(now, group, lane)
@@ -185,131 +248,70 @@ impl Fair {
         match dispatch {
             Some(dispatch) => {
                 turn.spent_ns += tenant.command_ns.max(1.0);
-
+                turn.commands += 1;
+                turn.has_asked |= reveals(dispatch.1);
                 Step::Go(dispatch)
             }
             None => Step::End,
         }
     }
 
-    /// Notes the end of a command that belongs to the turn.
-    pub(super) fn measure(&mut self, now: u64, taken: &Taken, latency_ns: f64, unloaded_ns: f64) {
-        let Some(turn) = &mut self.turn else { return };
-        let tenant = &self.tenants[turn.tenant];
-        // Only a read shows that the earlier turns' work has left the disk.
-        let may_start = taken.op == Op::Read
-            || tenant.observer.shape.is_none_or(|shape| shape.writes + shape.dataless > 0.8);
-        if !turn.on_complete(now, tenant.idle_ns, taken.units, taken.ended, may_start) {
+    /// Charges the tenant of a turn for a pause that it has just ended.
+    pub(super) fn charge_pause(&mut self, now: u64, group: usize) {
+        let is_running = |turn: &&mut Turn| turn.tenant == group && turn.stage == Stage::Running;
+        let (tenant, Some(turn)) = (&self.tenants[group], self.turn.as_mut().filter(is_running)) else {
             return;
-        }
-        self.costs.restart(now);
-        let after_writes = self.profiles.unsettled_ns() > 0.0;
-        if taken.op == Op::Read && after_writes {
-            // The read waited for what the writers had left in the cache. A last write's worth of that
-            // balances the first write, which their samples left out.
-            let write_ns = self.listed.iter().map(|&group| &self.tenants[group]);
-            let write_ns =
-                write_ns.filter(|tenant| tenant.observer.shape.is_some_and(|shape| shape.hides_work()));
-            let write_ns = write_ns.map(|tenant| tenant.command_ns).fold(0.0, f64::max);
-            self.profiles.settle(now, (latency_ns - unloaded_ns.max(tenant.command_ns) - write_ns).max(0.0));
+        };
+        if self.governor.takes_turns() && !tenant.pauses_are_work() {
+            let paused_ns = now.saturating_sub(tenant.last_event.max(turn.since)) as f64;
+            let own_ns = (paused_ns - tenant.overhead_ns()).max(0.0);
+            turn.spent_ns += own_ns;
+            turn.used_ns += paused_ns - own_ns;
+            self.tree.charge(tenant.node, Charge::in_turn(own_ns * tenant.leeway.min(1.0)));
         }
     }
 
     fn end_turn(&mut self, now: u64) {
         let Some(turn) = self.turn.take() else { return };
-        let tenant = &mut self.tenants[turn.tenant];
-        if turn.hides_work || turn.others_ns > 0.0 {
-            self.costs.restart(now);
-        } else {
-            self.costs.learn(now, tenant.is_bulk());
-        }
-        if let Some(index) = tenant.profile.filter(|_| turn.purpose != WITNESS) {
-            let (profile, length_ns) = (&mut self.profiles.all[index], now.saturating_sub(turn.opened));
-            let is_routine = profile.samples >= EARLY_SAMPLES;
-            profile.length_ns = length_ns.clamp(LEAST_LENGTH_NS, PROBE_NS);
-            if turn.is_probe() {
-                profile.due = now + profile.length_ns * RETRY_SPACING;
-                self.next_probe = now + length_ns * profile.spacing().min(RETRY_SPACING);
-                self.disturbed_until = now + length_ns / if turn.hides_work { 2 } else { 4 };
-                if is_routine && !self.governor.takes_turns() {
-                    tenant.owes_ns = (tenant.owes_ns + turn.spent_ns).min(PROBE_NS as f64);
-                }
-            }
-            // Those who broke in may have cost far more than they seemed to, as seeks do.
-            let is_clean = |sample: &Sample| {
-                turn.others_ns == 0.0
-                    || profile.ns_per_unit.is_some_and(|ns| sample.busy_ns < 1.1 * ns * sample.units)
-            };
-            if let Some(sample) = turn.sample().filter(is_clean) {
-                if turn.is_probe() {
-                    profile.in_order_ns_per_unit = turn.was_in_order().then(|| sample.busy_ns / sample.units);
-                }
-                let solo_ns = profile.ns_per_unit.map_or(sample.busy_ns, |ns| ns * sample.units);
-                tenant.on_pauses_alone(now, turn.paused_ns(), solo_ns);
-                self.profiles.record(index, sample);
-            }
-        }
+        self.learn_from(now, &turn);
         self.sync(now, turn.tenant);
-        let in_turns = self.governor.takes_turns();
-
-        if turn.is_probe()
-            && turn.hides_work
-            && let Some(reader) = self.waiting_reader()
-        {
-            self.turn = Some(Turn::new(now, reader, WITNESS));
-        } else if !turn.hides_work || !in_turns || self.profiles.unsettled_ns() > UNSETTLED_NS {
-            if turn.hides_work && self.waiting_reader().is_some() {
-                self.profiles.discard();
-            }
-            self.profiles.settle(now, 0.0);
+        if self.governor.takes_turns() {
+            self.count_turn(now, &turn);
         }
-        if in_turns && self.turn.is_none() {
+        self.follow_agenda(now);
+        if self.governor.takes_turns() && self.turn.is_none() {
             self.turn = self.turn_for_floor(now, &turn);
         }
     }
 
-    /// A tenant that reads, whose next request can show what writes have left in the disk.
-    fn waiting_reader(&self) -> Option<usize> {
-        self.listed.iter().copied().find(|&group| {
-            let tenant = &self.tenants[group];
-            let reads = tenant.observer.shape.is_some_and(|shape| shape.writes < 0.5);
-            reads && !tenant.throttled && tenant.queue.waits()[0]
-        })
+    /// Carries over what a turn overran, and adds it to the round.
+    fn count_turn(&mut self, now: u64, turn: &Turn) {
+        let tenant = &mut self.tenants[turn.tenant];
+        self.governor.rounds.add(Tally {
+            spent_ns: turn.spent_ns,
+            used_ns: turn.used_ns,
+            turns: 1,
+            break_ins: turn.break_ins,
+            is_disturbed: turn.is_probe() || turn.was_paced,
+        });
+        let (Purpose::Slice { solo_ns } | Purpose::Probe { solo_ns, .. }) = turn.purpose else { return };
+        (tenant.overran_ns, tenant.last_turn) = ((turn.spent_ns - solo_ns).max(0.0), now);
+        if turn.is_probe() {
+            // It would wait for seconds to make up for the rest of a probe, so that is not charged.
+            let overran_ns = core::mem::take(&mut tenant.overran_ns);
+            self.tree.refund(now, tenant.node, overran_ns * tenant.leeway.min(1.0));
+        }
     }
+}
 
-    /// A probe of the hungry tenant whose profile has been due the longest.
-    pub(super) fn due_probe(&self, now: u64) -> Option<Turn> {
-        let (guarded, in_turns) = (self.limits.guarded || self.limits.floored, self.governor.takes_turns());
-        // Turns measure too, unless somebody keeps breaking into them.
-        let delay_ns = if guarded {
-            GUARDED_DELAY_NS
-        } else if in_turns {
-            3 * self.limits.round_ns as u64
-        } else {
-            0
-        };
-        let due = |&group: &usize| {
-            let tenant = &self.tenants[group];
-            let profile = &self.profiles.all[tenant.profile.filter(|_| tenant.hungry)?];
-            // Probes must not give a small share much more than it is.
-            let earning_ns = ((profile.length_ns as f64 / tenant.share) as u64).min(GUARDED_DELAY_NS);
-            let is_new = profile.samples < EARLY_SAMPLES;
-            let due = profile.due + if is_new { 0 } else { delay_ns.max(earning_ns) };
-            let due = if !self.limits.stated && tenant.pauses_are_due(now) { due.min(now) } else { due };
-            // Of those with one profile, the tenant that would owe the least for it.
-            let burden = ((tenant.owes_ns + MILLISECOND as f64) / tenant.share) as u64;
-            (due <= now && (now >= self.next_probe || is_new && now >= self.disturbed_until)).then_some((
-                profile.samples.min(EARLY_SAMPLES),
-                due,
-                burden,
-                group,
-            ))
-        };
-        let (samples, .., group) = self.listed.iter().filter_map(due).min()?;
-        let longest_ns = if guarded && samples >= EARLY_SAMPLES { GUARDED_PROBE_NS } else { PROBE_NS };
-        let exclusive = samples < EARLY_SAMPLES || in_turns;
-        Some(Turn::new(now, group, Purpose::Probe { longest_ns, exclusive }))
-    }
+/// What the hungry tenants' loads say of the cost of a round's switches.
+pub(super) fn switching(listed: &[usize], tenants: &[Tenant]) -> Switching {
+    let hungry = listed.iter().map(|&group| &tenants[group]).filter(|tenant| tenant.hungry);
+    hungry.fold(Switching::default(), |all, tenant| Switching {
+        tenants: all.tenants + 1.0,
+        request_ns: all.request_ns.max(tenant.request_ns()),
+        queues_ns: all.queues_ns + tenant.request_ns() * tenant.observer.depth(),
+    })
 }
 
 enum Step {

@@ -1,5 +1,5 @@
 use iofair_sched::Fair;
-use iofair_sim::{Bare, Client, Credits, DeviceModel, Scenario};
+use iofair_sim::{Arrivals, Bare, Client, Credits, DeviceModel, Group, Scenario};
 
 use crate::{MEASURED, SSD, among, assert_in, run};
 
@@ -86,6 +86,44 @@ fn adjacent_small_requests_are_merged() {
     let small = Client { sequential: true, ..Client::DEEP };
     let outcome = run(&among(DeviceModel::CLOUD, 100, small.clone(), small));
     assert_in("total", outcome.total_mbps(&MEASURED), 3.0 * 6.15..);
+}
+
+#[test]
+fn a_request_whose_pieces_end_out_of_order_keeps_its_share() {
+    let large = Client { request_bytes: 256 << 10, ..Client::RAND };
+    let device = DeviceModel { slow: 10.0, ..DeviceModel::NVME };
+    let scenario = among(device, 300, large, Client { request_bytes: 16 << 10, ..Client::DEEP.at_depth(64) });
+    assert_in("kept", scenario.judge(&run(&scenario), &MEASURED).unwrap().worst(), 0.93..);
+}
+
+#[test]
+fn one_childs_surplus_does_not_give_away_its_siblings_share() {
+    let thinker = Client { arrivals: Arrivals::Closed { depth: 1, think_us: 3000.0 }, ..Client::RAND };
+    let writer = Client { writes: 1.0, ..Client::RAND.at_depth(2) };
+    let mut scenario =
+        Scenario::flat(DeviceModel::CLOUD, [(100, thinker), (100, writer), (50, Client::WRITE)]);
+    scenario.groups.insert(0, Group::default());
+    scenario.groups[1..3].iter_mut().for_each(|group| group.parent = Some(0));
+    assert_in("kept", scenario.judge(&run(&scenario), &MEASURED).unwrap().worst(), 0.93..);
+}
+
+#[test]
+fn turns_keep_the_weights_over_any_five_seconds() {
+    let scenario = among(DeviceModel::HDD, 300, Client::SEQ, Client::SEQ);
+    let outcome = scenario.run(Box::<Fair>::default(), 10.0).unwrap();
+    for start in (30..50).map(|tenths| f64::from(tenths) / 10.0) {
+        assert_in("kept", scenario.judge(&outcome, &(start..start + 5.0)).unwrap().worst(), 0.9..);
+    }
+}
+
+#[test]
+fn a_group_that_had_the_disk_before_a_crowd_came_goes_on() {
+    let crowd = Client { present: 3.0..9.0, ..Client::RAND };
+    let early = [(100, Client::RAND), (100, Client::WRITE)];
+    let scenario = Scenario::flat(DeviceModel::SATA_SSD, early.into_iter().chain(vec![(100, crowd); 1000]));
+    let outcome = scenario.run(Box::<Fair>::default(), 8.0).unwrap();
+    let slowest = outcome.served.iter().map(|served| served.iops(&(4.0..8.0))).fold(f64::INFINITY, f64::min);
+    assert_in("the slowest group's requests a second", slowest, 0.5..);
 }
 
 /// `cargo run -p iofair-sim --example sweep 1 500` runs more of them.
