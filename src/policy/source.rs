@@ -6,12 +6,16 @@ use std::io::Read;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use toml_edit::{Document, TomlError};
+use toml_edit::Document;
+use toml_parser::parser::{RecursionGuard, parse_document};
+use toml_parser::{Expected, ParseError};
 
 use crate::Usage;
 
 /// Far more than any policy needs, and far less than an image named by mistake.
 const MOST_BYTES: u64 = 16 << 20;
+/// Of arrays and inline tables, each level of which takes stack.
+const DEEPEST_NESTING: u32 = 32;
 pub(super) const BYTE_ORDER_MARK: char = '\u{feff}';
 
 pub struct Source {
@@ -56,7 +60,12 @@ impl Source {
     }
 
     pub(super) fn document(&self) -> Result<Document<&str>, Usage> {
-        Document::parse(self.text.as_str()).map_err(|error| self.explain(&error))
+        // toml_edit builds on past a slip of syntax, and can then panic, as with `a==` before `[a.b]`.
+        if let Some(error) = syntax_error(&self.text) {
+            let span = error.unexpected().map(|span| span.start()..span.end());
+            return Err(self.explain(span, &cause(&error)));
+        }
+        Document::parse(self.text.as_str()).map_err(|error| self.explain(error.span(), error.message()))
     }
 
     pub(super) fn line(&self, span: Option<Range<usize>>) -> usize {
@@ -67,11 +76,11 @@ impl Source {
         Usage(at(&self.file, line, message))
     }
 
-    fn explain(&self, error: &TomlError) -> Usage {
-        let line = self.line(error.span());
+    fn explain(&self, span: Option<Range<usize>>, cause: &str) -> Usage {
+        let line = self.line(span);
         let text = self.text.lines().nth(line - 1).unwrap_or_default();
         let text = text.trim_start_matches(BYTE_ORDER_MARK).trim_matches([' ', '\t']);
-        let cause = error.message().trim().replace('\n', "; ");
+        let cause = cause.trim().replace('\n', "; ");
         let shown: String = text.chars().take(200).collect();
         let advice = syntax_advice(&shown).map(|advice| format!("; {advice}")).unwrap_or_default();
         self.error(line, format!("not valid TOML ({cause}) in `{shown}`{advice}"))
@@ -80,6 +89,23 @@ impl Source {
 
 pub(super) fn at(file: &Path, line: usize, message: impl Display) -> String {
     format!("{}:{line}: {message}", file.display())
+}
+
+fn syntax_error(text: &str) -> Option<ParseError> {
+    let (tokens, mut first) = (toml_parser::Source::new(text).lex().into_vec(), None);
+    parse_document(&tokens, &mut RecursionGuard::new(&mut (), DEEPEST_NESTING), &mut first);
+    first
+}
+
+fn cause(error: &ParseError) -> String {
+    let choices = error.expected().unwrap_or_default().iter().filter_map(|expected| match expected {
+        Expected::Literal("\n") => Some("a new line".to_owned()),
+        Expected::Literal(text) => Some(format!("`{text}`")),
+        Expected::Description(words) => Some((*words).to_owned()),
+        _ => None,
+    });
+    let choices = choices.reduce(|all, choice| format!("{all} or {choice}"));
+    format!("{}{}", error.description(), choices.map(|all| format!(", expected {all}")).unwrap_or_default())
 }
 
 /// The right form of the slips that people make most.
@@ -104,15 +130,19 @@ fn syntax_advice(line: &str) -> Option<String> {
         return (!bare && !name.contains(['"', '\'', ']'])).then(|| format!("write [{kind}.{name:?}]"));
     }
     let (key, value) = line.split_once(['=', ':']).map(|(key, value)| (key.trim(), value.trim()))?;
+    let value = value.trim_start_matches(['=', ' ']);
     let right = match value.to_lowercase().as_str() {
         "true" | "yes" => "true".to_owned(),
         "false" | "no" => "false".to_owned(),
-        _ if value.parse::<toml_edit::Value>().is_ok() => value.to_owned(),
+        _ if syntax_error(&format!("a = {value}")).is_none() && value.parse::<toml_edit::Value>().is_ok() => {
+            value.to_owned()
+        }
         _ if value.starts_with('[') && !value.contains(['"', '\'']) => {
             format!("{:?}", value.trim_matches(['[', ']']).split(',').map(str::trim).collect::<Vec<_>>())
         }
         _ if value.is_empty() || value.contains(['"', '\'', '{']) => return None,
         _ => format!("{value:?}"),
     };
-    (right != value || !line.contains('=')).then(|| format!("write {key} = {right}"))
+    (right != value || line.matches('=').count() != 1 + value.matches('=').count())
+        .then(|| format!("write {key} = {right}"))
 }

@@ -63,6 +63,8 @@ fn each_mistake_is_blamed_on_its_line_with_a_way_out() {
         ("[group.a]\nmax = 500", r#""500iops""#),
         ("[group.a]\nmax = 10MB/s", r#"write max = "10MB/s""#),
         ("[group.a]\nmax = [10MB/s, 5iops]", r#"write max = ["10MB/s", "5iops"]"#),
+        ("[group.a]\nweight == 5", "write weight = 5"),
+        ("[group.a]\nweight 5", "expected `=`"),
         ("[group.a]\nmax: 10MB/s", r#"write max = "10MB/s""#),
         ("[group.a]\nmax = “10MB/s”", "straight quotes"),
         ("[group.a]\nmax =\u{a0}\"10MB/s\"", "U+00A0"),
@@ -126,6 +128,14 @@ fn each_mistake_is_blamed_on_its_line_with_a_way_out() {
             let place = format!("/etc/p.toml:{}: ", text.lines().count());
             assert!(error.starts_with(&place) && error.contains(advice), "{text}\n{error}");
         }
+    }
+}
+
+#[test]
+fn what_follows_a_slip_of_syntax_is_not_built() {
+    let deep = format!("a = {}", "[".repeat(1 << 20));
+    for text in ["a==\na.b=1", "group= =1\n[group.b]", "a = {b==, b.c=1}", &deep] {
+        assert!(parse(text).unwrap_err().starts_with("/etc/p.toml:1: not valid TOML"));
     }
 }
 
