@@ -26,7 +26,6 @@ const EARLY_SAMPLES: u32 = 2;
 const NEGLIGIBLE: f64 = 0.05;
 /// A sample needs about this many requests' work, though their sizes vary.
 const LEAST_REQUESTS: f64 = 2.0;
-const PROBE_PER_HIDDEN: f64 = 8.0;
 /// A hop says nothing of a visit that is not this many times as long.
 const VISIT_PER_HOP: f64 = 2.5;
 /// Each sample leaves the earlier ones this part of their weight.
@@ -60,7 +59,9 @@ pub(crate) struct Profile {
     /// A hop's work after its first write, and the time from that write's reply to the witness's.
     hop: Option<(Sample, Witness)>,
     /// How late the witness of its last probe was.
-    late_ns: f64,
+    pub late_ns: f64,
+    /// A probe of it has given no sample.
+    pub has_failed: bool,
     /// How often it has been measured.
     pub samples: u32,
     /// When it should be measured again.
@@ -82,11 +83,6 @@ impl Profile {
 
     pub fn is_new(&self) -> bool {
         self.samples < EARLY_SAMPLES
-    }
-
-    /// A writer's sample must be long beside the work that it leaves hidden, since that is seen only roughly.
-    pub fn least_probe_ns(&self) -> u64 {
-        (PROBE_PER_HIDDEN * self.late_ns) as u64
     }
 
     /// Notes a hop, after which a witness was `late_ns` late.
@@ -129,7 +125,10 @@ impl Profiles {
     pub fn choose(&mut self, now: u64, current: Option<usize>, shape: Shape) -> usize {
         let distance = |index: usize| self.all[index].shape.distance(&shape);
         if let Some(index) = current.filter(|&index| distance(index) < LEAVING_DISTANCE) {
-            return index;
+            // Like loads that began differently come together in the best known profile.
+            let is_better =
+                |&other: &usize| self.all[other].samples > self.all[index].samples && distance(other) < 1.0;
+            return (0..self.all.len()).find(is_better).unwrap_or(index);
         }
         let nearest = (0..self.all.len()).min_by(|&a, &b| distance(a).total_cmp(&distance(b)));
         if let Some(index) = nearest.filter(|&index| distance(index) < 1.0) {
@@ -142,6 +141,7 @@ impl Profiles {
             evidence_units: 0.0,
             hop: None,
             late_ns: 0.0,
+            has_failed: false,
             samples: 0,
             due: now,
             length_ns: 0,
@@ -231,8 +231,15 @@ impl Profiles {
         let work_ns = sample.busy_ns + late_ns - self.unsampled_ns - hop.busy_ns;
         let hidden_ns =
             (work_ns * sample.units / (sample.units - hop.units).max(1.0) - sample.busy_ns).max(0.0);
+        if is_shared {
+            // The hidden work may be any one's, so only those beside whose samples it is negligible count.
+            let least_ns = (late_ns - guess.busy_ns) / NEGLIGIBLE;
+            for profile in &mut self.all {
+                profile.unsettled.take_if(|sample| sample.busy_ns < least_ns);
+            }
+            return self.settle(now, 0.0);
+        }
         let doubt_ns = match usable {
-            _ if is_shared => (late_ns - guess.busy_ns).max(0.0),
             _ if is_probe => 0.0,
             Some((_, earlier)) if earlier == witness => self.unsampled_ns / 3.0,
             Some((hop, _)) => self.unsampled_ns / 3.0 + (hop.busy_ns / 2.0).min(LONGEST_SEEK_NS / 2.0),
@@ -244,7 +251,7 @@ impl Profiles {
         if doubt_ns > NEGLIGIBLE * (whole_ns + hidden_ns) {
             return self.discard();
         }
-        self.settle(now, if is_shared { doubt_ns } else { hidden_ns });
+        self.settle(now, hidden_ns);
     }
 
     /// Learns from the recorded samples, which left `hidden_ns` of work in the disk between them.

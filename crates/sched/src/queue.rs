@@ -14,8 +14,6 @@ const PREFERENCE: i64 = 3;
 const MERGED_BYTES: u64 = 128 << 10;
 /// A merged command takes no more than one in this many of a client's requests, to keep its pipeline full.
 const PIPELINE_COMMANDS: usize = 4;
-/// Requests that are further apart belong to different streams.
-const STREAM_BYTES: u64 = 4 << 20;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Queued {
@@ -55,8 +53,6 @@ pub(crate) struct Queue {
     sorted: [usize; 2],
     /// Above zero, it is the writes' turn.
     balance: i64,
-    /// Where its last command ended.
-    end: u64,
     /// A floor on writes is behind.
     pub prefers_writes: bool,
 }
@@ -132,21 +128,24 @@ impl Queue {
             let cost = taken.units as i64 * if preferred { 1 } else { PREFERENCE };
             self.balance += if side == Side::Read { cost } else { -cost };
         }
-        self.end = request.offset.wrapping_add(taken.len);
         Some(taken)
     }
 
-    /// The side whose first request is the oldest, if the two sides' requests are parts of one stream.
+    /// The side whose first request comes first, if the two sides' requests are parts of one stream.
     /// Preferring reads would make a disk seek to and fro in it.
     fn streaming_side(&self) -> Option<Side> {
-        let [read, write] = [self.sides[0].front()?, self.sides[1].front()?];
-        let goes_on = |first: &Queued, other: &Queued| {
-            first.request.offset == self.end
-                && first.arrived <= other.arrived
-                && other.sequential
-                && other.request.offset.wrapping_sub(self.end) <= STREAM_BYTES
+        let (read, write) = (self.sides[0].front()?, self.sides[1].front()?);
+        let (first, other, side) = if read.request.offset < write.request.offset {
+            (read, write, Side::Read)
+        } else {
+            (write, read, Side::Write)
         };
-        if goes_on(write, read) { Some(Side::Write) } else { goes_on(read, write).then_some(Side::Read) }
+        let span = first.request.len.saturating_mul(self.len() as u64);
+        let is_one_stream = first.sequential
+            && other.sequential
+            && first.arrived <= other.arrived
+            && other.request.offset - first.request.offset <= span;
+        is_one_stream.then_some(side)
     }
 }
 

@@ -7,7 +7,7 @@ use crate::time::{MILLISECOND, SECOND, blend, weight};
 
 /// Each length, and the part of it that may be lost before the next is taken.
 const LENGTHS: [(f64, f64); 6] =
-    [(0.25, 0.02), (0.5, 0.04), (1.0, 0.055), (1.25, 0.055), (5.0 / 3.0, 0.055), (2.5, 1.0)];
+    [(0.25, 0.02), (0.5, 0.04), (1.0, 0.06), (1.25, 0.065), (5.0 / 3.0, 0.08), (2.5, 1.0)];
 /// A shorter round is taken only if it would lose no more than this part of what it may.
 const HYSTERESIS: f64 = 0.7;
 /// Floors hold over 1 s, so they accept a loss this large, and rounds no longer than the third.

@@ -116,7 +116,7 @@ pub(crate) struct Tenant {
     surplus_ns: f64,
     /// Solo time from a measurement, still to be charged.
     pub owes_ns: f64,
-    /// By how much it overran its last turn, and when that was.
+    /// By how much it overran its last turn, or fell short of it, and when that was.
     pub overran_ns: f64,
     pub last_turn: u64,
     /// How far it has fallen behind its promise while tenants mix.
@@ -188,6 +188,7 @@ impl Tenant {
         self.recent_ns += ACTIVE_NS as f64;
         (self.active, self.counted_until, self.usage) = (true, now, Usage::default());
         (self.activated, self.starved_ns, self.solo_pauses) = (now, f64::MIN, None);
+        (self.overran_ns, self.lag_ns) = (0.0, 0.0);
         self.weigh_demand();
     }
 
@@ -214,12 +215,12 @@ impl Tenant {
     }
 
     /// Notes that it has just come to have nothing outstanding, and returns the pause to expect.
-    /// It is awaited for longer where giving it up would cost `seek_ns`.
+    /// It is awaited for `stake_ns` longer where giving it up would cost something.
     #[inline]
-    pub fn on_idle(&mut self, now: u64, seek_ns: f64) -> f64 {
+    pub fn on_idle(&mut self, now: u64, stake_ns: f64) -> f64 {
         let awaited = self.pause_ns < LONGEST_PAUSE_NS && !self.content;
         let patience_ns =
-            if awaited { 2.0 * self.pause_ns + GRACE_NS + self.lateness_ns + seek_ns } else { 0.0 };
+            if awaited { 2.0 * self.pause_ns + GRACE_NS + self.lateness_ns + stake_ns } else { 0.0 };
         (self.counted_until, self.awaited_until) = (now, now + patience_ns as i64 as u64);
         if awaited {
             (self.own_pause_ns(self.pause_ns, self.command_ns) - self.overhead_ns()).max(0.0)

@@ -11,6 +11,7 @@ use alloc::vec::Vec;
 
 use crate::caps::Caps;
 use crate::heap::{Heap, Places};
+use crate::queue::Taken;
 use crate::request::Side;
 use crate::time::MILLISECOND;
 
@@ -43,6 +44,8 @@ pub(crate) struct Throttling {
     ended_ns: u64,
     last: [Option<u64>; 2],
     pub requests: u64,
+    /// The latest request of each side has not waited yet.
+    uncounted: [bool; 2],
 }
 
 impl Throttling {
@@ -321,16 +324,21 @@ impl Tree {
         allowance
     }
 
-    /// Pays the caps over a leaf. `arrived` is when the oldest of the requests came.
+    /// Pays the caps over a leaf. A request counts as throttled once, whichever of its pieces waits.
     #[inline]
-    pub fn pay_caps(&mut self, now: u64, mut index: usize, side: Side, amounts: [u64; 2], arrived: u64) {
+    pub fn pay_caps(&mut self, now: u64, mut index: usize, taken: &Taken) {
+        let (side, amounts, arrived) =
+            (taken.op.side(), [taken.bytes(), taken.started.into()], taken.arrived);
         while index != ROOT {
             let node = &mut self.nodes[index];
             if let Some(caps) = &mut node.caps {
                 caps.charge(now, side, amounts, self.round_ns);
-                if node.throttling.happened_since(side, arrived) && arrived < now {
-                    node.throttling.requests += amounts[1];
-                }
+                let throttling = &mut node.throttling;
+                let waited = throttling.happened_since(side, arrived) && arrived < now;
+                let uncounted = &mut throttling.uncounted[side as usize];
+                let requests = if taken.started > 0 { amounts[1] } else { u64::from(*uncounted) };
+                throttling.requests += if waited { requests } else { 0 };
+                *uncounted = requests > 0 && !waited;
             }
             index = node.parent;
         }

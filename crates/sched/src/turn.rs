@@ -8,7 +8,8 @@ use crate::time::MILLISECOND;
 const PROBE_NS: u64 = 10 * MILLISECOND;
 const PROBE_REQUESTS: f64 = 32.0;
 const PROBE_REQUESTS_PER_DEPTH: f64 = 4.0;
-/// After writes, this many requests or this much time pass before a reader is measured.
+/// After writes, a reader is measured once its first requests are back, this many beyond its depth, since they
+/// reach most of the disk's lanes. A slow one has only this long for that, and a quick one four times as long.
 const WARM_UP_REQUESTS: u32 = 24;
 const WARM_UP_NS: u64 = 30 * MILLISECOND;
 /// Fewer requests than this are no sample.
@@ -16,6 +17,10 @@ const LEAST_REQUESTS: u32 = 3;
 
 /// A hop is long enough to reach most of a disk's lanes.
 const HOP_NS: f64 = 8.0 * MILLISECOND as f64;
+const LONGEST_HOP_NS: f64 = 20.0 * MILLISECOND as f64;
+/// A writer's sample must be long beside the work that it leaves hidden, since that is seen only roughly.
+const PROBE_PER_HIDDEN: f64 = 8.0;
+const PATIENCE_NS: f64 = 8.0 * MILLISECOND as f64;
 /// A witness that has sent this many commands with no read or flush among them is given up.
 const WITNESS_REQUESTS: u32 = 4;
 
@@ -64,6 +69,8 @@ pub(crate) struct Turn {
     /// When the stage began.
     pub since: u64,
     pub opened: u64,
+    ran_from: u64,
+    never_paused: bool,
     /// The number of its first command, and how many earlier ones are still in the disk.
     pub earlier: Option<(u32, u32)>,
     /// Solo time dispatched.
@@ -80,8 +87,8 @@ pub(crate) struct Turn {
     /// Its tenant's solo speed is roughly known.
     pub is_measured: bool,
     pub commands: u32,
-    /// A probe runs for at least this long, if it may.
-    pub least_ns: u64,
+    /// How late a witness was after its tenant's kind of load.
+    pub late_ns: f64,
     /// It has sent a read or a flush.
     pub has_asked: bool,
     /// The disk's cache held no writes of unknown origin when it began.
@@ -90,13 +97,15 @@ pub(crate) struct Turn {
     pub began_whole: bool,
     /// Its tenant hardly reads, so its work may still be in the disk's cache when it ends.
     pub hides_work: bool,
-    /// The disk may still hold earlier writes on some of its lanes.
-    pub follows_writes: bool,
+    /// How many of its first commands are still to end.
+    warming: u32,
+    warming_commands: u32,
+    warm_up_ns: u64,
     pub pauses_are_work: bool,
     /// Its tenant needs a deep queue in the disk for its speed.
     pub drains_slowly: bool,
     /// When the first completion came that says anything.
-    began: Option<(u64, u32)>,
+    began: Option<u64>,
     /// Something other than the tenant and the disk set its speed.
     pub spoiled: bool,
     /// The number of the last command to end, and how many ended before an earlier one.
@@ -116,6 +125,8 @@ impl Turn {
             stage: Stage::Opening,
             since: now,
             opened: now,
+            ran_from: now,
+            never_paused: true,
             earlier: None,
             spent_ns: 0.0,
             done_ns: 0.0,
@@ -125,12 +136,14 @@ impl Turn {
             was_paced: false,
             is_measured: false,
             commands: 0,
-            least_ns: 0,
+            late_ns: 0.0,
             has_asked: false,
             began_clear: false,
             began_whole: false,
             hides_work: false,
-            follows_writes: false,
+            warm_up_ns: 0,
+            warming: 0,
+            warming_commands: 0,
             began: None,
             drains_slowly: false,
             pauses_are_work: false,
@@ -152,12 +165,27 @@ impl Turn {
         matches!(self.purpose, Purpose::Probe { exclusive: true, .. } | Purpose::Hop | Purpose::Witness)
     }
 
+    /// How much longer than usual its tenant is awaited, since being late would cost it the rest of the turn.
+    pub fn patience_ns(&self) -> f64 {
+        let (Purpose::Slice { solo_ns } | Purpose::Probe { solo_ns, .. }) = self.purpose else { return 0.0 };
+        ((solo_ns - self.spent_ns) / 4.0).clamp(0.0, PATIENCE_NS)
+    }
+
     /// Notes the end of anybody's command.
     #[inline]
     pub fn note_end(&mut self, number: u32) {
         if let Some((first, left)) = &mut self.earlier {
-            *left = left.saturating_sub(u32::from((number.wrapping_sub(*first) as i32) < 0));
+            let place = number.wrapping_sub(*first);
+            *left = left.saturating_sub(u32::from((place as i32) < 0));
+            self.warming = self.warming.saturating_sub(u32::from(place < self.warming_commands));
         }
+    }
+
+    /// Leaves its first commands out of the sample, since earlier writes may delay them.
+    pub fn warm_up(&mut self, depth: f64, is_quick: bool) {
+        self.warm_up_ns = WARM_UP_NS * if is_quick { 4 } else { 1 };
+        self.warming_commands = WARM_UP_REQUESTS + depth as u32;
+        self.warming = self.warming_commands;
     }
 
     pub fn note_order(&mut self, number: u32) {
@@ -171,6 +199,9 @@ impl Turn {
 
     pub fn enter(&mut self, now: u64, stage: Stage) {
         (self.stage, self.since) = (stage, now);
+        if stage == Stage::Running {
+            self.ran_from = now;
+        }
     }
 
     /// Whether a running turn has had enough. `depth` is how many requests the tenant keeps out.
@@ -181,7 +212,7 @@ impl Turn {
             Purpose::Slice { solo_ns } => {
                 self.spent_ns >= solo_ns || self.first.is_some() && running_ns as f64 >= 3.0 * solo_ns
             }
-            Purpose::Hop => self.spent_ns >= HOP_NS || self.first.is_some(),
+            Purpose::Hop => self.spent_ns >= self.late_ns.clamp(HOP_NS, LONGEST_HOP_NS),
             Purpose::Witness => self.has_asked || self.last.requests >= WITNESS_REQUESTS,
             Purpose::Probe { solo_ns, .. }
                 if self.spent_ns < solo_ns && (running_ns as f64) < 3.0 * solo_ns =>
@@ -195,7 +226,8 @@ impl Turn {
                 let enough = f64::from(requests) >= PROBE_REQUESTS + PROBE_REQUESTS_PER_DEPTH * depth;
                 // A writer's sample runs to its last reply, so what it has sent is as good as measured.
                 let is_sent = self.hides_work && self.is_measured && self.commands > 2 * LEAST_REQUESTS;
-                enough && measured_ns >= self.least_ns.clamp(PROBE_NS, longest_ns)
+                enough
+                    && measured_ns >= ((PROBE_PER_HIDDEN * self.late_ns) as u64).clamp(PROBE_NS, longest_ns)
                     || is_sent && self.spent_ns >= 1.25 * longest_ns as f64
                     || running_ns >= longest_ns && requests >= 2 * LEAST_REQUESTS
                     || running_ns >= 3 * longest_ns
@@ -215,6 +247,7 @@ impl Turn {
     ) -> bool {
         let idle_ns = if self.pauses_are_work { 0 } else { idle_ns };
         self.last.busy_ns = now.saturating_sub(idle_ns + self.others_ns as u64);
+        self.never_paused &= self.last.requests == 0 || idle_ns < self.last.idle_ns + MILLISECOND;
         self.last.idle_ns = idle_ns;
         self.last.units += units;
         self.last.requests += requests;
@@ -225,9 +258,8 @@ impl Turn {
             return false;
         }
         let is_first = self.began.is_none();
-        let (began, requests) = *self.began.get_or_insert((now, self.last.requests));
-        let warms_up = self.last.requests < requests + WARM_UP_REQUESTS && now < began + WARM_UP_NS;
-        if self.first.is_none() && !(self.follows_writes && warms_up) {
+        let began = *self.began.get_or_insert(now);
+        if self.first.is_none() && (self.warming == 0 || now >= began + self.warm_up_ns) {
             self.first = Some(self.last);
         }
         is_first
@@ -238,12 +270,22 @@ impl Turn {
         self.first.map_or(0, |first| self.last.idle_ns - first.idle_ns) as f64
     }
 
+    /// All its work and time, which is better than nothing where probes that run their length keep failing.
+    pub fn rough_sample(&self, now: u64) -> Option<Sample> {
+        let busy_ns = (now - self.ran_from) as f64;
+        let is_whole =
+            matches!(self.purpose, Purpose::Probe { longest_ns, .. } if busy_ns >= longest_ns as f64);
+        (is_whole && self.last.requests > 0 && !self.spoiled && self.never_paused)
+            .then_some(Sample { units: self.last.units as f64, busy_ns })
+    }
+
     /// The work after the first completion, which paid for the switch. The tail is left out if it can be
-    /// spared, as a draining queue is slow; but not after writes, whose hidden work is added to the whole.
+    /// spared, as a draining queue is slow; but not after a stream of writes, whose hidden work is added to the whole.
     pub fn sample(&self) -> Option<Sample> {
         let first = self.first.filter(|_| !self.spoiled)?;
         let long_enough = self.steady.requests >= first.requests + 16;
-        let end = if long_enough && !self.hides_work { self.steady } else { self.last };
+        let end =
+            if long_enough && (!self.hides_work || self.drains_slowly) { self.steady } else { self.last };
         let (units, busy_ns) =
             ((end.units - first.units) as f64, end.busy_ns.saturating_sub(first.busy_ns) as f64);
         let is_all_tail = !long_enough && !self.hides_work && !self.is_probe() && self.drains_slowly;

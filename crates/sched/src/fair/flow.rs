@@ -13,6 +13,8 @@ use crate::{Op, Request, Ticket};
 pub(super) const EXPRESS_BURST_NS: u64 = 100 * MILLISECOND;
 /// A shallow one with a target may use more, to catch up after a probe.
 const CATCH_UP_NS: u64 = 1_000 * MILLISECOND;
+/// It also counts as within its share up to this many times that, since its solo speed is known only roughly.
+const TARGET_MARGIN: f64 = 1.3;
 /// All of them together leave the rest of the disk to the order, so that nobody starves.
 const EXPRESS_PART: f64 = 0.9;
 /// What a probe gave a tenant is charged later, as this part on top of each charge.
@@ -239,8 +241,7 @@ impl Fair {
         tenant.starved_ns -= solo_ns;
         tenant.usage.waited |= taken.arrived < now;
         tenant.awaited_until = now + HUNG_NS;
-        let amounts = [taken.bytes(), taken.started.into()];
-        self.tree.pay_caps(now, tenant.node, taken.op.side(), amounts, taken.arrived);
+        self.tree.pay_caps(now, tenant.node, &taken);
         self.charge(now, group, lane, solo_ns, device_ns);
         self.sync(now, group);
 
@@ -299,7 +300,9 @@ impl Fair {
                 let in_turns = self.governor.takes_turns();
                 let order_ns =
                     discount * (solo_ns + if in_turns { 2.0 * self.governor.rounds.seek_ns } else { 0.0 });
-                let earned_ns = (order_ns / tenant.share).min(1e15) as u64;
+                let is_favoured = tenant.guard.stated_ns.is_some() && !tenant.is_bulk();
+                let share = tenant.share * if is_favoured { TARGET_MARGIN } else { 1.0 };
+                let earned_ns = (order_ns / share).min(1e15) as u64;
                 tenant.express_clock = tenant.express_clock.max(now) + earned_ns;
                 self.express_clock = self.express_clock.max(now) + (load_ns / EXPRESS_PART) as u64;
                 if let Some(turn) = &mut self.turn {
@@ -374,9 +377,12 @@ impl Fair {
     /// Keeps the gate for a tenant that is expected back. Its pause is progress too, so the gate opens by it.
     #[inline]
     fn await_next(&mut self, now: u64, group: usize, lane: Lane) {
+        let stake_ns = match (lane, &self.turn) {
+            (Lane::Slice | Lane::Probe, Some(turn)) => self.governor.rounds.seek_ns + turn.patience_ns(),
+            _ => 0.0,
+        };
         let tenant = &mut self.tenants[group];
-        let pause_ns =
-            tenant.on_idle(now, if lane == Lane::Slice { self.governor.rounds.seek_ns } else { 0.0 });
+        let pause_ns = tenant.on_idle(now, stake_ns);
         if matches!(lane, Lane::Order | Lane::Express) {
             let gate_ns = pause_ns * tenant.leeway;
             self.tree.charge(tenant.node, Charge { order_ns: 0.0, gate_ns, leeway: f64::from(u16::MAX) });

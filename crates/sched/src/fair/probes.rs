@@ -241,6 +241,11 @@ impl Fair {
             self.backlog = Backlog::Unknown;
             self.profiles.discard();
         }
+        let shape = self.tenants[turn.tenant].observer.shape.unwrap_or_default();
+        if !turn.hides_work && turn.purpose != Purpose::Witness && shape.writes > 2.0 * shape.dataless + 0.1 {
+            // It has left writes of its own.
+            self.backlog = Backlog::Unknown;
+        }
         if !turn.hides_work || self.profiles.unsettled_ns() > UNSETTLED_NS {
             self.profiles.settle(now, 0.0);
         }
@@ -268,6 +273,10 @@ impl Fair {
             turn.others_ns == 0.0
                 || profile.ns_per_unit.is_some_and(|ns| sample.busy_ns < 1.1 * ns * sample.units)
         });
+        let has_failed =
+            turn.is_probe() && sample.is_none() && core::mem::replace(&mut profile.has_failed, true);
+        let sample =
+            sample.or_else(|| turn.rough_sample(now).filter(|_| has_failed && profile.ns_per_unit.is_none()));
         if let Some(sample) = sample {
             if turn.is_probe() {
                 profile.in_order_ns_per_unit = turn.was_in_order().then(|| sample.busy_ns / sample.units);

@@ -22,6 +22,10 @@ const LARGE_UNITS: f64 = 200_000.0;
 const LARGE_WINDOW_UNITS: f64 = 4e6;
 const LARGE_COMMANDS: u32 = 4;
 const LARGE_WINDOW_NS: f64 = 30.0 * MILLISECOND as f64;
+/// Unless they are scattered: then a disk gains from having a choice, and from spreading them over its lanes.
+const SCATTERED_WINDOWS: f64 = 4.0;
+/// At most this many times a pause is taken for the way to the client and back.
+const WAY_PER_PAUSE: f64 = 1.4;
 /// What the last turn left in the disk's cache is not held against mixing for this long.
 const SETTLING_NS: u64 = 60 * MILLISECOND;
 /// With more tenants than this, turns are too short for their order to matter.
@@ -103,6 +107,13 @@ impl Fair {
     /// Of the tenants that are about as far behind as `first`, the one whose last turn was longest ago.
     /// They then keep their order from round to round, and each one's turns are evenly spaced.
     fn longest_waiting(&self, now: u64, first: usize) -> usize {
+        // A floor has just lost by mixing.
+        let is_on_floor = |&group: &usize| self.tenants[group].leeway < 1.0 && !self.tenants[group].is_idle();
+        if self.governor.rounds.began.is_none()
+            && let Some(group) = self.listed.iter().copied().find(is_on_floor)
+        {
+            return group;
+        }
         let lead_ns = |group: usize| self.tree.lead_ns(self.tenants[group].node);
         let latest_ns = lead_ns(first) + (self.governor.rounds.length_ns() / 3.0) as i64;
         let is_rival = |&group: &usize| {
@@ -127,11 +138,13 @@ impl Fair {
         tenant.queue.sort(fitting.saturating_add(1).min(MOST_SORTED));
         let shape = tenant.observer.shape.unwrap_or_default();
         turn.is_measured = tenant.ns_per_unit.is_some();
-        turn.least_ns = tenant.profile.map_or(0, |profile| self.profiles.all[profile].least_probe_ns());
+        turn.late_ns = tenant.profile.map_or(0.0, |profile| self.profiles.all[profile].late_ns);
         turn.pauses_are_work = tenant.pauses_are_work();
         (turn.hides_work, turn.began_clear) = (shape.hides_work(), is_known);
-        turn.follows_writes = self.costs.is_shadowed(now) && !turn.hides_work;
-        turn.drains_slowly = shape.is_deep() && !in_order;
+        if self.costs.is_shadowed(now) && !turn.hides_work {
+            turn.warm_up(shape.depth, tenant.ns_per_unit.is_some() && tenant.request_ns() < SEEK_NS / 2.0);
+        }
+        turn.drains_slowly = shape.is_deep() && shape.is_random() && !in_order;
         turn.enter(now, Stage::Running);
     }
 
@@ -151,9 +164,11 @@ impl Fair {
             waiting.map(|group| (self.tree.lead_ns(self.tenants[group].node), group)).min()?;
         let tenant = &self.tenants[group];
         let ratio = tenant.share / tenant.leeway / (self.limits.hungry_share - tenant.share).max(1e-6);
-        let solo_ns = (ended.spent_ns * ratio).min(self.governor.rounds.length_ns());
-        (lead_ns as f64 <= 2.0 * self.governor.rounds.length_ns())
-            .then(|| Turn::new(now, group, Purpose::Slice { solo_ns }))
+        // Its turns shrink while it is far ahead in the order. Missing one would cost it its floor for a second.
+        let round_ns = self.governor.rounds.length_ns();
+        let part = (2.0 - lead_ns as f64 / round_ns).min(1.0);
+        let solo_ns = (ended.spent_ns * ratio * part).min(round_ns);
+        (part > 0.0).then(|| Turn::new(now, group, Purpose::Slice { solo_ns }))
     }
 
     fn slice_ns(&self, group: usize) -> f64 {
@@ -167,7 +182,9 @@ impl Fair {
         let longest_ns = (SWITCHES_PER_GAP * self.governor.rounds.seek_ns).max(GAP_NS);
         let solo_ns =
             if self.limits.floored && tenant.leeway >= 1.0 { solo_ns.min(longest_ns) } else { solo_ns };
-        (solo_ns - tenant.overran_ns).max(solo_ns / 2.0)
+        // A client that came back too late for the rest of its last turn has it now. A floor has its own feedback.
+        let longest_ns = if self.limits.floored { solo_ns } else { 2.0 * solo_ns };
+        (solo_ns - tenant.overran_ns).clamp(solo_ns / 2.0, longest_ns)
     }
 
     fn run_turn(&mut self, now: u64, group: usize) -> Step {
@@ -186,9 +203,6 @@ impl Fair {
             (turn.since, turn.opened) = (now, now);
             self.governor.rounds.add(Tally { is_disturbed: true, ..Tally::default() });
         }
-        if turn.purpose == Purpose::Hop && turn.commands > 0 && tenant.queue.len() == 0 {
-            return Step::End;
-        }
         if turn.purpose == Purpose::Witness && tenant.in_flight > 0 {
             return Step::Wait;
         }
@@ -202,9 +216,12 @@ impl Fair {
         let tenant = &self.tenants[group];
         let units = tenant.observer.shape.map_or(0.0, |shape| shape.units);
         let (is_large, commands) = (units >= LARGE_UNITS, f64::from(tenant.in_flight));
+        let is_scattered =
+            tenant.observer.shape.is_some_and(|shape| shape.is_random()) && !self.limits.guarded;
+        let windows = if is_scattered { SCATTERED_WINDOWS } else { 1.0 };
         let is_full = match tenant.ns_per_unit {
-            Some(_) => commands * tenant.command_ns >= LARGE_WINDOW_NS,
-            None => commands * units >= LARGE_WINDOW_UNITS,
+            Some(_) => commands * tenant.command_ns >= windows * LARGE_WINDOW_NS,
+            None => commands * units >= windows * LARGE_WINDOW_UNITS,
         };
         if is_large && tenant.in_flight >= LARGE_COMMANDS && is_full {
             return Step::Wait;
@@ -264,10 +281,16 @@ impl Fair {
         };
         if self.governor.takes_turns() && !tenant.pauses_are_work() {
             let paused_ns = now.saturating_sub(tenant.last_event.max(turn.since)) as f64;
-            let own_ns = (paused_ns - tenant.overhead_ns()).max(0.0);
+            // The way also shows in the time of its commands, so more than the pause may be let off.
+            let own_ns = paused_ns - tenant.overhead_ns().min(WAY_PER_PAUSE * paused_ns);
             turn.spent_ns += own_ns;
             turn.used_ns += paused_ns - own_ns;
-            self.tree.charge(tenant.node, Charge::in_turn(own_ns * tenant.leeway.min(1.0)));
+            let (node, charge_ns) = (tenant.node, own_ns * tenant.leeway.min(1.0));
+            if charge_ns < 0.0 {
+                self.tree.refund(now, node, -charge_ns);
+            } else {
+                self.tree.charge(node, Charge::in_turn(charge_ns));
+            }
         }
     }
 
@@ -295,10 +318,11 @@ impl Fair {
             is_disturbed: turn.is_probe() || turn.was_paced,
         });
         let (Purpose::Slice { solo_ns } | Purpose::Probe { solo_ns, .. }) = turn.purpose else { return };
-        (tenant.overran_ns, tenant.last_turn) = ((turn.spent_ns - solo_ns).max(0.0), now);
+        (tenant.overran_ns, tenant.last_turn) = (turn.spent_ns - solo_ns, now);
         if turn.is_probe() {
             // It would wait for seconds to make up for the rest of a probe, so that is not charged.
-            let overran_ns = core::mem::take(&mut tenant.overran_ns);
+            let overran_ns = tenant.overran_ns.max(0.0);
+            tenant.overran_ns -= overran_ns;
             self.tree.refund(now, tenant.node, overran_ns * tenant.leeway.min(1.0));
         }
     }

@@ -1,5 +1,5 @@
 use iofair_sched::Hold;
-use iofair_sim::{Client, DeviceModel, Group, Scenario};
+use iofair_sim::{Arrivals, Client, DeviceModel, Group, Scenario};
 
 use crate::{SSD, among, assert_in, mbps, run};
 
@@ -40,6 +40,15 @@ fn it_says_what_holds_a_group_back() {
     assert_eq!(groups[1].hold, Hold::OtherPromise);
     assert_in("share", groups[0].share.unwrap(), 0.428..0.429);
     assert_in("progress", groups[0].progress.unwrap(), 0.41..0.5);
+}
+
+#[test]
+fn a_request_counts_as_throttled_once_even_if_its_first_piece_went_at_once() {
+    let arrivals = Arrivals::Closed { depth: 1, think_us: 4e6 };
+    let mut scenario =
+        Scenario::flat(SSD, [(100, Client { arrivals, request_bytes: 16 << 20, ..Client::WRITE })]);
+    scenario.groups[0].settings.max.total = mbps(10.0);
+    assert_eq!(run(&scenario).groups[0].throttled_requests, 3);
 }
 
 #[test]
