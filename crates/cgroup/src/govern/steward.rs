@@ -107,8 +107,9 @@ impl Steward {
         let seconds = (now - std::mem::replace(&mut self.stepped_at, now)).as_secs_f64().max(1e-3);
         let is_unexplained = self.sites.values().any(|site| site.unexplained_bytes > 0.0);
         let since_sweep = now - self.swept_at;
-        let is_sweep = self.units.len() <= FEW_CGROUPS
-            || since_sweep > self.sweep_rest
+        // The short steps of a probe or a turn must take little CPU time from its owner.
+        let is_sweep = self.units.len() <= FEW_CGROUPS && since_sweep >= STEP
+            || since_sweep > self.sweep_rest.max(STEP)
                 && (is_unexplained || since_sweep > SWEEP && self.sites.values().any(Site::is_busy));
         let cpu_before = crate::cpu_time();
         let read = self.count(now, is_sweep);
@@ -123,7 +124,11 @@ impl Steward {
         });
         for (id, disk, phase) in changes {
             match phase {
-                Some(phase) => drop(self.pending.insert((id, disk), self.next_in_slice(phase))),
+                Some(phase) => {
+                    // One that is due already must not be put off again.
+                    let due = self.next_in_slice(phase);
+                    self.pending.entry((id, disk)).or_insert(due);
+                }
                 None => self.write(id, disk),
             }
         }

@@ -6,9 +6,9 @@ use iofair_sched::{GroupStatus, Hold};
 
 use super::caps::Caps;
 use super::member::Due;
-use super::sharing::Sharing;
+use super::sharing::{STEP_SECONDS, Sharing};
 use super::{Claim, Id, Load, Member, Role, Tree};
-use crate::traffic::{Bound, DiskSample, Limits, Speed, Traffic};
+use crate::traffic::{Bound, DiskSample, Flow, Limits, Speed, Traffic};
 
 /// A promise is judged once a member has been active for this long.
 const JUDGE_AFTER_SECONDS: f64 = 3.0;
@@ -55,15 +55,11 @@ impl DiskPlan {
     pub fn step(&mut self, seconds: f64, disk: &DiskSample, traffic: &BTreeMap<Id, Traffic>, reads: &[f64]) {
         let is_probing = self.sharing.is_probing();
         self.load.update(seconds, disk);
+        self.load.update_backlog(seconds, disk, traffic.values().map(|it| it[Flow::WriteBytes]).sum());
         self.sharing.latency.observe(seconds, if is_probing { &[] } else { reads });
         for (id, member) in &mut self.members {
             let (was_waiting, idle_seconds) = (self.sharing.makes_wait(*id, member), member.idle_seconds);
-            member.observe(
-                seconds,
-                traffic.get(id).copied().unwrap_or_default(),
-                self.load.latency_seconds(),
-                is_probing,
-            );
+            member.observe(seconds, traffic.get(id).copied().unwrap_or_default(), &self.load, is_probing);
             if was_waiting {
                 member.idle_seconds = member.idle_seconds.min(idle_seconds);
             }
@@ -79,11 +75,14 @@ impl DiskPlan {
         self.sharing.step(seconds, disk, &self.load, &mut active);
         // Writeback would otherwise fill the disk's queue for seconds, before any limit could follow.
         let ceiling = self.load.write_ceiling();
-        let is_engaged = self.sharing.is_probing() || self.sharing.level().is_some();
+        let is_engaged = self.sharing.is_switching() || self.sharing.level().is_some();
         let is_guarded = self.guarded_seconds > 0.0;
         if log::log_enabled!(log::Level::Trace) && !active.is_empty() {
             let show = |(id, it): &(Id, &mut Member)| {
-                format!("{id}: {:.2} of {:.2?}", it.work() / 1e6, it.allowed_work.map(|it| it / 1e6))
+                let [did, allowed] =
+                    [it.fresh.per(1.0).total_work(), it.allowed_work.unwrap_or(f64::INFINITY)];
+                let behind = it.share_debt.seconds() + it.floor_debt.seconds();
+                format!("{id}: {:.2} at {:.2} behind {behind:.2}", did / 1e6, allowed / 1e6)
             };
             log::trace!(
                 "{seconds:.3} s, level {:.2?}, {:?}",
@@ -94,7 +93,8 @@ impl DiskPlan {
         for (id, member) in &mut self.members {
             let is_guard = is_guarded && self.tree.is_guard(*id);
             let applies = !is_guard && (is_guarded || is_engaged && member.is_active());
-            member.write_ceiling = applies.then_some(ceiling);
+            // A limit for the sake of a turn may have to admit a whole lump at once.
+            member.write_ceiling = applies.then(|| ceiling.max(member.allowed_work.unwrap_or(0.0)));
         }
     }
 
@@ -106,7 +106,8 @@ impl DiskPlan {
             self.active.retain(|id| self.tree.0[id].role != Role::Outsider);
         }
         for (_, member) in self.members.iter_mut().filter(|(id, _)| self.active.binary_search(id).is_err()) {
-            (member.allowed_work, member.due) = (None, Due::default());
+            member.release();
+            member.due = Due::default();
         }
     }
 
@@ -168,13 +169,13 @@ impl DiskPlan {
         self.sharing.latency.p99_seconds()
     }
 
-    /// How soon it wants its next step: a slice of the kernel's, or a few for each probe or turn.
+    /// How soon it wants its next step.
     pub fn step_seconds(&self) -> f64 {
-        if self.is_switching() { 0.03 } else { 0.1 }
+        self.sharing.step_seconds.unwrap_or(STEP_SECONDS.1)
     }
 
     pub(super) fn is_switching(&self) -> bool {
-        self.sharing.is_probing() || self.sharing.is_taking_turns()
+        self.sharing.is_switching()
     }
 
     pub fn is_taking_turns(&self) -> bool {
@@ -233,17 +234,21 @@ impl DiskPlan {
             members().map(|it| Some(it.mix.total_work() / it.solo.as_ref()?.work)).sum::<Option<f64>>();
         status.progress = progress.filter(|_| !ids.is_empty()).map(|progress| progress.min(1.0));
         let slack = if self.is_taking_turns() { 0.5 } else { 0.8 };
-        let is_short = |it: &Member| it.promised_work().is_some_and(|due| it.mix.total_work() < slack * due);
+        let is_short =
+            |it: &Member| it.promised_work(1.0).is_some_and(|due| it.mix.total_work() < slack * due);
         let is_excused = self.sharing.level().is_some_and(|level| level < 0.85);
         status.share_kept = is_settled.then(|| is_excused || !members().any(is_short));
         let mut speed = Speed::default();
         members().for_each(|member| speed += member.mix);
-        let wants_more =
-            members().any(|it| !it.is_at_cap() && it.solo.as_ref().is_some_and(|solo| solo.usage > 0.7));
+        // Between two rescues its speed says little.
+        let is_short = |it: &Member| it.floor_goal_work < it.due.floor_work || it.floor_debt.seconds() > 1.5;
+        let wants_more = members().any(|it| {
+            is_short(it) && !it.is_at_cap() && it.solo.as_ref().is_some_and(|solo| solo.usage > 0.7)
+        });
         let attained =
             Bound::all(&settings.min).into_iter().map(|bound| speed.sum(bound.flows) / bound.per_second);
         let scale =
-            |part: f64| if is_settled && wants_more && part > 0.0 && part < slack { part } else { 1.0 };
+            |part: f64| if is_settled && wants_more && part > 0.0 && part < 0.85 { part } else { 1.0 };
         status.floor_scale = attained.map(scale).reduce(f64::min);
         let p99 = self.test_read_p99_seconds().filter(|_| is_settled);
         status.latency_met = settings.latency.zip(p99).map(|(target, p99)| p99 <= target.as_secs_f64());

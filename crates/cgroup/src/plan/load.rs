@@ -1,6 +1,6 @@
 //! How much of a disk's capacity is in use, from its statistics alone.
 
-use crate::traffic::{DiskSample, Speed, recency};
+use crate::traffic::{DiskSample, Flow, Speed, recency};
 
 const MEMORY_SECONDS: f64 = 0.3;
 /// With this many requests waiting on average, the disk is taken to be full whenever it is not idle.
@@ -23,6 +23,8 @@ pub struct Load {
     /// The most work in a second of reading, and of writing.
     peak: [f64; 2],
     latency_seconds: f64,
+    /// Writes that have passed their limits and not ended. The kernel keeps most of them out of `in_flight`.
+    pub backlog_bytes: f64,
 }
 
 impl Load {
@@ -42,12 +44,27 @@ impl Load {
         }
     }
 
+    /// `issued_bytes` is what the cgroups were counted as writing in the step.
+    pub fn update_backlog(&mut self, seconds: f64, sample: &DiskSample, issued_bytes: u64) {
+        let done = &sample.traffic;
+        // Not all that is counted arrives: v1 counts what still waits for its limit.
+        let has_turned_over = done[Flow::Writes] == 0 && done[Flow::Reads] > sample.in_flight;
+        let earlier = if has_turned_over { 0.0 } else { self.backlog_bytes * (1.0 - recency(seconds, 10.0)) };
+        let left = earlier + issued_bytes as f64 - done[Flow::WriteBytes] as f64;
+        self.backlog_bytes = if sample.in_flight == 0 { 0.0 } else { left.max(0.0) };
+    }
+
     /// From 0 to 1. It errs on the high side until the disk has once been full.
     pub fn busy(&self) -> f64 {
         let work = self.speed.work();
         let part = |side: usize| (work[side] / self.peak[side].max(1.0)).min(self.depth[side]);
         let by_work = if self.is_deep() { 1.0 } else { part(0) + part(1) };
         self.occupied.min(by_work).min(1.0)
+    }
+
+    /// Whether requests meet each other on the disk often enough to matter.
+    pub fn is_contended(&self) -> bool {
+        self.occupied > 0.5
     }
 
     pub fn is_deep(&self) -> bool {
@@ -63,8 +80,9 @@ impl Load {
         self.latency_seconds
     }
 
+    /// The most writing in a second that the disk is known to manage, or else a guess.
     pub fn best_write_work(&self) -> f64 {
-        self.peak[1].max(1.0)
+        if self.peak[1] > 0.1 * self.best_work() { self.peak[1] } else { self.best_work() }
     }
 
     /// Somewhat more than the disk is known to write in a second, in coarse steps.

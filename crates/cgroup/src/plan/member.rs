@@ -1,19 +1,25 @@
 //! What is known of one cgroup on one disk.
 
-use super::Solo;
+use super::{Debt, Id, Load, Solo};
 use crate::traffic::{Flow, Limits, PerFlow, Speed, Traffic, recency};
 
 /// The kernel lets a limited cgroup go in bursts 100 ms apart, so speeds are averaged over a few of them.
 const SPEED_SECONDS: f64 = 0.35;
 const MIX_SECONDS: f64 = 1.0;
 const ACTIVE_SECONDS: f64 = 0.6;
+/// Writeback pauses while its writer makes the next lump, which must not find the limit gone.
+const LUMPY_ACTIVE_SECONDS: f64 = 4.0;
+const LUMP_WORK: f64 = (3 << 20) as f64;
 /// After a pause this long, it may be doing another job.
 const FORGET_SECONDS: f64 = 1.5;
-/// What it is owed is made up over this long.
-const REPAY_SECONDS: f64 = 2.0;
-const OWED_SECONDS: (f64, f64) = (-0.8, 0.6);
+/// It aims this much above a floor, since any stretch of time may end just before it catches up.
+const FLOOR_MARGIN: f64 = 1.05;
 const MAX_GULP_WORK: f64 = (16 << 20) as f64;
+const BULK_REQUEST_WORK: f64 = (256 << 10) as f64;
 pub const UNLIMITED: Speed = PerFlow([f64::INFINITY; 4]);
+
+/// The members that take part in sharing a disk.
+pub type Active<'a> = [(Id, &'a mut Member)];
 
 /// What the policy gives a member while it is active. Amounts of work are for a second.
 #[derive(Clone, Copy, Debug, Default)]
@@ -25,6 +31,13 @@ pub struct Due {
     pub floor_work: f64,
     pub latency_seconds: Option<f64>,
     pub is_outsider: bool,
+}
+
+impl Due {
+    /// The part of the disk's time that it may use when everybody gets just their due.
+    pub fn part(&self) -> f64 {
+        self.share.max(self.portion)
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -41,7 +54,12 @@ pub struct Member {
     /// The most work that it has lately done in one step, and what it has left of its limits' allowance.
     gulp_work: f64,
     unspent_work: Option<f64>,
+    /// The largest write that it has lately got through a limit in one piece. The kernel admits a whole
+    /// `bio` or nothing and splits it afterwards, and writeback builds them of many megabytes.
+    pub lump_work: f64,
     pub solo: Option<Solo>,
+    /// The most that the disk has done of its kind of work.
+    disk_work: f64,
     pub due: Due,
     /// What its caps allow, and its part of its groups' caps.
     pub cap: Speed,
@@ -49,10 +67,13 @@ pub struct Member {
     pub allowed_work: Option<f64>,
     /// A bound on its written bytes that is well above what the disk takes.
     pub write_ceiling: Option<f64>,
-    /// Seconds of its due that it has missed, or had in advance.
-    pub owed_seconds: f64,
-    /// For how long it has stayed well under `allowed_work`.
-    pub slack_seconds: f64,
+    /// The part of its floor that it is to get.
+    pub floor_goal_work: f64,
+    pub floor_debt: Debt,
+    pub share_debt: Debt,
+    /// What it has left of the level's allowance, and whether that allowance is its limit.
+    pub unused: Debt,
+    pub is_held: bool,
 }
 
 impl Default for Member {
@@ -66,23 +87,29 @@ impl Default for Member {
             wait_seconds: 0.0,
             gulp_work: 0.0,
             unspent_work: None,
+            lump_work: 0.0,
             solo: None,
+            disk_work: 1.0,
             due: Due::default(),
             cap: UNLIMITED,
             allowed_work: None,
             write_ceiling: None,
-            owed_seconds: 0.0,
-            slack_seconds: 0.0,
+            floor_goal_work: 0.0,
+            floor_debt: Debt::default(),
+            share_debt: Debt::default(),
+            unused: Debt::default(),
+            is_held: false,
         }
     }
 }
 
 impl Member {
     /// Takes in a step's I/O. `is_probing` says that its speed is not what it usually gets.
-    pub fn observe(&mut self, seconds: f64, fresh: Traffic, disk_latency_seconds: f64, is_probing: bool) {
+    pub fn observe(&mut self, seconds: f64, fresh: Traffic, load: &Load, is_probing: bool) {
         self.fresh = fresh;
-        if self.is_active() {
-            self.wait_seconds = disk_latency_seconds;
+        let was_active = self.is_active();
+        if was_active {
+            self.wait_seconds = load.latency_seconds();
         }
         let (work, limit) =
             (fresh.per(1.0).total_work(), self.allowed_work.unwrap_or(f64::INFINITY).min(self.cap_work()));
@@ -94,13 +121,24 @@ impl Member {
             let least = if fresh[Flow::WriteBytes] >= 1 << 19 { MAX_GULP_WORK / 4.0 } else { 0.0 };
             self.gulp_work = work.clamp(least, MAX_GULP_WORK).max(0.9 * self.gulp_work);
         }
+        let written = fresh[Flow::WriteBytes] as f64;
+        // A limit gives out a slice's allowance ahead.
+        if written > 2.0 * limit * (seconds + 0.1) || !was_active && written >= MAX_GULP_WORK / 4.0 {
+            self.lump_work = written.min(MAX_GULP_WORK).max(0.97 * self.lump_work);
+        } else if fresh[Flow::Reads] > 0 && written == 0.0 {
+            self.lump_work *= 0.93;
+        } else if written < 0.5 * self.lump_work {
+            self.lump_work -= written / 4.0;
+        }
         if let Some(solo) = &mut self.solo {
             solo.age_seconds += seconds;
         }
         if fresh.is_empty() && !self.is_active() {
             let idle_seconds = self.idle_seconds + seconds;
-            let solo = self.solo.take().map(|solo| solo.doubted_if(idle_seconds > FORGET_SECONDS));
-            *self = Member { idle_seconds, solo, cap: self.cap, ..Member::default() };
+            let solo = self.solo.take().filter(|solo| solo.gains);
+            let solo = solo.map(|solo| solo.doubted_if(idle_seconds > FORGET_SECONDS));
+            let lump_work = self.lump_work * (1.0 - recency(seconds, 5.0));
+            *self = Member { idle_seconds, solo, lump_work, cap: self.cap, ..Member::default() };
             return;
         }
         if !fresh.is_empty() {
@@ -108,6 +146,7 @@ impl Member {
         } else if !is_probing || self.allowed_work.is_none() {
             self.idle_seconds += seconds;
         }
+        self.disk_work = if self.is_bulk_writer() { load.best_write_work() } else { load.best_work() };
         if is_probing && self.active_seconds > 0.0 {
             return;
         }
@@ -119,7 +158,8 @@ impl Member {
     }
 
     pub fn is_active(&self) -> bool {
-        self.idle_seconds < ACTIVE_SECONDS + 1.5 * self.wait_seconds || self.may_be_waiting()
+        let patience_seconds = if self.is_lumpy() { LUMPY_ACTIVE_SECONDS } else { ACTIVE_SECONDS };
+        self.idle_seconds < patience_seconds + 1.5 * self.wait_seconds || self.may_be_waiting()
     }
 
     /// Whether its limit may have yet to admit its next request. Writeback's are many megabytes.
@@ -129,6 +169,29 @@ impl Member {
 
     pub fn request_work(&self) -> f64 {
         self.mix.total_work() / self.mix.requests().max(1e-9)
+    }
+
+    /// The least that it can get at a time.
+    pub fn grain_work(&self) -> f64 {
+        self.request_work().max(self.lump_work)
+    }
+
+    pub fn is_lumpy(&self) -> bool {
+        self.lump_work > LUMP_WORK
+    }
+
+    pub fn is_bulk_writer(&self) -> bool {
+        self.per_work(&[Flow::WriteBytes]) > 0.7 && self.request_work() > BULK_REQUEST_WORK
+    }
+
+    /// Its speed alone, if it is known and holding others back brings it nearer.
+    pub fn sure_solo(&self) -> Option<&Solo> {
+        self.solo.as_ref().filter(|solo| solo.gains)
+    }
+
+    /// Its speed alone. Until that is known, it is taken to fill the disk as well as anybody.
+    pub fn solo_work(&self) -> f64 {
+        self.sure_solo().map_or(self.disk_work, |solo| solo.work)
     }
 
     pub fn work(&self) -> f64 {
@@ -151,32 +214,30 @@ impl Member {
         Flow::ALL.into_iter().any(|flow| self.mix[flow] >= 0.75 * self.cap[flow])
     }
 
-    /// The work that its share comes to, if it is known and holding others back can bring it about.
-    pub fn promised_work(&self) -> Option<f64> {
-        let solo = self.solo.as_ref().filter(|solo| solo.gains && !self.due.is_outsider)?;
-        Some((self.due.share.max(self.due.portion) * solo.work).min(self.reach(solo, solo.confidence())))
+    /// The work that `times` its share comes to, as far as it has a use for that.
+    pub fn promised_work(&self, times: f64) -> Option<f64> {
+        let solo = self.sure_solo().filter(|_| !self.due.is_outsider)?;
+        Some((times * self.due.part() * solo.work).min(times.min(1.0) * self.reach(solo)))
     }
 
     /// The part of its floor that it has a use for.
     pub fn wanted_floor_work(&self) -> f64 {
-        let solo = self.solo.as_ref().filter(|solo| solo.gains);
-        solo.map_or(0.0, |solo| self.due.floor_work.min(self.reach(solo, solo.confidence().max(0.9))))
+        self.sure_solo().map_or(0.0, |solo| (FLOOR_MARGIN * self.due.floor_work).min(self.reach(solo)))
     }
 
-    fn reach(&self, solo: &Solo, confidence: f64) -> f64 {
-        (solo.work * confidence).min(0.9 * self.cap_work())
+    fn reach(&self, solo: &Solo) -> f64 {
+        (solo.work * solo.confidence()).min(0.9 * self.cap_work())
     }
 
-    /// Notes how its latest step compares with the work that it should have done in a second.
-    pub fn settle(&mut self, seconds: f64, due_work: f64, may_be_ahead: bool) {
-        let done_seconds = self.fresh.per(1.0).total_work() / due_work.max(1.0);
-        let least = if may_be_ahead { OWED_SECONDS.0 } else { 0.0 };
-        self.owed_seconds = (self.owed_seconds + seconds - done_seconds).clamp(least, OWED_SECONDS.1);
+    /// Its latest step's work and its grain, as the time that each would take at this much work a second.
+    pub fn step_in_seconds_of(&self, work: f64) -> (f64, f64) {
+        (self.fresh.per(1.0).total_work() / work, self.grain_work() / work)
     }
 
-    /// The factor on its due that makes up for what it is owed.
-    pub fn repayment(&self) -> f64 {
-        1.0 + self.owed_seconds / REPAY_SECONDS
+    /// It no longer competes with anybody.
+    pub fn release(&mut self) {
+        (self.allowed_work, self.is_held, self.floor_goal_work) = (None, false, 0.0);
+        (self.floor_debt, self.share_debt, self.unused) = Default::default();
     }
 
     pub fn limits(&self) -> Limits {

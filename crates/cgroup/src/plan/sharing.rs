@@ -1,74 +1,88 @@
-//! Keeps shares, floors and latency targets on one disk: probes, then paces or takes turns.
+//! Keeps shares, floors and latency targets on one disk.
+//!
+//! Members are paced, or take turns where pacing fails. Either is interrupted while one member has the disk
+//! for a probe, or to catch up with its floor.
 
-use super::level::{Active, LOWEST_FOR_LATENCY, Level, modest_work};
-use super::probe::{Probe, trickle};
-use super::turns::Turns;
-use super::{Id, Latency, Load, Member, Solo};
-use crate::traffic::{DiskSample, Flow, Speed};
+use super::floors::Floors;
+use super::level::{LOWEST_FOR_LATENCY, Level, TURN_YIELD, level_of_turns, modest_work};
+use super::probing::Probing;
+use super::tree::LEAST_PART;
+use super::turns::{SHORTEST_TURN_SECONDS, Turns, limit_in_turn, solo_seconds, takes_turns};
+use super::{Active, Id, Latency, Load, Member, Solo};
+use crate::traffic::{DiskSample, Flow, Speed, recency};
 
-/// Probes may take this long in a row, and then this part of the time.
-const PROBE_BUDGET_SECONDS: f64 = 6.0;
-const PROBE_PART: f64 = 0.08;
-/// This much of the budget is kept for newcomers, and not spent on confirming results.
-const PROBE_RESERVE_SECONDS: f64 = 3.5;
-/// A newcomer's kind of requests takes this long to show.
-const WARM_SECONDS: f64 = 0.25;
-/// Turns do a second's worth of solo work in each second. Mixing must do clearly less to be given up.
-const POOR_MIXING: f64 = 0.85;
-/// The limit during a turn, over the speed alone.
-const TURN_SPEED: f64 = 1.25;
+/// Mixing is tried again after this long. Turns that did worse are not tried for a quarter of it.
 const TURNS_SECONDS: f64 = 60.0;
+/// Pacing has failed when somebody is this far behind, after the level has been low for twice as long.
+const FAILURE_SECONDS: f64 = 0.22;
 /// Each member waits for a whole round, which would be too long with more of them.
 const MAX_TURN_TAKERS: usize = 16;
+/// A slice of the kernel's, and the shortest step while the disk changes hands.
+pub const STEP_SECONDS: (f64, f64) = (0.025, 0.1);
 
-#[derive(Debug)]
-pub struct Sharing {
-    pub latency: Latency,
-    level: Level,
-    /// Those that the level limits.
-    held: Vec<Id>,
-    probe: Option<Probe>,
-    probe_budget_seconds: f64,
-    turns: Option<Turns>,
-    /// The solo time that mixing got done in a second, and for how long that has been poor.
-    mixing: f64,
-    poor_seconds: f64,
-    alone_seconds: f64,
-    /// For how long somebody has been behind although others are held back.
-    behind_seconds: f64,
+/// What pacing has lately got done at a low level, in the time that the work would have taken alone.
+#[derive(Debug, Default)]
+struct Mixing {
+    seconds: f64,
+    solo_seconds: f64,
 }
 
-impl Default for Sharing {
-    fn default() -> Sharing {
-        Sharing {
-            latency: Latency::default(),
-            level: Level::default(),
-            held: Vec::new(),
-            probe: None,
-            probe_budget_seconds: PROBE_BUDGET_SECONDS,
-            turns: None,
-            mixing: 1.0,
-            poor_seconds: 0.0,
-            alone_seconds: 0.0,
-            behind_seconds: 0.0,
-        }
+impl Mixing {
+    fn add(&mut self, seconds: f64, solo_seconds: f64) {
+        let kept = 1.0 - recency(seconds, 1.5);
+        *self = Mixing {
+            seconds: kept * self.seconds + seconds,
+            solo_seconds: kept * self.solo_seconds + solo_seconds,
+        };
     }
+
+    /// About 1 if it is as good as taking turns. `None` until there is enough to go by.
+    fn efficiency(&self) -> Option<f64> {
+        (self.seconds > 2.0 * FAILURE_SECONDS).then(|| self.solo_seconds / self.seconds)
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Sharing {
+    pub latency: Latency,
+    /// How soon the next step is wanted, if that is sooner than usual.
+    pub step_seconds: Option<f64>,
+    level: Level,
+    floors: Floors,
+    probing: Probing,
+    turns: Option<Turns>,
+    /// Those that were there when turns began.
+    founders: Vec<Id>,
+    mixing: Mixing,
+    /// Turns are not tried for this long.
+    barred_seconds: f64,
+    alone_seconds: f64,
 }
 
 impl Sharing {
     pub fn is_probing(&self) -> bool {
-        self.probe.is_some()
+        self.probing.owner().is_some()
     }
 
     pub fn is_taking_turns(&self) -> bool {
         self.turns.is_some()
     }
 
-    /// Whether a member shows no I/O only because it, or the disk, waits for another's turn to end.
+    /// Whether the disk goes to one member at a time.
+    pub fn is_switching(&self) -> bool {
+        self.is_taking_turns() || self.owner().is_some()
+    }
+
+    fn owner(&self) -> Option<Id> {
+        self.probing.owner().or(self.floors.rescued).or_else(|| self.turns.as_ref()?.owner())
+    }
+
+    /// Whether a member shows no I/O only because it waits for another's turn to end.
     pub fn makes_wait(&self, id: Id, member: &Member) -> bool {
-        self.turns.as_ref().is_some_and(|turns| {
-            member.allowed_work.is_some() && (turns.current != Some(id) || turns.has_backlog())
-        })
+        self.is_switching()
+            && self.owner() != Some(id)
+            && member.allowed_work.is_some()
+            && !self.floors.is_long()
     }
 
     pub fn level(&self) -> Option<f64> {
@@ -77,115 +91,148 @@ impl Sharing {
 
     /// Sets each member's `allowed_work`.
     pub fn step(&mut self, seconds: f64, disk: &DiskSample, load: &Load, members: &mut Active) {
-        let refill = if members.len() < 2 || !is_contended(load) { 0.5 } else { PROBE_PART };
-        self.probe_budget_seconds = (self.probe_budget_seconds + refill * seconds).min(PROBE_BUDGET_SECONDS);
+        self.probing.refill(seconds, members.len() >= 2 && (load.is_contended() || self.is_switching()));
+        self.barred_seconds -= seconds;
         if members.len() < 2 {
-            return self.step_alone(seconds, load, members);
+            return self.step_alone(seconds, disk, load, members);
         }
         self.alone_seconds = 0.0;
         let best_work = load.best_work();
+        // The part of this step that counts for pacing or for the current turn.
+        let own_seconds = if self.is_probing() || self.floors.rescued.is_some() { 0.0 } else { seconds };
+        self.floors.settle(seconds, members, load.is_contended() || self.level.value.is_some());
         if let Some(turns) = &mut self.turns {
             turns.account(seconds, members);
-        } else if self.level.value.is_some() {
-            self.level.settle(seconds, members, best_work, &self.held);
-        }
-        if self.probe.is_some() {
-            self.follow_probe(seconds, disk, members);
-            if self.probe.is_none() && self.turns.is_none() {
-                // The others must not be let loose for a step before the result is acted on.
-                self.pace(0.0, load, members);
+        } else if own_seconds > 0.0 {
+            self.level.settle(seconds, members, best_work);
+            let done: f64 = members.iter().map(|(_, member)| solo_seconds(member)).sum();
+            if self.level.is_low(members) {
+                self.mixing.add(seconds, done);
+            } else {
+                self.mixing = Mixing::default();
             }
-        } else if let Some(turns) = &mut self.turns {
-            turns.follow(seconds, members, disk.in_flight == 0);
-            self.review_turns(members);
-        } else {
-            self.pace(seconds, load, members);
         }
-        if self.level.value.is_some() && members.iter().any(|(_, member)| member.wanted_floor_work() > 0.0) {
-            assume_writers_fill_the_disk(load, members);
+        let change = self.probing.follow(seconds, disk, load, members, &self.floors);
+        let is_outdated = |level: f64| change < 0.4 && level <= 1.0 || change > 1.5 && level > 1.0;
+        if self.level.value.is_some_and(is_outdated) {
+            self.mix_again(load, members);
         }
-        if self.probe.is_none() {
-            self.probe = self.next_probe(disk, load, members);
+        if !self.is_probing() {
+            self.follow(seconds, own_seconds, disk, load, members);
         }
-        let crowd = members.len();
-        // Floors hold through a probe, unless it is to settle which of them the disk can meet.
-        let is_probed = |id: &Id| self.probe.as_ref().is_some_and(|probe| probe.member == *id);
-        let floors =
-            if members.iter().any(|(id, it)| is_probed(id) && it.due.floor_work > 0.0) { 0.0 } else { 1.1 };
-        for (id, member) in members {
-            let turn = self.turns.as_ref().and_then(|turns| turns.current);
-            member.allowed_work = match (&self.probe, turn) {
-                (Some(probe), _) if probe.member == *id => None,
-                (Some(_), _) => {
-                    trickle(member, &load.speed, crowd).map(|it| it.max(floors * member.due.floor_work))
+        self.probing.watch(self.owner(), disk, load, members);
+        self.step_seconds = self.is_switching().then(|| self.next_look(members));
+        let allowed: Vec<_> =
+            members.iter().map(|(id, it)| self.allowed_work(*id, it, load, members)).collect();
+        members.iter_mut().zip(allowed).for_each(|((_, member), allowed)| member.allowed_work = allowed);
+    }
+
+    fn follow(
+        &mut self,
+        seconds: f64,
+        own_seconds: f64,
+        disk: &DiskSample,
+        load: &Load,
+        members: &mut Active,
+    ) {
+        if self.floors.follow(seconds, members) && self.turns.is_none() {
+            self.level.give_way(members);
+        }
+        match &mut self.turns {
+            Some(_) if self.floors.rescued.is_some() => {}
+            Some(turns) => {
+                if own_seconds > 0.0 {
+                    turns.follow(own_seconds, members, load, disk.in_flight);
                 }
-                // A deep queue would otherwise put several turns' worth on the disk at once.
-                (None, Some(turn)) if turn == *id => {
-                    member.solo.as_ref().filter(|solo| solo.is_deep).map(|solo| TURN_SPEED * solo.work)
-                }
-                (None, Some(_)) => trickle(member, &load.speed, crowd),
-                (None, None) if self.held.contains(id) => {
-                    self.level.allowance(member, best_work).map(|work| work * member.repayment())
-                }
-                (None, None) => None,
-            };
+                self.level.value = Some(level_of_turns(members));
+                self.review_turns(load, members);
+            }
+            None => self.pace(own_seconds, disk, load, members),
+        }
+        if self.floors.rescued.is_none() {
+            self.probing.start_if_due(disk, load, members, &self.level, self.turns.is_some());
         }
     }
 
+    fn next_look(&self, members: &Active) -> f64 {
+        let turns = self.turns.as_ref().filter(|_| !self.is_probing() && self.floors.rescued.is_none());
+        let seconds = match turns {
+            // The probe that watches a turn is not worth a look of its own.
+            Some(turns) => turns.step_seconds(members),
+            None if self.is_probing() => self.probing.step_seconds(),
+            None => STEP_SECONDS.1,
+        };
+        seconds.clamp(STEP_SECONDS.0, STEP_SECONDS.1)
+    }
+
+    fn allowed_work(&self, id: Id, member: &Member, load: &Load, members: &Active) -> Option<f64> {
+        let paced = || {
+            let allowance = self.level.allowance(member, load.best_work())?;
+            Some(allowance * member.unused.repayment())
+        };
+        if !self.is_switching() {
+            return paced().filter(|_| member.is_held);
+        }
+        let is_turn = !self.is_probing() && self.floors.rescued.is_none();
+        if self.owner() == Some(id) {
+            return limit_in_turn(member).filter(|_| is_turn);
+        }
+        let trickle = trickle(member, &load.speed, members.len())?;
+        if is_turn && !takes_turns(member) {
+            return paced();
+        }
+        let owner = members.iter().find(|(other, _)| Some(*other) == self.owner()).map(|(_, it)| &**it);
+        let floor_work = if self.floors.rescued.is_some() && !self.is_probing() {
+            let least =
+                if self.floors.is_long() { LEAST_PART * member.due.share * load.best_work() } else { 0.0 };
+            least.max(1.05 * member.floor_goal_work * member.floor_debt.repayment().min(1.2))
+        } else if self.turns.is_none() {
+            // Floors hold through a probe that only confirms a result.
+            let is_confirming = owner.is_some_and(|it| it.sure_solo().is_some_and(|solo| !solo.is_doubted()));
+            if is_confirming { 1.1 * member.floor_goal_work } else { 0.0 }
+        } else {
+            // One request at a time takes nothing from a lump, and fills the gaps between two.
+            let is_shallow = member.sure_solo().is_some_and(|solo| !solo.is_deep) && !member.is_bulk_writer();
+            if is_turn && is_shallow && member.floor_goal_work > 0.0 && is_lumpy(load, members) {
+                return None;
+            }
+            0.0
+        };
+        Some(trickle.max(floor_work))
+    }
+
     /// A member that has the disk to itself needs no probe.
-    fn step_alone(&mut self, seconds: f64, load: &Load, members: &mut Active) {
-        (self.level, self.probe, self.turns) = (Level::default(), None, None);
-        self.held.clear();
-        self.poor_seconds = 0.0;
+    fn step_alone(&mut self, seconds: f64, disk: &DiskSample, load: &Load, members: &mut Active) {
+        (self.level, self.floors, self.turns, self.step_seconds) = Default::default();
+        self.probing.watch(None, disk, load, members);
+        self.barred_seconds = 0.0;
         self.alone_seconds = if members.is_empty() { 0.0 } else { self.alone_seconds + seconds };
         for (_, member) in members {
-            member.allowed_work = None;
+            member.release();
             let is_steady = (member.work() / member.mix.total_work()).ln().abs() < 0.1;
             let is_most = member.speed.bytes() > 0.8 * load.speed.bytes();
             if self.alone_seconds > 1.5 && is_steady && is_most {
                 let work = member.work() * (load.speed.bytes() / member.speed.bytes()).min(1.0);
-                member.solo =
-                    Some(Solo::new(member, work, load.occupied.min(load.depth()), member.mix.requests()));
+                let mut solo =
+                    Solo::new(member, work, load.occupied.min(load.depth()), member.mix.requests());
+                solo.is_deep = load.is_deep();
+                member.solo = Some(solo);
             }
         }
     }
 
-    fn follow_probe(&mut self, seconds: f64, disk: &DiskSample, members: &mut Active) {
-        let Some(mut probe) = self.probe.take() else { return };
-        // A long queue has to drain whether or not anybody is probed.
-        self.probe_budget_seconds -= if probe.waited_seconds < 0.5 { seconds } else { seconds / 4.0 };
-        let mut others = Speed::default();
-        members.iter().filter(|(id, _)| *id != probe.member).for_each(|(_, it)| others += it.fresh.per(1.0));
-        let Some((_, member)) = members.iter_mut().find(|(id, _)| *id == probe.member) else { return };
-        match probe.follow(seconds, disk, member, &others) {
-            None => self.probe = Some(probe),
-            Some(solo) => {
-                log::debug!("member {} alone: {solo:.2?}", probe.member);
-                // Others may have been held back for a promise that it no longer wants.
-                let has_shrunk = member
-                    .solo
-                    .as_ref()
-                    .is_some_and(|old| old.gains && (solo.work < 0.7 * old.work || !solo.gains));
-                if has_shrunk && self.level.value.is_some_and(|level| level < 1.0) {
-                    self.level = Level::at(1.0);
-                }
-                member.solo = Some(solo.clone());
-                let mut alike: Vec<_> = members
-                    .iter_mut()
-                    .filter_map(|(_, it)| it.solo.as_mut())
-                    .filter(|it| it.is_like(&solo))
-                    .collect();
-                let mean = alike.iter().map(|it| it.work).sum::<f64>() / alike.len() as f64;
-                alike.iter_mut().for_each(|it| it.work = mean);
-                (self.behind_seconds, self.poor_seconds) = (0.0, self.poor_seconds.min(0.0));
-            }
-        }
-    }
-
-    fn pace(&mut self, seconds: f64, load: &Load, members: &mut Active) {
+    fn pace(&mut self, seconds: f64, disk: &DiskSample, load: &Load, members: &mut Active) {
         let best_work = load.best_work();
         for (_, member) in members.iter_mut() {
             let work = member.mix.total_work().min(load.speed.total_work());
+            // One step can show that a shallow reader has deepened its queue, before a limit hides that.
+            let is_burst = member.fresh[Flow::Reads] > 50 && member.fresh[Flow::Writes] == 0;
+            let burst_work =
+                if is_burst { member.fresh.per(seconds.max(STEP_SECONDS.1)).total_work() } else { 0.0 };
+            member.solo = member.solo.take().map(|solo| {
+                let has_deepened = !solo.is_deep && burst_work > 1.8 * solo.work;
+                solo.doubted_if(has_deepened)
+            });
             if let Some(solo) = member.solo.take_if(|solo| work * solo.confidence() > 1.25 * solo.work) {
                 let mut solo = solo.doubted_if(true);
                 solo.work = work;
@@ -198,95 +245,75 @@ impl Sharing {
             members.iter().filter(|(_, it)| is_modest(it)).filter_map(|(_, it)| it.due.latency_seconds);
         let is_tightest = self.level.value.is_some_and(|level| level <= 1.01 * LOWEST_FOR_LATENCY);
         let latency = self.latency.attainment(seconds, targets.reduce(f64::min), is_tightest);
-        if self.level.value.is_some() || is_contended(load) {
-            self.level.steer(seconds, members, best_work, latency, &mut self.held);
+        let may_take_turns = self.barred_seconds <= 0.0 && can_take_turns(members);
+        if self.level.value.is_some() || load.is_contended() {
+            self.level.steer(seconds, members, best_work, latency, may_take_turns);
         }
-        let Some(level) = self.level.value else { return };
-        let worst = members.iter().map(|(_, it)| self.level.attainment(it)).fold(f64::INFINITY, f64::min);
-        self.behind_seconds = if worst < 0.85 { self.behind_seconds + seconds } else { 0.0 };
-        let solo_time = |it: &Member| it.solo.as_ref().map(|solo| it.work() / solo.work * solo.usage);
-        self.mixing = members.iter().map(|(_, member)| solo_time(member)).sum::<Option<f64>>().unwrap_or(1.0);
-        let may_wait = members.len() <= MAX_TURN_TAKERS
-            && members.iter().all(|(_, it)| it.due.latency_seconds.is_none());
-        let is_poor = may_wait && self.mixing < POOR_MIXING && level < 1.0 && is_contended(load);
-        self.poor_seconds =
-            if is_poor || self.poor_seconds < 0.0 { self.poor_seconds + seconds } else { 0.0 };
-        if self.poor_seconds > 0.7 {
-            log::debug!("taking turns, as mixing does {:.2} of a second's work", self.mixing);
-            self.turns = Some(Turns::default());
+        if self.level.value.is_none() {
+            return members.iter_mut().for_each(|(_, member)| member.is_held = false);
+        }
+        let is_behind = members.iter().any(|(_, it)| !it.is_held && self.level.attainment(it) < 0.85);
+        self.probing.behind_seconds = if is_behind { self.probing.behind_seconds + seconds } else { 0.0 };
+        let is_lumpy = is_lumpy(load, members);
+        let debts = members.iter().map(|(_, it)| it.share_debt.seconds().max(it.floor_debt.seconds()));
+        let debt_seconds = debts.fold(0.0, f64::max);
+        // Turns make everybody wait, so a near miss has to last.
+        let enough = TURN_YIELD + if debt_seconds > 2.5 * FAILURE_SECONDS { 0.02 } else { -0.05 };
+        let is_poor = load.is_contended() && self.mixing.efficiency().is_some_and(|it| it < enough);
+        // No level helps against lumps that outlast a turn.
+        if may_take_turns && (is_lumpy || is_poor) && debt_seconds > FAILURE_SECONDS {
+            log::debug!("taking turns, as mixing does {:.2?} of a second's work", self.mixing.efficiency());
+            self.level.value = Some(level_of_turns(members));
+            self.founders = members.iter().filter(|(_, it)| takes_turns(it)).map(|(id, _)| *id).collect();
+            self.turns.insert(Turns::default()).follow(0.0, members, load, disk.in_flight);
         }
     }
 
     /// Goes back to mixing if turns are no better, if the work has changed, and now and then to compare.
-    fn review_turns(&mut self, members: &mut Active) {
+    fn review_turns(&mut self, load: &Load, members: &mut Active) {
         let Some(turns) = &self.turns else { return };
-        let is_worse = turns.seconds > 3.0 && turns.solo_seconds / turns.seconds < self.mixing;
-        let has_target = members.iter().any(|(_, member)| member.due.latency_seconds.is_some());
-        if is_worse || has_target || turns.seconds > TURNS_SECONDS || members.len() > MAX_TURN_TAKERS {
-            log::debug!("mixing again; turns did {:.2}", turns.solo_seconds / turns.seconds);
-            self.poor_seconds = if is_worse { -TURNS_SECONDS / 4.0 } else { 0.0 };
-            self.turns = None;
+        let (is_settled, done) = (turns.seconds > 3.0, turns.solo_seconds / turns.seconds);
+        let is_lumpy = is_lumpy(load, members);
+        let is_worse = is_settled
+            && !is_lumpy
+            && self.mixing.efficiency().is_some_and(|it| done < 0.9 * it.min(TURN_YIELD));
+        let has_left = |id: &Id| members.iter().all(|(other, _)| other != id);
+        // Writeback comes and goes.
+        let has_changed = is_settled && !is_lumpy && self.founders.iter().any(has_left);
+        let is_over = turns.seconds > TURNS_SECONDS || turns.seconds > 1.0 && load.occupied < 0.1;
+        if is_worse || has_changed || is_over || !can_take_turns(members) {
+            log::debug!("mixing again; turns did {done:.2}");
+            self.barred_seconds = if is_worse { TURNS_SECONDS / 4.0 } else { 0.0 };
+            self.mix_again(load, members);
         }
     }
 
-    /// Of those whose speed alone is in doubt and matters, the one that seems worst off.
-    fn next_probe(&self, disk: &DiskSample, load: &Load, members: &Active) -> Option<Probe> {
-        let is_engaged = self.level.value.is_some();
-        let is_warm = members.iter().filter(|(_, it)| it.active_seconds >= WARM_SECONDS).count() >= 2;
-        if self.probe_budget_seconds <= 0.0 || !is_warm || !(is_engaged || is_contended(load)) {
-            return None;
-        }
-        // An estimate that is in doubt cannot show that a member is well off.
-        let standing = |member: &Member| {
-            let by_floor = member.work() / member.due.floor_work.max(1e-9);
-            (member.work() / (member.due.share * load.best_work())).min(by_floor * by_floor)
-        };
-        let matters =
-            |it: &Member| is_engaged || (!it.due.is_outsider && !it.is_at_cap() && standing(it) < 1.0);
-        let has_floor_first =
-            self.turns.is_none() && members.iter().any(|(_, it)| self.level.misses_floor(it));
-        let is_due = |member: &Member| match &member.solo {
-            _ if member.active_seconds < WARM_SECONDS => false,
-            _ if has_floor_first && member.due.floor_work == 0.0 => false,
-            None => matters(member),
-            Some(solo) if solo.is_doubted() => matters(member),
-            Some(_) if self.turns.as_ref().is_some_and(|turns| turns.overdue(members).is_some()) => false,
-            Some(solo) if self.turns.is_none() && self.level.attainment(member) < 0.85 => {
-                solo.is_stale(false) || (self.behind_seconds > 1.5 && solo.age_seconds > 3.0)
-            }
-            Some(solo) => {
-                let is_held = member.allowed_work.is_some() || self.turns.is_some();
-                let is_close = is_engaged || self.level.attainment(member) < 1.3 || !solo.gains;
-                solo.is_stale(is_held)
-                    && self.probe_budget_seconds > PROBE_RESERVE_SECONDS
-                    && is_close
-                    && matters(member)
-            }
-        };
-        let due = members.iter().filter(|(_, member)| is_due(member));
-        let (id, member) = due.min_by(|a, b| standing(a.1).total_cmp(&standing(b.1)))?;
-        // While queues fill, more is asked for than the disk does.
-        let asked: f64 = members.iter().map(|(_, member)| member.work()).sum();
-        Some(Probe::new(
-            *id,
-            member.work() * (load.best_work() / asked).min(1.0),
-            disk.in_flight,
-            load.speed[Flow::Writes] > 1.0,
-        ))
+    fn mix_again(&mut self, load: &Load, members: &mut Active) {
+        (self.turns, self.mixing) = Default::default();
+        self.level.engage(level_of_turns(members), members, load.best_work());
     }
 }
 
-fn assume_writers_fill_the_disk(load: &Load, members: &mut Active) {
-    for (_, member) in members.iter_mut().filter(|(_, member)| member.due.floor_work == 0.0) {
-        let is_heavy = member.per_work(&[Flow::WriteBytes]) > 0.8
-            && member.mix.total_work() > 0.03 * load.best_write_work();
-        if is_heavy && member.solo.as_ref().is_none_or(Solo::is_doubted) {
-            member.solo = Some(Solo::of_writer(member, load.best_write_work()));
-        }
-    }
+fn can_take_turns(members: &Active) -> bool {
+    members.len() <= MAX_TURN_TAKERS && members.iter().all(|(_, it)| it.due.latency_seconds.is_none())
 }
 
-/// Whether requests meet each other on the disk often enough to matter.
-fn is_contended(load: &Load) -> bool {
-    load.occupied > 0.5
+/// Whether somebody's writes pass their limit in pieces that take the disk as long as a turn.
+fn is_lumpy(load: &Load, members: &Active) -> bool {
+    members.iter().any(|(_, member)| {
+        member.is_lumpy() && member.lump_work > SHORTEST_TURN_SECONDS * load.best_write_work()
+    })
+}
+
+/// The work left to a member while another has the disk. If iofair is killed just then, it crawls on.
+fn trickle(member: &Member, disk: &Speed, crowd: usize) -> Option<f64> {
+    let is_small = |flows: &[Flow]| member.mix.sum(flows) < 0.03 * disk.sum(flows);
+    let is_light = match &member.solo {
+        Some(solo) => solo.is_light(),
+        None => is_small(&Flow::BYTES) && is_small(&Flow::REQUESTS) && !member.is_bulk_writer(),
+    };
+    let work = member.sure_solo().map_or(disk.total_work().min(8.0 * member.mix.total_work()), |it| it.work);
+    // On a rotating disk each stray request costs two seeks, however small a part of the work it is.
+    let most = member.request_work() * (0.002 * disk.requests()).max(0.4);
+    (!is_light && member.due.latency_seconds.is_none()).then(|| most.min(0.03 * work / crowd.max(3) as f64))
 }

@@ -5,122 +5,160 @@
 
 use std::collections::BTreeMap;
 
-use super::level::Active;
-use super::tree::LEAST_PART;
-use super::{Id, Member};
+use super::{Active, Id, Load, Member};
 use crate::traffic::Flow;
 
 /// Changing turns costs a disk some 10 ms.
-const SHORTEST_TURN_SECONDS: f64 = 0.11;
+pub const SHORTEST_TURN_SECONDS: f64 = 0.11;
 const ROUND_SECONDS: (f64, f64) = (0.4, 1.5);
 /// A member that shows no I/O for this long on an idle disk has nothing to do.
 const IDLE_SECONDS: f64 = 0.08;
+/// Nobody's turn goes on while the disk has more than this to do.
+const BACKLOG_SECONDS: f64 = 0.15;
+/// The limit during a turn, over the speed alone.
+const TURN_SPEED: f64 = 1.25;
+/// The kernel hands out this much of a limit at once.
+const SLICE_SECONDS: f64 = 0.1;
+/// Once a member's turns add up to this, they are held against its estimated speed.
+const REVIEW_SECONDS: f64 = 0.8;
+
+#[derive(Debug, Default)]
+struct Seat {
+    credit_seconds: f64,
+    /// How long its turns have taken since the last review, and should have taken.
+    took_seconds: f64,
+    worth_seconds: f64,
+}
 
 #[derive(Debug, Default)]
 pub struct Turns {
-    pub current: Option<Id>,
-    credit_seconds: BTreeMap<Id, f64>,
+    current: Option<Id>,
+    /// The disk has enough to do. Whatever came now would wait, and spill into later turns.
+    is_draining: bool,
+    seats: BTreeMap<Id, Seat>,
     /// Those yet to go in this round, last first.
     waiting: Vec<Id>,
-    /// Time left before the current turn is cut short.
+    /// Time left before the current turn is cut short, and for which the disk has been idle in it.
     turn_seconds: f64,
-    /// The time that the disk still needs for what has been asked of it.
-    backlog_seconds: f64,
+    idle_seconds: f64,
     pub seconds: f64,
     /// The time that all the work done so far would have taken its owners alone.
     pub solo_seconds: f64,
 }
 
+/// The others are light, or would gain nothing by a turn.
+pub fn takes_turns(member: &Member) -> bool {
+    member.solo.as_ref().is_none_or(|solo| solo.gains && !solo.is_light())
+}
+
+/// The time that a member's latest work would have taken it alone.
+pub fn solo_seconds(member: &Member) -> f64 {
+    if takes_turns(member) { member.fresh.per(1.0).total_work() / member.solo_work() } else { 0.0 }
+}
+
+/// A member's limit in its own turn. A deep queue would otherwise put several turns' worth on the disk at
+/// once. A lump must pass without a wait.
+pub fn limit_in_turn(member: &Member) -> Option<f64> {
+    let is_deep = member.sure_solo().is_none_or(|solo| solo.is_deep) || member.is_lumpy();
+    is_deep.then(|| (TURN_SPEED * member.solo_work()).max(1.15 * member.lump_work / SLICE_SECONDS))
+}
+
 impl Turns {
-    pub fn follow(&mut self, seconds: f64, members: &mut Active, is_disk_idle: bool) {
-        self.turn_seconds -= seconds;
-        if is_disk_idle {
-            self.backlog_seconds = 0.0;
+    pub fn owner(&self) -> Option<Id> {
+        self.current.filter(|_| !self.is_draining)
+    }
+
+    /// Charges a step's work, during probes and rescues too.
+    pub fn account(&mut self, seconds: f64, members: &Active) {
+        self.seconds += seconds;
+        for (id, member) in members {
+            self.solo_seconds += solo_seconds(member);
+            self.seats.entry(*id).or_default().credit_seconds -= solo_seconds(member);
         }
+    }
+
+    pub fn follow(&mut self, seconds: f64, members: &mut Active, load: &Load, in_flight: u64) {
         let current = members.iter_mut().find(|(id, _)| Some(*id) == self.current);
-        let goes_on = current.is_some_and(|(id, member)| {
-            let is_idle = is_disk_idle && member.idle_seconds > IDLE_SECONDS;
+        let Some((id, member)) = current else { return self.advance(members) };
+        let seat = self.seats.entry(*id).or_default();
+        seat.review(seconds, member);
+        let backlog_seconds = if is_writer(member) {
+            load.backlog_bytes / load.best_write_work()
+        } else {
+            in_flight as f64 * member.request_work() / member.solo_work()
+        };
+        // A lump that waits would have passed at once.
+        let has_room = in_flight == 0 || member.is_lumpy() && backlog_seconds < BACKLOG_SECONDS;
+        let is_quiet = has_room && member.fresh.is_empty() && !self.is_draining;
+        self.idle_seconds = if is_quiet { self.idle_seconds + seconds } else { 0.0 };
+        self.turn_seconds -= seconds;
+        let is_idle = self.idle_seconds > if member.is_lumpy() { IDLE_SECONDS / 2.0 } else { IDLE_SECONDS };
+        if is_idle {
             // It has had its chance, so this counts for the time that it will wait.
-            member.idle_seconds += if is_idle { ROUND_SECONDS.0 } else { 0.0 };
-            self.credit_seconds.get(id).is_some_and(|credit| *credit > seconds / 2.0)
-                && self.turn_seconds > 0.0
-                && !is_idle
-        });
-        if !goes_on {
+            member.idle_seconds += ROUND_SECONDS.0;
+        }
+        let is_over = is_idle || seat.credit_seconds < 0.012 || self.turn_seconds <= 0.0;
+        // A queue that does not drain is somebody else's.
+        let is_full = backlog_seconds > BACKLOG_SECONDS && self.turn_seconds > -ROUND_SECONDS.1;
+        self.is_draining = is_full && (is_over || member.is_lumpy());
+        if is_over && !is_full {
             self.advance(members);
         }
     }
 
-    pub fn has_backlog(&self) -> bool {
-        self.backlog_seconds > SHORTEST_TURN_SECONDS
-    }
-
-    /// Charges a step's work, during probes too.
-    pub fn account(&mut self, seconds: f64, members: &Active) {
-        self.seconds += seconds;
-        let floors: f64 = members.iter().filter_map(|(_, member)| floor(member)).sum();
-        // It also fades, lest a low estimate of somebody's speed pile up.
-        self.backlog_seconds = (self.backlog_seconds * (1.0 - 0.1 * seconds) - seconds).max(0.0);
-        for (id, member) in members {
-            let Some(solo) = &member.solo else { continue };
-            let solo_seconds = member.fresh.per(1.0).total_work() / solo.work;
-            self.backlog_seconds += solo_seconds * solo.usage;
-            self.solo_seconds += solo_seconds * solo.usage;
-            let credit = self.credit_seconds.entry(*id).or_default();
-            // A floor is a rate in real time, whatever the changes of turn cost.
-            let earned = floor(member).unwrap_or(0.0) * seconds / floors.max(1.0);
-            *credit = (*credit + earned - solo_seconds).min(2.0 * ROUND_SECONDS.1);
-        }
-    }
-
-    /// A member that is so far short of its floor that it goes next.
-    pub fn overdue(&self, members: &Active) -> Option<Id> {
-        let is_owed = |id| self.credit_seconds.get(id).is_some_and(|credit| *credit > ROUND_SECONDS.0);
-        members.iter().find(|(id, member)| floor(member).is_some() && is_owed(id)).map(|(id, _)| *id)
+    /// When the current turn may be over.
+    pub fn step_seconds(&self, members: &Active) -> f64 {
+        let owner = members.iter().find(|(id, _)| Some(*id) == self.owner());
+        owner.and_then(|(id, member)| Some((self.seats.get(id)?, member))).map_or(0.0, |(seat, member)| {
+            // A cache takes the first writes at once.
+            let part = if is_writer(member) { 0.4 } else { 1.0 };
+            if member.is_lumpy() { 0.0 } else { seat.credit_seconds * part }
+        })
     }
 
     fn advance(&mut self, members: &Active) {
-        self.waiting.extend(self.overdue(members).filter(|id| Some(*id) != self.current));
+        (self.current, self.is_draining, self.idle_seconds) = (None, false, 0.0);
         for _ in 0..20 {
             while let Some(id) = self.waiting.pop() {
-                let credit = self.credit_seconds.get(&id).copied().unwrap_or(0.0);
-                if credit > 0.01 && members.iter().any(|(active, _)| *active == id) {
-                    (self.current, self.turn_seconds) =
-                        (Some(id), 2.0 * credit + 0.25 + self.backlog_seconds);
+                let credit = self.seats.get(&id).map_or(0.0, |seat| seat.credit_seconds);
+                if credit > 0.02 && members.iter().any(|(active, _)| *active == id) {
+                    (self.current, self.turn_seconds) = (Some(id), 2.0 * credit + 0.25 + BACKLOG_SECONDS);
                     return;
                 }
             }
             self.start_round(members);
         }
-        self.current = None;
     }
 
     fn start_round(&mut self, members: &Active) {
-        let mut takers: Vec<_> =
-            members.iter().filter(|(_, it)| !it.solo.as_ref().is_some_and(|it| it.is_light())).collect();
+        let mut takers: Vec<_> = members.iter().filter(|(_, member)| takes_turns(member)).collect();
         // Readers follow readers, so that they have to wait for writes to drain only once.
-        takers.sort_by_key(|(_, member)| member.per_work(&[Flow::WriteBytes]) > 0.1);
-        let smallest = takers.iter().map(|(_, member)| member.due.portion).fold(1.0, f64::min);
-        let round = (SHORTEST_TURN_SECONDS / smallest).clamp(ROUND_SECONDS.0, ROUND_SECONDS.1);
-        let floored = takers.iter().filter_map(|(_, member)| Some((floor(member)?, member.due.portion)));
-        let (floors, portions) = floored.fold((0.0, 0.0), |sum, it| (sum.0 + it.0, sum.1 + it.1));
-        let left = ((1.0 - floors) / f64::max(1.0 - portions, 1e-3)).clamp(LEAST_PART, 1.0);
-        let credit = |(id, member): &&(Id, &mut Member)| {
-            let (kept, due) =
-                (self.credit_seconds.get(id).copied().unwrap_or(0.0), member.due.portion * left * round);
-            (
-                *id,
-                if floor(member).is_some() { kept.max(-round) } else { kept.clamp(-2.0 * round, due) + due },
-            )
-        };
-        self.credit_seconds = takers.iter().map(credit).collect();
+        takers.sort_by_key(|(_, member)| is_writer(member));
+        let parts = || takers.iter().map(|(_, member)| member.due.part());
+        let (sum, smallest) = (parts().sum::<f64>().max(1e-9), parts().fold(1.0, f64::min));
+        let round = (SHORTEST_TURN_SECONDS * sum / smallest).clamp(ROUND_SECONDS.0, ROUND_SECONDS.1);
+        self.seats.retain(|id, _| takers.iter().any(|(taker, _)| taker == id));
+        for (id, member) in &takers {
+            let (seat, due) = (self.seats.entry(*id).or_default(), member.due.part() / sum * round);
+            seat.credit_seconds = seat.credit_seconds.clamp(-round, due.max(0.02)) + due;
+        }
         self.waiting = takers.iter().rev().map(|(id, _)| *id).collect();
     }
 }
 
-/// The part of the time that a member needs for its floor, if its share is not sure to cover that.
-fn floor(member: &Member) -> Option<f64> {
-    // It is always owed a little while it waits, so it aims a little higher.
-    let needed = 1.05 * member.wanted_floor_work() / member.solo.as_ref()?.work;
-    (needed > 0.75 * member.due.portion).then(|| needed.max(0.95 * member.due.portion))
+impl Seat {
+    /// Short turns measure a speed badly, as queues and caches blur their ends, but they show a gross error.
+    fn review(&mut self, seconds: f64, member: &mut Member) {
+        self.took_seconds += seconds;
+        self.worth_seconds += solo_seconds(member);
+        if self.took_seconds.max(self.worth_seconds) > REVIEW_SECONDS {
+            let is_wrong = !(0.35..4.0).contains(&(self.worth_seconds / self.took_seconds));
+            member.solo = member.solo.take().map(|solo| solo.doubted_if(is_wrong && !member.is_lumpy()));
+            (self.took_seconds, self.worth_seconds) = (0.0, 0.0);
+        }
+    }
+}
+
+fn is_writer(member: &Member) -> bool {
+    member.per_work(&[Flow::WriteBytes]) > 0.1
 }

@@ -23,6 +23,8 @@ pub struct Tenant {
     pub ops: &'static [Op],
     pub bytes: u64,
     pub depth: usize,
+    /// This many requests pass the throttle as one, as the parts of a `bio` do.
+    pub lump: usize,
     /// From this time on, it keeps this many more requests in flight.
     pub deepens: (f64, usize),
     pub think_seconds: f64,
@@ -37,6 +39,7 @@ impl Tenant {
             "deep" => (&[Op::Read], 4, 32),
             "seq" => (&[Op::Read], 128, 2),
             "write" => (&[Op::Write], 512, 4),
+            "writeback" => (&[Op::Write], 1024, 32),
             "copy" => (&[Op::Read, Op::Write], 128, 1),
             _ => panic!("no pattern {pattern}"),
         };
@@ -50,6 +53,7 @@ impl Tenant {
             ops,
             bytes: kib << 10,
             depth,
+            lump: if pattern == "writeback" { 8 } else { 1 },
             deepens: (0.0, 0),
             think_seconds: 3e-4,
             seconds,
@@ -74,12 +78,14 @@ struct Cgroup {
     /// When each waiting request is ready.
     ready: VecDeque<f64>,
     fresh: Traffic,
+    /// Those of a lump that has been admitted.
+    admitted: usize,
 }
 
 impl Cgroup {
-    fn admit(&mut self, now: f64, side: usize, bytes: u64) -> bool {
+    fn admit(&mut self, now: f64, side: usize, bytes: u64, requests: u64) -> bool {
         let (by_bytes, by_requests) = Flow::SIDES[side];
-        let costs = [(by_bytes, bytes), (by_requests, 1)];
+        let costs = [(by_bytes, bytes * requests), (by_requests, requests)];
         let slices = ((now - self.slice_start) / SLICE_SECONDS).floor();
         for flow in Flow::ALL {
             let (spent, limit) = (&mut self.spent[flow as usize], self.limits[flow].unwrap_or(0) as f64);
@@ -101,10 +107,13 @@ impl Cgroup {
     }
 
     fn write(&mut self, now: f64, limits: Limits) {
+        // Only a request that waits carries its debt or savings over.
+        let is_waiting = self.ready.front().is_some_and(|ready| *ready <= now);
         for flow in Flow::ALL {
             let earned =
                 self.limits[flow].map(|limit| limit as f64 * (now - self.slice_start).min(SLICE_SECONDS));
-            self.spent[flow as usize] = earned.map_or(0.0, |earned| self.spent[flow as usize] - earned);
+            self.spent[flow as usize] =
+                earned.filter(|_| is_waiting).map_or(0.0, |earned| self.spent[flow as usize] - earned);
         }
         (self.limits, self.slice_start, self.written_at) = (limits, now, now);
     }
@@ -199,9 +208,14 @@ pub fn run(model: DeviceModel, parent: GroupSettings, tenants: &[Tenant], second
             }
             while now < tenant.seconds.1 && cgroup.ready.front().is_some_and(|ready| *ready <= now) {
                 let op = tenant.ops[cgroup.issued as usize % tenant.ops.len()];
-                if !cgroup.admit(now, usize::from(op == Op::Write), tenant.bytes) {
-                    break;
+                if cgroup.admitted == 0 {
+                    let (side, lump) = (usize::from(op == Op::Write), tenant.lump);
+                    if cgroup.ready.len() < lump || !cgroup.admit(now, side, tenant.bytes, lump as u64) {
+                        break;
+                    }
+                    cgroup.admitted = lump;
                 }
+                cgroup.admitted -= 1;
                 let offset = if tenant.bytes > 4096 {
                     cgroup.issued * tenant.bytes % (768 << 20)
                 } else {

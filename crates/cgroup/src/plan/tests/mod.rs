@@ -65,18 +65,32 @@ fn weights_hold_roughly_on_a_rotating_disk() {
 
 #[test]
 fn a_floor_holds_against_readers_writers_and_cgroups_in_no_rule() {
-    let reader = Tenant::new("rand", 1);
-    let floor = 0.4 * alone(SSD, reader);
-    let reader = reader.with(|it| it.settings.min.total.bytes_per_second = rate(floor));
-    for (others, least_total) in [
-        (Tenant::new("seq", 100), 35e6),
-        (Tenant::new("seq", 100).with(|it| it.role = Role::Outsider), 35e6),
-        (Tenant::new("write", 100).with(|it| it.depth = 32), 19e6),
+    let outsider = |pattern| Tenant::new(pattern, 100).with(|it| it.role = Role::Outsider);
+    let huge = Tenant::new("write", 100).with(|it| it.bytes = 8 << 20);
+    let mut is_kept = true;
+    for (model, others, least_total) in [
+        (SSD, Tenant::new("seq", 100), 0.7),
+        (SSD, outsider("seq"), 0.7),
+        (SSD, Tenant::new("write", 100).with(|it| it.depth = 32), 0.5),
+        (SSD, huge, 0.4),
+        (SSD, Tenant::new("writeback", 100), 0.5),
+        (SSD, outsider("writeback"), 0.5),
+        (DeviceModel::CLOUD, Tenant::new("seq", 100), 0.7),
+        (DeviceModel::CLOUD, Tenant::new("writeback", 100), 0.5),
+        (DeviceModel::HDD, Tenant::new("seq", 100), 0.4),
+        (DeviceModel::HDD, Tenant::new("writeback", 100), 0.4),
     ] {
-        let speeds = run(SSD, free(), &crowd(reader, others), 22.0).speeds(5.0, 22.0);
-        println!("{:.2} {:.1}", speeds[0] / floor, speeds.iter().sum::<f64>() / 1e6);
-        assert!(speeds[0] >= 0.93 * floor && speeds.iter().sum::<f64>() >= least_total, "{speeds:?}");
+        for weight in [1, 100] {
+            let reader = Tenant::new("rand", weight);
+            let floor = 0.4 * alone(model, reader);
+            let reader = reader.with(|it| it.settings.min.total.bytes_per_second = rate(floor));
+            let speeds = run(model, free(), &crowd(reader, others), 17.0).speeds(5.0, 17.0);
+            let total = speeds.iter().sum::<f64>() / alone(model, others.with(|it| it.depth = 32));
+            println!("{:.2} of the floor, {total:.2} of the disk, {speeds:.0?}", speeds[0] / floor);
+            is_kept &= speeds[0] >= 0.93 * floor && total >= least_total;
+        }
     }
+    assert!(is_kept);
 }
 
 #[test]
