@@ -25,7 +25,7 @@ mkfs.ext4 -q -E nodiscard,lazy_journal_init=1 /dev/vda
 mkdir /run/disk
 mount -o noinit_itable /dev/vda /run/disk
 cd /run/disk
-mkdir -p $cg/apps/web-1 $cg/busy/child
+mkdir -p $cg/apps/web-1 $cg/apps/heavy $cg/busy/child
 settings >"$out/before"
 
 timed direct $iofair run --max 4MiB/s -- dd if=/dev/zero of=old bs=256k count=16 oflag=direct
@@ -38,7 +38,8 @@ echo 'group.a.cgroup = "busy/child"' >/run/policy.toml
 $iofair check /run/policy.toml 2>"$out/refusal" || true
 kill $!
 
-echo 'group.web = { cgroup = "apps/web-*", each = { max = "4MiB/s" } }' >/run/policy.toml
+echo 'group.web = { cgroup = "apps/web-*", each = { max = "4MiB/s" } }
+group.heavy = { cgroup = "apps/heavy", max = "20MiB/s" }' >/run/policy.toml
 serve
 mkdir $cg/apps/web-2
 await grep -q rbps $cg/apps/web-2/io.max
@@ -46,15 +47,15 @@ cat $cg/apps/web-2/io.max >"$out/limits"
 timed governed inside apps/web-2 dd if=/dev/zero of=two bs=256k count=16 conv=fsync
 rmdir $cg/apps/web-2
 
-echo 32M >$cg/apps/web-1/memory.max
-inside apps/web-1 dd if=/dev/zero of=one bs=1M count=200 &
-await grep -q '^max [1-9]' $cg/apps/web-1/memory.events
+echo 128M >$cg/apps/heavy/memory.max
+inside apps/heavy dd if=/dev/zero of=one bs=1M count=900 &
+await grep -q '^max [1-9]' $cg/apps/heavy/memory.events
 sleep 1
 $iofair stat --json >"$out/stat"
-cat $cg/apps/web-1/memory.events >"$out/memory"
-xargs kill -9 <$cg/apps/web-1/cgroup.procs
+cat $cg/apps/heavy/memory.events >"$out/memory"
+xargs kill -9 <$cg/apps/heavy/cgroup.procs
 wait $! || true
-echo max >$cg/apps/web-1/memory.max
+echo max >$cg/apps/heavy/memory.max
 
 kill -9 $daemon
 wait $daemon || true

@@ -112,6 +112,25 @@ def test_buffered_writes_are_charged_and_paced_and_a_kill_frees_them(daemon, pol
         wait_until(lambda: state(writer.pid) not in ("t", "T"))
 
 
+def test_a_containers_writes_to_its_overlay_are_charged_and_paced(daemon, policy, top, disk):
+    served = daemon(policy('write-max = "8MiB/s"')).start()
+    for name in ("up", "work", "root"):
+        (disk.folder / name).mkdir()
+    layers = f"lowerdir=/usr,upperdir={disk.folder}/up,workdir={disk.folder}/work"
+    # As in a container, the mount and its paths exist only in the writer's namespace.
+    script = f"mount -t overlay -o {layers} overlay {disk.folder}/root && cd {disk.folder}/root && "
+    script += "exec dd if=/dev/zero of=new bs=64k count=2000"
+    before, began = disk.written_bytes(), time.monotonic()
+    writer = subprocess.Popen([*rig.inside(top / "web-1"), "unshare", "--mount", "sh", "-c", script])
+    try:
+        wait_until(lambda: disk.written_bytes() - before > 8 * MIB)
+        assert disk.written_bytes() - before < (8 * (time.monotonic() - began) + 16) * MIB
+        assert served.stat()["groups"]["web"]["write_bytes"] > 8 * MIB
+    finally:
+        writer.kill()
+        writer.wait()
+
+
 @pytest.mark.parametrize("restorer", ["restore", "serve"])
 def test_what_a_killed_daemon_left_is_undone(daemon, policy, top, disk, restorer):
     served = daemon(policy('max = "4MB/s"')).start()

@@ -13,7 +13,7 @@ from serving import MIB, sparse_file
 def results(tmp_path_factory):
     """The folder in which guest_cgroups.sh left its findings."""
     folder = tmp_path_factory.mktemp("guest")
-    drives = [f"file={sparse_file(folder / name, 256 * MIB)},format=raw,if=virtio" for name in ("vda", "vdb")]
+    drives = [f"file={sparse_file(folder / name, 1024 * MIB)},format=raw,if=virtio" for name in ("vda", "vdb")]
     script = f"bash {Path(__file__).with_name('guest_cgroups.sh')} 2>&1"
     rig.guest(folder, script, "-drive", drives[0], "-drive", drives[1], seconds=300)
     return folder
@@ -36,7 +36,7 @@ def test_a_new_cgroup_is_limited_on_every_disk(results):
 
 
 def test_writeback_is_charged_to_the_writer_which_is_not_killed_for_memory(results):
-    assert json.loads((results / "stat").read_text())["groups"]["web/web-1"]["write_bytes"] > MIB
+    assert json.loads((results / "stat").read_text())["groups"]["heavy"]["write_bytes"] > MIB
     assert "oom_kill 0" in (results / "memory").read_text()
 
 

@@ -21,9 +21,10 @@ fn cpu_time() -> std::time::Duration {
     rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }
 
-/// A writer gets megabytes ahead in each millisecond that its watcher waits for a CPU. So this thread asks
+/// A writer gets megabytes ahead in each millisecond that its watcher waits for a CPU. So the watcher asks
 /// for a short time slice, which Linux 6.12 and later serve first, and for priority where that is allowed.
-fn wake_promptly() {
+/// `thread` is 0 for this one. Safe between fork and exec.
+fn wake_promptly(thread: i32) {
     const RESET_ON_FORK: u64 = 1;
     let nice = rustix::process::getpriority_process(None).unwrap_or(0);
     for sched_nice in [nice.min(-15), nice] {
@@ -37,7 +38,7 @@ fn wake_promptly() {
                 sched_runtime: 100_000,
                 ..std::mem::zeroed()
             };
-            libc::syscall(libc::SYS_sched_setattr, 0, &raw const wish, 0)
+            libc::syscall(libc::SYS_sched_setattr, thread, &raw const wish, 0)
         };
         if status == 0 {
             return;

@@ -95,7 +95,7 @@ impl Drop for Governor {
 }
 
 fn work(record: Record, inbox: &Receiver<Request>) {
-    crate::wake_promptly();
+    crate::wake_promptly(0);
     let mut steward = Steward::new(record);
     loop {
         let pause = steward.work().saturating_duration_since(Instant::now());

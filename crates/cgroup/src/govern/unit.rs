@@ -120,10 +120,13 @@ impl Unit {
         for (&disk, applied) in &mut self.applied {
             let (found, wanted) =
                 (cgroup.limits(disk, &Flow::ALL)?, applied.planned.tightest(&applied.original));
-            // A limit that does not weaken ours is the cgroup's own from now on.
+            // A limit that does not weaken ours, or replaces a tighter one of its own, is its own from now on.
             let mut original = applied.original;
             for flow in Flow::ALL.into_iter().filter(|&flow| found[flow] != wanted[flow]) {
-                if applied.planned[flow].is_none_or(|ours| found[flow].is_some_and(|theirs| theirs < ours)) {
+                let is_tighter = |limit: Option<u64>| {
+                    applied.planned[flow].is_none_or(|ours| limit.is_some_and(|theirs| theirs < ours))
+                };
+                if is_tighter(found[flow]) || is_tighter(applied.original[flow]) {
                     original[flow] = found[flow];
                 }
             }

@@ -37,6 +37,10 @@ impl Bucket {
         if self.is_holding { shortfall.max(1e-4) } else { 0.0 }
     }
 
+    pub fn can_pay(&self, amount: f64) -> bool {
+        amount <= self.credit + self.tolerance()
+    }
+
     /// Negative in debt.
     pub fn credit_seconds(&self) -> f64 {
         self.credit / self.per_second

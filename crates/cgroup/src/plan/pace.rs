@@ -85,6 +85,12 @@ impl Pace {
         });
     }
 
+    /// Whether the tasks would not have to be held for writing so much.
+    pub fn can_write(&self, bytes: u64) -> bool {
+        let caps = self.caps.iter().filter(|cap| cap.bound.flows.contains(&Flow::WriteBytes));
+        caps.map(|cap| &cap.bucket).chain(&self.yielding).all(|bucket| bucket.can_pay(bytes as f64))
+    }
+
     /// How long the tasks have yet to be held.
     pub fn wait_seconds(&self) -> f64 {
         let buckets = self.caps.iter().map(|cap| &cap.bucket).chain(&self.yielding);

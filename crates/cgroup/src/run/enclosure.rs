@@ -22,6 +22,8 @@ struct Limited {
 pub struct Enclosure {
     pub version: Version,
     cgroup: Cgroup,
+    /// On v1, where its limits do not cover a child.
+    home: Option<Cgroup>,
     disks: BTreeMap<DeviceNumber, Limited>,
     _record: Record,
 }
@@ -62,7 +64,16 @@ impl Enclosure {
             disks
                 .insert(device.number, Limited { inherited, in_force: inherited, total: Traffic::default() });
         }
-        Ok(Enclosure { version, cgroup, disks, _record: record })
+        let home = (version == Version::V1).then(|| Cgroup::open(&home, version).ok()).flatten();
+        Ok(Enclosure { version, cgroup, home, disks, _record: record })
+    }
+
+    /// Takes over changes to the limits of the cgroup that the command came from.
+    pub fn inherit(&mut self) {
+        let Some(home) = &mut self.home else { return };
+        for (&number, disk) in &mut self.disks {
+            disk.inherited = home.limits(number, &Flow::ALL).unwrap_or(disk.inherited);
+        }
     }
 
     /// A process enters by writing `0` to this.

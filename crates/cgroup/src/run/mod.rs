@@ -1,6 +1,8 @@
 //! Runs one command under caps, a watermark or idle priority, with no daemon.
 
 mod enclosure;
+mod grace;
+mod job;
 mod meter;
 mod neighbours;
 mod signals;
@@ -70,16 +72,18 @@ pub fn run(mut command: Command, options: &Options) -> Result<Summary, Error> {
     let only: Vec<DeviceNumber> = options.disks.iter().map(|device| device.number).collect();
     let meter = Meter::new(only).map_err(Error::Setup)?;
     let mut supervisor = Supervisor::new(&options.settings, &devices, meter, enclosure.ok(), signals);
+    let watcher = std::process::id() as i32;
     // SAFETY: between fork and exec the closure only makes system calls, on a descriptor that it owns.
     unsafe {
         command.pre_exec(move || {
+            // From here it is in force before the command runs, and is not inherited by it.
+            crate::wake_promptly(watcher);
             signals.give_back();
             door.as_ref().map_or(Ok(()), |mut door| door.write_all(b"0"))
         });
     }
     supervisor.prepare();
     let child = command.spawn().map_err(Error::Start)?;
-    crate::wake_promptly();
     crate::allow_many_files();
     Ok(supervisor.supervise(child.id() as i32))
 }

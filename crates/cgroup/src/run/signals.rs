@@ -22,10 +22,13 @@ const TAKEN: [i32; 16] = [
     libc::SIGCONT,
 ];
 
+/// Those that ask a program to end.
+pub const FINAL: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
+
 pub struct Signal {
     pub number: i32,
-    /// The terminal sends to the whole process group, so the command has it already.
-    pub reached_command: bool,
+    /// The terminal sends to the whole process group.
+    pub is_from_terminal: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -68,10 +71,10 @@ impl Signals {
         };
         // A hangup goes to the session's leader alone.
         let leads = || rustix::process::getsid(None) == Ok(rustix::process::getpid());
-        let reached_command = info.si_code == libc::SI_KERNEL
+        let is_from_terminal = info.si_code == libc::SI_KERNEL
             && number != libc::SIGALRM
             && !(matches!(number, libc::SIGHUP | libc::SIGCONT) && leads());
-        (number > 0).then_some(Signal { number, reached_command })
+        (number > 0).then_some(Signal { number, is_from_terminal })
     }
 }
 
@@ -84,8 +87,7 @@ impl Signal {
             libc::sigaction(self.number, std::ptr::null(), &mut action);
             action.sa_sigaction
         };
-        matches!(self.number, libc::SIGHUP | libc::SIGINT | libc::SIGQUIT | libc::SIGTERM)
-            && handler != libc::SIG_IGN
+        FINAL.contains(&self.number) && handler != libc::SIG_IGN
     }
 }
 
@@ -101,8 +103,9 @@ pub fn mirror(signal: i32) {
         let (mut only, mut mask_before) = (std::mem::zeroed(), std::mem::zeroed());
         libc::sigaddset(&mut only, signal);
         libc::signal(signal, libc::SIG_DFL);
-        libc::pthread_sigmask(libc::SIG_UNBLOCK, &only, &mut mask_before);
+        // In this order it merges with one that is waiting already, which would stop us twice.
         libc::raise(signal);
+        libc::pthread_sigmask(libc::SIG_UNBLOCK, &only, &mut mask_before);
         libc::pthread_sigmask(libc::SIG_SETMASK, &mask_before, std::ptr::null_mut());
     }
 }

@@ -10,11 +10,13 @@ use iofair_sched::{GroupSettings, Priority};
 
 use super::Summary;
 use super::enclosure::Enclosure;
+use super::grace::Grace;
+use super::job::Job;
 use super::meter::Meter;
 use super::neighbours::Neighbours;
 use super::signals::{self, Signals};
 use crate::plan::Pace;
-use crate::tasks::{Holder, is_dying};
+use crate::tasks::{Growth, Holder, has_pending, is_dying};
 use crate::traffic::{Flow, Limits, Traffic};
 
 /// A process can dirty a few megabytes in a millisecond, so that is how often a writer is looked at.
@@ -23,12 +25,10 @@ const POLL: Duration = Duration::from_millis(3);
 const STEER: Duration = Duration::from_millis(50);
 /// However many processes there are, watching them takes at most a tenth of the time.
 const REST_PER_WORK: u32 = 9;
-/// Time in which a command that has been told to end runs without limits.
-const GRACE: Duration = Duration::from_millis(250);
-/// The grace also ends after this much I/O, since the signal may only ask for a reload.
-const GRACE_BYTES: u64 = 2 << 20;
-/// A stop this soon after the terminal's is taken for its answer.
-const SUSPEND: Duration = Duration::from_secs(2);
+/// A process that has written this much since the last look is held before anything else is done.
+const RUNAWAY_BYTES: u64 = 512 << 10;
+/// For what seldom changes.
+const CHECK: Duration = Duration::from_millis(250);
 /// Descendants that outlive the command are paced until they have been quiet for this long.
 const ORPHAN_QUIET: Duration = Duration::from_secs(1);
 
@@ -45,11 +45,13 @@ pub struct Supervisor {
     steered_at: Instant,
     active_at: Instant,
     wrote_at: Instant,
-    lifted_until: Instant,
-    grace_bytes: u64,
-    suspends_until: Instant,
+    checked_at: Instant,
+    grace: Grace,
+    /// The kernel's limits are off, so that a process can get to a signal.
+    is_lifted: bool,
     mean_work: Duration,
-    command: Option<i32>,
+    /// Until the command has ended.
+    job: Option<Job>,
     /// Somebody wants this to end, so nothing is waited for once the command has gone.
     is_ending: bool,
     has_warned: bool,
@@ -79,11 +81,11 @@ impl Supervisor {
             steered_at: now,
             active_at: now,
             wrote_at: now,
-            lifted_until: now,
-            grace_bytes: 0,
-            suspends_until: now,
+            checked_at: now,
+            grace: Grace::default(),
+            is_lifted: false,
             mean_work: Duration::ZERO,
-            command: None,
+            job: None,
             is_ending: false,
             has_warned: false,
         }
@@ -99,8 +101,15 @@ impl Supervisor {
     }
 
     pub fn supervise(mut self, command: i32) -> Summary {
-        self.command = Some(command);
-        while self.command.is_some() {
+        self.job = Some(Job::new(command));
+        let (began, mut has_witness) = (Instant::now(), false);
+        while let Some(job) = &mut self.job {
+            // Not before it can do no harm to look away from a writer.
+            if !has_witness && (began.elapsed() > STEER || self.holder.held().contains(&command)) {
+                job.call_witness();
+                has_witness = true;
+            }
+            self.meter.helper = job.witness();
             self.tick();
         }
         self.active_at = Instant::now();
@@ -140,16 +149,16 @@ impl Supervisor {
         self.poll(now);
         if now - self.steered_at >= STEER {
             self.steer(now);
+        } else if self.is_lifted {
+            self.set_limits(now);
         }
         let wait = Duration::try_from_secs_f64(self.pace.wait_seconds()).unwrap_or(STEER);
         self.meter.writeback.push(wait, false);
-        let must_hold = (!wait.is_zero() || self.meter.writeback.is_behind()) && !self.is_in_grace(now);
+        let must_hold = (!wait.is_zero() || self.meter.writeback.is_behind()) && !self.grace.is_on(now);
         let wanted =
             if must_hold { self.meter.active_pids(now, self.holder.held()) } else { BTreeSet::new() };
         let all_held = must_hold && wanted.len() == self.meter.pids().count();
-        for (pid, error) in self.holder.hold(wanted) {
-            self.warn_once(format_args!("cannot hold process {pid}: {error}"));
-        }
+        self.hold(wanted);
         if must_hold {
             self.active_at = now;
         }
@@ -158,13 +167,31 @@ impl Supervisor {
             self.wrote_at = now;
         }
         let poll = if now - self.wrote_at < 4 * STEER && !must_hold { WRITER_POLL } else { POLL };
-        let pause = if all_held && !wait.is_zero() { wait.min(STEER) } else { poll };
+        let pause = if all_held && !wait.is_zero() && !self.is_lifted { wait.min(STEER) } else { poll };
         // One costly look, such as the first, must not leave a writer unwatched.
         self.mean_work = (self.mean_work * 31 + (crate::cpu_time() - cpu_before)) / 32;
         self.wait(pause.max((self.mean_work * REST_PER_WORK).min(STEER)));
     }
 
+    fn hold(&mut self, wanted: BTreeSet<i32>) {
+        for (pid, error) in self.holder.hold(wanted) {
+            self.warn_once(format_args!("cannot hold process {pid}: {error}"));
+        }
+    }
+
+    /// Finding out where writes went can take milliseconds, in each of which the writer makes megabytes.
+    fn hold_runaways(&mut self, now: Instant, grown: &[Growth]) {
+        let written = self.meter.likely_written(grown);
+        if written >= RUNAWAY_BYTES && !self.pace.can_write(written) && !self.grace.is_on(now) {
+            let writers = grown.iter().filter(|it| it.traffic[Flow::WriteBytes] > 0).map(|it| it.pid);
+            let writers = writers.filter(|&pid| pid as u32 != std::process::id());
+            self.hold(writers.chain(self.holder.held().iter().copied()).collect());
+        }
+    }
+
     fn poll(&mut self, now: Instant) {
+        let grown = self.meter.sample(now);
+        self.hold_runaways(now, &grown);
         let kernel = self.enclosure.as_mut().map(|enclosure| {
             let disks = enclosure.new_traffic();
             self.meter.used_disks.extend(disks.iter().map(|(number, _)| number));
@@ -173,11 +200,15 @@ impl Supervisor {
             own.for_each(|(_, traffic)| total += *traffic);
             total
         });
-        let traffic = self.meter.poll(now, kernel);
+        let traffic = self.meter.count(now, grown, kernel);
         let elapsed = now.saturating_duration_since(std::mem::replace(&mut self.polled_at, now));
         let debt = Duration::try_from_secs_f64(self.pace.debt_seconds()).unwrap_or_default();
         self.summary.held += if self.holder.held().is_empty() { elapsed.min(debt) } else { elapsed };
-        self.grace_bytes = self.grace_bytes.saturating_sub(traffic.bytes());
+        self.grace.spend(
+            now,
+            traffic.bytes(),
+            self.pace.wait_seconds() == 0.0 && self.holder.held().is_empty(),
+        );
         self.pace.set_buffering(self.meter.is_buffering(now));
         self.pace.charge(elapsed.as_secs_f64(), &traffic);
         self.summary.read_bytes += traffic[Flow::ReadBytes];
@@ -202,10 +233,21 @@ impl Supervisor {
             let (load, has_company) = neighbours.look(seconds, &used, is_dirty);
             self.pace.steer(seconds, &load, has_company);
         }
-        // A killed process cannot go before its requests have passed the kernel's throttle.
-        let is_lifted =
-            self.is_in_grace(now) || self.meter.active_pids(now, &BTreeSet::new()).into_iter().any(is_dying);
-        self.limit(&if is_lifted { Limits::default() } else { self.pace.limits() });
+        if now - self.checked_at >= CHECK {
+            self.enclosure.iter_mut().for_each(Enclosure::inherit);
+            self.job.iter_mut().for_each(Job::check_witness);
+            self.checked_at = now;
+        }
+        self.set_limits(now);
+    }
+
+    fn set_limits(&mut self, now: Instant) {
+        // A process gets to a signal only when its requests have passed the kernel's throttle.
+        let is_stuck = |pid| is_dying(pid) || has_pending(pid, &signals::FINAL);
+        let is_ending = self.grace.is_on(now) && self.pace.debt_seconds() > 0.0;
+        self.is_lifted = self.enclosure.is_some()
+            && (is_ending || self.meter.active_pids(now, &BTreeSet::new()).into_iter().any(is_stuck));
+        self.limit(&if self.is_lifted { Limits::default() } else { self.pace.limits() });
     }
 
     fn limit(&mut self, limits: &Limits) {
@@ -227,15 +269,12 @@ impl Supervisor {
                 }
                 continue;
             }
-            self.is_ending |= signal.is_final() && self.command.is_none();
+            self.is_ending |= signal.is_final() && self.job.is_none();
             if signal.is_final() {
-                (self.lifted_until, self.grace_bytes) = (Instant::now() + GRACE, GRACE_BYTES);
-            } else if signal.number == libc::SIGTSTP {
-                self.suspends_until = Instant::now() + SUSPEND;
+                self.grace.grant(Instant::now(), signal.number);
             }
-            match self.command {
-                Some(pid) if !signal.reached_command => drop(signals::send(pid, signal.number)),
-                _ => {}
+            if let Some(job) = &mut self.job {
+                job.pass_on(&signal);
             }
             return;
         }
@@ -243,31 +282,22 @@ impl Supervisor {
 
     /// Returns whether the command has ended.
     fn reap(&mut self) -> bool {
-        let command = self.command;
-        for (_, status) in self.holder.reap().into_iter().filter(|(pid, _)| Some(*pid) == command) {
+        let command = self.job.as_ref().map(|job| job.command);
+        for (pid, status) in self.holder.reap().into_iter().filter(|(pid, _)| Some(*pid) == command) {
             let status = ExitStatus::from_raw(status);
             match status.stopped_signal() {
-                Some(signal @ (libc::SIGTSTP | libc::SIGTTIN | libc::SIGTTOU)) => {
+                Some(libc::SIGSTOP) if self.holder.has_stopped(pid) => {}
+                Some(signal) => {
                     self.holder.hold(BTreeSet::new());
-                    signals::mirror(signal);
+                    self.job.iter().for_each(|job| job.follow_stop(signal));
                 }
-                // Programs such as top answer Ctrl-Z by stopping themselves in this way.
-                Some(_) if Instant::now() < self.suspends_until => {
-                    self.suspends_until = Instant::now();
-                    signals::mirror(libc::SIGTSTP);
-                }
-                Some(_) => {}
                 None => {
-                    self.is_ending = status.signal().is_some() || Instant::now() < self.lifted_until;
-                    (self.command, self.summary.status) = (None, status);
+                    self.is_ending = status.signal().is_some() || self.grace.is_recent(Instant::now());
+                    (self.job, self.summary.status) = (None, status);
                 }
             }
         }
-        self.command != command
-    }
-
-    fn is_in_grace(&self, now: Instant) -> bool {
-        now < self.lifted_until && self.grace_bytes > 0
+        command.is_some() && self.job.is_none()
     }
 
     fn warn_once(&mut self, message: std::fmt::Arguments<'_>) {

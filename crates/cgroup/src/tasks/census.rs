@@ -13,6 +13,7 @@ struct Member {
     born_seconds: f64,
     counters: Gauge,
     total: Traffic,
+    called_bytes: [u64; 2],
 }
 
 /// What a dead process had been charged. It turns up again in the counters of whoever reaps it.
@@ -26,6 +27,8 @@ struct Estate {
 pub struct Growth {
     pub pid: i32,
     pub traffic: Traffic,
+    /// What it has read and written by any means, cached or not.
+    pub called_bytes: [u64; 2],
 }
 
 #[derive(Default)]
@@ -34,6 +37,8 @@ pub struct Census {
     /// two reads is counted late rather than twice.
     members: Vec<Member>,
     estates: Vec<Estate>,
+    /// One whose counters have been hidden since it was admitted, as by a set-user-ID program.
+    pub newly_hidden: Option<i32>,
 }
 
 impl Census {
@@ -50,7 +55,8 @@ impl Census {
                     let Identity { parent, born_seconds, .. } = identity;
                     let is_new = born_seconds >= since_seconds;
                     let total = if is_new { Traffic::default() } else { TaskIo::parse(&text) };
-                    self.members.push(Member { pid, parent, born_seconds, counters, total });
+                    let called_bytes = if is_new { [0; 2] } else { TaskIo::called_bytes(&text) };
+                    self.members.push(Member { pid, parent, born_seconds, counters, total, called_bytes });
                 }
                 Err(error) if error.kind() == io::ErrorKind::PermissionDenied => hidden.push(pid),
                 Err(_) => {}
@@ -78,13 +84,15 @@ impl Census {
     pub fn poll(&mut self) -> Vec<Growth> {
         let (mut grown, mut dead) = (Vec::new(), Vec::new());
         for member in &mut self.members {
-            match member.counters.read().map(|text| TaskIo::parse(&text)) {
-                Ok(total) => {
-                    grown.push(Growth { pid: member.pid, traffic: total.since(&member.total) });
-                    member.total = total;
+            match member.counters.read().map(|text| (TaskIo::parse(&text), TaskIo::called_bytes(&text))) {
+                Ok((total, called)) => {
+                    let called_bytes =
+                        [0, 1].map(|side| called[side].saturating_sub(member.called_bytes[side]));
+                    grown.push(Growth { pid: member.pid, traffic: total.since(&member.total), called_bytes });
+                    (member.total, member.called_bytes) = (total, called);
                 }
                 Err(error) if is_gone(&error) => dead.push(member.pid),
-                Err(_) => {}
+                Err(_) => self.newly_hidden = Some(member.pid),
             }
         }
         for member in self.members.iter().filter(|member| dead.contains(&member.pid)) {
@@ -92,7 +100,7 @@ impl Census {
         }
         self.members.retain(|member| !dead.contains(&member.pid));
         settle(&mut self.estates, &mut grown);
-        grown.retain(|growth| growth.traffic.bytes() > 0);
+        grown.retain(|growth| growth.traffic.bytes() > 0 || growth.called_bytes != [0; 2]);
         grown
     }
 
@@ -136,7 +144,7 @@ mod tests {
     use crate::traffic::PerFlow;
 
     fn wrote(pid: i32, bytes: u64) -> Growth {
-        Growth { pid, traffic: PerFlow([0, bytes, 0, 0]) }
+        Growth { pid, traffic: PerFlow([0, bytes, 0, 0]), called_bytes: [0; 2] }
     }
 
     fn estate(bytes: u64) -> Vec<Estate> {

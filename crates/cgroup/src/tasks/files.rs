@@ -28,8 +28,12 @@ pub struct OpenFile {
     pub moved_bytes: u64,
     /// Whether it has moved at any look: the process does use it.
     pub has_moved: bool,
-    pub position: u64,
-    size: u64,
+    /// Where that advance ended.
+    pub end: u64,
+    pub size: u64,
+    /// On FUSE, whose reads and direct writes the kernel counts for nobody.
+    pub is_uncounted: bool,
+    position: u64,
 }
 
 impl OpenFile {
@@ -43,7 +47,7 @@ impl OpenFile {
         let size = stat(&self.path).filter(|file| file.stx_ino == self.id.1).map_or(0, |file| file.stx_size);
         self.moved_bytes = size.saturating_sub(self.size);
         self.size += self.moved_bytes;
-        self.position += self.moved_bytes;
+        self.end = self.size;
     }
 }
 
@@ -51,16 +55,18 @@ impl OpenFile {
 pub struct DiskFinder {
     topology: Topology,
     known: BTreeMap<DeviceNumber, Vec<DeviceNumber>>,
+    uncounted: BTreeMap<DeviceNumber, bool>,
 }
 
 impl DiskFinder {
     pub fn new(topology: Topology) -> DiskFinder {
-        DiskFinder { topology, known: BTreeMap::new() }
+        DiskFinder { topology, known: BTreeMap::new(), uncounted: BTreeMap::new() }
     }
 
     /// Device numbers are reused as filesystems come and go.
     pub fn forget(&mut self) {
         self.known.clear();
+        self.uncounted.clear();
     }
 
     /// The disk under a process's working folder.
@@ -90,10 +96,20 @@ impl DiskFinder {
     }
 }
 
+/// The type, source and options of a mount.
+fn mount_fields(mountinfo: &str, mount: u64) -> Option<impl Iterator<Item = &str>> {
+    let line = mountinfo.lines().find(|line| line.starts_with(&format!("{mount} ")))?;
+    Some(line.split_once(" - ")?.1.split(' '))
+}
+
+fn is_fuse(mountinfo: &str, mount: u64) -> bool {
+    let kind = mount_fields(mountinfo, mount).and_then(|mut fields| fields.next());
+    kind.is_some_and(|kind| kind.starts_with("fuse") || kind == "virtiofs")
+}
+
 /// The top layer of a container's overlay, or the device of its btrfs.
 fn mount_source(mountinfo: &str, mount: u64) -> Option<PathBuf> {
-    let line = mountinfo.lines().find(|line| line.starts_with(&format!("{mount} ")))?;
-    let mut fields = line.split_once(" - ")?.1.split(' ').skip(1);
+    let mut fields = mount_fields(mountinfo, mount)?.skip(1);
     let (source, options) = (fields.next()?, fields.next()?);
     let upper = options.split(',').find_map(|option| option.strip_prefix("upperdir="));
     upper
@@ -118,18 +134,20 @@ pub struct OpenFiles {
     /// Looking takes at most a twentieth of the time, however many files there are.
     not_before: Option<Instant>,
     written: Option<usize>,
+    /// That file moved by about as much as was written.
+    pub is_sequential: bool,
     /// The process's I/O since the last look.
     unlooked: Traffic,
 }
 
 impl OpenFiles {
-    /// Notes new I/O of the process, and looks again unless that would cost too much.
-    pub fn follow(&mut self, pid: i32, traffic: Traffic, finder: &mut DiskFinder) {
+    /// Notes new I/O of the process, and looks again unless that would cost too much. Returns whether it did.
+    pub fn follow(&mut self, pid: i32, traffic: Traffic, finder: &mut DiskFinder) -> bool {
         self.unlooked += traffic;
         let began = Instant::now();
         if self.not_before.is_some_and(|time| began < time) {
             self.files.iter_mut().for_each(|file| file.moved_bytes = 0);
-            return;
+            return false;
         }
         let cpu_before = crate::cpu_time();
         let descriptors = numbered_entries(&format!("/proc/{pid}/fd"));
@@ -138,7 +156,9 @@ impl OpenFiles {
         let written =
             self.files.iter().enumerate().filter(|(_, it)| it.writable && it.moved_bytes >= least_bytes);
         self.written = written.max_by_key(|(_, file)| file.moved_bytes).map(|(index, _)| index);
+        self.is_sequential = self.written().is_some_and(|file| file.moved_bytes <= 16 * least_bytes);
         self.not_before = Some(began + (crate::cpu_time() - cpu_before) * 20);
+        true
     }
 
     /// The file that took most of the process's latest writes, if one plainly did.
@@ -164,13 +184,13 @@ impl OpenFiles {
         let start = if flags & libc::O_APPEND == 0 { 0 } else { position };
         let path = fs::read_link(&link).ok()?;
         let moved_bytes = position.saturating_sub(before.map_or(start, |before| before.position)).max(grown);
+        let mount = number(&info, "mnt_id", 10).unwrap_or(0);
+        let mounts = || fs::read_to_string(format!("/proc/{pid}/mountinfo")).unwrap_or_default();
         Some(OpenFile {
-            disks: finder.disks(device, &path, || {
-                mount_source(
-                    &fs::read_to_string(format!("/proc/{pid}/mountinfo")).ok()?,
-                    number(&info, "mnt_id", 10)?,
-                )
-            }),
+            disks: finder.disks(device, &path, || mount_source(&mounts(), mount)),
+            is_uncounted: *finder.uncounted.entry(device).or_insert_with(|| is_fuse(&mounts(), mount)),
+            // A write moves the position only when it returns, but the end of the file all along.
+            end: if grown > 0 { file.stx_size } else { position },
             readable: flags & libc::O_ACCMODE != libc::O_WRONLY,
             direct: flags & libc::O_DIRECT != 0,
             moved_bytes,

@@ -63,6 +63,11 @@ impl Holder {
         &self.held
     }
 
+    /// Whether a stop of this process is our own doing.
+    pub fn has_stopped(&self, pid: i32) -> bool {
+        self.stopped.contains_key(&pid)
+    }
+
     /// Whether a thread is on its way to a stop that it must be released from.
     pub fn is_releasing(&self) -> bool {
         self.traced.values().any(|thread| !self.held.contains(&thread.process))

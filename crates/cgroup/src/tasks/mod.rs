@@ -9,5 +9,7 @@ mod writeback;
 pub use census::{Census, Growth};
 pub use files::{DiskFinder, OpenFile, OpenFiles};
 pub use hold::Holder;
-pub use process::{Identity, TaskIo, descendants, is_dying, number_after, uptime_seconds};
+pub use process::{
+    Identity, TaskIo, descendants, has_pending, is_dying, number_after, pending_signals, uptime_seconds,
+};
 pub use writeback::Writeback;

@@ -14,6 +14,11 @@ impl TaskIo {
     pub fn parse(text: &str) -> Traffic {
         PerFlow(["read_bytes", "write_bytes", "syscr", "syscw"].map(|key| number(text, key, 10).unwrap_or(0)))
     }
+
+    /// The bytes that its read calls, and its write calls, have moved to and from any kind of file.
+    pub(super) fn called_bytes(text: &str) -> [u64; 2] {
+        ["rchar", "wchar"].map(|key| number(text, key, 10).unwrap_or(0))
+    }
 }
 
 /// The number after `key:` in a file of such lines.
@@ -94,11 +99,17 @@ pub fn descendants(root: i32) -> Vec<i32> {
     found
 }
 
-pub(super) fn has_pending(pid: i32, signals: &[i32]) -> bool {
+/// Whether one of these signals waits for a process that will act on it.
+pub fn has_pending(pid: i32, signals: &[i32]) -> bool {
     let status = read(pid, "status").unwrap_or_default();
     let mask = |key| number(&status, key, 16).unwrap_or(0);
     let pending = (mask("SigPnd") | mask("ShdPnd")) & !mask("SigBlk") & !mask("SigIgn");
     signals.iter().any(|signal| pending >> (signal - 1) & 1 == 1)
+}
+
+/// The signals that wait for a process, blocked or not, with signal 1 as the lowest bit.
+pub fn pending_signals(pid: i32) -> u64 {
+    read(pid, "status").and_then(|status| number(&status, "ShdPnd", 16)).unwrap_or(0)
 }
 
 /// Whether it has been killed and cannot go yet, as when it waits for throttled I/O.

@@ -1,10 +1,12 @@
 //! Sends buffered writes on to the disk as they are made.
 //!
-//! Left alone, the kernel would keep them for half a minute and then write them all at full speed.
+//! Left alone, the kernel would keep them for half a minute and then write them all at full speed. While the
+//! writers are ahead of their caps, only the part that has been paid for goes out.
 
 use std::collections::BTreeMap;
 use std::fs::OpenOptions;
 use std::io;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -16,10 +18,13 @@ use super::OpenFile;
 /// Data in files that were closed before we saw them is left to the kernel up to this much. Beyond it,
 /// only a flush of their whole filesystem can reach it.
 const UNSEEN_BYTES: u64 = 8 << 20;
+/// Further files count as unseen.
+const MAX_FILES: usize = 4096;
 /// Less than this is written once it is a second old, so that requests stay large.
 const BATCH_BYTES: u64 = 256 << 10;
-/// Data that is ahead of the caps goes to the disk in steps of this size.
-const STEP_BYTES: u64 = 1 << 20;
+/// Writers that are no further ahead than this have paid for all their data. It is longer than the time
+/// between two looks, so that a flush starts before they are released to make more.
+const SETTLED: Duration = Duration::from_millis(60);
 /// A writer may be this far ahead of the disk, or a fifth of a second if that is more.
 const BACKLOG_BYTES: f64 = (16 << 20) as f64;
 
@@ -29,11 +34,16 @@ struct Pass {
     began: Instant,
 }
 
+/// A file, and the part of it that seems to be dirty.
+struct Dirty {
+    file: OpenFile,
+    start: u64,
+}
+
 /// The dirty data of one set of processes. At most one pass runs at a time, on its own thread.
 #[derive(Default)]
 pub struct Writeback {
-    /// Each with the bytes that it has moved by since the last pass.
-    files: BTreeMap<(u64, u64), OpenFile>,
+    files: BTreeMap<(u64, u64), Dirty>,
     /// It is asked about writes that no open file accounts for, such as the last before an exit.
     latest: Option<OpenFile>,
     /// The latest writer used `O_DIRECT`.
@@ -43,6 +53,15 @@ pub struct Writeback {
     waiting_bytes: u64,
     waiting_since: Option<Instant>,
     unseen_bytes: u64,
+    /// How much further the files had moved than the counters, which are read before them.
+    uncounted_bytes: u64,
+    has_waited_for_count: bool,
+    /// The part of `waiting_bytes` that the caps have caught up with, as of `pushed_at`.
+    paid_bytes: f64,
+    pushed_at: Option<Instant>,
+    /// Ranges have been sent since the last flush. They are a guess, so a flush has to follow.
+    has_sent_ranges: bool,
+    is_flush_overdue: bool,
     pass: Option<Pass>,
     bytes_per_second: f64,
 }
@@ -66,7 +85,8 @@ impl Writeback {
         let buffered_bytes = if self.is_direct { bytes.min(moved_bytes) } else { bytes };
         // A write is counted while it is made, and moves its file afterwards.
         self.unseen_bytes += buffered_bytes;
-        let seen_bytes = self.unseen_bytes.min(moved_bytes);
+        let seen_bytes = self.unseen_bytes.min(moved_bytes + self.uncounted_bytes);
+        self.uncounted_bytes = moved_bytes.saturating_sub(seen_bytes);
         self.unseen_bytes -= seen_bytes;
         self.waiting_bytes += seen_bytes;
         self.waiting_since.get_or_insert_with(Instant::now);
@@ -75,9 +95,13 @@ impl Writeback {
 
     fn add(&mut self, file: &OpenFile) -> u64 {
         self.filesystems.extend(file.path.parent().map(|folder| (file.id.0, folder.into())));
-        let mut noted = file.clone();
-        noted.moved_bytes += self.files.get(&file.id).map_or(0, |earlier| earlier.moved_bytes);
-        self.files.insert(file.id, noted);
+        let start = file.end.saturating_sub(file.moved_bytes);
+        let start = self.files.get(&file.id).map_or(start, |earlier| earlier.start.min(file.end));
+        if self.files.len() < MAX_FILES || self.files.contains_key(&file.id) {
+            self.files.insert(file.id, Dirty { file: file.clone(), start });
+        } else {
+            return 0;
+        }
         file.moved_bytes
     }
 
@@ -88,47 +112,81 @@ impl Writeback {
 
     /// Whether the writers should wait for the disk.
     pub fn is_behind(&self) -> bool {
-        self.pass.is_some() && self.dirty_bytes() as f64 > BACKLOG_BYTES.max(self.bytes_per_second / 5.0)
+        let is_far = self.dirty_bytes() as f64 > BACKLOG_BYTES.max(self.bytes_per_second / 5.0);
+        self.pass.is_some() && (is_far || self.is_flush_overdue)
     }
 
-    /// Starts a pass if one is due or `is_last`, spread over the time by which the writers are ahead of their
-    /// caps. Returns whether data is on its way.
+    /// Starts a pass if one is due or `is_last`. The writers are `ahead` of their caps by so long. Returns whether
+    /// data is on its way.
     pub fn push(&mut self, ahead: Duration, is_last: bool) -> bool {
         if let Some(pass) = self.pass.take_if(|pass| pass.thread.is_finished()) {
             self.bytes_per_second = pass.bytes as f64 / pass.began.elapsed().as_secs_f64().max(0.02);
         }
-        let is_old = |since: Instant| is_last || since.elapsed() > Duration::from_secs(1);
-        let sync_all = self.unseen_bytes > if is_last { BATCH_BYTES } else { UNSEEN_BYTES };
-        if self.pass.is_none()
-            && (sync_all || self.waiting_bytes >= BATCH_BYTES || self.waiting_since.is_some_and(is_old))
-        {
-            let mut bytes = std::mem::take(&mut self.waiting_bytes);
-            let files = std::mem::take(&mut self.files);
-            let mut filesystems = BTreeMap::new();
-            if sync_all {
-                bytes += std::mem::take(&mut self.unseen_bytes);
-                filesystems = std::mem::take(&mut self.filesystems);
-            }
-            self.waiting_since = None;
-            // What cannot be opened is left for the kernel to write.
-            let thread = thread::Builder::new().name("writeback".into()).spawn(move || {
-                let began = Instant::now();
-                let moved_bytes = files.values().map(|file| file.moved_bytes).sum::<u64>().max(bytes).max(1);
-                for file in files.values() {
-                    let _ = write_file(file, ahead.mul_f64(file.moved_bytes as f64 / moved_bytes as f64));
-                }
-                if !filesystems.is_empty() {
-                    thread::sleep(ahead.saturating_sub(began.elapsed()));
-                }
-                filesystems.iter().for_each(|(&device, folder)| drop(write_filesystem(device, folder)));
-            });
-            self.pass = thread.ok().map(|thread| Pass { thread, bytes, began: Instant::now() });
+        let elapsed = self.pushed_at.replace(Instant::now()).map_or(Duration::ZERO, |time| time.elapsed());
+        let part = elapsed.min(SETTLED).div_duration_f64(ahead + SETTLED);
+        self.paid_bytes += (self.waiting_bytes as f64 - self.paid_bytes) * part;
+        // If we were kept from the CPU between the two, the writers are further ahead than we know yet.
+        self.has_waited_for_count =
+            !self.has_waited_for_count && !is_last && self.uncounted_bytes > 8 * BATCH_BYTES;
+        let is_settled = ahead <= SETTLED && !self.has_waited_for_count;
+        if self.pass.is_some() {
+            self.is_flush_overdue = is_settled && self.has_sent_ranges;
+        } else if is_settled {
+            self.flush(is_last);
+        } else if self.paid_bytes >= BATCH_BYTES as f64 && ahead > 2 * SETTLED {
+            self.send_paid_ranges();
         }
         self.pass.is_some()
     }
+
+    fn send_paid_ranges(&mut self) {
+        let part = self.paid_bytes / self.waiting_bytes as f64;
+        let take = |dirty: &mut Dirty| {
+            let start = dirty.start;
+            dirty.start += (dirty.file.end.saturating_sub(start) as f64 * part) as u64;
+            (dirty.start > start).then(|| (dirty.file.clone(), start..dirty.start))
+        };
+        let ranges: Vec<_> = self.files.values_mut().filter_map(take).collect();
+        let bytes = (std::mem::take(&mut self.paid_bytes) as u64).min(self.waiting_bytes);
+        self.waiting_bytes -= bytes;
+        self.has_sent_ranges = true;
+        self.start_pass(bytes, move || {
+            ranges.into_iter().for_each(|(file, range)| drop(write_file(&file, Some(range))));
+        });
+    }
+
+    fn flush(&mut self, is_last: bool) {
+        let is_old = |since: Instant| is_last || since.elapsed() > Duration::from_secs(1);
+        let sync_all = self.unseen_bytes > if is_last { BATCH_BYTES } else { UNSEEN_BYTES };
+        let is_due = self.has_sent_ranges || self.waiting_bytes >= BATCH_BYTES;
+        if !(sync_all || is_due || self.waiting_since.is_some_and(is_old)) {
+            return;
+        }
+        let mut bytes = std::mem::take(&mut self.waiting_bytes);
+        let files = std::mem::take(&mut self.files);
+        let mut filesystems = BTreeMap::new();
+        if sync_all {
+            bytes += std::mem::take(&mut self.unseen_bytes);
+            filesystems = std::mem::take(&mut self.filesystems);
+        }
+        (self.waiting_since, self.paid_bytes, self.has_sent_ranges) = (None, 0.0, false);
+        self.start_pass(bytes, move || {
+            files.values().for_each(|dirty| drop(write_file(&dirty.file, None)));
+            filesystems.iter().for_each(|(&device, folder)| drop(write_filesystem(device, folder)));
+        });
+    }
+
+    /// What cannot be opened is left for the kernel to write.
+    fn start_pass(&mut self, bytes: u64, work: impl FnOnce() + Send + 'static) {
+        let thread = thread::Builder::new().name("writeback".into()).spawn(work);
+        self.pass = thread.ok().map(|thread| Pass { thread, bytes, began: Instant::now() });
+        self.is_flush_overdue = false;
+    }
 }
 
-fn write_file(file: &OpenFile, spread: Duration) -> io::Result<()> {
+/// Without a range, writes all that the file held at the last look: the writer may be adding to it.
+fn write_file(file: &OpenFile, range: Option<Range<u64>>) -> io::Result<()> {
+    const OVERLAYFS: u32 = 0x794c_7630;
     // The descriptor or name may by now stand for something that opening would disturb, such as a tape.
     let pin = |path: &PathBuf| {
         let pinned = OpenOptions::new().read(true).custom_flags(libc::O_PATH).open(path).ok()?;
@@ -137,27 +195,20 @@ fn write_file(file: &OpenFile, spread: Duration) -> io::Result<()> {
     let pinned = pin(&file.link).or_else(|| pin(&file.path)).ok_or(io::ErrorKind::NotFound)?;
     let path = format!("/proc/self/fd/{}", pinned.as_raw_fd());
     let opened = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
-    if rustix::fs::fstatfs(&opened).is_ok_and(|it| it.f_type == 0x794c_7630) {
-        // On overlayfs the data is in the file below, which only this call reaches.
-        thread::sleep(spread);
-        return opened
-            .sync_data()
-            .inspect_err(|error| log::error!("writing {} failed: {error}", file.path.display()));
-    }
-    // SAFETY: the call takes no memory, and `opened` owns the descriptor until this function returns.
-    let write =
-        |start, bytes, flags| unsafe { libc::sync_file_range(opened.as_raw_fd(), start, bytes, flags) };
-    let steps = (file.moved_bytes / STEP_BYTES).min((spread.as_millis() / 10) as u64);
-    for step in 1..steps {
-        let start = file.position.saturating_sub(file.moved_bytes);
-        write(start as _, (file.moved_bytes / steps * step) as _, libc::SYNC_FILE_RANGE_WRITE);
-        thread::sleep(spread.div_f64(steps as f64));
-    }
-    if write(0, 0, libc::SYNC_FILE_RANGE_WRITE | libc::SYNC_FILE_RANGE_WAIT_AFTER) != 0 {
-        // The writer's own descriptor still gets the error, but one that is opened later does not.
-        log::error!("writing {} to its disk failed: {}", file.path.display(), io::Error::last_os_error());
-    }
-    Ok(())
+    let written = if rustix::fs::fstatfs(&opened).is_ok_and(|it| it.f_type as u32 == OVERLAYFS) {
+        // The data is in the file below, which only this call reaches.
+        if range.is_none() { opened.sync_data() } else { Ok(()) }
+    } else {
+        // A length of 0, as a device has, stands for all.
+        let Range { start, end } = range.unwrap_or(0..file.size);
+        let flags = libc::SYNC_FILE_RANGE_WRITE | libc::SYNC_FILE_RANGE_WAIT_AFTER;
+        // SAFETY: the call takes no memory, and `opened` owns the descriptor until this function returns.
+        let status =
+            unsafe { libc::sync_file_range(opened.as_raw_fd(), start as _, (end - start) as _, flags) };
+        if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+    };
+    // The writer's own descriptor still gets the error, but one that is opened later does not.
+    written.inspect_err(|error| log::error!("writing {} to its disk failed: {error}", file.path.display()))
 }
 
 fn write_filesystem(device: u64, folder: &Path) -> io::Result<()> {

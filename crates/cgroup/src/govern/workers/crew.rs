@@ -129,7 +129,7 @@ impl Crew {
         let mut written = 0;
         for growth in self.census.poll() {
             written += growth.traffic[Flow::WriteBytes];
-            if self.is_root || growth.traffic[Flow::WriteBytes] > 0 {
+            if self.is_root && growth.traffic.bytes() > 0 || growth.traffic[Flow::WriteBytes] > 0 {
                 self.attribute(now, growth, finder, terms);
             }
         }
@@ -143,7 +143,7 @@ impl Crew {
     fn attribute(
         &mut self,
         now: Instant,
-        Growth { pid, traffic }: Growth,
+        Growth { pid, traffic, .. }: Growth,
         finder: &mut DiskFinder,
         terms: &dyn Fn(DeviceNumber) -> Option<Terms>,
     ) {
