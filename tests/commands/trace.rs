@@ -1,12 +1,13 @@
 //! `trace`.
 
+use std::fs::File;
 use std::io::{BufRead, BufReader, Lines};
 use std::process::{Child, ChildStdout, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
-use crate::rig::{Rig, TWO_VOLUMES};
+use crate::rig::{Rig, TWO_VOLUMES, wait_until};
 
 /// A trace that has begun, and has printed its first line.
 fn start(rig: &Rig, arguments: &[&str]) -> (Child, Lines<BufReader<ChildStdout>>) {
@@ -33,6 +34,21 @@ fn a_filter_finds_a_name_however_its_accents_are_encoded() {
     let trace = start(&rig, &["--json", "--count", "1", "--volume", "cafe\u{301}", "--group", "cafe\u{301}"]);
     rig.connect("caf\u{e9}").read(0, 512);
     assert_eq!(parse(rest(trace))[0]["volume"], "caf\u{e9}");
+}
+
+#[test]
+fn sim_replays_a_trace() {
+    let rig = Rig::serving(TWO_VOLUMES);
+    let mut tracing = rig.command(&["trace", "--json", "--count", "2"]);
+    let mut tracing = tracing.stdout(File::create(rig.path("t")).unwrap()).spawn().unwrap();
+    wait_until(|| !rig.read("t").is_empty());
+    rig.connect("a").write(0, &[1; 4096]);
+    rig.connect("b").read(4096, 8192);
+    assert!(tracing.wait().unwrap().success());
+    let report: Value = serde_json::from_str(&rig.ok(&["sim", "t", "--json"])).unwrap();
+    let size =
+        |job: &Value| (job["bytes_per_second"].as_f64().unwrap() / job["iops"].as_f64().unwrap()).round();
+    assert_eq!(["a", "b"].map(|job| size(&report["runs"][0]["jobs"][job])), [4096.0, 8192.0]);
 }
 
 #[test]
