@@ -22,6 +22,8 @@ use crate::{DiskSnapshot, Error, Layout, ublk, vhost};
 
 /// A disk that has been quiet for this long gives its buffers' memory back, and then sleeps for good.
 const QUIET_TIME: Duration = Duration::from_secs(2);
+/// Of NBD's buffers, enough for 512 small requests. A guest's memory is never pinned: it may give pages away.
+const REGISTERED_BYTES: usize = 2 << 20;
 
 pub(crate) enum Message {
     /// The layout has this disk's volumes only, and all that it still serves.
@@ -112,12 +114,15 @@ impl DiskThread {
         let _ = rustix::process::configure_io_flusher_behavior(true);
         // The scheduler paces in fractions of a millisecond.
         let _ = rustix::thread::set_current_timer_slack(NonZeroU64::new(1000));
+        let (mut driver, mut nbd) = (Driver::new(bell)?, Server::new()?);
+        // SAFETY: the pool keeps those pages, and lives as long as this thread.
+        unsafe { driver.favour(nbd.pool().keep_first(REGISTERED_BYTES)) };
         Ok(Self {
             name,
             messages,
-            driver: Driver::new(bell)?,
+            driver,
             path: DataPath::new(Box::new(Fair::new()))?,
-            nbd: Server::new()?,
+            nbd,
             vhost: vhost::Server::new()?,
             ublk: ublk::Server::default(),
             retirement: None,

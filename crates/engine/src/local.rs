@@ -1,14 +1,16 @@
 //! The data path on the calling thread, for measuring a disk under any scheduler.
 
+use std::os::fd::RawFd;
+
 use iofair_sched::{Instant, Op, Schedule};
 use rustix::rand::{GetRandomFlags, getrandom};
 use slab::Slab;
 
 use crate::clock;
-use crate::driver::{Driver, Outcome, Token};
+use crate::driver::{Driver, FileOp, Outcome, Token};
 use crate::mailbox::Bell;
 use crate::memory::{Buffer, PAGE, Pool, Region};
-use crate::path::{DataPath, Front, Kind, Memory, PATTERN_BYTES, Request};
+use crate::path::{DataPath, FileDriver, Front, Kind, Memory, PATTERN_BYTES, Request};
 use crate::{Error, Failure, Layout};
 
 /// A request past either limit is refused.
@@ -35,6 +37,7 @@ pub struct LocalDisk {
     requests: Slab<(u64, Option<Buffer>)>,
     pool: Pool,
     noise: Region,
+    batch: Vec<u64>,
     ended: Vec<(Token, Outcome)>,
 }
 
@@ -54,6 +57,7 @@ impl LocalDisk {
             requests: Slab::new(),
             pool: Pool::with_small_pages(MAX_READ_BYTES / PAGE).map_err(Error::system("reserve memory"))?,
             noise: noise().map_err(Error::system("prepare data to write"))?,
+            batch: Vec::new(),
             ended: Vec::new(),
         })
     }
@@ -113,7 +117,8 @@ impl LocalDisk {
     pub fn wait(&mut self, until: Option<Instant>, done: &mut Vec<Completion>) {
         let mut now = clock::now();
         while !self.path.has_finished() && (until.is_some() || !self.path.is_idle()) {
-            self.path.dispatch(now, &mut self.driver);
+            self.batch.clear();
+            self.path.dispatch(now, &mut Unmerged { driver: &mut self.driver, edges: &mut self.batch });
             let deadline = [until, self.path.next_deadline()].into_iter().flatten().min();
             self.driver.wait(deadline.map(|deadline| deadline.since(now)), &mut self.ended);
             now = clock::now();
@@ -145,6 +150,31 @@ impl Drop for LocalDisk {
         while !self.path.is_idle() {
             self.wait(None, &mut Vec::new());
         }
+    }
+}
+
+/// Keeps adjacent requests out of one batch. The kernel would merge them, which it cannot do for a program that
+/// submits one at a time, as fio does.
+struct Unmerged<'a> {
+    driver: &'a mut Driver,
+    /// Where the transfers of the batch so far start and end.
+    edges: &'a mut Vec<u64>,
+}
+
+impl FileDriver for Unmerged<'_> {
+    unsafe fn start_file(&mut self, token: Token, file: RawFd, op: FileOp) {
+        if let FileOp::Read { vectors, count, offset } | FileOp::Write { vectors, count, offset } = op {
+            // SAFETY: the caller lends the vectors.
+            let vectors = unsafe { std::slice::from_raw_parts(vectors, count) };
+            let edges = [offset, offset + vectors.iter().map(|vector| vector.iov_len as u64).sum::<u64>()];
+            if edges.iter().any(|edge| self.edges.contains(edge)) {
+                self.driver.end_batch();
+                self.edges.clear();
+            }
+            self.edges.extend(edges);
+        }
+        // SAFETY: the caller lends the descriptor and the memory for as long as the driver needs.
+        unsafe { self.driver.start_file(token, file, op) };
     }
 }
 

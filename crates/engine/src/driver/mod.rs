@@ -7,6 +7,7 @@ mod ring;
 mod workers;
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::Once;
 use std::time::{Duration, Instant};
@@ -179,11 +180,32 @@ impl Driver {
     /// As for [`start_socket`](Self::start_socket).
     pub(crate) unsafe fn start_file(&mut self, token: Token, file: RawFd, op: FileOp) {
         self.on_disk += 1;
-        match (&mut self.waiter, ring::file_entry(file, op)) {
-            // SAFETY: the caller lends the memory until the token is reported.
-            (Waiter::Ring(ring), Some(entry)) => unsafe { ring.push(entry, token) },
-            // SAFETY: as above.
-            _ => unsafe { self.workers.start(token, file, op) },
+        // SAFETY: the caller lends the memory until the token is reported.
+        unsafe {
+            if let Waiter::Ring(ring) = &mut self.waiter
+                && let Some(entry) = ring.registered_entry(file, op).or_else(|| ring::file_entry(file, op))
+            {
+                return ring.push(entry, token);
+            }
+            self.workers.start(token, file, op)
+        }
+    }
+
+    /// Names the memory that most transfers use, for the kernel to pin once.
+    ///
+    /// # Safety
+    /// The same pages stay behind these addresses for as long as any transfer uses them.
+    pub(crate) unsafe fn favour(&mut self, memory: Range<*mut u8>) {
+        if let Waiter::Ring(ring) = &mut self.waiter {
+            // SAFETY: the caller keeps the pages.
+            unsafe { ring.favour(memory) };
+        }
+    }
+
+    /// Hands what was started to the kernel now, so that it is not merged with what follows.
+    pub(crate) fn end_batch(&mut self) {
+        if let Waiter::Ring(ring) = &mut self.waiter {
+            ring.submit();
         }
     }
 

@@ -1,13 +1,16 @@
 //! Operations on io_uring: a whole batch is submitted and awaited in one system call.
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::RawFd;
+use std::ptr::null_mut;
 use std::time::Duration;
 
 use io_uring::squeue::Entry;
 use io_uring::types::{Fd, FsyncFlags, SubmitArgs, Timespec};
 use io_uring::{EnterFlags, IoUring, opcode};
 use rustix::io::Errno;
+use rustix::thread::{CapabilitySet, capabilities};
 
 use super::{FileOp, Outcome, SocketOp, Token};
 
@@ -18,6 +21,9 @@ const COMPLETIONS: u32 = 4096;
 pub(super) struct Ring {
     ring: IoUring,
     defers_work: bool,
+    /// Memory that is worth registering, and whether it is, once a transfer has used it.
+    favourite: Range<*mut u8>,
+    is_registered: Option<bool>,
     /// Completions taken early, to make room.
     ended: Vec<(Token, Outcome)>,
 }
@@ -36,11 +42,61 @@ impl Ring {
         }
         // A filter may let a ring be made, and still forbid its use.
         ring.submit()?;
-        Ok(Self { ring, defers_work, ended: Vec::new() })
+        Ok(Self {
+            ring,
+            defers_work,
+            favourite: null_mut()..null_mut(),
+            is_registered: None,
+            ended: Vec::new(),
+        })
     }
 
     pub(super) fn defers_work(&self) -> bool {
         self.defers_work
+    }
+
+    /// # Safety
+    /// The same pages stay behind these addresses for as long as any transfer uses them.
+    pub(super) unsafe fn favour(&mut self, memory: Range<*mut u8>) {
+        self.favourite = memory;
+    }
+
+    /// A transfer that lies within the favourite memory needs no pinning of its own.
+    ///
+    /// # Safety
+    /// The operation's vectors are on loan.
+    pub(super) unsafe fn registered_entry(&mut self, file: RawFd, op: FileOp) -> Option<Entry> {
+        let (FileOp::Read { vectors, count: 1, offset } | FileOp::Write { vectors, count: 1, offset }) = op
+        else {
+            return None;
+        };
+        // SAFETY: the caller lends the vector.
+        let (start, len) = unsafe { ((*vectors).iov_base.cast::<u8>(), (*vectors).iov_len) };
+        if start < self.favourite.start || start.wrapping_add(len) > self.favourite.end {
+            return None;
+        }
+        let is_registered = self.is_registered.unwrap_or_else(|| self.register());
+        self.is_registered = Some(is_registered);
+        is_registered.then(|| match op {
+            FileOp::Read { .. } => {
+                opcode::ReadFixed::new(Fd(file), start, len as u32, 0).offset(offset).build()
+            }
+            _ => opcode::WriteFixed::new(Fd(file), start, len as u32, 0).offset(offset).build(),
+        })
+    }
+
+    fn register(&self) -> bool {
+        // Without the privilege it would use up locked memory that the user's other rings need. Older kernels,
+        // which do not defer work, first wait for every operation to end.
+        let is_free = capabilities(None).is_ok_and(|own| own.effective.contains(CapabilitySet::IPC_LOCK));
+        let Range { start, end } = self.favourite;
+        let memory = libc::iovec { iov_base: start.cast(), iov_len: end.addr() - start.addr() };
+        // SAFETY: the caller of `favour` keeps the pages, and the kernel touches them only for our transfers.
+        is_free && self.defers_work && unsafe { self.ring.submitter().register_buffers(&[memory]) }.is_ok()
+    }
+
+    pub(super) fn submit(&mut self) {
+        check(self.ring.submit());
     }
 
     pub(super) fn is_settled(&mut self) -> bool {

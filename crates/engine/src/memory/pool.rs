@@ -33,6 +33,8 @@ pub(crate) struct Pool {
     first_free: usize,
     /// Free pages may be taking up memory.
     touched: bool,
+    /// The first pages, which are never given back.
+    kept_pages: usize,
 }
 
 impl Pool {
@@ -40,7 +42,7 @@ impl Pool {
         let taken = vec![0; pages.div_ceil(WORD)];
         let region = Region::new(taken.len() * WORD * PAGE)?;
         region.use_huge_pages(true);
-        Ok(Self { region, taken, first_free: 0, touched: false })
+        Ok(Self { region, taken, first_free: 0, touched: false, kept_pages: 0 })
     }
 
     /// Like a program's own buffers. On some disks, huge pages would make large reads several times as fast.
@@ -76,6 +78,12 @@ impl Pool {
         self.touched = true;
     }
 
+    /// The same pages stay behind these addresses for as long as the pool lives, so the kernel may pin them.
+    pub(crate) fn keep_first(&mut self, bytes: usize) -> Range<*mut u8> {
+        self.kept_pages = bytes / PAGE;
+        self.region.at(0)..self.region.at(self.kept_pages * PAGE)
+    }
+
     /// Whether [`shrink`](Self::shrink) has anything to do.
     pub(crate) fn can_shrink(&self) -> bool {
         self.touched
@@ -83,7 +91,7 @@ impl Pool {
 
     /// Returns the memory of all free pages to the kernel.
     pub(crate) fn shrink(&mut self) {
-        let mut end = 0;
+        let mut end = self.kept_pages;
         while end < self.pages() {
             let start = self.find(false, end..self.pages());
             end = self.find(true, start..self.pages());
@@ -122,6 +130,19 @@ mod tests {
     use rand_chacha::ChaCha8Rng;
 
     use super::*;
+
+    #[test]
+    fn shrinking_leaves_the_kept_pages_in_place() {
+        let mut pool = Pool::new(64).unwrap();
+        let kept = pool.keep_first(16 * PAGE);
+        let edge = [kept.end.wrapping_sub(1), kept.end];
+        // SAFETY: the pool has both bytes, and nothing else uses it.
+        unsafe {
+            edge.iter().for_each(|byte| byte.write(7));
+            pool.shrink();
+            assert_eq!(edge.map(|byte| byte.read()), [7, 0]);
+        }
+    }
 
     #[test]
     fn buffers_are_the_lowest_that_fit_and_survive_shrinking() {
