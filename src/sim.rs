@@ -32,7 +32,7 @@ pub fn run(Args { options, device }: Args) -> anyhow::Result<ExitCode> {
             .into());
         }
     };
-    let plan = options.plan()?;
-    options.report(&simulator, &plan, (LONGEST_RUN, 1), Status::on_terminal_only())?;
+    let plan = options.plan(Some(Path::new(&device)))?;
+    options.report(&simulator, &plan, (LONGEST_RUN, simulator.repeats()), Status::on_terminal_only())?;
     Ok(ExitCode::SUCCESS)
 }

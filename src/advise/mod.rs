@@ -7,6 +7,7 @@ mod show;
 #[cfg(test)]
 mod tests;
 
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -45,6 +46,12 @@ impl Report {
     /// Reads the machine whose `/sys`, `/proc` and `/lib/modules` lie under `root`.
     fn gather(root: &Path, cgroups: Option<Hierarchy>, path: &Path) -> Result<Self, Usage> {
         let unusable = |error| Usage(format!("{error}; name an existing file, folder or block device"));
+        if path.metadata().is_ok_and(|status| status.file_type().is_char_device()) {
+            return Err(Usage(format!(
+                "{} is a character device; name a file, a folder, or a block device such as /dev/nvme0n1",
+                path.display()
+            )));
+        }
         let location = Topology::new(root.join("sys"), root.join("proc")).locate(path).map_err(unusable)?;
         let facts = Facts::read(root, cgroups, &path.canonicalize().map_err(unusable)?, &location);
         let (controls, recommendations) = (controls::assess(&facts), advice::recommend(&facts));

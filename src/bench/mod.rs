@@ -44,7 +44,7 @@ pub struct Args {
 pub fn run(Args { options, dir, save_profile }: Args) -> anyhow::Result<ExitCode> {
     // Leaving is all the cleaning up there is to do, since the scratch file has no name.
     signal_hook::flag::register_conditional_shutdown(SIGINT, 128 + SIGINT, Arc::new(AtomicBool::new(true)))?;
-    let mut plan = options.plan()?;
+    let mut plan = options.plan(save_profile.as_deref())?;
     if let Some(file) = save_profile {
         let profile = measure_profile(&dir, &file)?;
         if !options.asks_for_a_report() {

@@ -1,6 +1,7 @@
 //! What `bench` and `sim` have in common: from the command line to a plan, and from a plan to a report.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -34,7 +35,7 @@ pub struct Options {
     /// Stop each run after this long [default: 30s; less for a built-in workload on a real disk]
     #[arg(long, value_name = "TIME", value_parser = parse_runtime)]
     runtime: Option<Duration>,
-    /// How many times to do each run [default: 3 on a real disk, 1 in virtual time]
+    /// How many times to do each run [default: 3 on a real disk; in virtual time 1, or 10 on a rotating disk]
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(1..=100))]
     repeat: Option<u32>,
     /// Also write the report as one page, with charts
@@ -78,6 +79,21 @@ pub fn check_writable(flag: &str, file: &Path) -> Result<(), Usage> {
     allowed.map_err(|errno| Usage(format!("{flag}: cannot write {}: {errno}", file.display())))
 }
 
+/// So that a report never replaces what it was made from.
+fn check_distinct(files: [Option<&Path>; 4]) -> Result<(), Usage> {
+    let mut seen = BTreeSet::new();
+    for file in files.into_iter().flatten() {
+        if file.metadata().is_ok_and(|status| status.is_file() && !seen.insert((status.dev(), status.ino())))
+        {
+            return Err(Usage(format!(
+                "{} is named twice; give each purpose a file of its own",
+                file.display()
+            )));
+        }
+    }
+    Ok(())
+}
+
 impl Options {
     pub fn asks_for_a_report(&self) -> bool {
         let files = [&self.jobs, &self.policy, &self.html].into_iter().any(Option::is_some);
@@ -88,7 +104,9 @@ impl Options {
             || self.repeat.is_some()
     }
 
-    pub fn plan(&self) -> Result<Plan, Usage> {
+    /// `profile` is the one that is read or saved.
+    pub fn plan(&self, profile: Option<&Path>) -> Result<Plan, Usage> {
+        check_distinct([self.jobs.as_deref(), self.policy.as_deref(), self.html.as_deref(), profile])?;
         self.html.iter().try_for_each(|file| check_writable("--html", file))?;
         let workload = match &self.jobs {
             Some(file) if !file.exists() && builtin::NAMES.iter().any(|name| file == Path::new(name)) => {
@@ -97,7 +115,10 @@ impl Options {
                     "there is no file {name}; for the built-in workload, use --workload {name}"
                 )));
             }
-            Some(file) => iofair_bench::read(file, &|name| std::env::var(name).ok()),
+            Some(file) => {
+                let file = if file == Path::new("-") { Path::new("/dev/stdin") } else { file };
+                iofair_bench::read(file, &|name| std::env::var(name).ok())
+            }
             None => builtin::named(self.workload.as_deref().unwrap_or(builtin::DEFAULT)),
         };
         let mut workload = workload.map_err(|error| Usage(error.to_string()))?;

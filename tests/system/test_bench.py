@@ -116,12 +116,15 @@ def test_names_stay_text_and_the_page_needs_nothing_else(folder):
 
 
 def test_wrong_usage_is_status_2_before_anything_runs(folder):
+    (folder / "command").write_text("fio --name=a --rw=read")
     for arguments, advice in [
         (["--scheduler", "none,bfg"], '"bfq"'),
         (["--device", "nmve"], '"nvme"'),
         (["--html", folder / "missing/report.html"], "cannot write"),
         (["rand-seq"], "--workload rand-seq"),
         ([write(folder, "bad.fio", "[a] bs=big")], "bad.fio:2"),
+        ([write(folder, "good.fio", "[a]"), "--html", folder / "good.fio"], "named twice"),
+        ([folder / "command"], "fio command line"),
     ]:
         done = run(rig.IOFAIR, "sim", *arguments, check=False)
         assert (done.returncode, done.stdout) == (2, "") and advice in done.stderr

@@ -209,6 +209,8 @@ pub struct Pattern {
     /// A flush follows this many writes. Zero is never.
     pub flush_every: u64,
     pub flush_at_end: bool,
+    /// Each write ends only once it is durable, as with `O_SYNC`.
+    pub durable_writes: bool,
     /// Linux would write its data out later, on behalf of nobody unless cgroup writeback is on.
     pub writes_back: bool,
 }

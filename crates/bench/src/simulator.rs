@@ -31,6 +31,11 @@ impl Simulator {
         model.map(|model| Self::new(name, model))
     }
 
+    /// On a disk that seeks, the order in which the jobs happen to start changes a whole run.
+    pub fn repeats(&self) -> u32 {
+        if self.model.seek_us > 0.0 { 10 } else { 1 }
+    }
+
     pub fn from_profile(path: &Path) -> Result<Self, InputError> {
         let profile = Profile::read(path)?;
         let unfit = || InputError::new(path.display(), "no model fits these figures; measure the disk again");

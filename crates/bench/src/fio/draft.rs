@@ -87,7 +87,8 @@ pub struct Access {
     /// `bsrange` and `bssplit` win over `bs`, whatever the order.
     varied: [Option<BlockSizes>; 3],
     alignment: [Option<u64>; 3],
-    flush_every: [u64; 3],
+    flush_every: [u64; 2],
+    durable_writes: bool,
     flush_at_end: bool,
 }
 
@@ -110,7 +111,8 @@ impl Access {
             gap: if self.random { 0 } else { self.modifier },
             flush_every: self.flush_every.into_iter().filter(|writes| *writes > 0).min().unwrap_or(0),
             flush_at_end: self.flush_at_end,
-            writes_back: writes && !direct,
+            writes_back: writes && !direct && !self.durable_writes,
+            durable_writes: self.durable_writes,
         }
     }
 
@@ -166,7 +168,7 @@ impl Access {
             "sync" => {
                 let named =
                     value.and_then(|text| ["none", "sync", "dsync"].iter().position(|name| *name == text));
-                self.flush_every[2] = u64::from(named.map_or_else(|| flag(value), |index| Ok(index > 0))?);
+                self.durable_writes = named.map_or_else(|| flag(value), |index| Ok(index > 0))?;
             }
             "end_fsync" | "fsync_on_close" => self.flush_at_end = flag(value)?,
             _ => return Ok(false),

@@ -148,6 +148,10 @@ impl Parser {
         if line.is_empty() {
             return Ok(());
         }
+        if line.starts_with("fio ") {
+            let cause = "this is a fio command line; write [NAME], and then each option on a line of its own";
+            return Err(InputError::new(place, cause));
+        }
         let (key, value) = line.split_once('=').map_or((line, None), |(key, value)| (key, Some(value)));
         let setting = Setting {
             key: key.trim().trim_start_matches("--").to_lowercase().replace('-', "_"),

@@ -105,6 +105,8 @@ struct Sent {
     op: Op,
     len: u64,
     at: u64,
+    /// A write that ends only after a flush of its own.
+    lacks_flush: bool,
 }
 
 struct Load<'a, D> {
@@ -159,7 +161,7 @@ impl<'a, D: Disk> Load<'a, D> {
             self.disk
                 .wait(Instant::from_nanos(self.origin.0.as_nanos() + until - self.origin.1), &mut done)?;
             now = self.now();
-            done.drain(..).for_each(|tag| self.complete(now, tag));
+            done.drain(..).try_for_each(|tag| self.complete(now, tag))?;
         }
     }
 
@@ -168,10 +170,9 @@ impl<'a, D: Disk> Load<'a, D> {
         let is_free = |job: &Job| job.span.waits_for.is_none_or(|awaited| self.running[awaited] == 0);
         let (free, waiting): (Vec<_>, _) = self.waiting.iter().partition(|(_, job)| is_free(job));
         self.waiting = waiting;
-        // About two processes fill their queues at once. The order in which they do so lasts for as long as they
-        // keep them full, and decides a rotating disk's seeks: real programs neither take turns nor mingle fully.
-        let requests: u64 = free.iter().map(|(_, job)| job.requests_at_once()).sum();
-        let spread = (D::TURNAROUND_NS - 1) * requests / 4;
+        // Processes start within about the time that they take to fill their queues, so some mingle and some do
+        // not. That order lasts while the queues stay full, and decides a rotating disk's seeks.
+        let spread = (D::TURNAROUND_NS - 1) * free.iter().map(|(_, job)| job.requests_at_once()).sum::<u64>();
         for (index, job) in free {
             for &position in &self.plan.starts[index] {
                 let began = now + self.random.u64(nanos(job.span.delay.0)..=nanos(job.span.delay.1));
@@ -200,7 +201,8 @@ impl<'a, D: Disk> Load<'a, D> {
             match process.step(now, ahead, &mut self.random)? {
                 Step::Send(access) => {
                     let (op, len) = (access.op, access.len);
-                    let tag = self.sent.insert(Sent { process: index, op, len, at: now }) as u64;
+                    let lacks_flush = op == Op::Write && process.has_durable_writes();
+                    let tag = self.sent.insert(Sent { process: index, op, len, at: now, lacks_flush }) as u64;
                     self.disk.submit(process.job_index, op, process.position + access.offset, len, tag)?;
                     if process.is_filling() {
                         process.not_before = now + self.random.u64(..D::TURNAROUND_NS);
@@ -230,16 +232,23 @@ impl<'a, D: Disk> Load<'a, D> {
         Ok(())
     }
 
-    fn complete(&mut self, now: u64, tag: u64) {
-        let Sent { process: index, op, len, at } = self.sent.remove(tag as usize);
-        let Some(process) = &mut self.processes[index] else { return };
+    fn complete(&mut self, now: u64, tag: u64) -> Result<(), Error> {
+        let sent = &mut self.sent[tag as usize];
+        if let Some(process) =
+            self.processes[sent.process].as_ref().filter(|_| std::mem::take(&mut sent.lacks_flush))
+        {
+            return self.disk.submit(process.job_index, Op::Flush, 0, 0, tag);
+        }
+        let Sent { process: index, op, len, at, .. } = self.sent.remove(tag as usize);
+        let Some(process) = &mut self.processes[index] else { return Ok(()) };
         let latency = process.window.contains(&now).then_some(now - at);
         self.record.add(now, process.job_index, op, len, latency);
-        process.in_flight -= 1;
+        process.on_finished(op);
         if process.in_flight == 0 {
             process.not_before = now + self.random.u64(1..=D::TURNAROUND_NS);
         }
         self.ready.push_back(index);
+        Ok(())
     }
 
     fn end(&mut self, now: u64, index: usize, by_limit: bool) {

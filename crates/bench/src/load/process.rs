@@ -83,13 +83,12 @@ impl<'a> Process<'a> {
         let owes_flush = (flush_every > 0 && self.unflushed_writes >= flush_every)
             || (ending && flush_at_end && self.unflushed_writes > 0);
         let owes_thought = self.owes_thought(now);
-        let drains = ending || owes_flush || owes_thought || self.flushing;
-        if self.in_flight >= if drains { 1 } else { self.job.depth } {
+        // As in fio, a flush does not wait for the writes under way, but the process waits for the flush.
+        if self.flushing || self.in_flight >= if ending || owes_thought { 1 } else { self.job.depth } {
             return Ok(Step::Wait);
         }
-        self.flushing = owes_flush;
         if owes_flush {
-            self.unflushed_writes = 0;
+            (self.unflushed_writes, self.flushing) = (0, true);
             return Ok(self.send(Access { op: Op::Flush, offset: 0, len: 0 }));
         }
         if ending {
@@ -124,6 +123,15 @@ impl<'a> Process<'a> {
                 Ok(if self.in_flight == 0 { Step::End } else { Step::Wait })
             }
         }
+    }
+
+    pub fn on_finished(&mut self, op: Op) {
+        self.in_flight -= 1;
+        self.flushing &= op != Op::Flush;
+    }
+
+    pub fn has_durable_writes(&self) -> bool {
+        matches!(&self.job.source, Source::Pattern(pattern) if pattern.durable_writes)
     }
 
     /// It has yet to reach its depth for the first time.

@@ -60,6 +60,16 @@ fn flushes_cost_time_but_are_not_counted_as_iops() {
 }
 
 #[test]
+fn synchronous_writes_keep_their_depth_and_include_their_flush() {
+    let run = |options| simulate(jobs(&format!("[a] rw=randwrite time_based runtime=1 {options}")));
+    let [flushed, one, deep] = ["fdatasync=1", "sync=1", "sync=1 iodepth=32"].map(run);
+    let [flushed, one, deep] = [&flushed, &one, &deep].map(|report| &job(&report.runs[0], "a").figures);
+    assert_near(one.iops, flushed.iops, 0.02);
+    assert_near(one.mean_seconds * one.iops, 1.0, 0.02);
+    assert_near(deep.mean_seconds * deep.iops, 32.0, 0.02);
+}
+
+#[test]
 fn jobs_that_follow_each_other_do_not_compete() {
     for order in ["stonewall", "wait_for=a", "startdelay=1100ms"] {
         let report =
