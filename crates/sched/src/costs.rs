@@ -13,7 +13,7 @@ use crate::{Learned, Op};
 /// Sizes are classed by powers of two, from 4 KiB to 1 MiB.
 const SIZES: usize = 9;
 const SMALLEST_BYTES: u64 = 4096;
-const CLASSES: usize = 8 * SIZES;
+const CLASSES: usize = 7 * SIZES;
 /// A window ends when it has both this length and this many commands, or at four times the length.
 const WINDOW_NS: u64 = 100 * MILLISECOND;
 const WINDOW_COMMANDS: u32 = 32;

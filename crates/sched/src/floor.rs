@@ -3,6 +3,7 @@
 //! The discount starts from the share that the floor would need if groups took turns, and feedback on
 //! what the group really gets corrects it.
 
+use crate::shares::Activity;
 use crate::tenant::Usage;
 use crate::time::{MILLISECOND, blend, weight};
 use crate::{Rate, Rates};
@@ -14,6 +15,7 @@ pub(crate) const RESPONSE_NS: f64 = 60.0 * MILLISECOND as f64;
 /// At this level floors weigh up to 64 times as much as all else, which leaves the others over 1% of their shares.
 const HIGHEST_LEVEL: f64 = 3.0;
 const LOWEST_LEVEL: f64 = -1.2;
+const LEAST_WAITING: f64 = 0.5;
 
 #[derive(Debug, Default)]
 pub(crate) struct Floor {
@@ -25,6 +27,8 @@ pub(crate) struct Floor {
     worth_ns: [f64; 3],
     /// How long ago each side was last wanted.
     unwanted_ns: [f64; 2],
+    /// The part of the time for which each side has lately been waiting.
+    waiting: [f64; 2],
     /// What it has lately got, over its floor.
     met: f64,
     /// How long it has been far behind, which is how far back `met` looks.
@@ -45,20 +49,12 @@ fn worth_ns(rate: Rate, bytes: u64, requests: u64) -> Option<f64> {
 
 impl Floor {
     pub fn new() -> Self {
-        Self { met: 1.0, ..Self::default() }
+        Self { met: 1.0, waiting: [1.0; 2], ..Self::default() }
     }
 
-    /// `wants` says which sides the group has asked for, and `hungry` whether it would take more.
-    pub fn review(
-        &mut self,
-        rates: &Rates,
-        usage: &Usage,
-        wants: [bool; 2],
-        hungry: bool,
-        elapsed_ns: f64,
-        response_ns: f64,
-    ) {
-        let Usage { bytes, requests, .. } = *usage;
+    pub fn review(&mut self, rates: &Rates, activity: &Activity, elapsed_ns: f64, response_ns: f64) {
+        let Activity { usage, wants, waiting, short: hungry, .. } = *activity;
+        let Usage { bytes, requests, .. } = usage;
         if core::mem::replace(&mut self.response_ns, response_ns) < response_ns / 2.0 {
             // Turns have begun, in which a surplus or a debt from mixing would take seconds to work off.
             self.level = self.level.clamp(0.0, 0.7);
@@ -66,13 +62,18 @@ impl Floor {
         for (unwanted_ns, wanted) in self.unwanted_ns.iter_mut().zip(wants) {
             *unwanted_ns = if wanted { 0.0 } else { *unwanted_ns + elapsed_ns };
         }
-        let wanted = |side: usize| self.unwanted_ns[side] < response_ns;
+        let news = weight(elapsed_ns, 5 * response_ns as u64);
+        for (part, waits) in self.waiting.iter_mut().zip(waiting) {
+            blend(part, f64::from(u8::from(waits)), news);
+        }
+        // A side that is mostly idle gets what it asks for, however hungry the other is.
+        let wanted = |side: usize| self.unwanted_ns[side] < response_ns && self.waiting[side] > LEAST_WAITING;
         let worths = [
             worth_ns(rates.read, bytes[0], requests[0]).filter(|_| wanted(0)),
             worth_ns(rates.write, bytes[1], requests[1]).filter(|_| wanted(1)),
-            worth_ns(rates.total, bytes[0] + bytes[1], requests[0] + requests[1]),
+            worth_ns(rates.total, bytes[0] + bytes[1], requests[0] + requests[1])
+                .filter(|_| self.waiting[0] + self.waiting[1] > LEAST_WAITING / 2.0),
         ];
-        let news = weight(elapsed_ns, 5 * response_ns as u64);
         blend(&mut self.solo_ns, usage.solo_ns, news);
         for (sum, worth) in self.worth_ns.iter_mut().zip(worths) {
             blend(sum, worth.unwrap_or(0.0), news);

@@ -13,6 +13,7 @@ use crate::time::{SECOND, blend};
 const MOST_PROFILES: usize = 64;
 /// A tenant leaves its profile only when it is this far from it, so that noise does not move it about.
 const LEAVING_DISTANCE: f64 = 1.5;
+const DRIFTING_DISTANCE: f64 = 2.0;
 /// A profile that nobody has used for this long may be replaced.
 const UNUSED_NS: u64 = 2 * SECOND;
 
@@ -102,7 +103,9 @@ impl Profile {
         let mean = self.ns_per_unit.get_or_insert(value);
         let agrees = (value / *mean - 1.0).abs() < AGREEMENT;
         // A hiccup only ever slows a sample down, so a much quicker one is the more credible.
-        let units = sample.units * if value < *mean && !agrees { 3.0 } else { 1.0 };
+        // A shallow load feels every one.
+        let is_quicker = value < *mean && (!agrees || !self.shape.is_bulk() && value < 0.97 * *mean);
+        let units = sample.units * if is_quicker { 3.0 } else { 1.0 };
         self.evidence_units = MEMORY * self.evidence_units + units;
         blend(mean, value.min(*mean * 3.0), units / self.evidence_units);
         self.samples = self.samples.saturating_add(1);
@@ -134,15 +137,18 @@ impl Profiles {
         if let Some(index) = nearest.filter(|&index| distance(index) < 1.0) {
             return index;
         }
+        // A load that has only drifted goes on with what is known, until one probe has replaced that.
+        let drifted =
+            current.filter(|&index| distance(index) < DRIFTING_DISTANCE && self.all[index].samples > 0);
         let new = Profile {
             shape,
-            ns_per_unit: None,
+            ns_per_unit: drifted.and_then(|index| self.all[index].ns_per_unit),
             in_order_ns_per_unit: None,
             evidence_units: 0.0,
             hop: None,
             late_ns: 0.0,
             has_failed: false,
-            samples: 0,
+            samples: u32::from(drifted.is_some()),
             due: now,
             length_ns: 0,
             agreed: 0,
@@ -237,7 +243,8 @@ impl Profiles {
             for profile in &mut self.all {
                 profile.unsettled.take_if(|sample| sample.busy_ns < least_ns);
             }
-            return self.settle(now, 0.0);
+            return self
+                .settle(now, (late_ns - guess.busy_ns).max(0.0) * self.unsettled_ns() / whole_ns.max(1.0));
         }
         let doubt_ns = match usable {
             _ if is_probe => 0.0,

@@ -68,7 +68,7 @@ impl Request {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Ticket(pub u64);
 
-/// All of a request, or the next stretch of it. Requests are cut only at multiples of 4096.
+/// All of a request, or the next stretch of it. Requests are cut only at multiples of 4096 bytes from their start.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Part {

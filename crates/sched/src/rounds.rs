@@ -107,7 +107,11 @@ impl Rounds {
     pub fn begin_round(&mut self, now: u64, brisk: bool, switching: Switching) {
         let tally = core::mem::take(&mut self.tally);
         match self.began.replace(now) {
-            Some(began) if !tally.is_disturbed && tally.turns > 1 => {
+            Some(began)
+                if !tally.is_disturbed
+                    && tally.turns > 1
+                    && ((now - began) as f64) < 2.0 * self.length_ns() =>
+            {
                 self.learn((now - began) as f64, tally, switching)
             }
             Some(_) => {}

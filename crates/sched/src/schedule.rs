@@ -37,6 +37,8 @@ impl core::error::Error for Error {}
 ///
 /// After any other call, and when [`next_deadline`](Self::next_deadline) has come, call
 /// [`poll`](Self::poll) until it returns `None`.
+///
+/// Others may implement it, so any method that is added will have a default body.
 pub trait Schedule {
     /// Adds a group at the top of the tree, or under `parent`.
     ///
@@ -60,16 +62,18 @@ pub trait Schedule {
 
     /// Offers `take` each request queued directly in `group`, and forgets those for which it returns true.
     ///
-    /// Of a request that is partly dispatched, only the rest is offered, marked as continuing.
+    /// Of a request that is partly dispatched, only the rest is offered, marked as continuing. An unknown group
+    /// has no requests.
     fn withdraw(&mut self, now: Instant, group: GroupId, take: &mut dyn FnMut(&Request) -> bool);
 
     /// The next command for the disk, if one may go now.
     fn poll(&mut self, now: Instant) -> Option<Dispatch<'_>>;
 
-    /// Reports that the disk has finished a dispatch.
+    /// Reports that the disk has finished a dispatch. A ticket that is not in flight is ignored.
     fn complete(&mut self, now: Instant, ticket: Ticket);
 
-    /// Reports that a dispatch failed or never reached the disk, so its timing says nothing.
+    /// Reports that a dispatch failed or never reached the disk, so its timing says nothing. It still counts
+    /// against the caps.
     fn abandon(&mut self, now: Instant, ticket: Ticket) {
         self.complete(now, ticket);
     }

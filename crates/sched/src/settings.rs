@@ -23,8 +23,8 @@ pub struct Rates {
     pub write: Rate,
 }
 
-/// A class among siblings, as for `ionice`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+/// A class among siblings, as for `ionice`. The class that goes first sorts first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Priority {
     /// Goes before the others.

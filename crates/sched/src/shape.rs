@@ -72,6 +72,7 @@ impl Shape {
             ratio(self.depth, other.depth) / 0.4,
             (self.writes - other.writes).abs() / 0.2,
             (self.dataless - other.dataless).abs() / 0.1,
+            (self.trims - other.trims).abs() / 0.1,
             (self.jump - other.jump).abs() / 4.0,
         ]
         .into_iter()

@@ -19,7 +19,11 @@ const LEAST_SHARE: f64 = 1e-9;
 pub(crate) struct Activity {
     pub usage: Usage,
     pub wants: [bool; 2],
+    /// On which sides one of them is waiting now.
+    pub waiting: [bool; 2],
     pub hungry: bool,
+    /// One of them wants more, and no cap at or below the node is the cause.
+    pub short: bool,
     /// One of them is hungry with enough to fill the disk.
     pub fills_disk: bool,
     /// Not all of them are content.
@@ -41,6 +45,8 @@ pub(crate) struct Standing {
     /// Recent means, for status: its speed over its solo speed, and the part of the time it was hungry.
     pub progress: f64,
     pub hunger: f64,
+    /// Its solo time a second, lately.
+    pub use_part: f64,
     pub last_waited: Option<u64>,
     /// Of its active children, by class: their weights, and whether any is heavy.
     classes: [(f64, bool); 3],

@@ -27,7 +27,8 @@ pub struct GroupStatus {
     pub throttled_requests: u64,
     /// Time during which a cap held requests back, since the group was added.
     pub throttled_time: Duration,
-    /// The part of the disk that its weight entitles it to, from 0 to 1. `None` while it is not active.
+    /// The part of the disk that its weight and priority entitle it to, from 0 to 1. `None` while it is not
+    /// active. A higher class that wants little takes nothing from the others, so shares can add up to more than 1.
     pub share: Option<f64>,
     /// Its speed of late, as a part of what it would get with the disk to itself. `None` while it is not
     /// active.

@@ -43,11 +43,12 @@ const LEAST_KEPT: f64 = 0.92;
 /// Whatever the policy, a waiting tenant gets this part of its weight's share over this time. 1% is promised.
 const LIFELINE: f64 = 0.015;
 const LIFELINE_SPAN_NS: f64 = 3_000.0 * MILLISECOND as f64;
-/// Where commands are quicker than this, the neighbours' use of the CPUs can stretch a client's pauses
-/// by more than they stretch its latency. Its pauses are then measured too, this often, and trusted for this long.
+/// The neighbours' use of the CPUs can stretch a client's pauses by more than they stretch its latency. Pauses
+/// that are shorter than this, or than two commands, are therefore measured too.
 const QUICK_NS: f64 = MILLISECOND as f64;
+/// That is done this often, or after this many commands' time, and trusted for three times as long.
 const PAUSES_DUE_NS: u64 = 1_000 * MILLISECOND;
-const PAUSES_VALID_NS: u64 = 3 * PAUSES_DUE_NS;
+const PAUSES_DUE_COMMANDS: f64 = 3_000.0;
 /// A light tenant uses less than this part of its share.
 const LIGHT: f64 = 0.75;
 /// It also rests, for at least this long at a time and this part of the time.
@@ -82,6 +83,7 @@ pub(crate) struct Tenant {
     pub usage: Usage,
     /// Commands in the disk.
     pub in_flight: u32,
+    pub sides_in_flight: [u32; 2],
     /// Requests that are queued or in the disk.
     pub outstanding: usize,
     /// Until when it is awaited while it has nothing queued.
@@ -137,7 +139,9 @@ pub(crate) struct Tenant {
     pub content: bool,
     /// What it gets beyond its promise would move more data in another tenant's hands.
     pub generous: bool,
-    /// It has lately wanted more than it got, and no cap is the cause.
+    /// It has lately wanted more than it got,
+    pub wanting: bool,
+    /// and no cap is the cause.
     pub hungry: bool,
     pub throttled: bool,
     pub throttled_ns: u64,
@@ -162,6 +166,15 @@ impl Tenant {
     #[inline]
     pub fn is_idle(&self) -> bool {
         self.outstanding == 0 && self.in_flight == 0
+    }
+
+    /// The sides on which it waits for data. A shallow tenant's reads and writes wait for each other.
+    pub fn waiting_sides(&self) -> [bool; 2] {
+        let moves_data = self.wanting && self.observer.shape.is_none_or(|shape| shape.dataless < 0.95);
+        let is_shallow = self.observer.depth() < 2.0;
+        [0, 1].map(|side| {
+            moves_data && (is_shallow || self.queue.waits()[side] || self.sides_in_flight[side] > 0)
+        })
     }
 
     pub fn hides_work(&self) -> bool {
@@ -249,17 +262,21 @@ impl Tenant {
     pub fn pauses_are_due(&self, now: u64) -> bool {
         let rests_on_pauses = self.recent_solo_ns < 1.2 * self.share * self.recent_ns
             && self.recent_idle_ns > 0.1 * self.recent_solo_ns;
-        let is_stale = self.solo_pauses.is_none_or(|(_, measured)| now >= measured + PAUSES_DUE_NS);
-        self.command_ns < QUICK_NS
-            && self.pause_ns < QUICK_NS
-            && !self.is_bulk()
-            && rests_on_pauses
-            && is_stale
+        let is_stale = self.solo_pauses.is_none_or(|(_, measured)| now >= measured + self.pauses_due_ns());
+        self.has_short_pauses(1.0) && rests_on_pauses && is_stale
+    }
+
+    fn has_short_pauses(&self, tolerance: f64) -> bool {
+        !self.is_bulk() && self.pause_ns < tolerance * QUICK_NS.max(2.0 * self.command_ns)
+    }
+
+    fn pauses_due_ns(&self) -> u64 {
+        PAUSES_DUE_NS.max((PAUSES_DUE_COMMANDS * self.command_ns.min(100.0 * QUICK_NS)) as u64)
     }
 
     /// Learns from a turn in which it paused for `paused_ns` beside `solo_ns` of work.
     pub fn on_pauses_alone(&mut self, now: u64, paused_ns: f64, solo_ns: f64) {
-        if self.command_ns < QUICK_NS && self.pause_ns < QUICK_NS && !self.is_bulk() {
+        if self.has_short_pauses(1.0) {
             let ratio = paused_ns / solo_ns;
             let mean = self.solo_pauses.map_or(ratio, |(old, _)| (old + ratio) / 2.0);
             self.solo_pauses = Some((mean, now));
@@ -313,8 +330,8 @@ impl Tenant {
             self.count_idle(now);
         }
         self.fade(elapsed_ns);
-        self.solo_pauses
-            .take_if(|(_, measured)| now >= *measured + PAUSES_VALID_NS || self.pause_ns >= 2.0 * QUICK_NS);
+        let (valid_ns, are_short) = (3 * self.pauses_due_ns(), self.has_short_pauses(2.0));
+        self.solo_pauses.take_if(|(_, measured)| now >= *measured + valid_ns || !are_short);
         self.lateness_ns *= 1.0 - weight(elapsed_ns, GRACE_SPAN_NS);
         self.recent_solo_ns += self.usage.solo_ns;
         self.recent_ns += elapsed_ns;
@@ -322,7 +339,8 @@ impl Tenant {
         self.recent_idle_ns += (self.usage.paused_ns + self.usage.absent_ns) as f64;
         self.weigh_demand();
         self.usage.waited |= self.queue.len() > 0;
-        self.hungry = !self.content && !self.throttled && (self.usage.absent_ns as f64) < elapsed_ns / 4.0;
+        self.wanting = !self.content && (self.usage.absent_ns as f64) < elapsed_ns / 4.0;
+        self.hungry = self.wanting && !self.throttled;
         self.active = !self.is_idle() || now < self.last_event + PRESENT_NS;
     }
 

@@ -1,7 +1,7 @@
 use core::ops::Add;
 use core::time::Duration;
 
-/// A moment on the caller's clock, which may start anywhere but never runs backwards.
+/// A moment on the caller's clock, which never runs backwards. It may start anywhere below 2^62 ns.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Instant(u64);
 

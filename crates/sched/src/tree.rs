@@ -264,12 +264,13 @@ impl Tree {
         self.path(leaf).map(lead).max().unwrap_or(0)
     }
 
-    /// Bounds a leaf's own lead. What its parent has used on behalf of its siblings stays charged.
-    pub fn limit_lead(&mut self, now: u64, leaf: usize, most_ns: u64) {
-        let latest = self.nodes[self.nodes[leaf].parent].clock + most_ns;
-        if self.nodes[leaf].start > latest {
-            self.nodes[leaf].start = latest;
-            self.refresh(now, leaf);
+    /// Bounds a node's lead.
+    pub fn limit_lead(&mut self, now: u64, index: usize, most_ns: u64) {
+        let latest = self.nodes[self.nodes[index].parent].clock + most_ns;
+        let node = &mut self.nodes[index];
+        if node.start > latest {
+            (node.gate, node.start) = (node.gate.saturating_sub(node.start - latest), latest);
+            self.refresh(now, index);
         }
     }
 

@@ -20,6 +20,7 @@ const HOP_NS: f64 = 8.0 * MILLISECOND as f64;
 const LONGEST_HOP_NS: f64 = 20.0 * MILLISECOND as f64;
 /// A writer's sample must be long beside the work that it leaves hidden, since that is seen only roughly.
 const PROBE_PER_HIDDEN: f64 = 8.0;
+const STUCK_NS: u64 = 1_500 * MILLISECOND;
 const PATIENCE_NS: f64 = 8.0 * MILLISECOND as f64;
 /// A witness that has sent this many commands with no read or flush among them is given up.
 const WITNESS_REQUESTS: u32 = 4;
@@ -70,6 +71,8 @@ pub(crate) struct Turn {
     pub since: u64,
     pub opened: u64,
     ran_from: u64,
+    /// When a command last ended that it was waiting for.
+    pub last_end: u64,
     never_paused: bool,
     /// The number of its first command, and how many earlier ones are still in the disk.
     pub earlier: Option<(u32, u32)>,
@@ -126,6 +129,7 @@ impl Turn {
             since: now,
             opened: now,
             ran_from: now,
+            last_end: now,
             never_paused: true,
             earlier: None,
             spent_ns: 0.0,
@@ -171,12 +175,20 @@ impl Turn {
         ((solo_ns - self.spent_ns) / 4.0).clamp(0.0, PATIENCE_NS)
     }
 
+    /// A command that went to the disk before this is stuck, and the turn does not wait for it.
+    pub fn awaited_from(&self) -> u64 {
+        self.opened.saturating_sub(STUCK_NS)
+    }
+
     /// Notes the end of anybody's command.
     #[inline]
-    pub fn note_end(&mut self, number: u32) {
+    pub fn note_end(&mut self, now: u64, number: u32, dispatched: u64) {
+        let is_awaited = dispatched >= self.awaited_from();
         if let Some((first, left)) = &mut self.earlier {
             let place = number.wrapping_sub(*first);
-            *left = left.saturating_sub(u32::from((place as i32) < 0));
+            if (place as i32) < 0 && is_awaited {
+                (*left, self.last_end) = (left.saturating_sub(1), now);
+            }
             self.warming = self.warming.saturating_sub(u32::from(place < self.warming_commands));
         }
     }
@@ -188,7 +200,9 @@ impl Turn {
         self.warming = self.warming_commands;
     }
 
-    pub fn note_order(&mut self, number: u32) {
+    /// Notes the end of one of its tenant's commands.
+    pub fn note_order(&mut self, now: u64, number: u32) {
+        self.last_end = if self.stage == Stage::Opening { self.last_end } else { now };
         self.overtakings += u32::from(self.last_number.replace(number).is_some_and(|last| number < last));
     }
 

@@ -17,6 +17,8 @@ const CATCH_UP_NS: u64 = 1_000 * MILLISECOND;
 const TARGET_MARGIN: f64 = 1.3;
 /// All of them together leave the rest of the disk to the order, so that nobody starves.
 const EXPRESS_PART: f64 = 0.9;
+/// No command keeps the others waiting for longer, since one slow flush says little of the next.
+const LONGEST_LOAD_NS: f64 = 80.0 * MILLISECOND as f64;
 /// What a probe gave a tenant is charged later, as this part on top of each charge.
 const INSTALMENT: f64 = 0.04;
 
@@ -74,6 +76,11 @@ pub(super) struct Flight {
 }
 
 impl Flight {
+    /// Whether it is in the disk, and went there at or after `moment`.
+    pub fn is_out_since(&self, moment: u64) -> bool {
+        self.generation % 2 == 1 && self.dispatched >= moment
+    }
+
     pub fn disown(&mut self, group: usize) {
         self.tenant.take_if(|tenant| *tenant as usize == group);
     }
@@ -148,7 +155,7 @@ impl Fair {
             let within_share =
                 tenant.express_clock <= now + burst_ns && self.express_clock <= now + EXPRESS_BURST_NS;
             let has_turn =
-                self.turn.as_ref().is_some_and(|turn| turn.tenant == group && turn.stage == Stage::Running);
+                self.turn.as_ref().is_some_and(|turn| turn.tenant == group && turn.stage != Stage::Opening);
             if (within_share || self.tenants[group].starved_ns > 0.0)
                 && !has_turn
                 && self.is_express(group)
@@ -228,15 +235,17 @@ impl Fair {
         let solo_ns = match tenant.ns_per_unit {
             Some(ns_per_unit)
                 if taken.op.moves_data()
-                    || tenant.observer.shape.is_some_and(|shape| shape.dataless > 0.1) =>
+                    || taken.op == Op::Flush
+                        && tenant.observer.shape.is_some_and(|shape| shape.dataless > 0.1) =>
             {
                 ns_per_unit * taken.units as i64 as f64
             }
-            // A rare flush or trim may have been missing from the measurement.
+            // A rare flush may have been missing from the measurement, and trims and zeroing vary too much.
             Some(ns_per_unit) => device_ns.max(ns_per_unit * taken.units as f64),
             None => device_ns.max(self.costs.unloaded_ns(class) / tenant.observer.depth()),
         };
         tenant.in_flight += 1;
+        tenant.sides_in_flight[taken.op.side() as usize] += 1;
         tenant.command_ns = solo_ns;
         tenant.starved_ns -= solo_ns;
         tenant.usage.waited |= taken.arrived < now;
@@ -283,6 +292,7 @@ impl Fair {
         // A bulk load's solo time is its device time, and better measured.
         let load_ns =
             if tenant.is_bulk() && tenant.ns_per_unit.is_some() { solo_ns } else { device_ns.min(solo_ns) };
+        let load_ns = load_ns.min(LONGEST_LOAD_NS);
         let charge = match lane {
             Lane::Order => {
                 self.pacer.charge(now, load_ns);
@@ -347,12 +357,13 @@ impl Fair {
         if succeeded {
             self.costs.on_complete(now, flight.class, latency_ns, flight.ahead);
         }
-        self.turn.iter_mut().for_each(|turn| turn.note_end(flight.number));
+        self.turn.iter_mut().for_each(|turn| turn.note_end(now, flight.number, flight.dispatched));
         let Some(group) = flight.tenant.map(|group| group as usize) else { return };
         let (tenant, taken) = (&mut self.tenants[group], &flight.taken);
         let side = taken.op.side() as usize;
         tenant.in_flight -= 1;
         tenant.outstanding -= taken.ended as usize;
+        tenant.sides_in_flight[side] -= 1;
         tenant.usage.solo_ns += flight.solo_ns;
         tenant.usage.device_ns += self.costs.device_ns(flight.class);
         tenant.usage.bytes[side] += taken.bytes();
@@ -364,8 +375,8 @@ impl Fair {
         }
         if let Some(turn) = self.turn.as_mut().filter(|turn| turn.tenant == group) {
             turn.spoiled |= !succeeded;
-            turn.note_order(flight.number);
-            if matches!(flight.lane, Lane::Slice | Lane::Probe) {
+            turn.note_order(now, flight.number);
+            if matches!(flight.lane, Lane::Slice | Lane::Probe) && turn.stage != Stage::Opening {
                 self.measure(now, taken, flight.solo_ns);
             }
         }

@@ -37,7 +37,7 @@ const MOST_QUEUED: usize = 1 << 20;
 /// timing of the requests that pass through it.
 ///
 /// It holds at most 1,048,576 waiting requests. Once its queues have grown to their working size, it
-/// allocates only when groups change.
+/// allocates only when groups change or a new kind of load appears.
 #[derive(Debug)]
 pub struct Fair {
     tree: Tree,

@@ -55,9 +55,8 @@ enum Item {
 }
 
 /// What the last turn may have left in the disk's cache.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub(super) enum Backlog {
-    #[default]
     Unknown,
     Clear,
     /// A hop of this profile.
@@ -83,7 +82,11 @@ impl Fair {
             earning_ns.max(2 * round_ns as u64)
         };
         let due = profile.due + delay_ns;
-        let due = if !self.limits.stated && tenant.pauses_are_due(now) { due.min(now) } else { due };
+        let due = if !self.limits.stated && !self.limits.floored && tenant.pauses_are_due(now) {
+            due.min(now)
+        } else {
+            due
+        };
         let is_affordable = self.urgent_clock <= now + URGENT_PART * URGENT_NS;
         let earliest = if is_new && is_affordable { self.disturbed_until } else { self.next_probe };
         let urgency = if is_new { (profile.samples, tenant.hides_work()) } else { (u32::MAX, false) };
@@ -256,6 +259,8 @@ impl Fair {
             !turn.hides_work || turn.began_clear || turn.is_probe() || self.witness(now).is_none();
         let (tenant, profile) = (&mut self.tenants[turn.tenant], &mut self.profiles.all[index]);
         let length_ns = now.saturating_sub(if turn.is_probe() { self.probe_began } else { turn.opened });
+        // A turn stays open for as long as the disk is idle.
+        let length_ns = length_ns.min(SECOND);
         profile.length_ns =
             length_ns.clamp(LEAST_LENGTH_NS, if turn.is_probe() { 4 * PROBE_NS } else { PROBE_NS });
         if turn.is_probe() {

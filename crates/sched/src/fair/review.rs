@@ -45,6 +45,9 @@ impl Fair {
         tenant.share = self.shares.standings[node].share;
         tenant.throttled_ns = self.tree.nodes[node_of(group)].throttling.total_ns(now);
         tenant.activate(now);
+        // Its profile may have gone to another kind of load meanwhile.
+        tenant.profile = tenant.observer.shape.map(|shape| self.profiles.choose(now, tenant.profile, shape));
+        tenant.ns_per_unit = tenant.profile.and_then(|profile| self.profiles.all[profile].ns_per_unit);
         if !core::mem::replace(&mut tenant.listed, true) {
             self.listed.push(group);
         }
@@ -130,8 +133,10 @@ impl Fair {
             if let Some(profile) = tenant.profile.map(|profile| &mut self.profiles.all[profile]) {
                 (profile.used, tenant.ns_per_unit) = (now, profile.ns_per_unit);
             }
+            let mut is_short = tenant.wanting;
             for node in self.tree.path(tenant.node).chain([ROOT]) {
-                self.shares.standings[node].activity.add(tenant, wants);
+                is_short &= !tenant.throttled || !is_throttled(node);
+                self.shares.standings[node].activity.add(tenant, wants, is_short);
             }
             if !tenant.holds(now) && waits == [false; 2] {
                 self.tree.update(now, tenant.node, waits, false);
@@ -150,12 +155,23 @@ impl Fair {
         }
     }
 
-    /// While the others are paced, their clock is slow, and a tenant within its share would run up a debt.
+    /// The order's clock is slow while the others are paced, and stands still while there are none. A tenant that
+    /// goes ahead of the order would then run up a debt for itself and the groups above it.
     fn forgive_express(&mut self, now: u64) {
         for &group in &self.listed {
             let tenant = &self.tenants[group];
-            if tenant.express_clock <= now && tenant.queue.len() == 0 && self.is_express(group) {
-                self.tree.limit_lead(now, tenant.node, EXPRESS_BURST_NS + self.tree.round_ns);
+            if !self.is_express(group) || tenant.starved_ns > 0.0 {
+                continue;
+            }
+            let most_ns = EXPRESS_BURST_NS + self.tree.round_ns;
+            if tenant.express_clock <= now && tenant.queue.len() == 0 {
+                self.tree.limit_lead(now, tenant.node, most_ns);
+            }
+            // What they have lately used on behalf of its siblings stays charged.
+            let mut node = tenant.node;
+            while node != ROOT {
+                self.tree.limit_lead(now, node, most_ns + SECOND);
+                node = self.tree.nodes[node].parent;
             }
         }
     }
@@ -180,17 +196,16 @@ impl Fair {
         let news = weight(elapsed_ns, STATUS_SPAN_NS + 2 * round_ns as u64);
         for &index in &self.shares.active {
             let (standing, node) = (&mut self.shares.standings[index], &mut self.tree.nodes[index]);
-            let Activity { usage, wants, hungry, .. } = standing.activity;
+            let Activity { usage, hungry, .. } = standing.activity;
             let idle_ns = if node.has_children { 0 } else { usage.paused_ns + usage.absent_ns };
             blend(&mut standing.progress, (usage.solo_ns + idle_ns as f64) / elapsed_ns, news);
+            blend(&mut standing.use_part, usage.solo_ns / elapsed_ns, weight(elapsed_ns, BUSY_SPAN_NS));
             blend(&mut standing.hunger, f64::from(u8::from(hungry)), news);
             standing.last_waited = if usage.waited { Some(now) } else { standing.last_waited };
             if let Some(floor) = &mut standing.floor {
                 floor.review(
                     &standing.settings.min,
-                    &usage,
-                    wants,
-                    hungry,
+                    &standing.activity,
                     elapsed_ns,
                     RESPONSE_NS.max(round_ns),
                 );
@@ -306,9 +321,26 @@ impl Fair {
             let tenant = &mut self.tenants[group_of(node)];
             (tenant.share, tenant.guard.stated_ns) = (self.shares.standings[node].share, stated_ns);
             (tenant.leeway, tenant.queue.prefers_writes) = (tenant.earned_leeway(), false);
-            for standing in self.tree.path(node).map(|node| &self.shares.standings[node]) {
+            for above in self.tree.path(node) {
+                let standing = &self.shares.standings[above];
                 if let Some(floor) = &standing.floor {
-                    tenant.leeway = tenant.leeway.min(standing.share / floor.claim(floors_need).max(1e-12));
+                    // Under a cap that binds, the floor competes for what the cap lets through, not for the disk.
+                    let is_binding = |&parent: &usize| {
+                        let throttling = &self.tree.nodes[parent].throttling;
+                        Side::BOTH
+                            .into_iter()
+                            .any(|side| throttling.happened_since(side, now.saturating_sub(ACTIVE_NS)))
+                    };
+                    let capped = self
+                        .tree
+                        .path(above)
+                        .skip(1)
+                        .filter(is_binding)
+                        .map(|parent| &self.shares.standings[parent]);
+                    let scarcity =
+                        capped.map(|parent| parent.share / parent.use_part.max(1e-6)).fold(1.0, f64::max);
+                    let claim = floor.claim(floors_need) * scarcity;
+                    tenant.leeway = tenant.leeway.min(standing.share / claim.max(1e-12));
                     tenant.queue.prefers_writes |= floor.lacks_writes;
                 }
             }
@@ -403,7 +435,8 @@ fn is_guarded(tenant: &Tenant) -> bool {
 }
 
 impl Activity {
-    fn add(&mut self, tenant: &Tenant, wants: [bool; 2]) {
+    fn add(&mut self, tenant: &Tenant, wants: [bool; 2], is_short: bool) {
+        let waiting = tenant.waiting_sides();
         let (sum, usage) = (&mut self.usage, &tenant.usage);
         sum.solo_ns += usage.solo_ns;
         sum.device_ns += usage.device_ns;
@@ -414,8 +447,10 @@ impl Activity {
             sum.bytes[side] += usage.bytes[side];
             sum.requests[side] += usage.requests[side];
             self.wants[side] |= wanted;
+            self.waiting[side] |= waiting[side];
         }
         self.hungry |= tenant.hungry;
+        self.short |= is_short;
         self.fills_disk |= tenant.hungry && tenant.is_bulk();
         self.heavy |= !tenant.content;
     }

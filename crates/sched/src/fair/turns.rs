@@ -58,11 +58,16 @@ impl Fair {
                 continue;
             };
             let (group, tenant) = (turn.tenant, &mut self.tenants[turn.tenant]);
-            let hung = now >= turn.since.max(self.last_event) + HUNG_NS;
+            let hung = now >= turn.since.max(turn.last_end) + HUNG_NS;
             match turn.stage {
                 Stage::Opening => {
                     // A disk that reorders could pass over earlier commands for as long as the turn lasts.
-                    let (_, earlier) = *turn.earlier.get_or_insert((self.dispatches, self.in_flight));
+                    let awaited_from = turn.awaited_from();
+                    let count = || {
+                        self.flights.iter().filter(|flight| flight.is_out_since(awaited_from)).count() as u32
+                    };
+                    let count = || if self.in_flight == 0 { 0 } else { count() };
+                    let (_, earlier) = *turn.earlier.get_or_insert_with(|| (self.dispatches, count()));
                     if earlier > 0 && !hung {
                         return None;
                     }
@@ -70,8 +75,10 @@ impl Fair {
                 }
                 Stage::Running => match self.run_turn(now, group) {
                     Step::Go(dispatch) => return Some(dispatch),
-                    Step::Wait => return None,
-                    Step::End => self.turn.iter_mut().for_each(|turn| turn.enter(now, Stage::Closing)),
+                    Step::Wait if !hung => return None,
+                    Step::Wait | Step::End => {
+                        self.turn.iter_mut().for_each(|turn| turn.enter(now, Stage::Closing))
+                    }
                 },
                 Stage::Closing if tenant.in_flight > 0 && !hung => return None,
                 Stage::Closing => self.end_turn(now),

@@ -58,6 +58,27 @@ fn too_many_floors_shrink_in_proportion_and_nobody_starves() {
 }
 
 #[test]
+fn inside_a_parents_cap() {
+    let mut scenario = Scenario::flat(DeviceModel::SATA_SSD, [(100, Client::SEQ), (100, Client::SEQ)]);
+    scenario.groups.iter_mut().for_each(|group| group.parent = Some(0));
+    scenario.groups.insert(0, Group::default());
+    (scenario.groups[0].settings.max.total, scenario.groups[1].settings.min.total) = (mbps(50.0), mbps(40.0));
+    let outcome = run(&scenario);
+    assert_in("speed", outcome.served[1].mbps(&MEASURED), 40.0..46.0);
+    assert_in("total", outcome.total_mbps(&MEASURED), 49.0..51.0);
+}
+
+#[test]
+fn a_floor_on_reads_that_are_hardly_asked_for_gives_the_groups_writes_nothing() {
+    let reader = Client { arrivals: iofair_sim::Arrivals::Paced { per_second: 5.0 }, ..Client::RAND };
+    let mut scenario = Scenario::flat(SSD, [(100, reader), (100, Client::WRITE), (100, Client::WRITE)]);
+    scenario.groups[..2].iter_mut().for_each(|group| group.parent = Some(0));
+    scenario.groups.insert(0, Group::default());
+    scenario.groups[0].settings.min.read = mbps(10.0);
+    assert_in("the neighbour", run(&scenario).served[3].mbps(&MEASURED), 0.8 * 40.3 / 2.0..);
+}
+
+#[test]
 fn an_unused_floor_is_lent_out() {
     let slow = Client { arrivals: iofair_sim::Arrivals::Paced { per_second: 10.0 }, ..Client::SEQ };
     let mut scenario = among(SSD, 100, slow, Client::SEQ);

@@ -1,6 +1,7 @@
 use std::time::Duration;
 
-use iofair_sim::{Arrivals, Bare, Client, DeviceModel, Outcome, Scenario};
+use iofair_sched::Fair;
+use iofair_sim::{Arrivals, Bare, Client, DeviceModel, Group, Outcome, Scenario};
 
 use crate::{MEASURED, SSD, among, assert_in, run};
 
@@ -70,6 +71,16 @@ fn a_light_reader_needs_no_settings() {
         assert_in("total", fair.total_mbps(&MEASURED) / bare.total_mbps(&MEASURED), 0.85..);
         assert_in("p99", fair.served[0].p99_ms(&MEASURED) / bare.served[0].p99_ms(&MEASURED), ..0.25);
     }
+}
+
+#[test]
+fn a_light_reader_runs_up_no_debt_for_its_parent() {
+    let late = |from: f64| Client { present: from..1e9, ..Client::SEQ };
+    let mut scenario = Scenario::flat(SSD, [(100, LIGHT), (100, late(301.0)), (100, late(300.0))]);
+    scenario.groups[..2].iter_mut().for_each(|group| group.parent = Some(0));
+    scenario.groups.insert(0, Group::default());
+    let outcome = scenario.run(Box::<Fair>::default(), 308.0).unwrap();
+    assert_in("its sibling", outcome.served[2].mbps(&(303.0..308.0)), 0.9 * 49.6 / 4.0..);
 }
 
 #[test]
