@@ -12,6 +12,8 @@ use iofair_disk::Device;
 const LEAST_PAUSE: Duration = Duration::from_millis(17);
 /// On a slow disk the pauses grow, so that the reads take a twentieth of its time.
 const PAUSE_PER_READ: u32 = 20;
+/// The first reads may have waited for seconds behind a queue.
+const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 const UNREAD_SAMPLES: usize = 256;
 
 /// Its thread ends with the next read after it is dropped.
@@ -50,7 +52,7 @@ impl Canary {
                     return;
                 }
                 fastest = fastest.min(took);
-                std::thread::sleep(LEAST_PAUSE.max(fastest * PAUSE_PER_READ));
+                std::thread::sleep((fastest * PAUSE_PER_READ).clamp(LEAST_PAUSE, LONGEST_PAUSE));
             }
         })?;
         Ok(Canary(receiver))

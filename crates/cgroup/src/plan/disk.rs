@@ -230,12 +230,10 @@ impl DiskPlan {
             .find(|hold| *hold != Hold::Nothing)
             .unwrap_or_default();
         status.share = self.shares.get(&group).copied();
-        let progress =
-            members().map(|it| Some(it.mix.total_work() / it.solo.as_ref()?.work)).sum::<Option<f64>>();
+        let progress = members().map(|it| Some(it.steady_work / it.solo.as_ref()?.work)).sum::<Option<f64>>();
         status.progress = progress.filter(|_| !ids.is_empty()).map(|progress| progress.min(1.0));
-        let slack = if self.is_taking_turns() { 0.5 } else { 0.8 };
-        let is_short =
-            |it: &Member| it.promised_work(1.0).is_some_and(|due| it.mix.total_work() < slack * due);
+        let slack = if self.is_taking_turns() { 0.65 } else { 0.8 };
+        let is_short = |it: &Member| it.promised_work(1.0).is_some_and(|due| it.steady_work < slack * due);
         let is_excused = self.sharing.level().is_some_and(|level| level < 0.85);
         status.share_kept = is_settled.then(|| is_excused || !members().any(is_short));
         let mut speed = Speed::default();

@@ -6,6 +6,7 @@ use crate::traffic::{Flow, Limits, PerFlow, Speed, Traffic, recency};
 /// The kernel lets a limited cgroup go in bursts 100 ms apart, so speeds are averaged over a few of them.
 const SPEED_SECONDS: f64 = 0.35;
 const MIX_SECONDS: f64 = 1.0;
+const STEADY_SECONDS: f64 = 5.0;
 const ACTIVE_SECONDS: f64 = 0.6;
 /// Writeback pauses while its writer makes the next lump, which must not find the limit gone.
 const LUMPY_ACTIVE_SECONDS: f64 = 4.0;
@@ -47,6 +48,8 @@ pub struct Member {
     pub speed: Speed,
     /// A longer average, for its kind of requests and for reports.
     pub mix: Speed,
+    /// Its work over several rounds of turns, by which its promises are judged.
+    pub steady_work: f64,
     pub idle_seconds: f64,
     pub active_seconds: f64,
     /// How long a request of its may be on the disk, during which it shows no I/O.
@@ -82,6 +85,7 @@ impl Default for Member {
             fresh: Traffic::default(),
             speed: Speed::default(),
             mix: Speed::default(),
+            steady_work: 0.0,
             idle_seconds: f64::INFINITY,
             active_seconds: 0.0,
             wait_seconds: 0.0,
@@ -154,6 +158,7 @@ impl Member {
         let part = |memory| recency(seconds, memory).max(seconds / self.active_seconds);
         self.speed.blend(&fresh.per(seconds), part(SPEED_SECONDS));
         self.mix.blend(&fresh.per(seconds), part(MIX_SECONDS));
+        self.steady_work += (work / seconds - self.steady_work) * part(STEADY_SECONDS);
         self.solo.take_if(|solo| !fresh.is_empty() && !solo.is_about(&self.mix));
     }
 

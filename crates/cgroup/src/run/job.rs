@@ -5,6 +5,7 @@ use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
+use std::thread::JoinHandle;
 
 use rustix::process::{Pid, getpgid, getpgrp};
 
@@ -17,33 +18,32 @@ pub struct Job {
     /// process in the group, with all signals blocked, shows which were. It is another program, lest
     /// `killall iofair` reach it. It ends with its input.
     witness: Option<Child>,
+    /// A thread starts it, since a writer must not go unwatched for that long.
+    next_witness: Option<JoinHandle<Option<Child>>>,
+    /// The signals that the last witness had and we have yet to take.
+    vouched: u64,
     /// It had a signal at the last check.
     was_signalled: bool,
 }
 
 impl Job {
     pub fn new(command: i32) -> Job {
-        Job { command, witness: None, was_signalled: false }
+        let mut job = Job { command, witness: None, next_witness: None, vouched: 0, was_signalled: false };
+        job.call_witness();
+        job
     }
 
-    pub fn witness(&self) -> Option<i32> {
+    pub fn witness(&mut self) -> Option<i32> {
+        if let Some(thread) = self.next_witness.take_if(|thread| thread.is_finished()) {
+            self.witness = thread.join().ok().flatten();
+        }
         self.witness.as_ref().map(|child| child.id() as i32)
     }
 
     /// Without a witness, a signal for the group reaches the command twice.
-    pub fn call_witness(&mut self) {
-        let mut cat = Command::new("/bin/cat");
-        cat.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).current_dir("/");
-        // SAFETY: between fork and exec the closure only makes a system call, on a set of its own.
-        unsafe {
-            cat.pre_exec(|| {
-                let mut all = std::mem::zeroed();
-                libc::sigfillset(&mut all);
-                libc::pthread_sigmask(libc::SIG_SETMASK, &all, std::ptr::null_mut());
-                Ok(())
-            });
-        }
-        (self.witness, self.was_signalled) = (cat.spawn().ok(), false);
+    fn call_witness(&mut self) {
+        (self.witness, self.was_signalled) = (None, false);
+        self.next_witness = std::thread::Builder::new().spawn(start_witness).ok();
     }
 
     /// A signal that was sent to the witness alone must not vouch for a later one.
@@ -52,12 +52,14 @@ impl Job {
         if std::mem::replace(&mut self.was_signalled, is_signalled) && is_signalled {
             self.call_witness();
         }
+        self.vouched &= pending_signals(std::process::id() as i32);
     }
 
     /// Sees to it that the command gets a signal exactly once.
     pub fn pass_on(&mut self, signal: &Signal) {
-        let is_witnessed =
-            self.witness().is_some_and(|pid| pending_signals(pid) >> (signal.number - 1) & 1 == 1);
+        let (seen, bit) = (self.witness().map_or(0, pending_signals), 1 << (signal.number - 1));
+        let is_witnessed = (seen | self.vouched) & bit != 0;
+        self.vouched = (seen | self.vouched) & !bit & pending_signals(std::process::id() as i32);
         match self.own_group() {
             _ if !is_witnessed && !signal.is_from_terminal => {
                 drop(signals::send(self.command, signal.number))
@@ -68,7 +70,7 @@ impl Job {
             }
             _ => {}
         }
-        if is_witnessed {
+        if seen & bit != 0 {
             self.call_witness();
         }
     }
@@ -109,6 +111,8 @@ impl Job {
 
 impl Drop for Job {
     fn drop(&mut self) {
+        self.witness =
+            self.next_witness.take().and_then(|thread| thread.join().ok()?).or(self.witness.take());
         // It may have been killed and reaped.
         let is_ours = |it: &Child| {
             Identity::of(it.id() as i32).is_some_and(|it| it.parent as u32 == std::process::id())
@@ -117,6 +121,21 @@ impl Drop for Job {
             let _ = witness.kill().and_then(|()| witness.wait());
         }
     }
+}
+
+fn start_witness() -> Option<Child> {
+    let mut cat = Command::new("/bin/cat");
+    cat.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).current_dir("/");
+    // SAFETY: between fork and exec the closure only makes a system call, on a set of its own.
+    unsafe {
+        cat.pre_exec(|| {
+            let mut all = std::mem::zeroed();
+            libc::sigfillset(&mut all);
+            libc::pthread_sigmask(libc::SIG_SETMASK, &all, std::ptr::null_mut());
+            Ok(())
+        });
+    }
+    cat.spawn().ok()
 }
 
 fn leads_group() -> bool {

@@ -125,7 +125,7 @@ impl Meter {
 
     /// The descendants that are alive.
     pub fn pids(&self) -> impl Iterator<Item = i32> {
-        self.census.pids().filter(|&pid| pid != self.own_pid)
+        self.census.pids().filter(|&pid| pid != self.own_pid && Some(pid) != self.helper)
     }
 
     /// Those to hold. I/O by processes too brief to be seen counts against the parent that reaps them.
@@ -144,9 +144,7 @@ impl Meter {
             return;
         }
         (self.newest_pid, self.searched_at) = (newest.into(), now);
-        let mut pids = descendants(self.own_pid);
-        pids.retain(|pid| Some(*pid) != self.helper);
-        let hidden = self.census.admit(&pids, 0.0);
+        let hidden = self.census.admit(&descendants(self.own_pid), 0.0);
         self.report_hidden(hidden);
     }
 

@@ -102,13 +102,7 @@ impl Supervisor {
 
     pub fn supervise(mut self, command: i32) -> Summary {
         self.job = Some(Job::new(command));
-        let (began, mut has_witness) = (Instant::now(), false);
         while let Some(job) = &mut self.job {
-            // Not before it can do no harm to look away from a writer.
-            if !has_witness && (began.elapsed() > STEER || self.holder.held().contains(&command)) {
-                job.call_witness();
-                has_witness = true;
-            }
             self.meter.helper = job.witness();
             self.tick();
         }
