@@ -14,9 +14,10 @@ const HIGHEST_BAR: f64 = 0.96;
 /// Mixing may fall short by this much, plus a few requests, before it is given up.
 const TOLERANCE_NS: f64 = 40.0 * MILLISECOND as f64;
 const TOLERANCE_REQUESTS: f64 = 3.0;
-/// Up to this much of what it gained before makes up for a hiccup.
+/// This part of what it has gained over turns makes up for a hiccup, up to this much.
+const BANK_PART: f64 = 0.3;
 const BANK_NS: f64 = 120.0 * MILLISECOND as f64;
-/// The first spell of turns lasts this long. It is this many times longer each time mixing fails again soon.
+/// The first spell of turns lasts this long. It is this many times longer each time mixing fails again soon, or with no gain.
 const SHORTEST_SPELL_NS: u64 = SECOND;
 const SPELL_GROWTH: u64 = 12;
 const LONGEST_SPELL_NS: u64 = 30 * SECOND;
@@ -38,6 +39,8 @@ pub(crate) struct Mixed {
     pub request_ns: f64,
     /// One of them has been short of its promise for too long, whatever the others got.
     pub is_unfair: bool,
+    /// When a new kind of load last appeared.
+    pub load_changed: u64,
 }
 
 /// The time since mixing began, or since its bank was last full.
@@ -58,6 +61,8 @@ pub(crate) struct Governor {
     spell_ns: u64,
     /// How long mixing has been judged for since the last turns.
     mixed_ns: f64,
+    /// What it has yielded in that time beyond one second a second.
+    gained_ns: f64,
     failing: Failing,
     /// What was in the bank when that time began.
     saved_ns: f64,
@@ -93,8 +98,10 @@ impl Governor {
         failing.shortfall_ns += bar * mixed.expected_ns - mixed.yielded_ns;
         failing.expected_ns += mixed.expected_ns;
         failing.switches += core::mem::take(&mut self.switches);
-        if failing.shortfall_ns <= -BANK_NS {
-            (*failing, self.saved_ns) = (Failing { shortfall_ns: -BANK_NS, ..Failing::default() }, BANK_NS);
+        self.gained_ns += mixed.yielded_ns - mixed.expected_ns;
+        let bank_ns = (BANK_PART * self.gained_ns).clamp(0.0, BANK_NS);
+        if failing.shortfall_ns <= -bank_ns {
+            (*failing, self.saved_ns) = (Failing { shortfall_ns: -bank_ns, ..Failing::default() }, bank_ns);
         }
         if failing.shortfall_ns <= TOLERANCE_NS + TOLERANCE_REQUESTS * mixed.request_ns && !mixed.is_unfair {
             return;
@@ -102,15 +109,19 @@ impl Governor {
         let Failing { shortfall_ns, expected_ns, switches } = core::mem::take(failing);
         let shortfall_ns = shortfall_ns + core::mem::take(&mut self.saved_ns);
         let lost_ns = shortfall_ns / switches.max(1) as f64;
+        let switching = switching();
+        // Writes that hold reads up can look like seeks, but a random read is never much quicker than one.
         let seeks = switches >= SEEKING_SWITCHES
+            && switching
+                .random_ns
+                .is_none_or(|random_ns| random_ns > SEEKING_NS * 1.5 || random_ns > 1.3 * lost_ns)
             && lost_ns >= SEEKING_NS
             && shortfall_ns > (bar - SEEKING_YIELD) * expected_ns;
-        let is_again = self.spell_ns > 0 && self.mixed_ns < SOON_NS;
-        self.rounds.begin_spell(
-            if seeks { lost_ns.min(LONGEST_SEEK_NS) } else { 0.0 },
-            switching(),
-            is_again,
-        );
+        let is_again = self.spell_ns > 0
+            && mixed.load_changed <= self.turns_began
+            && (self.mixed_ns < SOON_NS || self.gained_ns < 0.0);
+        self.gained_ns = 0.0;
+        self.rounds.begin_spell(if seeks { lost_ns.min(LONGEST_SEEK_NS) } else { 0.0 }, switching, is_again);
         let shortest_ns = if seeks { SEEKING_SPELL_NS } else { SHORTEST_SPELL_NS };
         self.spell_ns =
             if is_again { SPELL_GROWTH * self.spell_ns } else { 0 }.clamp(shortest_ns, LONGEST_SPELL_NS);

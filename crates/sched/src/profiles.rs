@@ -117,7 +117,7 @@ impl Profile {
 #[derive(Debug, Default)]
 pub(crate) struct Profiles {
     pub all: Vec<Profile>,
-    /// When a new kind of load last appeared.
+    /// When a kind of load last appeared that had not lately been there.
     pub changed: u64,
     is_tainted: bool,
     unsampled_ns: f64,
@@ -126,6 +126,18 @@ pub(crate) struct Profiles {
 impl Profiles {
     /// The profile for a tenant that had `current` and now has this shape.
     pub fn choose(&mut self, now: u64, current: Option<usize>, shape: Shape) -> usize {
+        let has_drifted =
+            current.is_some_and(|index| self.all[index].shape.distance(&shape) < DRIFTING_DISTANCE);
+        let index = self.find(now, current, shape);
+        let profile = &mut self.all[index];
+        if !has_drifted && (profile.samples == 0 && profile.used == now || profile.used + UNUSED_NS <= now) {
+            self.changed = now;
+        }
+        profile.used = now;
+        index
+    }
+
+    fn find(&mut self, now: u64, current: Option<usize>, shape: Shape) -> usize {
         let distance = |index: usize| self.all[index].shape.distance(&shape);
         if let Some(index) = current.filter(|&index| distance(index) < LEAVING_DISTANCE) {
             // Like loads that began differently come together in the best known profile.
@@ -156,7 +168,6 @@ impl Profiles {
             unsettled: None,
         };
         if self.all.len() < MOST_PROFILES {
-            self.changed = now;
             self.all.push(new);
             return self.all.len() - 1;
         }
@@ -164,7 +175,7 @@ impl Profiles {
         if self.all[oldest].used + UNUSED_NS > now {
             return nearest.unwrap_or(oldest);
         }
-        (self.all[oldest], self.changed) = (new, now);
+        self.all[oldest] = new;
         oldest
     }
 

@@ -16,8 +16,8 @@ const BRISK_STEPS: usize = 3;
 /// No disk takes longer to seek.
 pub(crate) const LONGEST_SEEK_NS: f64 = 20.0 * MILLISECOND as f64;
 
-/// Fewer break-ins than this in a second say little of their cost.
-const TELLING_BREAK_INS: f64 = 12.0;
+/// Fewer break-ins than this in two seconds say little of their cost.
+const TELLING_BREAK_INS: f64 = 10.0;
 /// A round that would be shorter than this part of its length runs on to the next beat.
 const SHORTEST_PART: f64 = 0.4;
 
@@ -28,6 +28,8 @@ pub(crate) struct Switching {
     /// The solo time of the longest request, and of all that they keep out.
     pub request_ns: f64,
     pub queues_ns: f64,
+    /// The shortest solo time of a random read that goes to the disk alone, and so pays for a whole seek.
+    pub random_ns: Option<f64>,
 }
 
 /// What one or more turns took and gave.
@@ -56,8 +58,10 @@ pub(crate) struct Rounds {
     /// The time that a round loses, and all the time that its slices do not fill.
     lost_ns: f64,
     unfilled_ns: f64,
-    /// What a change of tenant costs one who breaks into a turn.
+    /// What mixing lost on each change of tenant, if that was much.
     pub seek_ns: f64,
+    /// What breaking into a turn has been seen to cost.
+    pub break_in_ns: f64,
     /// Decaying sums of break-ins, and of the time that was lost meanwhile.
     break_ins: (f64, f64),
 }
@@ -72,12 +76,13 @@ impl Rounds {
         self.lost_ns / self.length_ns()
     }
 
-    /// Starts a spell of turns. `seek_ns` is what mixing lost on each change of tenant, if it lost much.
+    /// Starts a spell of turns.
     pub fn begin_spell(&mut self, seek_ns: f64, switching: Switching, is_same_load: bool) {
         self.seek_ns = if is_same_load { self.seek_ns.max(seek_ns) } else { seek_ns };
         (self.began, self.break_ins) = (None, (0.0, 0.0));
         if !is_same_load {
             self.lost_ns = switching.request_ns + seek_ns * switching.tenants;
+            self.break_in_ns = 0.0;
             (self.measured, self.step, self.unfilled_ns) = (0, 0, self.lost_ns);
             self.step = self.fitting_step(false, switching).min(BRISK_STEPS - 1);
         }
@@ -86,11 +91,11 @@ impl Rounds {
 
     /// Notes that turns yielded `lacking_ns` less than their length, in a stretch with this many break-ins.
     pub fn on_break_ins(&mut self, count: u32, elapsed_ns: f64, lacking_ns: f64) {
-        let (kept, usual_ns) = (1.0 - weight(elapsed_ns, SECOND), self.loss() * elapsed_ns);
+        let (kept, usual_ns) = (1.0 - weight(elapsed_ns, 2 * SECOND), self.loss() * elapsed_ns);
         let (breaks, lost_ns) = &mut self.break_ins;
         (*breaks, *lost_ns) = (*breaks * kept + f64::from(count), *lost_ns * kept + lacking_ns - usual_ns);
         if count > 0 && *breaks >= TELLING_BREAK_INS {
-            blend(&mut self.seek_ns, (*lost_ns / (2.0 * *breaks)).clamp(0.0, LONGEST_SEEK_NS), 0.25);
+            blend(&mut self.break_in_ns, (*lost_ns / *breaks).clamp(0.0, 2.0 * LONGEST_SEEK_NS), 0.25);
         }
     }
 

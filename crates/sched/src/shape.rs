@@ -1,6 +1,6 @@
 //! What a tenant's load looks like, so that one measurement can serve every tenant with a like load.
 
-use crate::time::blend;
+use crate::time::{MILLISECOND, blend};
 use crate::{Op, Request};
 
 /// Work is counted in bytes, plus this for each request. The true ratio matters little, because solo
@@ -12,6 +12,9 @@ const STREAMS: usize = 4;
 const LEAST_ARRIVALS: u32 = 8;
 /// A shape is the mean of about this many arrivals.
 const MEMORY_ARRIVALS: f64 = 32.0;
+/// The load has changed if two batches in a row are this far from the shape, or the first after this long a rest.
+const ODD_DISTANCE: f64 = 3.0;
+const LONG_REST_NS: u64 = 700 * MILLISECOND;
 /// Two requests of 128 KiB, or a dozen small ones.
 const BULK_UNITS: f64 = 250_000.0;
 /// Deeper queues are all alike.
@@ -92,12 +95,30 @@ struct Batch {
     jump: u64,
 }
 
+impl Batch {
+    fn shape(&self) -> Shape {
+        let arrivals = f64::from(self.arrivals);
+        Shape {
+            units: self.units as f64 / arrivals,
+            depth: self.depth.min(DEEPEST) as f64,
+            writes: f64::from(self.writes) / arrivals,
+            dataless: f64::from(self.dataless) / arrivals,
+            trims: f64::from(self.trims) / arrivals,
+            // One jump in a batch is a stream that starts or wraps round, not a habit.
+            jump: self.jump.saturating_sub(32) as f64 / (arrivals - 1.0).max(1.0),
+        }
+    }
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Observer {
     stream_ends: [u64; STREAMS],
     latest: usize,
     batch: Batch,
     seen: f64,
+    /// The last batch, if it was far from the shape.
+    odd: Option<Shape>,
+    has_rested: bool,
     pub shape: Option<Shape>,
 }
 
@@ -142,24 +163,38 @@ impl Observer {
         self.shape.map_or(self.batch.depth.max(1) as f64, |shape| shape.depth)
     }
 
-    /// Takes recent arrivals into the shape, and returns it if there were enough. A tenant that is
+    /// Takes recent arrivals into the shape, and returns it if there were enough and it is not in doubt. A tenant that is
     /// `stuck` in the queue will send no more, so its first few have to do.
     pub fn digest(&mut self, stuck: bool) -> Option<Shape> {
         if self.batch.arrivals < if stuck && self.shape.is_none() { 1 } else { LEAST_ARRIVALS } {
             return None;
         }
         let batch = core::mem::take(&mut self.batch);
-        let arrivals = f64::from(batch.arrivals);
+        let (recent, arrivals) = (batch.shape(), f64::from(batch.arrivals));
+        let is_odd = self.shape.is_some_and(|shape| shape.distance(&recent) > ODD_DISTANCE);
+        let before = core::mem::replace(&mut self.odd, is_odd.then_some(recent));
+        let is_changed = before.is_some_and(|before| before.distance(&recent) < ODD_DISTANCE / 2.0);
+        // A mean would pass through loads that never were, and each would be probed.
+        if is_odd && (is_changed || self.has_rested) {
+            (self.seen, self.odd) = (0.0, None);
+        }
+        self.has_rested = false;
         let weight = arrivals / (arrivals + self.seen);
         self.seen = (self.seen + arrivals).min(MEMORY_ARRIVALS);
         let shape = self.shape.get_or_insert_default();
-        blend(&mut shape.units, batch.units as f64 / arrivals, weight);
-        blend(&mut shape.depth, batch.depth.min(DEEPEST) as f64, weight);
-        blend(&mut shape.writes, f64::from(batch.writes) / arrivals, weight);
-        blend(&mut shape.dataless, f64::from(batch.dataless) / arrivals, weight);
-        blend(&mut shape.trims, f64::from(batch.trims) / arrivals, weight);
-        // One jump in a batch is a stream that starts or wraps round, not a habit.
-        blend(&mut shape.jump, batch.jump.saturating_sub(32) as f64 / (arrivals - 1.0).max(1.0), weight);
-        self.shape
+        blend(&mut shape.units, recent.units, weight);
+        blend(&mut shape.depth, recent.depth, weight);
+        blend(&mut shape.writes, recent.writes, weight);
+        blend(&mut shape.dataless, recent.dataless, weight);
+        blend(&mut shape.trims, recent.trims, weight);
+        blend(&mut shape.jump, recent.jump, weight);
+        self.shape.filter(|_| self.odd.is_none() || before.is_some())
+    }
+
+    /// Notes that the tenant is back after a rest, perhaps with other work.
+    pub fn on_return(&mut self, away_ns: u64) {
+        if away_ns >= LONG_REST_NS {
+            (self.batch, self.has_rested) = (Batch::default(), true);
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 use crate::latency::Guard;
 use crate::queue::{Queue, Queued};
+use crate::rounds::Rounds;
 use crate::shape::Observer;
 use crate::time::{MICROSECOND, MILLISECOND, blend, weight};
 use crate::{Op, Request};
@@ -54,6 +55,7 @@ const LIGHT: f64 = 0.75;
 /// It also rests, for at least this long at a time and this part of the time.
 const REST_NS: u64 = MILLISECOND;
 const LEAST_REST: f64 = 0.08;
+const CAUGHT_UP_NS: f64 = 6.0 * MILLISECOND as f64;
 /// A tenant that is not generous gives up only what it gets beyond this part of its solo speed.
 const NEARLY_SOLO: f64 = 0.9;
 
@@ -99,6 +101,8 @@ pub(crate) struct Tenant {
     lateness_ns: f64,
     /// Its pauses over its solo time, as they were with the disk to itself, and when that was.
     solo_pauses: Option<(f64, u64)>,
+    /// When it last had had nothing outstanding for longer than a hiccup.
+    last_rest: u64,
     /// Its latest spell with nothing outstanding.
     pub last_gap_ns: u64,
     pub active: bool,
@@ -196,13 +200,14 @@ impl Tenant {
     pub fn activate(&mut self, now: u64) {
         let away_ns = now.saturating_sub(self.counted_until) as f64;
         self.fade(away_ns);
+        self.observer.on_return(now.saturating_sub(self.last_event));
         self.recent_idle_ns += ACTIVE_NS as f64;
         self.recent_rest_ns += ACTIVE_NS as f64;
         self.recent_ns += ACTIVE_NS as f64;
         (self.active, self.counted_until, self.usage) = (true, now, Usage::default());
         (self.activated, self.starved_ns, self.solo_pauses) = (now, f64::MIN, None);
         (self.overran_ns, self.lag_ns) = (0.0, 0.0);
-        self.weigh_demand();
+        self.weigh_demand(false);
     }
 
     #[inline]
@@ -293,6 +298,9 @@ impl Tenant {
         if now >= self.last_event + REST_NS {
             self.recent_rest_ns += idle_ns as f64;
         }
+        if (now - self.last_event.min(now)) as f64 >= CAUGHT_UP_NS.max(3.0 * self.command_ns) {
+            self.last_rest = now;
+        }
         self.counted_until = now;
     }
 
@@ -305,13 +313,14 @@ impl Tenant {
         self.recent_seek_ns *= kept;
     }
 
-    fn weigh_demand(&mut self) {
+    fn weigh_demand(&mut self, has_caught_up: bool) {
         let idle_ns = self.own_pause_ns(self.recent_idle_ns, self.recent_solo_ns);
         let progress_ns = self.recent_solo_ns + idle_ns;
         let rests = self.own_pause_ns(self.recent_rest_ns, self.recent_solo_ns / 2.0)
             > self.recent_solo_ns.max(LEAST_REST * self.recent_ns);
         let fits = self.recent_solo_ns < LIGHT * self.share * self.recent_ns;
-        self.light = rests && fits && self.recent_seek_ns < self.share * self.recent_rest_ns;
+        let free_ns = if has_caught_up { self.recent_ns - self.recent_solo_ns } else { self.recent_rest_ns };
+        self.light = (rests || has_caught_up) && fits && self.recent_seek_ns < self.share * free_ns;
         self.content = self.light && progress_ns >= (2.0 * self.share).min(NEARLY_SOLO) * self.recent_ns;
     }
 
@@ -324,8 +333,8 @@ impl Tenant {
         Some(self.observer.shape?.bytes_per_unit() / self.ns_per_unit?)
     }
 
-    /// Brings `usage` up to now and draws conclusions from it. A change of tenant costs `seek_ns`.
-    pub fn review(&mut self, now: u64, elapsed_ns: f64, seek_ns: f64) {
+    /// Brings `usage` up to now and draws conclusions from it. There are `rounds` while tenants take turns.
+    pub fn review(&mut self, now: u64, elapsed_ns: f64, rounds: Option<&Rounds>) {
         if self.is_idle() {
             self.count_idle(now);
         }
@@ -335,9 +344,11 @@ impl Tenant {
         self.lateness_ns *= 1.0 - weight(elapsed_ns, GRACE_SPAN_NS);
         self.recent_solo_ns += self.usage.solo_ns;
         self.recent_ns += elapsed_ns;
-        self.recent_seek_ns += 2.0 * seek_ns * f64::from(self.usage.bursts);
+        self.recent_seek_ns += rounds.map_or(0.0, |rounds| rounds.break_in_ns) * f64::from(self.usage.bursts);
         self.recent_idle_ns += (self.usage.paused_ns + self.usage.absent_ns) as f64;
-        self.weigh_demand();
+        // One that waits for turns can rest only in its own, when it has caught up.
+        let has_caught_up = rounds.is_some_and(|rounds| now < self.last_rest + 2 * rounds.length_ns() as u64);
+        self.weigh_demand(has_caught_up && !self.is_bulk());
         self.usage.waited |= self.queue.len() > 0;
         self.wanting = !self.content && (self.usage.absent_ns as f64) < elapsed_ns / 4.0;
         self.hungry = self.wanting && !self.throttled;

@@ -33,6 +33,8 @@ pub(super) struct Limits {
     pub stated: bool,
     /// An active group has a floor.
     pub floored: bool,
+    /// The part of the time that the floors would need in turns.
+    pub floors_need: f64,
     /// The shares of the hungry tenants together.
     pub hungry_share: f64,
 }
@@ -44,6 +46,7 @@ impl Limits {
         guarded: false,
         stated: false,
         floored: false,
+        floors_need: 0.0,
         hungry_share: 1.0,
     };
 }
@@ -309,7 +312,7 @@ impl Fair {
                 // Breaking into a turn costs a switch there and one back.
                 let in_turns = self.governor.takes_turns();
                 let order_ns =
-                    discount * (solo_ns + if in_turns { 2.0 * self.governor.rounds.seek_ns } else { 0.0 });
+                    discount * (solo_ns + if in_turns { self.governor.rounds.break_in_ns } else { 0.0 });
                 let is_favoured = tenant.guard.stated_ns.is_some() && !tenant.is_bulk();
                 let share = tenant.share * if is_favoured { TARGET_MARGIN } else { 1.0 };
                 let earned_ns = (order_ns / share).min(1e15) as u64;
@@ -389,7 +392,9 @@ impl Fair {
     #[inline]
     fn await_next(&mut self, now: u64, group: usize, lane: Lane) {
         let stake_ns = match (lane, &self.turn) {
-            (Lane::Slice | Lane::Probe, Some(turn)) => self.governor.rounds.seek_ns + turn.patience_ns(),
+            (Lane::Slice | Lane::Probe, Some(turn)) => {
+                self.governor.rounds.seek_ns.max(self.governor.rounds.break_in_ns / 2.0) + turn.patience_ns()
+            }
             _ => 0.0,
         };
         let tenant = &mut self.tenants[group];

@@ -80,7 +80,7 @@ impl Fair {
         self.review_tenants(now, elapsed_ns);
         self.review_generosity();
         self.forgive_express(now);
-        self.feed_starved(elapsed_ns);
+        self.renew_express(elapsed_ns);
         self.review_nodes(now, elapsed_ns);
         self.review_mixing(now, elapsed_ns);
         self.listed.retain(|&group| {
@@ -117,11 +117,7 @@ impl Fair {
                 Side::BOTH.into_iter().any(|side| uses(side) && throttling.happened_since(side, lately))
             };
             tenant.throttled = self.tree.path(tenant.node).any(is_throttled);
-            tenant.review(
-                now,
-                elapsed_ns,
-                if self.governor.takes_turns() { self.governor.rounds.seek_ns } else { 0.0 },
-            );
+            tenant.review(now, elapsed_ns, self.governor.takes_turns().then_some(&self.governor.rounds));
             let throttled_ns = self.tree.nodes[node_of(group)].throttling.total_ns(now);
             let capped_ns = throttled_ns - core::mem::replace(&mut tenant.throttled_ns, throttled_ns);
             tenant.count_surplus(elapsed_ns, capped_ns, self.governor.takes_turns());
@@ -144,12 +140,13 @@ impl Fair {
         }
     }
 
-    /// Floors, classes and pacing each leave the others a little, but together they might not.
-    fn feed_starved(&mut self, elapsed_ns: f64) {
+    /// Floors, classes and pacing each leave the others a little, but together they might not. A tenant may also
+    /// have become light, or come back within its share, while its request waited.
+    fn renew_express(&mut self, elapsed_ns: f64) {
         for index in 0..self.listed.len() {
             let (group, tenant) = (self.listed[index], &mut self.tenants[self.listed[index]]);
             tenant.count_starvation(elapsed_ns, self.shares.standings[tenant.node].weight_share);
-            if tenant.starved_ns > 0.0 {
+            if tenant.starved_ns > 0.0 || tenant.queue.len() > 0 && !tenant.is_bulk() {
                 self.offer_express(group);
             }
         }
@@ -304,7 +301,8 @@ impl Fair {
                 is_unfair |= tenant.count_lag(if guarded { 0.85 * elapsed_ns } else { elapsed_ns });
             }
         }
-        let mixed = Mixed { expected_ns, yielded_ns, request_ns, is_unfair };
+        let mixed =
+            Mixed { expected_ns, yielded_ns, request_ns, is_unfair, load_changed: self.profiles.changed };
         self.governor.judge(now, mixed, || switching(&self.listed, &self.tenants));
     }
 
@@ -402,6 +400,7 @@ impl Fair {
             guarded: demand.is_some(),
             stated: demand.is_some_and(|demand| demand.stated),
             floored: floors_need > 0.0,
+            floors_need,
             hungry_share: heavy().map(|tenant| tenant.share).sum::<f64>().clamp(1e-6, 1.0),
         };
         for &group in &self.listed {

@@ -32,10 +32,10 @@ const SETTLING_NS: u64 = 60 * MILLISECOND;
 const MOST_RIVALS: usize = 64;
 /// A tenant on its floor has this many turns in a round, so that the floor holds over shorter times.
 const FLOOR_TURNS: f64 = 4.0;
-/// The others' turns are then no longer than this, which a floor's margin covers in any second, or than this
-/// many seeks.
-const GAP_NS: f64 = 80.0 * MILLISECOND as f64;
-const SWITCHES_PER_GAP: f64 = 40.0;
+/// Each other tenant's turn and the floor's turn after it then keep to this beat, so that every second holds
+/// equally many. On a disk that seeks, the other's turn lasts this many seeks instead.
+const FLOOR_BEAT_NS: u64 = 200 * MILLISECOND;
+const SEEKS_PER_TURN: f64 = 40.0;
 
 impl Fair {
     pub(super) fn next_in_turn(&mut self, now: u64) -> Option<(Ticket, Op)> {
@@ -54,7 +54,7 @@ impl Fair {
                     let switching = switching(&self.listed, &self.tenants);
                     self.governor.rounds.begin_round(now, self.limits.floored, switching);
                 }
-                self.start_slice(now, group, self.slice_ns(group));
+                self.start_slice(now, group, self.slice_ns(now, group));
                 continue;
             };
             let (group, tenant) = (turn.tenant, &mut self.tenants[turn.tenant]);
@@ -178,7 +178,7 @@ impl Fair {
         (part > 0.0).then(|| Turn::new(now, group, Purpose::Slice { solo_ns }))
     }
 
-    fn slice_ns(&self, group: usize) -> f64 {
+    fn slice_ns(&self, now: u64, group: usize) -> f64 {
         let tenant = &self.tenants[group];
         let part = if tenant.leeway < 1.0 {
             (tenant.share / tenant.leeway).min(1.0) / FLOOR_TURNS
@@ -186,16 +186,21 @@ impl Fair {
             tenant.share
         };
         let solo_ns = self.governor.rounds.solo_ns * (part / self.limits.hungry_share).min(1.0);
-        let longest_ns = (SWITCHES_PER_GAP * self.governor.rounds.seek_ns).max(GAP_NS);
-        let solo_ns =
-            if self.limits.floored && tenant.leeway >= 1.0 { solo_ns.min(longest_ns) } else { solo_ns };
+        let until_beat_ns = FLOOR_BEAT_NS / 2 + FLOOR_BEAT_NS - (now + FLOOR_BEAT_NS / 2) % FLOOR_BEAT_NS;
+        let seeking_ns = SEEKS_PER_TURN * self.governor.rounds.seek_ns;
+        let longest_ns = if seeking_ns > FLOOR_BEAT_NS as f64 / 2.0 {
+            seeking_ns
+        } else {
+            until_beat_ns as f64 * (0.9 - self.limits.floors_need).max(0.1)
+        };
+        let solo_ns = if self.limits.floored { solo_ns.min(longest_ns) } else { solo_ns };
         // A client that came back too late for the rest of its last turn has it now. A floor has its own feedback.
         let longest_ns = if self.limits.floored { solo_ns } else { 2.0 * solo_ns };
         (solo_ns - tenant.overran_ns).clamp(solo_ns / 2.0, longest_ns)
     }
 
     fn run_turn(&mut self, now: u64, group: usize) -> Step {
-        let (tenant, solo_ns) = (&self.tenants[group], self.slice_ns(group));
+        let (tenant, solo_ns) = (&self.tenants[group], self.slice_ns(now, group));
         let Some(turn) = &mut self.turn else { return Step::End };
         let lane = if turn.is_probe() { Lane::Probe } else { Lane::Slice };
         if lane == Lane::Slice && !self.governor.takes_turns() {
@@ -338,9 +343,17 @@ impl Fair {
 /// What the hungry tenants' loads say of the cost of a round's switches.
 pub(super) fn switching(listed: &[usize], tenants: &[Tenant]) -> Switching {
     let hungry = listed.iter().map(|&group| &tenants[group]).filter(|tenant| tenant.hungry);
+    let random_ns = |tenant: &Tenant| {
+        let shape = tenant
+            .observer
+            .shape
+            .filter(|shape| shape.is_random() && shape.depth < 1.5 && shape.writes == 0.0);
+        Some(shape?.units * tenant.ns_per_unit?)
+    };
     hungry.fold(Switching::default(), |all, tenant| Switching {
         tenants: all.tenants + 1.0,
         request_ns: all.request_ns.max(tenant.request_ns()),
+        random_ns: all.random_ns.into_iter().chain(random_ns(tenant)).reduce(f64::min),
         queues_ns: all.queues_ns + tenant.request_ns() * tenant.observer.depth(),
     })
 }

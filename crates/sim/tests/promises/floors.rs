@@ -18,7 +18,9 @@ fn against_sequential_readers() {
 
 #[test]
 fn against_bulk_writers() {
-    floor_holds_in_every_second(among(SSD, 100, Client::RAND, Client::WRITE), 19.0);
+    for seed in 0..10 {
+        floor_holds_in_every_second(Scenario { seed, ..among(SSD, 100, Client::RAND, Client::WRITE) }, 19.0);
+    }
 }
 
 #[test]

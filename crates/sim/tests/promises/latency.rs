@@ -65,8 +65,11 @@ fn a_target_gives_a_busy_group_no_more_than_its_share() {
 #[test]
 fn a_light_reader_needs_no_settings() {
     let rare = Client { arrivals: Arrivals::Open { per_second: 20.0 }, ..LIGHT };
-    for (device, reader) in [(SSD, LIGHT), (SSD, rare.clone()), (DeviceModel::CLOUD, rare)] {
-        let scenario = among(device, 100, reader, Client::WRITE);
+    // With some seeds, the paced reader has to catch up in turns at first.
+    let paced = (0..20).map(|seed| (SSD, LIGHT, seed));
+    for (device, reader, seed) in paced.chain([(SSD, rare.clone(), 0), (DeviceModel::CLOUD, rare, 0)]) {
+        let mut scenario = Scenario { seed, ..among(device, 100, reader, Client::WRITE) };
+        scenario.host.turnaround_us = 110.0;
         let (fair, bare) = (run(&scenario), scenario.run(Box::<Bare>::default(), MEASURED.end).unwrap());
         assert_in("total", fair.total_mbps(&MEASURED) / bare.total_mbps(&MEASURED), 0.85..);
         assert_in("p99", fair.served[0].p99_ms(&MEASURED) / bare.served[0].p99_ms(&MEASURED), ..0.25);
