@@ -9,7 +9,7 @@ use crate::time::{MILLISECOND, blend, weight};
 use crate::{Rate, Rates};
 
 /// A group is held to its floor times this, so that every single second meets it.
-const MARGIN: f64 = 1.065;
+const MARGIN: f64 = 1.075;
 /// Being behind by this much time raises the level by one.
 pub(crate) const RESPONSE_NS: f64 = 60.0 * MILLISECOND as f64;
 /// At this level floors weigh up to 64 times as much as all else, which leaves the others over 1% of their shares.
