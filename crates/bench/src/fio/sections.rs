@@ -148,7 +148,7 @@ impl Parser {
         if line.is_empty() {
             return Ok(());
         }
-        if line.starts_with("fio ") {
+        if line.starts_with("fio ") && line.contains(" --") {
             let cause = "this is a fio command line; write [NAME], and then each option on a line of its own";
             return Err(InputError::new(place, cause));
         }
