@@ -107,6 +107,13 @@ def test_streams_and_status_pass_through(start):
     assert process.returncode == 7
 
 
+def test_a_pipe_ends_when_the_command_closes_it(start):
+    process = start("--max 1MB/s", "exec sleep 60 >&-", stdout=subprocess.PIPE)
+    assert process.stdout.read() == "" and process.poll() is None
+    process.terminate()
+    process.wait()
+
+
 def test_the_command_has_the_terminal(start):
     outer, inner = pty.openpty()
     assert start("--max 1MB/s", "test -t 0", stdin=inner).wait() == 0

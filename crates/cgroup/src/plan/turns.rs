@@ -17,6 +17,9 @@ const IDLE_SECONDS: f64 = 0.08;
 const BACKLOG_SECONDS: f64 = 0.15;
 /// The limit during a turn, over the speed alone.
 const TURN_SPEED: f64 = 1.25;
+/// A shallow reader is slowed by the others' trickle and by our own steps, also while it is measured. So its
+/// speed alone is a little more than it seems.
+const SHALLOW_MARGIN: f64 = 1.05;
 /// The kernel hands out this much of a limit at once.
 const SLICE_SECONDS: f64 = 0.1;
 /// Once a member's turns add up to this, they are held against its estimated speed.
@@ -134,12 +137,12 @@ impl Turns {
         let mut takers: Vec<_> = members.iter().filter(|(_, member)| takes_turns(member)).collect();
         // Readers follow readers, so that they have to wait for writes to drain only once.
         takers.sort_by_key(|(_, member)| is_writer(member));
-        let parts = || takers.iter().map(|(_, member)| member.due.part());
+        let parts = || takers.iter().map(|(_, member)| part(member));
         let (sum, smallest) = (parts().sum::<f64>().max(1e-9), parts().fold(1.0, f64::min));
         let round = (SHORTEST_TURN_SECONDS * sum / smallest).clamp(ROUND_SECONDS.0, ROUND_SECONDS.1);
         self.seats.retain(|id, _| takers.iter().any(|(taker, _)| taker == id));
         for (id, member) in &takers {
-            let (seat, due) = (self.seats.entry(*id).or_default(), member.due.part() / sum * round);
+            let (seat, due) = (self.seats.entry(*id).or_default(), part(member) / sum * round);
             seat.credit_seconds = seat.credit_seconds.clamp(-round, due.max(0.02)) + due;
         }
         self.waiting = takers.iter().rev().map(|(id, _)| *id).collect();
@@ -157,6 +160,11 @@ impl Seat {
             (self.took_seconds, self.worth_seconds) = (0.0, 0.0);
         }
     }
+}
+
+fn part(member: &Member) -> f64 {
+    let is_sensitive = !is_writer(member) && member.sure_solo().is_some_and(|solo| !solo.is_deep);
+    member.due.part() * if is_sensitive { SHALLOW_MARGIN } else { 1.0 }
 }
 
 fn is_writer(member: &Member) -> bool {

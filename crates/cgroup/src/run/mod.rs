@@ -8,7 +8,9 @@ mod neighbours;
 mod signals;
 mod supervisor;
 
+use std::fs::File;
 use std::io::{self, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
 use std::process::{Command, ExitStatus};
@@ -53,8 +55,8 @@ pub enum Error {
     Setup(io::Error),
 }
 
-/// Runs a command to its end. It takes over this process's signals and children, so the caller must have
-/// no other threads or children.
+/// Runs a command to its end. It takes over this process's signals, children, input and output, so the
+/// caller must have no other threads or children.
 pub fn run(mut command: Command, options: &Options) -> Result<Summary, Error> {
     let signals = Signals::take();
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))
@@ -84,8 +86,18 @@ pub fn run(mut command: Command, options: &Options) -> Result<Summary, Error> {
     }
     supervisor.prepare();
     let child = command.spawn().map_err(Error::Start)?;
+    close_streams();
     crate::allow_many_files();
     Ok(supervisor.supervise(child.id() as i32))
+}
+
+/// The other end of a pipe must learn when the command closes its input or output.
+fn close_streams() {
+    let Ok(null) = File::options().read(true).write(true).open("/dev/null") else { return };
+    for stream in [libc::STDIN_FILENO, libc::STDOUT_FILENO] {
+        // SAFETY: the call takes no memory, and both descriptors stay open.
+        unsafe { libc::dup2(null.as_raw_fd(), stream) };
+    }
 }
 
 /// If a signal ended the command, ends this process by the same one, which a shell can tell from any
