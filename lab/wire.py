@@ -46,6 +46,13 @@ class Client(socket.socket):
             data += part
         return bytes(data)
 
+    def commit(self, offset: int) -> None:
+        """Writes 4 KiB, and flushes it once that is answered."""
+        for message in request(WRITE, offset, 4096) + bytes(4096), request(FLUSH, 0, 0):
+            self.sendall(message)
+            if error := self.reply()[0]:
+                raise OSError(error, "a commit failed")
+
     def option_reply(self) -> int:
         """The type of the next reply to an option."""
         _, _, kind, length = struct.unpack(">QIII", self.take(20))

@@ -7,7 +7,7 @@ use crate::time::{MILLISECOND, SECOND, blend, weight};
 
 /// Each length, and the part of it that may be lost before the next is taken.
 const LENGTHS: [(f64, f64); 6] =
-    [(0.25, 0.02), (0.5, 0.04), (1.0, 0.06), (1.25, 0.065), (5.0 / 3.0, 0.08), (2.5, 1.0)];
+    [(0.25, 0.02), (0.5, 0.022), (1.0, 0.06), (1.25, 0.065), (5.0 / 3.0, 0.08), (2.5, 1.0)];
 /// A shorter round is taken only if it would lose no more than this part of what it may.
 const HYSTERESIS: f64 = 0.7;
 /// Floors hold over 1 s, so they accept a loss this large, and rounds no longer than the third.
@@ -19,7 +19,7 @@ pub(crate) const LONGEST_SEEK_NS: f64 = 20.0 * MILLISECOND as f64;
 /// Fewer break-ins than this in two seconds say little of their cost.
 const TELLING_BREAK_INS: f64 = 10.0;
 /// A round that would be shorter than this part of its length runs on to the next beat.
-const SHORTEST_PART: f64 = 0.4;
+const SHORTEST_PART: f64 = 0.25;
 
 /// The tenants that take turns.
 #[derive(Clone, Copy, Debug, Default)]

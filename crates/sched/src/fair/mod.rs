@@ -1,9 +1,12 @@
 //! The scheduler that iofair serves with. `docs/algorithm.md` explains it as a whole.
 //!
 //! `flow` is the path of a request, `turns` gives the disk to one tenant at a time, `probes` learns from
-//! those turns, `review` steers it all a hundred times a second, and `report` answers for it.
+//! those turns, and `report` answers for it all. A hundred times a second, `review` looks at what each
+//! tenant did, `mixing` chooses the way of sharing, and `division` sets the shares and limits.
 
+mod division;
 mod flow;
+mod mixing;
 mod probes;
 mod report;
 mod review;

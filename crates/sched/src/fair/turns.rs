@@ -45,12 +45,17 @@ impl Fair {
                     return self.next_in_order(now);
                 }
                 let group = self.pick(now)?;
-                if self.governor.is_spell_over(now, self.profiles.changed) && self.is_round_over(group) {
+                let group = self.longest_waiting(now, group);
+                let is_new_round =
+                    self.governor.rounds.began.is_none_or(|began| self.tenants[group].last_turn > began);
+                // Within a round, mixing would cost some of them their turns.
+                if (is_new_round || self.limits.floored)
+                    && self.governor.is_spell_over(now, self.profiles.changed)
+                {
                     self.resume_mixing(now);
                     continue;
                 }
-                let group = self.longest_waiting(now, group);
-                if self.governor.rounds.began.is_none_or(|began| self.tenants[group].last_turn > began) {
+                if is_new_round {
                     let switching = switching(&self.listed, &self.tenants);
                     self.governor.rounds.begin_round(now, self.limits.floored, switching);
                 }
@@ -84,17 +89,6 @@ impl Fair {
                 Stage::Closing => self.end_turn(now),
             }
         }
-    }
-
-    /// Whether all are level with `first`. Mixing would otherwise begin with some of them left out.
-    fn is_round_over(&self, first: usize) -> bool {
-        let lead_ns = |tenant: &Tenant| self.tree.lead_ns(tenant.node) as f64;
-        let latest_ns = lead_ns(&self.tenants[first]) + self.governor.rounds.length_ns() / 3.0;
-        let mut hungry = self.listed.iter().map(|&group| &self.tenants[group]).filter(|tenant| tenant.hungry);
-        self.limits.floored
-            || hungry.all(|tenant| {
-                lead_ns(tenant) - tenant.overran_ns.max(2.0 * tenant.command_ns) / tenant.share <= latest_ns
-            })
     }
 
     pub(super) fn resume_mixing(&mut self, now: u64) {

@@ -129,10 +129,15 @@ fn a_group_that_had_the_disk_before_a_crowd_came_goes_on() {
 /// `cargo run -p iofair-sim --example sweep 1 500` runs more of them.
 #[test]
 fn on_random_disks_trees_and_workloads() {
-    for seed in 2..=7 {
+    /// The seeds in the sample that are known to fall short, for the reasons in docs/algorithm.md.
+    const SHORT: [u64; 2] = [9, 18];
+    for seed in 1..=30 {
         let scenario = Scenario::random(seed);
-        let verdict = scenario.judge(&run(&scenario), &MEASURED).unwrap();
-        assert_in(&format!("kept with seed {seed}"), verdict.worst(), 0.9..);
-        assert_in(&format!("total with seed {seed}"), verdict.total_mbps / verdict.turns_mbps, 0.9..);
+        let end = if scenario.device.seek_us > 0.0 { 27.0 } else { MEASURED.end };
+        let verdict =
+            scenario.judge(&scenario.run(Box::<Fair>::default(), end).unwrap(), &(3.0..end)).unwrap();
+        let least = if SHORT.contains(&seed) { 0.7 } else { 0.9 };
+        assert_in(&format!("kept with seed {seed}"), verdict.worst(), least..);
+        assert_in(&format!("total with seed {seed}"), verdict.total_mbps / verdict.turns_mbps, least..);
     }
 }
