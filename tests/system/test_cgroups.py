@@ -119,13 +119,13 @@ def test_a_containers_writes_to_its_overlay_are_charged_and_paced(daemon, policy
     layers = f"lowerdir=/usr,upperdir={disk.folder}/up,workdir={disk.folder}/work"
     # As in a container, the mount and its paths exist only in the writer's namespace.
     script = f"mount -t overlay -o {layers} overlay {disk.folder}/root && cd {disk.folder}/root && "
-    script += "exec dd if=/dev/zero of=new bs=64k count=2000"
+    script += "exec >new && while printf %65536s; do :; done"
     before, began = disk.written_bytes(), time.monotonic()
-    writer = subprocess.Popen([*rig.inside(top / "web-1"), "unshare", "--mount", "sh", "-c", script])
+    writer = subprocess.Popen([*rig.inside(top / "web-1"), "unshare", "--mount", "bash", "-c", script])
     try:
         wait_until(lambda: disk.written_bytes() - before > 8 * MIB)
         assert disk.written_bytes() - before < (8 * (time.monotonic() - began) + 16) * MIB
-        assert served.stat()["groups"]["web"]["write_bytes"] > 8 * MIB
+        wait_until(lambda: served.stat()["groups"]["web"]["write_bytes"] > 8 * MIB)
     finally:
         writer.kill()
         writer.wait()

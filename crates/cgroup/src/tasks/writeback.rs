@@ -169,10 +169,15 @@ impl Writeback {
             bytes += std::mem::take(&mut self.unseen_bytes);
             filesystems = std::mem::take(&mut self.filesystems);
         }
+        // A brief command can close its files before any of them is seen.
+        let is_anywhere = is_last && sync_all && filesystems.is_empty();
         (self.waiting_since, self.paid_bytes, self.has_sent_ranges) = (None, 0.0, false);
         self.start_pass(bytes, move || {
             files.values().for_each(|dirty| drop(write_file(&dirty.file, None)));
             filesystems.iter().for_each(|(&device, folder)| drop(write_filesystem(device, folder)));
+            if is_anywhere {
+                rustix::fs::sync();
+            }
         });
     }
 
