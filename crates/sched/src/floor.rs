@@ -9,7 +9,7 @@ use crate::time::{MILLISECOND, blend, weight};
 use crate::{Rate, Rates};
 
 /// A group is held to its floor times this, so that every single second meets it.
-const MARGIN: f64 = 1.075;
+const MARGIN: f64 = 1.06;
 /// Being behind by this much time raises the level by one.
 pub(crate) const RESPONSE_NS: f64 = 60.0 * MILLISECOND as f64;
 /// At this level floors weigh up to 64 times as much as all else, which leaves the others over 1% of their shares.
@@ -27,7 +27,7 @@ pub(crate) struct Floor {
     worth_ns: [f64; 3],
     /// How long ago each side was last wanted.
     unwanted_ns: [f64; 2],
-    /// The part of the time for which each side has lately been waiting.
+    /// The part of its hungry time for which each side has lately been waiting.
     waiting: [f64; 2],
     /// What it has lately got, over its floor.
     met: f64,
@@ -63,7 +63,7 @@ impl Floor {
             *unwanted_ns = if wanted { 0.0 } else { *unwanted_ns + elapsed_ns };
         }
         let news = weight(elapsed_ns, 5 * response_ns as u64);
-        for (part, waits) in self.waiting.iter_mut().zip(waiting) {
+        for (part, waits) in self.waiting.iter_mut().zip(waiting).filter(|_| hungry) {
             blend(part, f64::from(u8::from(waits)), news);
         }
         // A side that is mostly idle gets what it asks for, however hungry the other is.
@@ -71,8 +71,7 @@ impl Floor {
         let worths = [
             worth_ns(rates.read, bytes[0], requests[0]).filter(|_| wanted(0)),
             worth_ns(rates.write, bytes[1], requests[1]).filter(|_| wanted(1)),
-            worth_ns(rates.total, bytes[0] + bytes[1], requests[0] + requests[1])
-                .filter(|_| self.waiting[0] + self.waiting[1] > LEAST_WAITING / 2.0),
+            worth_ns(rates.total, bytes[0] + bytes[1], requests[0] + requests[1]),
         ];
         blend(&mut self.solo_ns, usage.solo_ns, news);
         for (sum, worth) in self.worth_ns.iter_mut().zip(worths) {

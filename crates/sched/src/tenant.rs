@@ -172,12 +172,11 @@ impl Tenant {
         self.outstanding == 0 && self.in_flight == 0
     }
 
-    /// The sides on which it waits for data. A shallow tenant's reads and writes wait for each other.
+    /// The sides on which it wants more. Only a deep queue's reads and writes do not wait for each other.
     pub fn waiting_sides(&self) -> [bool; 2] {
-        let moves_data = self.wanting && self.observer.shape.is_none_or(|shape| shape.dataless < 0.95);
-        let is_shallow = self.observer.depth() < 2.0;
+        let is_both = self.observer.depth() < 2.0 || self.is_idle();
         [0, 1].map(|side| {
-            moves_data && (is_shallow || self.queue.waits()[side] || self.sides_in_flight[side] > 0)
+            self.wanting && (is_both || self.queue.waits()[side] || self.sides_in_flight[side] > 0)
         })
     }
 

@@ -81,6 +81,14 @@ fn a_floor_on_reads_that_are_hardly_asked_for_gives_the_groups_writes_nothing() 
 }
 
 #[test]
+fn a_client_that_pauses_between_bursts_is_told_that_its_floor_has_shrunk() {
+    let arrivals = iofair_sim::Arrivals::Closed { depth: 4, think_us: 1000.0 };
+    let mut scenario = Scenario::flat(DeviceModel::NVME, [(100, Client { arrivals, ..Client::RAND })]);
+    scenario.groups[0].settings.min.read = mbps(1e6);
+    assert_in("scale", run(&scenario).groups[0].floor_scale.unwrap(), ..0.1);
+}
+
+#[test]
 fn an_unused_floor_is_lent_out() {
     let slow = Client { arrivals: iofair_sim::Arrivals::Paced { per_second: 10.0 }, ..Client::SEQ };
     let mut scenario = among(SSD, 100, slow, Client::SEQ);
