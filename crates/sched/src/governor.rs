@@ -29,6 +29,8 @@ const SEEKING_NS: f64 = 1.5 * MILLISECOND as f64;
 const SEEKING_SWITCHES: u64 = 5;
 const SEEKING_SPELL_NS: u64 = 10 * SECOND;
 
+const QUICK_NS: f64 = 0.4 * MILLISECOND as f64;
+
 /// A stretch of mixing.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Mixed {
@@ -110,6 +112,10 @@ impl Governor {
         let shortfall_ns = shortfall_ns + core::mem::take(&mut self.saved_ns);
         let lost_ns = shortfall_ns / switches.max(1) as f64;
         let switching = switching();
+        if !switching.has_delicate && !mixed.is_unfair && switching.request_ns.max(lost_ns) < QUICK_NS {
+            // Quick, deep reads do not get in each other's way. The host has stalled, or is short of CPU time.
+            return;
+        }
         // Writes that hold reads up can look like seeks, but a random read is never much quicker than one.
         let seeks = switches >= SEEKING_SWITCHES
             && switching
@@ -125,6 +131,10 @@ impl Governor {
         let shortest_ns = if seeks { SEEKING_SPELL_NS } else { SHORTEST_SPELL_NS };
         self.spell_ns =
             if is_again { SPELL_GROWTH * self.spell_ns } else { 0 }.clamp(shortest_ns, LONGEST_SPELL_NS);
+        if !switching.has_heavy && self.rounds.seek_ns == 0.0 {
+            // Turns waste most of a disk that could serve shallow readers together, so a mistake must not last.
+            self.spell_ns = SHORTEST_SPELL_NS;
+        }
         (self.turns_began, self.turns_until, self.mixed_ns) = (now, Some(now + self.spell_ns), 0.0);
     }
 

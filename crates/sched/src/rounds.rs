@@ -28,6 +28,10 @@ pub(crate) struct Switching {
     /// The solo time of the longest request, and of all that they keep out.
     pub request_ns: f64,
     pub queues_ns: f64,
+    /// One of them writes, or has too little out to fill a disk.
+    pub has_delicate: bool,
+    /// One of them writes, or has enough out to fill a disk.
+    pub has_heavy: bool,
     /// The shortest solo time of a random read that goes to the disk alone, and so pays for a whole seek.
     pub random_ns: Option<f64>,
 }

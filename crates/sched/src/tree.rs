@@ -292,6 +292,7 @@ impl Tree {
             let parent = self.nodes[index].parent;
             self.nodes[index].start = self.nodes[index].start.min(self.nodes[parent].clock);
             self.nodes[index].gate = self.nodes[index].start;
+            self.nodes[parent].spacing = self.nodes[parent].spacing.min(self.nodes[parent].clock);
             index = parent;
         }
         self.refresh(now, leaf);

@@ -12,6 +12,9 @@ use crate::time::SECOND;
 const PACED_YIELD: f64 = 0.7;
 const GUARDED_YIELD: f64 = 0.85;
 
+/// With more tenants than this, each one's progress is too uneven to judge by.
+const CROWD: usize = 32;
+
 impl Fair {
     /// Chooses between mixing, measuring and turns.
     pub(super) fn review_mixing(&mut self, now: u64, elapsed_ns: f64) {
@@ -73,11 +76,12 @@ impl Fair {
             // The disk or the host has stopped, as it would have in turns.
             return;
         }
-        let mut is_unfair = false;
+        let (mut is_unfair, is_crowded) = (false, self.listed.len() > CROWD);
         for &group in &self.listed {
             let tenant = &mut self.tenants[group];
             let is_repaying = || self.tree.lead_ns(tenant.node) as f64 * tenant.share > tenant.command_ns;
-            if !tenant.active || tenant.throttled || stated || floored {
+            let is_new = now < tenant.activated + SECOND;
+            if !tenant.active || tenant.throttled || stated || floored || is_new || is_crowded {
                 tenant.lag_ns = 0.0;
             } else if tenant.queue.len() == 0 || !is_repaying() {
                 is_unfair |= tenant.count_lag(if guarded { GUARDED_YIELD * elapsed_ns } else { elapsed_ns });

@@ -94,14 +94,12 @@ impl Fair {
     pub(super) fn resume_mixing(&mut self, now: u64) {
         self.governor.end_spell();
         if !matches!(self.backlog, Backlog::Clear) {
-            self.disturbed_until = now + SETTLING_NS;
             self.profiles.discard();
         }
-        // A floor must not pause while the others make up for its last turn.
-        for tenant in
-            self.listed.iter().map(|&group| &self.tenants[group]).filter(|tenant| tenant.leeway < 1.0)
-        {
-            self.tree.forgive(now, tenant.node);
+        // All begin level. Mixing would otherwise be judged on a few laggards, while the rest waited.
+        (self.disturbed_until, self.tree.round_ns) = (now + SETTLING_NS, 0);
+        for &group in &self.listed {
+            self.tree.forgive(now, self.tenants[group].node);
         }
     }
 
@@ -348,6 +346,11 @@ pub(super) fn switching(listed: &[usize], tenants: &[Tenant]) -> Switching {
         tenants: all.tenants + 1.0,
         request_ns: all.request_ns.max(tenant.request_ns()),
         random_ns: all.random_ns.into_iter().chain(random_ns(tenant)).reduce(f64::min),
+        has_delicate: all.has_delicate
+            || tenant.observer.shape.is_none_or(|shape| shape.writes > 0.0 || !shape.is_deep()),
+        has_heavy: all.has_heavy
+            || tenant.is_bulk()
+            || tenant.observer.shape.is_some_and(|shape| shape.writes > 0.0),
         queues_ns: all.queues_ns + tenant.request_ns() * tenant.observer.depth(),
     })
 }

@@ -71,7 +71,8 @@ fn a_light_reader_needs_no_settings() {
         let mut scenario = Scenario { seed, ..among(device, 100, reader, Client::WRITE) };
         scenario.host.turnaround_us = 110.0;
         let (fair, bare) = (run(&scenario), scenario.run(Box::<Bare>::default(), MEASURED.end).unwrap());
-        assert_in("total", fair.total_mbps(&MEASURED) / bare.total_mbps(&MEASURED), 0.84..);
+        // The writers are promised four fifths of the disk.
+        assert_in("kept", fair.total_mbps(&MEASURED) / bare.total_mbps(&MEASURED) / 0.8, 0.95..);
         assert_in("p99", fair.served[0].p99_ms(&MEASURED) / bare.served[0].p99_ms(&MEASURED), ..0.25);
     }
 }

@@ -82,6 +82,13 @@ fn against_a_write_back_caches_large_writes() {
 }
 
 #[test]
+fn deep_readers_go_on_mixing_on_a_host_that_stalls() {
+    let mut scenario = Scenario::flat(DeviceModel::NVME, vec![(100, Client::RAND.at_depth(16)); 4]);
+    (scenario.host.hiccup_chance, scenario.host.hiccup_us) = (0.003, 20_000.0);
+    assert!(!scenario.run(Box::<Fair>::default(), 4.0).unwrap().disk.taking_turns);
+}
+
+#[test]
 fn adjacent_small_requests_are_merged() {
     let small = Client { sequential: true, ..Client::DEEP };
     let outcome = run(&among(DeviceModel::CLOUD, 100, small.clone(), small));
