@@ -19,6 +19,9 @@ const TARGET_MARGIN: f64 = 1.3;
 const EXPRESS_PART: f64 = 0.9;
 /// No command keeps the others waiting for longer, since one slow flush says little of the next.
 const LONGEST_LOAD_NS: f64 = 80.0 * MILLISECOND as f64;
+/// With more tenants than this, each sends up to this much solo time at once.
+pub(super) const CROWD: usize = 32;
+const BATCH_NS: f64 = 0.15 * MILLISECOND as f64;
 /// What a probe gave a tenant is charged later, as this part on top of each charge.
 const INSTALMENT: f64 = 0.04;
 
@@ -184,7 +187,19 @@ impl Fair {
         if !self.has_room(now) {
             return None;
         }
+        // In a crowd, a few quick requests of one tenant go together, so that their replies can too.
+        if let Some((group, left_ns)) = self.batch.take()
+            && self
+                .tenants
+                .get(group)
+                .is_some_and(|tenant| tenant.queue.len() > 0 && tenant.command_ns <= left_ns)
+            && let Some(dispatch) = self.dispatch(now, group, Lane::Order)
+        {
+            self.batch = Some((group, left_ns - self.tenants[group].command_ns.max(BATCH_NS / 16.0)));
+            return Some(dispatch);
+        }
         let group = self.pick(now)?;
+        self.batch = (self.listed.len() > CROWD).then_some((group, BATCH_NS));
         self.dispatch(now, group, Lane::Order)
     }
 

@@ -1,7 +1,7 @@
 //! Tells the governor how mixing and turns are doing.
 
 use super::Fair;
-use super::flow::Limits;
+use super::flow::{CROWD, Limits};
 use super::probes::Backlog;
 use super::turns::switching;
 use crate::governor::Mixed;
@@ -11,9 +11,6 @@ use crate::time::SECOND;
 /// A stated target may cost mixing this much of its pace. An implied one leaves the others this part of their shares.
 const PACED_YIELD: f64 = 0.7;
 const GUARDED_YIELD: f64 = 0.85;
-
-/// With more tenants than this, each one's progress is too uneven to judge by.
-const CROWD: usize = 32;
 
 impl Fair {
     /// Chooses between mixing, measuring and turns.
@@ -76,6 +73,7 @@ impl Fair {
             // The disk or the host has stopped, as it would have in turns.
             return;
         }
+        // In a crowd, each tenant's progress is too uneven to judge by.
         let (mut is_unfair, is_crowded) = (false, self.listed.len() > CROWD);
         for &group in &self.listed {
             let tenant = &mut self.tenants[group];

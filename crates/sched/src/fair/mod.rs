@@ -53,6 +53,8 @@ pub struct Fair {
     /// Tenants that may go ahead of the order.
     express: VecDeque<usize>,
     express_clock: u64,
+    /// The tenant that went last in the order, and the solo time that it may still add.
+    batch: Option<(usize, f64)>,
     flights: Vec<Flight>,
     free_flights: Vec<usize>,
     parts: Vec<Part>,
@@ -104,6 +106,7 @@ impl Fair {
             listed: Vec::new(),
             express: VecDeque::new(),
             express_clock: 0,
+            batch: None,
             flights: Vec::new(),
             free_flights: Vec::new(),
             parts: Vec::with_capacity(Dispatch::MAX_PARTS),
