@@ -157,7 +157,7 @@ impl Writeback {
 
     fn flush(&mut self, is_last: bool) {
         let is_old = |since: Instant| is_last || since.elapsed() > Duration::from_secs(1);
-        let sync_all = self.unseen_bytes >= if is_last { BATCH_BYTES } else { UNSEEN_BYTES };
+        let sync_all = self.unseen_bytes > if is_last { BATCH_BYTES } else { UNSEEN_BYTES };
         let is_due = self.has_sent_ranges || self.waiting_bytes >= BATCH_BYTES;
         if !(sync_all || is_due || self.waiting_since.is_some_and(is_old)) {
             return;
