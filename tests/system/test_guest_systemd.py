@@ -1,0 +1,114 @@
+"""`run` and `cgroup =` groups under real systemd, in login sessions and services. One boot serves every test."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import rig
+from serving import MIB, sparse_file
+
+# Each writer has 6 MiB to write at 2 MiB/s. Half is allowed for bursts, and for a holder that waits for the CPU.
+WRITTEN = 6 * MIB
+LEAST_SECONDS = 1.5
+SESSION = r"/user\.slice/user-\d+\.slice/session-\w+\.scope"
+
+with_a_scope = pytest.mark.parametrize("case", ["root", "delegated"])
+
+
+@pytest.fixture(scope="module")
+def found(tmp_path_factory):
+    """Gives a finding of guest_systemd.sh by its name."""
+    folder = tmp_path_factory.mktemp("guest")
+    drive = f"file={sparse_file(folder / 'vda', 256 * MIB)},format=raw,if=virtio"
+    script = f"bash {Path(__file__).with_name('guest_systemd.sh')} 2>&1"
+    print(rig.guest(folder, script, "-drive", drive, seconds=600, systemd=True))
+    return lambda name: (folder / name).read_text().strip()
+
+
+def mechanism(said):
+    """What the summary ends with, or else all that was said."""
+    return said.rpartition("mechanism: ")[2]
+
+
+def seconds_of_dd(said):
+    written, seconds = re.search(r"(\d+) bytes .* copied, (\S+) s", said).groups()
+    assert int(written) == WRITTEN
+    return float(seconds)
+
+
+@with_a_scope
+def test_a_command_from_a_login_session_runs_in_a_scope_that_is_gone_afterwards(found, case):
+    assert re.fullmatch(SESSION, found(f"{case}.caller"))
+    assert re.search(r"/iofair-[^/]+\.scope/.", found(f"{case}.cgroup"))
+    assert found(f"{case}.scopes") == ""
+
+
+@with_a_scope
+def test_the_kernel_alone_limits_a_command_in_a_scope(found, case):
+    assert mechanism(found(f"{case}.said")) == "cgroup v2 limits"
+    assert re.search(r"wbps=\d", found(f"{case}.limits"))
+    assert "memory" in found(f"{case}.controllers").split()
+
+
+@pytest.mark.parametrize("case", ["root", "delegated", "served"])
+def test_a_writer_that_the_kernel_limits_is_never_traced(found, case):
+    assert set(found(f"{case}.tracers").splitlines()) == {"TracerPid:\t0"}
+
+
+@pytest.mark.parametrize(
+    "writer",
+    [
+        *("root.direct", "root.buffered", "delegated.direct", "delegated.buffered"),
+        *("plain.direct", "yama.direct", "service.direct", "served.buffered"),
+    ],
+)
+def test_writes_take_their_time(found, writer):
+    assert seconds_of_dd(found(writer)) > LEAST_SECONDS
+
+
+@with_a_scope
+def test_run_in_a_scope_neither_traces_nor_flushes_nor_opens_the_commands_files(found, case):
+    calls = [line.split(maxsplit=1) for line in found(f"{case}-traced.calls").splitlines()]
+    (dd,) = {pid for pid, call in calls if re.match(r'execve\("[^"]*/dd"', call)}
+    assert any(pid == dd and call.startswith("fsync(") for pid, call in calls)
+    others = [call for pid, call in calls if pid != dd and not call.startswith("execve(")]
+    assert [call for call in others if re.match(r"(ptrace|sync|syncfs|fsync|fdatasync|sync_file_range)\(", call)] == []
+    # strace names the file behind each descriptor, so this sees an open through /proc too.
+    assert [call for call in others if f"/run/disk/{case}-traced" in call] == []
+    assert mechanism(found(f"{case}-traced.said")) == "cgroup v2 limits"
+
+
+@with_a_scope
+@pytest.mark.parametrize("what", ["arguments", "environment", "folder", "input", "descriptor", "status"])
+def test_a_command_gets_what_it_would_without_iofair(found, case, what):
+    assert found(f"{case}-bare.status") == "42"
+    assert found(f"{case}-passed.{what}") == found(f"{case}-bare.{what}") != ""
+
+
+@pytest.mark.parametrize("case", ["plain", "yama"])
+def test_tasks_are_held_for_a_user_without_delegated_io(found, case):
+    assert re.fullmatch(SESSION, found("plain.caller"))
+    assert mechanism(found(f"{case}.said")) == "holding tasks"
+
+
+def test_a_command_does_not_escape_the_limits_of_its_service(found):
+    assert found("service.cgroup") == found("service.caller") == "/system.slice/limited.service"
+    assert mechanism(found("service.said")) == "holding tasks"
+
+
+@pytest.mark.parametrize("case", ["shared", "alone"])
+def test_the_kernel_slows_a_running_writer_and_not_the_shell(found, case):
+    assert mechanism(found(f"{case}.said")) == "cgroup v2 limits"
+    began, ended = map(float, found(f"{case}.times").split())
+    assert ended - began > LEAST_SECONDS
+    assert not re.search(r"bps=\d", found(f"{case}.shell-limits"))
+
+
+@pytest.mark.parametrize("case", ["shared", "alone"])
+def test_a_running_writer_goes_on_as_before_when_run_is_stopped(found, case):
+    assert found(f"{case}.signalled") == "0", found(f"{case}.said")
+    assert found(f"{case}.fed") == "0"
+    assert re.fullmatch({"shared": SESSION, "alone": "/system.slice/alone.service"}[case], found(f"{case}.before"))
+    assert found(f"{case}.after") == found(f"{case}.before")
+    assert found(f"{case}.limits") == ""
