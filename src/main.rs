@@ -5,6 +5,7 @@ mod bench;
 mod check;
 #[cfg(test)]
 mod docs;
+mod hold;
 mod machine;
 mod manual;
 mod reload;
@@ -54,7 +55,7 @@ enum Command {
     Sim(sim::Args),
     /// Describe the disk under a path and recommend settings; changes nothing
     Advise(advise::Args),
-    /// Run one command under caps or idle priority, with no daemon
+    /// Run one command, or slow one that is running, under caps or idle priority, with no daemon
     Run(run::Args),
     /// Undo the cgroup settings that a killed iofair left behind
     Restore(restore::Args),
@@ -62,6 +63,10 @@ enum Command {
     Completions(manual::Completions),
     #[command(hide = true)]
     ManPages(manual::ManPages),
+    #[command(hide = true)]
+    Keep(run::Keep),
+    #[command(hide = true)]
+    Hold,
 }
 
 fn run(command: Command) -> anyhow::Result<ExitCode> {
@@ -77,6 +82,8 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Sim(args) => sim::run(args),
         Command::Advise(args) => advise::run(args),
         Command::Run(args) => run::run(args),
+        Command::Keep(args) => run::keep(args),
+        Command::Hold => hold::run(),
         Command::Restore(args) => restore::run(args),
         Command::Completions(args) => manual::completions(args, Cli::command()),
         Command::ManPages(args) => manual::man_pages(args, Cli::command()),

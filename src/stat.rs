@@ -111,6 +111,12 @@ fn disk_section(snapshot: &Snapshot, name: &str, disk: &Disk) -> String {
         table.row(row(path, group, here));
         let broken = here.broken_promises(&group.settings).into_iter();
         alerts.extend(broken.map(|(_, words)| line(format!("! group {path:?}: {words}"))));
+        if let passed @ 1.. = here.treatment.passed_bytes {
+            let bytes = rough_bytes(passed as f64);
+            alerts += &line(format!(
+                "! group {path:?}: {bytes} passed over its limit, from tasks that cannot be held"
+            ));
+        }
     }
     let failing = volumes().filter(|(_, volume)| volume.errors > 0);
     alerts.extend(

@@ -84,8 +84,7 @@ fn read_all() -> BTreeMap<i32, (Identity, Traffic)> {
     let read = |entry: fs::DirEntry| {
         let pid = entry.file_name().to_str()?.parse().ok()?;
         let counters = TaskIo::parse(&fs::read_to_string(entry.path().join("io")).ok()?);
-        // Its other two counters are of system calls, not of requests.
-        let bytes = PerFlow::from_fn(|flow| if flow.is_bytes() { counters[flow] } else { 0 });
+        let bytes = PerFlow([counters.bytes[0], counters.bytes[1], 0, 0]);
         (!bytes.is_empty()).then(|| Some((pid, (Identity::of(pid)?, bytes))))?
     };
     entries.filter_map(read).collect()
@@ -120,7 +119,7 @@ mod tests {
     #[test]
     fn a_parent_does_not_seem_to_repeat_what_its_ended_children_did() {
         let process = |pid, parent, born_seconds, written| {
-            let identity = Identity { name: String::new(), parent, born_seconds, is_zombie: false };
+            let identity = Identity { parent, born_seconds, ..Identity::default() };
             (pid, (identity, PerFlow([0, written, 0, 0])))
         };
         let before = [process(2, 1, 1.0, 5), process(3, 2, 2.0, 70), process(4, 3, 3.0, 900)].into();

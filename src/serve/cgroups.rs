@@ -38,7 +38,8 @@ impl Cgroups {
 
     pub fn prepare(&self, policy: &Policy) -> anyhow::Result<Prepared> {
         let governing = Governing::inspect(policy)?;
-        let start = || Governor::start(&runtime::records()).context("cannot govern cgroups");
+        let start =
+            || Governor::start(&runtime::records(), crate::hold::command()).context("cannot govern cgroups");
         let governor = (governing.is_some() && self.0.is_none()).then(start).transpose()?;
         Ok(Prepared { governing, governor })
     }

@@ -29,8 +29,13 @@ impl Snapshot {
                 format!("{}, {mechanism}", entry.driver)
             };
             for (name, here) in disk.groups {
-                let Account { throttled_requests, throttled_seconds, .. } = here.account;
-                let treated = Treatment { throttled_requests, throttled_seconds, ..treatment(&here.status) };
+                let Account { throttled_requests, throttled_seconds, passed_bytes, .. } = here.account;
+                let treated = Treatment {
+                    throttled_requests,
+                    throttled_seconds,
+                    passed_bytes,
+                    ..treatment(&here.status)
+                };
                 let defaults =
                     || super::Group { settings: (&GroupSettings::default()).into(), ..Default::default() };
                 let group = self.groups.entry(name).or_insert_with(defaults);

@@ -126,6 +126,7 @@ pub(super) fn treatment(status: &GroupStatus) -> Treatment {
         held_by: hold_name(status.hold).map(str::to_owned),
         throttled_requests: status.throttled_requests,
         throttled_seconds: status.throttled_time.as_secs_f64(),
+        passed_bytes: 0,
         share_kept: status.share_kept,
         floor_scale: status.floor_scale,
         latency_met: status.latency_met,
@@ -140,6 +141,7 @@ impl Treatment {
         self.held_by = self.held_by.take().or_else(|| other.held_by.clone());
         self.throttled_requests += other.throttled_requests;
         self.throttled_seconds += other.throttled_seconds;
+        self.passed_bytes += other.passed_bytes;
         self.share_kept = both(self.share_kept, other.share_kept);
         self.floor_scale = self.floor_scale.into_iter().chain(other.floor_scale).reduce(f64::min);
         self.latency_met = both(self.latency_met, other.latency_met);

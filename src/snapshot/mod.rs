@@ -123,6 +123,8 @@ pub struct Treatment {
     pub held_by: Option<String>,
     pub throttled_requests: u64,
     pub throttled_seconds: f64,
+    /// What went over a limit because its task could not be held safely.
+    pub passed_bytes: u64,
     pub share_kept: Option<bool>,
     /// The part of its floors that the disk can meet.
     pub floor_scale: Option<f64>,

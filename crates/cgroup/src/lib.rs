@@ -1,9 +1,11 @@
 //! Internal to iofair: governs processes and cgroups whose I/O the kernel carries.
 //!
-//! `plan` decides and touches nothing. `kernel` and `tasks` read and apply. [`run`] puts them together
+//! `plan` decides and touches nothing. `kernel`, `tasks` and [`hold`] read and apply. [`run`] puts them together
 //! for one command, and [`govern`] for the daemon.
 
+mod budget;
 pub mod govern;
+pub mod hold;
 mod kernel;
 mod plan;
 pub mod run;
@@ -13,7 +15,7 @@ mod traffic;
 pub use kernel::record::{Restored, restore};
 pub use kernel::{Cgroup, Disk, Hierarchy, Version, children, covered_disks, has_word, processes};
 pub use plan::Load;
-pub use tasks::{Identity, TaskIo};
+pub use tasks::{FINAL_SIGNALS, Identity, SignalState, TaskIo};
 pub use traffic::{DiskSample, Flow, PerFlow, Speed, Traffic};
 
 /// The CPU time that this thread has used.
@@ -24,7 +26,7 @@ fn cpu_time() -> std::time::Duration {
 /// A writer gets megabytes ahead in each millisecond that its watcher waits for a CPU. So the watcher asks
 /// for a short time slice, which Linux 6.12 and later serve first, and for priority where that is allowed.
 /// `thread` is 0 for this one. Safe between fork and exec.
-fn wake_promptly(thread: i32) {
+pub fn wake_promptly(thread: i32) {
     const RESET_ON_FORK: u64 = 1;
     let nice = rustix::process::getpriority_process(None).unwrap_or(0);
     for sched_nice in [nice.min(-15), nice] {
@@ -44,11 +46,4 @@ fn wake_promptly(thread: i32) {
             return;
         }
     }
-}
-
-/// A file is kept open for each process and cgroup that is watched.
-fn allow_many_files() {
-    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }

@@ -30,6 +30,8 @@ pub struct PerFlow<T>(pub [T; 4]);
 
 /// Amounts of I/O.
 pub type Traffic = PerFlow<u64>;
+/// Estimated amounts, which are negative where they take an earlier one back.
+pub type Amount = PerFlow<f64>;
 /// Amounts of I/O a second.
 pub type Speed = PerFlow<f64>;
 /// Limits a second, as the kernel takes them. `None` is no limit.
@@ -65,6 +67,10 @@ impl Traffic {
     /// The growth of a counter. One that was reset has not grown.
     pub fn since(&self, earlier: &Traffic) -> Traffic {
         Traffic::from_fn(|flow| self[flow].saturating_sub(earlier[flow]))
+    }
+
+    pub fn amount(&self) -> Amount {
+        self.per(1.0)
     }
 
     pub fn per(&self, seconds: f64) -> Speed {
@@ -109,6 +115,10 @@ impl Speed {
         self.work().iter().sum()
     }
 
+    pub fn times(&self, factor: f64) -> Speed {
+        Speed::from_fn(|flow| self[flow] * factor)
+    }
+
     /// Moves `part` of the way to `newer`.
     pub fn blend(&mut self, newer: &Speed, part: f64) {
         Flow::ALL.into_iter().for_each(|flow| self[flow] += (newer[flow] - self[flow]) * part);
@@ -120,6 +130,16 @@ impl Limits {
     pub fn of(rates: &Speed) -> Limits {
         // `io.max` refuses values under 2.
         Limits::from_fn(|flow| rates[flow].is_finite().then(|| (rates[flow].round() as u64).max(2)))
+    }
+
+    /// The largest change of any limit, as the logarithm of a factor.
+    pub fn change_from(&self, old: &Limits) -> f64 {
+        let change = |flow| match (old[flow], self[flow]) {
+            (Some(old), Some(new)) => (old as f64 / new as f64).ln().abs(),
+            (None, None) => 0.0,
+            _ => f64::INFINITY,
+        };
+        Flow::ALL.map(change).into_iter().fold(0.0, f64::max)
     }
 
     pub fn tightest(&self, other: &Limits) -> Limits {
@@ -148,8 +168,22 @@ impl Bound {
         set.map(|(flows, per_second)| Bound { flows, per_second }).collect()
     }
 
+    /// The kernel's limits, each of which is on one flow.
+    pub fn of_limits(limits: &Limits) -> Vec<Bound> {
+        let bound = |flow: &'static Flow| {
+            Some(Bound { flows: std::slice::from_ref(flow), per_second: limits[*flow]? as f64 })
+        };
+        const FLOWS: &[Flow] = &Flow::ALL;
+        FLOWS.iter().filter_map(bound).collect()
+    }
+
     pub fn is_bytes(&self) -> bool {
         self.flows[0].is_bytes()
+    }
+
+    /// Whether it covers reads, and writes.
+    pub fn sides(&self) -> [bool; 2] {
+        Flow::SIDES.map(|(bytes, requests)| self.flows.contains(&bytes) || self.flows.contains(&requests))
     }
 }
 
@@ -168,6 +202,15 @@ pub struct DiskSample {
     /// The sum of the latencies of reads, and of writes.
     pub request_seconds: [f64; 2],
     pub in_flight: u64,
+}
+
+impl AddAssign for DiskSample {
+    fn add_assign(&mut self, other: DiskSample) {
+        self.traffic += other.traffic;
+        self.occupied_seconds += other.occupied_seconds;
+        self.request_seconds = [0, 1].map(|side| self.request_seconds[side] + other.request_seconds[side]);
+        self.in_flight += other.in_flight;
+    }
 }
 
 impl DiskSample {

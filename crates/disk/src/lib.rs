@@ -19,6 +19,7 @@ pub use device::{Device, DeviceKind, DeviceNumber};
 pub use image::{Image, Medium};
 pub use images::{Images, Opening};
 pub use location::{Filesystem, Location};
+pub use mounts::Mount;
 pub use plan::{Change, Plan};
 pub use spec::{ImageError, ImageSpec};
 pub use topology::Topology;

@@ -8,15 +8,17 @@ use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 
 use crate::DeviceNumber;
 
-#[derive(Debug)]
-pub(crate) struct Mount {
-    id: u64,
+#[derive(Clone, Debug)]
+pub struct Mount {
+    pub id: u64,
     pub number: DeviceNumber,
     /// The folder of the filesystem that shows at `point`.
-    root: PathBuf,
+    pub root: PathBuf,
     pub point: PathBuf,
     pub kind: String,
     pub source: PathBuf,
+    /// The filesystem's own, joined by commas.
+    pub options: String,
     /// An overlay's writable layer.
     pub upper: Option<PathBuf>,
     /// An overlay's read-only layers, topmost first.
@@ -24,7 +26,7 @@ pub(crate) struct Mount {
 }
 
 impl Mount {
-    fn parse(line: &[u8]) -> Option<Self> {
+    pub fn parse(line: &[u8]) -> Option<Self> {
         let fields: Vec<&[u8]> = line.split(|&byte| byte == b' ').collect();
         let [id, _parent, number, root, point, rest @ ..] = fields.as_slice() else { return None };
         let separator = rest.iter().position(|field| field == b"-")?;
@@ -40,13 +42,14 @@ impl Mount {
             point: unescape(point),
             kind: String::from_utf8_lossy(kind).into_owned(),
             source: unescape(source),
+            options: String::from_utf8_lossy(options).into_owned(),
             // Relative layers are relative to wherever `mount` ran, which nobody remembers.
             upper: option(b"upperdir=").map(unescape).find(|path| path.is_absolute()),
             lower: layers.chain(option(b"lowerdir+=")).map(unescape).filter(|p| p.is_absolute()).collect(),
         })
     }
 
-    /// Where `path`, which lies under this overlay, would be in one of its layers.
+    /// Where `path`, which lies under this mount, would be if the whole filesystem were at `layer`.
     pub fn in_layer(&self, layer: &Path, path: &Path) -> PathBuf {
         let inside = self.root.strip_prefix("/").unwrap_or(&self.root).iter();
         layer.iter().chain(inside).chain(path.strip_prefix(&self.point).unwrap_or(Path::new(""))).collect()

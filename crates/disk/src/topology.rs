@@ -23,7 +23,7 @@ impl Topology {
         Self::new("/sys", "/proc")
     }
 
-    /// Of `proc_root`, only `self/mountinfo` and `swaps` are read.
+    /// Of `proc_root`, only `mountinfo` and `swaps` are read.
     pub fn new(sysfs_root: impl Into<PathBuf>, proc_root: impl Into<PathBuf>) -> Self {
         Self { sysfs: sysfs_root.into(), proc: proc_root.into() }
     }
@@ -56,8 +56,13 @@ impl Topology {
         Ok(self.whole_devices()?.into_iter().filter(|device| device.below.is_empty()).collect())
     }
 
-    pub(crate) fn mounts(&self) -> Vec<Mount> {
-        mounts::parse(&fs::read(self.proc.join("self/mountinfo")).unwrap_or_default())
+    pub fn mounts(&self) -> Vec<Mount> {
+        self.mounts_of("self")
+    }
+
+    /// The mounts that a process sees. None of them is touched.
+    pub fn mounts_of(&self, process: impl std::fmt::Display) -> Vec<Mount> {
+        mounts::parse(&fs::read(self.proc.join(format!("{process}/mountinfo"))).unwrap_or_default())
     }
 
     /// The files and devices in use as swap.
@@ -126,7 +131,7 @@ impl Topology {
     }
 
     /// The devices that a filesystem lies on directly.
-    pub(crate) fn mounted_from(&self, mount: &Mount) -> Vec<Device> {
+    pub fn mounted_from(&self, mount: &Mount) -> Vec<Device> {
         if mount.number.major != 0 {
             return self.device(mount.number).into_iter().collect();
         }

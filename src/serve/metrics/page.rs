@@ -142,6 +142,11 @@ impl Page {
         add("group_throttled_seconds_total", "Time during which a cap held it.", |g| {
             Some(g.treatment.throttled_seconds)
         });
+        add(
+            "group_passed_bytes_total",
+            "Bytes that went over a limit, from tasks that cannot be held.",
+            |g| count(g.treatment.passed_bytes),
+        );
         add("group_late_requests_total", "Requests over its latency target.", |g| {
             count(g.treatment.late_requests)
         });

@@ -12,6 +12,7 @@ mod workers;
 use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
+use std::process::Command;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
 use std::thread::JoinHandle;
 use std::time::Instant;
@@ -62,12 +63,14 @@ pub struct Governor {
 }
 
 impl Governor {
-    /// Starts with nothing to govern. Old settings are recorded in the folder `records`.
-    pub fn start(records: &Path) -> io::Result<Governor> {
+    /// Starts with nothing to govern. Old settings are recorded in the folder `records`. `holder` is started
+    /// if tasks may have to be held, and must call [`hold::serve`](crate::hold::serve).
+    pub fn start(records: &Path, holder: Command) -> io::Result<Governor> {
         let record = Record::start(records)?;
         let (requests, inbox) = mpsc::sync_channel(1);
-        let thread =
-            std::thread::Builder::new().name("governor".into()).spawn(move || work(record, &inbox))?;
+        let thread = std::thread::Builder::new()
+            .name("governor".into())
+            .spawn(move || work(record, holder, &inbox))?;
         Ok(Governor { requests: Some(requests), thread: Some(thread) })
     }
 
@@ -94,9 +97,9 @@ impl Drop for Governor {
     }
 }
 
-fn work(record: Record, inbox: &Receiver<Request>) {
+fn work(record: Record, holder: Command, inbox: &Receiver<Request>) {
     crate::wake_promptly(0);
-    let mut steward = Steward::new(record);
+    let mut steward = Steward::new(record, holder);
     loop {
         let pause = steward.work().saturating_duration_since(Instant::now());
         match inbox.recv_timeout(pause) {

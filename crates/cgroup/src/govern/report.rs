@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use iofair_sched::{GroupSettings, GroupStatus};
 
-use crate::traffic::{Speed, Traffic};
+use crate::traffic::{Speed, Traffic, recency};
 
 #[derive(Debug, Default)]
 pub struct Report {
@@ -41,4 +41,20 @@ pub struct Account {
     /// The time spent at a cap, and the requests made in it.
     pub throttled_seconds: f64,
     pub throttled_requests: u64,
+    /// What went over a limit because its task could not be held safely.
+    pub passed_bytes: u64,
+}
+
+impl Account {
+    pub(crate) fn add(&mut self, seconds: f64, traffic: &Traffic, is_throttled: bool) {
+        self.total += *traffic;
+        self.speed.blend(&traffic.per(seconds), recency(seconds, 1.0));
+        if self.speed.bytes() < 512.0 {
+            self.speed = Default::default();
+        }
+        if is_throttled {
+            self.throttled_seconds += seconds;
+            self.throttled_requests += traffic.requests();
+        }
+    }
 }

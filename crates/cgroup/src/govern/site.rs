@@ -11,7 +11,7 @@ use super::unit::Applied;
 use super::{Account, DiskReport, GroupReport};
 use crate::kernel::Disk;
 use crate::plan::{DiskPlan, Id, Tree};
-use crate::traffic::{DiskSample, Traffic, recency};
+use crate::traffic::{DiskSample, Traffic};
 
 /// The kernel hands out a limit's allowance at this interval, counted from when the limit was written.
 pub const SLICE: Duration = Duration::from_millis(100);
@@ -105,6 +105,12 @@ impl Site {
         canary.as_ref().map(Canary::samples).unwrap_or_default()
     }
 
+    pub fn note_passed(&mut self, id: Id, bytes: u64) {
+        for (above, _) in self.plan.tree().lineage(id) {
+            self.accounts.entry(above).or_default().passed_bytes += bytes;
+        }
+    }
+
     fn keep_accounts(&mut self, seconds: f64, fresh: &BTreeMap<Id, Traffic>) {
         let (mut sums, mut throttled) = (BTreeMap::<Id, Traffic>::new(), BTreeSet::new());
         for (&id, member) in self.plan.members().iter().filter(|(_, member)| member.is_active()) {
@@ -156,20 +162,6 @@ impl Site {
             taking_turns: self.plan.is_taking_turns(),
             account: self.whole,
             groups,
-        }
-    }
-}
-
-impl Account {
-    fn add(&mut self, seconds: f64, traffic: &Traffic, is_throttled: bool) {
-        self.total += *traffic;
-        self.speed.blend(&traffic.per(seconds), recency(seconds, 1.0));
-        if self.speed.bytes() < 512.0 {
-            self.speed = Default::default();
-        }
-        if is_throttled {
-            self.throttled_seconds += seconds;
-            self.throttled_requests += traffic.requests();
         }
     }
 }

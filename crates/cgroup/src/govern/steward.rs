@@ -6,6 +6,7 @@ mod lookout;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::Path;
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use iofair_disk::DeviceNumber;
@@ -14,7 +15,7 @@ use self::layout::Layout;
 use self::lookout::Lookout;
 use super::site::{SLICE, Site};
 use super::unit::Unit;
-use super::workers::{Terms, Workers};
+use super::workers::Workers;
 use super::{OUTSIDERS, Report, Rules};
 use crate::kernel::{Record, is_gone};
 use crate::plan::Id;
@@ -55,7 +56,7 @@ pub struct Steward {
 }
 
 impl Steward {
-    pub fn new(record: Record) -> Steward {
+    pub fn new(record: Record, holder: Command) -> Steward {
         let now = Instant::now();
         Steward {
             rules: None,
@@ -63,7 +64,7 @@ impl Steward {
             lookout: Lookout::new(),
             sites: BTreeMap::new(),
             units: BTreeMap::new(),
-            workers: Workers::new(),
+            workers: Workers::new(holder),
             pending: BTreeMap::new(),
             born: now,
             stepped_at: now,
@@ -95,11 +96,9 @@ impl Steward {
         }
         let due: Vec<_> = self.pending.iter().filter(|(_, at)| **at <= now).map(|(key, _)| *key).collect();
         due.into_iter().for_each(|(id, disk)| self.write(id, disk));
-        let terms = |id, disk| {
-            let plan = &self.sites.get(&disk)?.plan;
-            Some(Terms { limits: plan.limits(id), is_shared: plan.is_guarded() || plan.active_count() > 1 })
-        };
+        let terms = |id, disk| self.sites.get(&disk).map(|site| (&site.device, site.plan.limits(id)));
         let tasks_due = self.workers.poll(&terms, self.suspects_root);
+        self.workers.take_widened().into_iter().for_each(|(id, disk)| self.write(id, disk));
         self.pending.values().copied().chain(tasks_due).fold(self.step_due, Instant::min)
     }
 
@@ -159,8 +158,9 @@ impl Steward {
                 unit.active_at = Some(now);
             }
         }
-        for (id, disk, traffic) in self.workers.take_traffic() {
+        for (id, disk, traffic, passed_bytes) in self.workers.take_traffic() {
             if let Some((site, unit)) = self.sites.get_mut(&disk).zip(self.units.get_mut(&id)) {
+                site.note_passed(id, passed_bytes);
                 *site.fresh.entry(id).or_default() += traffic;
                 unit.active_at = Some(now);
             }
@@ -180,11 +180,12 @@ impl Steward {
     }
 
     fn write_limits(&mut self, id: Id, disk: DeviceNumber, limits: Limits) {
+        let widened = self.workers.widen(id, disk, limits);
         let Some(unit) = self.units.get_mut(&id) else { return };
         if limits == Limits::default() && !unit.applied.contains_key(&disk) {
             return;
         }
-        match unit.limit(disk, limits, &mut self.record) {
+        match unit.limit(disk, limits, widened, &mut self.record) {
             Err(error) if is_gone(&error) => drop(unit.applied.remove(&disk)),
             Err(error) => {
                 let path = unit.path.clone();
@@ -247,6 +248,6 @@ impl Steward {
         {
             cgroups.insert(name.clone(), (self.units[id].path.clone(), Default::default()));
         }
-        Report { disks, cgroups, held_tasks: self.workers.held_seconds().clone() }
+        Report { disks, cgroups, held_tasks: self.workers.held_seconds() }
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use super::Rules;
-use crate::kernel::{Hierarchy, Version, children, has_word, processes};
+use crate::kernel::{Hierarchy, Version, children, has_word, is_root, processes};
 
 /// A cgroup that a rule names.
 #[derive(Clone, Debug, PartialEq)]
@@ -103,10 +103,4 @@ impl Survey {
         };
         above.find(is_stuck).filter(|_| hierarchy.version == Version::V2).map(Path::to_owned)
     }
-}
-
-/// The kernel's own root, which takes no limits on v2 and holds the journal's threads on v1.
-pub(super) fn is_root(path: &Path) -> bool {
-    path.join("release_agent").exists()
-        || (path.join("cgroup.controllers").exists() && !path.join("cgroup.type").exists())
 }

@@ -9,7 +9,7 @@ use std::time::Instant;
 use iofair_disk::DeviceNumber;
 
 use super::Match;
-use crate::kernel::{Cgroup, Record, Version, limit_lines, processes};
+use crate::kernel::{Cgroup, Record, Version, is_root, limit_lines, processes};
 use crate::tasks::is_dying;
 use crate::traffic::{Flow, Limits, Traffic};
 
@@ -21,6 +21,8 @@ pub struct Applied {
     /// Its own limits, which stay in force where they are tighter.
     original: Limits,
     pub planned: Limits,
+    /// The same, with room for data that has been paid for.
+    ours: Limits,
     pub written_at: Instant,
 }
 
@@ -44,7 +46,7 @@ pub struct Unit {
 impl Unit {
     /// Its I/O counts from now on, or if `is_newborn` from its birth.
     pub fn open(path: &Path, version: Version, is_newborn: bool) -> io::Result<Unit> {
-        let is_root = super::survey::is_root(path);
+        let is_root = is_root(path);
         let mut unit = Unit {
             path: path.into(),
             matches: Vec::new(),
@@ -90,11 +92,17 @@ impl Unit {
         self.cgroup.as_mut().map_or(Err(io::ErrorKind::Unsupported.into()), |it| it.start_counting(disk))
     }
 
-    /// Puts limits in force on a disk. No limits give it back its own.
-    pub fn limit(&mut self, disk: DeviceNumber, planned: Limits, record: &mut Record) -> io::Result<()> {
+    /// Puts `ours` in force on a disk, for the sake of `planned`. No limits give it back its own.
+    pub fn limit(
+        &mut self,
+        disk: DeviceNumber,
+        planned: Limits,
+        ours: Limits,
+        record: &mut Record,
+    ) -> io::Result<()> {
         let Some(cgroup) = &mut self.cgroup else { return Ok(()) };
         let (original, in_force) = match self.applied.get(&disk) {
-            Some(applied) => (applied.original, applied.planned.tightest(&applied.original)),
+            Some(applied) => (applied.original, applied.ours.tightest(&applied.original)),
             None => {
                 let original = cgroup.limits(disk, &Flow::ALL)?;
                 if self.recorded.insert(disk, original).is_some_and(|earlier| earlier != original) {
@@ -106,8 +114,8 @@ impl Unit {
                 (original, original)
             }
         };
-        self.applied.insert(disk, Applied { original, planned, written_at: Instant::now() });
-        cgroup.set_limits(disk, &in_force, &planned.tightest(&original))?;
+        self.applied.insert(disk, Applied { original, planned, ours, written_at: Instant::now() });
+        cgroup.set_limits(disk, &in_force, &ours.tightest(&original))?;
         if planned == Limits::default() {
             self.applied.remove(&disk);
         }
@@ -119,12 +127,12 @@ impl Unit {
         let Some(cgroup) = &mut self.cgroup else { return Ok(()) };
         for (&disk, applied) in &mut self.applied {
             let (found, wanted) =
-                (cgroup.limits(disk, &Flow::ALL)?, applied.planned.tightest(&applied.original));
+                (cgroup.limits(disk, &Flow::ALL)?, applied.ours.tightest(&applied.original));
             // A limit that does not weaken ours, or replaces a tighter one of its own, is its own from now on.
             let mut original = applied.original;
             for flow in Flow::ALL.into_iter().filter(|&flow| found[flow] != wanted[flow]) {
                 let is_tighter = |limit: Option<u64>| {
-                    applied.planned[flow].is_none_or(|ours| limit.is_some_and(|theirs| theirs < ours))
+                    applied.ours[flow].is_none_or(|ours| limit.is_some_and(|theirs| theirs < ours))
                 };
                 if is_tighter(found[flow]) || is_tighter(applied.original[flow]) {
                     original[flow] = found[flow];
@@ -137,7 +145,7 @@ impl Unit {
                     record.note_setting(&self.path, file, line)?;
                 }
             }
-            let wanted = applied.planned.tightest(&original);
+            let wanted = applied.ours.tightest(&original);
             if found != wanted {
                 log::warn!(
                     "the limits of {} on {disk} were changed by somebody else; restored",

@@ -1,9 +1,11 @@
 //! Finds the cgroup tree that holds the I/O controller.
 
-use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
+
+use iofair_disk::{Mount, Topology};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Version {
@@ -22,7 +24,8 @@ pub struct Hierarchy {
 impl Hierarchy {
     /// The whole tree of this machine.
     pub fn find() -> io::Result<Hierarchy> {
-        let mut trees = mounts()?.into_iter().filter_map(|mount| Hierarchy::at(&mount.point).ok());
+        let mounts = Topology::system().mounts().into_iter().filter(|mount| version_of(mount).is_some());
+        let mut trees = mounts.filter_map(|mount| Hierarchy::at(&mount.point).ok());
         trees.next().ok_or_else(|| {
             io::Error::other(
                 "no mounted cgroup tree has the I/O controller; mount cgroup2 with `io`, or cgroup v1 \
@@ -52,11 +55,24 @@ impl Hierarchy {
 
     /// The cgroup of this process.
     pub fn own() -> io::Result<Hierarchy> {
-        let memberships = String::from_utf8_lossy(&fs::read("/proc/self/cgroup")?).into_owned();
-        let paths = mounts()?.into_iter().filter_map(|mount| mount.folder_of(&memberships));
-        let mut own = paths.filter_map(|path| Hierarchy::at(&path).ok());
-        own.next().ok_or_else(|| io::Error::other("this process's cgroup has no I/O controller"))
+        Hierarchy::of(std::process::id() as i32)
     }
+
+    /// A process's cgroup in the tree that has the I/O controller. On v2 that cgroup itself may lack it.
+    pub fn of(pid: i32) -> io::Result<Hierarchy> {
+        let memberships = fs::read(format!("/proc/{pid}/cgroup"))?;
+        let mounts = Topology::system().mounts();
+        let mut places = mounts.iter().filter_map(|mount| {
+            place_in(mount, &memberships).filter(|_| Hierarchy::at(&mount.point).is_ok())
+        });
+        places.next().ok_or_else(|| io::Error::other("no mounted cgroup tree has the I/O controller"))
+    }
+}
+
+/// The kernel's own root, which takes no limits on v2 and holds the journal's threads on v1.
+pub fn is_root(path: &Path) -> bool {
+    path.join("release_agent").exists()
+        || (path.join("cgroup.controllers").exists() && !path.join("cgroup.type").exists())
 }
 
 pub fn has_word(path: &Path, word: &str) -> bool {
@@ -78,75 +94,48 @@ pub fn processes(cgroup: &Path) -> Vec<i32> {
     text.lines().filter_map(|line| line.parse().ok()).filter(|&pid| pid > 0).collect()
 }
 
-#[derive(Debug, PartialEq)]
-struct Mount {
-    /// The cgroup that appears at `point`.
-    top: PathBuf,
-    point: PathBuf,
-    version: Version,
-}
-
-impl Mount {
-    fn parse(line: &str) -> Option<Mount> {
-        let (place, filesystem) = line.split_once(" - ")?;
-        let version = match filesystem.split(' ').collect::<Vec<_>>()[..] {
-            ["cgroup2", ..] => Version::V2,
-            ["cgroup", _, options] if options.split(',').any(|option| option == "blkio") => Version::V1,
-            _ => return None,
-        };
-        let mut fields = place.split(' ').skip(3).map(unescape);
-        Some(Mount { top: fields.next()?, point: fields.next()?, version })
-    }
-
-    /// Where the cgroup named in the text of `/proc/PID/cgroup` appears under this mount.
-    fn folder_of(&self, memberships: &str) -> Option<PathBuf> {
-        let wanted = if self.version == Version::V1 { "blkio" } else { "" };
-        let mut lines = memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
-        let (_, path) = lines.find(|(controllers, _)| controllers.split(',').any(|name| name == wanted))?;
-        let inside = Path::new(path).strip_prefix(&self.top).ok()?;
-        (!inside.starts_with("..")).then(|| self.point.join(inside))
+fn version_of(mount: &Mount) -> Option<Version> {
+    match mount.kind.as_str() {
+        "cgroup2" => Some(Version::V2),
+        "cgroup" if mount.options.split(',').any(|option| option == "blkio") => Some(Version::V1),
+        _ => None,
     }
 }
 
-fn mounts() -> io::Result<Vec<Mount>> {
-    let text = fs::read("/proc/self/mountinfo")?;
-    Ok(String::from_utf8_lossy(&text).lines().filter_map(Mount::parse).collect())
-}
-
-/// `mountinfo` writes blanks and backslashes as `\ooo`.
-fn unescape(field: &str) -> PathBuf {
-    let mut parts = field.split('\\');
-    let mut bytes = Vec::from(parts.next().unwrap_or_default());
-    for part in parts {
-        match part
-            .split_at_checked(3)
-            .and_then(|(code, rest)| Some((u8::from_str_radix(code, 8).ok()?, rest)))
-        {
-            Some((byte, rest)) => bytes.extend([byte].into_iter().chain(rest.bytes())),
-            None => bytes.extend([b'\\'].into_iter().chain(part.bytes())),
-        }
-    }
-    OsString::from_vec(bytes).into()
+/// Where the cgroup named in the text of `/proc/PID/cgroup` appears under a mount.
+fn place_in(mount: &Mount, memberships: &[u8]) -> Option<Hierarchy> {
+    let version = version_of(mount)?;
+    let wanted: &[u8] = if version == Version::V1 { b"blkio" } else { b"" };
+    let path = memberships.split(|&byte| byte == b'\n').find_map(|line| {
+        let mut fields = line.splitn(3, |&byte| byte == b':').skip(1);
+        fields.next()?.split(|&byte| byte == b',').find(|name| *name == wanted).and(fields.next())
+    })?;
+    let inside = Path::new(OsStr::from_bytes(path)).strip_prefix(&mount.root).ok()?;
+    let root = mount.point.components().chain(inside.components()).collect();
+    (!inside.starts_with("..")).then_some(Hierarchy { root, version })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn folder(mount: &str, memberships: &str) -> Option<PathBuf> {
+        place_in(&Mount::parse(mount.as_bytes()).unwrap(), memberships.as_bytes()).map(|place| place.root)
+    }
+
     #[test]
     fn a_container_finds_its_cgroup_under_a_mount_of_a_subtree() {
-        let line = r"33 25 0:28 /docker/a\040b /sys/fs/cgroup/blkio rw shared:9 - cgroup cgroup rw,blkio";
-        let mount = Mount::parse(line).unwrap();
-        let folder = mount.folder_of("8:pids:/x\n7:blkio:/docker/a b/job:1\n0::/y\n");
-        assert_eq!(folder, Some("/sys/fs/cgroup/blkio/job:1".into()));
-        assert_eq!(mount.folder_of("7:blkio:/elsewhere\n"), None);
-        assert_eq!(Mount::parse("33 25 0:28 / /sys/fs/cgroup/cpu rw - cgroup cgroup rw,cpu"), None);
+        let mount = r"33 25 0:28 /docker/a\040b /sys/fs/cgroup/blkio rw shared:9 - cgroup cgroup rw,blkio";
+        let found = folder(mount, "8:pids:/x\n7:blkio:/docker/a b/job:1\n0::/y\n");
+        assert_eq!(found, Some("/sys/fs/cgroup/blkio/job:1".into()));
+        assert_eq!(folder(mount, "7:blkio:/elsewhere\n"), None);
+        assert_eq!(folder("33 25 0:28 / /sys/fs/cgroup/cpu rw - cgroup cgroup rw,cpu", "1:cpu:/\n"), None);
     }
 
     #[test]
     fn a_cgroup_outside_the_namespace_has_no_folder() {
-        let mount = Mount::parse("30 25 0:26 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw").unwrap();
-        assert_eq!(mount.folder_of("0::/a.slice\n"), Some("/sys/fs/cgroup/a.slice".into()));
-        assert_eq!(mount.folder_of("0::/../b.slice\n"), None);
+        let mount = "30 25 0:26 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw";
+        assert_eq!(folder(mount, "0::/a.slice\n"), Some("/sys/fs/cgroup/a.slice".into()));
+        assert_eq!(folder(mount, "0::/../b.slice\n"), None);
     }
 }

@@ -9,5 +9,5 @@ pub mod record;
 pub use cgroup::{Cgroup, limit_lines};
 pub use disk::{Disk, covered_disks};
 pub use gauge::{Gauge, is_gone, write_setting};
-pub use hierarchy::{Hierarchy, Version, children, has_word, processes};
+pub use hierarchy::{Hierarchy, Version, children, has_word, is_root, processes};
 pub use record::Record;

@@ -44,8 +44,11 @@ enum Change {
         file: String,
         old: String,
     },
+    /// Its processes go back to `home`, or else to its parent.
     Created {
         cgroup: PathBuf,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        home: Option<PathBuf>,
     },
     Enabled {
         cgroup: PathBuf,
@@ -60,7 +63,7 @@ enum Change {
 impl Change {
     fn cgroup(&self) -> &Path {
         let (Change::Set { cgroup, .. }
-        | Change::Created { cgroup }
+        | Change::Created { cgroup, .. }
         | Change::Enabled { cgroup, .. }
         | Change::Refuge { cgroup }) = self;
         cgroup
@@ -96,7 +99,8 @@ impl Change {
             Change::Enabled { cgroup, controller } => {
                 write_setting(&cgroup.join("cgroup.subtree_control"), &format!("-{controller}"))
             }
-            Change::Created { cgroup } | Change::Refuge { cgroup } => {
+            Change::Created { cgroup, home: Some(home) } if home.exists() => dissolve(cgroup, home),
+            Change::Created { cgroup, .. } | Change::Refuge { cgroup } => {
                 dissolve(cgroup, cgroup.parent().unwrap_or(cgroup))
             }
         }
@@ -184,16 +188,18 @@ impl Record {
         Ok(())
     }
 
-    pub fn create_cgroup(&mut self, cgroup: &Path) -> io::Result<()> {
-        self.note(Change::Created { cgroup: cgroup.into() })?;
+    /// Makes a cgroup for processes that come from `home`.
+    pub fn create_cgroup(&mut self, cgroup: &Path, home: &Path) -> io::Result<()> {
+        let home = (cgroup.parent() != Some(home)).then(|| home.into());
+        self.note(Change::Created { cgroup: cgroup.into(), home })?;
         fs::create_dir(cgroup)
     }
 
-    /// Moves this process into a new child of its cgroup.
-    pub fn take_refuge(&mut self, cgroup: &Path) -> io::Result<()> {
+    /// Moves processes into a new child of their cgroup.
+    pub fn take_refuge(&mut self, cgroup: &Path, pids: &[i32]) -> io::Result<()> {
         self.note(Change::Refuge { cgroup: cgroup.into() })?;
         fs::create_dir(cgroup)?;
-        write_setting(&cgroup.join("cgroup.procs"), "0")
+        pids.iter().try_for_each(|pid| write_setting(&cgroup.join("cgroup.procs"), &pid.to_string()))
     }
 
     /// Gives the children of a v2 cgroup a controller, unless they have it.

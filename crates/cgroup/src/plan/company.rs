@@ -1,37 +1,54 @@
-//! Whether anybody else is using a disk, told from its counters and one's own.
+//! Whether anybody else is using a disk.
+//!
+//! Reads that are not the tenant's are somebody else's. Writes may be its own journal's, so they count only if
+//! they go on while it stands still.
 
-use crate::traffic::{Flow, Traffic, recency};
+use super::Entry;
+use crate::traffic::Flow;
 
-/// Own I/O is counted when it is asked for and the disk's when it is done, so own counts run ahead: by a
-/// queue of reads, or by the dirty data that a writer may have.
-const MAX_LEAD_BYTES: f64 = (64 << 20) as f64;
-/// Company is assumed to stay this long for each page it moved, so that a stray request costs little.
-const LINGER_SECONDS_PER_PAGE: f64 = 0.02;
+/// Company is assumed to stay this long for each sign of it, so that a stray request costs little.
+const LINGER_SECONDS: f64 = 0.05;
 const MAX_LINGER_SECONDS: f64 = 0.4;
+/// Once a pause has shown the disk to be empty, unexplained writes are the tenant's for this long.
+const TRUST_SECONDS: f64 = 0.4;
 
 #[derive(Default)]
 pub struct Company {
-    lead_bytes: [f64; 2],
     linger_seconds: f64,
+    trust_seconds: f64,
+    is_in_doubt: bool,
+    /// Unexplained reads that the tenant's counters may yet claim, as when a brief child is reaped.
+    stray_bytes: f64,
 }
 
 impl Company {
-    /// `settled` says that none of one's own I/O can still be on its way.
-    pub fn update(&mut self, seconds: f64, disk: &Traffic, own: &Traffic, settled: bool) {
-        self.linger_seconds = (self.linger_seconds - seconds).max(0.0);
-        for (lead, flow) in self.lead_bytes.iter_mut().zip(Flow::BYTES) {
-            *lead += own[flow] as f64 - disk[flow] as f64;
-            self.linger_seconds += (-*lead).max(0.0) / 4096.0 * LINGER_SECONDS_PER_PAGE;
-            *lead = lead.clamp(0.0, MAX_LEAD_BYTES);
-            if settled {
-                // What never arrives went to another disk, or was deleted in time.
-                *lead *= 1.0 - recency(seconds, 0.5);
-            }
+    pub fn update(&mut self, seconds: f64, entry: &Entry) {
+        let has_read = self.stray_bytes > entry.charged[Flow::ReadBytes];
+        self.stray_bytes = entry.unexplained[Flow::ReadBytes];
+        let has_written = entry.unexplained[Flow::WriteBytes] > 0.0;
+        let is_sign = has_read || has_written && entry.is_still;
+        let linger_seconds =
+            (self.linger_seconds - seconds).max(0.0) + if is_sign { LINGER_SECONDS } else { 0.0 };
+        self.linger_seconds = linger_seconds.min(MAX_LINGER_SECONDS);
+        self.trust_seconds -= seconds;
+        self.is_in_doubt |= has_written && self.trust_seconds <= 0.0;
+        if entry.is_verdict {
+            self.end_doubt();
         }
-        self.linger_seconds = self.linger_seconds.min(MAX_LINGER_SECONDS);
     }
 
     pub fn is_present(&self) -> bool {
         self.linger_seconds > 0.0
+    }
+
+    /// Whether the tenant should stand still for a moment.
+    pub fn is_in_doubt(&self) -> bool {
+        self.is_in_doubt && !self.is_present()
+    }
+
+    pub fn end_doubt(&mut self) {
+        if std::mem::take(&mut self.is_in_doubt) && !self.is_present() {
+            self.trust_seconds = TRUST_SECONDS;
+        }
     }
 }

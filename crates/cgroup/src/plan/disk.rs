@@ -182,10 +182,6 @@ impl DiskPlan {
         self.sharing.is_taking_turns()
     }
 
-    pub fn active_count(&self) -> usize {
-        self.active.len()
-    }
-
     pub fn members(&self) -> &BTreeMap<Id, Member> {
         &self.members
     }

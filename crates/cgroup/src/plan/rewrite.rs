@@ -2,7 +2,7 @@
 //! starts a large request's wait afresh.
 
 use super::{DiskPlan, Id};
-use crate::traffic::{Flow, Limits};
+use crate::traffic::Limits;
 
 /// Changes as logarithms: one that is written at once, and one that is written after a pause.
 const STEEP_CHANGE: f64 = 0.5;
@@ -16,13 +16,8 @@ impl DiskPlan {
         let members = self.members();
         let is_due = |id: &&Id| {
             let (wanted, (old, age_seconds)) = (self.limits(**id), written(**id).unwrap_or_default());
-            let change = Flow::ALL.map(|flow| match (old[flow], wanted[flow]) {
-                (Some(old), Some(new)) => (old as f64 / new as f64).ln().abs(),
-                (None, None) => 0.0,
-                _ => f64::INFINITY,
-            });
             let pause_seconds = (2.0 / members[id].mix.requests().max(1.0)).max(LEAST_PAUSE_SECONDS);
-            match change.into_iter().fold(0.0, f64::max) {
+            match wanted.change_from(&old) {
                 0.0 => false,
                 STEEP_CHANGE.. => true,
                 NOTABLE_CHANGE.. => age_seconds > pause_seconds,

@@ -1,26 +1,34 @@
-//! The cgroup that a command is started in.
-//!
-//! It is a child of the cgroup that iofair itself is in, so every limit from there still applies.
+//! The cgroup of a job: its counters and its limits.
 
 use std::collections::BTreeMap;
 use std::fs::{File, OpenOptions};
 use std::io;
-use std::path::Path;
+use std::time::{Duration, Instant};
 
 use iofair_disk::{Device, DeviceNumber};
 
-use crate::kernel::{Cgroup, Hierarchy, Record, Version, is_gone, processes};
+use super::placement::Placement;
+use crate::kernel::{Cgroup, Record, Version, is_gone, limit_lines, write_setting};
+use crate::tasks::number_after;
 use crate::traffic::{Flow, Limits, Traffic};
 
+/// Each write of a limit restarts the kernel's slice, which leaks. So a change by less than this factor waits
+/// for a slice, and one by less than the second for a second.
+const CHANGES: (f64, f64) = (3.0, 1.08);
+const SLICE: Duration = Duration::from_millis(100);
+
 struct Limited {
-    /// On v1, the limits of the cgroup that the command came from.
+    /// The limits that its processes had before.
     inherited: Limits,
     in_force: Limits,
+    written_at: Instant,
     total: Traffic,
 }
 
 pub struct Enclosure {
-    pub version: Version,
+    pub place: Placement,
+    /// Whether the kernel charges it for buffered writes.
+    pub sees_writeback: bool,
     cgroup: Cgroup,
     /// On v1, where its limits do not cover a child.
     home: Option<Cgroup>,
@@ -29,46 +37,34 @@ pub struct Enclosure {
 }
 
 impl Enclosure {
-    pub fn create(records: &Path, devices: &[Device]) -> io::Result<Enclosure> {
-        let Hierarchy { root: home, version } = Hierarchy::own()?;
-        rustix::fs::access(&home, rustix::fs::Access::WRITE_OK)
-            .map_err(|_| io::Error::other(format!("this user cannot make a cgroup in {}", home.display())))?;
-        let mut record = Record::start(records)?;
-        let name = format!("iofair-{}", std::process::id());
-        if version == Version::V2 {
-            let is_root = !home.join("cgroup.type").exists();
-            if !is_root && processes(&home).len() > 1 {
-                return Err(io::Error::other(format!(
-                    "cgroup v2 allows no limits below {} while other processes are in it; \
-                     start iofair under `systemd-run --scope -p Delegate=yes`",
-                    home.display()
-                )));
-            } else if !is_root {
-                record.take_refuge(&home.join(format!("{name}-self")))?;
-            }
-            record.enable(&home, "io")?;
-        }
-        let path = home.join(name);
-        record.create_cgroup(&path)?;
-        let mut cgroup = Cgroup::open(&path, version)?;
-        if version == Version::V1 {
-            cgroup.copy_v1_limits(&home)?;
-        }
+    pub fn open(place: Placement, mut record: Record, devices: &[Device]) -> io::Result<Enclosure> {
+        let Placement { version, path, home } = &place;
+        let mut cgroup = Cgroup::open(path, *version)?;
+        let home = home.as_ref().filter(|_| *version == Version::V1);
+        home.into_iter().try_for_each(|home| cgroup.copy_v1_limits(home))?;
         let mut disks = BTreeMap::new();
         for device in devices {
             let inherited = cgroup.limits(device.number, &Flow::ALL)?;
+            for (file, line) in limit_lines(*version, device.number, &inherited, &Flow::ALL) {
+                if place.home.is_none() {
+                    record.note_setting(path, file, line)?;
+                }
+            }
             match cgroup.start_counting(device.number) {
                 Err(error) if is_gone(&error) => continue,
                 started => started?,
             }
-            disks
-                .insert(device.number, Limited { inherited, in_force: inherited, total: Traffic::default() });
+            let (written_at, total) = (Instant::now(), Traffic::default());
+            disks.insert(device.number, Limited { inherited, in_force: inherited, written_at, total });
         }
-        let home = (version == Version::V1).then(|| Cgroup::open(&home, version).ok()).flatten();
-        Ok(Enclosure { version, cgroup, home, disks, _record: record })
+        let home = home.and_then(|home| Cgroup::open(home, *version).ok());
+        let sees_writeback = *version == Version::V2 && path.join("memory.stat").exists();
+        let mut enclosure = Enclosure { place, sees_writeback, cgroup, home, disks, _record: record };
+        enclosure.new_traffic()?;
+        Ok(enclosure)
     }
 
-    /// Takes over changes to the limits of the cgroup that the command came from.
+    /// Takes over changes to the limits of the cgroup that the job came from.
     pub fn inherit(&mut self) {
         let Some(home) = &mut self.home else { return };
         for (&number, disk) in &mut self.disks {
@@ -78,7 +74,7 @@ impl Enclosure {
 
     /// A process enters by writing `0` to this.
     pub fn door(&self) -> io::Result<File> {
-        OpenOptions::new().write(true).open(self.cgroup.path().join("cgroup.procs"))
+        OpenOptions::new().write(true).open(self.place.path.join("cgroup.procs"))
     }
 
     /// Sets the limits on every disk but those for which `is_spared`. A disk that has vanished is forgotten.
@@ -86,8 +82,15 @@ impl Enclosure {
         let mut result = Ok(());
         self.disks.retain(|&number, disk| {
             let wanted = if is_spared(number) { disk.inherited } else { limits.tightest(&disk.inherited) };
+            let (change, age) = (wanted.change_from(&disk.in_force), disk.written_at.elapsed());
+            if !(change > CHANGES.0.ln()
+                || change > CHANGES.1.ln() && age > SLICE
+                || change > 0.0 && age > 10 * SLICE)
+            {
+                return true;
+            }
             let set = self.cgroup.set_limits(number, &disk.in_force, &wanted);
-            disk.in_force = wanted;
+            (disk.in_force, disk.written_at) = (wanted, Instant::now());
             match set {
                 Err(error) if is_gone(&error) => return false,
                 Err(error) => result = Err(error),
@@ -99,12 +102,26 @@ impl Enclosure {
     }
 
     /// What the kernel has counted on each disk since the last call.
-    pub fn new_traffic(&mut self) -> Vec<(DeviceNumber, Traffic)> {
-        let totals = self.cgroup.new_traffic().ok().flatten().unwrap_or_default();
-        let grown = totals.into_iter().filter_map(|(number, total)| {
+    pub fn new_traffic(&mut self) -> io::Result<Vec<(DeviceNumber, Traffic)>> {
+        let grown = self.cgroup.new_traffic()?.into_iter().flatten().filter_map(|(number, total)| {
             let before = std::mem::replace(&mut self.disks.get_mut(&number)?.total, total);
             Some((number, total.since(&before)))
         });
-        grown.filter(|(_, traffic)| !traffic.is_empty()).collect()
+        Ok(grown.filter(|(_, traffic)| !traffic.is_empty()).collect())
+    }
+
+    /// On all disks, where the kernel counts it.
+    pub fn dirty_bytes(&self) -> u64 {
+        let text = std::fs::read_to_string(self.place.path.join("memory.stat")).unwrap_or_default();
+        ["file_dirty ", "file_writeback "].iter().filter_map(|key| number_after(&text, key)).sum()
+    }
+
+    /// Has the kernel start on the dirty data of a cgroup of ours that is empty. It writes in the background
+    /// while more than a part of a cgroup's room is dirty, so this leaves it no more room than it has filled.
+    pub fn prompt_writeback(&self) {
+        let file = |name| self.place.path.join(name);
+        if let (Some(_), Ok(bytes)) = (&self.place.home, std::fs::read_to_string(file("memory.current"))) {
+            let _ = write_setting(&file("memory.high"), bytes.trim());
+        }
     }
 }

@@ -1,171 +1,452 @@
-//! Makes iofair and the command one job to whoever sends signals or owns the terminal.
+//! One step of pacing a job: count what it did, then set its limits and hold its tasks.
 
-use std::ffi::{CStr, CString};
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
-use std::os::fd::AsRawFd;
-use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
-use std::thread::JoinHandle;
+use std::io;
+use std::time::{Duration, Instant};
 
-use rustix::process::{Pid, getpgid, getpgrp};
+use iofair_disk::Topology;
+use iofair_sched::{GroupSettings, GroupStatus, Hold as HeldBy};
 
-use super::signals::{self, Signal};
-use crate::tasks::{Identity, pending_signals};
+use super::disks::Disks;
+use super::enclosure::Enclosure;
+use super::grace::Grace;
+use super::placement::Placement;
+use super::{Options, Summary};
+use crate::budget::Budget;
+use crate::govern::{Account, DiskReport, GroupReport, Report};
+use crate::hold::{Cause, Hold, Holder};
+use crate::kernel::{Record, Version, covered_disks};
+use crate::plan::{Company, Load, Pace, Reading, SMOOTH_SECONDS};
+use crate::tasks::{Family, Host, Identity, Kind, Lane, Meter, SignalState, Storage, Wait};
+use crate::traffic::{Bound, Flow, Limits, PerFlow, Traffic};
+
+/// The part of a core that watching takes at most. Holding takes some more.
+const CPU_PART: f64 = 0.011;
+const STEER: Duration = Duration::from_millis(50);
+/// For what seldom changes.
+const CHECK: Duration = Duration::from_millis(200);
+/// So many of the processes that have done I/O in this long are asked at each check whether they want to end.
+const ASKED: (usize, Duration) = (8, Duration::from_secs(600));
+/// Limits under which a job stands still for a moment.
+const PAUSED: Limits = PerFlow([Some(4096), Some(4096), None, None]);
+/// Data that has been sent is waited for until the disk has done nothing for this long, or for the second.
+const LANDING: (Duration, Duration) = (Duration::from_millis(50), Duration::from_secs(30));
+
+/// The time after the command's end, while its caps catch up with it.
+struct Tail {
+    began: Instant,
+    /// `None` if no cap has bound, so that its data is left to the kernel.
+    paid_at: Option<Instant>,
+}
 
 pub struct Job {
-    pub command: i32,
-    /// The kernel does not say whether a signal was sent to one process or to its whole group. So an idle
-    /// process in the group, with all signals blocked, shows which were. It is another program, lest
-    /// `killall iofair` reach it. It ends with its input.
-    witness: Option<Child>,
-    /// A thread starts it, since a writer must not go unwatched for that long.
-    next_witness: Option<JoinHandle<Option<Child>>>,
-    /// The signals that the last witness had and we have yet to take.
-    vouched: u64,
-    /// It had a signal at the last check.
-    was_signalled: bool,
+    // First, so that the kernel's limits are lifted before a held call is waited for.
+    enclosure: Option<Enclosure>,
+    holder: Holder,
+    pace: Pace,
+    lane: Lane,
+    meter: Meter,
+    host: Host,
+    disks: Disks,
+    company: Company,
+    load: Load,
+    grace: Grace,
+    budget: Budget,
+    /// The job's own traffic, and the disks'.
+    accounts: [Account; 2],
+    /// What it has dirtied where the kernel charges the write-back to its cgroup.
+    cached_bytes: f64,
+    summary: Summary,
+    tail: Option<Tail>,
+    /// A process has a signal to act on, which it cannot while its requests wait for a limit.
+    is_stuck: bool,
+    has_held: bool,
+    reported: BTreeSet<Cause>,
+    started_at: Instant,
+    polled_at: Instant,
+    steered_at: Instant,
+    checked_at: Instant,
+    disk_busy_at: Instant,
 }
 
 impl Job {
-    pub fn new(command: i32) -> Job {
-        let mut job = Job { command, witness: None, next_witness: None, vouched: 0, was_signalled: false };
-        job.call_witness();
-        job
-    }
-
-    pub fn witness(&mut self) -> Option<i32> {
-        if let Some(thread) = self.next_witness.take_if(|thread| thread.is_finished()) {
-            self.witness = thread.join().ok().flatten();
-        }
-        self.witness.as_ref().map(|child| child.id() as i32)
-    }
-
-    /// Without a witness, a signal for the group reaches the command twice.
-    fn call_witness(&mut self) {
-        (self.witness, self.was_signalled) = (None, false);
-        self.next_witness = std::thread::Builder::new().spawn(start_witness).ok();
-    }
-
-    /// A signal that was sent to the witness alone must not vouch for a later one.
-    pub fn check_witness(&mut self) {
-        let is_signalled = self.witness().is_some_and(|pid| pending_signals(pid) != 0);
-        if std::mem::replace(&mut self.was_signalled, is_signalled) && is_signalled {
-            self.call_witness();
-        }
-        self.vouched &= pending_signals(std::process::id() as i32);
-    }
-
-    /// Sees to it that the command gets a signal exactly once.
-    pub fn pass_on(&mut self, signal: &Signal) {
-        let (seen, bit) = (self.witness().map_or(0, pending_signals), 1 << (signal.number - 1));
-        let is_witnessed = (seen | self.vouched) & bit != 0;
-        self.vouched = (seen | self.vouched) & !bit & pending_signals(std::process::id() as i32);
-        match self.own_group() {
-            _ if !is_witnessed && !signal.is_from_terminal => {
-                drop(signals::send(self.command, signal.number))
-            }
-            // Without iofair it would have led this group, and so stayed in it.
-            Some(group) if leads_group() => {
-                let _ = signals::send(-group.as_raw_pid(), signal.number);
-            }
-            _ => {}
-        }
-        if seen & bit != 0 {
-            self.call_witness();
-        }
-    }
-
-    /// The process group that the command has made for itself, as shells and `timeout` do.
-    fn own_group(&self) -> Option<Pid> {
-        getpgid(Pid::from_raw(self.command)).ok().filter(|group| *group != getpgrp())
-    }
-
-    /// The command has stopped. Stops too, so that the shell gets the terminal back, until either goes on.
-    pub fn follow_stop(&self, signal: i32) {
-        let terminal = File::open("/dev/tty").ok();
-        // SAFETY: these calls take no memory, and `terminal` owns the descriptor.
-        let foreground = || Pid::from_raw(unsafe { libc::tcgetpgrp(terminal.as_ref()?.as_raw_fd()) }.max(0));
-        let hand_over = |group: Option<Pid>| {
-            let (Some(terminal), Some(group)) = (&terminal, group) else { return false };
-            // SAFETY: as above.
-            foreground() == Some(getpgrp())
-                && unsafe { libc::tcsetpgrp(terminal.as_raw_fd(), group.as_raw_pid()) } == 0
+    /// Puts the first limits in force.
+    pub fn new(options: &Options) -> io::Result<Job> {
+        let own_pid = std::process::id() as i32;
+        File::open("/proc/self/io").map_err(|error| {
+            let way_out = "mount /proc, on a kernel built with CONFIG_TASK_IO_ACCOUNTING";
+            io::Error::other(format!("cannot read /proc/self/io: {error}; {way_out}"))
+        })?;
+        let are_chosen = !options.disks.is_empty();
+        let all = || covered_disks(&Topology::system(), &[]).unwrap_or_default();
+        let devices = if are_chosen { options.disks.clone() } else { all() };
+        let (name, ours) = (format!("iofair-{}", options.front), [own_pid, options.front]);
+        let enclose = |mut record| {
+            let place = match options.pid {
+                Some(pid) => Placement::for_process(&mut record, &name, pid, &ours)?,
+                None => Placement::for_command(&mut record, &name, &ours)?,
+            };
+            let enclosure = Enclosure::open(place, record, &devices)?;
+            options.pid.map_or(Ok(()), |pid| enclosure.place.gather(pid, &ours)).map(|()| enclosure)
         };
-        if matches!(signal, libc::SIGTTIN | libc::SIGTTOU) && leads_group() && hand_over(self.own_group()) {
-            return drop(signals::send(-self.command, libc::SIGCONT));
-        }
-        let had_terminal = self.own_group().filter(|group| foreground() == Some(*group));
-        // With no shell waiting, stopping would only leave its descendants without limits.
-        if signal == libc::SIGSTOP && had_terminal.is_none() && foreground() != Some(getpgrp()) {
-            return;
-        }
-        let waker = start_waker(self.command);
-        signals::mirror(signal);
-        if let Some(waker) = waker {
-            let _ = signals::send(waker, libc::SIGKILL);
-            let _ = rustix::process::waitpid(Pid::from_raw(waker), rustix::process::WaitOptions::empty());
-        }
-        hand_over(had_terminal);
-    }
-}
-
-impl Drop for Job {
-    fn drop(&mut self) {
-        self.witness =
-            self.next_witness.take().and_then(|thread| thread.join().ok()?).or(self.witness.take());
-        // It may have been killed and reaped.
-        let is_ours = |it: &Child| {
-            Identity::of(it.id() as i32).is_some_and(|it| it.parent as u32 == std::process::id())
-        };
-        if let Some(mut witness) = self.witness.take().filter(is_ours) {
-            let _ = witness.kill().and_then(|()| witness.wait());
-        }
-    }
-}
-
-fn start_witness() -> Option<Child> {
-    let mut cat = Command::new("/bin/cat");
-    cat.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).current_dir("/");
-    // SAFETY: between fork and exec the closure only makes a system call, on a set of its own.
-    unsafe {
-        cat.pre_exec(|| {
-            let mut all = std::mem::zeroed();
-            libc::sigfillset(&mut all);
-            libc::pthread_sigmask(libc::SIG_SETMASK, &all, std::ptr::null_mut());
-            Ok(())
+        let enclosure = Record::start(&options.records).and_then(enclose).inspect_err(|why| {
+            log::debug!("holding tasks only: {why}");
+            if Bound::all(&options.settings.max).iter().any(|bound| !bound.is_bytes()) {
+                log::warn!("requests are estimated from read and write calls, for want of a cgroup: {why}");
+            }
         });
+        let family = Family::Tree { root: options.pid.unwrap_or(own_pid), except: ours.into() };
+        let (host, now) = (Host::new(), Instant::now());
+        let mut job = Job {
+            lane: Lane::new(enclosure.is_ok()),
+            enclosure: enclosure.ok(),
+            holder: Holder::default(),
+            pace: Pace::new(options.settings),
+            meter: Meter::new(family, true),
+            disks: Disks::watch(&devices, are_chosen, &host),
+            host,
+            company: Company::default(),
+            load: Load::default(),
+            grace: Grace::default(),
+            budget: Budget::new(CPU_PART),
+            accounts: Default::default(),
+            cached_bytes: 0.0,
+            summary: Summary::default(),
+            tail: None,
+            is_stuck: false,
+            has_held: false,
+            reported: BTreeSet::new(),
+            started_at: now,
+            polled_at: now,
+            steered_at: now,
+            checked_at: now,
+            disk_busy_at: now,
+        };
+        job.pace.apply(&mut job.lane.allowance, false);
+        job.limit(now, false);
+        Ok(job)
     }
-    cat.spawn().ok()
-}
 
-fn leads_group() -> bool {
-    getpgrp() == rustix::process::getpid()
-}
+    /// A command enters the job's cgroup by writing `0` to this.
+    pub fn door(&self) -> io::Result<Option<File>> {
+        self.enclosure.as_ref().map(Enclosure::door).transpose()
+    }
 
-/// Starts a process that continues iofair if somebody continues or kills the command alone.
-fn start_waker(command: i32) -> Option<i32> {
-    let (path, parent) = (CString::new(format!("/proc/{command}/stat")).ok()?, rustix::process::getpid());
-    // SAFETY: the child only makes system calls, on its copies of `path` and a stack buffer, and never returns.
-    match unsafe { libc::fork() } {
-        0 => {
-            while rustix::process::getppid() == Some(parent) {
-                std::thread::sleep(std::time::Duration::from_millis(20));
-                if !is_stopped(&path) {
-                    let _ = rustix::process::kill_process(parent, rustix::process::Signal::CONT);
+    /// This process has started or reaped a child.
+    pub fn note_child(&mut self) {
+        self.meter.census.note_own_child();
+    }
+
+    /// The command has been told to end.
+    pub fn excuse(&mut self, signal: i32) {
+        self.grace.grant(Instant::now(), signal);
+    }
+
+    pub fn has_been_told_to_end(&self) -> bool {
+        self.grace.is_recent(Instant::now())
+    }
+
+    pub fn settings(&self) -> GroupSettings {
+        self.pace.settings
+    }
+
+    pub fn set(&mut self, settings: GroupSettings) {
+        let before = self.lane.allowance.debt_seconds();
+        self.pace.settings = settings;
+        self.pace.apply(&mut self.lane.allowance, self.company.is_present());
+        // A debt from a high cap must not become a stall under a low one.
+        for bucket in &mut self.lane.allowance.buckets {
+            bucket.set_credit_seconds(bucket.credit_seconds().max(-before));
+        }
+        if let Some(tail) = self.tail.take() {
+            self.begin_tail(tail.began);
+        }
+    }
+
+    /// Does what is due, and returns how soon to be called again.
+    pub fn work(&mut self) -> Duration {
+        let now = Instant::now();
+        self.count(now);
+        if now - self.steered_at >= STEER {
+            let seconds = (now - std::mem::replace(&mut self.steered_at, now)).as_secs_f64();
+            self.load = self.disks.busiest(seconds);
+            self.pace.steer(seconds, &self.load);
+        }
+        self.pace.apply(&mut self.lane.allowance, self.company.is_present() && self.tail.is_none());
+        let is_paused = self.lane.pauses(now, self.pace.is_idle() && self.company.is_in_doubt());
+        if !is_paused {
+            self.company.end_doubt();
+        }
+        self.limit(now, is_paused);
+        self.hold(now);
+        let pause = self.lane.next_poll();
+        // A neighbour must be noticed soon, and the end of the wait promptly.
+        let is_alert = self.pace.watches_disks() || self.tail.is_some();
+        self.budget.stretch(if is_alert { pause.min(STEER / 4) } else { pause })
+    }
+
+    /// Whether the kernel's limits cover all I/O on this storage, so that no process need be touched for it.
+    fn is_left_to_kernel(enclosure: Option<&Enclosure>, storage: Option<Storage>) -> bool {
+        enclosure.is_some_and(|it| it.sees_writeback) && storage.is_none_or(|it| it.kind == Kind::Charged)
+    }
+
+    fn count(&mut self, now: Instant) {
+        let seconds = (now - std::mem::replace(&mut self.polled_at, now)).as_secs_f64();
+        // From the disk upwards, so that no counter has seen what an earlier stage's has not.
+        let disk = self.disks.sample();
+        self.count_cgroup();
+        self.host.refresh(now);
+        let (enclosure, disks, writeout) = (self.enclosure.as_ref(), &self.disks, &mut self.lane.writeout);
+        let uses = self.meter.poll(now, &mut self.host, false, &mut |file| {
+            if disks.covers(Some(file.storage)) && !Job::is_left_to_kernel(enclosure, Some(file.storage)) {
+                writeout.note(now, file);
+            }
+        });
+        for it in &uses {
+            if !self.disks.covers(it.storage) {
+                continue;
+            }
+            it.storage
+                .and_then(|storage| storage.disk)
+                .into_iter()
+                .for_each(|disk| self.disks.note_use(disk));
+            if Job::is_left_to_kernel(enclosure, it.storage) {
+                self.cached_bytes += it.tasks.buffered.bytes() - it.tasks.cancelled_bytes;
+            } else {
+                self.lane.add(it, self.meter.is_refused(now, it));
+            }
+        }
+        let is_check = now - self.checked_at >= CHECK;
+        let wants_counts = is_check && self.lane.ledger.dirty.bytes() > 0.0;
+        let can_hold = !enclosure.is_some_and(|it| it.sees_writeback);
+        let reading = Reading {
+            seconds,
+            disk: Some(disk),
+            ownerless_bytes: self.meter.ownerless_bytes.filter(|_| can_hold),
+            machine_dirty_bytes: wants_counts.then(|| self.host.page_counts()).flatten().map(|it| it.dirty),
+            has_run: self.meter.has_run && can_hold,
+            ..Reading::default()
+        };
+        let was_ahead = self.meter.is_holding() || self.lane.allowance.debt_seconds() > 0.0;
+        let entry = self.lane.enter(now, reading);
+        self.pace.observe(seconds, &entry.charged);
+        self.company.update(seconds, &entry);
+        let is_ahead = self.lane.allowance.debt_seconds() > 0.0;
+        self.grace.spend(now, entry.charged.bytes().max(0.0) as u64, !is_ahead && !self.meter.is_holding());
+        let is_held = was_ahead || self.is_at_cap();
+        self.summary.held_seconds += if is_held { seconds } else { 0.0 };
+        let total = Traffic::from_fn(|flow| self.lane.ledger.total[flow] as u64);
+        self.accounts[0].add(seconds, &total.since(&self.accounts[0].total), is_held);
+        self.accounts[1].add(seconds, &disk.traffic, false);
+        if !disk.traffic.is_empty() || disk.in_flight > 0 {
+            self.disk_busy_at = now;
+        }
+        if is_check {
+            self.check(now);
+        }
+    }
+
+    fn count_cgroup(&mut self) {
+        match self.enclosure.as_mut().map(Enclosure::new_traffic) {
+            Some(Ok(disks)) => {
+                disks.iter().for_each(|(number, _)| self.disks.note_use(*number));
+                for (_, traffic) in disks.iter().filter(|(number, _)| !self.disks.is_below_used(*number)) {
+                    self.lane.ledger.count_kernel(&traffic.amount());
                 }
             }
-            // SAFETY: the call takes no memory.
-            unsafe { libc::_exit(0) }
+            Some(Err(error)) => self.give_up_cgroup(&error),
+            None => {}
         }
-        pid => (pid > 0).then_some(pid),
     }
-}
 
-/// Allocates nothing.
-fn is_stopped(stat: &CStr) -> bool {
-    let mut text = [0; 128];
-    let file = rustix::fs::open(stat, rustix::fs::OFlags::RDONLY, rustix::fs::Mode::empty());
-    let length = file.and_then(|file| rustix::io::read(file, &mut text)).unwrap_or(0);
-    let name_end = text[..length].iter().rposition(|&byte| byte == b')');
-    name_end.is_some_and(|end| matches!(text.get(end + 2), Some(b'T' | b't')))
+    fn give_up_cgroup(&mut self, error: &io::Error) {
+        // A cgroup that was the job's own goes with its last process.
+        if self.has_processes() {
+            log::warn!("cannot use the job's cgroup any more, so its tasks are held instead: {error}");
+        }
+        (self.enclosure, self.lane.ledger.has_cgroup) = (None, false);
+    }
+
+    /// Whether it goes as fast as a cap allows, as it does under the kernel's limits.
+    fn is_at_cap(&self) -> bool {
+        let speed = &self.accounts[0].speed;
+        self.lane.allowance.buckets.iter().any(|it| {
+            speed.sum(it.bound.flows) > 0.6 * it.bound.per_second && it.credit_seconds() < SMOOTH_SECONDS
+        })
+    }
+
+    fn check(&mut self, now: Instant) {
+        self.checked_at = now;
+        if let Some(name) = self.meter.census.hidden.take().filter(|_| self.lane.is_seen() != [true; 2])
+            && self.reported.insert(Cause::Forbidden)
+        {
+            log::warn!("{name} runs with other privileges, so it cannot be held; run iofair as root");
+        }
+        let Some(enclosure) = &mut self.enclosure else { return };
+        enclosure.inherit();
+        let users: Vec<_> = self.meter.users(now, ASKED.1).collect();
+        let rounds = users.len().div_ceil(ASKED.0).max(1);
+        let round = (now - self.started_at).div_duration_f64(CHECK) as usize % rounds;
+        let wants_to_end = |pid: &i32| SignalState::of(*pid).is_some_and(|it| it.has_urgent());
+        // Only for a moment: it may be stuck for another reason.
+        self.is_stuck = users.iter().skip(round).step_by(rounds).any(wants_to_end);
+    }
+
+    fn limit(&mut self, now: Instant, is_paused: bool) {
+        let Some(enclosure) = &mut self.enclosure else { return };
+        let is_seen = self.lane.is_seen();
+        let mut limits = self.pace.limits(&mut self.lane.allowance, self.disks.used_count(), is_seen);
+        limits = self.lane.widen(limits);
+        if std::mem::take(&mut self.is_stuck) || self.grace.is_on(now) {
+            limits = Limits::default();
+        } else if is_paused && enclosure.sees_writeback {
+            limits = PAUSED;
+        }
+        if let Err(error) = enclosure.limit(&limits, |number| self.disks.is_below_used(number)) {
+            self.give_up_cgroup(&error);
+        }
+    }
+
+    fn hold(&mut self, now: Instant) {
+        for refusal in self.holder.refusals() {
+            self.meter.refuse(now, &refusal);
+            if let Some(process) =
+                Identity::of(refusal.process).filter(|_| self.reported.insert(refusal.cause))
+            {
+                log::warn!(
+                    "{} is not held, so its I/O can pass the cap: {}",
+                    process.name,
+                    refusal.cause.explain()
+                );
+            }
+        }
+        let (wait, enclosure) =
+            (self.lane.wait().filter(|_| !self.grace.is_on(now)), self.enclosure.as_ref());
+        let orders = self.meter.orders(now, &|storage| {
+            let must_wait = storage.map(|it| self.disks.covers(it) && !Job::is_left_to_kernel(enclosure, it));
+            let wait = wait
+                .map(|wait| Wait { sides: [0, 1].map(|side| wait.sides[side] && must_wait[side]), ..wait });
+            wait.filter(|wait| wait.sides != [false; 2])
+        });
+        self.has_held |= !orders.is_empty();
+        self.holder.order(orders);
+    }
+
+    pub fn has_processes(&self) -> bool {
+        self.meter.census.pids().any(|pid| pid as u32 != std::process::id())
+    }
+
+    fn dirty_bytes(&self) -> f64 {
+        let cached = self.enclosure.as_ref().filter(|it| it.sees_writeback).map_or(0, Enclosure::dirty_bytes);
+        self.lane.ledger.dirty.bytes() + self.cached_bytes.clamp(0.0, cached as f64)
+    }
+
+    /// Puts the kernel's settings back. Dropping the job does too, and lets its tasks go.
+    pub fn lift(&mut self) {
+        self.enclosure = None;
+    }
+
+    /// The command has ended. Returns how long its caps will take to catch up with it, and its dirty bytes.
+    pub fn end(&mut self) -> (Duration, u64) {
+        let now = Instant::now();
+        self.count(now);
+        self.summary.dirty_bytes_at_exit = self.dirty_bytes() as u64;
+        (self.begin_tail(now), self.summary.dirty_bytes_at_exit)
+    }
+
+    fn begin_tail(&mut self, began: Instant) -> Duration {
+        self.pace.apply(&mut self.lane.allowance, false);
+        // The kernel charges for this when it writes it, but what the job left unused counts towards it.
+        let cached_bytes = self.dirty_bytes() - self.lane.ledger.dirty.bytes();
+        let write_caps = self
+            .lane
+            .allowance
+            .buckets
+            .iter()
+            .map(|it| it.bound)
+            .filter(|it| it.flows.contains(&Flow::WriteBytes));
+        let owed = |cap: Bound| {
+            let unused = cap.per_second * self.started_at.elapsed().as_secs_f64()
+                - self.lane.ledger.total.sum(cap.flows);
+            (cached_bytes - unused.max(0.0)) / cap.per_second
+        };
+        let cached_seconds = write_caps.map(owed).fold(0.0, f64::max);
+        let debt = Duration::try_from_secs_f64(self.lane.allowance.debt_seconds() + cached_seconds)
+            .unwrap_or_default();
+        let is_bound = self.lane.is_bound() || debt.as_secs_f64() > SMOOTH_SECONDS;
+        self.tail = Some(Tail { began, paid_at: is_bound.then(|| Instant::now() + debt) });
+        if is_bound && !self.has_processes() {
+            self.lane.writeout.hurry();
+            self.enclosure.iter().filter(|_| cached_seconds > 0.0).for_each(Enclosure::prompt_writeback);
+        }
+        if is_bound { debt } else { Duration::ZERO }
+    }
+
+    /// After [`Job::end`]: whether the caps have caught up, and the data that could be sent is on the disk.
+    pub fn has_drained(&mut self) -> bool {
+        let Some(Tail { paid_at: Some(paid_at), .. }) = self.tail else { return true };
+        let now = Instant::now();
+        // What was only suspected may have been taken back since.
+        let is_paid =
+            now >= paid_at || self.dirty_bytes() == 0.0 && self.lane.allowance.debt_seconds() == 0.0;
+        if !is_paid || self.has_processes() {
+            return is_paid;
+        }
+        if self.lane.writeout.finish() {
+            self.disk_busy_at = now;
+        } else if self.lane.ledger.awaited_bytes() == 0.0 || now - self.disk_busy_at > LANDING.0 {
+            self.lane.ledger.note_all_sent();
+            return true;
+        }
+        now > paid_at + LANDING.1
+    }
+
+    /// Ends the wait that [`Job::end`] began. Descendants stay limited for as long as [`Job::work`] is called.
+    pub fn summary(&mut self) -> Summary {
+        if let Some(Tail { began, paid_at: Some(paid_at) }) = self.tail.take() {
+            self.summary.held_seconds =
+                self.summary.held_seconds.max((paid_at.min(Instant::now()) - began).as_secs_f64());
+        }
+        let (total, dirty_bytes) = (self.lane.ledger.total, self.dirty_bytes());
+        Summary {
+            read_bytes: total[Flow::ReadBytes] as u64,
+            written_bytes: (total[Flow::WriteBytes] + dirty_bytes - self.lane.ledger.dirty.bytes()) as u64,
+            dirty_bytes: dirty_bytes as u64,
+            passed_bytes: self.lane.passed_bytes as u64,
+            mechanism: self.mechanism().into(),
+            ..self.summary.clone()
+        }
+    }
+
+    pub fn mechanism(&self) -> &'static str {
+        match self.enclosure.as_ref().map(|it| (it.place.version, it.sees_writeback && !self.has_held)) {
+            Some((Version::V1, _)) => "cgroup v1 limits and holding tasks",
+            Some((Version::V2, true)) => "cgroup v2 limits",
+            Some((Version::V2, false)) => "cgroup v2 limits and holding tasks",
+            None => "holding tasks",
+        }
+    }
+
+    /// As the daemon would report it, for one group.
+    pub fn report(&self, group: &str) -> Report {
+        let mut status = GroupStatus::default();
+        if self.lane.is_bound() || self.is_at_cap() {
+            status.hold = if self.pace.is_yielding() { HeldBy::OtherPromise } else { HeldBy::Cap };
+        }
+        let account = Account { passed_bytes: self.lane.passed_bytes as u64, ..self.accounts[0] };
+        let disk = DiskReport {
+            name: self.disks.name(),
+            busy: self.load.busy(),
+            in_flight: 0,
+            taking_turns: false,
+            account: self.accounts[1],
+            groups: BTreeMap::from([(group.to_owned(), GroupReport { account, status, p99_seconds: None })]),
+        };
+        Report {
+            disks: vec![disk],
+            cgroups: BTreeMap::new(),
+            held_tasks: self.meter.held_seconds().collect(),
+        }
+    }
 }

@@ -1,171 +1,394 @@
 //! Follows the I/O counters of a changing set of processes, counting each byte once.
+//!
+//! A process that has not run cannot have done anything, so idle ones cost only a look at their CPU time.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
+use super::process::{children_of_thread, cpu_nanoseconds, has_memory, is_starting, threads, uptime_seconds};
 use super::{Identity, TaskIo};
-use crate::kernel::{Gauge, is_gone};
-use crate::traffic::Traffic;
+use crate::kernel::{Gauge, is_gone, processes};
+
+/// The CPU time of a running process moves only with the clock's tick, so one that ran so lately is read anyway.
+const WARM: Duration = Duration::from_millis(30);
+/// The others are looked at in turn, so many a second, and so many at least.
+const COLD_LOOKS: (f64, usize) = (2500.0, 16);
+/// A listing can miss a process that is just being born, moved or handed to a new parent.
+const RELIST: Duration = Duration::from_millis(250);
+/// Births are dated in ticks.
+const BIRTH_SECONDS: f64 = 0.02;
+/// An heir is looked for this long.
+const ESTATE_TIME: Duration = Duration::from_secs(1);
+
+/// Whose processes they are.
+pub enum Family {
+    /// A process and its descendants, but for some others and theirs.
+    Tree { root: i32, except: Vec<i32> },
+    /// Those in a cgroup, but for the kernel's threads, init, and this process and its children.
+    Cgroup(PathBuf),
+}
 
 struct Member {
-    pid: i32,
-    parent: i32,
-    born_seconds: f64,
-    counters: Gauge,
-    total: Traffic,
-    called_bytes: [u64; 2],
+    identity: Identity,
+    /// `None` while it runs with other privileges.
+    counters: Option<Gauge>,
+    total: TaskIo,
+    cpu_nanoseconds: u64,
+    ran_at: Instant,
+    /// When its children were listed, and the machine's newest process number at the last two listings.
+    listed_at: Instant,
+    listed_newest: [u64; 2],
+    /// Its children outside the family.
+    strangers: Vec<i32>,
+    /// A child of its has ended, and left it nothing.
+    loses_children: bool,
+    reaped_at: Option<Instant>,
 }
 
 /// What a dead process had been charged. It turns up again in the counters of whoever reaps it.
 struct Estate {
     heirs: Vec<i32>,
-    traffic: Traffic,
-    polls_left: u8,
+    io: TaskIo,
+    died_at: Instant,
 }
 
-/// New I/O of one process.
+/// What a process that has run did since the last poll.
+#[derive(Clone, Debug, Default)]
 pub struct Growth {
     pub pid: i32,
-    pub traffic: Traffic,
-    /// What it has read and written by any means, cached or not.
-    pub called_bytes: [u64; 2],
+    pub io: TaskIo,
+    /// Its page faults, with those of reaped children.
+    pub faults: u64,
+    pub is_threaded: bool,
+    /// Part of it may be that of children who were never seen.
+    pub has_reaped: bool,
+    /// Its threads that were seen to have children.
+    pub parent_threads: Vec<i32>,
+    /// What its children do between two polls is counted nowhere.
+    pub loses_children: bool,
 }
 
-#[derive(Default)]
 pub struct Census {
-    /// Oldest first. A parent is thus read before its children, and a child that is reaped between the
-    /// two reads is counted late rather than twice.
-    members: Vec<Member>,
+    family: Family,
+    members: BTreeMap<i32, Member>,
+    warm: BTreeSet<i32>,
+    /// The cold member that was looked at last.
+    cursor: i32,
     estates: Vec<Estate>,
-    /// One whose counters have been hidden since it was admitted, as by a set-user-ID program.
-    pub newly_hidden: Option<i32>,
+    /// Those in the cgroup that are not followed.
+    exempt: BTreeSet<i32>,
+    /// Those that cannot be admitted before their `exec` is over.
+    starting: BTreeSet<i32>,
+    own_read_at: Option<Instant>,
+    polled_at: Instant,
+    /// Processes born after this uptime are charged for all that they have done.
+    listed_uptime_seconds: f64,
+    /// The name of a process whose counters are hidden from us, as by a set-user-ID program.
+    pub hidden: Option<String>,
 }
 
 impl Census {
-    /// Starts following those of `pids` that are new. Processes born after `since_seconds` of uptime are
-    /// charged for all they have done. Returns those whose counters are hidden from us.
-    pub fn admit(&mut self, pids: &[i32], since_seconds: f64) -> Vec<i32> {
-        let known: BTreeSet<_> = self.pids().collect();
-        let mut hidden = Vec::new();
-        for &pid in pids.iter().filter(|pid| !known.contains(pid)) {
-            let Some(identity) = Identity::of(pid) else { continue };
-            let opened = Gauge::open(format!("/proc/{pid}/io")).and_then(|file| Ok((file.read()?, file)));
-            match opened {
-                Ok((text, counters)) => {
-                    let Identity { parent, born_seconds, .. } = identity;
-                    let is_new = born_seconds >= since_seconds;
-                    let total = if is_new { Traffic::default() } else { TaskIo::parse(&text) };
-                    let called_bytes = if is_new { [0; 2] } else { TaskIo::called_bytes(&text) };
-                    self.members.push(Member { pid, parent, born_seconds, counters, total, called_bytes });
-                }
-                Err(error) if error.kind() == io::ErrorKind::PermissionDenied => hidden.push(pid),
-                Err(_) => {}
-            }
+    /// What the processes have done so far is not counted.
+    pub fn new(family: Family) -> Census {
+        let mut census = Census {
+            family,
+            members: BTreeMap::new(),
+            warm: BTreeSet::new(),
+            cursor: 0,
+            estates: Vec::new(),
+            exempt: BTreeSet::new(),
+            starting: BTreeSet::new(),
+            own_read_at: None,
+            polled_at: Instant::now(),
+            listed_uptime_seconds: f64::INFINITY,
+            hidden: None,
+        };
+        if let Family::Tree { root, .. } = census.family {
+            census.admit(root, Instant::now());
         }
-        self.members.sort_by(|a, b| a.born_seconds.total_cmp(&b.born_seconds));
-        hidden
-    }
-
-    /// Stops following living processes that are not among `pids`.
-    pub fn keep_only(&mut self, pids: &[i32]) {
-        let pids: BTreeSet<_> = pids.iter().collect();
-        self.members.retain(|member| pids.contains(&member.pid) || member.is_leaving());
+        census.poll(Instant::now(), 0, true);
+        census.listed_uptime_seconds = uptime_seconds() - BIRTH_SECONDS;
+        census
     }
 
     pub fn pids(&self) -> impl Iterator<Item = i32> {
-        self.members.iter().map(|member| member.pid)
+        self.members.keys().copied()
     }
 
-    pub fn len(&self) -> usize {
-        self.members.len()
+    pub fn contains(&self, pid: i32) -> bool {
+        self.members.contains_key(&pid)
     }
 
-    /// The I/O since the last poll, of the processes that did any.
-    pub fn poll(&mut self) -> Vec<Growth> {
-        let (mut grown, mut dead) = (Vec::new(), Vec::new());
-        for member in &mut self.members {
-            match member.counters.read().map(|text| (TaskIo::parse(&text), TaskIo::called_bytes(&text))) {
-                Ok((total, called)) => {
-                    let called_bytes =
-                        [0, 1].map(|side| called[side].saturating_sub(member.called_bytes[side]));
-                    grown.push(Growth { pid: member.pid, traffic: total.since(&member.total), called_bytes });
-                    (member.total, member.called_bytes) = (total, called);
-                }
-                Err(error) if is_gone(&error) => dead.push(member.pid),
-                Err(_) => self.newly_hidden = Some(member.pid),
+    /// This process has started or reaped a child. It runs at every poll, so it is otherwise seldom read.
+    pub fn note_own_child(&mut self) {
+        self.own_read_at = None;
+    }
+
+    /// `newest_pid` is the machine's. If `is_thorough`, every process is looked at, and the cgroup is listed.
+    pub fn poll(&mut self, now: Instant, newest_pid: u64, is_thorough: bool) -> Vec<Growth> {
+        let seconds = (now - std::mem::replace(&mut self.polled_at, now)).as_secs_f64();
+        if is_thorough {
+            self.list_cgroup(now);
+        }
+        std::mem::take(&mut self.starting).into_iter().for_each(|pid| self.admit(pid, now));
+        let count = if is_thorough { usize::MAX } else { (COLD_LOOKS.0 * seconds) as usize + COLD_LOOKS.1 };
+        let in_turn = self.members.range(self.cursor + 1..).chain(self.members.range(..=self.cursor));
+        let cold: Vec<_> = in_turn.map(|(pid, _)| *pid).take(count).collect();
+        self.cursor = cold.last().copied().unwrap_or(0);
+        let mut due: Vec<_> = cold.into_iter().filter(|pid| !self.warm.contains(pid)).collect();
+        due.extend(self.warm.iter().rev());
+        if self.own_read_at.is_some_and(|time| now - time < RELIST) {
+            due.retain(|&pid| pid as u32 != std::process::id());
+        } else {
+            self.own_read_at = Some(now);
+        }
+        let mut grown = Vec::new();
+        while let Some(pid) = due.pop() {
+            let mut growth = self.read(pid, now);
+            let is_cooling =
+                self.members.get(&pid).is_none_or(|it| now - it.ran_at > WARM) && self.warm.remove(&pid);
+            if growth.is_some() || is_cooling {
+                let children = self.new_children(pid, growth.as_mut(), now, newest_pid);
+                due.extend(self.admit_children(pid, children, now));
             }
+            grown.extend(growth);
         }
-        for member in self.members.iter().filter(|member| dead.contains(&member.pid)) {
-            self.estates.push(Estate { heirs: self.ancestors(member), traffic: member.total, polls_left: 2 });
+        if grown.iter().any(|growth| growth.has_reaped && growth.io.has_used_storage()) {
+            self.bury_the_reaped(now);
         }
-        self.members.retain(|member| !dead.contains(&member.pid));
-        settle(&mut self.estates, &mut grown);
-        grown.retain(|growth| growth.traffic.bytes() > 0 || growth.called_bytes != [0; 2]);
+        let is_heir =
+            |pid| self.members.get(&pid).and_then(|it| it.reaped_at).is_some_and(|time| now - time < WARM);
+        self.estates
+            .retain(|estate| !estate.settle(&mut grown, is_heir) && now - estate.died_at < ESTATE_TIME);
         grown
     }
 
-    fn ancestors(&self, member: &Member) -> Vec<i32> {
-        let mut ancestors = vec![member.parent];
-        while let Some(parent) = self.members.iter().find(|each| Some(&each.pid) == ancestors.last()) {
-            if ancestors.contains(&parent.parent) {
-                break;
-            }
-            ancestors.push(parent.parent);
+    fn list_cgroup(&mut self, now: Instant) {
+        let Family::Cgroup(path) = &self.family else { return };
+        let (uptime_seconds, listing) = (uptime_seconds(), BTreeSet::from_iter(processes(path)));
+        // One that is ending is no longer listed, but its parent has yet to inherit its counters.
+        for pid in self.pids().filter(|pid| !listing.contains(pid) && has_memory(*pid)).collect::<Vec<_>>() {
+            let parent = self.members.remove(&pid).map_or(0, |member| member.identity.parent);
+            self.members.entry(parent).and_modify(|parent| parent.strangers.push(pid));
         }
-        // An orphan goes to the eldest: a subreaper, or a container's first process.
-        ancestors.extend(self.members.first().map(|eldest| eldest.pid));
-        ancestors
+        self.exempt.retain(|pid| listing.contains(pid));
+        listing.into_iter().for_each(|pid| self.admit(pid, now));
+        self.listed_uptime_seconds = self.listed_uptime_seconds.max(uptime_seconds - BIRTH_SECONDS);
+    }
+
+    /// Returns those that have become members.
+    fn admit_children(&mut self, parent: i32, mut children: Vec<i32>, now: Instant) -> Vec<i32> {
+        match &self.family {
+            _ if children.is_empty() => {}
+            Family::Tree { except, .. } => children.retain(|child| !except.contains(child)),
+            Family::Cgroup(path) => {
+                let listing = BTreeSet::from_iter(processes(path));
+                let strangers =
+                    children.extract_if(.., |child| !listing.contains(child) && has_memory(*child));
+                self.members.entry(parent).and_modify(|parent| parent.strangers.extend(strangers));
+            }
+        }
+        children.iter().for_each(|&child| self.admit(child, now));
+        children.retain(|&child| self.contains(child));
+        children
+    }
+
+    fn admit(&mut self, pid: i32, now: Instant) {
+        if self.contains(pid) || self.exempt.contains(&pid) {
+            return;
+        } else if is_starting(pid) {
+            self.starting.insert(pid);
+            return;
+        }
+        let Some(identity) = Identity::of(pid) else { return };
+        let is_ours = [pid, identity.parent].contains(&(std::process::id() as i32));
+        if matches!(self.family, Family::Cgroup(_)) && (pid == 1 || identity.is_kernel_thread || is_ours) {
+            self.exempt.insert(pid);
+            return;
+        }
+        let mut member = Member {
+            counters: None,
+            total: TaskIo::default(),
+            cpu_nanoseconds: u64::MAX,
+            ran_at: now,
+            listed_at: now,
+            listed_newest: [u64::MAX; 2],
+            strangers: Vec::new(),
+            loses_children: false,
+            reaped_at: None,
+            identity: Identity { faults: 0, reaped_faults: 0, ..identity.clone() },
+        };
+        if identity.born_seconds < self.listed_uptime_seconds {
+            (member.total, member.identity) = (member.read_counters(pid).unwrap_or_default(), identity);
+        }
+        self.members.insert(pid, member);
+        self.warm.insert(pid);
+    }
+
+    /// `None` if it has not run, or has gone.
+    fn read(&mut self, pid: i32, now: Instant) -> Option<Growth> {
+        let member = self.members.get_mut(&pid)?;
+        let Some(cpu) = cpu_nanoseconds(pid) else { return self.bury(pid, now) };
+        let has_run = std::mem::replace(&mut member.cpu_nanoseconds, cpu) != cpu;
+        if has_run {
+            member.ran_at = now;
+        } else if now - member.ran_at > WARM {
+            return None;
+        }
+        self.warm.insert(pid);
+        if is_starting(pid) {
+            member.cpu_nanoseconds = u64::MAX;
+            return None;
+        }
+        let total = match member.read_counters(pid) {
+            Ok(total) => total,
+            Err(error) if is_gone(&error) => return self.bury(pid, now),
+            Err(_) if has_memory(pid) => {
+                self.hidden = Identity::of(pid).map(|it| it.name).or(self.hidden.take());
+                member.total
+            }
+            Err(_) => member.total,
+        };
+        if !has_run && total == member.total {
+            return None;
+        }
+        let is_same = |it: &Identity| it.born_seconds == member.identity.born_seconds && it.state != 'X';
+        let Some(identity) = Identity::of(pid).filter(is_same) else { return self.bury(pid, now) };
+        let before = std::mem::replace(&mut member.identity, identity);
+        let Identity { faults, reaped_faults, threads, ignores_children, .. } = member.identity;
+        let mut growth = Growth {
+            pid,
+            io: total.since(&std::mem::replace(&mut member.total, total)),
+            faults: (faults + reaped_faults).saturating_sub(before.faults + before.reaped_faults),
+            is_threaded: threads > 1,
+            has_reaped: reaped_faults != before.reaped_faults,
+            parent_threads: Vec::new(),
+            loses_children: ignores_children || member.loses_children && reaped_faults == 0,
+        };
+        if growth.has_reaped {
+            member.reaped_at = Some(now);
+            let count = member.strangers.len();
+            member.strangers.retain(|&child| Identity::of(child).is_some_and(|it| it.state != 'X'));
+            if member.strangers.len() < count {
+                // What a container's monitor inherits from it has been charged to the container. The
+                // counters are read again, since the reaping may have come after the first reading.
+                member.total = member.read_counters(pid).unwrap_or(total);
+                growth.io = TaskIo::default();
+            }
+        }
+        Some(growth)
+    }
+
+    /// Without `growth`, the process has stopped running, and this is its last listing for now.
+    fn new_children(
+        &mut self,
+        pid: i32,
+        growth: Option<&mut Growth>,
+        now: Instant,
+        newest_pid: u64,
+    ) -> Vec<i32> {
+        let Some(member) = self.members.get_mut(&pid) else { return Vec::new() };
+        let has_reaped = growth.as_ref().is_some_and(|growth| growth.has_reaped);
+        // A child has its number before it is listed, so each new number is worth two listings.
+        let is_fresh = member.listed_newest == [newest_pid; 2] && now - member.listed_at < RELIST;
+        if is_fresh && !has_reaped && growth.is_some() {
+            return Vec::new();
+        }
+        (member.listed_at, member.listed_newest) = (now, [member.listed_newest[1], newest_pid]);
+        let (mut children, mut parent_threads) = (Vec::new(), Vec::new());
+        for thread in if member.identity.threads > 1 { threads(pid).collect() } else { vec![pid] } {
+            let its = children_of_thread(pid, thread);
+            parent_threads.extend((!its.is_empty()).then_some(thread));
+            children.extend(its);
+        }
+        if let Some(growth) = growth {
+            growth.parent_threads = parent_threads;
+        }
+        children.retain(|child| !member.strangers.contains(child));
+        // An orphan goes to the root without waking it.
+        if let (Family::Tree { root, .. }, true) = (&self.family, has_reaped) {
+            children.extend(children_of_thread(*root, *root));
+        }
+        children.retain(|child| !self.contains(*child));
+        children.sort_unstable();
+        children.dedup();
+        children
+    }
+
+    /// An idle process is looked at seldom, but its death must be known when its heir's counters grow.
+    fn bury_the_reaped(&mut self, now: Instant) {
+        let is_reaped = |pid: i32| !has_memory(pid) && Identity::of(pid).is_none_or(|it| it.state == 'X');
+        let dead = self.members.iter().filter(|(pid, it)| it.total.has_used_storage() && is_reaped(**pid));
+        for pid in dead.map(|(pid, _)| *pid).collect::<Vec<_>>() {
+            self.bury(pid, now);
+        }
+    }
+
+    fn bury(&mut self, pid: i32, now: Instant) -> Option<Growth> {
+        let member = self.members.remove(&pid)?;
+        let parent = member.identity.parent;
+        self.members.entry(parent).and_modify(|parent| parent.loses_children = true);
+        if member.total.has_used_storage() {
+            // Its parent may have gone first, and left it or its counters to anybody above.
+            let line =
+                std::iter::successors(Some(parent), |pid| Some(self.members.get(pid)?.identity.parent));
+            let heirs = line.take(self.members.len() + 1).filter(|pid| self.contains(*pid)).collect();
+            self.estates.push(Estate { heirs, io: member.total, died_at: now });
+        }
+        for estate in &mut self.estates {
+            estate.heirs.retain(|heir| *heir != pid);
+        }
+        None
     }
 }
 
 impl Member {
-    /// A zombie is no longer listed in its cgroup, but its parent has yet to inherit its counters.
-    fn is_leaving(&self) -> bool {
-        Identity::of(self.pid).is_none_or(|process| process.is_zombie)
+    fn read_counters(&mut self, pid: i32) -> io::Result<TaskIo> {
+        let counters = match &mut self.counters {
+            Some(counters) => counters,
+            hidden => hidden.insert(Gauge::open(format!("/proc/{pid}/io"))?),
+        };
+        counters.read().map(|text| TaskIo::parse(&text))
     }
 }
 
-fn settle(estates: &mut Vec<Estate>, grown: &mut [Growth]) {
-    estates.retain_mut(|estate| {
-        // An heir inherits everything at once, which tells it from an ancestor with I/O of its own.
-        let mut heirs = grown.iter_mut().filter(|growth| estate.heirs.contains(&growth.pid));
-        if let Some(heir) = heirs.rfind(|heir| estate.traffic.since(&heir.traffic).is_empty()) {
-            heir.traffic = heir.traffic.since(&estate.traffic);
-            return false;
-        }
-        estate.polls_left -= 1;
-        estate.polls_left > 0
-    });
+impl Estate {
+    /// Takes what has been charged already off its heir's growth. Returns whether it found one.
+    fn settle(&self, grown: &mut [Growth], has_reaped: impl Fn(i32) -> bool) -> bool {
+        // An heir inherits everything at once, which tells it from a process with I/O of its own.
+        let is_heir =
+            |growth: &&mut Growth| has_reaped(growth.pid) && self.io.since(&growth.io) == TaskIo::default();
+        let rank = |pid| self.heirs.iter().position(|heir| *heir == pid).unwrap_or(usize::MAX);
+        let heir = grown.iter_mut().filter(is_heir).min_by_key(|growth| rank(growth.pid));
+        heir.map(|heir| heir.io = heir.io.since(&self.io)).is_some()
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::traffic::PerFlow;
 
     fn wrote(pid: i32, bytes: u64) -> Growth {
-        Growth { pid, traffic: PerFlow([0, bytes, 0, 0]), called_bytes: [0; 2] }
+        Growth { pid, io: TaskIo { bytes: [0, bytes], ..TaskIo::default() }, ..Growth::default() }
     }
 
-    fn estate(bytes: u64) -> Vec<Estate> {
-        vec![Estate { heirs: vec![2, 1], traffic: wrote(3, bytes).traffic, polls_left: 2 }]
+    fn estate(bytes: u64) -> Estate {
+        Estate { heirs: vec![2, 1], io: wrote(3, bytes).io, died_at: Instant::now() }
     }
 
     #[test]
     fn a_parent_is_charged_only_for_what_its_child_had_not_been() {
-        let (mut estates, mut grown) = (estate(100), [wrote(1, 5), wrote(2, 130), wrote(9, 500)]);
-        settle(&mut estates, &mut grown);
-        assert_eq!(grown.map(|growth| growth.traffic.bytes()), [5, 30, 500]);
-        assert!(estates.is_empty());
+        let mut grown = [wrote(1, 5), wrote(2, 130), wrote(9, 500)];
+        assert!(estate(100).settle(&mut grown, |_| true));
+        assert_eq!(grown.map(|growth| growth.io.bytes[1]), [5, 30, 500]);
     }
 
     #[test]
     fn a_child_that_nobody_inherits_from_hides_no_later_writes() {
-        let mut estates = estate(100);
-        settle(&mut estates, &mut []);
-        settle(&mut estates, &mut []);
         let mut grown = [wrote(2, 100)];
-        settle(&mut estates, &mut grown);
-        assert_eq!(grown[0].traffic.bytes(), 100);
+        assert!(!estate(100).settle(&mut grown, |_| false));
+        assert_eq!(grown[0].io.bytes[1], 100);
     }
 }

@@ -1,15 +1,25 @@
-//! Counting and holding processes themselves, for I/O that the kernel charges to no cgroup.
+//! Counts processes themselves, for I/O that the kernel charges to no cgroup, and says whom to hold.
+//!
+//! A [`Meter`] follows one tenant's processes, and a [`Lane`] is its account on some storage.
 
 mod census;
+mod culprit;
 mod files;
-mod hold;
+mod host;
+mod lane;
+mod meter;
 mod process;
-mod writeback;
+mod storage;
+mod worker;
+mod writeout;
 
-pub use census::{Census, Growth};
-pub use files::{DiskFinder, OpenFile, OpenFiles};
-pub use hold::Holder;
+pub use census::Family;
+pub use host::Host;
+pub use lane::{Lane, Wait};
+pub use meter::Meter;
 pub use process::{
-    Identity, TaskIo, descendants, has_pending, is_dying, number_after, pending_signals, uptime_seconds,
+    FINAL_SIGNALS, Identity, SignalState, TaskIo, children_of_thread, descendants, is_dying, is_native,
+    number_after, threads,
 };
-pub use writeback::Writeback;
+pub use storage::{Kind, Storage};
+pub use worker::Use;

@@ -1,23 +1,52 @@
 //! What `/proc` says about a process.
 
 use std::fs;
+use std::sync::LazyLock;
 
-use crate::traffic::{PerFlow, Traffic};
-
-/// The counters of `/proc/PID/io`, which include the children that the process has reaped.
-///
-/// Bytes are those that reach storage: reads that miss the cache, and writes as they dirty it. The
-/// request flows count system calls, to any kind of file.
-pub struct TaskIo;
+/// The counters of `/proc/PID/io`, which include the children that the process has reaped. Each pair is for
+/// reads and for writes.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct TaskIo {
+    /// What reaches storage: reads that miss the cache, and writes as they dirty it, in whole folios.
+    pub bytes: [u64; 2],
+    /// Dirty data that it has deleted.
+    pub cancelled_bytes: u64,
+    /// Its read and write calls on any kind of file, and what they have moved.
+    pub calls: [u64; 2],
+    pub called_bytes: [u64; 2],
+}
 
 impl TaskIo {
-    pub fn parse(text: &str) -> Traffic {
-        PerFlow(["read_bytes", "write_bytes", "syscr", "syscw"].map(|key| number(text, key, 10).unwrap_or(0)))
+    pub fn parse(text: &str) -> TaskIo {
+        let count = |key| number(text, key, 10).unwrap_or(0);
+        TaskIo {
+            bytes: ["read_bytes", "write_bytes"].map(count),
+            cancelled_bytes: count("cancelled_write_bytes"),
+            calls: ["syscr", "syscw"].map(count),
+            called_bytes: ["rchar", "wchar"].map(count),
+        }
     }
 
-    /// The bytes that its read calls, and its write calls, have moved to and from any kind of file.
-    pub(super) fn called_bytes(text: &str) -> [u64; 2] {
-        ["rchar", "wchar"].map(|key| number(text, key, 10).unwrap_or(0))
+    pub fn since(&self, earlier: &TaskIo) -> TaskIo {
+        self.zip(earlier, u64::saturating_sub)
+    }
+
+    pub(super) fn plus(&self, other: &TaskIo) -> TaskIo {
+        self.zip(other, u64::saturating_add)
+    }
+
+    fn zip(&self, other: &TaskIo, join: fn(u64, u64) -> u64) -> TaskIo {
+        let pair = |ours: [u64; 2], theirs: [u64; 2]| [0, 1].map(|side| join(ours[side], theirs[side]));
+        TaskIo {
+            bytes: pair(self.bytes, other.bytes),
+            cancelled_bytes: join(self.cancelled_bytes, other.cancelled_bytes),
+            calls: pair(self.calls, other.calls),
+            called_bytes: pair(self.called_bytes, other.called_bytes),
+        }
+    }
+
+    pub(super) fn has_used_storage(&self) -> bool {
+        self.bytes != [0; 2] || self.cancelled_bytes > 0
     }
 }
 
@@ -36,13 +65,22 @@ fn read(pid: i32, file: &str) -> Option<String> {
     Some(String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).ok()?).into_owned())
 }
 
-#[derive(Debug, PartialEq)]
+/// From `/proc/PID/stat`.
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Identity {
     pub name: String,
     pub parent: i32,
     /// Seconds after boot.
     pub born_seconds: f64,
-    pub is_zombie: bool,
+    /// As `ps` shows it.
+    pub state: char,
+    pub is_kernel_thread: bool,
+    pub threads: u64,
+    pub faults: u64,
+    /// Those of the children that it has reaped. Every child has some, so this shows each reaping.
+    pub reaped_faults: u64,
+    /// The kernel then throws its children's counters away.
+    pub ignores_children: bool,
 }
 
 impl Identity {
@@ -50,16 +88,31 @@ impl Identity {
         Identity::parse(&read(pid, "stat")?)
     }
 
+    pub(super) fn of_thread(thread: i32) -> Option<Identity> {
+        Identity::parse(&read(thread, &format!("task/{thread}/stat"))?)
+    }
+
     fn parse(stat: &str) -> Option<Identity> {
+        const KERNEL_THREAD: u64 = 0x0020_0000;
         let (name, rest) = stat.split_once('(')?.1.rsplit_once(") ")?;
         let fields: Vec<_> = rest.split(' ').collect();
-        let born_ticks: u64 = fields.get(19)?.parse().ok()?;
+        let field = |index: usize| fields.get(index).and_then(|field| field.parse::<u64>().ok()).unwrap_or(0);
         Some(Identity {
             name: name.into(),
             parent: fields.get(1)?.parse().ok()?,
-            born_seconds: born_ticks as f64 / rustix::param::clock_ticks_per_second() as f64,
-            is_zombie: fields[0] == "Z",
+            born_seconds: field(19) as f64 / rustix::param::clock_ticks_per_second() as f64,
+            state: rest.chars().next()?,
+            is_kernel_thread: field(6) & KERNEL_THREAD != 0,
+            threads: field(17),
+            faults: field(7) + field(9),
+            reaped_faults: field(8) + field(10),
+            ignores_children: field(30) & bit(libc::SIGCHLD) != 0,
         })
+    }
+
+    /// A process whose first thread has ended shows as a zombie while the others run.
+    pub fn has_ended(&self) -> bool {
+        matches!(self.state, 'Z' | 'X') && self.threads <= 1
     }
 }
 
@@ -74,47 +127,123 @@ pub(super) fn numbered_entries(folder: &str) -> impl Iterator<Item = i32> + use<
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
-pub(super) fn threads(pid: i32) -> impl Iterator<Item = i32> {
+pub fn threads(pid: i32) -> impl Iterator<Item = i32> {
     numbered_entries(&format!("/proc/{pid}/task"))
+}
+
+pub(super) fn thread_io(thread: i32) -> Option<TaskIo> {
+    read(thread, &format!("task/{thread}/io")).map(|text| TaskIo::parse(&text))
+}
+
+pub fn children_of_thread(pid: i32, thread: i32) -> Vec<i32> {
+    static IS_LISTED: LazyLock<bool> =
+        LazyLock::new(|| fs::exists("/proc/thread-self/children").unwrap_or(false));
+    if !*IS_LISTED {
+        // Without CONFIG_PROC_CHILDREN, every process has to be asked for its parent.
+        let is_child = |other: &i32| Identity::of(*other).is_some_and(|it| it.parent == pid);
+        return if thread == pid { numbered_entries("/proc").filter(is_child).collect() } else { Vec::new() };
+    }
+    let children = read(pid, &format!("task/{thread}/children")).unwrap_or_default();
+    children.split_whitespace().filter_map(|child| child.parse().ok()).collect()
 }
 
 /// A process and all below it, parents first.
 pub fn descendants(root: i32) -> Vec<i32> {
-    // Without CONFIG_PROC_CHILDREN, every process has to be asked for its parent.
-    let parents: Option<Vec<_>> = read(root, &format!("task/{root}/children")).is_none().then(|| {
-        numbered_entries("/proc").filter_map(|pid| Some((pid, Identity::of(pid)?.parent))).collect()
-    });
     let mut found = vec![root];
     let mut next = 0;
     while let Some(&pid) = found.get(next) {
         next += 1;
-        if let Some(parents) = &parents {
-            found.extend(parents.iter().filter(|(_, parent)| *parent == pid).map(|(child, _)| child));
-            continue;
-        }
-        for children in threads(pid).filter_map(|thread| read(pid, &format!("task/{thread}/children"))) {
-            found.extend(children.split_whitespace().filter_map(|child| child.parse::<i32>().ok()));
-        }
+        found.extend(threads(pid).flat_map(|thread| children_of_thread(pid, thread)));
     }
     found
 }
 
-/// Whether one of these signals waits for a process that will act on it.
-pub fn has_pending(pid: i32, signals: &[i32]) -> bool {
-    let status = read(pid, "status").unwrap_or_default();
-    let mask = |key| number(&status, key, 16).unwrap_or(0);
-    let pending = (mask("SigPnd") | mask("ShdPnd")) & !mask("SigBlk") & !mask("SigIgn");
-    signals.iter().any(|signal| pending >> (signal - 1) & 1 == 1)
+/// The CPU time that a process has used, or `None` once it has been reaped. It is the cheapest sign of life.
+pub(super) fn cpu_nanoseconds(pid: i32) -> Option<u64> {
+    const SCHEDULER_CLOCK: i32 = 2;
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `time` is ours and outlives the call that fills it.
+    let status = unsafe { libc::clock_gettime(!pid << 3 | SCHEDULER_CLOCK, &mut time) };
+    (status == 0).then(|| time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
 }
 
-/// The signals that wait for a process, blocked or not, with signal 1 as the lowest bit.
-pub fn pending_signals(pid: i32) -> u64 {
-    read(pid, "status").and_then(|status| number(&status, "ShdPnd", 16)).unwrap_or(0)
+/// The pages that a process has mapped, and those of its program. Unlike most of `/proc`, this takes no lock.
+fn mapped_pages(pid: i32) -> Option<(u64, u64)> {
+    let text = read(pid, "statm")?;
+    let mut fields = text.split(' ').map(|field| field.parse().ok());
+    Some((fields.next()??, fields.nth(2)??))
+}
+
+/// Whether it is inside `exec`, where it may wait for a file while its counters are locked.
+pub(super) fn is_starting(pid: i32) -> bool {
+    matches!(mapped_pages(pid), Some((1.., 0)))
+}
+
+/// One that is exiting has none.
+pub(super) fn has_memory(pid: i32) -> bool {
+    matches!(mapped_pages(pid), Some((1.., _)))
+}
+
+/// Whether it is an x86-64 program. One that cannot be asked is taken to be.
+pub fn is_native(pid: i32) -> bool {
+    // In a 32-bit program, the first key would be followed by its value.
+    let is_wide = |vector: Vec<u8>| vector.get(4..8).is_none_or(|half| half == [0; 4]);
+    cfg!(target_arch = "x86_64") && fs::read(format!("/proc/{pid}/auxv")).map_or(true, is_wide)
+}
+
+const fn bit(signal: i32) -> u64 {
+    1 << (signal - 1)
+}
+
+/// The signals that ask a program to end.
+pub const FINAL_SIGNALS: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
+
+/// From `/proc/TID/status`. Signal 1 is the lowest bit of each set.
+pub struct SignalState {
+    pub is_alive: bool,
+    pub tracer: u64,
+    /// Those that wait for its process, blocked or not.
+    pub shared: u64,
+    /// Those that this thread would take now.
+    due: u64,
+    caught: u64,
+    ignored: u64,
+}
+
+impl SignalState {
+    pub fn of(thread: i32) -> Option<SignalState> {
+        const IGNORED_BY_DEFAULT: u64 =
+            bit(libc::SIGCHLD) | bit(libc::SIGCONT) | bit(libc::SIGURG) | bit(libc::SIGWINCH);
+        let status = read(thread, "status")?;
+        let set = |key| number(&status, key, 16).unwrap_or(0);
+        Some(SignalState {
+            is_alive: !["\nState:\tZ", "\nState:\tX"].iter().any(|state| status.contains(state)),
+            tracer: number(&status, "TracerPid", 10).unwrap_or(0),
+            shared: set("ShdPnd"),
+            due: (set("SigPnd") | set("ShdPnd")) & !set("SigBlk"),
+            caught: set("SigCgt"),
+            ignored: set("SigIgn") | IGNORED_BY_DEFAULT & !set("SigCgt"),
+        })
+    }
+
+    pub fn ignores(&self, signal: i32) -> bool {
+        self.ignored & bit(signal) != 0
+    }
+
+    pub fn has_ignored(&self) -> bool {
+        self.due & self.ignored != 0
+    }
+
+    /// Whether one waits that ends or stops it, or asks it to.
+    pub fn has_urgent(&self) -> bool {
+        let asking = FINAL_SIGNALS.iter().fold(bit(libc::SIGTSTP), |set, &signal| set | bit(signal));
+        self.is_alive && self.due & !self.ignored & (asking | !self.caught) != 0
+    }
 }
 
 /// Whether it has been killed and cannot go yet, as when it waits for throttled I/O.
 pub fn is_dying(pid: i32) -> bool {
-    has_pending(pid, &[libc::SIGKILL]) && Identity::of(pid).is_some_and(|process| !process.is_zombie)
+    SignalState::of(pid).is_some_and(|it| it.is_alive && it.due & bit(libc::SIGKILL) != 0)
 }
 
 #[cfg(test)]
@@ -125,12 +254,13 @@ mod tests {
     fn a_name_may_hold_brackets_and_blanks() {
         let stat = "7 (a) Z (b) S 42 7 7 0 -1 0 0 0 0 0 0 0 0 0 20 0 1 0 0 1000 10";
         let identity = Identity::parse(stat).unwrap();
-        assert_eq!((identity.name.as_str(), identity.parent, identity.is_zombie), ("a) Z (b", 42, false));
+        assert_eq!((identity.name.as_str(), identity.parent, identity.has_ended()), ("a) Z (b", 42, false));
     }
 
     #[test]
     fn cancelled_writes_are_not_mistaken_for_writes() {
         let text = "rchar: 9\nwchar: 9\nsyscr: 3\nsyscw: 4\nread_bytes: 1\ncancelled_write_bytes: 7\nwrite_bytes: 2\n";
-        assert_eq!(TaskIo::parse(text), PerFlow([1, 2, 3, 4]));
+        let io = TaskIo::parse(text);
+        assert_eq!((io.bytes, io.cancelled_bytes, io.calls), ([1, 2], 7, [3, 4]));
     }
 }

@@ -44,7 +44,6 @@ impl Steward {
         let has_passed = |time: Option<Instant>, gap| time.is_none_or(|time| now - time >= gap);
         if has_passed(self.layout.searched_disks_at, DISK_SEARCH) {
             self.layout.searched_disks_at = Some(now);
-            self.workers.tidy();
             news.tree_changed |= self.disks_have_changed() && self.find_disks();
         }
         if news.tree_changed || news.is_blind {
@@ -164,7 +163,7 @@ impl Steward {
         for id in stale.collect::<Vec<_>>() {
             let Some(mut unit) = self.units.remove(&id) else { continue };
             for disk in unit.applied.keys().copied().filter(|_| unit.is_there()).collect::<Vec<_>>() {
-                let _ = unit.limit(disk, Limits::default(), &mut self.record);
+                let _ = unit.limit(disk, Limits::default(), Limits::default(), &mut self.record);
             }
         }
         let known: BTreeMap<_, _> = self.units.iter().map(|(id, unit)| (unit.path.clone(), *id)).collect();

@@ -40,7 +40,7 @@ fn kill(mut record: Record) -> PathBuf {
 fn an_exit_restores_settings_and_removes_cgroups_and_the_record() {
     let scene = Scene::new();
     let mut record = scene.change();
-    record.create_cgroup(&scene.cgroup.join("ours")).unwrap();
+    record.create_cgroup(&scene.cgroup.join("ours"), &scene.cgroup).unwrap();
     drop(record);
     assert_eq!(scene.read("io.max"), "old");
     assert!(!scene.cgroup.join("ours").exists());
@@ -75,7 +75,7 @@ fn a_controller_stays_enabled_until_its_last_user_leaves() {
     let scene = Scene::new();
     let [mut first, mut second] = [(); 2].map(|()| Record::start(&scene.records).unwrap());
     first.enable(&scene.cgroup, "io").unwrap();
-    second.create_cgroup(&scene.cgroup.join("second")).unwrap();
+    second.create_cgroup(&scene.cgroup.join("second"), &scene.cgroup).unwrap();
     drop(first);
     assert_eq!(scene.read("cgroup.subtree_control"), "+io");
     drop(second);
@@ -112,10 +112,31 @@ fn the_record_does_not_grow_as_cgroups_come_and_go() {
     let mut record = scene.change();
     for index in 0..1000 {
         let passing = scene.cgroup.join(index.to_string());
-        record.create_cgroup(&passing).unwrap();
+        record.create_cgroup(&passing, &scene.cgroup).unwrap();
         fs::remove_dir(passing).unwrap();
     }
     assert!(fs::read_to_string(&record.path).unwrap().lines().count() < 300);
     kill(record);
     assert_eq!(restore(&scene.records).unwrap().undone, 1);
+}
+
+#[test]
+fn a_record_of_version_1_is_undone_whole() {
+    const SAMPLE: &str = r#"{"version":1,"boot":"BOOT"}
+{"change":"refuge","cgroup":"CGROUP/iofair-7-self"}
+{"change":"enabled","cgroup":"CGROUP","controller":"io"}
+{"change":"created","cgroup":"CGROUP/iofair-7"}
+{"change":"set","cgroup":"CGROUP","inode":INODE,"file":"io.max","old":"7:1 rbps=max"}
+"#;
+    let scene = Scene::new();
+    let made = ["iofair-7", "iofair-7-self"].map(|name| scene.cgroup.join(name));
+    made.iter().for_each(|folder| fs::create_dir(folder).unwrap());
+    let inode = fs::metadata(&scene.cgroup).unwrap().ino().to_string();
+    let text = SAMPLE.replace("BOOT", &Header::current().boot).replace("INODE", &inode);
+    DirBuilder::new().mode(0o700).create(&scene.records).unwrap();
+    fs::write(scene.records.join("1-7.undo"), text.replace("CGROUP", scene.cgroup.to_str().unwrap()))
+        .unwrap();
+    assert_eq!(restore(&scene.records).unwrap(), Restored { undone: 4, failed: 0 });
+    assert_eq!([scene.read("io.max"), scene.read("cgroup.subtree_control")], ["7:1 rbps=max", "-io"]);
+    assert!(!made.iter().any(|folder| folder.exists()));
 }

@@ -1,0 +1,232 @@
+//! One traced thread, from its interrupt to its release.
+
+use std::io;
+
+use super::calls::{Activity, Places};
+use super::remainder::Remainder;
+use super::tracee::{Stop, Tracee};
+use super::{Cause, Evidence, Target};
+use crate::tasks::SignalState;
+
+/// A thread that makes this many calls without coming to file I/O has turned to other work.
+const MAX_FOLLOWED_CALLS: u32 = 200;
+/// After a signal that it must act on, a thread may write this much, so that it can clean up and end.
+const CLEAN_UP_BYTES: u64 = 2 << 20;
+/// What a call of unknown size counts against that.
+const CALL_BYTES: u64 = 32 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum State {
+    Free,
+    /// It runs as usual, and stops only for signals.
+    Seized,
+    Interrupted,
+    /// It stops at each call.
+    Followed,
+    Held,
+}
+
+pub struct Thread {
+    tracee: Tracee,
+    state: State,
+    places: Places,
+    /// While it has yet to be caught.
+    wanted: Option<Evidence>,
+    is_in_call: bool,
+    calls_left: u32,
+    clean_up_bytes: u64,
+    remainder: Option<Remainder>,
+}
+
+impl Thread {
+    pub fn new(id: i32) -> Thread {
+        Thread {
+            tracee: Tracee(id),
+            state: State::Free,
+            places: Places::default(),
+            wanted: None,
+            is_in_call: false,
+            calls_left: 0,
+            clean_up_bytes: 0,
+            remainder: None,
+        }
+    }
+
+    pub fn want(&mut self, target: &Target) {
+        (self.places, self.calls_left) = (self.places.join(target.places), MAX_FOLLOWED_CALLS);
+        if matches!(self.state, State::Free | State::Seized) {
+            self.wanted = self.wanted.max(Some(target.evidence));
+        }
+    }
+
+    pub fn is_wanted(&self) -> bool {
+        self.wanted.is_some()
+    }
+
+    pub fn is_traced(&self) -> bool {
+        self.state != State::Free
+    }
+
+    /// Whether it must not be left to itself yet.
+    pub fn needs_us(&self) -> bool {
+        matches!(self.state, State::Interrupted | State::Held) || self.remainder.is_some()
+    }
+
+    /// Hears of its signals from now on, without disturbing it.
+    pub fn seize(&mut self) -> io::Result<()> {
+        if self.state == State::Free {
+            self.tracee.seize()?;
+            self.state = State::Seized;
+        }
+        Ok(())
+    }
+
+    /// Interrupts it if this is a safe moment.
+    pub fn catch(&mut self) -> Result<(), Cause> {
+        let Some(evidence) = self.wanted.take() else { return Ok(()) };
+        let id = self.tracee.0;
+        let refuse = |_| SignalState::of(id).filter(|it| it.is_alive).map(|it| it.tracer != 0);
+        let caught = Activity::of(id).and_then(|activity| {
+            let needed = match activity {
+                Activity::Waiting(call) if call.is_fragile() => return Ok(Err(Cause::FragileCall)),
+                Activity::Waiting(call) if call.is_at(self.places, id) => Some(Evidence::Suspected),
+                Activity::Waiting(call) => call.only_waits().then_some(Evidence::Counted),
+                Activity::Faulting => Some(Evidence::Counted),
+                Activity::Running => Some(Evidence::Ordinary),
+            };
+            if needed.is_some_and(|needed| evidence >= needed) {
+                self.seize().and_then(|()| self.tracee.interrupt())?;
+                self.state = State::Interrupted;
+            } else {
+                self.wanted = Some(evidence);
+            }
+            Ok(Ok(()))
+        });
+        caught.unwrap_or_else(|error| match refuse(error) {
+            Some(true) => Err(Cause::Traced),
+            Some(false) => Err(Cause::Forbidden),
+            None => Ok(()),
+        })
+    }
+
+    /// Lets it go if the hold is over, or if it has a signal that must not wait.
+    pub fn review(&mut self, is_holding: bool) {
+        if !is_holding {
+            self.wanted = None;
+        }
+        if !self.needs_us() {
+            return;
+        }
+        let signals = SignalState::of(self.tracee.0).filter(|it| it.is_alive);
+        let outcome = match signals {
+            None => Err(io::ErrorKind::NotFound.into()),
+            Some(_) if self.state != State::Held => Ok(()),
+            // Its calls could not be counted against the allowance below, so it is caught anew.
+            Some(signals) if signals.has_urgent() && self.places.memory => self.detach(),
+            Some(signals) if signals.has_urgent() => {
+                self.clean_up_bytes = CLEAN_UP_BYTES;
+                self.follow(0)
+            }
+            Some(_) if is_holding => Ok(()),
+            Some(_) => self.release(),
+        };
+        self.forget_if_dead(outcome);
+    }
+
+    pub fn on_stop(&mut self, stop: Stop, is_holding: bool) {
+        self.is_in_call = stop == Stop::Call && !self.is_in_call;
+        let outcome = match stop {
+            Stop::Call if self.is_in_call => self.on_entry(is_holding),
+            Stop::Call => self.on_exit(is_holding),
+            Stop::Interrupted => self.on_interrupt(0, is_holding),
+            Stop::Signal(signal) if SignalState::of(self.tracee.0).is_some_and(|it| it.ignores(signal)) => {
+                self.on_interrupt(signal, is_holding)
+            }
+            Stop::Signal(signal) => self.end_remainder().and_then(|()| self.go_on(signal)),
+            Stop::Group => self.end_remainder().and_then(|()| self.detach()),
+        };
+        self.forget_if_dead(outcome);
+    }
+
+    /// Without us, neither the interrupt nor an ignored signal would have woken it.
+    fn on_interrupt(&mut self, signal: i32, is_holding: bool) -> io::Result<()> {
+        if self.remainder.is_none() {
+            self.remainder = Remainder::begin(self.tracee)?;
+        }
+        if signal == 0 && self.hold_if_mapped(is_holding) { Ok(()) } else { self.go_on(signal) }
+    }
+
+    /// The user of a mapped file may never make another call, so it is held wherever it is.
+    fn hold_if_mapped(&mut self, is_holding: bool) -> bool {
+        if is_holding && self.places.memory && self.remainder.is_none() {
+            self.state = State::Held;
+        }
+        self.state == State::Held
+    }
+
+    fn on_entry(&mut self, is_holding: bool) -> io::Result<()> {
+        self.remainder.take_if(|remainder| remainder.is_repeat);
+        if self.remainder.is_some() {
+            return self.follow(0);
+        }
+        let Some(call) = self.tracee.registers()?.call().filter(|call| !call.is_fragile()) else {
+            return self.detach();
+        };
+        if is_holding && call.is_at(self.places, self.tracee.0) {
+            if self.clean_up_bytes == 0 {
+                self.state = State::Held;
+                return Ok(());
+            }
+            let bytes = call.written_bytes().unwrap_or(0).max(CALL_BYTES);
+            self.clean_up_bytes = self.clean_up_bytes.saturating_sub(bytes);
+        } else if !is_holding {
+            return self.release();
+        } else if self.calls_left == 0 {
+            self.state = State::Seized;
+            return self.tracee.resume(0);
+        } else {
+            self.calls_left -= 1;
+        }
+        self.follow(0)
+    }
+
+    fn on_exit(&mut self, is_holding: bool) -> io::Result<()> {
+        self.remainder = self.remainder.take().map(Remainder::go_on).transpose()?.flatten();
+        if self.hold_if_mapped(is_holding) { Ok(()) } else { self.follow(0) }
+    }
+
+    fn end_remainder(&mut self) -> io::Result<()> {
+        self.remainder.take().map_or(Ok(()), Remainder::end)
+    }
+
+    fn go_on(&mut self, signal: i32) -> io::Result<()> {
+        if self.state == State::Seized && self.remainder.is_none() {
+            self.tracee.resume(signal)
+        } else {
+            self.follow(signal)
+        }
+    }
+
+    fn follow(&mut self, signal: i32) -> io::Result<()> {
+        (self.state, self.wanted) = (State::Followed, None);
+        self.tracee.step(signal)
+    }
+
+    /// An ignored signal that came while it was traced could still cut the call that it is entering.
+    fn release(&mut self) -> io::Result<()> {
+        let is_at_risk = SignalState::of(self.tracee.0).is_some_and(|it| it.has_ignored());
+        if is_at_risk { self.follow(0) } else { self.detach() }
+    }
+
+    fn detach(&mut self) -> io::Result<()> {
+        (self.state, self.is_in_call) = (State::Free, false);
+        self.tracee.detach()
+    }
+
+    /// A request to a stopped thread fails only if it has been killed.
+    fn forget_if_dead(&mut self, outcome: io::Result<()>) {
+        if outcome.is_err() {
+            *self = Thread::new(self.tracee.0);
+        }
+    }
+}

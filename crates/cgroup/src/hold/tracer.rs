@@ -1,0 +1,196 @@
+//! The thread of ours that holds the threads of one process.
+//!
+//! Even `PTRACE_SEIZE` can wait for a tenant, so each process has its own. And when it ends, the kernel lets go
+//! of whatever it still traces without waking it, which no request can do.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::mpsc::SyncSender;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use super::alarm::Alarm;
+use super::thread::Thread;
+use super::tracee::Tracee;
+use super::{Cause, Order, Refusal, Target, clock};
+use crate::tasks::{children_of_thread, is_native, threads};
+
+/// How often a held thread's signals are looked at.
+const REVIEW: Duration = Duration::from_millis(100);
+/// A thread that cannot be caught is tried again after this long, and then less and less often.
+const RETRY: Duration = Duration::from_millis(2);
+const STACK_BYTES: usize = 256 << 10;
+
+struct Inbox {
+    targets: Vec<Target>,
+    until: Duration,
+    alarm: Option<Alarm>,
+    is_closed: bool,
+}
+
+pub struct Tracer {
+    inbox: Arc<Mutex<Inbox>>,
+    thread: JoinHandle<()>,
+}
+
+impl Tracer {
+    /// `earlier` is the process's last tracer, which is about to end.
+    pub fn start(order: Order, earlier: Option<Tracer>, refusals: SyncSender<Refusal>) -> io::Result<Tracer> {
+        let Order { process, targets, until } = order;
+        let inbox = Arc::new(Mutex::new(Inbox { targets, until, alarm: None, is_closed: false }));
+        let mut hold = ProcessHold {
+            process,
+            inbox: inbox.clone(),
+            threads: BTreeMap::new(),
+            refusals,
+            has_siblings: false,
+        };
+        let builder = std::thread::Builder::new().name("hold".into()).stack_size(STACK_BYTES);
+        let thread = builder.spawn(move || {
+            crate::wake_promptly(0);
+            earlier.into_iter().for_each(Tracer::join);
+            hold.run();
+            let mut inbox = lock(&hold.inbox);
+            (inbox.is_closed, inbox.alarm) = (true, None);
+        })?;
+        Ok(Tracer { inbox, thread })
+    }
+
+    /// Returns false if it is too late for this tracer.
+    pub fn take(&self, order: &Order) -> bool {
+        let mut inbox = lock(&self.inbox);
+        let is_urgent = !order.targets.is_empty() || order.until < inbox.until;
+        inbox.targets.retain(|old| order.targets.iter().all(|new| new.thread != old.thread));
+        inbox.targets.extend(&order.targets);
+        inbox.until = order.until;
+        inbox.alarm.iter().filter(|_| is_urgent).for_each(|alarm| alarm.ring_in(Duration::ZERO));
+        !inbox.is_closed
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.thread.is_finished()
+    }
+
+    pub fn join(self) {
+        let _ = self.thread.join();
+    }
+}
+
+fn lock(inbox: &Mutex<Inbox>) -> MutexGuard<'_, Inbox> {
+    inbox.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+struct ProcessHold {
+    process: i32,
+    inbox: Arc<Mutex<Inbox>>,
+    threads: BTreeMap<i32, Thread>,
+    refusals: SyncSender<Refusal>,
+    /// Its other threads have been seized too.
+    has_siblings: bool,
+}
+
+impl ProcessHold {
+    fn run(&mut self) {
+        match Alarm::for_this_thread() {
+            Ok(alarm) if is_native(self.process) => lock(&self.inbox).alarm = Some(alarm),
+            Ok(_) => return self.refuse(Cause::Architecture),
+            Err(_) => return self.refuse(Cause::NoRoom),
+        }
+        let (mut due, mut retry) = (Duration::ZERO, RETRY);
+        loop {
+            let (targets, until) = {
+                let mut inbox = lock(&self.inbox);
+                (std::mem::take(&mut inbox.targets), inbox.until)
+            };
+            let now = clock();
+            for target in &targets {
+                self.threads.entry(target.thread).or_insert_with(|| Thread::new(target.thread)).want(target);
+            }
+            if now >= due || now >= until || !targets.is_empty() {
+                self.review(now < until);
+                let is_chasing = self.threads.values().any(Thread::is_wanted);
+                retry =
+                    if is_chasing && targets.is_empty() { retry.mul_f64(1.25).min(REVIEW) } else { RETRY };
+                due = now + if is_chasing { retry } else { REVIEW };
+            }
+            // Once the hold is over, a last short wait collects the stops that are on their way.
+            let is_done = now >= until && !self.threads.values().any(Thread::needs_us);
+            let has_tracees = self.threads.values().any(Thread::is_traced);
+            let wake_at = if now < until {
+                due.min(until)
+            } else if is_done {
+                now + RETRY
+            } else {
+                due
+            };
+            self.set_alarm(wake_at, until);
+            if !(is_done && !has_tracees) && self.await_stop(wake_at) {
+                continue;
+            }
+            let mut inbox = lock(&self.inbox);
+            inbox.is_closed = is_done && inbox.until == until && inbox.targets.is_empty();
+            if inbox.is_closed {
+                return;
+            }
+        }
+    }
+
+    fn set_alarm(&self, time: Duration, until: Duration) {
+        let inbox = lock(&self.inbox);
+        let has_news = !inbox.targets.is_empty() || inbox.until < until;
+        let delay = if has_news { Duration::ZERO } else { time.saturating_sub(clock()) };
+        inbox.alarm.iter().for_each(|alarm| alarm.ring_in(delay));
+    }
+
+    /// Returns whether a thread stopped.
+    fn await_stop(&mut self, wake_at: Duration) -> bool {
+        match Tracee::next_stop() {
+            Ok((tracee, stop)) => {
+                let is_holding = clock() < lock(&self.inbox).until;
+                self.threads
+                    .entry(tracee.0)
+                    .or_insert_with(|| Thread::new(tracee.0))
+                    .on_stop(stop, is_holding);
+                true
+            }
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => false,
+            // The process has died, and its parent hears of that only when we have gone.
+            Err(_) if self.threads.values().any(Thread::is_traced) => {
+                self.threads.clear();
+                lock(&self.inbox).until = Duration::ZERO;
+                false
+            }
+            Err(_) => {
+                let _ = rustix::time::Timespec::try_from(wake_at.saturating_sub(clock()))
+                    .map(|pause| rustix::thread::nanosleep(&pause));
+                false
+            }
+        }
+    }
+
+    fn review(&mut self, is_holding: bool) {
+        let mut is_exposed = false;
+        let mut causes = Vec::new();
+        for (&id, thread) in &mut self.threads {
+            thread.review(is_holding);
+            let was_wanted = thread.is_wanted();
+            causes.extend(thread.catch().err());
+            is_exposed |= was_wanted
+                && thread.is_traced()
+                && (id == self.process || !children_of_thread(self.process, id).is_empty());
+        }
+        causes.into_iter().for_each(|cause| self.refuse(cause));
+        // The kernel does not discard an ignored signal, such as SIGCHLD, that is addressed to a traced thread.
+        // If that thread is held, it wakes another, whose call then needs finishing.
+        if is_exposed && !std::mem::replace(&mut self.has_siblings, true) {
+            for id in threads(self.process) {
+                let _ = self.threads.entry(id).or_insert_with(|| Thread::new(id)).seize();
+            }
+        }
+    }
+
+    fn refuse(&self, cause: Cause) {
+        let _ = self.refusals.try_send(Refusal { process: self.process, cause });
+    }
+}

@@ -1,0 +1,105 @@
+//! What a tenant may still do under its caps. I/O is paid for after the fact, so no request is too large.
+
+use crate::traffic::{Amount, Bound, Flow, recency};
+
+/// A task cannot be resumed on the dot, so this much unused allowance is kept even without a burst.
+pub const SMOOTH_SECONDS: f64 = 0.1;
+/// A hold starts at this much debt and lasts until as much is saved, which bounds how often tasks are stopped.
+const SWING_SECONDS: f64 = 0.05;
+/// The kernel keeps dirty data for about this long.
+const SPARE_SECONDS: f64 = 30.0;
+
+#[derive(Clone, Debug)]
+pub struct Bucket {
+    pub bound: Bound,
+    /// The most that can be saved.
+    pub depth_seconds: f64,
+    /// Negative in debt.
+    credit: f64,
+    /// Paid for data that was deleted before it reached the disk. The next temporary file can have it.
+    spare: f64,
+    is_holding: bool,
+}
+
+impl Bucket {
+    /// Negative in debt.
+    pub fn credit_seconds(&self) -> f64 {
+        self.credit / self.bound.per_second
+    }
+
+    pub fn set_credit_seconds(&mut self, seconds: f64) {
+        self.credit = seconds * self.bound.per_second;
+    }
+
+    fn spend(&mut self, seconds: f64, amount: f64, deleted: f64) {
+        let rate = self.bound.per_second;
+        self.spare = self.spare * (1.0 - recency(seconds, SPARE_SECONDS)) + deleted;
+        let depth = rate * self.depth_seconds;
+        let credit = ((self.credit + rate * seconds).min(depth) - amount).min(depth);
+        let repaid = self.spare.min(-credit).max(0.0);
+        (self.credit, self.spare) = (credit + repaid, self.spare - repaid);
+        self.is_holding =
+            self.credit_seconds() < if self.is_holding { SWING_SECONDS } else { -SWING_SECONDS };
+    }
+
+    fn wait_seconds(&self) -> f64 {
+        if self.is_holding { SWING_SECONDS - self.credit_seconds() } else { 0.0 }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Allowance {
+    pub buckets: Vec<Bucket>,
+}
+
+impl Allowance {
+    /// A cap that stays keeps its credit or debt. A new one starts with its burst saved up.
+    pub fn set(&mut self, bounds: &[Bound], burst_seconds: f64) {
+        let depth_seconds = burst_seconds.max(SMOOTH_SECONDS);
+        let bucket = |&bound: &Bound| match self.buckets.iter().find(|it| it.bound.flows == bound.flows) {
+            Some(earlier) => Bucket { bound, depth_seconds, ..*earlier },
+            None => {
+                let credit = bound.per_second * burst_seconds;
+                Bucket { bound, depth_seconds, credit, spare: 0.0, is_holding: false }
+            }
+        };
+        self.buckets = bounds.iter().map(bucket).collect();
+    }
+
+    /// `deleted` had been paid for, and will never reach the disk.
+    pub fn spend(&mut self, seconds: f64, amount: &Amount, deleted: &Amount) {
+        for bucket in &mut self.buckets {
+            bucket.spend(seconds, amount.sum(bucket.bound.flows), deleted.sum(bucket.bound.flows));
+        }
+    }
+
+    /// How long reads, and writes, have yet to wait.
+    pub fn wait_seconds(&self) -> [f64; 2] {
+        [0, 1].map(|side| {
+            let covering = self.buckets.iter().filter(|bucket| bucket.bound.sides()[side]);
+            covering.map(Bucket::wait_seconds).fold(0.0, f64::max)
+        })
+    }
+
+    /// How far the tenant is ahead of its caps.
+    pub fn debt_seconds(&self) -> f64 {
+        self.buckets.iter().map(|bucket| -bucket.credit_seconds()).fold(0.0, f64::max)
+    }
+
+    /// How long it could go on at `speed` before it would have to wait.
+    pub fn room_seconds(&self, speed: &Amount) -> f64 {
+        let room = |bucket: &Bucket| {
+            let (rate, excess) =
+                (bucket.bound.per_second, speed.sum(bucket.bound.flows) - bucket.bound.per_second);
+            (bucket.credit + bucket.spare + rate * SWING_SECONDS).max(0.0) / excess.max(1e-9)
+        };
+        self.buckets.iter().map(room).fold(f64::INFINITY, f64::min)
+    }
+
+    /// The bytes a second that may be written in requests of this size, if there is a cap on them.
+    pub fn write_rate(&self, request_bytes: f64) -> Option<f64> {
+        let caps = self.buckets.iter().map(|bucket| bucket.bound).filter(|bound| bound.sides()[1]);
+        let bytes = |bound: Bound| if bound.flows.contains(&Flow::WriteBytes) { 1.0 } else { request_bytes };
+        caps.map(|bound| bound.per_second * bytes(bound)).reduce(f64::min)
+    }
+}

@@ -1,0 +1,61 @@
+//! What all tenants' meters need to know about the machine.
+
+use std::time::{Duration, Instant};
+
+use iofair_disk::Topology;
+
+use super::number_after;
+use super::storage::Filesystems;
+use crate::kernel::Gauge;
+
+/// Mounts are looked up anew after this long.
+const MOUNT_MEMORY: Duration = Duration::from_secs(3);
+
+/// In bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PageCounts {
+    /// Since boot.
+    pub dirtied: f64,
+    pub dirty: f64,
+}
+
+pub struct Host {
+    pub filesystems: Filesystems,
+    /// A change shows that a process or thread has been born.
+    pub newest_pid: u64,
+    load_average: Option<Gauge>,
+    vmstat: Option<Gauge>,
+    forgot_at: Instant,
+}
+
+impl Host {
+    pub fn new() -> Host {
+        Host {
+            filesystems: Filesystems::new(Topology::system()),
+            newest_pid: 0,
+            load_average: Gauge::open("/proc/loadavg").ok(),
+            vmstat: Gauge::open("/proc/vmstat").ok(),
+            forgot_at: Instant::now(),
+        }
+    }
+
+    /// Call it before each round of polls.
+    pub fn refresh(&mut self, now: Instant) {
+        let text = self.load_average.as_ref().and_then(|gauge| gauge.read().ok()).unwrap_or_default();
+        let newest = text.split_whitespace().last().and_then(|word| word.parse().ok());
+        self.newest_pid = newest.unwrap_or(self.newest_pid + 1);
+        if now - self.forgot_at > MOUNT_MEMORY {
+            self.forgot_at = now;
+            self.filesystems.forget();
+        }
+    }
+
+    pub fn page_counts(&self) -> Option<PageCounts> {
+        let text = self.vmstat.as_ref()?.read().ok()?;
+        let bytes = |key| Some(number_after(&text, key)? as f64 * rustix::param::page_size() as f64);
+        Some(PageCounts {
+            dirtied: bytes("nr_dirtied ")?,
+            dirty: bytes("nr_dirty ")? + bytes("nr_writeback ")?,
+        })
+    }
+}

@@ -1,0 +1,206 @@
+//! One tenant on some storage: what it is charged, whether it must wait, and when to look at it again.
+
+use std::time::{Duration, Instant};
+
+use super::Use;
+use super::worker::WRITEBACK_BYTES;
+use super::writeout::Writeout;
+use crate::plan::{Allowance, Entry, Ledger, Reading, TaskUse};
+use crate::traffic::{Amount, Flow, Limits, PerFlow, Speed, recency};
+
+/// A tenant that has not stood still after this long cannot be made to.
+const LONGEST_PAUSE: Duration = Duration::from_millis(150);
+/// A hold on suspicion is renewed in such steps, and watched this closely.
+const PAUSE_STEP: Duration = Duration::from_millis(20);
+const PAUSE_POLL: Duration = Duration::from_millis(4);
+/// Polls are at least, usually, and at most so far apart.
+const POLLS: (f64, f64, f64) = (0.001, 0.012, 0.05);
+/// About the most that a process can dirty in a second.
+const FLAT_OUT: Speed = PerFlow([0.0, 2e9, 0.0, 5e5]);
+const PEAK_SECONDS: f64 = 0.03;
+/// A kind of I/O, or a wait for a cap, is taken to go on for this long after it was last seen.
+const LINGER_SECONDS: f64 = 1.0;
+/// The kernel's allowance for a limit comes in slices of this length.
+const SLICE_SECONDS: f64 = 0.1;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Wait {
+    pub time: Duration,
+    /// For reads, and for writes.
+    pub sides: [bool; 2],
+    /// The debt is partly for the journal, which any call that changes a file adds to.
+    pub blames_calls: bool,
+    /// It is partly for children that were never seen.
+    pub blames_children: bool,
+}
+
+pub struct Lane {
+    pub ledger: Ledger,
+    pub allowance: Allowance,
+    pub writeout: Writeout,
+    /// What went over its caps because it could not be held.
+    pub passed_bytes: f64,
+    /// What its processes have done since the last entry, and the part of that which cannot be held.
+    tasks: TaskUse,
+    refused: Amount,
+    /// How long ago it did I/O on each side that no cgroup's limit covers, and last had to wait.
+    unseen_age_seconds: [f64; 2],
+    wait_age_seconds: f64,
+    quiet_seconds: f64,
+    paused_at: Option<Instant>,
+    peak: Speed,
+}
+
+impl Lane {
+    pub fn new(has_cgroup: bool) -> Lane {
+        Lane {
+            ledger: Ledger::new(has_cgroup),
+            allowance: Allowance::default(),
+            writeout: Writeout::default(),
+            passed_bytes: 0.0,
+            tasks: TaskUse::default(),
+            refused: Amount::default(),
+            unseen_age_seconds: [f64::INFINITY; 2],
+            wait_age_seconds: f64::INFINITY,
+            quiet_seconds: 0.0,
+            paused_at: None,
+            peak: FLAT_OUT,
+        }
+    }
+
+    pub fn add(&mut self, &Use { tasks, side, .. }: &Use, is_refused: bool) {
+        self.tasks.direct += tasks.direct;
+        self.tasks.buffered += tasks.buffered;
+        self.tasks.remote += tasks.remote;
+        self.tasks.cancelled_bytes += tasks.cancelled_bytes;
+        let mut unseen = if self.ledger.has_cgroup { Amount::default() } else { tasks.direct };
+        unseen += tasks.buffered;
+        unseen += tasks.remote;
+        if unseen.bytes() > 0.0 {
+            self.unseen_age_seconds[side] = 0.0;
+        }
+        if is_refused && self.allowance.wait_seconds()[side] > 0.0 {
+            self.refused += unseen;
+        }
+    }
+
+    /// Closes an interval. `reading` lacks what has been added, and what has been sent.
+    pub fn enter(&mut self, now: Instant, reading: Reading) -> Entry {
+        let (seconds, is_waiting) = (reading.seconds, self.allowance.wait_seconds() != [0.0; 2]);
+        let rate = self.allowance.write_rate(WRITEBACK_BYTES).filter(|_| self.is_bound());
+        let sent_bytes = self.writeout.send(now, seconds, rate) as f64;
+        let entry =
+            self.ledger.enter(&Reading { tasks: std::mem::take(&mut self.tasks), sent_bytes, ..reading });
+        let mut charged = entry.charged;
+        let refused = std::mem::take(&mut self.refused);
+        charged += refused.times(-1.0);
+        self.passed_bytes += refused.bytes();
+        self.allowance.spend(seconds, &charged, &entry.deleted);
+        self.unseen_age_seconds = self.unseen_age_seconds.map(|age| age + seconds);
+        let must_wait = self.allowance.wait_seconds() != [0.0; 2];
+        self.wait_age_seconds = if must_wait { 0.0 } else { self.wait_age_seconds + seconds };
+        self.quiet_seconds = if charged.bytes() > 0.0 { 0.0 } else { self.quiet_seconds + seconds };
+        let kept = if is_waiting { 1.0 } else { 1.0 - recency(seconds, PEAK_SECONDS) };
+        let is_holdable = self.is_seen() != [true; 2];
+        let speed = charged.times(if is_holdable { 1.0 / seconds.max(POLLS.0) } else { 0.0 });
+        self.peak = Speed::from_fn(|flow| speed[flow].max(self.peak[flow] * kept));
+        log::trace!(
+            "{:.1} ms{}: charged {:.0?}, unexplained {:.0?}, dirty {:.0}, debt {:.3} s",
+            seconds * 1e3,
+            if entry.is_still { ", still" } else { "" },
+            charged.0,
+            entry.unexplained.0,
+            self.ledger.dirty.bytes(),
+            self.allowance.debt_seconds(),
+        );
+        entry
+    }
+
+    /// Whether a cap has lately made it wait.
+    pub fn is_bound(&self) -> bool {
+        self.wait_age_seconds < LINGER_SECONDS
+    }
+
+    pub fn is_sending(&self) -> bool {
+        self.is_bound() && self.writeout.has_pieces()
+    }
+
+    /// Whether its cgroup's limits cover all its reads, and all its writes.
+    pub fn is_seen(&self) -> [bool; 2] {
+        let has_unseen = self.has_unseen();
+        [
+            !has_unseen[0],
+            !has_unseen[1] && self.ledger.overhead_age_seconds.iter().all(|age| *age > LINGER_SECONDS),
+        ]
+    }
+
+    /// Whether it does reads, and writes, that only a hold can slow.
+    pub fn has_unseen(&self) -> [bool; 2] {
+        // Its debt for them stays, however long it has been held since.
+        let is_recent =
+            |side: usize| self.unseen_age_seconds[side] < LINGER_SECONDS + self.held_for_seconds();
+        [is_recent(0), is_recent(1) || self.ledger.has_unseen_lead()]
+            .map(|is_unseen| is_unseen || !self.ledger.has_cgroup)
+    }
+
+    fn held_for_seconds(&self) -> f64 {
+        if self.allowance.wait_seconds() == [0.0; 2] { 0.0 } else { self.quiet_seconds }
+    }
+
+    /// Whether it should stand still, so that its charges or `is_curious`'s question can be settled. Returns
+    /// false once that has taken too long.
+    pub fn pauses(&mut self, now: Instant, is_curious: bool) -> bool {
+        let is_wanted = is_curious || self.ledger.is_in_doubt() && self.allowance.wait_seconds() != [0.0; 2];
+        self.paused_at = is_wanted.then(|| self.paused_at.unwrap_or(now));
+        if self.paused_at.take_if(|time| now - *time > LONGEST_PAUSE).is_some() {
+            self.ledger.acquit();
+        }
+        self.paused_at.is_some()
+    }
+
+    /// How long its tasks must be held. What its cgroup's limits cover is left to them.
+    pub fn wait(&self) -> Option<Wait> {
+        let [blames_calls, blames_children] =
+            self.ledger.overhead_age_seconds.map(|age| age < LINGER_SECONDS);
+        if self.paused_at.is_some() {
+            return Some(Wait { time: PAUSE_STEP, sides: [true; 2], blames_calls: true, blames_children });
+        }
+        let (waits, is_seen) = (self.allowance.wait_seconds(), self.is_seen());
+        let waits = [0, 1].map(|side| if is_seen[side] { 0.0 } else { waits[side] });
+        let time = Duration::try_from_secs_f64(waits[0].max(waits[1])).unwrap_or(Duration::MAX);
+        (!time.is_zero()).then(|| Wait {
+            time,
+            sides: waits.map(|wait| wait > 0.0),
+            blames_calls,
+            blames_children,
+        })
+    }
+
+    /// Data that has been paid for must not wait for the kernel's limits again when its writer flushes it.
+    pub fn widen(&self, mut limits: Limits) -> Limits {
+        let unpaid =
+            self.allowance.debt_seconds() * self.allowance.write_rate(WRITEBACK_BYTES).unwrap_or(0.0);
+        let paid_part = 1.0 - unpaid / self.ledger.dirty[Flow::WriteBytes].max(1.0);
+        for flow in [Flow::WriteBytes, Flow::Writes] {
+            let paid = self.ledger.dirty[flow] * paid_part / SLICE_SECONDS;
+            // In coarse steps, since each change of a limit lets some more through.
+            let steps = |limit: u64| (1.0 + paid / limit as f64).log(4.0).floor().clamp(0.0, 16.0) as u32;
+            limits[flow] = limits[flow].map(|limit| limit.saturating_mul(4_u64.pow(steps(limit))));
+        }
+        limits
+    }
+
+    /// Soon enough that it cannot get far ahead.
+    pub fn next_poll(&self) -> Duration {
+        let seconds = match self.wait() {
+            _ if self.paused_at.is_some() => return PAUSE_POLL,
+            // One that has been caught needs no watching until just after its release.
+            Some(wait) => (4.0 * self.quiet_seconds).min(wait.time.as_secs_f64() + POLLS.0),
+            None => self
+                .allowance
+                .room_seconds(&self.peak)
+                .min(self.allowance.room_seconds(&FLAT_OUT).max(POLLS.1)),
+        };
+        Duration::from_secs_f64(seconds.clamp(POLLS.0, POLLS.2))
+    }
+}

@@ -1,0 +1,205 @@
+//! Counts the I/O of one tenant's processes, and turns its debts into orders to hold them.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use super::census::Census;
+use super::culprit::{Culprit, RECENT};
+use super::files::OpenFile;
+use super::worker::Worker;
+use super::{Family, Host, Storage, Use, Wait};
+use crate::hold::{self, Order, Refusal};
+
+/// A hold lapses after this long unless it is renewed, so a meter that is stuck holds nobody.
+const LEASE: Duration = Duration::from_millis(600);
+/// The end of a hold is not moved for less.
+const LEASE_STEP: Duration = Duration::from_millis(5);
+
+struct Process {
+    worker: Worker,
+    culprit: Culprit,
+    /// On [`hold::clock`].
+    held_until: Duration,
+    held_seconds: f64,
+}
+
+pub struct Meter {
+    pub census: Census,
+    processes: BTreeMap<i32, Process>,
+    /// Where the tenant's latest reads and writes went that could be placed.
+    latest_storage: [Option<Storage>; 2],
+    counts_fuse: bool,
+    /// The machine's count of dirtied bytes, while the tenant has children whose counters are thrown away.
+    dirtied_bytes: Option<f64>,
+    pub careless_parent: Option<i32>,
+    lost_children_at: Option<Instant>,
+    /// Of the latest poll.
+    pub has_run: bool,
+    pub ownerless_bytes: Option<f64>,
+    pub counted_write_bytes: u64,
+    is_holding: bool,
+    polled_at: Instant,
+}
+
+impl Meter {
+    pub fn new(family: Family, counts_fuse: bool) -> Meter {
+        Meter {
+            census: Census::new(family),
+            processes: BTreeMap::new(),
+            latest_storage: [None; 2],
+            counts_fuse,
+            dirtied_bytes: None,
+            careless_parent: None,
+            lost_children_at: None,
+            has_run: false,
+            ownerless_bytes: None,
+            counted_write_bytes: 0,
+            is_holding: false,
+            polled_at: Instant::now(),
+        }
+    }
+
+    /// What the processes have done since the last poll. `on_file` sees the files that they may have dirtied.
+    pub fn poll(
+        &mut self,
+        now: Instant,
+        host: &mut Host,
+        is_thorough: bool,
+        on_file: &mut dyn FnMut(&OpenFile),
+    ) -> Vec<Use> {
+        let own_pid = std::process::id() as i32;
+        let mut grown = self.census.poll(now, host.newest_pid, is_thorough);
+        grown.retain(|growth| growth.pid != own_pid || growth.has_reaped);
+        self.keep_time(now);
+        self.has_run = !grown.is_empty() && !self.is_holding;
+        self.counted_write_bytes = grown.iter().map(|growth| growth.io.bytes[1]).sum();
+        if let Some(growth) = grown.iter().find(|growth| growth.loses_children) {
+            (self.careless_parent, self.lost_children_at) = (Some(growth.pid), Some(now));
+        }
+        self.count_ownerless(now, host);
+        for growth in &grown {
+            let new = || Process {
+                worker: Worker::new(now),
+                culprit: Culprit::default(),
+                held_until: Duration::ZERO,
+                held_seconds: 0.0,
+            };
+            self.processes.entry(growth.pid).or_insert_with(new).worker.add(&growth.io);
+        }
+        let has_grown = |pid: &i32| grown.iter().any(|growth| growth.pid == *pid);
+        let processes = self.processes.iter_mut().filter(|(pid, _)| **pid != own_pid);
+        for (&pid, Process { worker, .. }) in
+            processes.filter(|(pid, it)| it.worker.has_unseen_writes() || has_grown(pid))
+        {
+            worker
+                .look(pid, now, &mut host.filesystems, self.counts_fuse)
+                .into_iter()
+                .for_each(&mut *on_file);
+            for side in (0..2).filter(|&side| worker.is_plain[side]) {
+                self.latest_storage[side] = worker.storage[side];
+            }
+        }
+        // What a command asks of its own FUSE server is counted when the server does it.
+        let has_server = self.processes.values().any(|it| it.worker.files.is_fuse_server);
+        let mut uses = Vec::new();
+        for growth in grown {
+            let Some(process) = self.processes.get_mut(&growth.pid) else { continue };
+            let mut its = process.worker.count(now, &growth, self.latest_storage);
+            its.retain(|it| {
+                !(has_server && it.storage.is_some_and(|storage| storage.kind == super::Kind::Fuse))
+            });
+            let costs = |it: &Use| {
+                it.tasks.direct.bytes() + it.tasks.buffered.bytes() + it.tasks.remote.bytes() > 0.0
+            };
+            process.culprit.note(
+                now,
+                growth,
+                [0, 1].map(|side| its.iter().any(|it| it.side == side && costs(it))),
+            );
+            uses.append(&mut its);
+        }
+        uses
+    }
+
+    fn keep_time(&mut self, now: Instant) {
+        let elapsed = now.saturating_duration_since(std::mem::replace(&mut self.polled_at, now));
+        let began = hold::clock().saturating_sub(elapsed);
+        self.is_holding = false;
+        self.processes.retain(|&pid, process| {
+            process.held_seconds += process.held_until.saturating_sub(began).min(elapsed).as_secs_f64();
+            self.is_holding |= process.held_until > began + elapsed;
+            let has_history = process.held_seconds > 0.0 || process.culprit.has_used(now, Duration::MAX);
+            (has_history || process.culprit.has_run(now, RECENT)) && self.census.contains(pid)
+        });
+    }
+
+    fn count_ownerless(&mut self, now: Instant, host: &Host) {
+        let is_losing = self.lost_children_at.is_some_and(|time| now - time < RECENT);
+        let dirtied = is_losing.then(|| host.page_counts()).flatten().map(|counts| counts.dirtied);
+        let before = std::mem::replace(&mut self.dirtied_bytes, dirtied);
+        self.ownerless_bytes =
+            dirtied.zip(before).map(|(now, before)| now - before - self.counted_write_bytes as f64);
+    }
+
+    /// Whether its process could not be held, so that it passes.
+    pub fn is_refused(&self, now: Instant, it: &Use) -> bool {
+        self.processes.get(&it.pid).is_some_and(|process| process.culprit.is_refused(now))
+    }
+
+    /// Returns whether it was about one of this tenant's.
+    pub fn refuse(&mut self, now: Instant, refusal: &Refusal) -> bool {
+        self.processes.get_mut(&refusal.process).map(|it| it.culprit.refuse(now, refusal.cause)).is_some()
+    }
+
+    /// `wait` says how long a process has to wait whose reads and writes go to this storage.
+    pub fn orders(
+        &mut self,
+        now: Instant,
+        wait: &dyn Fn([Option<Storage>; 2]) -> Option<Wait>,
+    ) -> Vec<Order> {
+        let (clock, own_pid) = (hold::clock(), std::process::id() as i32);
+        // An orphan that ended before it was seen could have been started by any of them.
+        let has_orphans = self.processes.get(&own_pid).is_some_and(|it| it.culprit.has_used(now, RECENT));
+        let mut orders = Vec::new();
+        for (&pid, process) in self.processes.iter_mut().filter(|(pid, _)| **pid != own_pid) {
+            let is_held = process.held_until > clock;
+            let storage = [0, 1].map(|side| process.worker.storage[side].or(self.latest_storage[side]));
+            let is_busy = is_held || process.culprit.has_run(now, RECENT);
+            let Some(mut wait) = is_busy.then(|| wait(storage)).flatten() else {
+                orders.extend(is_held.then(|| Order {
+                    process: pid,
+                    targets: Vec::new(),
+                    until: Duration::ZERO,
+                }));
+                process.held_until = process.held_until.min(clock);
+                continue;
+            };
+            wait.blames_children |= has_orphans;
+            let targets = process.culprit.targets(pid, now, &wait, process.worker.is_plain, is_held);
+            let until = clock + wait.time.min(LEASE);
+            let is_stale =
+                until.abs_diff(process.held_until) > if wait.time > LEASE { LEASE / 2 } else { LEASE_STEP };
+            if !targets.is_empty() || is_held && is_stale {
+                if !process.culprit.is_refused(now) {
+                    process.held_until = until;
+                }
+                orders.push(Order { process: pid, targets, until });
+            }
+        }
+        orders
+    }
+
+    pub fn is_holding(&self) -> bool {
+        self.is_holding
+    }
+
+    /// Those that have done I/O within so long.
+    pub fn users(&self, now: Instant, span: Duration) -> impl Iterator<Item = i32> {
+        self.processes.iter().filter(move |(_, it)| it.culprit.has_used(now, span)).map(|(pid, _)| *pid)
+    }
+
+    /// The seconds for which each living process has been held.
+    pub fn held_seconds(&self) -> impl Iterator<Item = (i32, f64)> {
+        self.processes.iter().map(|(pid, it)| (*pid, it.held_seconds)).filter(|(_, seconds)| *seconds > 0.0)
+    }
+}

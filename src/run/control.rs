@@ -1,0 +1,81 @@
+//! A job's control socket, on which it is the one group of a policy.
+
+use std::path::Path;
+use std::time::Instant;
+
+use anyhow::bail;
+use iofair::Usage;
+use iofair::control::{Reply, Request, Server};
+use iofair::policy::{Change, Policy, Source};
+use iofair::snapshot::{Group, JSON_VERSION, Snapshot};
+use iofair::socket::SocketFile;
+use iofair_cgroup::run::Job;
+use rustix::event::{PollFd, PollFlags};
+
+use super::beyond_a_job;
+
+const GROUP: &str = "job";
+
+pub struct Control {
+    socket: SocketFile,
+    server: Server,
+    started: Instant,
+}
+
+impl Control {
+    pub fn bind(path: &Path) -> anyhow::Result<Control> {
+        let path = std::path::absolute(path)?;
+        iofair::socket::holds_socket(&path).map_err(|error| Usage(format!("--control: {error:#}")))?;
+        let socket = SocketFile::bind(&path)?;
+        socket.listener().set_nonblocking(true)?;
+        Ok(Control { socket, server: Server::default(), started: Instant::now() })
+    }
+
+    pub fn interests(&self) -> impl Iterator<Item = PollFd<'_>> {
+        self.server.interests().chain([PollFd::new(self.socket.listener(), PollFlags::IN)])
+    }
+
+    /// Returns whether the job's settings have changed.
+    pub fn serve(&mut self, job: &mut Job) -> bool {
+        let before = job.settings();
+        self.server.accept(self.socket.listener());
+        self.server.serve(|request, _| {
+            let warnings = match request {
+                Request::Stat => return Some(Reply::Snapshot(snapshot(job, self.started))),
+                Request::Set { group, assignments, save: false } => set(job, &group, &assignments),
+                Request::Set { .. } => {
+                    Err(Usage("a job has no policy file to save to; leave --save out".into()).into())
+                }
+                Request::Reload => {
+                    Err(Usage("a job has no policy file to reload; change it with iofair set".into()).into())
+                }
+                Request::Trace(_) => Err(Usage(
+                    "a job's I/O does not pass through iofair, and cannot be traced; use iofair stat".into(),
+                )
+                .into()),
+            };
+            Some(warnings.map_or_else(Reply::from, |warnings| Reply::Done { warnings }))
+        });
+        job.settings() != before
+    }
+}
+
+fn snapshot(job: &Job, started: Instant) -> Snapshot {
+    let uptime_seconds = started.elapsed().as_secs_f64();
+    let mut snapshot = Snapshot { version: JSON_VERSION, uptime_seconds, ..Snapshot::default() };
+    snapshot.groups.insert(GROUP.into(), Group { settings: (&job.settings()).into(), ..Group::default() });
+    snapshot.add_cgroups(job.report(GROUP), job.mechanism());
+    snapshot
+}
+
+fn set(job: &mut Job, group: &str, assignments: &[String]) -> anyhow::Result<Vec<String>> {
+    let mut policy = Policy::parse(&Source::new(Path::new(GROUP), format!("[group.{GROUP}]"))?)?;
+    policy.groups.values_mut().for_each(|group| group.settings = job.settings());
+    let mut warnings = Vec::new();
+    let settings = Change::parse(group, assignments)?.applied(&policy, &mut warnings)?.groups[GROUP].settings;
+    if let Some(why) = beyond_a_job(&settings) {
+        bail!(Usage(why));
+    }
+    job.set(settings);
+    Ok(warnings)
+}

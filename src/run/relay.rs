@@ -1,0 +1,170 @@
+//! Makes iofair and the command one job to whoever sends signals or owns the terminal.
+
+use std::ffi::{CStr, CString};
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+
+use iofair_cgroup::{Identity, SignalState};
+use rustix::process::{Pid, getpgid, getpgrp};
+
+use super::signals::{self, Signal};
+
+pub struct Relay {
+    pub command: i32,
+    /// The kernel does not say whether a signal was sent to one process or to its whole group. So an idle
+    /// process in the group, with all signals blocked, shows which were. It is another program, lest
+    /// `killall iofair` reach it. It ends with its input.
+    witness: Option<Child>,
+    /// The signals that the last witness had and we have yet to take.
+    vouched: u64,
+    /// It had a signal at the last check.
+    was_signalled: bool,
+}
+
+impl Relay {
+    pub fn new(command: i32) -> Relay {
+        Relay { command, witness: start_witness(), vouched: 0, was_signalled: false }
+    }
+
+    fn witness(&self) -> Option<i32> {
+        self.witness.as_ref().map(|child| child.id() as i32)
+    }
+
+    /// Without a witness, a signal for the group reaches the command twice.
+    fn call_witness(&mut self) {
+        self.dismiss_witness();
+        (self.witness, self.was_signalled) = (start_witness(), false);
+    }
+
+    fn dismiss_witness(&mut self) {
+        if let Some(mut witness) = self.witness.take() {
+            let _ = witness.kill().and_then(|()| witness.wait());
+        }
+    }
+
+    /// A signal that was sent to the witness alone must not vouch for a later one.
+    pub fn check_witness(&mut self) {
+        let is_signalled = self.witness().is_some_and(|pid| pending_signals(pid) != 0);
+        if std::mem::replace(&mut self.was_signalled, is_signalled) && is_signalled {
+            self.call_witness();
+        }
+        self.vouched &= pending_signals(std::process::id() as i32);
+    }
+
+    /// Sees to it that the command gets a signal exactly once.
+    pub fn pass_on(&mut self, signal: &Signal) {
+        let (seen, bit) = (self.witness().map_or(0, pending_signals), 1 << (signal.number - 1));
+        let is_witnessed = (seen | self.vouched) & bit != 0;
+        self.vouched = (seen | self.vouched) & !bit & pending_signals(std::process::id() as i32);
+        match self.own_group() {
+            _ if !is_witnessed && !signal.is_from_terminal => {
+                drop(signals::send(self.command, signal.number))
+            }
+            // Without iofair it would have led this group, and so stayed in it.
+            Some(group) if leads_group() => {
+                let _ = signals::send(-group.as_raw_pid(), signal.number);
+            }
+            _ => {}
+        }
+        if seen & bit != 0 {
+            self.call_witness();
+        }
+    }
+
+    /// The process group that the command has made for itself, as shells and `timeout` do.
+    fn own_group(&self) -> Option<Pid> {
+        getpgid(Pid::from_raw(self.command)).ok().filter(|group| *group != getpgrp())
+    }
+
+    /// The command has stopped. Stops too, so that the shell gets the terminal back, until either goes on.
+    pub fn follow_stop(&self, signal: i32) {
+        // The news may have waited while we were stopped ourselves.
+        if Identity::of(self.command).is_none_or(|command| command.state != 'T') {
+            return;
+        }
+        let terminal = File::open("/dev/tty").ok();
+        // SAFETY: these calls take no memory, and `terminal` owns the descriptor.
+        let foreground = || Pid::from_raw(unsafe { libc::tcgetpgrp(terminal.as_ref()?.as_raw_fd()) }.max(0));
+        let hand_over = |group: Option<Pid>| {
+            let (Some(terminal), Some(group)) = (&terminal, group) else { return false };
+            // SAFETY: as above.
+            foreground() == Some(getpgrp())
+                && unsafe { libc::tcsetpgrp(terminal.as_raw_fd(), group.as_raw_pid()) } == 0
+        };
+        if matches!(signal, libc::SIGTTIN | libc::SIGTTOU) && leads_group() && hand_over(self.own_group()) {
+            return drop(signals::send(-self.command, libc::SIGCONT));
+        }
+        let had_terminal = self.own_group().filter(|group| foreground() == Some(*group));
+        // With no shell waiting, stopping would only leave its descendants without limits.
+        if signal == libc::SIGSTOP && had_terminal.is_none() && foreground() != Some(getpgrp()) {
+            return;
+        }
+        let waker = start_waker(self.command);
+        signals::mirror(signal);
+        if let Some(waker) = waker {
+            let _ = signals::send(waker, libc::SIGKILL);
+            let _ = rustix::process::waitpid(Pid::from_raw(waker), rustix::process::WaitOptions::empty());
+        }
+        hand_over(had_terminal);
+    }
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        self.dismiss_witness();
+    }
+}
+
+/// The signals that wait for a process, blocked or not, with signal 1 as the lowest bit.
+fn pending_signals(pid: i32) -> u64 {
+    SignalState::of(pid).map_or(0, |signals| signals.shared)
+}
+
+fn start_witness() -> Option<Child> {
+    let mut cat = Command::new("/bin/cat");
+    cat.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).current_dir("/");
+    // SAFETY: between fork and exec the closure only makes a system call, on a set of its own.
+    unsafe {
+        cat.pre_exec(|| {
+            let mut all = std::mem::zeroed();
+            libc::sigfillset(&mut all);
+            libc::pthread_sigmask(libc::SIG_SETMASK, &all, std::ptr::null_mut());
+            Ok(())
+        });
+    }
+    cat.spawn().ok()
+}
+
+fn leads_group() -> bool {
+    getpgrp() == rustix::process::getpid()
+}
+
+/// Starts a process that continues iofair if somebody continues or kills the command alone.
+fn start_waker(command: i32) -> Option<i32> {
+    let (path, parent) = (CString::new(format!("/proc/{command}/stat")).ok()?, rustix::process::getpid());
+    // SAFETY: the child only makes system calls, on its copies of `path` and a stack buffer, and never returns.
+    match unsafe { libc::fork() } {
+        0 => {
+            while rustix::process::getppid() == Some(parent) {
+                std::thread::sleep(std::time::Duration::from_millis(20));
+                if !is_stopped(&path) {
+                    let _ = rustix::process::kill_process(parent, rustix::process::Signal::CONT);
+                }
+            }
+            // SAFETY: the call takes no memory.
+            unsafe { libc::_exit(0) }
+        }
+        pid => (pid > 0).then_some(pid),
+    }
+}
+
+/// Allocates nothing.
+fn is_stopped(stat: &CStr) -> bool {
+    let mut text = [0; 128];
+    let file = rustix::fs::open(stat, rustix::fs::OFlags::RDONLY, rustix::fs::Mode::empty());
+    let length = file.and_then(|file| rustix::io::read(file, &mut text)).unwrap_or(0);
+    let name_end = text[..length].iter().rposition(|&byte| byte == b')');
+    name_end.is_some_and(|end| matches!(text.get(end + 2), Some(b'T' | b't')))
+}

@@ -1,0 +1,158 @@
+//! Takes signals in turn with the rest of the work, so that they can be passed on to the command.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::mem::offset_of;
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd};
+
+use iofair_cgroup::FINAL_SIGNALS;
+use serde::{Deserialize, Serialize};
+
+const TAKEN: [i32; 16] = [
+    libc::SIGABRT,
+    libc::SIGPWR,
+    libc::SIGVTALRM,
+    libc::SIGPROF,
+    libc::SIGIO,
+    libc::SIGCHLD,
+    libc::SIGHUP,
+    libc::SIGINT,
+    libc::SIGQUIT,
+    libc::SIGTERM,
+    libc::SIGUSR1,
+    libc::SIGUSR2,
+    libc::SIGALRM,
+    libc::SIGWINCH,
+    libc::SIGTSTP,
+    libc::SIGCONT,
+];
+
+pub struct Signal {
+    pub number: i32,
+    /// The terminal sends to the whole process group.
+    pub is_from_terminal: bool,
+}
+
+/// How signals stood when iofair was started, which is how the command must find them.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Inheritance {
+    /// Signal 1 is the lowest bit.
+    blocked: u64,
+    ignores_children: bool,
+}
+
+impl Inheritance {
+    /// Safe between fork and exec.
+    pub fn restore(self) {
+        let blocked = set_of((1..=64).filter(|signal| self.blocked >> (signal - 1) & 1 == 1));
+        // SAFETY: the set is ours and outlives the call; the action is "default" or "ignore".
+        unsafe {
+            libc::signal(libc::SIGCHLD, if self.ignores_children { libc::SIG_IGN } else { libc::SIG_DFL });
+            libc::pthread_sigmask(libc::SIG_SETMASK, &blocked, std::ptr::null_mut());
+        }
+    }
+}
+
+fn set_of(signals: impl IntoIterator<Item = i32>) -> libc::sigset_t {
+    // SAFETY: the set is ours and outlives the calls, and zero is a valid set.
+    unsafe {
+        let mut set = std::mem::zeroed();
+        signals.into_iter().for_each(|signal| _ = libc::sigaddset(&mut set, signal));
+        set
+    }
+}
+
+/// Its descriptor is readable while a signal waits.
+pub struct Signals {
+    queue: File,
+    pub inheritance: Inheritance,
+}
+
+impl Signals {
+    /// Takes every signal that is meant for a command. Call it before any thread is started.
+    pub fn take() -> io::Result<Signals> {
+        let taken = || TAKEN.into_iter().chain(libc::SIGRTMIN()..=libc::SIGRTMAX());
+        Signals::start(&set_of(taken()), &set_of(taken()), 0)
+    }
+
+    /// Hears only of children's ends, and is deaf to whatever else is sent to the job.
+    pub fn take_children() -> io::Result<Signals> {
+        // Each stop of a traced thread would be a signal too.
+        Signals::start(&set_of(1..=libc::SIGRTMAX()), &set_of([libc::SIGCHLD]), libc::SA_NOCLDSTOP)
+    }
+
+    fn start(blocked: &libc::sigset_t, heard: &libc::sigset_t, child_flags: i32) -> io::Result<Signals> {
+        // SAFETY: the sets and actions are ours, valid when zeroed, and outlive the calls. The new descriptor
+        // is nobody else's.
+        unsafe {
+            let (mut mask, mut before): (libc::sigset_t, libc::sigaction) = std::mem::zeroed();
+            libc::pthread_sigmask(libc::SIG_BLOCK, blocked, &mut mask);
+            // If SIGCHLD were ignored, the kernel would throw the exit status away.
+            libc::sigaction(
+                libc::SIGCHLD,
+                &libc::sigaction { sa_flags: child_flags, ..std::mem::zeroed() },
+                &mut before,
+            );
+            let is_blocked = |signal: &i32| libc::sigismember(&mask, *signal) == 1;
+            let inheritance = Inheritance {
+                blocked: (1..=64).filter(is_blocked).map(|signal| 1 << (signal - 1)).sum(),
+                ignores_children: before.sa_sigaction == libc::SIG_IGN,
+            };
+            match libc::signalfd(-1, heard, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK) {
+                -1 => Err(io::Error::last_os_error()),
+                descriptor => Ok(Signals { queue: File::from_raw_fd(descriptor), inheritance }),
+            }
+        }
+    }
+
+    /// Does not wait.
+    pub fn next(&self) -> Option<Signal> {
+        let mut info = [0; size_of::<libc::signalfd_siginfo>()];
+        (&self.queue).read_exact(&mut info).ok()?;
+        let field = |at: usize| info[at..].first_chunk().map_or(0, |bytes| i32::from_ne_bytes(*bytes));
+        let number = field(offset_of!(libc::signalfd_siginfo, ssi_signo));
+        // A hangup goes to the session's leader alone.
+        let leads = || rustix::process::getsid(None) == Ok(rustix::process::getpid());
+        let is_from_terminal = field(offset_of!(libc::signalfd_siginfo, ssi_code)) == libc::SI_KERNEL
+            && number != libc::SIGALRM
+            && !(matches!(number, libc::SIGHUP | libc::SIGCONT) && leads());
+        Some(Signal { number, is_from_terminal })
+    }
+}
+
+impl AsFd for Signals {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.queue.as_fd()
+    }
+}
+
+impl Signal {
+    /// Whether it asks a program to end, and was not being ignored when iofair started.
+    pub fn is_final(&self) -> bool {
+        // SAFETY: the action is ours and outlives the call, which only reads the present one into it.
+        let handler = unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            libc::sigaction(self.number, std::ptr::null(), &mut action);
+            action.sa_sigaction
+        };
+        FINAL_SIGNALS.contains(&self.number) && handler != libc::SIG_IGN
+    }
+}
+
+pub fn send(pid: i32, signal: i32) -> io::Result<()> {
+    // SAFETY: the call takes no memory.
+    if unsafe { libc::kill(pid, signal) } == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+/// Has `signal`'s default effect on this process, as it had on the command: a stop, or death.
+pub fn mirror(signal: i32) {
+    let (only, mut mask_before) = (set_of([signal]), set_of([]));
+    // SAFETY: the sets are ours and outlive the calls.
+    unsafe {
+        libc::signal(signal, libc::SIG_DFL);
+        // In this order it merges with one that is waiting already, which would stop us twice.
+        libc::raise(signal);
+        libc::pthread_sigmask(libc::SIG_UNBLOCK, &only, &mut mask_before);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &mask_before, std::ptr::null_mut());
+    }
+}
