@@ -149,7 +149,9 @@ impl Workers {
     }
 
     fn hear_refusals(&mut self, now: Instant) {
-        for refusal in self.holder.refusals() {
+        let mut refusals = self.holder.refusals();
+        self.crews.values_mut().for_each(|crew| refusals.append(&mut crew.meter.refusals));
+        for refusal in refusals {
             let is_known = self.crews.values_mut().any(|crew| crew.meter.refuse(now, &refusal));
             if let Some(process) =
                 Identity::of(refusal.process).filter(|_| is_known && self.reported.insert(refusal.cause))

@@ -55,8 +55,9 @@ const CLONE: u64 = 56;
 const WAITS: [u64; 22] =
     [7, 23, 34, 35, 43, 65, 70, 72, 73, 128, 130, 202, 219, 220, 230, 232, 270, 271, 281, 288, 435, 441];
 /// An ioctl may be cut in a way that only its driver knows, and an interrupted connect goes on by itself.
+const FRAGILE: [u64; 2] = [16, 42];
 /// execve and execveat drop set-user-ID rights under a tracer, and ptrace wants to be the only one.
-const FRAGILE: [u64; 5] = [16, 42, 59, 322, 101];
+const UNTRACEABLE: [u64; 3] = [59, 322, 101];
 
 /// Where a thread is held.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -116,7 +117,11 @@ impl Call {
     }
 
     pub fn is_fragile(&self) -> bool {
-        FRAGILE.contains(&self.number)
+        FRAGILE.contains(&self.number) || self.shuns_tracers()
+    }
+
+    pub fn shuns_tracers(&self) -> bool {
+        UNTRACEABLE.contains(&self.number)
     }
 
     /// The bytes that it writes, if its arguments say so.

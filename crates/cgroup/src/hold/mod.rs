@@ -65,6 +65,7 @@ pub enum Cause {
     Traced,
     Forbidden,
     FragileCall,
+    BriefChildren,
     Architecture,
     NoRoom,
 }
@@ -75,6 +76,7 @@ impl Cause {
             Cause::Traced => "a debugger or tracer has it",
             Cause::Forbidden => "ptrace is refused",
             Cause::FragileCall => "it is inside a call that an interrupt could spoil",
+            Cause::BriefChildren => "the end of a child would interrupt its other threads",
             Cause::Architecture => "only x86-64 programs can be held safely",
             Cause::NoRoom => "iofair cannot start another thread",
         }

@@ -4,7 +4,7 @@ use std::io;
 
 use super::calls::{Activity, Places};
 use super::remainder::Remainder;
-use super::tracee::{Stop, Tracee};
+use super::tracee::{Registers, Stop, Tracee};
 use super::{Cause, Evidence, Target};
 use crate::tasks::SignalState;
 
@@ -33,9 +33,13 @@ pub struct Thread {
     /// While it has yet to be caught.
     wanted: Option<Evidence>,
     is_in_call: bool,
+    /// It stays traced for as long as the hold lasts, for the signals that a held thread turns to it.
+    is_guarded: bool,
     calls_left: u32,
     clean_up_bytes: u64,
     remainder: Option<Remainder>,
+    /// A call that it is being led around, to make once it is free.
+    postponed: Option<Registers>,
 }
 
 impl Thread {
@@ -46,9 +50,11 @@ impl Thread {
             places: Places::default(),
             wanted: None,
             is_in_call: false,
+            is_guarded: false,
             calls_left: 0,
             clean_up_bytes: 0,
             remainder: None,
+            postponed: None,
         }
     }
 
@@ -69,11 +75,21 @@ impl Thread {
 
     /// Whether it must not be left to itself yet.
     pub fn needs_us(&self) -> bool {
-        matches!(self.state, State::Interrupted | State::Held) || self.remainder.is_some()
+        matches!(self.state, State::Interrupted | State::Held)
+            || self.remainder.is_some()
+            || self.postponed.is_some()
+    }
+
+    pub fn is_followed(&self) -> bool {
+        self.state == State::Followed
     }
 
     /// Hears of its signals from now on, without disturbing it.
-    pub fn seize(&mut self) -> io::Result<()> {
+    pub fn guard(&mut self) {
+        self.is_guarded = self.seize().is_ok();
+    }
+
+    fn seize(&mut self) -> io::Result<()> {
         if self.state == State::Free {
             self.tracee.seize()?;
             self.state = State::Seized;
@@ -153,15 +169,26 @@ impl Thread {
         if self.remainder.is_none() {
             self.remainder = Remainder::begin(self.tracee)?;
         }
-        if signal == 0 && self.hold_if_mapped(is_holding) { Ok(()) } else { self.go_on(signal) }
+        match self.state {
+            State::Seized if self.remainder.is_none() => self.tracee.resume(signal),
+            State::Seized => self.follow(0),
+            _ => self.between_calls(is_holding),
+        }
     }
 
-    /// The user of a mapped file may never make another call, so it is held wherever it is.
-    fn hold_if_mapped(&mut self, is_holding: bool) -> bool {
-        if is_holding && self.places.memory && self.remainder.is_none() {
+    fn between_calls(&mut self, is_holding: bool) -> io::Result<()> {
+        if !is_holding || self.calls_left == 0 && !self.is_guarded {
+            self.release()
+        } else if self.calls_left == 0 && self.remainder.is_none() {
+            self.state = State::Seized;
+            self.tracee.resume(0)
+        } else if self.places.memory && self.remainder.is_none() {
+            // The user of a mapped file may never make another call.
             self.state = State::Held;
+            Ok(())
+        } else {
+            self.follow(0)
         }
-        self.state == State::Held
     }
 
     fn on_entry(&mut self, is_holding: bool) -> io::Result<()> {
@@ -169,30 +196,31 @@ impl Thread {
         if self.remainder.is_some() {
             return self.follow(0);
         }
-        let Some(call) = self.tracee.registers()?.call().filter(|call| !call.is_fragile()) else {
-            return self.detach();
-        };
-        if is_holding && call.is_at(self.places, self.tracee.0) {
-            if self.clean_up_bytes == 0 {
-                self.state = State::Held;
-                return Ok(());
-            }
+        let registers = self.tracee.registers()?;
+        let Some(call) = registers.call().filter(|call| !call.shuns_tracers()) else { return self.detach() };
+        if call.is_fragile() {
+            // It can be let go safely only at an exit, so the call is first made on no descriptor.
+            self.postponed = Some(registers.before(&call));
+            self.tracee.set_mortal(true)?;
+            self.tracee.set_registers(&registers.with_first_argument(u64::MAX))?;
+        } else if !is_holding || self.calls_left == 0 || !call.is_at(self.places, self.tracee.0) {
+            self.calls_left = self.calls_left.saturating_sub(1);
+        } else if self.clean_up_bytes == 0 {
+            self.state = State::Held;
+            return Ok(());
+        } else {
             let bytes = call.written_bytes().unwrap_or(0).max(CALL_BYTES);
             self.clean_up_bytes = self.clean_up_bytes.saturating_sub(bytes);
-        } else if !is_holding {
-            return self.release();
-        } else if self.calls_left == 0 {
-            self.state = State::Seized;
-            return self.tracee.resume(0);
-        } else {
-            self.calls_left -= 1;
         }
         self.follow(0)
     }
 
     fn on_exit(&mut self, is_holding: bool) -> io::Result<()> {
+        if let Some(registers) = self.postponed.take() {
+            return self.tracee.set_registers(&registers).and_then(|()| self.detach());
+        }
         self.remainder = self.remainder.take().map(Remainder::go_on).transpose()?.flatten();
-        if self.hold_if_mapped(is_holding) { Ok(()) } else { self.follow(0) }
+        self.between_calls(is_holding)
     }
 
     fn end_remainder(&mut self) -> io::Result<()> {
@@ -212,14 +240,17 @@ impl Thread {
         self.tracee.step(signal)
     }
 
-    /// An ignored signal that came while it was traced could still cut the call that it is entering.
+    /// Detaching wakes it as a signal would, which cuts a call that it is entering. And an ignored signal that
+    /// is on its way may have cut the call that it is leaving. In both cases it is let go at a later stop.
     fn release(&mut self) -> io::Result<()> {
-        let is_at_risk = SignalState::of(self.tracee.0).is_some_and(|it| it.has_ignored());
+        let is_at_risk = self.is_in_call
+            || self.remainder.as_ref().is_some_and(|it| !it.is_repeat)
+            || SignalState::of(self.tracee.0).is_some_and(|it| it.has_ignored());
         if is_at_risk { self.follow(0) } else { self.detach() }
     }
 
     fn detach(&mut self) -> io::Result<()> {
-        (self.state, self.is_in_call) = (State::Free, false);
+        (self.state, self.is_in_call, self.remainder) = (State::Free, false, None);
         self.tracee.detach()
     }
 

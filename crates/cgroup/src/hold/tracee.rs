@@ -33,6 +33,11 @@ impl Registers {
         self
     }
 
+    pub fn with_first_argument(mut self, argument: u64) -> Registers {
+        self.0[Self::ARGUMENTS[0]] = argument;
+        self
+    }
+
     /// From those at the exit of a call: those that make `call` by the same instruction.
     pub fn before(mut self, call: &Call) -> Registers {
         self.0[Self::POINTER] = self.0[Self::POINTER].wrapping_sub(Self::CALL_INSTRUCTION_BYTES);

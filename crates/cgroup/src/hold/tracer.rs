@@ -14,12 +14,14 @@ use super::alarm::Alarm;
 use super::thread::Thread;
 use super::tracee::Tracee;
 use super::{Cause, Order, Refusal, Target, clock};
-use crate::tasks::{children_of_thread, is_native, threads};
+use crate::tasks::{SignalState, children_of_thread, is_native, threads};
 
 /// How often a held thread's signals are looked at.
 const REVIEW: Duration = Duration::from_millis(100);
 /// A thread that cannot be caught is tried again after this long, and then less and less often.
 const RETRY: Duration = Duration::from_millis(2);
+/// After a hold, a thread whose call a child's end could cut is given this long to finish it.
+const SEEING_OFF: Duration = Duration::from_secs(1);
 const STACK_BYTES: usize = 256 << 10;
 
 struct Inbox {
@@ -97,7 +99,7 @@ impl ProcessHold {
             Ok(_) => return self.refuse(Cause::Architecture),
             Err(_) => return self.refuse(Cause::NoRoom),
         }
-        let (mut due, mut retry) = (Duration::ZERO, RETRY);
+        let (mut due, mut retry, mut leave_at) = (Duration::ZERO, RETRY, Duration::ZERO);
         loop {
             let (targets, until) = {
                 let mut inbox = lock(&self.inbox);
@@ -115,7 +117,10 @@ impl ProcessHold {
                 due = now + if is_chasing { retry } else { REVIEW };
             }
             // Once the hold is over, a last short wait collects the stops that are on their way.
-            let is_done = now >= until && !self.threads.values().any(Thread::needs_us);
+            if now < until {
+                leave_at = until + SEEING_OFF;
+            }
+            let is_done = now >= until && !self.is_needed(now < leave_at);
             let has_tracees = self.threads.values().any(Thread::is_traced);
             let wake_at = if now < until {
                 due.min(until)
@@ -134,6 +139,16 @@ impl ProcessHold {
                 return;
             }
         }
+    }
+
+    fn is_needed(&self, is_patient: bool) -> bool {
+        let is_at_risk = |id, thread: &Thread| {
+            thread.is_followed() && !children_of_thread(self.process, id).is_empty()
+                || id == self.process
+                    && self.has_siblings
+                    && SignalState::of(id).is_some_and(|it| it.has_ignored())
+        };
+        self.threads.iter().any(|(&id, thread)| thread.needs_us() || is_patient && is_at_risk(id, thread))
     }
 
     fn set_alarm(&self, time: Duration, until: Duration) {
@@ -185,7 +200,7 @@ impl ProcessHold {
         // If that thread is held, it wakes another, whose call then needs finishing.
         if is_exposed && !std::mem::replace(&mut self.has_siblings, true) {
             for id in threads(self.process) {
-                let _ = self.threads.entry(id).or_insert_with(|| Thread::new(id)).seize();
+                self.threads.entry(id).or_insert_with(|| Thread::new(id)).guard();
             }
         }
     }

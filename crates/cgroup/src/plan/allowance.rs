@@ -35,11 +35,14 @@ impl Bucket {
         let rate = self.bound.per_second;
         self.spare = self.spare * (1.0 - recency(seconds, SPARE_SECONDS)) + deleted;
         let depth = rate * self.depth_seconds;
-        let credit = ((self.credit + rate * seconds).min(depth) - amount).min(depth);
+        self.credit = (self.credit + rate * seconds).min(depth);
+        // Its tasks go on by themselves when the wait is over, so some of `amount` may have come after that.
+        self.is_holding &= self.credit_seconds() < SWING_SECONDS;
+        let credit = (self.credit - amount).min(depth);
         let repaid = self.spare.min(-credit).max(0.0);
         (self.credit, self.spare) = (credit + repaid, self.spare - repaid);
-        self.is_holding =
-            self.credit_seconds() < if self.is_holding { SWING_SECONDS } else { -SWING_SECONDS };
+        let is_relieved = amount < 0.0 || deleted > 0.0;
+        self.is_holding = self.is_holding && !is_relieved || self.credit_seconds() < -SWING_SECONDS;
     }
 
     fn wait_seconds(&self) -> f64 {

@@ -69,6 +69,10 @@ pub struct Ledger {
     fresh: Amount,
     /// How far the processes' count of writes is ahead of the cgroup's.
     lead: Amount,
+    /// What its cgroup has counted and the disk has not shown, as it waits for a limit; and the part of that
+    /// which had been dirty data.
+    queued: Amount,
+    flushing: Amount,
     /// Sent by our write-out, and not shown by the disk yet.
     sent_bytes: f64,
     /// The disk's requests that the processes' estimates may still claim.
@@ -96,7 +100,8 @@ impl Ledger {
             news[flow] -= counted[flow].min(self.lead[flow].max(0.0));
             self.lead[flow] -= counted[flow];
         }
-        self.clean(self.dirty[Flow::WriteBytes] - self.lead[Flow::WriteBytes].max(0.0));
+        self.note_flushed();
+        self.queued += *counted;
         self.fresh += news;
         news
     }
@@ -178,9 +183,15 @@ impl Ledger {
             }
         }
         if self.has_cgroup {
-            self.clean(self.dirty[Flow::WriteBytes] - self.lead[Flow::WriteBytes].max(0.0));
+            self.note_flushed();
         }
         news
+    }
+
+    /// What its cgroup has counted is no longer dirty.
+    fn note_flushed(&mut self) {
+        let flushed = self.clean(self.dirty[Flow::WriteBytes] - self.lead[Flow::WriteBytes].max(0.0));
+        self.flushing += flushed;
     }
 
     /// Takes off the dirty data what has reached the disk.
@@ -211,7 +222,9 @@ impl Ledger {
         let fading = if disk.in_flight == 0 { recency(reading.seconds, SKEW_SECONDS) } else { 0.0 };
         for flow in Flow::ALL {
             let expected = &mut self.disk[flow as usize].expected;
-            *expected -= (*expected - self.dirty[flow]).max(0.0) * fading;
+            self.queued[flow] = (self.queued[flow] - disk.traffic[flow] as f64).clamp(0.0, *expected);
+            self.flushing[flow] = self.flushing[flow].min(self.queued[flow]);
+            *expected -= (*expected - self.dirty[flow] - self.queued[flow]).max(0.0) * fading;
             self.lead[flow] -= (self.lead[flow] - self.dirty[flow]).max(0.0) * fading / 4.0;
         }
     }
@@ -232,6 +245,11 @@ impl Ledger {
     /// Whether writes that looked direct have failed to reach its cgroup's counters.
     pub fn has_unseen_lead(&self) -> bool {
         self.lead[Flow::WriteBytes] - self.dirty[Flow::WriteBytes] > 4.0 * DRIFT_BYTES
+    }
+
+    /// Its buffered writes that have yet to get past its cgroup's limits.
+    pub fn buffered(&self) -> Amount {
+        Amount::from_fn(|flow| self.dirty[flow] + self.flushing[flow])
     }
 
     /// What it has written, and the disk has not shown yet.

@@ -174,7 +174,7 @@ impl Job {
             self.pace.steer(seconds, &self.load);
         }
         self.pace.apply(&mut self.lane.allowance, self.company.is_present() && self.tail.is_none());
-        let is_paused = self.lane.pauses(now, self.pace.is_idle() && self.company.is_in_doubt());
+        let is_paused = self.lane.pauses(self.pace.is_idle() && self.company.is_in_doubt());
         if !is_paused {
             self.company.end_doubt();
         }
@@ -309,7 +309,7 @@ impl Job {
     }
 
     fn hold(&mut self, now: Instant) {
-        for refusal in self.holder.refusals() {
+        for refusal in self.holder.refusals().into_iter().chain(std::mem::take(&mut self.meter.refusals)) {
             self.meter.refuse(now, &refusal);
             if let Some(process) =
                 Identity::of(refusal.process).filter(|_| self.reported.insert(refusal.cause))

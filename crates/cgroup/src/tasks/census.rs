@@ -68,6 +68,8 @@ pub struct Growth {
     pub parent_threads: Vec<i32>,
     /// What its children do between two polls is counted nowhere.
     pub loses_children: bool,
+    /// It has a handler for their ends.
+    pub hears_children: bool,
 }
 
 pub struct Census {
@@ -257,7 +259,8 @@ impl Census {
         let is_same = |it: &Identity| it.born_seconds == member.identity.born_seconds && it.state != 'X';
         let Some(identity) = Identity::of(pid).filter(is_same) else { return self.bury(pid, now) };
         let before = std::mem::replace(&mut member.identity, identity);
-        let Identity { faults, reaped_faults, threads, ignores_children, .. } = member.identity;
+        let Identity { faults, reaped_faults, threads, ignores_children, hears_children, .. } =
+            member.identity;
         let mut growth = Growth {
             pid,
             io: total.since(&std::mem::replace(&mut member.total, total)),
@@ -265,6 +268,7 @@ impl Census {
             is_threaded: threads > 1,
             has_reaped: reaped_faults != before.reaped_faults,
             parent_threads: Vec::new(),
+            hears_children,
             loses_children: ignores_children || member.loses_children && reaped_faults == 0,
         };
         if growth.has_reaped {

@@ -27,6 +27,8 @@ pub struct Culprit {
     ran_at: Option<Instant>,
     /// Its threads that have had children, and when it was last seen with any.
     parents: (Vec<i32>, Option<Instant>),
+    /// When it last lost a child, while it has several threads and no handler for that.
+    bereaved_at: Option<Instant>,
     /// Each thread's counters and faults when they were last read.
     threads: BTreeMap<i32, (TaskIo, u64)>,
     read_at: Option<Instant>,
@@ -42,6 +44,9 @@ impl Culprit {
     /// `sides` are those on which the growth costs anything.
     pub fn note(&mut self, now: Instant, growth: Growth, sides: [bool; 2]) {
         self.ran_at = Some(now);
+        if growth.is_threaded && !growth.hears_children && (growth.has_reaped || growth.loses_children) {
+            self.bereaved_at = Some(now);
+        }
         if !growth.parent_threads.is_empty() {
             self.parents = (growth.parent_threads.clone(), Some(now));
         } else if growth.has_reaped || growth.loses_children {
@@ -67,6 +72,13 @@ impl Culprit {
 
     pub fn is_refused(&self, now: Instant) -> bool {
         is_within(self.refusal.map(|(time, _)| time), now, REFUSAL)
+    }
+
+    /// Takes out the threads that cannot be traced without exposing the others to a stream of ignored signals.
+    /// Returns whether there were any.
+    pub fn spare_parents(&self, pid: i32, now: Instant, targets: &mut Vec<Target>) -> bool {
+        let is_parent = |it: &mut Target| it.thread == pid || self.parents.0.contains(&it.thread);
+        is_within(self.bereaved_at, now, RECENT) && targets.extract_if(.., is_parent).count() > 0
     }
 
     /// The threads to add to a hold. `is_plain` says for each side that an open file shows its I/O.

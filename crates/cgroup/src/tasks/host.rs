@@ -17,6 +17,8 @@ pub struct PageCounts {
     /// Since boot.
     pub dirtied: f64,
     pub dirty: f64,
+    /// What has been written back since boot, or still will be: unlike `dirtied`, it leaves out deleted data.
+    pub kept: f64,
 }
 
 pub struct Host {
@@ -53,9 +55,7 @@ impl Host {
     pub fn page_counts(&self) -> Option<PageCounts> {
         let text = self.vmstat.as_ref()?.read().ok()?;
         let bytes = |key| Some(number_after(&text, key)? as f64 * rustix::param::page_size() as f64);
-        Some(PageCounts {
-            dirtied: bytes("nr_dirtied ")?,
-            dirty: bytes("nr_dirty ")? + bytes("nr_writeback ")?,
-        })
+        let dirty = bytes("nr_dirty ")? + bytes("nr_writeback ")?;
+        Some(PageCounts { dirtied: bytes("nr_dirtied ")?, dirty, kept: dirty + bytes("nr_written ")? })
     }
 }

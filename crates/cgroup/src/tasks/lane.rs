@@ -8,11 +8,10 @@ use super::writeout::Writeout;
 use crate::plan::{Allowance, Entry, Ledger, Reading, TaskUse};
 use crate::traffic::{Amount, Flow, Limits, PerFlow, Speed, recency};
 
-/// A tenant that has not stood still after this long cannot be made to.
-const LONGEST_PAUSE: Duration = Duration::from_millis(150);
-/// A hold on suspicion is renewed in such steps, and watched this closely.
-const PAUSE_STEP: Duration = Duration::from_millis(20);
-const PAUSE_POLL: Duration = Duration::from_millis(4);
+/// A tenant that has not stood still after so many polls, so far apart, cannot be made to.
+const PAUSE_POLLS: (u32, Duration) = (24, Duration::from_millis(5));
+/// A pause ends with its verdict. This is only for a meter that never gives one.
+const PAUSE_LEASE: Duration = Duration::from_secs(1);
 /// Polls are at least, usually, and at most so far apart.
 const POLLS: (f64, f64, f64) = (0.001, 0.012, 0.05);
 /// About the most that a process can dirty in a second.
@@ -47,7 +46,8 @@ pub struct Lane {
     unseen_age_seconds: [f64; 2],
     wait_age_seconds: f64,
     quiet_seconds: f64,
-    paused_at: Option<Instant>,
+    /// The polls since a pause began, or 0.
+    paused_polls: u32,
     peak: Speed,
 }
 
@@ -63,7 +63,7 @@ impl Lane {
             unseen_age_seconds: [f64::INFINITY; 2],
             wait_age_seconds: f64::INFINITY,
             quiet_seconds: 0.0,
-            paused_at: None,
+            paused_polls: 0,
             peak: FLAT_OUT,
         }
     }
@@ -149,21 +149,22 @@ impl Lane {
 
     /// Whether it should stand still, so that its charges or `is_curious`'s question can be settled. Returns
     /// false once that has taken too long.
-    pub fn pauses(&mut self, now: Instant, is_curious: bool) -> bool {
+    pub fn pauses(&mut self, is_curious: bool) -> bool {
         let is_wanted = is_curious || self.ledger.is_in_doubt() && self.allowance.wait_seconds() != [0.0; 2];
-        self.paused_at = is_wanted.then(|| self.paused_at.unwrap_or(now));
-        if self.paused_at.take_if(|time| now - *time > LONGEST_PAUSE).is_some() {
+        self.paused_polls = if is_wanted { self.paused_polls + 1 } else { 0 };
+        if self.paused_polls > PAUSE_POLLS.0 {
+            self.paused_polls = 0;
             self.ledger.acquit();
         }
-        self.paused_at.is_some()
+        self.paused_polls > 0
     }
 
     /// How long its tasks must be held. What its cgroup's limits cover is left to them.
     pub fn wait(&self) -> Option<Wait> {
         let [blames_calls, blames_children] =
             self.ledger.overhead_age_seconds.map(|age| age < LINGER_SECONDS);
-        if self.paused_at.is_some() {
-            return Some(Wait { time: PAUSE_STEP, sides: [true; 2], blames_calls: true, blames_children });
+        if self.paused_polls > 0 {
+            return Some(Wait { time: PAUSE_LEASE, sides: [true; 2], blames_calls: true, blames_children });
         }
         let (waits, is_seen) = (self.allowance.wait_seconds(), self.is_seen());
         let waits = [0, 1].map(|side| if is_seen[side] { 0.0 } else { waits[side] });
@@ -180,9 +181,10 @@ impl Lane {
     pub fn widen(&self, mut limits: Limits) -> Limits {
         let unpaid =
             self.allowance.debt_seconds() * self.allowance.write_rate(WRITEBACK_BYTES).unwrap_or(0.0);
-        let paid_part = 1.0 - unpaid / self.ledger.dirty[Flow::WriteBytes].max(1.0);
+        let buffered = self.ledger.buffered();
+        let paid_part = 1.0 - unpaid / buffered[Flow::WriteBytes].max(1.0);
         for flow in [Flow::WriteBytes, Flow::Writes] {
-            let paid = self.ledger.dirty[flow] * paid_part / SLICE_SECONDS;
+            let paid = buffered[flow] * paid_part / SLICE_SECONDS;
             // In coarse steps, since each change of a limit lets some more through.
             let steps = |limit: u64| (1.0 + paid / limit as f64).log(4.0).floor().clamp(0.0, 16.0) as u32;
             limits[flow] = limits[flow].map(|limit| limit.saturating_mul(4_u64.pow(steps(limit))));
@@ -193,7 +195,7 @@ impl Lane {
     /// Soon enough that it cannot get far ahead.
     pub fn next_poll(&self) -> Duration {
         let seconds = match self.wait() {
-            _ if self.paused_at.is_some() => return PAUSE_POLL,
+            _ if self.paused_polls > 0 => return PAUSE_POLLS.1,
             // One that has been caught needs no watching until just after its release.
             Some(wait) => (4.0 * self.quiet_seconds).min(wait.time.as_secs_f64() + POLLS.0),
             None => self

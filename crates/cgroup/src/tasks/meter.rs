@@ -8,7 +8,7 @@ use super::culprit::{Culprit, RECENT};
 use super::files::OpenFile;
 use super::worker::Worker;
 use super::{Family, Host, Storage, Use, Wait};
-use crate::hold::{self, Order, Refusal};
+use crate::hold::{self, Cause, Order, Refusal};
 
 /// A hold lapses after this long unless it is renewed, so a meter that is stuck holds nobody.
 const LEASE: Duration = Duration::from_millis(600);
@@ -37,6 +37,8 @@ pub struct Meter {
     pub has_run: bool,
     pub ownerless_bytes: Option<f64>,
     pub counted_write_bytes: u64,
+    /// Those that it has not even tried to hold, for its owner to take.
+    pub refusals: Vec<Refusal>,
     is_holding: bool,
     polled_at: Instant,
 }
@@ -54,6 +56,7 @@ impl Meter {
             has_run: false,
             ownerless_bytes: None,
             counted_write_bytes: 0,
+            refusals: Vec::new(),
             is_holding: false,
             polled_at: Instant::now(),
         }
@@ -76,7 +79,8 @@ impl Meter {
         if let Some(growth) = grown.iter().find(|growth| growth.loses_children) {
             (self.careless_parent, self.lost_children_at) = (Some(growth.pid), Some(now));
         }
-        self.count_ownerless(now, host);
+        let cancelled_bytes: u64 = grown.iter().map(|growth| growth.io.cancelled_bytes).sum();
+        self.count_ownerless(now, host, self.counted_write_bytes as f64 - cancelled_bytes as f64);
         for growth in &grown {
             let new = || Process {
                 worker: Worker::new(now),
@@ -133,12 +137,11 @@ impl Meter {
         });
     }
 
-    fn count_ownerless(&mut self, now: Instant, host: &Host) {
+    fn count_ownerless(&mut self, now: Instant, host: &Host, counted_bytes: f64) {
         let is_losing = self.lost_children_at.is_some_and(|time| now - time < RECENT);
-        let dirtied = is_losing.then(|| host.page_counts()).flatten().map(|counts| counts.dirtied);
+        let dirtied = is_losing.then(|| host.page_counts()).flatten().map(|counts| counts.kept);
         let before = std::mem::replace(&mut self.dirtied_bytes, dirtied);
-        self.ownerless_bytes =
-            dirtied.zip(before).map(|(now, before)| now - before - self.counted_write_bytes as f64);
+        self.ownerless_bytes = dirtied.zip(before).map(|(now, before)| now - before - counted_bytes);
     }
 
     /// Whether its process could not be held, so that it passes.
@@ -175,7 +178,10 @@ impl Meter {
                 continue;
             };
             wait.blames_children |= has_orphans;
-            let targets = process.culprit.targets(pid, now, &wait, process.worker.is_plain, is_held);
+            let mut targets = process.culprit.targets(pid, now, &wait, process.worker.is_plain, is_held);
+            if process.culprit.spare_parents(pid, now, &mut targets) && targets.is_empty() {
+                self.refusals.push(Refusal { process: pid, cause: Cause::BriefChildren });
+            }
             let until = clock + wait.time.min(LEASE);
             let is_stale =
                 until.abs_diff(process.held_until) > if wait.time > LEASE { LEASE / 2 } else { LEASE_STEP };

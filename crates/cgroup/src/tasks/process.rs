@@ -81,6 +81,7 @@ pub struct Identity {
     pub reaped_faults: u64,
     /// The kernel then throws its children's counters away.
     pub ignores_children: bool,
+    pub hears_children: bool,
 }
 
 impl Identity {
@@ -107,6 +108,7 @@ impl Identity {
             faults: field(7) + field(9),
             reaped_faults: field(8) + field(10),
             ignores_children: field(30) & bit(libc::SIGCHLD) != 0,
+            hears_children: field(31) & bit(libc::SIGCHLD) != 0,
         })
     }
 

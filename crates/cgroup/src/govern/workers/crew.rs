@@ -149,7 +149,7 @@ impl Crew {
                 ..Reading::default()
             };
             account.lane.enter(now, reading);
-            account.lane.pauses(now, false);
+            account.lane.pauses(false);
             if account.lane.wait().is_some() || account.lane.is_sending() {
                 account.active_at = Some(now);
             }
