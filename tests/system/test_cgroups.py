@@ -8,24 +8,12 @@ import time
 
 import pytest
 
+import cgrouping
 import rig
-from cgrouping import NOBODY, ext4_disk, state
+from cgrouping import NOBODY, state
 from serving import MIB, run, sparse_file, volume, wait_until
 
-
-@pytest.fixture
-def disk(folder, cleanup):
-    return cleanup(ext4_disk(folder))
-
-
-@pytest.fixture
-def top(cleanup):
-    return cleanup(rig.cgroups("web-1", "web-2", "stranger"))
-
-
-@pytest.fixture
-def policy(top, disk):
-    return lambda keys: f'cgroup-root = "{top}"\n[group.web]\ncgroup = "web-*"\ndisk = "{disk.folder}"\n{keys}\n'
+disk, top, policy = cgrouping.disk, cgrouping.top, cgrouping.policy
 
 
 @contextlib.contextmanager

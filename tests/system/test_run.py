@@ -12,27 +12,12 @@ import time
 
 import pytest
 
+import cgrouping
 import rig
-from cgrouping import NOBODY, children, ext4_disk, own_cgroups, state
+from cgrouping import NOBODY, children, command_of, has_ended, is_held, own_cgroups, state
 from serving import MIB, run, wait_until
 
-
-@pytest.fixture
-def disk(folder, cleanup):
-    return cleanup(ext4_disk(folder))
-
-
-@pytest.fixture(params=["root", "nobody"])
-def start(request, disk, folder):
-    """Starts a shell command under `iofair run`, in the disk's folder. The test runs as both users."""
-    folder.chmod(0o755)
-    program = [rig.IOFAIR] if request.param == "root" else [*NOBODY, shutil.copy(rig.IOFAIR, folder)]
-
-    def start(flags, script, **options):
-        command = [*program, "run", "--disk", ".", *flags.split(), "--", "sh", "-c", script]
-        return subprocess.Popen(command, cwd=disk.folder, text=True, **({"stderr": subprocess.PIPE} | options))
-
-    return start
+disk, way, iofair, start = cgrouping.disk, cgrouping.way, cgrouping.iofair, cgrouping.start
 
 
 @pytest.mark.parametrize(
@@ -91,7 +76,7 @@ def test_reads_from_fuse_are_limited(cleanup, flag):
 def test_a_set_user_id_program_that_cannot_be_held_is_reported(disk, folder):
     folder.chmod(0o755)
     os.chmod(shutil.copy("/bin/sleep", disk.folder), 0o4755)
-    command = [*NOBODY, shutil.copy(rig.IOFAIR, folder), "run", "--max", "1MB/s", "--"]
+    command = [*NOBODY, shutil.copy(rig.IOFAIR, folder), "run", "--disk", disk.folder, "--max", "1MB/s", "--"]
     done = run(*command, "sh", "-c", f"sleep 0.3; exec {disk.folder}/sleep 1", check=False)
     assert "sleep runs with other privileges" in done.stderr
 
@@ -155,7 +140,7 @@ def test_a_signal_arrives_once_whether_sent_to_iofair_or_to_its_group(disk):
 def test_iofair_goes_on_when_only_its_stopped_command_is_continued(start):
     process = start("--max 1MB/s", "kill -TSTP $$; exit 3", process_group=0)
     wait_until(lambda: state(process.pid) == "T")
-    os.kill(children(process.pid)[0], signal.SIGCONT)
+    os.kill(command_of(process.pid), signal.SIGCONT)
     assert process.wait(20) == 3
 
 
@@ -204,13 +189,13 @@ def test_job_control_works_as_without_iofair(disk, cleanup):
 
 def test_a_held_command_goes_on_when_iofair_is_killed(start):
     process = start("--max 10kB/s", "exec dd if=/dev/zero of=new bs=64k count=1600")
-    wait_until(lambda: children(process.pid) and state(children(process.pid)[0]) in ("t", "T"))
-    command = children(process.pid)[0]
+    command = command_of(process.pid)
+    wait_until(lambda: is_held(command))
     process.kill()
     process.wait()
     wait_until(lambda: state(command) not in ("t", "T"))
     run(rig.IOFAIR, "restore")
-    wait_until(lambda: state(command) in (None, "Z"))
+    wait_until(lambda: has_ended(command))
     assert not own_cgroups(process.pid)
 
 
@@ -231,7 +216,7 @@ def test_a_limit_that_the_callers_cgroup_loses_goes_for_the_command_too(disk, cl
     process = subprocess.Popen(
         [*rig.inside(home), rig.IOFAIR, "run", "--disk", disk.folder, "--max", "1GB/s", "--", *dd]
     )
-    wait_until(lambda: children(process.pid))
+    command_of(process.pid)
     disk.set_read_limit(home, 100 * MIB)
     assert process.wait(30) == 0
 
