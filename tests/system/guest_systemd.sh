@@ -25,7 +25,7 @@ login() { runuser --login "$1" --command "$self ${*:2}"; }
 
 # write CASE KIND FLAG. dd times itself, since under emulation the start of `run` alone takes seconds.
 write() {
-  LC_ALL=C dd if=/dev/zero of="$disk/$1.$2" bs=64k count=96 "$3" 2>"$out/$1.$2" &
+  LC_ALL=C dd if=/dev/zero of="$disk/$1.$2" bs=16k count=384 "$3" 2>"$out/$1.$2" &
   while grep -hs TracerPid /proc/{$$,$!}/status; do sleep 0.1; done >>"$out/$1.tracers"
   wait $!
 }

@@ -90,6 +90,7 @@ def test_a_command_gets_what_it_would_without_iofair(found, case, what):
 def test_tasks_are_held_for_a_user_without_delegated_io(found, case):
     assert re.fullmatch(SESSION, found("plain.caller"))
     assert mechanism(found(f"{case}.said")) == "holding tasks"
+    assert set(found(f"{case}.tracers").splitlines()) != {"TracerPid:\t0"}
 
 
 def test_a_command_does_not_escape_the_limits_of_its_service(found):

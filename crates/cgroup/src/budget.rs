@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 /// It can be spent at once, as when a job starts or is first caught.
 const RESERVE_SECONDS: f64 = 0.015;
 /// A tenant never goes unwatched for longer.
-const LONGEST_REST_SECONDS: f64 = 0.25;
+const LONGEST_REST_SECONDS: f64 = 0.1;
 
 pub struct Budget {
     part: f64,

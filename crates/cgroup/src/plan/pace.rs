@@ -10,10 +10,10 @@ use crate::traffic::{Amount, Bound, Flow, Limits, Speed, recency};
 const IDLE_PART: f64 = 0.005;
 const IDLE_MIN_BYTES_PER_SECOND: f64 = 32768.0;
 const SPEED_SECONDS: f64 = 0.4;
-/// A steered limit is halved for each so much debt, down to this part of the cap.
+/// A steered limit is halved for each so much debt, and doubled for as much credit, within these parts of the cap.
 const HALVING_SECONDS: f64 = 0.1;
-const LEAST_PART: f64 = 1.0 / 64.0;
-/// The kernel lets a slice's allowance through at once, and write-back in still larger lumps.
+const PARTS: (f64, f64) = (1.0 / 64.0, 16.0);
+/// The kernel lets a slice's allowance through at once, and read-ahead and write-back in still larger lumps.
 const STEERED_DEPTH_SECONDS: f64 = 0.25;
 const MAX_LUMP_BYTES: f64 = (16 << 20) as f64;
 
@@ -23,7 +23,7 @@ pub struct Pace {
     speed: Speed,
     best_work: f64,
     is_yielding: bool,
-    /// The most that the command has lately written between two looks.
+    /// The most that the command has lately moved between two looks.
     lump_bytes: f64,
 }
 
@@ -56,7 +56,7 @@ impl Pace {
         let seconds = seconds.max(1e-6);
         self.speed.blend(&charged.times(1.0 / seconds), recency(seconds, SPEED_SECONDS));
         self.lump_bytes *= 1.0 - recency(seconds, 10.0);
-        self.lump_bytes = self.lump_bytes.max(charged[Flow::WriteBytes].min(MAX_LUMP_BYTES));
+        self.lump_bytes = self.lump_bytes.max(charged.bytes().min(MAX_LUMP_BYTES));
     }
 
     /// Follows the busiest disk that the command uses, some twenty times a second.
@@ -114,7 +114,7 @@ impl Pace {
                 let lump_seconds = if bucket.bound.is_bytes() { self.lump_bytes / per_second } else { 0.0 };
                 bucket.depth_seconds = bucket.depth_seconds.max(STEERED_DEPTH_SECONDS).max(lump_seconds);
                 let halvings = 1.0 - bucket.credit_seconds() / HALVING_SECONDS;
-                rate *= (ways.max(2) as f64).powf(-halvings).clamp(LEAST_PART, 1.0);
+                rate *= (ways.max(2) as f64).powf(-halvings).clamp(PARTS.0, PARTS.1);
             }
             flows.iter().for_each(|&flow| rates[flow] = rates[flow].min(rate));
         }

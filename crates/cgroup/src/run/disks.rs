@@ -24,10 +24,12 @@ pub struct Disks {
     /// The user has named them, so other storage is not covered.
     pub are_chosen: bool,
     used: BTreeSet<DeviceNumber>,
+    /// The one under the job's working folder.
+    working: Option<DeviceNumber>,
 }
 
 impl Disks {
-    pub fn watch(devices: &[Device], are_chosen: bool, host: &Host) -> Disks {
+    pub fn watch(devices: &[Device], are_chosen: bool, host: &Host, pid: i32) -> Disks {
         let watch = |device: &Device| {
             let file = device.attribute("loop/backing_file");
             let backing = file.and_then(|file| host.filesystems.under(Path::new(&file))?.disk);
@@ -38,7 +40,8 @@ impl Disks {
                 fresh: DiskSample::default(),
             })
         };
-        Disks { all: devices.iter().filter_map(watch).collect(), are_chosen, used: BTreeSet::new() }
+        let working = host.filesystems.working_disk(pid);
+        Disks { all: devices.iter().filter_map(watch).collect(), are_chosen, used: BTreeSet::new(), working }
     }
 
     /// I/O that cannot be placed counts.
@@ -83,17 +86,19 @@ impl Disks {
         if names.is_empty() { "all".into() } else { names.join("+") }
     }
 
-    /// What those in use did since the last call.
-    pub fn sample(&mut self) -> DiskSample {
+    /// What was done since the last call: on the disks whose journals the job may be filling, and on those
+    /// that it only might come to use.
+    pub fn sample(&mut self) -> [DiskSample; 2] {
         let relevant: Vec<_> = self.relevant().map(|it| it.disk.number).collect();
-        let mut sum = DiskSample::default();
+        let is_known = self.are_chosen || !self.used.is_empty();
+        let mut sums = [DiskSample::default(); 2];
         for watched in self.all.iter_mut().filter(|it| relevant.contains(&it.disk.number)) {
             let sample = watched.disk.sample().unwrap_or_default();
             watched.fresh.in_flight = 0;
             watched.fresh += sample;
-            sum += sample;
+            sums[usize::from(!is_known && self.working != Some(watched.disk.number))] += sample;
         }
-        sum
+        sums
     }
 
     /// The busiest of those in use, after `seconds` of samples.

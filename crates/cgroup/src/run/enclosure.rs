@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use iofair_disk::{Device, DeviceNumber};
 
+use super::Options;
 use super::placement::Placement;
 use crate::kernel::{Cgroup, Record, Version, is_gone, limit_lines, write_setting};
 use crate::tasks::number_after;
@@ -37,7 +38,19 @@ pub struct Enclosure {
 }
 
 impl Enclosure {
-    pub fn open(place: Placement, mut record: Record, devices: &[Device]) -> io::Result<Enclosure> {
+    /// Finds or makes the cgroup, and moves a running job into it.
+    pub fn around(options: &Options, devices: &[Device]) -> io::Result<Enclosure> {
+        let (name, ours) = (format!("iofair-{}", options.front), options.ours());
+        let mut record = Record::start(&options.records)?;
+        let place = match options.pid {
+            Some(pid) => Placement::for_process(&mut record, &name, pid, &ours)?,
+            None => Placement::for_command(&mut record, &name, &ours)?,
+        };
+        let enclosure = Enclosure::open(place, record, devices)?;
+        options.pid.map_or(Ok(()), |pid| enclosure.place.gather(pid, &ours)).map(|()| enclosure)
+    }
+
+    fn open(place: Placement, mut record: Record, devices: &[Device]) -> io::Result<Enclosure> {
         let Placement { version, path, home } = &place;
         let mut cgroup = Cgroup::open(path, *version)?;
         let home = home.as_ref().filter(|_| *version == Version::V1);

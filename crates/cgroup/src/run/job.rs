@@ -5,24 +5,23 @@ use std::fs::File;
 use std::io;
 use std::time::{Duration, Instant};
 
-use iofair_disk::Topology;
+use iofair_disk::{Device, Topology};
 use iofair_sched::{GroupSettings, GroupStatus, Hold as HeldBy};
 
 use super::disks::Disks;
 use super::enclosure::Enclosure;
 use super::grace::Grace;
-use super::placement::Placement;
 use super::{Options, Summary};
 use crate::budget::Budget;
 use crate::govern::{Account, DiskReport, GroupReport, Report};
 use crate::hold::{Cause, Hold, Holder};
-use crate::kernel::{Record, Version, covered_disks};
+use crate::kernel::{Version, covered_disks, is_gone};
 use crate::plan::{Company, Load, Pace, Reading, SMOOTH_SECONDS};
 use crate::tasks::{Family, Host, Identity, Kind, Lane, Meter, SignalState, Storage, Wait};
 use crate::traffic::{Bound, Flow, Limits, PerFlow, Traffic};
 
 /// The part of a core that watching takes at most. Holding takes some more.
-const CPU_PART: f64 = 0.011;
+const CPU_PART: f64 = 0.009;
 const STEER: Duration = Duration::from_millis(50);
 /// For what seldom changes.
 const CHECK: Duration = Duration::from_millis(200);
@@ -43,6 +42,8 @@ struct Tail {
 pub struct Job {
     // First, so that the kernel's limits are lifted before a held call is waited for.
     enclosure: Option<Enclosure>,
+    /// For a running job, whose cgroup is not ours alone: systemd switches off controllers that it did not enable.
+    reopening: Option<(Options, Vec<Device>)>,
     holder: Holder,
     pace: Pace,
     lane: Lane,
@@ -81,30 +82,23 @@ impl Job {
         let are_chosen = !options.disks.is_empty();
         let all = || covered_disks(&Topology::system(), &[]).unwrap_or_default();
         let devices = if are_chosen { options.disks.clone() } else { all() };
-        let (name, ours) = (format!("iofair-{}", options.front), [own_pid, options.front]);
-        let enclose = |mut record| {
-            let place = match options.pid {
-                Some(pid) => Placement::for_process(&mut record, &name, pid, &ours)?,
-                None => Placement::for_command(&mut record, &name, &ours)?,
-            };
-            let enclosure = Enclosure::open(place, record, &devices)?;
-            options.pid.map_or(Ok(()), |pid| enclosure.place.gather(pid, &ours)).map(|()| enclosure)
-        };
-        let enclosure = Record::start(&options.records).and_then(enclose).inspect_err(|why| {
+        let enclosure = Enclosure::around(options, &devices).inspect_err(|why| {
             log::debug!("holding tasks only: {why}");
             if Bound::all(&options.settings.max).iter().any(|bound| !bound.is_bytes()) {
                 log::warn!("requests are estimated from read and write calls, for want of a cgroup: {why}");
             }
         });
-        let family = Family::Tree { root: options.pid.unwrap_or(own_pid), except: ours.into() };
+        let family = Family::Tree { root: options.pid.unwrap_or(own_pid), except: options.ours().into() };
         let (host, now) = (Host::new(), Instant::now());
         let mut job = Job {
             lane: Lane::new(enclosure.is_ok()),
+            reopening: (enclosure.is_ok() && options.pid.is_some())
+                .then(|| (options.clone(), devices.clone())),
             enclosure: enclosure.ok(),
             holder: Holder::default(),
             pace: Pace::new(options.settings),
             meter: Meter::new(family, true),
-            disks: Disks::watch(&devices, are_chosen, &host),
+            disks: Disks::watch(&devices, are_chosen, &host, options.pid.unwrap_or(own_pid)),
             host,
             company: Company::default(),
             load: Load::default(),
@@ -194,7 +188,7 @@ impl Job {
     fn count(&mut self, now: Instant) {
         let seconds = (now - std::mem::replace(&mut self.polled_at, now)).as_secs_f64();
         // From the disk upwards, so that no counter has seen what an earlier stage's has not.
-        let disk = self.disks.sample();
+        let [disk, elsewhere] = self.disks.sample();
         self.count_cgroup();
         self.host.refresh(now);
         let (enclosure, disks, writeout) = (self.enclosure.as_ref(), &self.disks, &mut self.lane.writeout);
@@ -217,6 +211,7 @@ impl Job {
                 self.lane.add(it, self.meter.is_refused(now, it));
             }
         }
+        self.lane.unlinked_bytes = self.meter.unlinked_bytes(&|storage| self.disks.covers(Some(storage)));
         let is_check = now - self.checked_at >= CHECK;
         let wants_counts = is_check && self.lane.ledger.dirty.bytes() > 0.0;
         let can_hold = !enclosure.is_some_and(|it| it.sees_writeback);
@@ -229,7 +224,8 @@ impl Job {
             ..Reading::default()
         };
         let was_ahead = self.meter.is_holding() || self.lane.allowance.debt_seconds() > 0.0;
-        let entry = self.lane.enter(now, reading);
+        let mut entry = self.lane.enter(now, reading);
+        entry.unexplained += elsewhere.traffic.amount();
         self.pace.observe(seconds, &entry.charged);
         self.company.update(seconds, &entry);
         let is_ahead = self.lane.allowance.debt_seconds() > 0.0;
@@ -255,17 +251,25 @@ impl Job {
                     self.lane.ledger.count_kernel(&traffic.amount());
                 }
             }
-            Some(Err(error)) => self.give_up_cgroup(&error),
+            Some(Err(error)) => self.lose_cgroup(&error),
             None => {}
         }
     }
 
-    fn give_up_cgroup(&mut self, error: &io::Error) {
+    fn lose_cgroup(&mut self, error: &io::Error) {
+        self.enclosure = None;
         // A cgroup that was the job's own goes with its last process.
         if self.has_processes() {
-            log::warn!("cannot use the job's cgroup any more, so its tasks are held instead: {error}");
+            let reopening = self.reopening.as_ref();
+            self.enclosure = reopening.and_then(|(options, disks)| Enclosure::around(options, disks).ok());
+            match self.enclosure {
+                Some(_) => log::info!("somebody took the job's limits away, and they have been put back"),
+                None => {
+                    log::warn!("cannot use the job's cgroup any more, so its tasks are held instead: {error}")
+                }
+            }
         }
-        (self.enclosure, self.lane.ledger.has_cgroup) = (None, false);
+        self.lane.ledger.has_cgroup = self.enclosure.is_some();
     }
 
     /// Whether it goes as fast as a cap allows, as it does under the kernel's limits.
@@ -304,7 +308,8 @@ impl Job {
             limits = PAUSED;
         }
         if let Err(error) = enclosure.limit(&limits, |number| self.disks.is_below_used(number)) {
-            self.give_up_cgroup(&error);
+            self.reopening.take_if(|_| !is_gone(&error));
+            self.lose_cgroup(&error);
         }
     }
 
@@ -334,7 +339,7 @@ impl Job {
     }
 
     pub fn has_processes(&self) -> bool {
-        self.meter.census.pids().any(|pid| pid as u32 != std::process::id())
+        self.meter.census.has_others()
     }
 
     fn dirty_bytes(&self) -> f64 {

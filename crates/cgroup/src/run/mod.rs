@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 pub use self::job::Job;
 pub use self::placement::scope_command;
 
+#[derive(Clone)]
 pub struct Options {
     pub settings: GroupSettings,
     /// From [`covered_disks`](crate::covered_disks). Empty for every disk.
@@ -25,6 +26,12 @@ pub struct Options {
     pub pid: Option<i32>,
     /// The iofair that the user started, which is no part of the job.
     pub front: i32,
+}
+
+impl Options {
+    fn ours(&self) -> [i32; 2] {
+        [std::process::id() as i32, self.front]
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -115,8 +115,13 @@ impl Census {
         census
     }
 
-    pub fn pids(&self) -> impl Iterator<Item = i32> {
+    fn pids(&self) -> impl Iterator<Item = i32> {
         self.members.keys().copied()
+    }
+
+    /// Whether there is any process but this one.
+    pub fn has_others(&self) -> bool {
+        !self.starting.is_empty() || self.pids().any(|pid| pid as u32 != std::process::id())
     }
 
     pub fn contains(&self, pid: i32) -> bool {

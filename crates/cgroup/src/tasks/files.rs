@@ -32,6 +32,8 @@ pub struct OpenFile {
     pub is_direct: bool,
     /// Opening it would break the lease.
     pub is_leased: bool,
+    /// It has no name, so its data goes when it is closed.
+    pub is_unlinked: bool,
     /// How far its position or, if it is writable, its end has advanced since the last look.
     pub moved_bytes: u64,
     /// Where that advance ended.
@@ -78,7 +80,7 @@ impl OpenFiles {
     /// The file that most of `bytes`, which were read or written since the last look, plainly went through.
     pub fn plainly_used(&self, side: usize, bytes: u64) -> Option<&OpenFile> {
         // Read-ahead can be many times what was asked for.
-        let least = if side == 0 { 1 } else { (bytes / 4).max(1) };
+        let least = (bytes / if side == 0 { 256 } else { 4 }).max(1);
         let moved = self.on_side(side).filter(|file| file.moved_bytes >= least);
         moved.max_by_key(|file| file.moved_bytes).or_else(|| self.on_side(side).find(|file| file.is_direct))
     }
@@ -94,17 +96,19 @@ fn describe(
     let info = fs::read_to_string(format!("/proc/{pid}/fdinfo/{descriptor}")).ok()?;
     let (position, flags) = (number(&info, "pos", 10)?, number(&info, "flags", 8)? as i32);
     let mount = number(&info, "mnt_id", 10)?;
+    let mut is_unlinked = false;
     let (filesystem, storage, inode, size) = match filesystems.behind(pid, mount) {
         Some(remote) if !remote.storage.is_local() => {
             (None, remote.storage, number(&info, "ino", 10).unwrap_or(0), 0)
         }
         None if !path.starts_with("/dev") => return None,
         filesystem => {
-            let fields = StatxFlags::TYPE | StatxFlags::INO | StatxFlags::SIZE;
+            let fields = StatxFlags::TYPE | StatxFlags::INO | StatxFlags::SIZE | StatxFlags::NLINK;
             let file = statx(CWD, &link, AtFlags::STATX_DONT_SYNC, fields).ok()?;
             match FileType::from_raw_mode(file.stx_mode.into()) {
                 FileType::RegularFile | FileType::Directory => {
                     let storage = filesystem.as_ref()?.storage;
+                    is_unlinked = file.stx_nlink == 0;
                     (filesystem, storage, file.stx_ino, file.stx_size)
                 }
                 FileType::BlockDevice => {
@@ -119,7 +123,10 @@ fn describe(
     let position = if flags & libc::O_DIRECTORY == 0 { position } else { 0 };
     let earlier = earlier.filter(|earlier| earlier.id == (mount, inode));
     let sides = [libc::O_WRONLY, libc::O_RDONLY].map(|other| flags & libc::O_ACCMODE != other);
-    let grown = earlier.filter(|_| sides[1]).map_or(0, |earlier| size.saturating_sub(earlier.size));
+    // Output that is longer than its position is in the middle of its first write.
+    let is_output = descriptor == libc::STDOUT_FILENO && flags & libc::O_APPEND == 0;
+    let old_size = earlier.map_or(if is_output { position } else { size }, |earlier| earlier.size);
+    let grown = if sides[1] { size.saturating_sub(old_size) } else { 0 };
     // The position of a log that was opened for appending says nothing about this process.
     let start = earlier.map_or(if flags & libc::O_APPEND == 0 { 0 } else { position }, |it| it.position);
     // A write moves the position only when it returns, but the end of the file all along.
@@ -130,6 +137,7 @@ fn describe(
         is_leased: info.contains(" LEASE "),
         moved_bytes: position.saturating_sub(start).max(grown),
         is_rewound: position < start,
+        is_unlinked,
         link,
         path,
         storage,

@@ -21,6 +21,8 @@ const PEAK_SECONDS: f64 = 0.03;
 const LINGER_SECONDS: f64 = 1.0;
 /// The kernel's allowance for a limit comes in slices of this length.
 const SLICE_SECONDS: f64 = 0.1;
+/// So much dirty data in nameless files is free for now: it seldom lasts until the kernel writes it.
+const MAX_LENT_BYTES: f64 = (64 << 20) as f64;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Wait {
@@ -39,9 +41,14 @@ pub struct Lane {
     pub writeout: Writeout,
     /// What went over its caps because it could not be held.
     pub passed_bytes: f64,
+    /// The size of its nameless files, and the part of that which it has not had to pay for.
+    pub unlinked_bytes: f64,
+    lent_bytes: f64,
     /// What its processes have done since the last entry, and the part of that which cannot be held.
     tasks: TaskUse,
     refused: Amount,
+    /// At the last entry.
+    dirty_bytes: f64,
     /// How long ago it did I/O on each side that no cgroup's limit covers, and last had to wait.
     unseen_age_seconds: [f64; 2],
     wait_age_seconds: f64,
@@ -58,8 +65,11 @@ impl Lane {
             allowance: Allowance::default(),
             writeout: Writeout::default(),
             passed_bytes: 0.0,
+            unlinked_bytes: 0.0,
+            lent_bytes: 0.0,
             tasks: TaskUse::default(),
             refused: Amount::default(),
+            dirty_bytes: 0.0,
             unseen_age_seconds: [f64::INFINITY; 2],
             wait_age_seconds: f64::INFINITY,
             quiet_seconds: 0.0,
@@ -91,11 +101,20 @@ impl Lane {
         let sent_bytes = self.writeout.send(now, seconds, rate) as f64;
         let entry =
             self.ledger.enter(&Reading { tasks: std::mem::take(&mut self.tasks), sent_bytes, ..reading });
+        let dirty_bytes = self.ledger.dirty[Flow::WriteBytes];
+        if dirty_bytes < std::mem::replace(&mut self.dirty_bytes, dirty_bytes) / 2.0 {
+            self.writeout.keep_newest(dirty_bytes as u64);
+        }
         let mut charged = entry.charged;
         let refused = std::mem::take(&mut self.refused);
         charged += refused.times(-1.0);
         self.passed_bytes += refused.bytes();
-        self.allowance.spend(seconds, &charged, &entry.deleted);
+        let lent_bytes = self.unlinked_bytes.min(dirty_bytes).min(MAX_LENT_BYTES);
+        let (loan, mut deleted) =
+            (lent_bytes - std::mem::replace(&mut self.lent_bytes, lent_bytes), entry.deleted);
+        deleted[Flow::WriteBytes] += loan.max(0.0);
+        charged[Flow::WriteBytes] -= loan.min(0.0);
+        self.allowance.spend(seconds, &charged, &deleted);
         self.unseen_age_seconds = self.unseen_age_seconds.map(|age| age + seconds);
         let must_wait = self.allowance.wait_seconds() != [0.0; 2];
         self.wait_age_seconds = if must_wait { 0.0 } else { self.wait_age_seconds + seconds };

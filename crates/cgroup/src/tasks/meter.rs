@@ -29,6 +29,8 @@ pub struct Meter {
     /// Where the tenant's latest reads and writes went that could be placed.
     latest_storage: [Option<Storage>; 2],
     counts_fuse: bool,
+    /// Counted for processes that died inside a write, whose call shows only in their heir's counters.
+    bequeathed_bytes: f64,
     /// The machine's count of dirtied bytes, while the tenant has children whose counters are thrown away.
     dirtied_bytes: Option<f64>,
     pub careless_parent: Option<i32>,
@@ -50,6 +52,7 @@ impl Meter {
             processes: BTreeMap::new(),
             latest_storage: [None; 2],
             counts_fuse,
+            bequeathed_bytes: 0.0,
             dirtied_bytes: None,
             careless_parent: None,
             lost_children_at: None,
@@ -108,7 +111,9 @@ impl Meter {
         let mut uses = Vec::new();
         for growth in grown {
             let Some(process) = self.processes.get_mut(&growth.pid) else { continue };
-            let mut its = process.worker.count(now, &growth, self.latest_storage);
+            let bequeathed_bytes =
+                if growth.has_reaped { std::mem::take(&mut self.bequeathed_bytes) } else { 0.0 };
+            let mut its = process.worker.count(now, &growth, self.latest_storage, bequeathed_bytes);
             its.retain(|it| {
                 !(has_server && it.storage.is_some_and(|storage| storage.kind == super::Kind::Fuse))
             });
@@ -133,7 +138,9 @@ impl Meter {
             process.held_seconds += process.held_until.saturating_sub(began).min(elapsed).as_secs_f64();
             self.is_holding |= process.held_until > began + elapsed;
             let has_history = process.held_seconds > 0.0 || process.culprit.has_used(now, Duration::MAX);
-            (has_history || process.culprit.has_run(now, RECENT)) && self.census.contains(pid)
+            let is_alive = self.census.contains(pid);
+            self.bequeathed_bytes += if is_alive { 0.0 } else { process.worker.folio_bytes };
+            is_alive && (has_history || process.culprit.has_run(now, RECENT))
         });
     }
 
@@ -193,6 +200,15 @@ impl Meter {
             }
         }
         orders
+    }
+
+    /// The size of the nameless files that its processes were last seen to have open for writing on some storage.
+    pub fn unlinked_bytes(&self, is_there: &dyn Fn(Storage) -> bool) -> f64 {
+        let files = self.processes.values().flat_map(|it| it.worker.files.on_side(1));
+        files
+            .filter(|it| it.is_unlinked && !it.is_direct && is_there(it.storage))
+            .map(|it| it.size as f64)
+            .sum()
     }
 
     pub fn is_holding(&self) -> bool {

@@ -40,8 +40,10 @@ pub struct Worker {
     /// The part of its calls' bytes that went to FUSE, and how much of that has been charged since the last look.
     fuse: [(f64, f64); 2],
     /// What the kernel has counted for whole folios, beyond what its calls wrote.
-    folio_bytes: f64,
+    pub folio_bytes: f64,
     unlooked: TaskIo,
+    /// What its looks so far have placed.
+    looked_bytes: u64,
     look_due: Instant,
     counted_at: Instant,
 }
@@ -57,6 +59,7 @@ impl Worker {
             fuse: [(0.0, 0.0); 2],
             folio_bytes: 0.0,
             unlooked: TaskIo::default(),
+            looked_bytes: 0,
             look_due: now,
             counted_at: now,
         }
@@ -80,11 +83,15 @@ impl Worker {
         counts_fuse: bool,
     ) -> Vec<&OpenFile> {
         let may_use_fuse = counts_fuse && self.unlooked.called_bytes.iter().sum::<u64>() >= UNEXPLAINED_BYTES;
-        if now < self.look_due || self.unlooked.bytes == [0; 2] && !may_use_fuse {
+        let bytes = self.unlooked.bytes[0].saturating_add(self.unlooked.bytes[1]);
+        // A glimpse of its start must not decide where much more I/O went.
+        let is_due = now >= self.look_due || bytes / 4 > self.looked_bytes;
+        if !is_due || bytes == 0 && !may_use_fuse {
             return Vec::new();
         }
         let (cpu_before, io) = (crate::cpu_time(), std::mem::take(&mut self.unlooked));
         self.files.look(pid, filesystems);
+        self.looked_bytes = self.looked_bytes.saturating_add(bytes);
         self.look_due = now + (crate::cpu_time() - cpu_before) * REST_PER_LOOK;
         for side in [0, 1] {
             let on_fuse = || self.files.on_side(side).filter(|file| file.storage.kind == Kind::Fuse);
@@ -117,14 +124,26 @@ impl Worker {
     }
 
     /// The cost of its latest growth. `elsewhere` stands in for storage that its own files do not show.
-    pub fn count(&mut self, now: Instant, growth: &Growth, elsewhere: [Option<Storage>; 2]) -> Vec<Use> {
+    /// `bequeathed_bytes` are the [`Worker::folio_bytes`] of the children that it has just reaped.
+    pub fn count(
+        &mut self,
+        now: Instant,
+        growth: &Growth,
+        elsewhere: [Option<Storage>; 2],
+        bequeathed_bytes: f64,
+    ) -> Vec<Use> {
         let Growth { pid, io, .. } = *growth;
         let mut uses = Vec::new();
         for (side, (bytes, requests)) in Flow::SIDES.into_iter().enumerate() {
-            let (mut tasks, mut storage) = (TaskUse::default(), self.storage[side].or(elsewhere[side]));
+            // A shell's script says nothing about its children's files.
+            let own = self.storage[side].filter(|_| self.is_plain[side] || !growth.has_reaped);
+            let (mut tasks, mut storage) = (TaskUse::default(), own.or(elsewhere[side]));
             let is_buffered = side == 1 && !self.is_direct;
-            let mut amount =
-                if is_buffered { self.dirtied_bytes(now, growth) } else { io.bytes[side] as f64 };
+            let mut amount = if is_buffered {
+                self.dirtied_bytes(now, growth, bequeathed_bytes)
+            } else {
+                io.bytes[side] as f64
+            };
             let (part, charged) = &mut self.fuse[side];
             let on_fuse = *part * io.called_bytes[side] as f64 - charged.min(0.0);
             *charged = charged.max(0.0) + *part * io.called_bytes[side] as f64;
@@ -153,17 +172,22 @@ impl Worker {
 
     /// The kernel counts a whole folio, of up to megabytes, when a write first dirties it. The disk gets only
     /// the blocks that were written.
-    fn dirtied_bytes(&mut self, now: Instant, Growth { io, faults, .. }: &Growth) -> f64 {
+    fn dirtied_bytes(
+        &mut self,
+        now: Instant,
+        Growth { io, faults, .. }: &Growth,
+        bequeathed_bytes: f64,
+    ) -> f64 {
         let seconds = (now - std::mem::replace(&mut self.counted_at, now)).as_secs_f64();
         self.folio_bytes = self.folio_bytes * (1.0 - recency(seconds, FOLIO_SECONDS)) + io.bytes[1] as f64;
         let written = match io.calls[1] {
             0 => io.bytes[1] as f64,
-            _ if io.bytes[1] == 0 && self.files.on_side(1).next().is_none() => 0.0,
+            _ if io.bytes[1] == 0 && bequeathed_bytes == 0.0 && self.files.on_side(1).next().is_none() => 0.0,
             // Each call can start and end inside a page, and each fault can dirty one.
             calls => io.called_bytes[1] as f64 + PAGE_BYTES * (calls + faults) as f64,
         };
-        let bytes = self.folio_bytes.min(written).floor();
-        self.folio_bytes -= bytes;
+        let bytes = (self.folio_bytes + bequeathed_bytes).min(written).floor();
+        self.folio_bytes = (self.folio_bytes - bytes).max(0.0);
         bytes
     }
 }
@@ -183,7 +207,7 @@ mod tests {
                 called_bytes: [0, called],
                 cancelled_bytes: 0,
             };
-            let uses = worker.count(now, &Growth { io, ..Growth::default() }, [None; 2]);
+            let uses = worker.count(now, &Growth { io, ..Growth::default() }, [None; 2], 0.0);
             total += uses.iter().map(|it| it.tasks.buffered.bytes()).sum::<f64>();
         }
         total

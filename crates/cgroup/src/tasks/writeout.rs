@@ -160,6 +160,18 @@ impl Writeout {
         ranges
     }
 
+    /// Forgets all but the newest so many bytes, as the rest has been flushed by somebody else.
+    pub fn keep_newest(&mut self, bytes: u64) {
+        let mut newer = 0;
+        let is_dirty = |piece: &&Piece| {
+            let is_dirty = newer < bytes;
+            newer += piece.range.end - piece.range.start;
+            is_dirty
+        };
+        let kept = self.pieces.iter().rev().take_while(is_dirty).count();
+        self.pieces.drain(..self.pieces.len() - kept);
+    }
+
     pub fn has_pieces(&self) -> bool {
         !self.pieces.is_empty()
     }

@@ -148,6 +148,7 @@ impl Crew {
                 has_run: self.meter.has_run,
                 ..Reading::default()
             };
+            account.lane.unlinked_bytes = self.meter.unlinked_bytes(&|storage| storage.disk == Some(disk));
             account.lane.enter(now, reading);
             account.lane.pauses(false);
             if account.lane.wait().is_some() || account.lane.is_sending() {
