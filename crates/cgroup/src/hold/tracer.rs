@@ -130,7 +130,7 @@ impl ProcessHold {
                 due
             };
             self.set_alarm(wake_at, until);
-            if !(is_done && !has_tracees) && self.await_stop(wake_at) {
+            if (has_tracees || !is_done) && self.await_stop(wake_at) {
                 continue;
             }
             let mut inbox = lock(&self.inbox);

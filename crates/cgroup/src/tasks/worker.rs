@@ -183,8 +183,13 @@ impl Worker {
         let written = match io.calls[1] {
             0 => io.bytes[1] as f64,
             _ if io.bytes[1] == 0 && bequeathed_bytes == 0.0 && self.files.on_side(1).next().is_none() => 0.0,
-            // Each call can start and end inside a page, and each fault can dirty one.
-            calls => io.called_bytes[1] as f64 + PAGE_BYTES * (calls + faults) as f64,
+            calls => {
+                // Each call can start and end inside a page.
+                let called = io.called_bytes[1] as f64 + PAGE_BYTES * calls as f64;
+                // A fault can dirty one too. But most do not, so they count only where they explain the rest.
+                let with_faults = called + PAGE_BYTES * *faults as f64;
+                if 2.0 * with_faults >= io.bytes[1] as f64 { with_faults } else { called }
+            }
         };
         let bytes = (self.folio_bytes + bequeathed_bytes).min(written).floor();
         self.folio_bytes = (self.folio_bytes - bytes).max(0.0);

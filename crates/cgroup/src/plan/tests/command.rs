@@ -1,30 +1,76 @@
-//! The pace of one command that is held whenever the plan says so.
+//! One command that is held whenever its allowance says so, on a disk whose counters everybody moves.
 
 use std::time::Duration;
 
 use iofair_sched::{GroupSettings, Priority};
 
 use super::{assert_near, capped, free, rate};
-use crate::plan::{Company, Load, Pace};
-use crate::traffic::{Flow, PerFlow, Traffic};
+use crate::plan::{Allowance, Company, Ledger, Pace, Reading, TaskUse};
+use crate::traffic::{Amount, DiskSample, Flow, PerFlow, Traffic};
 
 const POLL_SECONDS: f64 = 0.002;
+const PAGE: Traffic = PerFlow([0, 4096, 0, 1]);
+const COMMIT: Traffic = PerFlow([0, 32768, 0, 2]);
+const NOTHING: Traffic = PerFlow([0; 4]);
 
-/// The bytes a second of a command that does `each_poll` while it is not held.
-fn speed(pace: &mut Pace, each_poll: Traffic, seconds: f64) -> f64 {
-    let poll = |_| {
-        let traffic = if pace.wait_seconds() > 0.0 { Traffic::default() } else { each_poll };
-        pace.charge(POLL_SECONDS, &traffic);
-        traffic.bytes()
-    };
-    (0..(seconds / POLL_SECONDS) as u64).map(poll).sum::<u64>() as f64 / seconds
+struct Command {
+    pace: Pace,
+    allowance: Allowance,
+    ledger: Ledger,
+    company: Company,
+    /// What the disk does at each poll: for it unseen, while it runs, and for others.
+    journal: Traffic,
+    neighbour: Traffic,
+}
+
+impl Command {
+    fn new(settings: GroupSettings) -> Command {
+        let (pace, ledger) = (Pace::new(settings), Ledger::new(false));
+        let (allowance, company) = Default::default();
+        let mut command = Command { pace, allowance, ledger, company, journal: NOTHING, neighbour: NOTHING };
+        command.pace.apply(&mut command.allowance, false);
+        command
+    }
+
+    fn poll(&mut self, tasks: TaskUse, traffic: Traffic, has_run: bool) {
+        let disk = Some(DiskSample { traffic, ..DiskSample::default() });
+        let reading = Reading { seconds: POLL_SECONDS, tasks, disk, has_run, ..Reading::default() };
+        let entry = self.ledger.enter(&reading);
+        self.allowance.spend(POLL_SECONDS, &entry.charged, &entry.deleted);
+        self.pace.observe(POLL_SECONDS, &entry.charged);
+        self.company.update(POLL_SECONDS, &entry);
+        self.pace.apply(&mut self.allowance, self.company.is_present());
+    }
+
+    /// The bytes a second that it causes, if it does `each_poll` directly while it is not held.
+    fn speed(&mut self, each_poll: Traffic, seconds: f64) -> f64 {
+        let mut bytes = 0;
+        for _ in 0..(seconds / POLL_SECONDS) as u64 {
+            let is_paused = self.pace.is_idle() && self.company.is_in_doubt();
+            let runs = !is_paused && self.allowance.wait_seconds() == [0.0; 2];
+            let [own, journal] = [each_poll, self.journal].map(|it| if runs { it } else { NOTHING });
+            let traffic = Traffic::from_fn(|flow| own[flow] + journal[flow] + self.neighbour[flow]);
+            self.poll(TaskUse { direct: own.amount(), ..TaskUse::default() }, traffic, runs);
+            bytes += own.bytes() + journal.bytes();
+        }
+        bytes as f64 / seconds
+    }
+}
+
+fn idle() -> GroupSettings {
+    let mut settings = free();
+    settings.priority = Priority::Idle;
+    settings
+}
+
+fn written(bytes: f64) -> Amount {
+    PerFlow([0.0, bytes, 0.0, 0.0])
 }
 
 #[test]
 fn holding_keeps_a_cap_at_any_request_size() {
     for bytes in [16 << 10, 1 << 20, 8 << 20] {
-        let copy = PerFlow([bytes, bytes, 1, 1]);
-        assert_near(speed(&mut Pace::new(&capped(4e6), false), copy, 400.0), 4e6, 0.02);
+        assert_near(Command::new(capped(4e6)).speed(PerFlow([bytes, bytes, 1, 1]), 400.0), 4e6, 0.02);
     }
 }
 
@@ -32,29 +78,62 @@ fn holding_keeps_a_cap_at_any_request_size() {
 fn the_tighter_of_bytes_and_requests_holds() {
     let mut settings = capped(4e6);
     settings.max.read.iops = rate(10.0);
-    assert_near(speed(&mut Pace::new(&settings, false), PerFlow([4096, 0, 1, 0]), 60.0), 40960.0, 0.02);
-    assert_near(speed(&mut Pace::new(&settings, false), PerFlow([0, 65536, 0, 1]), 60.0), 4e6, 0.02);
+    assert_near(Command::new(settings).speed(PerFlow([4096, 0, 1, 0]), 60.0), 40960.0, 0.02);
+    assert_near(Command::new(settings).speed(PerFlow([0, 65536, 0, 1]), 60.0), 4e6, 0.02);
 }
 
 #[test]
 fn the_kernel_takes_over_once_a_burst_is_spent() {
-    let mut settings: GroupSettings = capped(4e6);
+    let mut settings = capped(4e6);
     settings.burst = Duration::from_secs(5);
-    let mut pace = Pace::new(&settings, true);
-    assert_eq!(pace.limits()[Flow::ReadBytes], None);
-    assert!(speed(&mut pace, PerFlow([100_000, 0, 1, 0]), 1.0) > 20e6);
-    assert_eq!(pace.limits()[Flow::ReadBytes], Some(4_000_000));
+    let mut command = Command::new(settings);
+    let limit = |it: &mut Command| it.pace.limits(&mut it.allowance, 1, [true; 2])[Flow::ReadBytes];
+    assert!(limit(&mut command) > Some(100_000_000));
+    assert!(command.speed(PerFlow([100_000, 0, 1, 0]), 1.0) > 20e6);
+    assert_eq!(limit(&mut command), Some(4_000_000));
 }
 
 #[test]
-fn an_idle_command_yields_only_to_somebody_else() {
-    let mut settings = free();
-    settings.priority = Priority::Idle;
-    let (mut pace, mut company) = (Pace::new(&settings, false), Company::default());
-    let (own, more) = (PerFlow([4096, 0, 1, 0]), PerFlow([409_600, 0, 100, 0]));
-    for (disk, least, most) in [(own, 2e6, 3e6), (more, 2e4, 5e4)] {
-        company.update(0.05, &disk, &own, true);
-        pace.steer(0.05, &Load::default(), company.is_present());
-        assert!((least..most).contains(&speed(&mut pace, own, 10.0)));
+fn its_journal_counts_against_its_cap() {
+    let mut command = Command { journal: COMMIT, ..Command::new(capped(4e6)) };
+    assert_near(command.speed(PAGE, 60.0), 4e6, 0.05);
+}
+
+#[test]
+fn a_neighbours_writes_do_not() {
+    let mut command = Command { neighbour: PerFlow([0, 1 << 20, 0, 8]), ..Command::new(capped(1e6)) };
+    assert_near(command.speed(PAGE, 60.0), 1e6, 0.05);
+}
+
+#[test]
+fn an_idle_command_yields_to_others_and_not_to_its_own_journal() {
+    let mut command = Command { journal: COMMIT, ..Command::new(idle()) };
+    let full = (PAGE.bytes() + COMMIT.bytes()) as f64 / POLL_SECONDS;
+    assert!(command.speed(PAGE, 10.0) > 0.95 * full);
+    for neighbour in [PerFlow([409_600, 0, 100, 0]), PerFlow([0, 409_600, 0, 100])] {
+        let mut command = Command { neighbour, ..Command::new(idle()) };
+        assert!((2e4..5e4).contains(&command.speed(PAGE, 10.0)));
     }
+}
+
+#[test]
+fn a_deleted_file_pays_for_the_next() {
+    let mut command = Command::new(capped(1e6));
+    for _ in 0..100 {
+        command.poll(TaskUse { buffered: written(2e6), ..TaskUse::default() }, NOTHING, true);
+        command.poll(TaskUse { cancelled_bytes: 2e6, ..TaskUse::default() }, NOTHING, true);
+    }
+    assert_eq!((command.allowance.wait_seconds(), command.ledger.total.bytes()), ([0.0; 2], 0.0));
+}
+
+#[test]
+fn flushed_data_is_charged_once_however_long_it_waits_for_a_limit() {
+    let mut command = Command { ledger: Ledger::new(true), ..Command::new(capped(1e6)) };
+    command.poll(TaskUse { buffered: written(8e6), ..TaskUse::default() }, NOTHING, true);
+    command.ledger.count_kernel(&written(8e6));
+    (0..5000).for_each(|_| command.poll(TaskUse::default(), NOTHING, false));
+    assert_eq!((command.ledger.dirty.bytes(), command.ledger.buffered().bytes()), (0.0, 8e6));
+    command.poll(TaskUse::default(), PerFlow([0, 8_000_000, 0, 0]), true);
+    (0..100).for_each(|_| command.poll(TaskUse::default(), NOTHING, false));
+    assert_eq!((command.ledger.total.bytes(), command.ledger.buffered().bytes()), (8e6, 0.0));
 }
