@@ -124,6 +124,7 @@ pub struct Treatment {
     pub throttled_requests: u64,
     pub throttled_seconds: f64,
     /// What went over a limit because its task could not be held safely.
+    #[serde(default)]
     pub passed_bytes: u64,
     pub share_kept: Option<bool>,
     /// The part of its floors that the disk can meet.
