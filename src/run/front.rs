@@ -14,6 +14,7 @@ use iofair_cgroup::run::scope_command;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, WaitOptions};
 
+use super::inheritance::Inheritance;
 use super::link::{Brief, Link, News, Request, close_inherited};
 use super::relay::Relay;
 use super::signals::{self, Signals};
@@ -52,7 +53,12 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     });
     let (keeper, link) = in_scope.map_or_else(|| start_keeper(Command::new(&program)), Ok)?;
     let (has_command, invocation_id) = (args.pid.is_none(), std::env::var_os("INVOCATION_ID"));
-    let brief = Brief { args, front: std::process::id() as i32, signals: signals.inheritance, invocation_id };
+    let brief = Brief {
+        args,
+        front: std::process::id() as i32,
+        inheritance: Inheritance::of_this_process(),
+        invocation_id,
+    };
     link.send(&Request::Start(Box::new(brief)));
     close_inherited(libc::STDOUT_FILENO);
     let link = Some(link);

@@ -137,7 +137,7 @@ fn adopt(pid: i32) -> Result<Leader, Usage> {
 
 fn spawn(brief: &Brief, job: &Job) -> anyhow::Result<Pid> {
     let (program, arguments) = brief.args.command.split_first().context("name a command to run")?;
-    let (door, signals, keeper) = (job.door()?, brief.signals, std::process::id() as i32);
+    let (door, inheritance, keeper) = (job.door()?, brief.inheritance, std::process::id() as i32);
     let mut command = Command::new(program);
     command.args(arguments);
     // SAFETY: this process has no other thread yet.
@@ -152,7 +152,7 @@ fn spawn(brief: &Brief, job: &Job) -> anyhow::Result<Pid> {
         command.pre_exec(move || {
             // From here it is in force before the command runs, and is not inherited by it.
             iofair_cgroup::wake_promptly(keeper);
-            signals.restore();
+            inheritance.restore();
             door.as_ref().map_or(Ok(()), |mut door| door.write_all(b"0"))
         });
     }

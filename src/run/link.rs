@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::Args;
-use super::signals::Inheritance;
+use super::inheritance::Inheritance;
 
 const SEND_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -27,7 +27,7 @@ pub enum Request {
 pub struct Brief {
     pub args: Args,
     pub front: i32,
-    pub signals: Inheritance,
+    pub inheritance: Inheritance,
     /// `systemd-run` sets this variable, which the command must find as it was.
     pub invocation_id: Option<OsString>,
 }

@@ -6,6 +6,7 @@
 
 mod control;
 mod front;
+mod inheritance;
 mod keeper;
 mod link;
 mod relay;

@@ -6,7 +6,6 @@ use std::mem::offset_of;
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd};
 
 use iofair_cgroup::FINAL_SIGNALS;
-use serde::{Deserialize, Serialize};
 
 const TAKEN: [i32; 16] = [
     libc::SIGABRT,
@@ -33,26 +32,6 @@ pub struct Signal {
     pub is_from_terminal: bool,
 }
 
-/// How signals stood when iofair was started, which is how the command must find them.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Inheritance {
-    /// Signal 1 is the lowest bit.
-    blocked: u64,
-    ignores_children: bool,
-}
-
-impl Inheritance {
-    /// Safe between fork and exec.
-    pub fn restore(self) {
-        let blocked = set_of((1..=64).filter(|signal| self.blocked >> (signal - 1) & 1 == 1));
-        // SAFETY: the set is ours and outlives the call; the action is "default" or "ignore".
-        unsafe {
-            libc::signal(libc::SIGCHLD, if self.ignores_children { libc::SIG_IGN } else { libc::SIG_DFL });
-            libc::pthread_sigmask(libc::SIG_SETMASK, &blocked, std::ptr::null_mut());
-        }
-    }
-}
-
 fn set_of(signals: impl IntoIterator<Item = i32>) -> libc::sigset_t {
     // SAFETY: the set is ours and outlives the calls, and zero is a valid set.
     unsafe {
@@ -65,7 +44,6 @@ fn set_of(signals: impl IntoIterator<Item = i32>) -> libc::sigset_t {
 /// Its descriptor is readable while a signal waits.
 pub struct Signals {
     queue: File,
-    pub inheritance: Inheritance,
 }
 
 impl Signals {
@@ -85,22 +63,13 @@ impl Signals {
         // SAFETY: the sets and actions are ours, valid when zeroed, and outlive the calls. The new descriptor
         // is nobody else's.
         unsafe {
-            let (mut mask, mut before): (libc::sigset_t, libc::sigaction) = std::mem::zeroed();
-            libc::pthread_sigmask(libc::SIG_BLOCK, blocked, &mut mask);
+            libc::pthread_sigmask(libc::SIG_BLOCK, blocked, std::ptr::null_mut());
             // If SIGCHLD were ignored, the kernel would throw the exit status away.
-            libc::sigaction(
-                libc::SIGCHLD,
-                &libc::sigaction { sa_flags: child_flags, ..std::mem::zeroed() },
-                &mut before,
-            );
-            let is_blocked = |signal: &i32| libc::sigismember(&mask, *signal) == 1;
-            let inheritance = Inheritance {
-                blocked: (1..=64).filter(is_blocked).map(|signal| 1 << (signal - 1)).sum(),
-                ignores_children: before.sa_sigaction == libc::SIG_IGN,
-            };
+            let action = libc::sigaction { sa_flags: child_flags, ..std::mem::zeroed() };
+            libc::sigaction(libc::SIGCHLD, &action, std::ptr::null_mut());
             match libc::signalfd(-1, heard, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK) {
                 -1 => Err(io::Error::last_os_error()),
-                descriptor => Ok(Signals { queue: File::from_raw_fd(descriptor), inheritance }),
+                descriptor => Ok(Signals { queue: File::from_raw_fd(descriptor) }),
             }
         }
     }

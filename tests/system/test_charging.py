@@ -167,3 +167,38 @@ def test_idle_priority_does_not_yield_to_its_own_journal(start):
     job = start("--priority idle", python(COMMIT_OFTEN)).finish()
     # A job that takes its journal for a neighbour is held nearly all the time, however fast the machine is.
     assert job.figure("held") < job.seconds / 2
+
+
+# Each writes 256 KiB in a step, and logs a line, which a count of its write calls must not be misled by.
+STEPS = {
+    "many-files": "with open(str(step), 'wb') as small: small.write(block)",
+    "mapped": "os.ftruncate(file, 1 << 24); mapped = mapped or mmap.mmap(file, 1 << 24); mapped.write(block)",
+    "spliced": "for _ in range(4): os.splice(pipe[0], file, os.splice(source, pipe[1], 1 << 16, 0))",
+}
+STEPPER = """
+import mmap, os, time
+file, log, block = os.open("new", os.O_RDWR | os.O_CREAT), os.open("/dev/null", os.O_WRONLY), b"x" * (1 << 18)
+source, pipe, mapped, began = os.open("/bin/sh", os.O_RDONLY), os.pipe(), None, time.monotonic()
+for step in range(64):
+    {}
+    os.write(log, b".")
+    time.sleep(0.004)
+print(time.monotonic() - began)
+"""
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_a_writer_is_slowed_however_it_writes(start, step):
+    job = start("--write-max 10MiB/s", python(STEPPER.format(STEPS[step])), stdout=subprocess.PIPE).finish()
+    assert float(job.output) > 0.8, job.said
+
+
+def test_buffered_writes_through_io_uring_are_slowed(start):
+    fio = "fio --name=a --filename=new --size=16m --fallocate=none --rw=write --bs=128k --ioengine=io_uring --rate=50m"
+    job = start("--write-max 10MiB/s", f"{fio} --output-format=json", stdout=subprocess.PIPE).finish()
+    assert json.loads(job.output)["jobs"][0]["write"]["runtime"] > 600
+
+
+def test_the_tighter_of_two_nested_runs_holds(start, iofair):
+    job = start("--write-max 2MiB/s", f"{iofair[-1]} run --disk . --max 4MiB/s -- {trickle('new', 3)}").finish()
+    assert job.seconds > 1.2 and "passed" not in job.said, job.said

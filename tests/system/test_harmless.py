@@ -138,3 +138,37 @@ os.kill({server.pid}, signal.SIGSTOP)
         served.wait()
     finally:
         server.send_signal(signal.SIGCONT)
+
+
+# It writes, and then does what its argument says while its hold is beginning.
+LAST_ACT = """
+#include <fcntl.h>
+#include <pthread.h>
+#include <unistd.h>
+static char block[1 << 15], *words[20001];
+static void *rest(void *nothing) { return pause(), nothing; }
+int main(int count, char **arguments) {
+    int file = open("new", O_WRONLY | O_CREAT | O_APPEND, 0666);
+    if (count > 1) pthread_create(&(pthread_t){0}, NULL, rest, NULL);
+    for (int i = 0; i < 20000; i++) words[i] = "word";
+    for (int i = 0; i < 8 + getpid() % 8; i++, usleep(2000))
+        if (write(file, block, sizeof block) < 0) return 1;
+    return count > 1 ? execv(arguments[1], words) : 0;
+}
+"""
+
+
+@pytest.mark.parametrize(("flag", "argument"), [("-pthread", "/bin/true"), ("-fsanitize=address", "")])
+def test_a_program_can_exec_or_trace_itself_as_a_hold_begins(start, disk, flag, argument):
+    (disk.folder / "act.c").write_text(LAST_ACT)
+    run("cc", flag, disk.folder / "act.c", "-o", disk.folder / "act")
+    job = start("--write-max 5MB/s", f"for i in $(seq 20); do ./act {argument} || exit; done").finish()
+    assert job.figure("held") > 0
+
+
+def test_a_command_inherits_ignored_signals_and_closed_streams(disk):
+    def seen(*prefix):
+        command = "sh -c 'grep ^Sig[IB] /proc/self/status; test -e /proc/$$/fd/0; echo $?'"
+        return run("sh", "-c", f"trap '' PIPE; exec {' '.join(prefix)} {command} <&-")
+
+    assert seen(rig.IOFAIR, f"run --quiet --disk {disk.folder} --max 1MB/s --") == seen()

@@ -49,6 +49,7 @@ const QUEUES: [u64; 4] = [209, IO_GETEVENTS, IO_PGETEVENTS, IO_URING_ENTER];
 /// fork, vfork, wait4, waitid.
 const CHILDREN: [u64; 4] = [57, 58, 61, 247];
 const CLONE: u64 = 56;
+const PRCTL: u64 = 157;
 /// poll, select, pause, nanosleep, accept, semop, msgrcv, fcntl, flock, sigtimedwait, sigsuspend, futex,
 /// restart_syscall, semtimedop, clock_nanosleep, epoll_wait, pselect, ppoll, epoll_pwait, accept4, clone3,
 /// epoll_pwait2.
@@ -121,7 +122,10 @@ impl Call {
     }
 
     pub fn shuns_tracers(&self) -> bool {
+        // A sanitizer or crash reporter starts a helper in one of these ways, which then attaches to it.
         UNTRACEABLE.contains(&self.number)
+            || self.number == CLONE && self.arguments[0] & libc::CLONE_UNTRACED as u64 != 0
+            || self.number == PRCTL && self.arguments[0] == libc::PR_SET_PTRACER as u64
     }
 
     /// The bytes that it writes, if its arguments say so.

@@ -2,11 +2,11 @@
 
 use std::io;
 
-use super::calls::{Activity, Places};
+use super::calls::{Activity, Call, Places};
 use super::remainder::Remainder;
 use super::tracee::{Registers, Stop, Tracee};
-use super::{Cause, Evidence, Target};
-use crate::tasks::SignalState;
+use super::{Cause, Evidence, TRACER_NAME, Target};
+use crate::tasks::{Identity, SignalState};
 
 /// A thread that makes this many calls without coming to file I/O has turned to other work.
 const MAX_FOLLOWED_CALLS: u32 = 200;
@@ -32,14 +32,20 @@ pub struct Thread {
     places: Places,
     /// While it has yet to be caught.
     wanted: Option<Evidence>,
+    was_refused: bool,
     is_in_call: bool,
     /// It stays traced for as long as the hold lasts, for the signals that a held thread turns to it.
     is_guarded: bool,
     calls_left: u32,
     clean_up_bytes: u64,
     remainder: Option<Remainder>,
-    /// A call that it is being led around, to make once it is free.
+    /// A fragile call: while it stands at the entry, and then while it is led around it, to make once it is free.
+    fragile_entry: Option<(Registers, Call)>,
     postponed: Option<Registers>,
+}
+
+fn is_iofair(tracer: i32) -> bool {
+    Identity::of_thread(tracer).is_some_and(|it| it.name == TRACER_NAME)
 }
 
 impl Thread {
@@ -49,11 +55,13 @@ impl Thread {
             state: State::Free,
             places: Places::default(),
             wanted: None,
+            was_refused: false,
             is_in_call: false,
             is_guarded: false,
             calls_left: 0,
             clean_up_bytes: 0,
             remainder: None,
+            fragile_entry: None,
             postponed: None,
         }
     }
@@ -101,7 +109,7 @@ impl Thread {
     pub fn catch(&mut self) -> Result<(), Cause> {
         let Some(evidence) = self.wanted.take() else { return Ok(()) };
         let id = self.tracee.0;
-        let refuse = |_| SignalState::of(id).filter(|it| it.is_alive).map(|it| it.tracer != 0);
+        let refuse = |_| SignalState::of(id).filter(|it| it.is_alive).map(|it| it.tracer as i32);
         let caught = Activity::of(id).and_then(|activity| {
             let needed = match activity {
                 Activity::Waiting(call) if call.is_fragile() => return Ok(Err(Cause::FragileCall)),
@@ -119,8 +127,15 @@ impl Thread {
             Ok(Ok(()))
         });
         caught.unwrap_or_else(|error| match refuse(error) {
-            Some(true) => Err(Cause::Traced),
-            Some(false) => Err(Cause::Forbidden),
+            // An outer or inner iofair has it, or has just had it, and our turn comes after that.
+            Some(tracer)
+                if is_iofair(tracer) || tracer == 0 && !std::mem::replace(&mut self.was_refused, true) =>
+            {
+                self.wanted = Some(evidence);
+                Ok(())
+            }
+            Some(0) => Err(Cause::Forbidden),
+            Some(_) => Err(Cause::Traced),
             None => Ok(()),
         })
     }
@@ -138,7 +153,7 @@ impl Thread {
             None => Err(io::ErrorKind::NotFound.into()),
             Some(_) if self.state != State::Held => Ok(()),
             // Its calls could not be counted against the allowance below, so it is caught anew.
-            Some(signals) if signals.has_urgent() && self.places.memory => self.detach(),
+            Some(signals) if signals.has_urgent() && self.places.memory => self.release(),
             Some(signals) if signals.has_urgent() => {
                 self.clean_up_bytes = CLEAN_UP_BYTES;
                 self.follow(0)
@@ -198,12 +213,12 @@ impl Thread {
         }
         let registers = self.tracee.registers()?;
         let Some(call) = registers.call().filter(|call| !call.shuns_tracers()) else { return self.detach() };
-        if call.is_fragile() {
-            // It can be let go safely only at an exit, so the call is first made on no descriptor.
-            self.postponed = Some(registers.before(&call));
-            self.tracee.set_mortal(true)?;
-            self.tracee.set_registers(&registers.with_first_argument(u64::MAX))?;
-        } else if !is_holding || self.calls_left == 0 || !call.is_at(self.places, self.tracee.0) {
+        self.fragile_entry = call.is_fragile().then_some((registers, call));
+        // It cannot be followed through a fragile call, so that is the last place to hold it.
+        if !is_holding
+            || self.calls_left == 0
+            || !(call.is_fragile() || call.is_at(self.places, self.tracee.0))
+        {
             self.calls_left = self.calls_left.saturating_sub(1);
         } else if self.clean_up_bytes == 0 {
             self.state = State::Held;
@@ -236,6 +251,12 @@ impl Thread {
     }
 
     fn follow(&mut self, signal: i32) -> io::Result<()> {
+        if let Some((registers, call)) = self.fragile_entry.take() {
+            // It can be let go safely only at an exit, so the call is first made on no descriptor.
+            self.postponed = Some(registers.before(&call));
+            self.tracee.set_mortal(true)?;
+            self.tracee.set_registers(&registers.with_first_argument(u64::MAX))?;
+        }
         (self.state, self.wanted) = (State::Followed, None);
         self.tracee.step(signal)
     }

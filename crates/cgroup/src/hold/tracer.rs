@@ -13,7 +13,7 @@ use std::time::Duration;
 use super::alarm::Alarm;
 use super::thread::Thread;
 use super::tracee::Tracee;
-use super::{Cause, Order, Refusal, Target, clock};
+use super::{Cause, Order, Refusal, TRACER_NAME, Target, clock};
 use crate::tasks::{SignalState, children_of_thread, is_native, threads};
 
 /// How often a held thread's signals are looked at.
@@ -48,7 +48,7 @@ impl Tracer {
             refusals,
             has_siblings: false,
         };
-        let builder = std::thread::Builder::new().name("hold".into()).stack_size(STACK_BYTES);
+        let builder = std::thread::Builder::new().name(TRACER_NAME.into()).stack_size(STACK_BYTES);
         let thread = builder.spawn(move || {
             crate::wake_promptly(0);
             earlier.into_iter().for_each(Tracer::join);
@@ -94,8 +94,8 @@ struct ProcessHold {
 
 impl ProcessHold {
     fn run(&mut self) {
-        match Alarm::for_this_thread() {
-            Ok(alarm) if is_native(self.process) => lock(&self.inbox).alarm = Some(alarm),
+        match Alarm::for_tracer_of(self.process) {
+            Ok(alarm) if is_native(self.process) => lock(&self.inbox).alarm.insert(alarm).ring_in(REVIEW),
             Ok(_) => return self.refuse(Cause::Architecture),
             Err(_) => return self.refuse(Cause::NoRoom),
         }

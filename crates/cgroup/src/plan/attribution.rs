@@ -12,11 +12,18 @@ const MARGIN: f64 = 1.5;
 const STILL_MEMORY_SECONDS: f64 = 0.5;
 const MEMORY_SECONDS: f64 = 5.0;
 const LEAST_STILL_SECONDS: f64 = 0.002;
+/// A rate is taken over at least the first. It and the trust fade in the second while nothing is unexplained, else in the third.
+const RATE_SECONDS: (f64, f64, f64) = (0.005, 0.05, 1.0);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Attribution {
     /// What the tenant is known to have done, and the counter has yet to show.
     pub expected: f64,
+    /// A neighbour's burst can be over before the tenant stands still. So only this much is suspected out of the
+    /// blue, and more as it keeps coming, by the rate that it has reached and by what the last verdict confirmed.
+    lump: f64,
+    rate: f64,
+    trust: f64,
     /// Since the last verdict: what was unexplained while it worked, and for how long it worked.
     unexplained: f64,
     worked_seconds: f64,
@@ -26,6 +33,10 @@ pub struct Attribution {
 }
 
 impl Attribution {
+    pub fn new(lump: f64) -> Attribution {
+        Attribution { lump, ..Attribution::default() }
+    }
+
     /// The tenant has done this much, which the counter may have shown already.
     pub fn expect(&mut self, amount: f64) {
         let shown = amount.min(self.suspected());
@@ -46,8 +57,12 @@ impl Attribution {
             self.stretch = (self.stretch.0 + rest, self.stretch.1 + seconds);
         } else {
             self.stretch = (0.0, 0.0);
+            let plausible = rest.min(others + self.lump + MARGIN * self.rate * seconds + self.trust);
+            let kept = 1.0 - recency(seconds, if rest > others { RATE_SECONDS.2 } else { RATE_SECONDS.1 });
+            self.rate = (self.rate * kept).max((plausible - others) / seconds.max(RATE_SECONDS.0));
+            self.trust *= kept;
             (self.unexplained, self.worked_seconds) =
-                (self.unexplained + rest, self.worked_seconds + seconds);
+                (self.unexplained + plausible, self.worked_seconds + seconds);
             // A long quiet time must not hide what comes after it.
             if self.suspected() == 0.0 && self.worked_seconds > STILL_MEMORY_SECONDS {
                 (self.unexplained, self.worked_seconds) = (0.0, 0.0);
@@ -77,6 +92,7 @@ impl Attribution {
     /// Ends the suspicion, and returns what was left of it.
     pub fn close(&mut self) -> f64 {
         let suspected = self.suspected();
+        self.trust = self.trust.max(2.0 * suspected);
         (self.unexplained, self.worked_seconds) = (0.0, 0.0);
         suspected
     }

@@ -5,7 +5,7 @@
 //! first of them shows it.
 
 use super::attribution::Attribution;
-use crate::traffic::{Amount, DiskSample, Flow, recency};
+use crate::traffic::{Amount, DiskSample, Flow, PerFlow, recency};
 
 /// A tenant stands still once it has done nothing for so many of the disk's latencies, within these bounds.
 const SETTLING: (f64, f64, f64) = (3.0, 0.003, 0.05);
@@ -15,6 +15,8 @@ const VERDICT_SECONDS: f64 = 0.008;
 const SKEW_SECONDS: f64 = 0.5;
 /// The machine's count of dirty data lags by this much.
 const DRIFT_BYTES: f64 = (4 << 20) as f64;
+/// About the most that one flush of a file adds to the journal.
+const COMMIT: Amount = PerFlow([0.0, 65536.0, 0.0, 8.0]);
 const WRITES: [Flow; 2] = [Flow::WriteBytes, Flow::Writes];
 
 /// What a tenant's processes did, by their own counters.
@@ -90,7 +92,8 @@ pub struct Ledger {
 
 impl Ledger {
     pub fn new(has_cgroup: bool) -> Ledger {
-        Ledger { has_cgroup, overhead_age_seconds: [f64::INFINITY; 2], ..Ledger::default() }
+        let (disk, ownerless) = (COMMIT.0.map(Attribution::new), Attribution::new(DRIFT_BYTES));
+        Ledger { has_cgroup, disk, ownerless, overhead_age_seconds: [f64::INFINITY; 2], ..Ledger::default() }
     }
 
     /// Takes in what its cgroup has counted. Returns the part that its processes had not shown.

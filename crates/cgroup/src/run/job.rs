@@ -177,7 +177,8 @@ impl Job {
         let pause = self.lane.next_poll();
         // A neighbour must be noticed soon, and the end of the wait promptly.
         let is_alert = self.pace.watches_disks() || self.tail.is_some();
-        self.budget.stretch(if is_alert { pause.min(STEER / 4) } else { pause })
+        let pause = if is_alert { pause.min(STEER / 4) } else { pause };
+        self.budget.stretch(pause).min(self.lane.longest_rest()).max(pause)
     }
 
     /// Whether the kernel's limits cover all I/O on this storage, so that no process need be touched for it.

@@ -7,7 +7,7 @@ use std::io;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use super::process::{children_of_thread, cpu_nanoseconds, has_memory, is_starting, threads, uptime_seconds};
+use super::process::{Pages, children_of_thread, cpu_nanoseconds, has_memory, threads, uptime_seconds};
 use super::{Identity, TaskIo};
 use crate::kernel::{Gauge, is_gone, processes};
 
@@ -19,6 +19,8 @@ const COLD_LOOKS: (f64, usize) = (2500.0, 16);
 const RELIST: Duration = Duration::from_millis(250);
 /// Births are dated in ticks.
 const BIRTH_SECONDS: f64 = 0.02;
+/// One fault in a file may map and dirty a folio of so many pages.
+const FAULT_PAGES: u64 = 16;
 /// An heir is looked for this long.
 const ESTATE_TIME: Duration = Duration::from_secs(1);
 
@@ -35,6 +37,8 @@ struct Member {
     /// `None` while it runs with other privileges.
     counters: Option<Gauge>,
     total: TaskIo,
+    /// `None` until it has been read.
+    pages: Option<Pages>,
     cpu_nanoseconds: u64,
     ran_at: Instant,
     /// When its children were listed, and the machine's newest process number at the last two listings.
@@ -61,6 +65,8 @@ pub struct Growth {
     pub io: TaskIo,
     /// Its page faults, with those of reaped children.
     pub faults: u64,
+    /// About the most that those can have dirtied in mapped files.
+    pub mapped_bytes: u64,
     pub is_threaded: bool,
     /// Part of it may be that of children who were never seen.
     pub has_reaped: bool,
@@ -205,7 +211,7 @@ impl Census {
     fn admit(&mut self, pid: i32, now: Instant) {
         if self.contains(pid) || self.exempt.contains(&pid) {
             return;
-        } else if is_starting(pid) {
+        } else if Pages::of(pid).is_starting() {
             self.starting.insert(pid);
             return;
         }
@@ -218,6 +224,7 @@ impl Census {
         let mut member = Member {
             counters: None,
             total: TaskIo::default(),
+            pages: None,
             cpu_nanoseconds: u64::MAX,
             ran_at: now,
             listed_at: now,
@@ -245,7 +252,8 @@ impl Census {
             return None;
         }
         self.warm.insert(pid);
-        if is_starting(pid) {
+        let pages = Pages::of(pid);
+        if pages.is_starting() {
             member.cpu_nanoseconds = u64::MAX;
             return None;
         }
@@ -270,12 +278,22 @@ impl Census {
             pid,
             io: total.since(&std::mem::replace(&mut member.total, total)),
             faults: (faults + reaped_faults).saturating_sub(before.faults + before.reaped_faults),
+            mapped_bytes: 0,
             is_threaded: threads > 1,
             has_reaped: reaped_faults != before.reaped_faults,
             parent_threads: Vec::new(),
             hears_children,
             loses_children: ignores_children || member.loses_children && reaped_faults == 0,
         };
+        let dirtied_pages = match member.pages.replace(pages).filter(|_| !growth.has_reaped) {
+            // A program's start has many faults, and they are not told apart here.
+            None => growth.faults,
+            Some(before) => {
+                let in_files = growth.faults.saturating_sub(pages.anonymous.saturating_sub(before.anonymous));
+                (in_files * FAULT_PAGES).max(pages.of_files.saturating_sub(before.of_files))
+            }
+        };
+        growth.mapped_bytes = dirtied_pages * rustix::param::page_size() as u64;
         if growth.has_reaped {
             member.reaped_at = Some(now);
             let count = member.strangers.len();

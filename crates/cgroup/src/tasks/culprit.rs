@@ -132,7 +132,7 @@ impl Culprit {
             return vec![target];
         }
         let (before, read_at) = (std::mem::take(&mut self.threads), self.read_at.replace(now));
-        let (mut targets, mut has_helpers) = (Vec::new(), read_at.is_none());
+        let (mut targets, mut has_helpers) = (Vec::new(), false);
         for (thread, total) in threads(pid).filter_map(|thread| Some((thread, thread_io(thread)?))) {
             let (earlier, earlier_faults) = before.get(&thread).copied().unwrap_or_default();
             let io = total.since(&earlier);
@@ -143,7 +143,7 @@ impl Culprit {
             let identity = (its != [false; 2]).then(|| Identity::of_thread(thread)).flatten();
             self.threads.insert(thread, (total, identity.as_ref().map_or(earlier_faults, |it| it.faults)));
             let Some(identity) = identity.filter(|_| read_at.is_some()) else { continue };
-            if identity.name.starts_with("iou-") {
+            if is_helper(&identity) {
                 has_helpers = true;
                 continue;
             }
@@ -154,14 +154,23 @@ impl Culprit {
             }
             targets.push(target);
         }
+        let places = Places { reads: sides[0], writes: sides[1], ..Places::default() };
         if has_helpers {
-            targets.extend(waiting_threads(
-                pid,
-                Places { reads: sides[0], writes: sides[1], ..Places::default() },
-            ));
+            // Any of its own threads may have asked for their I/O.
+            let is_own = |thread: &i32| Identity::of_thread(*thread).is_some_and(|it| !is_helper(&it));
+            let own: Vec<_> = threads(pid).filter(is_own).collect();
+            let evidence = if own.len() == 1 { Evidence::Ordinary } else { Evidence::Suspected };
+            targets.extend(own.into_iter().map(|thread| Target { thread, places, evidence }));
+        } else if read_at.is_none() {
+            targets = waiting_threads(pid, places);
         }
         targets
     }
+}
+
+/// A thread that the kernel has started for io_uring.
+fn is_helper(thread: &Identity) -> bool {
+    thread.name.starts_with("iou-")
 }
 
 /// Where and when to hold a thread, from what it has just done.

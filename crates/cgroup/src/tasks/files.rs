@@ -38,6 +38,8 @@ pub struct OpenFile {
     pub moved_bytes: u64,
     /// Where that advance ended.
     pub end: u64,
+    /// The part of that advance by which it has grown.
+    pub grown_bytes: u64,
     pub size: u64,
     /// Its position has gone back since the last look.
     pub is_rewound: bool,
@@ -81,7 +83,9 @@ impl OpenFiles {
     pub fn plainly_used(&self, side: usize, bytes: u64) -> Option<&OpenFile> {
         // Read-ahead can be many times what was asked for.
         let least = (bytes / if side == 0 { 256 } else { 4 }).max(1);
-        let moved = self.on_side(side).filter(|file| file.moved_bytes >= least);
+        // A log that moves much further is being written by others.
+        let most = if side == 0 { u64::MAX } else { bytes.saturating_mul(4) };
+        let moved = self.on_side(side).filter(|file| (least..=most).contains(&file.moved_bytes));
         moved.max_by_key(|file| file.moved_bytes).or_else(|| self.on_side(side).find(|file| file.is_direct))
     }
 }
@@ -136,6 +140,7 @@ fn describe(
         is_direct: flags & libc::O_DIRECT != 0,
         is_leased: info.contains(" LEASE "),
         moved_bytes: position.saturating_sub(start).max(grown),
+        grown_bytes: grown,
         is_rewound: position < start,
         is_unlinked,
         link,

@@ -14,11 +14,15 @@ const PAUSE_POLLS: (u32, Duration) = (24, Duration::from_millis(5));
 const PAUSE_LEASE: Duration = Duration::from_secs(1);
 /// Polls are at least, usually, and at most so far apart.
 const POLLS: (f64, f64, f64) = (0.001, 0.012, 0.05);
+/// After a hold it is looked at this often, for this long.
+const RELEASE: (Duration, Duration) = (Duration::from_millis(4), Duration::from_millis(16));
 /// About the most that a process can dirty in a second.
 const FLAT_OUT: Speed = PerFlow([0.0, 2e9, 0.0, 5e5]);
 const PEAK_SECONDS: f64 = 0.03;
 /// A kind of I/O, or a wait for a cap, is taken to go on for this long after it was last seen.
 const LINGER_SECONDS: f64 = 1.0;
+/// I/O that goes on so long into a hold, and with so much debt, is not being held. More debt would only be a stall.
+const ESCAPE_SECONDS: (f64, f64) = (1.0, 5.0);
 /// The kernel's allowance for a limit comes in slices of this length.
 const SLICE_SECONDS: f64 = 0.1;
 /// So much dirty data in nameless files is free for now: it seldom lasts until the kernel writes it.
@@ -52,6 +56,8 @@ pub struct Lane {
     /// How long ago it did I/O on each side that no cgroup's limit covers, and last had to wait.
     unseen_age_seconds: [f64; 2],
     wait_age_seconds: f64,
+    /// How long it has had to wait without a break.
+    waited_seconds: f64,
     quiet_seconds: f64,
     /// The polls since a pause began, or 0.
     paused_polls: u32,
@@ -72,6 +78,7 @@ impl Lane {
             dirty_bytes: 0.0,
             unseen_age_seconds: [f64::INFINITY; 2],
             wait_age_seconds: f64::INFINITY,
+            waited_seconds: 0.0,
             quiet_seconds: 0.0,
             paused_polls: 0,
             peak: FLAT_OUT,
@@ -89,7 +96,9 @@ impl Lane {
         if unseen.bytes() > 0.0 {
             self.unseen_age_seconds[side] = 0.0;
         }
-        if is_refused && self.allowance.wait_seconds()[side] > 0.0 {
+        let has_escaped =
+            self.waited_seconds > ESCAPE_SECONDS.0 && self.allowance.debt_seconds() > ESCAPE_SECONDS.1;
+        if (is_refused || has_escaped) && self.allowance.wait_seconds()[side] > 0.0 {
             self.refused += unseen;
         }
     }
@@ -118,6 +127,7 @@ impl Lane {
         self.unseen_age_seconds = self.unseen_age_seconds.map(|age| age + seconds);
         let must_wait = self.allowance.wait_seconds() != [0.0; 2];
         self.wait_age_seconds = if must_wait { 0.0 } else { self.wait_age_seconds + seconds };
+        self.waited_seconds = if must_wait { self.waited_seconds + seconds } else { 0.0 };
         self.quiet_seconds = if charged.bytes() > 0.0 { 0.0 } else { self.quiet_seconds + seconds };
         let kept = if is_waiting { 1.0 } else { 1.0 - recency(seconds, PEAK_SECONDS) };
         let is_holdable = self.is_seen() != [true; 2];
@@ -209,6 +219,17 @@ impl Lane {
             limits[flow] = limits[flow].map(|limit| limit.saturating_mul(4_u64.pow(steps(limit))));
         }
         limits
+    }
+
+    /// The longest that it may go unwatched to save CPU time: it runs flat out when a hold ends.
+    pub fn longest_rest(&self) -> Duration {
+        match self.wait() {
+            Some(wait) => wait.time.saturating_add(RELEASE.0),
+            None if self.wait_age_seconds < RELEASE.1.as_secs_f64() && self.is_seen() != [true; 2] => {
+                RELEASE.0
+            }
+            None => Duration::MAX,
+        }
     }
 
     /// Soon enough that it cannot get far ahead.

@@ -18,6 +18,8 @@ const LEASE_STEP: Duration = Duration::from_millis(5);
 struct Process {
     worker: Worker,
     culprit: Culprit,
+    /// Where its latest reads, and writes, were charged.
+    charged_on: [Option<Storage>; 2],
     /// On [`hold::clock`].
     held_until: Duration,
     held_seconds: f64,
@@ -88,6 +90,7 @@ impl Meter {
             let new = || Process {
                 worker: Worker::new(now),
                 culprit: Culprit::default(),
+                charged_on: [None; 2],
                 held_until: Duration::ZERO,
                 held_seconds: 0.0,
             };
@@ -102,7 +105,8 @@ impl Meter {
                 .look(pid, now, &mut host.filesystems, self.counts_fuse)
                 .into_iter()
                 .for_each(&mut *on_file);
-            for side in (0..2).filter(|&side| worker.is_plain[side]) {
+            let has_reaped = grown.iter().any(|growth| growth.pid == pid && growth.has_reaped);
+            for side in (0..2).filter(|&side| worker.is_plain[side] && !has_reaped) {
                 self.latest_storage[side] = worker.storage[side];
             }
         }
@@ -125,6 +129,7 @@ impl Meter {
                 growth,
                 [0, 1].map(|side| its.iter().any(|it| it.side == side && costs(it))),
             );
+            its.iter().for_each(|it| process.charged_on[it.side] = it.storage);
             uses.append(&mut its);
         }
         uses
@@ -173,7 +178,7 @@ impl Meter {
         let mut orders = Vec::new();
         for (&pid, process) in self.processes.iter_mut().filter(|(pid, _)| **pid != own_pid) {
             let is_held = process.held_until > clock;
-            let storage = [0, 1].map(|side| process.worker.storage[side].or(self.latest_storage[side]));
+            let storage = [0, 1].map(|side| process.charged_on[side].or(self.latest_storage[side]));
             let is_busy = is_held || process.culprit.has_run(now, RECENT);
             let Some(mut wait) = is_busy.then(|| wait(storage)).flatten() else {
                 orders.extend(is_held.then(|| Order {

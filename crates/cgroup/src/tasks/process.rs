@@ -89,7 +89,7 @@ impl Identity {
         Identity::parse(&read(pid, "stat")?)
     }
 
-    pub(super) fn of_thread(thread: i32) -> Option<Identity> {
+    pub fn of_thread(thread: i32) -> Option<Identity> {
         Identity::parse(&read(thread, &format!("task/{thread}/stat"))?)
     }
 
@@ -169,21 +169,34 @@ pub(super) fn cpu_nanoseconds(pid: i32) -> Option<u64> {
     (status == 0).then(|| time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
 }
 
-/// The pages that a process has mapped, and those of its program. Unlike most of `/proc`, this takes no lock.
-fn mapped_pages(pid: i32) -> Option<(u64, u64)> {
-    let text = read(pid, "statm")?;
-    let mut fields = text.split(' ').map(|field| field.parse().ok());
-    Some((fields.next()??, fields.nth(2)??))
+/// From `/proc/PID/statm`, which unlike most of `/proc` takes no lock.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Pages {
+    mapped: u64,
+    program: u64,
+    /// Those in memory.
+    pub of_files: u64,
+    pub anonymous: u64,
 }
 
-/// Whether it is inside `exec`, where it may wait for a file while its counters are locked.
-pub(super) fn is_starting(pid: i32) -> bool {
-    matches!(mapped_pages(pid), Some((1.., 0)))
+impl Pages {
+    pub fn of(pid: i32) -> Pages {
+        let text = read(pid, "statm").unwrap_or_default();
+        let mut fields = text.split(' ').map(|field| field.parse().unwrap_or(0));
+        let [mapped, resident, of_files, program]: [u64; 4] =
+            std::array::from_fn(|_| fields.next().unwrap_or(0));
+        Pages { mapped, program, of_files, anonymous: resident.saturating_sub(of_files) }
+    }
+
+    /// Whether it is inside `exec`, where it may wait for a file while its counters are locked.
+    pub fn is_starting(&self) -> bool {
+        self.mapped > 0 && self.program == 0
+    }
 }
 
 /// One that is exiting has none.
 pub(super) fn has_memory(pid: i32) -> bool {
-    matches!(mapped_pages(pid), Some((1.., _)))
+    Pages::of(pid).mapped > 0
 }
 
 /// Whether it is an x86-64 program. One that cannot be asked is taken to be.

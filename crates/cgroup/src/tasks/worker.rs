@@ -37,6 +37,7 @@ pub struct Worker {
     pub is_plain: [bool; 2],
     is_direct: bool,
     is_sequential: bool,
+    is_appending: bool,
     /// The part of its calls' bytes that went to FUSE, and how much of that has been charged since the last look.
     fuse: [(f64, f64); 2],
     /// What the kernel has counted for whole folios, beyond what its calls wrote.
@@ -56,6 +57,7 @@ impl Worker {
             is_plain: [false; 2],
             is_direct: false,
             is_sequential: false,
+            is_appending: false,
             fuse: [(0.0, 0.0); 2],
             folio_bytes: 0.0,
             unlooked: TaskIo::default(),
@@ -111,7 +113,8 @@ impl Worker {
             self.is_plain[side] = plain.is_some();
             if side == 1 && self.files.on_side(1).any(|file| !file.is_stream() || file.moved_bytes > 0) {
                 self.is_direct = plain.is_some_and(|file| file.is_direct);
-                self.is_sequential = plain.is_some_and(|file| file.moved_bytes <= 4 * io.bytes[1]);
+                self.is_sequential = plain.is_some_and(|file| file.moved_bytes > 0);
+                self.is_appending = plain.is_some_and(|file| 2 * file.grown_bytes >= io.bytes[1]);
             }
         }
         let is_written = |file: &&OpenFile| {
@@ -135,8 +138,8 @@ impl Worker {
         let Growth { pid, io, .. } = *growth;
         let mut uses = Vec::new();
         for (side, (bytes, requests)) in Flow::SIDES.into_iter().enumerate() {
-            // A shell's script says nothing about its children's files.
-            let own = self.storage[side].filter(|_| self.is_plain[side] || !growth.has_reaped);
+            // A shell's script and log say nothing about its children's files.
+            let own = self.storage[side].filter(|_| !growth.has_reaped);
             let (mut tasks, mut storage) = (TaskUse::default(), own.or(elsewhere[side]));
             let is_buffered = side == 1 && !self.is_direct;
             let mut amount = if is_buffered {
@@ -175,20 +178,21 @@ impl Worker {
     fn dirtied_bytes(
         &mut self,
         now: Instant,
-        Growth { io, faults, .. }: &Growth,
+        Growth { io, mapped_bytes, .. }: &Growth,
         bequeathed_bytes: f64,
     ) -> f64 {
         let seconds = (now - std::mem::replace(&mut self.counted_at, now)).as_secs_f64();
         self.folio_bytes = self.folio_bytes * (1.0 - recency(seconds, FOLIO_SECONDS)) + io.bytes[1] as f64;
         let written = match io.calls[1] {
+            _ if self.is_appending => f64::INFINITY,
             0 => io.bytes[1] as f64,
             _ if io.bytes[1] == 0 && bequeathed_bytes == 0.0 && self.files.on_side(1).next().is_none() => 0.0,
             calls => {
                 // Each call can start and end inside a page.
                 let called = io.called_bytes[1] as f64 + PAGE_BYTES * calls as f64;
-                // A fault can dirty one too. But most do not, so they count only where they explain the rest.
-                let with_faults = called + PAGE_BYTES * *faults as f64;
-                if 2.0 * with_faults >= io.bytes[1] as f64 { with_faults } else { called }
+                // Most faults dirty nothing, so they count only where they explain the rest.
+                let has_mapped = 2.0 * (called + *mapped_bytes as f64) >= io.bytes[1] as f64;
+                if has_mapped { called.max(io.bytes[1] as f64) } else { called }
             }
         };
         let bytes = (self.folio_bytes + bequeathed_bytes).min(written).floor();

@@ -106,6 +106,18 @@ fn a_neighbours_writes_do_not() {
 }
 
 #[test]
+fn nor_do_its_short_bursts() {
+    let mut command = Command::new(capped(1e6));
+    for _ in 0..20 {
+        command.neighbour = PerFlow([0, 16 << 20, 0, 16]);
+        command.speed(PerFlow([0, 512, 0, 1]), POLL_SECONDS);
+        assert!(command.allowance.debt_seconds() < 0.1);
+        command.neighbour = NOTHING;
+        command.speed(PerFlow([0, 512, 0, 1]), 0.3);
+    }
+}
+
+#[test]
 fn an_idle_command_yields_to_others_and_not_to_its_own_journal() {
     let mut command = Command { journal: COMMIT, ..Command::new(idle()) };
     let full = (PAGE.bytes() + COMMIT.bytes()) as f64 / POLL_SECONDS;
