@@ -1,6 +1,7 @@
 //! Internal to iofair: what its commands share. Nothing here is a stable interface.
 
 pub mod accounts;
+pub mod cache_folders;
 pub mod cgroups;
 pub mod control;
 pub mod exchange;

@@ -11,7 +11,7 @@ use rustix::process::geteuid;
 
 pub const NBD_SOCKET: &str = "nbd.sock";
 pub const CONTROL_SOCKET: &str = "control.sock";
-const SYSTEM_FOLDER: &str = "/run/iofair";
+pub(crate) const SYSTEM_FOLDER: &str = "/run/iofair";
 
 /// Where a daemon of this user puts its sockets. It may not exist yet.
 pub fn folder() -> PathBuf {
@@ -21,7 +21,7 @@ pub fn folder() -> PathBuf {
 }
 
 /// Where a daemon of this user may be, as its environment can differ from ours. The best comes first.
-fn candidates() -> Vec<PathBuf> {
+pub(crate) fn candidates() -> Vec<PathBuf> {
     let user = geteuid();
     let owned =
         |path: &PathBuf| fs::metadata(path).is_ok_and(|meta| meta.is_dir() && meta.uid() == user.as_raw());
@@ -40,13 +40,6 @@ fn temporary_folder() -> PathBuf {
     base.join(format!("iofair-{}", geteuid().as_raw()))
 }
 
-/// Where cache files go, and then where else an earlier daemon of this user may have left some.
-pub fn cache_folders() -> Vec<PathBuf> {
-    let first = folder();
-    let others = candidates().into_iter().filter(|other| *other != first);
-    [first.clone()].into_iter().chain(others).collect()
-}
-
 /// Whether `socket` lies in a folder that the daemon makes for itself.
 pub fn holds(socket: &Path) -> bool {
     socket.parent().is_some_and(|parent| parent == folder() || parent == Path::new(SYSTEM_FOLDER))
@@ -58,11 +51,7 @@ pub fn prepare_for(socket: &Path) -> anyhow::Result<()> {
     make(folder, "set listen and control in the policy")
 }
 
-pub fn prepare_for_caches() -> anyhow::Result<()> {
-    make(&folder(), "set XDG_RUNTIME_DIR to a folder for the write-back cache")
-}
-
-fn make(folder: &Path, way_out: &str) -> anyhow::Result<()> {
+pub(crate) fn make(folder: &Path, way_out: &str) -> anyhow::Result<()> {
     match DirBuilder::new().mode(0o700).create(folder) {
         Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
             Err(error).with_context(|| format!("{way_out}: cannot make the folder {folder:?}"))

@@ -42,6 +42,14 @@ impl Change {
         Ok(change)
     }
 
+    pub fn group(&self) -> &str {
+        &self.group
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = GroupKey> {
+        self.values.keys().copied()
+    }
+
     fn apply_to(&self, settings: &mut iofair_sched::GroupSettings) -> Result<(), Usage> {
         self.values.iter().try_for_each(|(key, values)| {
             key.apply(settings, values).map_err(|error| self.refuse(format!("{} {error}", key.name())))

@@ -8,9 +8,9 @@ use std::time::Instant;
 
 use anyhow::{Context, ensure};
 use iofair::policy::{Change, Policy, Source};
-use iofair::runtime;
 use iofair::snapshot::{Past, Snapshot};
 use iofair::socket::{RETRY_PAUSE, TEARDOWN};
+use iofair::{cache_folders, runtime};
 use iofair_disk::{Image, Images};
 use iofair_engine::{Engine, Group, Layout, Shortfalls, Tls, Volume};
 
@@ -18,6 +18,7 @@ use super::cgroups::Cgroups;
 use super::exports::VmSockets;
 use super::save::Replacement;
 use super::sockets::{Claim, Sockets};
+use super::unsaved::Unsaved;
 
 pub struct Daemon {
     engine: Engine,
@@ -31,6 +32,7 @@ pub struct Daemon {
     tls: Option<Tls>,
     started: Instant,
     past: Past,
+    unsaved: Unsaved,
 }
 
 impl Daemon {
@@ -45,7 +47,7 @@ impl Daemon {
         let mut images = Images::new();
         let specs = policy.images();
         let deadline = Instant::now() + TEARDOWN;
-        let opening = loop {
+        let mut opening = loop {
             match images.open(&specs) {
                 Ok(opening) => break opening,
                 // A daemon that was just killed may hold its locks a little longer than its sockets.
@@ -57,14 +59,14 @@ impl Daemon {
         let served = opening.images().to_vec();
         let vm_sockets = VmSockets::default().bind_for(&policy)?;
         cgroups.commit(prepared);
-        let mut engine = Engine::start(runtime::cache_folders())?;
+        let mut engine = Engine::start(runtime::folder(), cache_folders::of_user)?;
         let sockets = engine
-            .apply(layout(&policy, &served, &vm_sockets, &tls))
+            .apply_growing(layout(&policy, &served, &vm_sockets, &tls), || opening.grow())
             .and_then(|Shortfalls { errors, warnings }| {
                 warnings.iter().for_each(|warning| log::warn!("{warning}"));
                 errors.into_iter().next().map_or(Ok(()), Err)
             })
-            .map_err(Into::into)
+            .map_err(|error| blame(&policy, error))
             .and_then(|()| claim.bind());
         let sockets = match sockets.and_then(|bound| Sockets::new(bound, &mut engine)) {
             Ok(sockets) => sockets,
@@ -88,6 +90,7 @@ impl Daemon {
             tls,
             started: Instant::now(),
             past: Past::default(),
+            unsaved: Unsaved::default(),
         };
         log::info!("{}", daemon.summary());
         Ok(daemon)
@@ -160,13 +163,15 @@ impl Daemon {
         let tls = policy.load_tls()?;
         prepare_caches(&policy)?;
         let claim = Claim::new(&policy, Some(&self.sockets))?;
-        let opening = self.images.open(&policy.images()).map_err(|error| policy.blame(&error))?;
+        let mut opening = self.images.open(&policy.images()).map_err(|error| policy.blame(&error))?;
         let vm_sockets = self.vm_sockets.bind_for(&policy)?;
         // Before the engine's step, which could not be taken back: it drops the clients of removed volumes.
         let bound = claim.bind()?;
         let before = Snapshot::gather(&self.policy, &self.engine.snapshot());
-        let mut shortfalls = self.engine.apply(layout(&policy, opening.images(), &vm_sockets, &tls))?;
-        shortfalls.warnings.extend(warnings);
+        let layout = layout(&policy, opening.images(), &vm_sockets, &tls);
+        let mut shortfalls =
+            self.engine.apply_growing(layout, || opening.grow()).map_err(|error| blame(&policy, error))?;
+        shortfalls.warnings.extend(warnings.into_iter().chain(self.unsaved.drop_for(&self.policy, &policy)));
         self.past.note(&before, &Snapshot::gather(&policy, &self.engine.snapshot()));
         self.tls = tls;
         self.served = opening.images().to_vec();
@@ -195,6 +200,10 @@ impl Daemon {
             return Err(error).with_context(not_saved);
         }
         self.cgroups.commit(prepared);
+        match save {
+            true => self.unsaved.forget(change.group(), change.keys()),
+            false => self.unsaved.note(change.group(), &self.policy, &policy),
+        }
         self.policy = policy;
         log::info!("group {group:?}: set {}{}", assignments.join(" "), if save { ", and saved" } else { "" });
         warnings.iter().for_each(|warning| log::warn!("{warning}"));
@@ -222,8 +231,15 @@ impl Daemon {
     }
 }
 
+fn blame(policy: &Policy, error: iofair_engine::Error) -> anyhow::Error {
+    match error {
+        iofair_engine::Error::Growth(error) => policy.blame(&error),
+        error => error.into(),
+    }
+}
+
 fn prepare_caches(policy: &Policy) -> anyhow::Result<()> {
-    if policy.uses_cache() { runtime::prepare_for_caches() } else { Ok(()) }
+    if policy.uses_cache() { cache_folders::prepare() } else { Ok(()) }
 }
 
 fn layout(policy: &Policy, images: &[Image], vm_sockets: &VmSockets, tls: &Option<Tls>) -> Layout {

@@ -8,6 +8,7 @@ mod metrics;
 mod save;
 mod sockets;
 mod tracer;
+mod unsaved;
 mod watch;
 
 use std::io::{self, Read};

@@ -1,6 +1,7 @@
 """Finding disks, and keeping volumes and other programs off each other's bytes."""
 
 import os
+import signal
 import subprocess
 
 import pytest
@@ -148,3 +149,20 @@ def test_an_unmounted_data_disk_never_becomes_a_blank_volume(disk, daemon, clean
     assert "served it before" in refusal and not list(mount.iterdir())
     subprocess.run(refusal[refusal.index("install ") :].splitlines()[0], shell=True, check=True)
     assert served.start().connect("v").get_size() == MIB
+
+
+def test_a_hung_mount_that_the_policy_does_not_name_delays_nothing(daemon, folder, cleanup):
+    mount = cleanup(rig.scratch())
+    server = cleanup(
+        rig.running([rig.compiled("slowdisk", "fuse3"), mount, "size_mib=32", "slow=0.01"], mount / "disk")
+    )
+    device = cleanup(rig.loop_device(mount / "disk"))
+    run("mkfs.ext4", "-q", "-E", "nodiscard", device)
+    cleanup(rig.mounted(device, "-o", "ro"))
+    server.send_signal(signal.SIGSTOP)
+    try:
+        served = daemon(volume("v", folder / "v.raw", size=MIB)).start()
+        served.ask("reload")
+        assert served.connect("v").pread(4, 0) == bytes(4)
+    finally:
+        server.send_signal(signal.SIGCONT)

@@ -127,3 +127,11 @@ def test_stat_lists_a_process_with_its_bytes(folder, daemon):
     tasks = json.loads(serving.ask("stat", "--tasks", "--json"))["tasks"]
     assert [task["write_bytes"] // MIB for task in tasks if task["pid"] == serving.process.pid] == [1]
     assert f"{serving.process.pid}  iofair" in serving.ask("stat", "--tasks")
+
+
+def test_a_reload_names_the_unsaved_changes_that_it_drops(daemon, folder):
+    served = daemon(volume("v", folder / "v.raw", size=MIB)).start()
+    served.ask("set", "v", "max=5MB/s", "weight=7")
+    served.ask("set", "v", "weight=8", "--save")
+    said = run(rig.IOFAIR, "reload", "--control", served.control, check=False).stderr
+    assert "drops max=5MB/s" in said and "weight" not in said

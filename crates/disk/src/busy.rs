@@ -2,15 +2,20 @@
 
 use std::collections::BTreeSet;
 
-use crate::Device;
 use crate::device::entries;
 use crate::footprint::{Footprint, Tracer};
+use crate::{Device, mounts};
 
 /// Mounted filesystems and swap, each with a sentence that says so and how to end it.
 pub(crate) struct Busy(Vec<(Footprint, String)>);
 
 impl Busy {
-    pub fn survey(tracer: &Tracer) -> Self {
+    /// As far as it can concern these footprints.
+    pub fn survey<'a>(tracer: &Tracer, footprints: impl Iterator<Item = &'a Footprint>) -> Self {
+        let paths: BTreeSet<_> = footprints.flat_map(|it| &it.0).map(|extent| &extent.path).collect();
+        let filesystems =
+            paths.into_iter().filter_map(|path| Some(mounts::deepest(tracer.mounts, path)?.number));
+        let tracer = Tracer { filesystems: Some(filesystems.collect()), ..*tracer };
         let mut seen = BTreeSet::new();
         let mut uses = Vec::new();
         for mount in tracer.mounts.iter().filter(|mount| seen.insert(mount.number)) {

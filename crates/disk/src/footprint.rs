@@ -1,5 +1,6 @@
 //! Every name that a stretch of bytes has, so that overlaps show through links and layers.
 
+use std::collections::BTreeSet;
 use std::fs::{self, Metadata};
 use std::ops::Range;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
@@ -47,6 +48,13 @@ pub(crate) enum Route {
     Opaque,
 }
 
+impl Route {
+    /// Logical volumes that share a disk are taken to be apart, unless their tables say otherwise.
+    pub fn can_meet(self, other: Self) -> bool {
+        self.max(other) != Route::Opaque || self.min(other) < Route::Table
+    }
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Extent {
     pub identity: Identity,
@@ -57,12 +65,9 @@ pub(crate) struct Extent {
 
 impl Extent {
     fn overlaps(&self, other: &Self) -> bool {
-        // Logical volumes that share a disk are taken to be apart, unless their tables say otherwise.
-        let unknown =
-            self.route.max(other.route) == Route::Opaque && self.route.min(other.route) >= Route::Table;
         self.identity == other.identity
             && self.range.start.max(other.range.start) < self.range.end.min(other.range.end)
-            && !unknown
+            && self.route.can_meet(other.route)
     }
 }
 
@@ -80,6 +85,8 @@ impl Footprint {
 pub(crate) struct Tracer<'a> {
     pub topology: &'a Topology,
     pub mounts: &'a [Mount],
+    /// The filesystems whose files matter, if not all do. Any other is not touched, as it may hang.
+    pub filesystems: Option<BTreeSet<DeviceNumber>>,
 }
 
 impl Tracer<'_> {
@@ -103,6 +110,11 @@ impl Tracer<'_> {
         depth: usize,
         found: &mut Vec<Extent>,
     ) {
+        if let Some((filesystems, mount)) = self.filesystems.as_ref().zip(mounts::deepest(self.mounts, path))
+            && !(filesystems.contains(&mount.number) || mount.upper.is_some() || path.starts_with("/dev"))
+        {
+            return;
+        }
         let Ok(metadata) = fs::metadata(path) else { return };
         let identity = Identity::of(&metadata);
         if let Identity::Device(number) = identity

@@ -15,7 +15,7 @@ use crate::lock::{Hold, Lock, Refusal, mark_writer};
 use crate::record::Record;
 use crate::spec::Volume;
 use crate::{
-    Change, Device, Image, ImageError, ImageSpec, Medium, Plan, SECTOR_BYTES, Topology, direct, plan,
+    Change, Device, Image, ImageError, ImageSpec, Medium, Mount, Plan, SECTOR_BYTES, Topology, direct, plan,
 };
 
 /// The images being served. Their locks last until this is dropped.
@@ -32,21 +32,11 @@ pub struct Images {
 #[derive(Debug, Default)]
 struct Served {
     images: Vec<Image>,
-    /// The file or device of each image.
-    identities: Vec<Identity>,
+    /// Each file's or device's images, by offset, size and whether they are read-only.
+    stretches: BTreeMap<Identity, BTreeMap<(u64, u64, bool), Image>>,
     holds: BTreeMap<Identity, Hold>,
     /// Every name of every regular file.
     files: BTreeSet<PathBuf>,
-}
-
-impl Served {
-    fn images_in(&self, identity: &Identity) -> impl Iterator<Item = &Image> {
-        self.identities
-            .iter()
-            .zip(&self.images)
-            .filter(move |(id, _)| *id == identity)
-            .map(|(_, image)| image)
-    }
 }
 
 impl Default for Images {
@@ -74,11 +64,12 @@ impl Images {
         plan::inspect(&self.topology, &self.record, specs)
     }
 
-    /// Opens a whole policy's images. Those of the last policy stay locked until the commit.
+    /// Opens a whole policy's images, and creates those that are missing empty. Those of the last policy stay locked until the commit.
     pub fn open(&mut self, specs: &[ImageSpec]) -> Result<Opening<'_>, ImageError> {
         let mut plans = self.inspect(specs)?;
+        let (mounts, next) = (self.topology.mounts(), Served::default());
         let mut opening =
-            Opening { owner: self, next: Served::default(), undo: Vec::new(), notices: Vec::new() };
+            Opening { owner: self, next, mounts, short: Vec::new(), undo: Vec::new(), notices: Vec::new() };
         let mut created = BTreeMap::new();
         for (volume, plan) in Volume::all(specs).zip(&mut plans) {
             let is_new = plan.change == Some(Change::Create) && !created.contains_key(&plan.identity);
@@ -96,15 +87,16 @@ impl Images {
             }
             opening.lock_other_names(volume, plan)?;
         }
-        for (volume, plan) in Volume::all(specs).zip(&plans).filter(|(_, plan)| plan.change.is_some()) {
-            let end = plan.end();
-            opening
-                .grow(plan)
-                .map_err(|e| volume.refused(format_args!("cannot grow to {end} bytes: {e}")))?;
-        }
+        let mut by_file: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for (volume, plan) in Volume::all(specs).zip(&plans) {
-            opening.add(volume, plan, &plans).map_err(|error| unopened(volume, &error))?;
+            by_file.entry(&plan.identity).or_default().push((volume, plan));
         }
+        let mut images = Vec::new();
+        for sharers in by_file.values() {
+            opening.add(sharers, &mut images)?;
+        }
+        images.sort_by_key(|(index, _)| *index);
+        opening.next.images = images.into_iter().map(|(_, image)| image).collect();
         Ok(opening)
     }
 }
@@ -112,6 +104,15 @@ impl Images {
 fn create(path: &Path) -> io::Result<Identity> {
     let file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
     Ok(Identity::of(&file.metadata()?))
+}
+
+fn open_for_use(plan: &Plan, read_only: bool) -> io::Result<Arc<File>> {
+    let file =
+        direct::open(&plan.path, &plan.identity, if read_only { OFlags::RDONLY } else { OFlags::RDWR })?;
+    if !read_only {
+        mark_writer(&file);
+    }
+    Ok(Arc::new(file))
 }
 
 const LOCKED: &str = "locked by another process, such as QEMU or another iofair; stop that process first";
@@ -151,6 +152,9 @@ enum Undo {
 pub struct Opening<'a> {
     owner: &'a mut Images,
     next: Served,
+    mounts: Vec<Mount>,
+    /// For each file that must grow, the volume that ends last, with its index.
+    short: Vec<(usize, ImageSpec, Plan)>,
     undo: Vec<Undo>,
     notices: Vec<String>,
 }
@@ -186,7 +190,7 @@ impl Opening<'_> {
             outcome => outcome?,
         }
         let Some(lock) = self.owner.locks.get(&plan.identity) else { return Ok(()) };
-        if !self.owner.served.identities.contains(&plan.identity) {
+        if !self.owner.served.stretches.contains_key(&plan.identity) {
             lock.await_last_writes()?;
         }
         if plan.device.is_some() { lock.expect_unclaimed() } else { Ok(()) }
@@ -228,7 +232,17 @@ impl Opening<'_> {
         lock.raise(hold)
     }
 
-    fn grow(&mut self, plan: &Plan) -> io::Result<()> {
+    /// Makes the files as long as their images need. Call it before the images are used.
+    pub fn grow(&mut self) -> Result<(), ImageError> {
+        for (index, spec, plan) in std::mem::take(&mut self.short) {
+            let (volume, end) = (Volume { index, spec: &spec }, plan.end());
+            self.lengthen(&plan)
+                .map_err(|e| volume.refused(format_args!("cannot grow to {end} bytes: {e}")))?;
+        }
+        Ok(())
+    }
+
+    fn lengthen(&mut self, plan: &Plan) -> io::Result<()> {
         let file = direct::open(&plan.path, &plan.identity, OFlags::WRONLY)?;
         let length = file.metadata()?.len();
         if length >= plan.end() {
@@ -247,64 +261,80 @@ impl Opening<'_> {
         }
     }
 
-    fn add(&mut self, volume: Volume, plan: &Plan, plans: &[Plan]) -> io::Result<()> {
-        let read_only = volume.spec.read_only;
-        let access = if read_only { OFlags::RDONLY } else { OFlags::RDWR };
-        let file = direct::open(&plan.path, &plan.identity, access)?;
-        if !read_only {
-            mark_writer(&file);
+    /// Opens the volumes of one file or device, and adds each to `images` with its index.
+    fn add(
+        &mut self,
+        sharers: &[(Volume, &Plan)],
+        images: &mut Vec<(usize, Image)>,
+    ) -> Result<(), ImageError> {
+        let Some(&(last, furthest)) = sharers.iter().max_by_key(|(_, plan)| plan.end()) else {
+            return Ok(());
+        };
+        if furthest.change.is_some() {
+            self.short.push((last.index, last.spec.clone(), furthest.clone()));
         }
-
         // All volumes of a file use the page cache or none does: writing back a page that two of them
         // share would undo the other's direct writes.
-        let sharing = plans.iter().filter(|other| other.identity == plan.identity);
-        let bounds: Vec<_> = sharing.flat_map(|other| [other.offset, other.size]).collect();
-        let location = self.owner.topology.locate(&plan.path).ok();
-        let direct = direct::enable(&file, location.as_ref(), &bounds);
-
-        let same = |old: &&Image| {
-            (old.offset, old.size, old.read_only) == (plan.offset, plan.size, read_only)
-                && old.direct_alignment == direct.as_ref().ok().copied()
-        };
-        let known = self.owner.served.images_in(&plan.identity).find(same).map(|old| old.file.clone());
-        if known.is_none() {
-            self.notices.extend(plan.notices.iter().cloned());
-            self.notices.extend(
-                direct
-                    .as_ref()
-                    .err()
-                    .map(|why| volume.says(format_args!("goes through the page cache: {why}"))),
-            );
+        let bounds: Vec<_> = sharers.iter().flat_map(|(_, plan)| [plan.offset, plan.size]).collect();
+        let location = self.owner.topology.locate_among(&self.mounts, &furthest.path).ok();
+        let medium = furthest.device.as_ref().map_or(Medium::File, |device| Medium::Device {
+            offloads_zeroing: device.whole().count("queue/write_zeroes_max_bytes") > 0,
+        });
+        let before = self.owner.served.stretches.get(&furthest.identity).cloned().unwrap_or_default();
+        let earlier_position = before.values().next().map(|image| image.disk_position);
+        let (mut stretches, mut opened, mut slot) = (BTreeMap::new(), [None, None], earlier_position);
+        for &(volume, plan) in sharers {
+            let read_only = volume.spec.read_only;
+            let open = || open_for_use(plan, read_only).map_err(|error| unopened(volume, &error));
+            let (file, direct) = match &mut opened[usize::from(read_only)] {
+                Some((file, direct @ Ok(_))) => (Arc::clone(file), direct.clone()),
+                // The page cache reports a lost write once to each descriptor, so each volume has its own.
+                Some((_, direct)) => (open()?, direct.clone()),
+                unopened => {
+                    let file = open()?;
+                    let direct = direct::enable(&file, location.as_ref(), &bounds);
+                    unopened.insert((file, direct)).clone()
+                }
+            };
+            let (key, direct_alignment) =
+                ((plan.offset, plan.size, read_only), direct.as_ref().ok().copied());
+            let known = before.get(&key).filter(|old| old.direct_alignment == direct_alignment);
+            if known.is_none() {
+                self.notices.extend(plan.notices.iter().cloned());
+                self.notices.extend(
+                    direct.err().map(|why| volume.says(format_args!("goes through the page cache: {why}"))),
+                );
+            }
+            let image = Image {
+                file: known.map_or(file, |old| old.file.clone()),
+                medium,
+                offset: plan.offset,
+                size: plan.size,
+                read_only,
+                direct_alignment,
+                disk: plan.disk.clone(),
+                disk_position: self.position(plan, &mut slot),
+            };
+            stretches.insert(key, image.clone());
+            images.push((volume.index, image));
+            if plan.device.is_none() {
+                let given =
+                    std::path::absolute(&volume.spec.path).map_err(|error| unopened(volume, &error))?;
+                self.next.files.extend([plan.path.clone(), given]);
+            }
         }
-        let image = Image {
-            file: known.unwrap_or_else(|| Arc::new(file)),
-            medium: plan.device.as_ref().map_or(Medium::File, |device| Medium::Device {
-                offloads_zeroing: device.whole().count("queue/write_zeroes_max_bytes") > 0,
-            }),
-            offset: plan.offset,
-            size: plan.size,
-            read_only,
-            direct_alignment: direct.ok(),
-            disk: plan.disk.clone(),
-            disk_position: self.position(plan),
-        };
-        self.next.images.push(image);
-        self.next.identities.push(plan.identity.clone());
-        if plan.device.is_none() {
-            self.next.files.extend([plan.path.clone(), std::path::absolute(&volume.spec.path)?]);
-        }
+        self.next.stretches.insert(furthest.identity.clone(), stretches);
         Ok(())
     }
 
-    fn position(&mut self, plan: &Plan) -> u64 {
+    /// `slot` is the file's place, once it has been given one.
+    fn position(&mut self, plan: &Plan, slot: &mut Option<u64>) -> u64 {
         if let Some(device) = &plan.device
             && device.whole().name == plan.disk
         {
             return device.count("start").saturating_mul(SECTOR_BYTES) / 4096 * 4096;
         }
-        let earlier =
-            self.owner.served.images_in(&plan.identity).chain(self.next.images_in(&plan.identity)).next();
-        earlier.map(|image| image.disk_position).unwrap_or_else(|| {
+        *slot.get_or_insert_with(|| {
             self.owner.positions_given += 1;
             slot_position(self.owner.positions_given)
         })

@@ -60,7 +60,15 @@ pub(crate) fn parse(table: &[u8]) -> Vec<Mount> {
     table.split(|&byte| byte == b'\n').filter_map(Mount::parse).collect()
 }
 
-/// The mount that holds a path with no links in it.
+/// The mount that holds a path with no links in it, by the table alone.
+pub(crate) fn deepest<'a>(mounts: &'a [Mount], path: &Path) -> Option<&'a Mount> {
+    mounts
+        .iter()
+        .filter(|mount| path.starts_with(&mount.point))
+        .max_by_key(|mount| mount.point.as_os_str().len())
+}
+
+/// The same, but it asks the path's filesystem, and so sees past a mount that has been covered.
 pub(crate) fn holding<'a>(mounts: &'a [Mount], path: &Path) -> Option<&'a Mount> {
     let id = statx(CWD, path, AtFlags::empty(), StatxFlags::MNT_ID)
         .ok()

@@ -1,13 +1,15 @@
 //! Works out what serving a set of volumes would do, without changing or locking anything.
 
-use std::collections::BTreeMap;
+use std::cell::LazyCell;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, Metadata};
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use crate::busy::{self, Busy};
+use crate::claims::Claims;
 use crate::footprint::{Extent, Footprint, Identity, Route, Tracer};
 use crate::record::Record;
 use crate::spec::Volume;
@@ -49,6 +51,9 @@ impl Plan {
     }
 }
 
+/// Reads the record of served images, when it is first needed.
+type History<'a> = &'a dyn Fn() -> &'a io::Result<BTreeSet<PathBuf>>;
+
 /// What is at a volume's path now.
 struct Target {
     path: PathBuf,
@@ -63,9 +68,10 @@ pub(crate) fn inspect(
     record: &Record,
     specs: &[ImageSpec],
 ) -> Result<Vec<Plan>, ImageError> {
-    let tracer = Tracer { topology, mounts: &topology.mounts() };
+    let tracer = Tracer { topology, mounts: &topology.mounts(), filesystems: None };
+    let history = LazyCell::new(|| record.paths());
     let targets: Vec<_> =
-        Volume::all(specs).map(|volume| find(volume, topology, record)).collect::<Result<_, _>>()?;
+        Volume::all(specs).map(|volume| find(volume, topology, &|| &history)).collect::<Result<_, _>>()?;
 
     // Volumes may share a file, which then ends where the last of them does.
     let mut lengths = BTreeMap::new();
@@ -75,24 +81,27 @@ pub(crate) fn inspect(
         *length = needed.max(*length);
     }
 
-    let busy = Busy::survey(&tracer);
-    let mut plans: Vec<Plan> = Vec::new();
-    for (volume, target) in Volume::all(specs).zip(&targets) {
-        let mut plan = plan(volume, target, lengths[&target.identity], &tracer)?;
-        refuse_if_busy(volume, &plan, &busy)?;
-        for (other, earlier) in specs.iter().zip(&plans) {
-            plan.notices.extend(compare(volume, &plan, other, earlier)?);
+    let planned = Volume::all(specs)
+        .zip(&targets)
+        .map(|(volume, target)| plan(volume, target, lengths[&target.identity], &tracer));
+    let mut plans: Vec<_> = planned.collect::<Result<_, _>>()?;
+    let (busy, mut claims) =
+        (Busy::survey(&tracer, plans.iter().map(|plan| &plan.footprint)), Claims::default());
+    for volume @ Volume { index, spec } in Volume::all(specs) {
+        refuse_if_busy(volume, &plans[index], &busy)?;
+        for other in claims.add(index, spec.read_only, &plans[index].footprint) {
+            let notice = compare(volume, &plans[index], &specs[other], &plans[other])?;
+            plans[index].notices.extend(notice);
         }
-        plans.push(plan);
     }
     Ok(plans)
 }
 
-fn find(volume: Volume, topology: &Topology, record: &Record) -> Result<Target, ImageError> {
+fn find<'a>(volume: Volume, topology: &Topology, history: History<'a>) -> Result<Target, ImageError> {
     let found = fs::canonicalize(&volume.spec.path).and_then(|path| Ok((fs::metadata(&path)?, path)));
     let (metadata, path) = match found {
         Ok(found) => found,
-        Err(error) if error.kind() == ErrorKind::NotFound => return find_place(volume, record),
+        Err(error) if error.kind() == ErrorKind::NotFound => return find_place(volume, history()),
         Err(error) => return Err(volume.wrong("path", format_args!("cannot be reached: {error}"))),
     };
     let identity = Identity::of(&metadata);
@@ -120,7 +129,7 @@ fn describe(metadata: &Metadata) -> &'static str {
 }
 
 /// Decides whether a missing image may be created, and where.
-fn find_place(volume: Volume, record: &Record) -> Result<Target, ImageError> {
+fn find_place(volume: Volume, history: &io::Result<BTreeSet<PathBuf>>) -> Result<Target, ImageError> {
     let given = &volume.spec.path;
     let missing = |advice: &str| volume.wrong("path", format_args!("does not exist{advice}"));
     if let Ok(target) = fs::read_link(given) {
@@ -137,7 +146,7 @@ fn find_place(volume: Volume, record: &Record) -> Result<Target, ImageError> {
     if path.starts_with("/dev") && !path.starts_with("/dev/shm") {
         return Err(missing(". Is the device attached? iofair creates no files in /dev"));
     }
-    let history = match record.contains(&[given, &path]) {
+    let history = match history.as_ref().map(|served| served.contains(given) || served.contains(&path)) {
         Ok(false) => None,
         Ok(true) => Some("iofair has served it before".to_owned()),
         Err(error) => Some(format!("iofair may have served it before ({error})")),

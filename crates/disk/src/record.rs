@@ -48,14 +48,13 @@ impl Record {
         Self::in_folders(folders.into_iter().flatten().collect())
     }
 
-    /// Whether a file was served under any of these names. An error means that nobody can tell.
-    pub fn contains(&self, names: &[&Path]) -> io::Result<bool> {
+    /// The names under which files were served. An error means that nobody can tell.
+    pub fn paths(&self) -> io::Result<BTreeSet<PathBuf>> {
+        let mut paths = BTreeSet::new();
         for folder in self.folders.iter().filter(|folder| is_ours(folder)) {
-            if read(folder)?.iter().any(|path| names.contains(&path.as_path())) {
-                return Ok(true);
-            }
+            paths.extend(read(folder)?);
         }
-        Ok(false)
+        Ok(paths)
     }
 
     pub fn add(&self, paths: &BTreeSet<PathBuf>) -> io::Result<()> {

@@ -41,7 +41,8 @@ fn read_only(spec: &ImageSpec) -> ImageSpec {
 }
 
 fn serve<const N: usize>(images: &mut Images, specs: [&ImageSpec; N]) -> Result<Vec<Image>, ImageError> {
-    let opening = images.open(&specs.map(Clone::clone))?;
+    let mut opening = images.open(&specs.map(Clone::clone))?;
+    opening.grow()?;
     let opened = opening.images().to_vec();
     opening.commit();
     Ok(opened)
@@ -78,7 +79,7 @@ fn an_abandoned_opening_leaves_no_file_growth_lock_or_record() {
     fs::write(folder.path("old"), [7; 4096]).unwrap();
     let specs = [folder.spec("new", 0, MIB), folder.spec("old", 0, MIB), folder.spec("old", MIB, MIB)];
     let mut images = folder.images();
-    drop(images.open(&specs).unwrap());
+    images.open(&specs).unwrap().grow().unwrap();
     assert!(!folder.path("new").exists());
     assert_eq!(fs::read(folder.path("old")).unwrap(), [7; 4096]);
     serve(&mut folder.images(), specs.each_ref()).unwrap();
@@ -120,6 +121,15 @@ fn a_served_image_that_went_missing_is_not_recreated() {
 
     File::create(&spec.path).unwrap();
     assert_eq!(serve(&mut folder.images(), [&spec]).unwrap()[0].size, MIB);
+}
+
+#[test]
+fn a_record_of_version_1_is_read() {
+    let folder = Folder::new();
+    fs::create_dir(folder.path("state")).unwrap();
+    let text = format!("iofair served images, version 1\n/srv/other\0{}\0", folder.path("a").display());
+    fs::write(folder.path("state/served-images"), text).unwrap();
+    assert_refused(&mut folder.images(), [&folder.spec("a", 0, MIB)], "has served it before");
 }
 
 #[test]

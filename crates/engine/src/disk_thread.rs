@@ -42,6 +42,8 @@ pub(crate) enum Message {
         done: SyncSender<Vec<String>>,
     },
     LiftLimits,
+    /// The engine's own thread begins or ceases to grow images, or to write caches out to them.
+    ExcuseChanges(bool, SyncSender<()>),
     Snapshot(SyncSender<DiskSnapshot>),
     WakeWhenBusy(Arc<OwnedFd>),
     Trace(Tracer),
@@ -209,6 +211,10 @@ impl DiskThread {
                 self.vhost.wind_down(leaves);
                 self.ublk.wind_down(leaves);
                 self.retirement = Some(Retirement { volumes, deadline: Some(now + grace), done });
+            }
+            Message::ExcuseChanges(is_on, done) => {
+                self.path.excuse_changes(is_on);
+                let _ = done.send(());
             }
             Message::LiftLimits => self.path.lift_limits(now),
             Message::Snapshot(answer) => drop(answer.send(self.snapshot(now))),

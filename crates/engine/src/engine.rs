@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use iofair_disk::Image;
+use iofair_disk::{Image, ImageError};
 
-use crate::cache::{Folder, Stuck, allowances};
+use crate::cache::{CacheSearch, Folder, Stuck, allowances};
 use crate::disk_thread::{DiskHandle, Message};
 use crate::layout::same_file;
 use crate::nbd::{Acceptor, BUFFER_PAGES, Catalog};
@@ -47,8 +47,7 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Cache files go in the first of these folders. Those of an earlier daemon are looked for in all.
-    pub fn start(cache_folders: Vec<PathBuf>) -> Result<Self, Error> {
+    pub fn start(cache_folder: PathBuf, search: CacheSearch) -> Result<Self, Error> {
         let catalog = Arc::new(Catalog::default());
         let acceptor =
             Acceptor::start(Arc::clone(&catalog)).map_err(Error::system("start a thread for clients"))?;
@@ -57,7 +56,7 @@ impl Engine {
             acceptor,
             disks: BTreeMap::new(),
             volumes: Vec::new(),
-            cache_folder: Folder::new(cache_folders),
+            cache_folder: Folder::new(cache_folder, search),
             withheld: Vec::new(),
             doorman: Doorman::default(),
             devices: ublk::Devices::default(),
@@ -70,29 +69,62 @@ impl Engine {
     ///
     /// A volume keeps its clients if it is the same stretch of the same file, or has only grown. Any other
     /// is closed and flushed before this returns. A new one first gets what a dead daemon's cache held for it.
-    pub fn apply(&mut self, mut layout: Layout) -> Result<Shortfalls, Error> {
+    pub fn apply(&mut self, layout: Layout) -> Result<Shortfalls, Error> {
+        self.apply_growing(layout, || Ok(()))
+    }
+
+    /// The same for images that have yet to `grow` to their sizes, which must wait for their caches.
+    pub fn apply_growing(
+        &mut self,
+        layout: Layout,
+        grow: impl FnOnce() -> Result<(), ImageError>,
+    ) -> Result<Shortfalls, Error> {
         layout.check()?;
-        let mut leaving: BTreeMap<_, _> = self.volumes.iter().map(|old| (&old.name, old)).collect();
-        let (mut caches, mut arriving) = (CachePlans::new(), Vec::new());
+        self.excuse_changes(true);
+        let outcome = self.change_to(layout, grow);
+        self.excuse_changes(false);
+        outcome
+    }
+
+    fn excuse_changes(&self, is_on: bool) {
+        let ask = |disk: &DiskHandle| disk.mailbox.ask(|done| Message::ExcuseChanges(is_on, done));
+        let answers: Vec<_> = self.disks.values().map(ask).collect();
+        answers.iter().for_each(|answer| _ = answer.recv());
+    }
+
+    fn change_to(
+        &mut self,
+        mut layout: Layout,
+        grow: impl FnOnce() -> Result<(), ImageError>,
+    ) -> Result<Shortfalls, Error> {
+        let mut leaving: BTreeMap<_, _> =
+            self.volumes.iter().map(|old| (old.name.clone(), old.clone())).collect();
+        let (mut needs_store, mut arriving) = (BTreeSet::new(), Vec::new());
         let allowances = allowances(&layout)?;
         for volume in &layout.volumes {
             let stays = leaving.get(&volume.name).is_some_and(|old| self.carries_on(old, volume));
             let old = stays.then(|| leaving.remove(&volume.name)).flatten();
             arriving.extend(old.is_none().then(|| volume.clone()));
-            if let Some(&allowance) = allowances.get(&volume.name) {
-                let store = old.is_none_or(|old| !old.writeback).then(|| self.cache_folder.create(volume));
-                caches.insert(volume.name.clone(), (allowance, store.transpose()?));
-            }
+            needs_store.extend(old.is_none_or(|old| !old.writeback).then_some(&volume.name));
         }
-        let leaving: Vec<_> = leaving.into_values().cloned().collect();
-        let doorman = Doorman::start(arriving.iter().chain(&leaving), VM_PATIENCE);
-        let carries_on = |volume: &Volume| leaving.iter().all(|old| old.name != volume.name);
-        let mut device_change = self.devices.prepare(&layout.volumes, carries_on)?;
+        let doorman = Doorman::start(arriving.iter().chain(leaving.values()), VM_PATIENCE);
+        let mut device_change =
+            self.devices.prepare(&layout.volumes, |it: &Volume| !leaving.contains_key(&it.name))?;
+        let leaving: Vec<_> = leaving.into_values().collect();
+        // First, since it needs its image unchanged, and makes room for the new caches.
         let mut stuck = self.cache_folder.recover(&arriving);
         let is_news = |stuck: &Stuck| !self.withheld.iter().any(|image| same_file(image, &stuck.image));
         if let Some(index) = stuck.iter().position(is_news) {
             return Err(stuck.swap_remove(index).error);
         }
+        let mut caches = CachePlans::new();
+        for volume in &layout.volumes {
+            if let Some(&allowance) = allowances.get(&volume.name) {
+                let store = needs_store.contains(&volume.name).then(|| self.cache_folder.create(volume));
+                caches.insert(volume.name.clone(), (allowance, store.transpose()?));
+            }
+        }
+        grow().map_err(Error::Growth)?;
         let disks: BTreeSet<_> = layout.volumes.iter().map(|volume| &volume.image.disk).collect();
         let new_disks = disks.into_iter().filter(|&name| !self.disks.contains_key(name));
         let new_disks = new_disks.map(|name| Ok((name.clone(), DiskHandle::start(name)?)));
@@ -179,6 +211,7 @@ impl Engine {
         for disk in self.disks.values() {
             disk.mailbox.send(Message::LiftLimits);
         }
+        self.excuse_changes(true);
         self.devices.leave();
         let volumes = std::mem::take(&mut self.volumes);
         let _doorman = Doorman::start(&volumes, Duration::ZERO);

@@ -24,6 +24,7 @@ mod vhost;
 use std::io;
 
 pub use activity::{Activity, Counters, Latencies};
+pub use cache::CacheSearch;
 pub use engine::{Engine, Shortfalls};
 pub use layout::{Exports, Group, Layout, Volume};
 pub use local::{Completion, LocalDisk};
@@ -51,6 +52,8 @@ pub enum Error {
     Ublk { volume: String, reason: String },
     #[error("volume {volume:?} is in use as {path:?}; unmount and close that before changing the volume")]
     InUse { volume: String, path: std::path::PathBuf },
+    #[error(transparent)]
+    Growth(iofair_disk::ImageError),
     #[error("cannot start a request: {0}")]
     Request(&'static str),
 }

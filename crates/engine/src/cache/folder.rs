@@ -21,20 +21,23 @@ const EXTENSION: &str = "cache";
 pub(super) const FORCED_EXTENSION: &str = "force";
 const TMPFS_MAGIC: u64 = 0x0102_1994;
 
+/// The folders in which a user's daemons may have left cache files.
+pub type CacheSearch = fn(u32) -> Vec<PathBuf>;
+
 pub(crate) struct Folder {
-    /// New files go in the first. An earlier daemon may have used another.
-    paths: Vec<PathBuf>,
+    path: PathBuf,
+    search: CacheSearch,
     daemon: String,
     files_made: u64,
 }
 
 impl Folder {
-    pub(crate) fn new(paths: Vec<PathBuf>) -> Self {
-        Self { paths, daemon: format!("-{:016x}-", RandomState::new().hash_one(())), files_made: 0 }
+    pub(crate) fn new(path: PathBuf, search: CacheSearch) -> Self {
+        Self { path, search, daemon: format!("-{:016x}-", RandomState::new().hash_one(())), files_made: 0 }
     }
 
     pub(crate) fn create(&mut self, volume: &Volume) -> Result<Store, Error> {
-        let folder = self.paths.first().cloned().unwrap_or_default();
+        let folder = self.path.clone();
         let made = if volume.image.read_only {
             // It only reads ahead, so it has nothing to leave behind.
             memfd_create("iofair", MemfdFlags::CLOEXEC)
@@ -55,8 +58,12 @@ impl Folder {
         path.file_name().is_some_and(|name| name.to_string_lossy().contains(&self.daemon))
     }
 
-    pub(super) fn files(&self) -> Vec<PathBuf> {
-        let entries = self.paths.iter().filter_map(|folder| fs::read_dir(folder).ok()).flatten().flatten();
+    pub(super) fn files_of(&self, user: u32) -> Vec<PathBuf> {
+        let entries = (self.search)(user)
+            .into_iter()
+            .filter_map(|folder| fs::read_dir(folder).ok())
+            .flatten()
+            .flatten();
         let is_ours =
             |path: &PathBuf| path.extension().is_some_and(|end| end == EXTENSION || end == FORCED_EXTENSION);
         entries.map(|entry| entry.path()).filter(is_ours).collect()

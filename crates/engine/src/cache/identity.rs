@@ -18,6 +18,9 @@ pub(crate) struct Identity {
     /// Tells it from an earlier one with the same numbers, where the kernel knows.
     birth: Option<u64>,
     pub path: String,
+    /// A name for its filesystem that outlasts a remount, unlike `device`, where there is one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    filesystem: Option<u64>,
 }
 
 impl Identity {
@@ -26,11 +29,21 @@ impl Identity {
         let path = fs::read_link(reopening_path(file)).unwrap_or_default().to_string_lossy().into_owned();
         if !status.file_type().is_block_device() {
             let birth = status.created().ok().map(nanos);
-            return Ok(Self { device: status.dev(), inode: Some(status.ino()), birth, path });
+            let filesystem = rustix::fs::fstatvfs(file)
+                .ok()
+                .map(|it| it.f_fsid)
+                .filter(|id| ![0, status.dev()].contains(id));
+            return Ok(Self { device: status.dev(), inode: Some(status.ino()), birth, path, filesystem });
         }
         let device = status.rdev();
         let sequence = ["diskseq", "../diskseq"].into_iter().find_map(|name| attribute(device, name));
-        Ok(Self { device, inode: None, birth: sequence.and_then(|text| text.trim().parse().ok()), path })
+        Ok(Self {
+            device,
+            inode: None,
+            birth: sequence.and_then(|text| text.trim().parse().ok()),
+            path,
+            filesystem: None,
+        })
     }
 
     /// Unique among the files that are open.
@@ -39,7 +52,10 @@ impl Identity {
     }
 
     pub(super) fn is_same(&self, other: &Self) -> bool {
-        (self.numbers(), self.birth) == (other.numbers(), other.birth)
+        let is_remounted =
+            !self.is_device() && (&self.path, self.filesystem) == (&other.path, other.filesystem);
+        (self.inode, self.birth) == (other.inode, other.birth)
+            && (self.device == other.device || is_remounted)
             && (self.birth.is_some() || self.path == other.path)
     }
 
@@ -56,15 +72,20 @@ impl Identity {
     /// and discarded. Zero if the kernel does not say.
     pub(super) fn odometer(&self, file: &File) -> u64 {
         if self.is_device() {
-            let counters = attribute(self.device, "stat").unwrap_or_default();
-            let field = |index| counters.split_whitespace().nth(index)?.parse::<u64>().ok();
-            return [6, 13].into_iter().filter_map(field).sum();
+            return self.changed_sectors();
         }
         let changed = |status: fs::Metadata| {
             let seconds = u64::try_from(status.ctime()).unwrap_or(0);
             seconds.saturating_mul(1_000_000_000).saturating_add(status.ctime_nsec() as u64)
         };
         file.metadata().map_or(0, changed)
+    }
+
+    /// The odometer of a device.
+    pub(super) fn changed_sectors(&self) -> u64 {
+        let counters = attribute(self.device, "stat").unwrap_or_default();
+        let field = |index| counters.split_whitespace().nth(index)?.parse::<u64>().ok();
+        [6, 13].into_iter().filter_map(field).sum()
     }
 }
 

@@ -5,11 +5,13 @@ use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 
+use iofair_disk::Image;
 use iofair_sched::Dispatch;
 use rustix::fs::{Advice, fadvise};
 
 use super::format::{Entry, HEADER_BYTES, Label, ODOMETER_AT, entry_position, file_bytes, slot_position};
 use super::identity::reopening_path;
+use crate::memory::PAGE;
 
 pub(crate) struct Leftover {
     file: File,
@@ -53,17 +55,32 @@ impl Leftover {
     }
 
     /// Writes it to its image and flushes that. Returns the number of bytes.
-    pub(super) fn write_out(&self, image: &File) -> io::Result<u64> {
-        // Through the page cache, which takes any alignment and writes many pages at once.
-        let mut image = File::options().write(true).open(reopening_path(image))?;
-        let end = image.seek(SeekFrom::End(0))?;
-        let last = self.entries.values().next_back().map_or(0, |(entry, _)| entry.range().end);
-        if self.label.offset.checked_add(last).is_none_or(|needed| needed > end) {
+    pub(super) fn write_out(&self, image: &Image) -> io::Result<u64> {
+        let mut cached = File::options().write(true).open(reopening_path(&image.file))?;
+        let range = |(entry, _): &(Entry, usize)| entry.range();
+        let [first, last] = [self.entries.values().next(), self.entries.values().next_back()]
+            .map(|it| it.map_or(0..0, range));
+        let Some(end) = self
+            .label
+            .offset
+            .checked_add(last.end)
+            .filter(|end| cached.seek(SeekFrom::End(0)).is_ok_and(|length| *end <= length))
+        else {
             return Err(io::Error::other("the image is shorter than they need"));
-        }
-        let bytes = self.replay(|data, position| image.write_all_at(data, position))?;
-        image.sync_data()?;
-        fadvise(&image, 0, None, Advice::DontNeed)?;
+        };
+        // The page cache takes any alignment and writes many pages at once. But it writes pages whole, and the
+        // first and the last may hold sectors of a neighbour that is being served.
+        let page = if image.direct_alignment.is_some() { rustix::param::page_size() as u64 } else { 1 };
+        let inner = (self.label.offset + first.start).next_multiple_of(page)..end / page * page;
+        let bytes = self.replay(|data, position| {
+            let index = |edge: u64| edge.saturating_sub(position).min(data.len() as u64) as usize;
+            let (from, to) = (index(inner.start), index(inner.end.max(inner.start)));
+            patch_sectors(image, &data[..from], position)?;
+            cached.write_all_at(&data[from..to], position + from as u64)?;
+            patch_sectors(image, &data[to..], position + to as u64)
+        })?;
+        cached.sync_data()?;
+        fadvise(&cached, 0, None, Advice::DontNeed)?;
         Ok(bytes)
     }
 
@@ -86,4 +103,23 @@ impl Leftover {
         }
         Ok(total)
     }
+}
+
+/// Writes past the page cache, and changes no sector but those that `data` lies in.
+fn patch_sectors(image: &Image, mut data: &[u8], mut position: u64) -> io::Result<()> {
+    #[repr(align(4096))]
+    struct Aligned([u8; PAGE]);
+
+    let (mut buffer, sector_bytes) = (Aligned([0; PAGE]), image.direct_alignment.unwrap_or(1) as usize);
+    while !data.is_empty() {
+        let (sector, skipped) = (&mut buffer.0[..sector_bytes], position as usize % sector_bytes);
+        let (part, rest) = data.split_at(data.len().min(sector_bytes - skipped));
+        if part.len() < sector_bytes {
+            image.file.read_exact_at(sector, position - skipped as u64)?;
+        }
+        sector[skipped..][..part.len()].copy_from_slice(part);
+        image.file.write_all_at(sector, position - skipped as u64)?;
+        (data, position) = (rest, position + part.len() as u64);
+    }
+    Ok(())
 }

@@ -1,5 +1,6 @@
 //! Writes out cache files that no volume is using any more.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -8,7 +9,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use iofair_disk::{Image, Medium};
-use rustix::fs::{FlockOperation, flock};
+use rustix::fs::{FlockOperation, Mode, OFlags, flock};
 use rustix::process::geteuid;
 
 use super::folder::{FORCED_EXTENSION, Folder};
@@ -88,8 +89,16 @@ impl Folder {
             }
         }
         targets.sort_by_key(|target| target.volume.image.read_only);
+        let own_user = geteuid().as_raw();
         if !targets.is_empty() {
-            self.files().iter().for_each(|path| examine(path, &mut targets));
+            self.files_of(own_user).iter().for_each(|path| examine(path, &mut targets));
+        }
+        let mut others = BTreeMap::new();
+        for target in &mut targets {
+            let owner = target.volume.image.file.metadata().map_or(own_user, |status| status.uid());
+            if owner != own_user {
+                target.look_for_owners(owner, others.entry(owner).or_insert_with(|| self.files_of(owner)));
+            }
         }
         for mut target in targets {
             if let Some(problem) = target.refusal.take().or_else(|| target.write_out().err()) {
@@ -145,6 +154,25 @@ impl Target<'_> {
         self.identity.odometer(&self.volume.image.file)
     }
 
+    /// Among the cache files of the user who owns the image, as before a start with `sudo`.
+    fn look_for_owners(&mut self, owner: u32, files: &[PathBuf]) {
+        let prefix = self.identity.prefix();
+        let has_writes = |path: &&PathBuf| {
+            let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+            let file = rustix::fs::open(*path, flags, Mode::empty()).map(File::from).ok();
+            let file = file.filter(|file| file.metadata().is_ok_and(|it| it.is_file() && it.uid() == owner));
+            let leftover = file.and_then(|file| Leftover::read(file).ok());
+            leftover.is_some_and(|it| {
+                !it.is_empty() && it.label.boot == boot() && it.label.image.is_same(&self.identity)
+            })
+        };
+        let is_named =
+            |path: &&PathBuf| path.file_name().is_some_and(|it| it.to_string_lossy().starts_with(&prefix));
+        if let Some(path) = files.iter().filter(is_named).find(has_writes) {
+            self.refuse(path, &format!("it belongs to user {owner}; serve the image once as that user"));
+        }
+    }
+
     fn refuse(&mut self, path: &Path, problem: &str) {
         self.refusal
             .get_or_insert(format!("{path:?} holds answered writes that its image lacks, but {problem}"));
@@ -155,7 +183,7 @@ impl Target<'_> {
         self.leftovers.iter().for_each(|(_, leftover)| leftover.explain(u64::MAX));
         let mut result = Ok(());
         self.leftovers.retain(|(path, leftover)| {
-            let written = leftover.write_out(&self.volume.image.file);
+            let written = leftover.write_out(&self.volume.image);
             match written.and_then(|bytes| fs::remove_file(path).map(|()| bytes)) {
                 Ok(bytes) => log::info!("volume {:?}: wrote out {bytes} bytes from its cache", leftover.label.volume),
                 Err(cause) => {

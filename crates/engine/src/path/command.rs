@@ -16,6 +16,7 @@ use super::memory::{Span, Stretch};
 use super::overlap::{Change, Overlaps};
 use super::transfer::{SPARE_BYTES, Transfer};
 use super::volume::{Clearing, VolumeState};
+use crate::cache::Edit;
 use crate::driver::{FileOp, Outcome, Token};
 use crate::memory::{Buffer, Pool, Region};
 
@@ -130,7 +131,7 @@ impl Commands {
         }
         let range = start & !(alignment - 1)..command.range.end.next_multiple_of(alignment);
         if command.changes_data() {
-            self.files.on_change_started(now, volume.file, range.end - range.start);
+            self.files.on_edit_started(now, volume.file, command.edit());
         }
         let change = Change { command: slot, volume: volume_key, patches: range != command.range, range };
         let may_start = match command.op {
@@ -185,7 +186,7 @@ impl Commands {
         self.free.push(slot);
         let file = &mut self.files.all[self.slots[slot].file_key];
         if self.slots[slot].changes_data() {
-            file.witness.on_change_ended();
+            file.witness.on_edit_ended(self.slots[slot].edit());
             self.overlaps.leave(slot, &mut self.unblocked);
         } else {
             self.unblocked.extend(file.leave_flush(slot));
@@ -248,6 +249,11 @@ impl Command {
 
     fn transfers(&self) -> bool {
         matches!(self.op, Op::Read | Op::Write)
+    }
+
+    fn edit(&self) -> Edit {
+        let bytes = self.range.end.next_multiple_of(self.alignment) - self.range.start + self.skew() as u64;
+        Edit { bytes, is_clearing: self.clearing.is_some() }
     }
 
     fn changes_data(&self) -> bool {

@@ -2,13 +2,14 @@
 //!
 //! A flush that arrives while another is on the disk waits, and then shares one with all others that waited.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 
 use iofair_sched::Instant;
 use slab::Slab;
 
-use crate::cache::{Identity, Witness};
+use crate::cache::{Edit, Identity, Witness};
 
 pub(super) struct FileState {
     numbers: (u64, Option<u64>),
@@ -22,6 +23,7 @@ pub(super) struct FileState {
 #[derive(Default)]
 pub(super) struct Files {
     pub all: Slab<FileState>,
+    keys: BTreeMap<(u64, Option<u64>), usize>,
     renewal: Option<Instant>,
 }
 
@@ -30,8 +32,7 @@ impl Files {
     pub(super) fn add_volume(&mut self, file: &File) -> io::Result<usize> {
         let identity = Identity::of(file)?;
         let numbers = identity.numbers();
-        let known = self.all.iter().find(|(_, state)| state.numbers == numbers).map(|(key, _)| key);
-        let key = known.unwrap_or_else(|| {
+        let key = *self.keys.entry(numbers).or_insert_with(|| {
             let witness = Witness::new(identity, file);
             self.all.insert(FileState {
                 numbers,
@@ -48,13 +49,13 @@ impl Files {
     pub(super) fn remove_volume(&mut self, key: usize) {
         self.all[key].volumes -= 1;
         if self.all[key].volumes == 0 {
-            self.all.remove(key);
+            self.keys.remove(&self.all.remove(key).numbers);
         }
     }
 
-    pub(super) fn on_change_started(&mut self, now: Instant, key: usize, bytes: u64) {
+    pub(super) fn on_edit_started(&mut self, now: Instant, key: usize, edit: Edit) {
         let witness = &mut self.all[key].witness;
-        witness.on_change_started(bytes);
+        witness.on_edit_started(edit);
         if witness.has_lease() {
             self.renewal.get_or_insert(now + Witness::RENEWAL);
         }
@@ -62,6 +63,10 @@ impl Files {
 
     pub(super) fn next_renewal(&self) -> Option<Instant> {
         self.renewal
+    }
+
+    pub(super) fn excuse(&mut self, is_on: bool) {
+        self.all.iter_mut().for_each(|(_, file)| file.witness.excuse(is_on));
     }
 
     /// Renews the leases, if it is time, or if `all` witnesses may have something new to explain.

@@ -131,6 +131,11 @@ impl DataPath {
         self.configure_caches(now, CachePlans::new());
     }
 
+    /// Says whether another thread of ours may be changing the images.
+    pub(crate) fn excuse_changes(&mut self, is_on: bool) {
+        self.commands.files.excuse(is_on);
+    }
+
     pub(crate) fn volume_keys(&self) -> &BTreeMap<String, usize> {
         &self.volume_keys
     }
@@ -259,11 +264,7 @@ impl DataPath {
                 (!turned_down).then(|| volume.note_error(command.op, command.range.start, errno))
             }
         };
-        let (parts, bytes) = (command.jobs.len(), command.range.end - command.range.start);
-        if turned_down {
-            self.commands.files.all[volume.file].witness.on_turned_down(bytes);
-        }
-        for index in 0..parts {
+        for index in 0..command.jobs.len() {
             let key = self.commands.get(slot).jobs[index];
             let job = &mut self.jobs[key];
             job.on_complete(now);

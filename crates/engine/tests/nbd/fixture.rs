@@ -29,7 +29,7 @@ impl Fixture {
     pub fn new(names: &[&str], size: usize) -> Self {
         let folder = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         let mut fixture = Self {
-            engine: Engine::start(Vec::new()).unwrap(),
+            engine: Engine::start(Default::default(), |_| Vec::new()).unwrap(),
             layout: Layout::default(),
             folder,
             sockets: TempDir::new().unwrap(),

@@ -62,7 +62,7 @@ impl Rig {
             failures: Vec::new(),
             volume_bytes,
             sent: Slab::new(),
-            cache_folder: Folder::new(vec![folder.path().into()]),
+            cache_folder: Folder::new(folder.path().into(), |_| Vec::new()),
             folder,
         };
         rig.reload([writeback; 2]);
