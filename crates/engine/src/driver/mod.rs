@@ -273,7 +273,7 @@ impl Driver {
     /// Submits what was started, and waits until something has ended or `timeout` has passed.
     pub(crate) fn wait(&mut self, timeout: Option<Duration>, ended: &mut Vec<(Token, Outcome)>) {
         match &mut self.waiter {
-            Waiter::Ring(ring) => ring.wait(timeout, ended),
+            Waiter::Ring(ring) => ring.wait(timeout, self.on_disk > 0, ended),
             Waiter::Poller(poller) => poller.wait(timeout, ended),
         }
         if ended.iter().any(|(token, _)| *token == Token::Bell) {

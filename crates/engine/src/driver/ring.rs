@@ -118,16 +118,22 @@ impl Ring {
         }
     }
 
-    pub(super) fn wait(&mut self, timeout: Option<Duration>, ended: &mut Vec<(Token, Outcome)>) {
+    /// Linux counts any wait on a ring as iowait, even one for sockets alone. Since 6.15 it can be told not to.
+    pub(super) fn wait(
+        &mut self,
+        timeout: Option<Duration>,
+        for_disk: bool,
+        ended: &mut Vec<(Token, Outcome)>,
+    ) {
         ended.append(&mut self.ended);
         let timeout = if ended.is_empty() { timeout } else { Some(Duration::ZERO) };
+        let mut flags = EnterFlags::empty();
+        flags.set(EnterFlags::NO_IOWAIT, !for_disk && self.ring.params().is_feature_no_iowait());
+        let sleep = |args: SubmitArgs| self.ring.submitter().submit_with_args_and_flags(1, &args, flags);
         check(match timeout {
             Some(Duration::ZERO) => self.peek(),
-            Some(timeout) => self
-                .ring
-                .submitter()
-                .submit_with_args(1, &SubmitArgs::new().timespec(&Timespec::from(timeout))),
-            None => self.ring.submit_and_wait(1),
+            Some(timeout) => sleep(SubmitArgs::new().timespec(&Timespec::from(timeout))),
+            None => sleep(SubmitArgs::new()),
         });
         reap(&mut self.ring, ended);
     }
