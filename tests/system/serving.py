@@ -1,5 +1,6 @@
 """Runs `iofair serve` for a test, and talks to it."""
 
+import contextlib
 import errno
 import json
 import socket
@@ -42,6 +43,25 @@ def sparse_file(path, size):
     with open(path, "wb") as file:
         file.truncate(size)
     return path
+
+
+@contextlib.contextmanager
+def own_filesystem(folder, kind):
+    """Yields a new filesystem on a loop device."""
+    with rig.loop_device(sparse_file(folder / kind, 128 * MIB)) as device:
+        run(f"mkfs.{kind}", "-q", device)
+        with rig.mounted(device) as mount:
+            yield mount
+
+
+@contextlib.contextmanager
+def frozen(mount):
+    """Writes to the filesystem wait, before they have looked at their data."""
+    run("fsfreeze", "--freeze", mount)
+    try:
+        yield
+    finally:
+        run("fsfreeze", "--unfreeze", mount)
 
 
 def block_io_uring():

@@ -13,7 +13,7 @@ import pytest
 
 import rig
 import virtio
-from serving import KIB, MIB, run, volume, wait_until
+from serving import KIB, MIB, frozen, own_filesystem, run, volume, wait_until
 from virtio import INDIRECT, IO_ERROR, NEXT, OK, READ, UNSUPPORTED, WRITABLE, WRITE
 
 
@@ -86,6 +86,31 @@ def test_more_unaligned_requests_than_any_limit_all_finish(daemon, policy, attac
         queue.send(WRITE, index % 100 * 2 * MIB, [(large[0], MIB if index < 100 else 512)])
     assert {queue.receive()[1] for _ in range(1500)} == {OK}
     assert all(read(vm, index * 2 * MIB, MIB) == data for index in range(0, 100, 9))
+
+
+@pytest.mark.parametrize(("kind", "stored"), [("btrfs", b"o"), ("ext4", b"n")])
+def test_a_write_is_copied_first_only_where_there_are_checksums(daemon, policy, attach, folder, cleanup, kind, stored):
+    mount = cleanup(own_filesystem(folder, kind))
+    # On older kernels, a frozen filesystem blocks the thread that submits to a ring.
+    server = daemon(policy("v", mount / "v.raw"), driver="threads").start()
+    vm = attach("v")
+    address, length = vm.segment(b"o" * 4096)
+    with frozen(mount):
+        vm.queues[0].send(WRITE, 0, [(address, length)])
+        wait_until(lambda: [disk["in_flight"] for disk in server.stat()["disks"].values()] == [1])
+        vm.memory[address : address + length] = b"n" * length
+    assert vm.queues[0].receive()[1] == OK
+    assert read(vm, 0, length) == stored * length
+
+
+def test_a_read_that_names_one_page_twice_passes_the_checksums(daemon, policy, attach, folder, cleanup):
+    mount = cleanup(own_filesystem(folder, "btrfs"))
+    daemon(policy("v", mount / "v.raw")).start()
+    vm, data = attach("v"), random.Random(3).randbytes(64 * KIB)
+    queue, page = vm.queues[0], vm.segment(bytes(4096))
+    assert queue.run(WRITE, 0, [vm.segment(data)]) == queue.run(virtio.FLUSH) == OK
+    assert queue.run(READ, 0, filled=[page] * 16) == OK
+    run("btrfs", "device", "stats", "--check", mount)
 
 
 def test_libblkio_verifies_its_data(serve, policy, folder):

@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
-use crate::{Topology, direct};
+use crate::{Topology, checksums, direct};
 
 /// What holds an image, which decides how it is trimmed and zeroed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,6 +32,8 @@ pub struct Image {
     /// With `O_DIRECT`: the alignment that it needs, at most 4096, of which `offset` and `size` are
     /// multiples. `None` if `file` goes through the page cache.
     pub direct_alignment: Option<u32>,
+    /// Its storage computes checksums, so memory must not change while a direct transfer uses it.
+    pub has_checksums: bool,
     /// The name of the disk underneath. Images with the same name share a scheduler.
     pub disk: String,
     /// Roughly where byte 0 of `file` lies on that disk: a multiple of 4096 below 2^62, far enough from
@@ -64,6 +66,7 @@ impl Image {
         let location = name.ancestors().find_map(|path| topology.locate(path).ok());
         Ok(Self {
             direct_alignment: direct::enable(&file, location.as_ref(), &[offset, size]).ok(),
+            has_checksums: checksums::are_computed(&file, location.as_ref()),
             file: Arc::new(file),
             medium: Medium::File,
             offset,

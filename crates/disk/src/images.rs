@@ -15,7 +15,8 @@ use crate::lock::{Hold, Lock, Refusal, mark_writer};
 use crate::record::Record;
 use crate::spec::Volume;
 use crate::{
-    Change, Device, Image, ImageError, ImageSpec, Medium, Plan, SECTOR_BYTES, Topology, direct, plan,
+    Change, Device, Image, ImageError, ImageSpec, Medium, Plan, SECTOR_BYTES, Topology, checksums, direct,
+    plan,
 };
 
 /// The images being served. Their locks last until this is dropped.
@@ -277,6 +278,7 @@ impl Opening<'_> {
             );
         }
         let image = Image {
+            has_checksums: checksums::are_computed(&file, location.as_ref()),
             file: known.unwrap_or_else(|| Arc::new(file)),
             medium: plan.device.as_ref().map_or(Medium::File, |device| Medium::Device {
                 offloads_zeroing: device.whole().count("queue/write_zeroes_max_bytes") > 0,

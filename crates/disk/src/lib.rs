@@ -1,6 +1,7 @@
 //! Internal to iofair: finds the disk under a path, and opens and locks images.
 
 mod busy;
+mod checksums;
 mod device;
 mod direct;
 mod footprint;

@@ -1,4 +1,4 @@
-//! Buffers for commands whose own memory is not aligned as `O_DIRECT` needs.
+//! Buffers for commands whose own memory is not aligned as `O_DIRECT` needs, or could change under a checksum.
 
 use std::io;
 

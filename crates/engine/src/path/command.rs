@@ -37,7 +37,7 @@ pub(super) struct Command {
     file_key: usize,
     alignment: u64,
     transfer: Transfer,
-    /// The jobs' memory, and what stands in for it if the disk cannot reach it.
+    /// The jobs' memory, and what stands in for it if the disk cannot use it in place.
     stretches: Vec<Stretch>,
     bounce: Option<Buffer>,
     /// The bytes to write were gone when they were to be copied.
@@ -125,8 +125,9 @@ impl Commands {
         if command.transfers() {
             command.stretches.clear();
             command.stretches.extend(dispatch.parts.iter().map(stretch));
+            let must_copy = volume.needs_stable_memory() && !command.stretches.iter().all(Stretch::is_stable);
             // SAFETY: the caller lends the memory until release.
-            unsafe { command.plan_transfer(self.spare.at(slot * SPARE_BYTES), &mut self.bounces) };
+            unsafe { command.plan_transfer(must_copy, self.spare.at(slot * SPARE_BYTES), &mut self.bounces) };
         }
         let range = start & !(alignment - 1)..command.range.end.next_multiple_of(alignment);
         if command.changes_data() {
@@ -199,11 +200,12 @@ impl Commands {
 impl Command {
     /// # Safety
     /// The stretches are on loan.
-    unsafe fn plan_transfer(&mut self, spare: *mut u8, bounces: &mut Bounces) {
+    unsafe fn plan_transfer(&mut self, must_copy: bool, spare: *mut u8, bounces: &mut Bounces) {
         let (mut offset, alignment) = (self.range.start, self.alignment);
         self.transfer.begin(self.op == Op::Write, offset, alignment);
         // SAFETY: the caller lends the stretches. Only a sole one can start off a sector boundary.
-        if self.stretches.iter().all(|stretch| unsafe { stretch.is_reachable(offset, alignment) }) {
+        let is_reachable = |stretch: &Stretch| unsafe { stretch.is_reachable(offset, alignment) };
+        if !must_copy && self.stretches.iter().all(is_reachable) {
             for stretch in &self.stretches {
                 // SAFETY: as above.
                 for Span { for_kernel, len, .. } in unsafe { stretch.memory.runs(stretch.skip, stretch.len) }

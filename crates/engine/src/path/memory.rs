@@ -122,6 +122,11 @@ pub(super) struct Stretch {
 }
 
 impl Stretch {
+    /// A guest changes pages that are being written, and may name one page twice in a read.
+    pub(super) fn is_stable(&self) -> bool {
+        !matches!(self.memory, Memory::Shared(_))
+    }
+
     /// Whether the disk can reach it in place, for a transfer at `offset`.
     ///
     /// # Safety

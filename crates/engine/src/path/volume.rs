@@ -94,6 +94,11 @@ impl VolumeState {
         self.image.direct_alignment.map_or(1, u64::from)
     }
 
+    /// Whether memory that changes during a transfer would leave a wrong checksum, or fail the transfer.
+    pub(super) fn needs_stable_memory(&self) -> bool {
+        self.image.has_checksums && self.image.direct_alignment.is_some()
+    }
+
     pub(super) fn is_aligned(&self, offset: u64, len: u64) -> bool {
         (offset | len) & (self.alignment() - 1) == 0
     }
