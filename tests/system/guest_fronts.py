@@ -63,10 +63,17 @@ def ext4_over_vhost_user_survives_restarts(daemon, folder):
         wait_until(Path("capped").exists)
         start_load()
 
+    def size():
+        return int(Path("/sys/block/vdb/size").read_text()) * 512
+
     assert Path("/sys/block/vdb/serial").read_text() == "vm"
     use_ext4("/dev/vdb", folder, meddle)
     Path("unmounted").touch()
-    wait_until(lambda: int(Path("/sys/block/vdb/size").read_text()) * 512 == 2 * SIZE)
+    try:
+        wait_until(lambda: size() == 2 * SIZE)
+    finally:
+        Path("grown").touch()
+    wait_until(lambda: size() == 3 * SIZE)
 
 
 def ext4_over_ublk_survives_restarts(daemon, folder):

@@ -244,6 +244,21 @@ def test_a_reload_grows_adds_and_removes_sockets(daemon, policy, attach, folder)
     assert not (folder / "new").exists()
 
 
+def test_a_vm_hears_of_growth_that_came_while_its_device_was_stopped(daemon, policy, attach):
+    server = daemon(policy("v")).start()
+    vm, change = attach("v"), struct.pack("III", 2, 1, 0)
+    assert vm.size == 16 * MIB
+    ours, theirs = socket.socketpair()
+    ours.settimeout(virtio.PATIENCE_SECONDS)
+    vm.order(virtio.SET_BACK_CHANNEL, files=[theirs.fileno()])
+    base = vm.queues[0].stop()
+    server.reload(policy("v", size=32 * MIB))
+    # QEMU drops this one.
+    assert ours.recv(12) == change
+    vm.queues[0].start(base)
+    assert ours.recv(12) == change and vm.size == 32 * MIB
+
+
 def test_a_broken_chain_stops_its_queue_alone_until_it_is_reset(serve, policy, attach):
     server = serve(policy("v"))
     own_table = struct.pack("<QIHH", 4096, 16, INDIRECT, 0)

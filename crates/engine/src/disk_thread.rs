@@ -190,7 +190,7 @@ impl DiskThread {
                 self.nbd.resize(buffer_pages, layout.volumes.len());
                 let result = self.path.configure(now, &layout);
                 self.path.configure_caches(now, caches);
-                self.vhost.configure(&layout, &self.path);
+                self.vhost.configure(now, &layout, &self.path);
                 self.eviction =
                     self.eviction.or(self.nbd.wind_down_unwelcome().then_some(now + RELOAD_GRACE));
                 drop(layout);

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::rc::Rc;
+use std::time::Duration;
 
 use iofair_sched::Instant;
 
@@ -28,6 +29,9 @@ const WORK_PER_TURN: usize = 1024;
 const WORK_PER_QUEUE: usize = 128;
 /// A disk that is never idle would otherwise poll every queue that was ever used.
 const MAX_EMPTY_TURNS: u32 = 256;
+/// A VM that has been silent for this long has finished setting the device up. Until then, some versions of
+/// QEMU would fetch the config in the middle of another exchange, and mix up the replies.
+const SETTLING_TIME: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
@@ -64,6 +68,10 @@ pub(super) struct Connection {
     pub grant: Grant,
     pub socket: Watched<Foreign>,
     pub back_channel: Option<Foreign>,
+    /// The size in the config that the VM last fetched. QEMU fetches none when it reconnects.
+    pub fetched_size: Option<u64>,
+    /// When to tell the VM that its config may be out of date.
+    pub announce_at: Option<Instant>,
     pub features: u64,
     pub memory: Rc<GuestMemory>,
     pub journals: Option<Rc<Journals>>,
@@ -90,6 +98,8 @@ impl Connection {
             grant,
             socket,
             back_channel: None,
+            fetched_size: None,
+            announce_at: None,
             features: 0,
             memory: Rc::default(),
             journals: None,
@@ -140,7 +150,7 @@ impl Connection {
     pub(super) fn advance(&mut self, turn: &mut Turn) {
         self.publish();
         if self.state == State::Open
-            && let Err(violation) = self.obey_messages(turn.watcher)
+            && let Err(violation) = self.obey_messages(turn.now, turn.watcher)
         {
             self.expel(&violation);
         }
@@ -191,7 +201,7 @@ impl Connection {
         self.fail();
     }
 
-    fn obey_messages(&mut self, watcher: &Watcher) -> Result<(), Violation> {
+    fn obey_messages(&mut self, now: Instant, watcher: &Watcher) -> Result<(), Violation> {
         for _ in 0..MESSAGES_PER_TURN {
             self.readable = self.readable && self.message.receive(&self.socket.file, &self.grant.closer)?;
             if !self.readable {
@@ -200,6 +210,10 @@ impl Connection {
             let mut message = std::mem::take(&mut self.message);
             self.draining = !self.obey(&mut message, watcher)?;
             self.message = message;
+            // QEMU ignores the news while the device is stopped, so each start brings it again.
+            let is_running = self.queues.iter().any(|queue| queue.ring.is_some());
+            let is_behind = self.fetched_size != Some(self.terms.size);
+            self.announce_at = (is_running && is_behind).then_some(now + SETTLING_TIME);
             if self.draining {
                 break;
             }

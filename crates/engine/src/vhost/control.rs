@@ -3,6 +3,7 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
 
+use iofair_sched::Instant;
 use rustix::net::{AddressFamily, sockopt};
 
 use super::blk::{self, MAX_QUEUES};
@@ -90,9 +91,11 @@ impl Connection {
         Ok(true)
     }
 
-    /// Has the VM fetch the config again. Otherwise its guest sees the new size at the VM's next start.
-    pub(super) fn announce_new_size(&self) {
-        if let Some(socket) = &self.back_channel {
+    /// Has the VM fetch the config again, if that is due.
+    pub(super) fn announce_size(&mut self, now: Instant) {
+        if self.announce_at.take_if(|at| now >= *at).is_some()
+            && let Some(socket) = &self.back_channel
+        {
             let _ = channel::send(socket, CONFIG_CHANGE, channel::VERSION, &[], None);
         }
     }
@@ -153,7 +156,8 @@ impl Connection {
         Ok(Reply::Ack { failed: false })
     }
 
-    fn get_config(&self, message: &Message) -> Result<Reply, Violation> {
+    fn get_config(&mut self, message: &Message) -> Result<Reply, Violation> {
+        self.fetched_size = Some(self.terms.size);
         let (offset, len) = (message.u32_at(0)? as usize, message.u32_at(4)? as usize);
         let config = blk::config(&self.terms);
         // Cloud Hypervisor counts from 256, where the config starts in an MMIO device.

@@ -60,6 +60,8 @@ pub(crate) struct Server {
     entries: Slab<Entry>,
     /// Connections that need a turn.
     active: Vec<usize>,
+    /// No connection's announcement is due before this.
+    announce_at: Option<Instant>,
     exchanges: Exchanges,
     seen_losses: usize,
 }
@@ -75,13 +77,14 @@ impl Server {
             accept_at: Instant::default(),
             entries: Slab::new(),
             active: Vec::new(),
+            announce_at: None,
             exchanges: Exchanges::default(),
             seen_losses: 0,
         })
     }
 
     /// Takes on the layout's sockets and sizes, after the data path has.
-    pub(crate) fn configure(&mut self, layout: &Layout, path: &DataPath) {
+    pub(crate) fn configure(&mut self, now: Instant, layout: &Layout, path: &DataPath) {
         // First, because a socket may have moved to another volume.
         let mut grants: BTreeMap<_, _> =
             std::mem::take(&mut self.offers).into_iter().map(|(key, offer)| (key, offer.grant)).collect();
@@ -120,7 +123,8 @@ impl Server {
                 Some(offer) if offer.terms.size == connection.terms.size => {}
                 Some(offer) => {
                     connection.terms.size = offer.terms.size;
-                    connection.announce_new_size();
+                    connection.announce_at.get_or_insert(now);
+                    self.announce_at = Some(now);
                 }
                 None => entry.activate(key, &mut self.active).wind_down(),
             }
@@ -178,6 +182,11 @@ impl Server {
         if now >= self.accept_at {
             self.accept_clients(now);
         }
+        if self.announce_at.is_some_and(|at| now >= at) {
+            self.entries.iter_mut().for_each(|(_, entry)| entry.connection.announce_size(now));
+            self.announce_at =
+                self.entries.iter().filter_map(|(_, entry)| entry.connection.announce_at).min();
+        }
     }
 
     pub(crate) fn start_io(&mut self, driver: &mut Driver) {
@@ -190,7 +199,7 @@ impl Server {
     }
 
     pub(crate) fn next_deadline(&self) -> Option<Instant> {
-        (!self.knocked.is_empty()).then_some(self.accept_at)
+        (!self.knocked.is_empty()).then_some(self.accept_at).into_iter().chain(self.announce_at).min()
     }
 
     fn notice_losses(&mut self) -> bool {
@@ -213,6 +222,7 @@ impl Server {
         self.active.retain(|&key| {
             let entry = &mut self.entries[key];
             entry.connection.advance(&mut turn);
+            self.announce_at = self.announce_at.or(entry.connection.announce_at);
             if entry.connection.is_over() {
                 *self.counts.entry(entry.connection.terms.volume).or_default() -= 1;
                 self.entries.remove(key);
