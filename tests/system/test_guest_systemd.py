@@ -1,12 +1,13 @@
-"""`run` and `cgroup =` groups under real systemd, in login sessions and services. One boot serves every test."""
+"""`run`, `cgroup =` groups and iofair's own unit under real systemd. One boot serves every test."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 
 import rig
-from serving import MIB, sparse_file
+from serving import MIB, run, sparse_file
 
 # Each writer has 6 MiB to write at 2 MiB/s. Half is allowed for bursts, and for a holder that waits for the CPU.
 WRITTEN = 6 * MIB
@@ -17,13 +18,21 @@ with_a_scope = pytest.mark.parametrize("case", ["root", "delegated"])
 
 
 @pytest.fixture(scope="module")
-def found(tmp_path_factory):
-    """Gives a finding of guest_systemd.sh by its name."""
+def findings(tmp_path_factory):
+    """The folder in which the guest's scripts have left them."""
     folder = tmp_path_factory.mktemp("guest")
     drive = f"file={sparse_file(folder / 'vda', 256 * MIB)},format=raw,if=virtio"
     script = f"bash {Path(__file__).with_name('guest_systemd.sh')} 2>&1"
+    script += f"\nbash {Path(__file__).with_name('guest_service.sh')} 2>&1 || true"
+    shutil.copy("/lib/systemd/system-generators/systemd-fstab-generator", folder)
     print(rig.guest(folder, script, "-drive", drive, seconds=600, systemd=True))
-    return lambda name: (folder / name).read_text().strip()
+    return folder
+
+
+@pytest.fixture
+def found(findings):
+    """Gives a finding by its name."""
+    return lambda name: (findings / name).read_text().strip()
 
 
 def mechanism(said):
@@ -113,3 +122,22 @@ def test_a_running_writer_goes_on_as_before_when_run_is_stopped(found, case):
     assert re.fullmatch({"shared": SESSION, "alone": "/system.slice/alone.service"}[case], found(f"{case}.before"))
     assert found(f"{case}.after") == found(f"{case}.before")
     assert found(f"{case}.limits") == ""
+
+
+def test_the_service_mounts_from_fstab_and_keeps_the_mount_through_a_restart(findings, found):
+    assert (findings / "fstab.devices").exists(), found("fstab.journal")
+    assert int(found("fstab.modprobe")) > 0
+    assert (found("fstab.file"), found("fstab.devices")) == ("kept", "")
+    assert found("fstab.journal").index("Unmounted") < found("fstab.journal").rindex("Stopping iofair")
+
+
+def test_the_manuals_line_for_fstab_makes_no_ordering_cycle(findings, monkeypatch):
+    """The guest has passed the early boot by the time that it reads the line, so this plans a whole one."""
+    units = findings / "generated"
+    assert list(units.glob("*.target.*/mnt.mount"))
+    unit = (Path(__file__).parents[2] / "packaging/iofair.service").read_text()
+    (units / "iofair.service").write_text(unit.replace("/usr/bin/iofair", "/bin/true"))
+    (units / "boot.target").write_text("[Unit]\nWants=iofair.service local-fs.target remote-fs.target\n")
+    monkeypatch.setenv("SYSTEMD_UNIT_PATH", f"{units}:/lib/systemd/system")
+    verdict = run("systemd-analyze", "verify", "--man=no", "boot.target", check=False)
+    assert verdict.returncode == 0 and "cycle" not in verdict.stderr, verdict.stderr

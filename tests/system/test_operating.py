@@ -35,6 +35,7 @@ def test_the_package_installs_serves_and_purges(folder, daemon, monkeypatch):
     assert "|" not in manual and "](" not in manual
     complete = "COMP_WORDS=(iofair rel) COMP_CWORD=1; _iofair iofair rel iofair; echo $COMPREPLY"
     assert run("bash", "-c", f". {root}/usr/share/bash-completion/completions/iofair; {complete}") == "reload\n"
+    assert (root / "lib/udev/rules.d/60-iofair.rules").is_file()
     unit = folder / "iofair.service"
     unit.write_text((root / "lib/systemd/system/iofair.service").read_text().replace("/usr/bin/iofair", str(program)))
     verdict = run("systemd-analyze", "verify", "--man=no", unit, check=False)

@@ -32,7 +32,10 @@ pub(super) fn create(volume: &str, id: u32) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o755).create(FOLDER)?;
     // If it is there and cannot be removed, making the new one says so.
     let _ = fs::remove_file(&link);
-    symlink(format!("../ublkb{id}"), link)
+    symlink(format!("../ublkb{id}"), link)?;
+    // Has udev look again, for its rule to find the link. The device works without that.
+    let _ = fs::write(format!("/sys/block/ublkb{id}/uevent"), "change");
+    Ok(())
 }
 
 /// Removes the links to a device, before its number can go to another.
