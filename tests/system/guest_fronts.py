@@ -6,6 +6,7 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import tempfile
 import time
@@ -17,6 +18,7 @@ from serving import MIB, Daemon, run, volume, wait_until
 
 SIZE = 64 * MIB
 LINKS = Path("/dev/iofair")
+GROWS_IN_USE = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (6, 16)
 
 
 def restart_under_load(server, policy, name, start_load):
@@ -55,6 +57,12 @@ def is_trimmed(image):
 
 def devices():
     return len(os.listdir("/sys/class/ublk-char"))
+
+
+def readable_size(device):
+    size = device.seek(0, os.SEEK_END)
+    assert os.pread(device.fileno(), 512, size - 512) == bytes(512)
+    return size
 
 
 def ext4_over_vhost_user_survives_restarts(daemon, folder):
@@ -110,14 +118,17 @@ def an_open_ublk_device_is_kept_and_no_other_is_orphaned(daemon, folder):
         server.ask("reload")
         assert (LINKS / "new").is_block_device()
         server.reload(grown)
-        assert run("blockdev", "--getsize64", LINKS / "open", LINKS / "grown").split() == [str(MIB), str(2 * MIB)]
-        assert "keeps its old size" in server.log()
+        assert run("blockdev", "--getsize64", LINKS / "grown").strip() == str(2 * MIB)
+        assert readable_size(held) == (2 * MIB if GROWS_IN_USE else MIB)
+        assert ("keeps its old size" in server.log()) != GROWS_IN_USE
         assert sorted(os.listdir(LINKS)) == ["grown", "open"] and devices() == 2
         server.stop()
         assert os.listdir(LINKS) == ["open"] and devices() == 1
         assert "still in use" in daemon(table("open", "other")).refusal()
+        server.write_policy(table("open", size=3 * MIB) + table("grown", size=2 * MIB))
         server.start()
         assert os.pread(held.fileno(), 512, 4096) == bytes(512)
+        assert readable_size(held) == (3 * MIB if GROWS_IN_USE else MIB)
     server.process.kill()
     server.wait()
     # One is taken over, and the other is no longer wanted.

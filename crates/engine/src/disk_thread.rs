@@ -191,6 +191,7 @@ impl DiskThread {
                 let result = self.path.configure(now, &layout);
                 self.path.configure_caches(now, caches);
                 self.vhost.configure(now, &layout, &self.path);
+                self.ublk.configure(&layout);
                 self.eviction =
                     self.eviction.or(self.nbd.wind_down_unwelcome().then_some(now + RELOAD_GRACE));
                 drop(layout);

@@ -12,11 +12,14 @@ pub(super) const GET_PARAMS: u32 = opcode::read::<ControlCommand>(b'u', 0x09) as
 pub(super) const START_USER_RECOVERY: u32 = opcode::read_write::<ControlCommand>(b'u', 0x10) as _;
 pub(super) const END_USER_RECOVERY: u32 = opcode::read_write::<ControlCommand>(b'u', 0x11) as _;
 pub(super) const DEL_DEV_ASYNC: u32 = opcode::read::<ControlCommand>(b'u', 0x14) as _;
+pub(super) const UPDATE_SIZE: u32 = opcode::read_write::<ControlCommand>(b'u', 0x15) as _;
 pub(super) const FETCH: u32 = opcode::read_write::<IoCommand>(b'u', 0x20) as _;
 pub(super) const COMMIT_AND_FETCH: u32 = opcode::read_write::<IoCommand>(b'u', 0x21) as _;
 
 /// The device outlives its server, and the next one gets the requests that were not answered.
 pub(super) const RECOVERY_WITH_REISSUE: u64 = 1 << 3 | 1 << 4;
+/// A kernel that does not know it clears it.
+pub(super) const RESIZABLE: u64 = 1 << 10;
 
 pub(super) const STATE_DEAD: u16 = 0;
 pub(super) const STATE_LIVE: u16 = 1;

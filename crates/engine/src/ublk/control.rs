@@ -73,7 +73,8 @@ impl Control {
 
     /// Returns the id of a new device, which has no block device until it starts.
     pub(super) fn add(&mut self, label: u64) -> io::Result<u32> {
-        let (depth, buffer_bytes, flags) = (DEPTH as u16, BUFFER_BYTES as u32, abi::RECOVERY_WITH_REISSUE);
+        let (depth, buffer_bytes) = (DEPTH as u16, BUFFER_BYTES as u32);
+        let flags = abi::RECOVERY_WITH_REISSUE | abi::RESIZABLE;
         let wanted = DeviceInfo {
             queues: 1,
             depth,
@@ -121,9 +122,18 @@ impl Control {
         }
     }
 
+    /// Only for a device that has started. It fails before Linux 6.16.
+    pub(super) fn resize(&mut self, id: u32, size: u64) -> io::Result<()> {
+        self.order_with(abi::UPDATE_SIZE, id, size / SECTOR_BYTES)
+    }
+
     /// A command with no buffer. Those that name the device's server name this process.
     pub(super) fn order(&mut self, op: u32, device: u32) -> io::Result<()> {
-        let command = ControlCommand { device, data: std::process::id().into(), ..ControlCommand::default() };
+        self.order_with(op, device, std::process::id().into())
+    }
+
+    fn order_with(&mut self, op: u32, device: u32, data: u64) -> io::Result<()> {
+        let command = ControlCommand { device, data, ..ControlCommand::default() };
         // SAFETY: no memory is lent.
         unsafe { self.call(op, command, Some(Instant::now() + PATIENCE)) }
     }

@@ -123,9 +123,13 @@ impl Devices {
                 );
             }
             if std::mem::replace(size, volume.image.size) / SECTOR_BYTES != volume.image.size / SECTOR_BYTES {
-                warnings.push(format!(
-                    "{path:?} is in use, so it keeps its old size; unmount it and restart the daemon"
-                ));
+                match control.resize(device.id, *size) {
+                    Ok(()) => device.size = *size,
+                    Err(_) => warnings.push(format!(
+                        "{path:?} is in use, so it keeps its old size; unmount it and restart the daemon, or \
+                         run Linux 6.16 or later"
+                    )),
+                }
             }
         }
         if is_start {

@@ -25,7 +25,7 @@ const RETRY_PAUSE: Duration = Duration::from_millis(20);
 pub(super) struct Device {
     pub id: u32,
     pub label: u64,
-    /// The kernel fixes it when the device is made.
+    /// As the kernel has it. Older ones fix it when the device is made.
     pub size: u64,
 }
 

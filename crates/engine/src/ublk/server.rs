@@ -3,6 +3,7 @@
 //! Each tag is with the kernel, which fills its buffer when a write comes, or with us. One command both
 //! answers a tag's request and waits for its next.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::mem::ManuallyDrop;
 use std::os::fd::AsRawFd;
@@ -19,7 +20,7 @@ use crate::driver::{Driver, Outcome, Token};
 use crate::export::{SECTOR_BYTES, Terms};
 use crate::memory::Region;
 use crate::path::{DataPath, Finished, Front, Kind, Memory, Request};
-use crate::{Failure, Volume};
+use crate::{Failure, Layout, Volume};
 
 /// A device that waits for its server.
 pub(crate) struct Attachment {
@@ -81,6 +82,15 @@ impl Server {
             self.devices[key].hand_over(abi::FETCH, key * DEPTH + tag, 0, driver);
         }
         Ok(())
+    }
+
+    /// Takes on the layout's sizes, before the kernel does.
+    pub(crate) fn configure(&mut self, layout: &Layout) {
+        let sizes: BTreeMap<_, _> =
+            layout.volumes.iter().map(|volume| (&volume.name, volume.image.size)).collect();
+        for (_, Device { terms, .. }) in &mut self.devices {
+            terms.size = sizes.get(&terms.name).copied().unwrap_or(terms.size);
+        }
     }
 
     pub(crate) fn has_devices(&self) -> bool {
