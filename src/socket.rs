@@ -42,8 +42,18 @@ impl SocketFile {
 
     /// For its owner and, from the moment that it appears, for `group`.
     pub fn bind_for(path: &Path, group: Option<&UnixGroup>) -> anyhow::Result<Self> {
-        let mut socket =
-            Self::bind_in(folder_of(path)).with_context(|| format!("cannot make the socket {path:?}"))?;
+        Ok(Self::bind_with(path, group, |_| Ok(()))?.0)
+    }
+
+    /// Likewise, and calls `prepare` before the socket appears.
+    pub fn bind_with<T>(
+        path: &Path,
+        group: Option<&UnixGroup>,
+        prepare: impl FnOnce(&Self) -> io::Result<T>,
+    ) -> anyhow::Result<(Self, T)> {
+        let (prepared, mut socket) = Self::bind_in(folder_of(path))
+            .and_then(|socket| Ok((prepare(&socket)?, socket)))
+            .with_context(|| format!("cannot make the socket {path:?}"))?;
         if let Some(UnixGroup { name, .. }) = group {
             socket
                 .share(group)
@@ -63,7 +73,7 @@ impl SocketFile {
             claimed.with_context(|| format!("cannot make the socket {path:?}"))?;
         }
         socket.path = path.to_owned();
-        Ok(socket)
+        Ok((socket, prepared))
     }
 
     fn bind_in(folder: &Path) -> io::Result<Self> {
@@ -87,14 +97,19 @@ impl SocketFile {
         Ok(bound)
     }
 
-    /// Lets a Unix group connect, or with `None` only the owner. Those who are connected stay.
-    pub fn share(&self, group: Option<&UnixGroup>) -> io::Result<()> {
-        // By a handle, since in a shared folder the path could be swapped for a link.
+    /// Names the file for good. In a shared folder, its path could be swapped for a link.
+    pub fn handle(&self) -> io::Result<File> {
         let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let handle = File::from(rustix::fs::open(&self.path, flags, Mode::empty())?);
         if handle.metadata().map(|meta| (meta.dev(), meta.ino()))? != self.inode {
             return Err(io::Error::other("somebody has replaced it"));
         }
+        Ok(handle)
+    }
+
+    /// Lets a Unix group connect, or with `None` only the owner. Those who are connected stay.
+    pub fn share(&self, group: Option<&UnixGroup>) -> io::Result<()> {
+        let handle = self.handle()?;
         let file = format!("/proc/self/fd/{}", handle.as_raw_fd());
         std::os::unix::fs::chown(&file, None, group.map(|group| group.id))?;
         fs::set_permissions(file, fs::Permissions::from_mode(if group.is_some() { 0o660 } else { 0o600 }))

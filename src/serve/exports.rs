@@ -1,7 +1,6 @@
 //! The volumes' vhost-user sockets, and what else the engine must know to serve more than NBD.
 
 use std::collections::BTreeMap;
-use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -10,14 +9,14 @@ use iofair::accounts::UnixGroup;
 use iofair::policy::{Address, Policy, Volume};
 use iofair::runtime;
 use iofair::socket::{self, SocketFile};
-use iofair_engine::Exports;
+use iofair_engine::{Exports, VmSocket};
 
 use super::sockets::clear_the_way;
 
 /// A socket's path goes with the last of these that has it.
 #[derive(Default)]
 pub struct VmSockets {
-    by_path: BTreeMap<PathBuf, (Arc<SocketFile>, Arc<UnixListener>)>,
+    by_path: BTreeMap<PathBuf, (Arc<SocketFile>, Arc<VmSocket>)>,
     group: Option<UnixGroup>,
 }
 
@@ -36,8 +35,8 @@ impl VmSockets {
                     return anyhow::Ok(kept.clone());
                 }
                 socket::vacate(path)?;
-                let file = SocketFile::bind_for(path, bound.group.as_ref())?;
-                let listener = file.listener().try_clone()?;
+                let for_vms = |file: &SocketFile| VmSocket::new(file.listener().try_clone()?, file.handle()?);
+                let (file, listener) = SocketFile::bind_with(path, bound.group.as_ref(), for_vms)?;
                 Ok((Arc::new(file), Arc::new(listener)))
             };
             let place =

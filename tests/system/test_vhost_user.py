@@ -409,17 +409,6 @@ def test_a_descriptor_that_does_not_close_holds_up_nobody(daemon, policy, attach
     assert read(good, 0, 512) == read(attach("v"), 0, 512) == bytes(512)
 
 
-def test_a_vm_is_turned_away_while_its_volume_is_withheld(daemon, policy, attach, folder, cleanup):
-    small = cleanup(rig.mounted("tmpfs", "-t", "tmpfs", "-o", "size=200k"))
-    server = daemon(policy("v", small / "v.raw", cache="writeback")).start()
-    server.connect("v").pwrite(b"x" * MIB, 0)
-    assert server.reload(policy("renamed", small / "v.raw"), check=False).returncode == 1
-    assert all(hangs_up(virtio.connect(folder / "renamed")) for _ in range(3))
-    run("mount", "-o", "remount,size=16m", small)
-    server.ask("reload")
-    assert read(attach("renamed"), 0, 512) == b"x" * 512
-
-
 def test_a_vanished_vms_memory_stays_until_the_disk_lets_go_and_its_queued_writes_never_land(
     serve, policy, attach, folder, cleanup
 ):

@@ -6,22 +6,17 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use iofair_disk::Image;
-
 use crate::cache::{Folder, Stuck, allowances};
 use crate::disk_thread::{DiskHandle, Message};
 use crate::layout::same_file;
 use crate::nbd::{Acceptor, BUFFER_PAGES, Catalog};
 use crate::path::CachePlans;
 use crate::trace::Tracer;
-use crate::vhost::Doorman;
 use crate::{DiskSnapshot, Error, Layout, Listener, ListenerId, Trace, Volume, clock, ublk};
 
 /// How long the clients of a volume that goes away have to get their answers. Then they are cut off.
 pub(crate) const RELOAD_GRACE: Duration = Duration::from_millis(800);
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
-/// A VM that connects during a change waits this long for its volume, and is then told to try again.
-const VM_PATIENCE: Duration = Duration::from_millis(500);
 
 /// What a layout that is in force still lacks.
 #[derive(Debug, Default)]
@@ -37,10 +32,8 @@ pub struct Engine {
     disks: BTreeMap<String, DiskHandle>,
     volumes: Vec<Volume>,
     cache_folder: Folder,
-    /// Images in the layout that are not served, because they lack writes that their caches have answered.
-    withheld: Vec<Image>,
-    /// For their sockets.
-    doorman: Doorman,
+    /// Volumes in the layout that are not served, because they lack writes that their caches have answered.
+    withheld: Vec<Volume>,
     devices: ublk::Devices,
     waker: Option<Arc<OwnedFd>>,
     tracer: Option<Tracer>,
@@ -59,7 +52,6 @@ impl Engine {
             volumes: Vec::new(),
             cache_folder: Folder::new(cache_folders),
             withheld: Vec::new(),
-            doorman: Doorman::default(),
             devices: ublk::Devices::default(),
             waker: None,
             tracer: None,
@@ -85,11 +77,10 @@ impl Engine {
             }
         }
         let leaving: Vec<_> = leaving.into_values().cloned().collect();
-        let doorman = Doorman::start(arriving.iter().chain(&leaving), VM_PATIENCE);
         let carries_on = |volume: &Volume| leaving.iter().all(|old| old.name != volume.name);
         let mut device_change = self.devices.prepare(&layout.volumes, carries_on)?;
         let mut stuck = self.cache_folder.recover(&arriving);
-        let is_news = |stuck: &Stuck| !self.withheld.iter().any(|image| same_file(image, &stuck.image));
+        let is_news = |stuck: &Stuck| !self.withheld.iter().any(|old| same_file(&old.image, &stuck.image));
         if let Some(index) = stuck.iter().position(is_news) {
             return Err(stuck.swap_remove(index).error);
         }
@@ -105,7 +96,6 @@ impl Engine {
         }
         let mut shortfalls =
             Shortfalls { errors: self.withhold(stuck, &arriving, &mut layout), ..Shortfalls::default() };
-        drop(doorman);
         self.catalog.restrict(&layout);
         self.volumes = layout.volumes.clone();
         let mut by_disk: BTreeMap<&str, Vec<Volume>> = BTreeMap::new();
@@ -126,6 +116,8 @@ impl Engine {
                 log::error!("disk {name}: {error}");
             }
         }
+        // A socket may have come from a volume that is still served.
+        self.withheld.iter().flat_map(|volume| &volume.exports.vhost_user).for_each(|socket| socket.pause());
         for volume in &self.volumes {
             self.catalog.offer(volume, &self.disks[&volume.image.disk].mailbox);
         }
@@ -181,7 +173,6 @@ impl Engine {
         }
         self.devices.leave();
         let volumes = std::mem::take(&mut self.volumes);
-        let _doorman = Doorman::start(&volumes, Duration::ZERO);
         let mut stuck = Vec::new();
         let flushed = self.retire(&volumes, SHUTDOWN_GRACE, &mut stuck);
         let mut errors = stuck.into_iter().map(|stuck| stuck.error).chain(flushed.err());
@@ -210,8 +201,7 @@ impl Engine {
                 withheld.push(volume);
             }
         }
-        self.withheld = withheld.iter().map(|volume| volume.image.clone()).collect();
-        self.doorman = Doorman::start(withheld, Duration::ZERO);
+        self.withheld = withheld.into_iter().cloned().collect();
         errors
     }
 

@@ -2,13 +2,12 @@
 
 use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
-use std::os::unix::net::UnixListener;
 use std::sync::Arc;
 
 use iofair_disk::Image;
 use iofair_sched::{Fair, GroupSettings, Instant, Schedule};
 
-use crate::{Allowed, Error, Tls};
+use crate::{Allowed, Error, Tls, VmSocket};
 
 #[derive(Clone, Debug, Default)]
 pub struct Layout {
@@ -43,7 +42,7 @@ pub struct Volume {
 #[derive(Clone, Debug, Default)]
 pub struct Exports {
     /// A listening socket for vhost-user-blk. Its clients stay for as long as the volume has one.
-    pub vhost_user: Option<Arc<UnixListener>>,
+    pub vhost_user: Option<Arc<VmSocket>>,
     /// As a local block device, linked from `/dev/iofair/NAME`.
     pub ublk: bool,
 }

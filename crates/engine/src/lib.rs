@@ -32,6 +32,7 @@ pub use path::Failure;
 pub use snapshot::{DiskSnapshot, GroupSnapshot, VolumeSnapshot};
 pub use trace::{Place, Trace, TraceRecord};
 pub use ublk::ublk_obstacle;
+pub use vhost::VmSocket;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

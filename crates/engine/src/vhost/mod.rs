@@ -11,7 +11,6 @@ mod chain;
 mod channel;
 mod connection;
 mod control;
-mod doorman;
 mod eventfd;
 mod exchange;
 mod foreign;
@@ -22,10 +21,11 @@ mod queue;
 mod ring;
 mod server;
 mod shield;
+mod socket;
 mod watch;
 
-pub(crate) use doorman::Doorman;
 pub(crate) use server::Server;
+pub use socket::VmSocket;
 
 /// A rule of the protocol that the VM or its guest has broken.
 #[derive(Debug, thiserror::Error)]

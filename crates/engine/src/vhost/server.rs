@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
-use std::os::unix::net::UnixListener;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,6 +14,7 @@ use super::connection::{Connection, Grant, Turn};
 use super::exchange::Exchanges;
 use super::foreign::Foreign;
 use super::shield;
+use super::socket::{VmSocket, has_left};
 use super::watch::{Source, Watched, Watcher};
 use crate::driver::{Driver, Queues, SocketOp, Token};
 use crate::export::{Terms, fingerprint};
@@ -29,7 +29,7 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(200);
 struct Offer {
     terms: Terms,
     grant: Grant,
-    listener: Watched<Arc<UnixListener>>,
+    listener: Watched<Arc<VmSocket>>,
     /// The Unix users that may connect. If there are none, all that can.
     users: Vec<u32>,
     refusals: u64,
@@ -103,8 +103,8 @@ impl Server {
                         closer: Default::default(),
                     },
                 };
-                listener.set_nonblocking(true)?;
                 let listener = self.watcher.watch(Arc::clone(listener), Source::Listener { volume: key })?;
+                listener.file.resume()?;
                 let (terms, users) = (Terms::new(volume, key), volume.allowed.users.clone());
                 io::Result::Ok(Offer { terms, grant, listener, users, refusals: 0 })
             };
@@ -137,6 +137,10 @@ impl Server {
 
     /// Lets the connections of the chosen volumes answer what they have taken, and close.
     pub(crate) fn wind_down(&mut self, chosen: impl Fn(usize) -> bool) {
+        self.offers
+            .iter()
+            .filter(|(volume, _)| chosen(**volume))
+            .for_each(|(_, offer)| offer.listener.file.pause());
         self.offers.retain(|&volume, _| !chosen(volume));
         self.for_connections(chosen, Connection::wind_down);
     }
@@ -241,9 +245,10 @@ impl Server {
             let closer = &offer.grant.closer;
             let accepted =
                 closer.check().map_err(io::Error::other).and_then(|()| offer.listener.file.accept());
-            let refusal = match accepted.and_then(|(socket, _)| {
+            let refusal = match accepted.and_then(|socket| {
                 self.watcher.watch(closer.adopt(socket), Source::Control { connection: key })
             }) {
+                Ok(socket) if has_left(&socket.file) => return true,
                 Ok(socket) if !offer.admits(&socket.file) => "its user is not in allow-users".to_owned(),
                 Ok(socket) if *count < MAX_VOLUME_CONNECTIONS => {
                     *count += 1;
