@@ -13,7 +13,7 @@ import pytest
 
 import rig
 import virtio
-from serving import KIB, MIB, run, volume, wait_until
+from serving import KIB, MIB, frozen, own_filesystem, run, volume, wait_until
 from virtio import INDIRECT, IO_ERROR, NEXT, OK, READ, UNSUPPORTED, WRITABLE, WRITE
 
 
@@ -86,6 +86,31 @@ def test_more_unaligned_requests_than_any_limit_all_finish(daemon, policy, attac
         queue.send(WRITE, index % 100 * 2 * MIB, [(large[0], MIB if index < 100 else 512)])
     assert {queue.receive()[1] for _ in range(1500)} == {OK}
     assert all(read(vm, index * 2 * MIB, MIB) == data for index in range(0, 100, 9))
+
+
+@pytest.mark.parametrize(("kind", "stored"), [("btrfs", b"o"), ("ext4", b"n")])
+def test_a_write_is_copied_first_only_where_there_are_checksums(daemon, policy, attach, folder, cleanup, kind, stored):
+    mount = cleanup(own_filesystem(folder, kind))
+    # On older kernels, a frozen filesystem blocks the thread that submits to a ring.
+    server = daemon(policy("v", mount / "v.raw"), driver="threads").start()
+    vm = attach("v")
+    address, length = vm.segment(b"o" * 4096)
+    with frozen(mount):
+        vm.queues[0].send(WRITE, 0, [(address, length)])
+        wait_until(lambda: [disk["in_flight"] for disk in server.stat()["disks"].values()] == [1])
+        vm.memory[address : address + length] = b"n" * length
+    assert vm.queues[0].receive()[1] == OK
+    assert read(vm, 0, length) == stored * length
+
+
+def test_a_read_that_names_one_page_twice_passes_the_checksums(daemon, policy, attach, folder, cleanup):
+    mount = cleanup(own_filesystem(folder, "btrfs"))
+    daemon(policy("v", mount / "v.raw")).start()
+    vm, data = attach("v"), random.Random(3).randbytes(64 * KIB)
+    queue, page = vm.queues[0], vm.segment(bytes(4096))
+    assert queue.run(WRITE, 0, [vm.segment(data)]) == queue.run(virtio.FLUSH) == OK
+    assert queue.run(READ, 0, filled=[page] * 16) == OK
+    run("btrfs", "device", "stats", "--check", mount)
 
 
 def test_libblkio_verifies_its_data(serve, policy, folder):
@@ -217,6 +242,21 @@ def test_a_reload_grows_adds_and_removes_sockets(daemon, policy, attach, folder)
     assert (folder / "new").stat().st_mode & 0o777 == 0o600
     server.stop()
     assert not (folder / "new").exists()
+
+
+def test_a_vm_hears_of_growth_that_came_while_its_device_was_stopped(daemon, policy, attach):
+    server = daemon(policy("v")).start()
+    vm, change = attach("v"), struct.pack("III", 2, 1, 0)
+    assert vm.size == 16 * MIB
+    ours, theirs = socket.socketpair()
+    ours.settimeout(virtio.PATIENCE_SECONDS)
+    vm.order(virtio.SET_BACK_CHANNEL, files=[theirs.fileno()])
+    base = vm.queues[0].stop()
+    server.reload(policy("v", size=32 * MIB))
+    # QEMU drops this one.
+    assert ours.recv(12) == change
+    vm.queues[0].start(base)
+    assert ours.recv(12) == change and vm.size == 32 * MIB
 
 
 def test_a_broken_chain_stops_its_queue_alone_until_it_is_reset(serve, policy, attach):
@@ -367,17 +407,6 @@ def test_a_descriptor_that_does_not_close_holds_up_nobody(daemon, policy, attach
     server.process.send_signal(signal.SIGCONT)
     assert hangs_up(bad.socket)
     assert read(good, 0, 512) == read(attach("v"), 0, 512) == bytes(512)
-
-
-def test_a_vm_is_turned_away_while_its_volume_is_withheld(daemon, policy, attach, folder, cleanup):
-    small = cleanup(rig.mounted("tmpfs", "-t", "tmpfs", "-o", "size=200k"))
-    server = daemon(policy("v", small / "v.raw", cache="writeback")).start()
-    server.connect("v").pwrite(b"x" * MIB, 0)
-    assert server.reload(policy("renamed", small / "v.raw"), check=False).returncode == 1
-    assert all(hangs_up(virtio.connect(folder / "renamed")) for _ in range(3))
-    run("mount", "-o", "remount,size=16m", small)
-    server.ask("reload")
-    assert read(attach("renamed"), 0, 512) == b"x" * 512
 
 
 def test_a_vanished_vms_memory_stays_until_the_disk_lets_go_and_its_queued_writes_never_land(

@@ -15,7 +15,8 @@ use crate::lock::{Hold, Lock, Refusal, mark_writer};
 use crate::record::Record;
 use crate::spec::Volume;
 use crate::{
-    Change, Device, Image, ImageError, ImageSpec, Medium, Mount, Plan, SECTOR_BYTES, Topology, direct, plan,
+    Change, Device, Image, ImageError, ImageSpec, Medium, Mount, Plan, SECTOR_BYTES, Topology, checksums,
+    direct, plan,
 };
 
 /// The images being served. Their locks last until this is dropped.
@@ -280,6 +281,7 @@ impl Opening<'_> {
         let medium = furthest.device.as_ref().map_or(Medium::File, |device| Medium::Device {
             offloads_zeroing: device.whole().count("queue/write_zeroes_max_bytes") > 0,
         });
+        let mut has_checksums = None;
         let before = self.owner.served.stretches.get(&furthest.identity).cloned().unwrap_or_default();
         let earlier_position = before.values().next().map(|image| image.disk_position);
         let (mut stretches, mut opened, mut slot) = (BTreeMap::new(), [None, None], earlier_position);
@@ -306,6 +308,8 @@ impl Opening<'_> {
                 );
             }
             let image = Image {
+                has_checksums: *has_checksums
+                    .get_or_insert_with(|| checksums::are_computed(&file, location.as_ref())),
                 file: known.map_or(file, |old| old.file.clone()),
                 medium,
                 offset: plan.offset,

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
-use std::os::unix::net::UnixListener;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,6 +14,7 @@ use super::connection::{Connection, Grant, Turn};
 use super::exchange::Exchanges;
 use super::foreign::Foreign;
 use super::shield;
+use super::socket::{VmSocket, has_left};
 use super::watch::{Source, Watched, Watcher};
 use crate::driver::{Driver, Queues, SocketOp, Token};
 use crate::export::{Terms, fingerprint};
@@ -29,7 +29,7 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(200);
 struct Offer {
     terms: Terms,
     grant: Grant,
-    listener: Watched<Arc<UnixListener>>,
+    listener: Watched<Arc<VmSocket>>,
     /// The Unix users that may connect. If there are none, all that can.
     users: Vec<u32>,
     refusals: u64,
@@ -60,6 +60,8 @@ pub(crate) struct Server {
     entries: Slab<Entry>,
     /// Connections that need a turn.
     active: Vec<usize>,
+    /// No connection's announcement is due before this.
+    announce_at: Option<Instant>,
     exchanges: Exchanges,
     seen_losses: usize,
 }
@@ -75,13 +77,14 @@ impl Server {
             accept_at: Instant::default(),
             entries: Slab::new(),
             active: Vec::new(),
+            announce_at: None,
             exchanges: Exchanges::default(),
             seen_losses: 0,
         })
     }
 
     /// Takes on the layout's sockets and sizes, after the data path has.
-    pub(crate) fn configure(&mut self, layout: &Layout, path: &DataPath) {
+    pub(crate) fn configure(&mut self, now: Instant, layout: &Layout, path: &DataPath) {
         // First, because a socket may have moved to another volume.
         let mut grants: BTreeMap<_, _> =
             std::mem::take(&mut self.offers).into_iter().map(|(key, offer)| (key, offer.grant)).collect();
@@ -100,8 +103,8 @@ impl Server {
                         closer: Default::default(),
                     },
                 };
-                listener.set_nonblocking(true)?;
                 let listener = self.watcher.watch(Arc::clone(listener), Source::Listener { volume: key })?;
+                listener.file.resume()?;
                 let (terms, users) = (Terms::new(volume, key), volume.allowed.users.clone());
                 io::Result::Ok(Offer { terms, grant, listener, users, refusals: 0 })
             };
@@ -120,7 +123,8 @@ impl Server {
                 Some(offer) if offer.terms.size == connection.terms.size => {}
                 Some(offer) => {
                     connection.terms.size = offer.terms.size;
-                    connection.announce_new_size();
+                    connection.announce_at.get_or_insert(now);
+                    self.announce_at = Some(now);
                 }
                 None => entry.activate(key, &mut self.active).wind_down(),
             }
@@ -133,6 +137,10 @@ impl Server {
 
     /// Lets the connections of the chosen volumes answer what they have taken, and close.
     pub(crate) fn wind_down(&mut self, chosen: impl Fn(usize) -> bool) {
+        self.offers
+            .iter()
+            .filter(|(volume, _)| chosen(**volume))
+            .for_each(|(_, offer)| offer.listener.file.pause());
         self.offers.retain(|&volume, _| !chosen(volume));
         self.for_connections(chosen, Connection::wind_down);
     }
@@ -178,6 +186,11 @@ impl Server {
         if now >= self.accept_at {
             self.accept_clients(now);
         }
+        if self.announce_at.is_some_and(|at| now >= at) {
+            self.entries.iter_mut().for_each(|(_, entry)| entry.connection.announce_size(now));
+            self.announce_at =
+                self.entries.iter().filter_map(|(_, entry)| entry.connection.announce_at).min();
+        }
     }
 
     pub(crate) fn start_io(&mut self, driver: &mut Driver) {
@@ -190,7 +203,7 @@ impl Server {
     }
 
     pub(crate) fn next_deadline(&self) -> Option<Instant> {
-        (!self.knocked.is_empty()).then_some(self.accept_at)
+        (!self.knocked.is_empty()).then_some(self.accept_at).into_iter().chain(self.announce_at).min()
     }
 
     fn notice_losses(&mut self) -> bool {
@@ -213,6 +226,7 @@ impl Server {
         self.active.retain(|&key| {
             let entry = &mut self.entries[key];
             entry.connection.advance(&mut turn);
+            self.announce_at = self.announce_at.or(entry.connection.announce_at);
             if entry.connection.is_over() {
                 *self.counts.entry(entry.connection.terms.volume).or_default() -= 1;
                 self.entries.remove(key);
@@ -231,9 +245,10 @@ impl Server {
             let closer = &offer.grant.closer;
             let accepted =
                 closer.check().map_err(io::Error::other).and_then(|()| offer.listener.file.accept());
-            let refusal = match accepted.and_then(|(socket, _)| {
+            let refusal = match accepted.and_then(|socket| {
                 self.watcher.watch(closer.adopt(socket), Source::Control { connection: key })
             }) {
+                Ok(socket) if has_left(&socket.file) => return true,
                 Ok(socket) if !offer.admits(&socket.file) => "its user is not in allow-users".to_owned(),
                 Ok(socket) if *count < MAX_VOLUME_CONNECTIONS => {
                     *count += 1;
