@@ -116,15 +116,18 @@ fn promises_that_no_disk_could_keep_are_reported_and_logged() {
     rig.ok(&["set", "b", "min=1000GB/s"]);
     let (mut a, mut b) = (rig.connect("a"), rig.connect("b"));
     let reports = ["latency target of 1.00us is missed", "floor has shrunk"];
-    let mut rounds = 0;
-    wait_until(|| {
-        // The floor's group never runs out of requests.
-        (0..16).for_each(|block| b.send_write(block << 17, &[1; 1 << 16]));
-        a.write(0, &[1; 4096]);
-        if rounds > 0 {
-            (0..16).for_each(|_| drop(b.receive(0)));
+    // The floor's group must never run out of requests, so it goes on while this thread sleeps.
+    let (_stop, stopped) = std::sync::mpsc::channel::<()>();
+    std::thread::spawn(move || {
+        for sent in (0..).take_while(|_| stopped.try_recv() == Err(std::sync::mpsc::TryRecvError::Empty)) {
+            b.send_write((sent % 32) << 17, &[1; 1 << 16]);
+            if sent >= 32 {
+                b.receive(0);
+            }
         }
-        rounds += 1;
+    });
+    wait_until(|| {
+        a.write(0, &[1; 4096]);
         reports.iter().all(|words| rig.read("log").contains(words))
     });
     assert!(rig.ok(&["stat"]).contains(&format!("! group \"a\": its {}", reports[0])));
