@@ -194,9 +194,9 @@ def test_a_writer_is_slowed_however_it_writes(start, step):
 
 
 def test_buffered_writes_through_io_uring_are_slowed(start):
-    fio = "fio --name=a --filename=new --size=16m --fallocate=none --rw=write --bs=128k --ioengine=io_uring --rate=50m"
-    job = start("--write-max 10MiB/s", f"{fio} --output-format=json", stdout=subprocess.PIPE).finish()
-    assert json.loads(job.output)["jobs"][0]["write"]["runtime"] > 600
+    fio = "fio --name=a --filename=new --size=16m --fallocate=none --rw=write --bs=128k --ioengine=io_uring"
+    job = start("--write-max 8MiB/s", f"{fio} --thinktime=3ms --output-format=json", stdout=subprocess.PIPE).finish()
+    assert json.loads(job.output)["jobs"][0]["write"]["runtime"] > 900
 
 
 def test_the_tighter_of_two_nested_runs_holds(start, iofair):

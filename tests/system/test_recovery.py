@@ -4,6 +4,7 @@ import os
 import shutil
 import time
 
+import nbd
 import pytest
 
 import rig
@@ -49,7 +50,9 @@ def test_root_does_not_serve_an_image_whose_owner_left_a_cache(daemon, folder, c
     variables = ["env", f"XDG_RUNTIME_DIR={home}", f"XDG_STATE_HOME={home}"]
     command = [*NOBODY, *variables, shutil.copy(rig.IOFAIR, folder / "program"), "serve", home / "policy.toml"]
     process = cleanup(rig.running(command, home / "iofair/nbd.sock"))
-    run("qemu-io", "-fraw", "-tunsafe", "-cwrite 0 512k", f"nbd+unix:///v?socket={home}/iofair/nbd.sock")
+    client = nbd.NBD()
+    client.connect_uri(f"nbd+unix:///v?socket={home}/iofair/nbd.sock")
+    client.pwrite(DATA, 0)
     process.kill()
     process.wait()
     assert "belongs to user 65534" in daemon(policy).refusal()

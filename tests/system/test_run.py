@@ -40,7 +40,8 @@ def test_a_cap_covers_every_kind_of_io_and_every_descendant(start, script):
 
 def test_buffered_data_is_on_the_disk_at_the_end(start, disk):
     before = disk.written_bytes()
-    said = start("--max 16MiB/s", "dd if=/dev/zero of=new bs=1M count=8 status=none").communicate()[1]
+    # The shell keeps the file open, since one that is never seen is left to the kernel.
+    said = start("--max 16MiB/s", "exec >new; dd if=/dev/zero bs=1M count=8 status=none; sleep 0.2").communicate()[1]
     assert "written 8.39MB" in said and "still dirty 0B" in said
     assert disk.written_bytes() - before >= 8 * MIB == (disk.folder / "new").stat().st_size
 

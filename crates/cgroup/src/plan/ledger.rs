@@ -272,6 +272,8 @@ impl Ledger {
 
     /// Everything that is known to be dirty has been sent, and the disk has had its time.
     pub fn note_all_sent(&mut self) {
-        self.clean(self.dirty[Flow::WriteBytes] - self.awaited_bytes());
+        // The last few pages are the files' metadata, which is the journal's to write.
+        let unsent = Some(self.awaited_bytes()).filter(|bytes| *bytes > COMMIT[Flow::WriteBytes]);
+        self.clean(self.dirty[Flow::WriteBytes] - unsent.unwrap_or(0.0));
     }
 }

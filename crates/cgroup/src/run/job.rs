@@ -22,6 +22,8 @@ use crate::traffic::{Bound, Flow, Limits, PerFlow, Traffic};
 
 /// The part of a core that watching takes at most. Holding takes some more.
 const CPU_PART: f64 = 0.009;
+/// A brief command's files must be seen while they are open, so no CPU time is saved for this long.
+const OPENING: Duration = Duration::from_millis(80);
 const STEER: Duration = Duration::from_millis(50);
 /// For what seldom changes.
 const CHECK: Duration = Duration::from_millis(200);
@@ -178,7 +180,8 @@ impl Job {
         // A neighbour must be noticed soon, and the end of the wait promptly.
         let is_alert = self.pace.watches_disks() || self.tail.is_some();
         let pause = if is_alert { pause.min(STEER / 4) } else { pause };
-        self.budget.stretch(pause).min(self.lane.longest_rest()).max(pause)
+        let longest = if now - self.started_at < OPENING { pause } else { self.lane.longest_rest() };
+        self.budget.stretch(pause).min(longest).max(pause)
     }
 
     /// Whether the kernel's limits cover all I/O on this storage, so that no process need be touched for it.
@@ -401,7 +404,10 @@ impl Job {
         }
         if self.lane.writeout.finish() {
             self.disk_busy_at = now;
-        } else if self.lane.ledger.awaited_bytes() == 0.0 || now - self.disk_busy_at > LANDING.0 {
+            return now > paid_at + LANDING.1;
+        }
+        self.count(now);
+        if self.lane.ledger.awaited_bytes() == 0.0 || now - self.disk_busy_at > LANDING.0 {
             self.lane.ledger.note_all_sent();
             return true;
         }

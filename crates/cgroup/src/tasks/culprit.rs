@@ -142,11 +142,8 @@ impl Culprit {
             });
             let identity = (its != [false; 2]).then(|| Identity::of_thread(thread)).flatten();
             self.threads.insert(thread, (total, identity.as_ref().map_or(earlier_faults, |it| it.faults)));
-            let Some(identity) = identity.filter(|_| read_at.is_some()) else { continue };
-            if is_helper(&identity) {
-                has_helpers = true;
-                continue;
-            }
+            has_helpers |= identity.as_ref().is_some_and(is_helper);
+            let Some(identity) = identity.filter(|it| read_at.is_some() && !is_helper(it)) else { continue };
             let mut target =
                 judge(thread, &io, identity.faults.saturating_sub(earlier_faults), its, is_plain);
             if !is_within(read_at, now, FRESH) {
