@@ -14,7 +14,7 @@ impl Busy {
     pub fn survey<'a>(tracer: &Tracer, footprints: impl Iterator<Item = &'a Footprint>) -> Self {
         let paths: BTreeSet<_> = footprints.flat_map(|it| &it.0).map(|extent| &extent.path).collect();
         let filesystems =
-            paths.into_iter().filter_map(|path| Some(mounts::deepest(tracer.mounts, path)?.number));
+            paths.into_iter().filter_map(|path| Some(crate::Mount::deepest(tracer.mounts, path)?.number));
         let tracer = Tracer { filesystems: Some(filesystems.collect()), ..*tracer };
         let mut seen = BTreeSet::new();
         let mut uses = Vec::new();

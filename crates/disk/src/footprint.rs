@@ -110,7 +110,8 @@ impl Tracer<'_> {
         depth: usize,
         found: &mut Vec<Extent>,
     ) {
-        if let Some((filesystems, mount)) = self.filesystems.as_ref().zip(mounts::deepest(self.mounts, path))
+        if let Some((filesystems, mount)) =
+            self.filesystems.as_ref().zip(crate::Mount::deepest(self.mounts, path))
             && !(filesystems.contains(&mount.number) || mount.upper.is_some() || path.starts_with("/dev"))
         {
             return;

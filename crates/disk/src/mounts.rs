@@ -49,6 +49,12 @@ impl Mount {
         })
     }
 
+    /// The mount that holds a path with no links in it, by the table alone.
+    pub fn deepest<'a>(mounts: &'a [Mount], path: &Path) -> Option<&'a Mount> {
+        let above = mounts.iter().filter(|mount| path.starts_with(&mount.point));
+        above.max_by_key(|mount| mount.point.as_os_str().len())
+    }
+
     /// Where `path`, which lies under this mount, would be if the whole filesystem were at `layer`.
     pub fn in_layer(&self, layer: &Path, path: &Path) -> PathBuf {
         let inside = self.root.strip_prefix("/").unwrap_or(&self.root).iter();
@@ -60,15 +66,7 @@ pub(crate) fn parse(table: &[u8]) -> Vec<Mount> {
     table.split(|&byte| byte == b'\n').filter_map(Mount::parse).collect()
 }
 
-/// The mount that holds a path with no links in it, by the table alone.
-pub(crate) fn deepest<'a>(mounts: &'a [Mount], path: &Path) -> Option<&'a Mount> {
-    mounts
-        .iter()
-        .filter(|mount| path.starts_with(&mount.point))
-        .max_by_key(|mount| mount.point.as_os_str().len())
-}
-
-/// The same, but it asks the path's filesystem, and so sees past a mount that has been covered.
+/// As [`Mount::deepest`], but it asks the path's filesystem, and so sees past a mount that has been covered.
 pub(crate) fn holding<'a>(mounts: &'a [Mount], path: &Path) -> Option<&'a Mount> {
     let id = statx(CWD, path, AtFlags::empty(), StatxFlags::MNT_ID)
         .ok()

@@ -9,14 +9,17 @@ use crate::traffic::Flow;
 /// Company is assumed to stay this long for each sign of it, so that a stray request costs little.
 const LINGER_SECONDS: f64 = 0.05;
 const MAX_LINGER_SECONDS: f64 = 0.4;
-/// Once a pause has shown the disk to be empty, unexplained writes are the tenant's for this long.
-const TRUST_SECONDS: f64 = 0.4;
+/// Once a pause has shown the disk to be empty, unexplained writes are the tenant's for so long that pauses
+/// take only this part of its time, within these bounds.
+const PAUSED_PART: f64 = 0.03;
+const TRUST_SECONDS: (f64, f64) = (0.4, 3.0);
 
 #[derive(Default)]
 pub struct Company {
     linger_seconds: f64,
     trust_seconds: f64,
-    is_in_doubt: bool,
+    /// How long it has been in doubt.
+    doubt_seconds: Option<f64>,
     /// Unexplained reads that the tenant's counters may yet claim, as when a brief child is reaped.
     stray_bytes: f64,
 }
@@ -31,7 +34,8 @@ impl Company {
             (self.linger_seconds - seconds).max(0.0) + if is_sign { LINGER_SECONDS } else { 0.0 };
         self.linger_seconds = linger_seconds.min(MAX_LINGER_SECONDS);
         self.trust_seconds -= seconds;
-        self.is_in_doubt |= has_written && self.trust_seconds <= 0.0;
+        let is_new_doubt = has_written && self.trust_seconds <= 0.0;
+        self.doubt_seconds = self.doubt_seconds.map(|it| it + seconds).or(is_new_doubt.then_some(0.0));
         if entry.is_verdict {
             self.end_doubt();
         }
@@ -43,12 +47,12 @@ impl Company {
 
     /// Whether the tenant should stand still for a moment.
     pub fn is_in_doubt(&self) -> bool {
-        self.is_in_doubt && !self.is_present()
+        self.doubt_seconds.is_some() && !self.is_present()
     }
 
     pub fn end_doubt(&mut self) {
-        if std::mem::take(&mut self.is_in_doubt) && !self.is_present() {
-            self.trust_seconds = TRUST_SECONDS;
+        if let Some(seconds) = self.doubt_seconds.take().filter(|_| !self.is_present()) {
+            self.trust_seconds = (seconds / PAUSED_PART).clamp(TRUST_SECONDS.0, TRUST_SECONDS.1);
         }
     }
 }

@@ -5,7 +5,7 @@
 //! first of them shows it.
 
 use super::attribution::Attribution;
-use crate::traffic::{Amount, DiskSample, Flow, PerFlow, recency};
+use crate::traffic::{Amount, DiskSample, Flow, PerFlow, Speed, recency};
 
 /// A tenant stands still once it has done nothing for so many of the disk's latencies, within these bounds.
 const SETTLING: (f64, f64, f64) = (3.0, 0.003, 0.05);
@@ -17,6 +17,7 @@ const SKEW_SECONDS: f64 = 0.5;
 const DRIFT_BYTES: f64 = (4 << 20) as f64;
 /// About the most that one flush of a file adds to the journal.
 const COMMIT: Amount = PerFlow([0.0, 65536.0, 0.0, 8.0]);
+const OVERHEAD_SECONDS: f64 = 2.0;
 const WRITES: [Flow; 2] = [Flow::WriteBytes, Flow::Writes];
 
 /// What a tenant's processes did, by their own counters.
@@ -85,6 +86,8 @@ pub struct Ledger {
     suspected: Amount,
     /// How long ago it was charged for what no cgroup's limit covers: on the disk, and for lost children.
     pub overhead_age_seconds: [f64; 2],
+    /// How fast such charges have come of late.
+    pub overhead_speed: Speed,
     quiet_seconds: f64,
     still_seconds: f64,
     latency_seconds: f64,
@@ -151,6 +154,9 @@ impl Ledger {
         self.overhead_age_seconds = [0, 1]
             .map(|kind| if has_overhead[kind] { 0.0 } else { self.overhead_age_seconds[kind] + seconds });
         suspected[Flow::WriteBytes] += self.ownerless.suspected();
+        let growth = Amount::from_fn(|flow| (suspected[flow] - self.suspected[flow]).max(0.0));
+        self.overhead_speed = self.overhead_speed.times(1.0 - recency(seconds, OVERHEAD_SECONDS));
+        self.overhead_speed += growth.times(1.0 / OVERHEAD_SECONDS);
         own += tasks.remote;
         self.total += own;
         self.total += deleted.times(-1.0);
@@ -253,6 +259,11 @@ impl Ledger {
     /// Its buffered writes that have yet to get past its cgroup's limits.
     pub fn buffered(&self) -> Amount {
         Amount::from_fn(|flow| self.dirty[flow] + self.flushing[flow])
+    }
+
+    /// What waits for its cgroup's limits.
+    pub fn queued(&self) -> &Amount {
+        &self.queued
     }
 
     /// What it has written, and the disk has not shown yet.

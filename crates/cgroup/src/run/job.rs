@@ -11,6 +11,7 @@ use iofair_sched::{GroupSettings, GroupStatus, Hold as HeldBy};
 use super::disks::Disks;
 use super::enclosure::Enclosure;
 use super::grace::Grace;
+use super::tail::Tail;
 use super::{Options, Summary};
 use crate::budget::Budget;
 use crate::govern::{Account, DiskReport, GroupReport, Report};
@@ -21,7 +22,7 @@ use crate::tasks::{Family, Host, Identity, Kind, Lane, Meter, SignalState, Stora
 use crate::traffic::{Bound, Flow, Limits, PerFlow, Traffic};
 
 /// The part of a core that watching takes at most. Holding takes some more.
-const CPU_PART: f64 = 0.009;
+const CPU_PART: f64 = 0.007;
 /// A brief command's files must be seen while they are open, so no CPU time is saved for this long.
 const OPENING: Duration = Duration::from_millis(80);
 const STEER: Duration = Duration::from_millis(50);
@@ -31,15 +32,6 @@ const CHECK: Duration = Duration::from_millis(200);
 const ASKED: (usize, Duration) = (8, Duration::from_secs(600));
 /// Limits under which a job stands still for a moment.
 const PAUSED: Limits = PerFlow([Some(4096), Some(4096), None, None]);
-/// Data that has been sent is waited for until the disk has done nothing for this long, or for the second.
-const LANDING: (Duration, Duration) = (Duration::from_millis(50), Duration::from_secs(30));
-
-/// The time after the command's end, while its caps catch up with it.
-struct Tail {
-    began: Instant,
-    /// `None` if no cap has bound, so that its data is left to the kernel.
-    paid_at: Option<Instant>,
-}
 
 pub struct Job {
     // First, so that the kernel's limits are lifted before a held call is waited for.
@@ -280,7 +272,9 @@ impl Job {
     fn is_at_cap(&self) -> bool {
         let speed = &self.accounts[0].speed;
         self.lane.allowance.buckets.iter().any(|it| {
-            speed.sum(it.bound.flows) > 0.6 * it.bound.per_second && it.credit_seconds() < SMOOTH_SECONDS
+            let Bound { flows, per_second } = it.bound;
+            speed.sum(flows) > 0.6 * per_second && it.credit_seconds() < SMOOTH_SECONDS
+                || self.lane.ledger.queued().sum(flows) > SMOOTH_SECONDS * per_second
         })
     }
 
@@ -366,59 +360,42 @@ impl Job {
 
     fn begin_tail(&mut self, began: Instant) -> Duration {
         self.pace.apply(&mut self.lane.allowance, false);
-        // The kernel charges for this when it writes it, but what the job left unused counts towards it.
         let cached_bytes = self.dirty_bytes() - self.lane.ledger.dirty.bytes();
-        let write_caps = self
-            .lane
-            .allowance
-            .buckets
-            .iter()
-            .map(|it| it.bound)
-            .filter(|it| it.flows.contains(&Flow::WriteBytes));
-        let owed = |cap: Bound| {
-            let unused = cap.per_second * self.started_at.elapsed().as_secs_f64()
-                - self.lane.ledger.total.sum(cap.flows);
-            (cached_bytes - unused.max(0.0)) / cap.per_second
-        };
-        let cached_seconds = write_caps.map(owed).fold(0.0, f64::max);
-        let debt = Duration::try_from_secs_f64(self.lane.allowance.debt_seconds() + cached_seconds)
-            .unwrap_or_default();
-        let is_bound = self.lane.is_bound() || debt.as_secs_f64() > SMOOTH_SECONDS;
-        self.tail = Some(Tail { began, paid_at: is_bound.then(|| Instant::now() + debt) });
-        if is_bound && !self.has_processes() {
+        let tail = *self.tail.insert(Tail::new(began, &self.lane, self.started_at.elapsed(), cached_bytes));
+        if tail.is_bound() && !self.has_processes() {
             self.lane.writeout.hurry();
-            self.enclosure.iter().filter(|_| cached_seconds > 0.0).for_each(Enclosure::prompt_writeback);
+            self.enclosure.iter().filter(|_| tail.awaits_writeback).for_each(Enclosure::prompt_writeback);
         }
-        if is_bound { debt } else { Duration::ZERO }
+        tail.debt(Instant::now())
     }
 
     /// After [`Job::end`]: whether the caps have caught up, and the data that could be sent is on the disk.
     pub fn has_drained(&mut self) -> bool {
-        let Some(Tail { paid_at: Some(paid_at), .. }) = self.tail else { return true };
+        let Some(tail) = self.tail.filter(Tail::is_bound) else { return true };
         let now = Instant::now();
         // What was only suspected may have been taken back since.
-        let is_paid =
-            now >= paid_at || self.dirty_bytes() == 0.0 && self.lane.allowance.debt_seconds() == 0.0;
+        let is_paid = tail.debt(now).is_zero()
+            || self.dirty_bytes() == 0.0 && self.lane.allowance.debt_seconds() == 0.0;
         if !is_paid || self.has_processes() {
             return is_paid;
         }
         if self.lane.writeout.finish() {
             self.disk_busy_at = now;
-            return now > paid_at + LANDING.1;
+            return tail.is_overdue(now);
         }
         self.count(now);
-        if self.lane.ledger.awaited_bytes() == 0.0 || now - self.disk_busy_at > LANDING.0 {
+        if self.lane.ledger.awaited_bytes() == 0.0 || Tail::has_landed(now, self.disk_busy_at) {
             self.lane.ledger.note_all_sent();
             return true;
         }
-        now > paid_at + LANDING.1
+        tail.is_overdue(now)
     }
 
     /// Ends the wait that [`Job::end`] began. Descendants stay limited for as long as [`Job::work`] is called.
     pub fn summary(&mut self) -> Summary {
-        if let Some(Tail { began, paid_at: Some(paid_at) }) = self.tail.take() {
+        if let Some(tail) = self.tail.take() {
             self.summary.held_seconds =
-                self.summary.held_seconds.max((paid_at.min(Instant::now()) - began).as_secs_f64());
+                self.summary.held_seconds.max(tail.waited(Instant::now()).as_secs_f64());
         }
         let (total, dirty_bytes) = (self.lane.ledger.total, self.dirty_bytes());
         Summary {

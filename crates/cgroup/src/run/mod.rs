@@ -5,6 +5,7 @@ mod enclosure;
 mod grace;
 mod job;
 mod placement;
+mod tail;
 
 use std::path::PathBuf;
 

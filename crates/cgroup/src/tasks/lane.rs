@@ -6,7 +6,7 @@ use super::Use;
 use super::worker::WRITEBACK_BYTES;
 use super::writeout::Writeout;
 use crate::plan::{Allowance, Entry, Ledger, Reading, TaskUse};
-use crate::traffic::{Amount, Flow, Limits, PerFlow, Speed, recency};
+use crate::traffic::{Amount, Bound, Flow, Limits, PerFlow, Speed, recency};
 
 /// A tenant that has not stood still after so many polls, so far apart, cannot be made to.
 const PAUSE_POLLS: (u32, Duration) = (24, Duration::from_millis(5));
@@ -23,6 +23,8 @@ const PEAK_SECONDS: f64 = 0.03;
 const LINGER_SECONDS: f64 = 1.0;
 /// I/O that goes on so long into a hold, and with so much debt, is not being held. More debt would only be a stall.
 const ESCAPE_SECONDS: (f64, f64) = (1.0, 5.0);
+/// Overhead below this part of a cap is let pass: to steer a limit for it would lose more.
+const SLIGHT_PART: f64 = 0.02;
 /// The kernel's allowance for a limit comes in slices of this length.
 const SLICE_SECONDS: f64 = 0.1;
 /// So much dirty data in nameless files is free for now: it seldom lasts until the kernel writes it.
@@ -157,10 +159,14 @@ impl Lane {
     /// Whether its cgroup's limits cover all its reads, and all its writes.
     pub fn is_seen(&self) -> [bool; 2] {
         let has_unseen = self.has_unseen();
-        [
-            !has_unseen[0],
-            !has_unseen[1] && self.ledger.overhead_age_seconds.iter().all(|age| *age > LINGER_SECONDS),
-        ]
+        [!has_unseen[0], !has_unseen[1] && !self.has_overhead()]
+    }
+
+    /// Whether it is charged enough beside its own requests to matter to a cap.
+    fn has_overhead(&self) -> bool {
+        let matters = |cap: Bound| self.ledger.overhead_speed.sum(cap.flows) > SLIGHT_PART * cap.per_second;
+        self.ledger.overhead_age_seconds.iter().any(|age| *age <= LINGER_SECONDS)
+            && self.allowance.buckets.iter().any(|bucket| matters(bucket.bound))
     }
 
     /// Whether it does reads, and writes, that only a hold can slow.
@@ -179,7 +185,8 @@ impl Lane {
     /// Whether it should stand still, so that its charges or `is_curious`'s question can be settled. Returns
     /// false once that has taken too long.
     pub fn pauses(&mut self, is_curious: bool) -> bool {
-        let is_wanted = is_curious || self.ledger.is_in_doubt() && self.allowance.wait_seconds() != [0.0; 2];
+        let is_blamed = self.ledger.is_in_doubt() && !self.is_seen()[1];
+        let is_wanted = is_curious || is_blamed && self.allowance.wait_seconds() != [0.0; 2];
         self.paused_polls = if is_wanted { self.paused_polls + 1 } else { 0 };
         if self.paused_polls > PAUSE_POLLS.0 {
             self.paused_polls = 0;
@@ -224,6 +231,10 @@ impl Lane {
     /// The longest that it may go unwatched to save CPU time: it runs flat out when a hold ends.
     pub fn longest_rest(&self) -> Duration {
         match self.wait() {
+            // Beyond its debt, a pause is the tenant's time.
+            _ if self.paused_polls > 0 => {
+                Duration::try_from_secs_f64(self.allowance.debt_seconds()).unwrap_or(Duration::MAX)
+            }
             Some(wait) => wait.time.saturating_add(RELEASE.0),
             None if self.wait_age_seconds < RELEASE.1.as_secs_f64() && self.is_seen() != [true; 2] => {
                 RELEASE.0

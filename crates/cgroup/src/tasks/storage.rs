@@ -105,13 +105,13 @@ impl Filesystems {
 
     /// The storage under a path of ours that has no links in it.
     pub fn under(&self, path: &Path) -> Option<Storage> {
-        storage(&self.topology, holding(&self.topology.mounts(), path)?)
+        storage(&self.topology, Mount::deepest(&self.topology.mounts(), path)?)
     }
 
     /// The disk under a process's working folder.
     pub fn working_disk(&self, pid: i32) -> Option<DeviceNumber> {
         let folder = std::fs::read_link(format!("/proc/{pid}/cwd")).ok()?;
-        let mount = holding(&self.topology.mounts_of(pid), &folder)?.clone();
+        let mount = Mount::deepest(&self.topology.mounts_of(pid), &folder)?.clone();
         describe(&self.topology, &self.topology.mounts(), mount)?.storage.disk
     }
 
@@ -119,11 +119,6 @@ impl Filesystems {
         let whole = || self.topology.device(number).ok().map(|device| device.whole().number);
         Storage { kind: Kind::Charged, disk: *self.devices.entry(number).or_insert_with(whole) }
     }
-}
-
-fn holding<'a>(mounts: &'a [Mount], path: &Path) -> Option<&'a Mount> {
-    let above = mounts.iter().filter(|mount| path.starts_with(&mount.point));
-    above.max_by_key(|mount| mount.point.as_os_str().len())
 }
 
 fn storage(topology: &Topology, mount: &Mount) -> Option<Storage> {
@@ -142,7 +137,7 @@ fn storage(topology: &Topology, mount: &Mount) -> Option<Storage> {
 
 fn describe(topology: &Topology, ours: &[Mount], mount: Mount) -> Option<Filesystem> {
     if let Some(upper) = &mount.upper {
-        let storage = storage(topology, holding(ours, upper).unwrap_or(&mount))?;
+        let storage = storage(topology, Mount::deepest(ours, upper).unwrap_or(&mount))?;
         return Some(Filesystem { storage, ours: vec![("/".into(), upper.clone())], mount });
     }
     let same = ours.iter().filter(|it| it.number == mount.number);
