@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use crate::device::entries;
 use crate::footprint::{Footprint, Tracer};
-use crate::{Device, mounts};
+use crate::Device;
 
 /// Mounted filesystems and swap, each with a sentence that says so and how to end it.
 pub(crate) struct Busy(Vec<(Footprint, String)>);
