@@ -25,6 +25,8 @@ pub struct Pace {
     is_yielding: bool,
     /// The most that the command has lately moved between two looks.
     lump_bytes: f64,
+    /// How far it is ahead of half its present caps. Unlike a speed, this lasts from one large request to the next.
+    hunger_seconds: f64,
 }
 
 impl Pace {
@@ -36,6 +38,7 @@ impl Pace {
             best_work: 0.0,
             is_yielding: false,
             lump_bytes: 0.0,
+            hunger_seconds: 0.0,
         }
     }
 
@@ -57,13 +60,15 @@ impl Pace {
         self.speed.blend(&charged.times(1.0 / seconds), recency(seconds, SPEED_SECONDS));
         self.lump_bytes *= 1.0 - recency(seconds, 10.0);
         self.lump_bytes = self.lump_bytes.max(charged.bytes().min(MAX_LUMP_BYTES));
+        let caps = Bound::all(&self.settings.max).into_iter();
+        let spent = caps.map(|cap| charged.sum(cap.flows) / cap.per_second).fold(0.0, f64::max);
+        let earlier = if spent > 0.0 { self.hunger_seconds.min(SMOOTH_SECONDS) } else { self.hunger_seconds };
+        self.hunger_seconds = (earlier + spent / self.boost.factor() - seconds / 2.0).max(0.0);
     }
 
     /// Follows the busiest disk that the command uses, some twenty times a second.
     pub fn steer(&mut self, seconds: f64, load: &Load) {
-        let usages =
-            Bound::all(&self.settings.max).into_iter().map(|cap| self.speed.sum(cap.flows) / cap.per_second);
-        let usage = usages.fold(0.0, f64::max);
+        let usage = if self.hunger_seconds > 0.0 { self.boost.factor() } else { 0.0 };
         self.boost.update(seconds, self.settings.watermark, load, usage, self.speed.total_work());
         self.best_work = self.best_work.max(load.speed.total_work());
     }
