@@ -1,9 +1,11 @@
-"""Clients that keep several requests out, over NBD and over vhost-user-blk, and see every reply."""
+"""Clients that keep several requests out, over NBD, vhost-user-blk or a block device, and see every reply."""
 
+import mmap
 import os
 import select
 import socket
 import struct
+from concurrent import futures
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,8 +43,8 @@ def wait(readers: list[socket.socket | int], writers: list[socket.socket]) -> li
 class Nbd:
     grain = 1
 
-    def __init__(self, path: Path, export: str) -> None:
-        self.socket = wire.Client(path, export)
+    def __init__(self, address: Path | int, export: str) -> None:
+        self.socket = wire.Client(address, export)
         self.out: dict[int, Request] = {}
         self.unsent, self.cookies = bytearray(), 0
 
@@ -125,3 +127,37 @@ class Vhost:
 
     def close(self) -> None:
         self.vm.close()
+
+
+class Device:
+    grain = 512
+
+    def __init__(self, path: Path) -> None:
+        self.file, self.threads = os.open(path, os.O_RDWR | os.O_DIRECT), futures.ThreadPoolExecutor(DEPTH)
+        self.out: dict[futures.Future[bytes], Request] = {}
+
+    def carry_out(self, request: Request) -> bytes:
+        if request.command == wire.FLUSH:
+            os.fsync(self.file)
+            return b""
+        with mmap.mmap(-1, request.length) as aligned:
+            aligned.write(request.data)
+            {wire.READ: os.preadv, wire.WRITE: os.pwritev}[request.command](self.file, [aligned], request.offset)
+            return aligned[:]
+
+    def send(self, request: Request) -> None:
+        self.out[self.threads.submit(self.carry_out, request)] = request
+
+    def receive(self) -> Reply:
+        done = next(futures.as_completed(self.out, PATIENCE_SECONDS))
+        failed = done.exception() is not None
+        return Reply(self.out.pop(done), failed, b"" if failed else done.result())
+
+    def finish(self) -> None:
+        self.threads.shutdown()
+
+    def close(self) -> None:
+        os.close(self.file)
+
+
+Queue = Nbd | Vhost | Device

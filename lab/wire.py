@@ -20,10 +20,13 @@ def option(code: int, payload: bytes = b"") -> bytes:
 class Client(socket.socket):
     """Greets the server and, given an export, selects it. Replies are simple ones."""
 
-    def __init__(self, path: Path, export: str | None = None) -> None:
-        super().__init__(socket.AF_UNIX)
+    def __init__(self, address: Path | int, export: str | None = None) -> None:
+        """A number is a port of this machine."""
+        super().__init__(socket.AF_INET if isinstance(address, int) else socket.AF_UNIX)
         try:
-            self.connect(str(path))
+            self.connect(("127.0.0.1", address) if isinstance(address, int) else str(address))
+            if self.family == socket.AF_INET:
+                self.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self.settimeout(20)
             self.take(18)
             self.sendall(struct.pack(">I", 3))  # fixed newstyle, no padding

@@ -4,11 +4,12 @@ use std::ffi::{CString, c_char, c_int};
 use std::mem::MaybeUninit;
 
 use rustix::process::{getegid, geteuid, getgroups};
+use serde::{Deserialize, Serialize};
 
 /// An entry lists the group's members, so that of a large group needs much room.
 const LARGEST_ENTRY_BYTES: usize = 16 << 20;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct UnixGroup {
     /// As it was typed.
     pub name: String,

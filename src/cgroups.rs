@@ -1,10 +1,11 @@
 //! A policy's `cgroup` keys, held against what this machine can enforce.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use iofair_cgroup::govern::{Match, OUTSIDERS, Pattern, Rule, Rules, Survey, open_for_test_reads};
 use iofair_cgroup::{Hierarchy, Version, covered_disks};
-use iofair_disk::{Device, Topology};
+use iofair_disk::{Device, Location, Topology};
 use iofair_sched::Rates;
 use rustix::fs::Access;
 use serde_json::{Map, Value, json};
@@ -21,8 +22,8 @@ pub struct Governing {
 }
 
 impl Governing {
-    /// Changes nothing. `None` if the policy names no cgroup.
-    pub fn inspect(policy: &Policy) -> Result<Option<Self>, Usage> {
+    /// Changes nothing. `None` if the policy names no cgroup. `locations` are the volumes', by name, where known.
+    pub fn inspect(policy: &Policy, locations: &BTreeMap<String, Location>) -> Result<Option<Self>, Usage> {
         let named =
             policy.groups.iter().filter_map(|(name, group)| Some((name, group, group.cgroups.as_ref()?)));
         let named: Vec<_> =
@@ -43,7 +44,7 @@ impl Governing {
             let every = || covered_disks(&Topology::system(), &[]).unwrap_or_default();
             let disks = if rule.disks.is_empty() { every() } else { rule.disks.clone() };
             named.check_disks(&disks)?;
-            named.check_volumes(&disks, &mut warnings)?;
+            named.check_volumes(&disks, locations, &mut warnings)?;
         }
         Ok(Some(Self { rules, matches: survey.matches, warnings }))
     }
@@ -196,12 +197,15 @@ impl Named<'_> {
     }
 
     /// Volumes and cgroups are scheduled apart, so no cap or floor can cover both on one disk.
-    fn check_volumes(&self, disks: &[Device], warnings: &mut Vec<String>) -> Result<(), Usage> {
-        let bottoms = |devices| iofair_disk::Location { filesystem: None, devices };
-        let governed = bottoms(disks.to_vec());
+    fn check_volumes(
+        &self,
+        disks: &[Device],
+        locations: &BTreeMap<String, Location>,
+        warnings: &mut Vec<String>,
+    ) -> Result<(), Usage> {
+        let governed = Location { filesystem: None, devices: disks.to_vec() };
         let shared = self.policy.volumes.iter().filter_map(|volume| {
-            let path = volume.image.disk.as_ref().unwrap_or(&volume.image.path);
-            let location = path.ancestors().find_map(|path| Topology::system().locate(path).ok())?;
+            let location = locations.get(&volume.image.name)?;
             let disk = location.disks().into_iter().find(|disk| governed.disks().contains(disk))?;
             Some((volume, disk.name.clone()))
         });

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use iofair::cgroups::Governing;
 use iofair::policy::{GroupKey, Policy, Volume};
@@ -9,9 +10,12 @@ use iofair::snapshot::{JSON_VERSION, Settings};
 use iofair::text::{print, print_json, printable};
 use iofair::units::{grouped, show_size};
 use iofair::{runtime, socket};
-use iofair_disk::{Change, Images, Plan};
+use iofair_disk::{Change, History, Plan, Topology};
 use iofair_sched::GroupSettings;
 use serde_json::{Map, Value, json};
+
+/// For a disk that has to spin up.
+const PATIENCE: Duration = Duration::from_secs(15);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,13 +28,21 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let policy = Policy::read(&args.policy)?;
-    let plans = Images::new().inspect(&policy.images()).map_err(|error| policy.blame(&error))?;
+    let (plans, _) =
+        iofair_disk::inspect(&Topology::system(), &History::standard(), &policy.images(), PATIENCE)?;
+    let plans =
+        policy.volumes.iter().zip(plans).map(|(volume, plan)| plan.map_err(|it| policy.blame(volume, &it)));
+    let plans = plans.collect::<Result<Vec<_>, _>>()?;
     policy.load_tls()?;
     let mut warnings = policy.warnings();
     for (volume, plan) in policy.volumes.iter().zip(&plans) {
-        warnings.extend(plan.notices.iter().map(|notice| policy.at(volume.lines.table, notice)));
+        let notices = plan.notices.iter().cloned().chain(iofair_disk::format_notice(plan));
+        warnings.extend(notices.map(|notice| policy.at(volume.lines.table, notice)));
     }
-    let governing = Governing::inspect(&policy)?;
+    let governing = Governing::inspect(
+        &policy,
+        &plans.iter().map(|it| (it.spec.name.clone(), it.location.clone())).collect(),
+    )?;
     warnings.extend(governing.iter().flat_map(|governing| governing.warnings.clone()));
     // Only warnings, since a service manager may make the folders just before the daemon starts.
     let named = policy.socket_paths().into_iter().filter(|path| !runtime::holds(path));

@@ -35,16 +35,15 @@ impl<S: Read + Write + AsFd, const MOST: usize> Exchanges<S, MOST> {
         self.peers.iter().map(move |peer| PollFd::new(&peer.stream, flags(peer)))
     }
 
+    pub fn is_idle(&self) -> bool {
+        self.peers.is_empty()
+    }
+
     /// Takes what `accept` gave on a non-blocking listener.
     pub fn admit<A>(&mut self, accepted: io::Result<(S, A)>) {
         match accepted.and_then(|(stream, _)| Ok(rustix::io::ioctl_fionbio(&stream, true).map(|()| stream)?))
         {
-            Ok(stream) => {
-                if self.peers.len() == MOST {
-                    self.peers.pop_front();
-                }
-                self.peers.push_back(Peer { stream, request: Vec::new(), reply: None });
-            }
+            Ok(stream) => self.add(stream, None),
             Err(error) if error.kind() == ErrorKind::WouldBlock => {}
             Err(error) => {
                 log::debug!("cannot accept a connection: {error}");
@@ -53,6 +52,18 @@ impl<S: Read + Write + AsFd, const MOST: usize> Exchanges<S, MOST> {
                 }
             }
         }
+    }
+
+    /// Takes a connection whose request has been read elsewhere.
+    pub fn send(&mut self, stream: S, reply: Vec<u8>) {
+        self.add(stream, Some(reply.into()));
+    }
+
+    fn add(&mut self, stream: S, reply: Option<VecDeque<u8>>) {
+        if self.peers.len() == MOST {
+            self.peers.pop_front();
+        }
+        self.peers.push_back(Peer { stream, request: Vec::new(), reply });
     }
 
     /// Takes each connection as far as it goes without waiting.

@@ -5,9 +5,8 @@ use std::process::{Command, ExitCode};
 
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
-/// This very program, even if its file has been replaced.
 pub fn command() -> Command {
-    let mut command = Command::new("/proc/self/exe");
+    let mut command = Command::new(crate::process::OWN_PROGRAM);
     command.arg0("iofair").arg("hold");
     command
 }

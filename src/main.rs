@@ -1,22 +1,29 @@
 //! The `iofair` program. Each command has a module with `Args` and `run`.
 
 mod advise;
+mod agent;
 mod bench;
 mod check;
 #[cfg(test)]
 mod docs;
 mod hold;
+mod inspect;
 mod machine;
 mod manual;
+mod privileges;
+mod process;
 mod reload;
+mod restart;
 mod restore;
 mod run;
 mod serve;
 mod set;
+mod signals;
 mod sim;
 mod stat;
 mod top;
 mod trace;
+mod worker;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -47,6 +54,8 @@ enum Command {
     Set(set::Args),
     /// Have the daemon reread its policy; a bad file changes nothing
     Reload(reload::Args),
+    /// Replace the running daemon with the program now on disk; clients stay connected
+    Restart(restart::Args),
     /// Stream a record for each request to a volume
     Trace(trace::Args),
     /// Measure a workload on a real disk, without and with iofair; touches only a scratch file
@@ -67,6 +76,14 @@ enum Command {
     Keep(run::Keep),
     #[command(hide = true)]
     Hold,
+    #[command(hide = true)]
+    Worker(worker::Args),
+    #[command(hide = true)]
+    Agent,
+    #[command(hide = true)]
+    Inspect,
+    #[command(hide = true)]
+    Rehearse,
 }
 
 fn run(command: Command) -> anyhow::Result<ExitCode> {
@@ -83,6 +100,11 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Advise(args) => advise::run(args),
         Command::Run(args) => run::run(args),
         Command::Keep(args) => run::keep(args),
+        Command::Restart(args) => restart::run(args),
+        Command::Worker(args) => worker::run(args),
+        Command::Agent => agent::run(),
+        Command::Inspect => inspect::run(),
+        Command::Rehearse => serve::rehearse(),
         Command::Hold => hold::run(),
         Command::Restore(args) => restore::run(args),
         Command::Completions(args) => manual::completions(args, Cli::command()),

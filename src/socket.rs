@@ -9,12 +9,14 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, bail};
 use rustix::fs::{CWD, FlockOperation, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use serde::{Deserialize, Serialize};
 
 use crate::accounts::UnixGroup;
 
@@ -27,53 +29,63 @@ pub const RETRY_PAUSE: Duration = Duration::from_millis(20);
 pub const BACKLOG: i32 = 4096;
 
 /// A listening socket whose path is removed on drop.
+#[derive(Serialize, Deserialize)]
 pub struct SocketFile {
+    #[serde(with = "iofair_link::path")]
     path: PathBuf,
     /// While it is open the path looks live, and its inode number cannot be reused.
+    #[serde(with = "iofair_link::owned")]
     listener: UnixListener,
     inode: (u64, u64),
+    /// One that has come from another program is that one's until it is [taken over](Self::take_over).
+    #[serde(skip)]
+    is_owned: AtomicBool,
 }
 
-impl SocketFile {
-    /// For its owner alone.
-    pub fn bind(path: &Path) -> anyhow::Result<Self> {
-        Self::bind_for(path, None)
-    }
+/// A socket that listens under a passing name.
+pub struct Draft {
+    pub socket: SocketFile,
+    path: PathBuf,
+}
 
-    /// For its owner and, from the moment that it appears, for `group`.
-    pub fn bind_for(path: &Path, group: Option<&UnixGroup>) -> anyhow::Result<Self> {
-        Ok(Self::bind_with(path, group, |_| Ok(()))?.0)
-    }
-
-    /// Likewise, and calls `prepare` before the socket appears.
-    pub fn bind_with<T>(
-        path: &Path,
-        group: Option<&UnixGroup>,
-        prepare: impl FnOnce(&Self) -> io::Result<T>,
-    ) -> anyhow::Result<(Self, T)> {
-        let (prepared, mut socket) = Self::bind_in(folder_of(path))
-            .and_then(|socket| Ok((prepare(&socket)?, socket)))
+impl Draft {
+    /// For its owner and `group`.
+    pub fn bind(path: &Path, group: Option<&UnixGroup>) -> anyhow::Result<Self> {
+        let socket = SocketFile::bind_in(folder_of(path))
             .with_context(|| format!("cannot make the socket {path:?}"))?;
         if let Some(UnixGroup { name, .. }) = group {
             socket
                 .share(group)
                 .with_context(|| format!("cannot give the socket {path:?} to group {name:?}"))?;
         }
-        let renamed = rustix::fs::renameat_with(CWD, &socket.path, CWD, path, RenameFlags::NOREPLACE);
-        if renamed.is_err() {
+        Ok(Self { socket, path: path.to_owned() })
+    }
+
+    /// Makes it appear at its path.
+    pub fn publish(self) -> anyhow::Result<SocketFile> {
+        let Self { mut socket, path } = self;
+        let rename = || rustix::fs::renameat_with(CWD, &socket.path, CWD, &path, RenameFlags::NOREPLACE);
+        if let Err(error) = rename() {
             // Either the path is taken, or the filesystem lacks that flag.
-            let _lock = lock_folder(path)?;
-            remove_if_stale(path, Duration::ZERO)?;
-            let claimed = match renamed {
-                Err(Errno::EXIST) => {
-                    rustix::fs::renameat_with(CWD, &socket.path, CWD, path, RenameFlags::NOREPLACE)
-                }
-                _ => rustix::fs::rename(&socket.path, path),
-            };
+            let _lock = lock_folder(&path)?;
+            remove_if_stale(&path, Duration::ZERO)?;
+            let claimed =
+                if error == Errno::EXIST { rename() } else { rustix::fs::rename(&socket.path, &path) };
             claimed.with_context(|| format!("cannot make the socket {path:?}"))?;
         }
-        socket.path = path.to_owned();
-        Ok((socket, prepared))
+        socket.path = path;
+        Ok(socket)
+    }
+}
+
+impl SocketFile {
+    /// For its owner alone.
+    pub fn bind(path: &Path) -> anyhow::Result<Self> {
+        Draft::bind(path, None)?.publish()
+    }
+
+    pub fn take_over(&self) {
+        self.is_owned.store(true, Ordering::Relaxed);
     }
 
     fn bind_in(folder: &Path) -> io::Result<Self> {
@@ -89,7 +101,7 @@ impl SocketFile {
             let (_handle, short) = shorten(folder)?;
             rustix::net::bind(&socket, &SocketAddrUnix::new(short.join(name))?)?;
         }
-        let bound = Self { inode: inode(&path)?, path, listener: socket.into() };
+        let bound = Self { inode: inode(&path)?, path, listener: socket.into(), is_owned: true.into() };
         if fs::symlink_metadata(&bound.path)?.mode() & 0o777 != 0o600 {
             fs::set_permissions(&bound.path, fs::Permissions::from_mode(0o600))?;
         }
@@ -131,7 +143,8 @@ impl SocketFile {
 
 impl Drop for SocketFile {
     fn drop(&mut self) {
-        if self.is_in_place()
+        if *self.is_owned.get_mut()
+            && self.is_in_place()
             && let Err(error) = fs::remove_file(&self.path)
         {
             log::warn!("cannot remove the socket {:?}: {error}", self.path);

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use iofair::control::Control;
 use iofair::policy::lineage;
-use iofair::snapshot::{Disk, Group, GroupOnDisk, Learned, Snapshot, Traffic};
+use iofair::snapshot::{Disk, Group, GroupOnDisk, Learned, Snapshot, Traffic, Volume};
 use iofair::table::{Table, or_dash};
 use iofair::text::{print, print_json, printable};
 use iofair::units::{rough_bytes, rough_time};
@@ -75,18 +75,31 @@ fn as_text(snapshot: &Snapshot) -> String {
         .map(|(name, group)| line(format!("group {name:?} has no members: {}", group.settings)))
         .collect();
     sections.extend((!unused.is_empty()).then_some(unused));
+    let troubles: String =
+        snapshot.volumes.iter().flat_map(|(name, volume)| troubles(name, volume)).collect();
+    sections.extend((!troubles.is_empty()).then_some(troubles));
     if sections.is_empty() { "the policy has no groups or volumes\n".to_owned() } else { sections.join("\n") }
+}
+
+fn troubles(name: &str, volume: &Volume) -> impl Iterator<Item = String> {
+    let failure = volume.failure.as_ref().map(|reason| format!("! failed: {reason}"));
+    let starting =
+        (volume.state == "starting").then(|| format!("! volume {name:?} is starting; its clients wait"));
+    let deleted =
+        format!("! volume {name:?}: its image has been deleted; copy its data out before it is closed");
+    [failure, starting, volume.deleted.then_some(deleted)].into_iter().flatten().map(line)
 }
 
 fn disk_section(snapshot: &Snapshot, name: &str, disk: &Disk) -> String {
     let volumes = || snapshot.volumes.iter().filter(|(_, volume)| volume.disk == name);
     let mut text = line(format!(
-        "{name} ({}): {:.0}% busy, {} in flight, {} connected{}",
+        "{name} ({}): {:.0}% busy, {} in flight, {} connected{}{}",
         disk.driver,
         disk.busy * 100.0,
         disk.in_flight,
         volumes().map(|(_, volume)| volume.connections).sum::<usize>(),
         if disk.taking_turns { ", groups take turns" } else { "" },
+        if disk.hung { ", NOT ANSWERING" } else { "" },
     ));
     for (direction, estimates) in [("reads", &disk.learned_read), ("writes", &disk.learned_write)] {
         text.extend(learned(estimates).map(|learned| line(format!("learned for {direction}: {learned}"))));

@@ -1,9 +1,15 @@
-//! What the targets for job files and traces share.
+//! What the targets share.
 
-use std::fs;
+use std::fs::{self, File};
 use std::time::Duration;
 
 use iofair_bench::{Experiment, Plan, Scheduler, Simulator};
+
+pub fn file_in_memory(bytes: usize) -> File {
+    let file = tempfile::tempfile_in("/dev/shm").expect("/dev/shm is writable");
+    file.set_len(bytes as u64).expect("holes take no room");
+    file
+}
 
 /// Reads a job file or trace, and simulates the start of a small one: values that pass must also run.
 pub fn read_and_simulate(name: &str, data: &[u8]) {

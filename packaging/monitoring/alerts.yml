@@ -27,3 +27,12 @@ groups:
         annotations:
           summary: "Disk {{ $labels.disk }} refuses cached writes of volume {{ $labels.volume }}"
           description: "They are only in memory, and the volume's flushes fail. Free space or mend the disk; do not reboot."
+
+      - alert: IofairVolumeFailed
+        expr: iofair_volume_failed == 1 or iofair_volume_deleted == 1
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "Volume {{ $labels.volume }} has failed, or its image has been deleted"
+          description: "Run iofair stat on {{ $labels.instance }} for the reason."

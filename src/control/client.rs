@@ -12,7 +12,7 @@ use crate::{Usage, runtime, socket};
 
 const STAT_PATIENCE: Duration = Duration::from_secs(10);
 /// A reload waits for removed volumes to be flushed.
-pub const CHANGE_PATIENCE: Duration = Duration::from_secs(300);
+const CHANGE_PATIENCE: Duration = Duration::from_secs(300);
 
 #[derive(Debug, thiserror::Error)]
 #[error(

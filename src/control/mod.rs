@@ -8,7 +8,7 @@ pub mod trace;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-pub use client::{CHANGE_PATIENCE, Control, NoDaemon};
+pub use client::{Control, NoDaemon};
 pub use server::Server;
 
 use crate::Usage;
@@ -25,6 +25,7 @@ pub enum Request {
     Stat,
     Set { group: String, assignments: Vec<String>, save: bool },
     Reload,
+    Restart,
     Trace(trace::Filter),
 }
 

@@ -18,6 +18,15 @@ impl Server {
         self.0.interests()
     }
 
+    pub fn is_idle(&self) -> bool {
+        self.0.is_idle()
+    }
+
+    /// Sends the reply on a stream that was taken over.
+    pub fn reply(&mut self, stream: UnixStream, reply: &Reply) {
+        self.0.send(stream, encode(reply).unwrap_or_default());
+    }
+
     /// Takes one waiting connection from a non-blocking listener.
     pub fn accept(&mut self, listener: &UnixListener) {
         self.0.admit(listener.accept());

@@ -4,12 +4,14 @@ use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
 use std::path::PathBuf;
 
+use serde::{Deserialize, Serialize};
+
 use super::table::Entry;
 use crate::Usage;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Address {
-    Unix(PathBuf),
+    Unix(#[serde(with = "iofair_link::path")] PathBuf),
     /// Port 0 takes any free port.
     Tcp {
         host: String,

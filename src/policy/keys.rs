@@ -3,6 +3,7 @@
 use std::num::NonZeroU64;
 
 use iofair_sched::{GroupSettings, Priority, Rate};
+use serde::{Deserialize, Serialize};
 
 use crate::text::{keyword, suggest};
 use crate::units::{self, Speed, ValueError};
@@ -10,7 +11,7 @@ use crate::units::{self, Speed, ValueError};
 const PRIORITIES: [(&str, Priority); 3] =
     [("realtime", Priority::Realtime), ("best-effort", Priority::BestEffort), ("idle", Priority::Idle)];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum GroupKey {
     Weight,
     Max,

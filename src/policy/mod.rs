@@ -6,6 +6,7 @@ mod edit;
 mod keys;
 mod read;
 mod rules;
+mod running;
 mod source;
 mod table;
 #[cfg(test)]
@@ -16,7 +17,7 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
-use iofair_disk::{ImageError, ImageSpec};
+use iofair_disk::{Cause, ImageError, ImageSpec};
 use iofair_engine::{Allowed, TlsFiles};
 use iofair_sched::GroupSettings;
 
@@ -24,6 +25,7 @@ pub use address::Address;
 pub use edit::Change;
 pub use keys::{GroupKey, show_rate};
 pub use rules::{contradiction, has_cap};
+pub use running::Running;
 pub use source::Source;
 
 use crate::accounts::UnixGroup;
@@ -149,11 +151,17 @@ impl Policy {
         self.volumes.iter().map(|volume| volume.image.clone()).collect()
     }
 
-    /// Places an error about one of [`images`](Self::images) in the file.
-    pub fn blame(&self, error: &ImageError) -> anyhow::Error {
-        let line = self.volumes.get(error.volume).map_or(1, |volume| volume.lines.of(error.key));
-        let message = self.at(line, error);
-        if error.in_policy { Usage(message).into() } else { anyhow::Error::msg(message) }
+    /// Places an error about a volume's image in the file.
+    pub fn blame(&self, volume: &Volume, error: &ImageError) -> anyhow::Error {
+        let message = self.at(volume.lines.of(&error.key), error);
+        match error.cause {
+            Cause::Policy | Cause::Missing => Usage(message).into(),
+            Cause::Refused | Cause::Silent => anyhow::Error::msg(message),
+        }
+    }
+
+    pub fn names_cgroups(&self) -> bool {
+        self.groups.values().any(|group| group.cgroups.is_some())
     }
 }
 

@@ -17,8 +17,8 @@ use rustix::process::{Pid, WaitOptions};
 use super::inheritance::Inheritance;
 use super::link::{Brief, Link, News, Request, close_inherited};
 use super::relay::Relay;
-use super::signals::{self, Signals};
 use super::{Args, describe};
+use crate::signals::{self, Signals};
 
 /// systemd gives up on a call after 25 s.
 const START_PATIENCE: Duration = Duration::from_secs(30);

@@ -16,8 +16,8 @@ use rustix::process::{Pid, WaitId, WaitIdOptions, WaitOptions};
 
 use super::control::Control;
 use super::link::{Brief, Link, News, Request, close_inherited};
-use super::signals::Signals;
 use super::{disks, settings};
+use crate::signals::Signals;
 
 const BRIEF_PATIENCE: Timespec = Timespec { tv_sec: 30, tv_nsec: 0 };
 /// Descendants that end so soon after the command are counted with it.

@@ -10,7 +10,6 @@ mod inheritance;
 mod keeper;
 mod link;
 mod relay;
-mod signals;
 
 use std::ffi::OsString;
 use std::io;

@@ -9,7 +9,7 @@ use std::process::{Child, Command, Stdio};
 use iofair_cgroup::{Identity, SignalState};
 use rustix::process::{Pid, getpgid, getpgrp};
 
-use super::signals::{self, Signal};
+use crate::signals::{self, Signal};
 
 pub struct Relay {
     pub command: i32,

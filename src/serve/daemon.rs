@@ -1,260 +1,305 @@
 //! The running policy. Each change does all that can fail first, in steps that undo themselves on drop.
 
-use std::net::TcpListener;
-use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixListener;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, ensure};
-use iofair::policy::{Change, Policy, Source};
-use iofair::snapshot::{Past, Snapshot};
-use iofair::socket::{RETRY_PAUSE, TEARDOWN};
-use iofair::{cache_folders, runtime};
-use iofair_disk::{Image, Images};
-use iofair_engine::{Engine, Group, Layout, Shortfalls, Tls, Volume};
+use anyhow::{Context, bail, ensure};
+use iofair::policy::{Change, Running, Source};
+use iofair::{Usage, cache_folders};
+use iofair_cgroup::govern::Rules;
+use iofair_disk::{Cause, Plan};
 
-use super::cgroups::Cgroups;
-use super::exports::VmSockets;
+use super::agent::{self, Agent};
+use super::inspector::Inspector;
+use super::rollout::{Plans, Rollout, is_served};
 use super::save::Replacement;
-use super::sockets::{Claim, Sockets};
+use super::sockets::Claim;
 use super::unsaved::Unsaved;
+use super::view::View;
+use super::vm_sockets::VmSockets;
+use super::workers::Workers;
+use crate::inspect::Question;
+
+/// A start waits this long even for a disk that does not answer, as that may only be flushing a cache.
+const START_PATIENCE: Duration = Duration::from_secs(3);
 
 pub struct Daemon {
-    engine: Engine,
-    /// One for each of the policy's volumes.
-    served: Vec<Image>,
-    images: Images,
-    sockets: Sockets,
-    cgroups: Cgroups,
-    vm_sockets: VmSockets,
-    policy: Policy,
-    tls: Option<Tls>,
-    started: Instant,
-    past: Past,
-    unsaved: Unsaved,
+    pub view: View,
+    pub vm_sockets: VmSockets,
+    pub unsaved: Unsaved,
+    pub inspector: Inspector,
+}
+
+/// What was found at a policy's paths.
+struct Survey {
+    plans: Plans,
+    rules: Option<Rules>,
+    warnings: Vec<String>,
+    /// The disks of volumes that are served, and whose paths have not answered.
+    silent: BTreeSet<String>,
+}
+
+/// What a policy that is in force still lacks.
+#[derive(Default)]
+pub struct Shortfalls {
+    pub errors: Vec<String>,
+    pub warnings: Vec<String>,
 }
 
 impl Daemon {
-    pub fn start(mut policy: Policy) -> anyhow::Result<Self> {
+    pub fn start(policy: Running) -> anyhow::Result<Self> {
         policy.warnings().iter().for_each(|warning| log::warn!("{warning}"));
-        let tls = policy.load_tls()?;
-        prepare_caches(&policy)?;
+        let (workers, agent, mut inspector) = (Workers::new()?, Arc::<Agent>::default(), Inspector::new()?);
         let claim = Claim::new(&policy, None)?;
-        let mut cgroups = Cgroups::restored();
-        let prepared = cgroups.prepare(&policy)?;
-        prepared.warnings().iter().for_each(|warning| log::warn!("{warning}"));
-        let mut images = Images::new();
-        let specs = policy.images();
-        let deadline = Instant::now() + TEARDOWN;
-        let mut opening = loop {
-            match images.open(&specs) {
-                Ok(opening) => break opening,
-                // A daemon that was just killed may hold its locks a little longer than its sockets.
-                Err(error) if !error.in_policy && claim.follows_a_crash && Instant::now() < deadline => {}
-                Err(error) => return Err(policy.blame(&error)),
-            }
-            std::thread::sleep(RETRY_PAUSE);
+        agent::restore();
+        let mut vm_sockets = VmSockets::default();
+        let parts = Parts {
+            workers: &workers,
+            agent: &agent,
+            inspector: &mut inspector,
+            vm_sockets: &mut vm_sockets,
         };
-        let served = opening.images().to_vec();
-        let vm_sockets = VmSockets::default().bind_for(&policy)?;
-        cgroups.commit(prepared);
-        let mut engine = Engine::start(runtime::folder(), cache_folders::of_user)?;
-        let sockets = engine
-            .apply_growing(layout(&policy, &served, &vm_sockets, &tls), || opening.grow())
-            .and_then(|Shortfalls { errors, warnings }| {
-                warnings.iter().for_each(|warning| log::warn!("{warning}"));
-                errors.into_iter().next().map_or(Ok(()), Err)
-            })
-            .map_err(|error| blame(&policy, error))
-            .and_then(|()| claim.bind());
-        let sockets = match sockets.and_then(|bound| Sockets::new(bound, &mut engine)) {
-            Ok(sockets) => sockets,
-            Err(error) => {
-                // No client has written anything, so its outcome does not matter.
-                let _ = engine.shutdown();
-                return Err(error);
+        let applied = parts.apply(&policy, &claim, false, START_PATIENCE);
+        let failures = applied.and_then(|Shortfalls { errors, .. }| {
+            let state = workers.lock();
+            let is_idle = !policy.names_cgroups()
+                && state.volumes.iter().all(|(name, volume)| volume.failure(name, &state.all).is_some());
+            match errors.first().filter(|_| is_idle) {
+                Some(first) => bail!("no volume can be served: {first}"),
+                None => Ok(()),
             }
-        };
-        opening.commit();
+        });
+        let sockets = failures.and_then(|()| {
+            let (sockets, mut errors) = claim.commit(None, &workers.acceptor);
+            errors.pop().map_or(Ok(sockets), Err)
+        });
+        let sockets = sockets.inspect_err(|_| {
+            agent.stop();
+            // No client has written anything, so its outcome does not matter.
+            let _ = workers.stop();
+        })?;
+        iofair_engine::remove_orphaned_devices();
         // Later messages go to commands that run in other folders.
-        policy.file = std::path::absolute(&policy.file).unwrap_or(policy.file);
-        let daemon = Self {
-            engine,
-            served,
-            images,
-            sockets,
-            vm_sockets,
-            cgroups,
-            policy,
-            tls,
-            started: Instant::now(),
-            past: Past::default(),
-            unsaved: Unsaved::default(),
-        };
-        log::info!("{}", daemon.summary());
-        Ok(daemon)
-    }
-
-    /// The sockets go last, so that their absence means that all is flushed and unlocked.
-    pub fn stop(self) -> anyhow::Result<()> {
-        log::info!("stopping");
-        drop(self.cgroups);
-        let flushed = self.engine.shutdown().context("cannot stop cleanly");
-        drop((self.served, self.images));
-        drop((self.vm_sockets, self.sockets));
-        flushed
-    }
-
-    pub fn control(&self) -> &UnixListener {
-        self.sockets.control.listener()
-    }
-
-    pub fn metrics(&self) -> &[TcpListener] {
-        self.sockets.metrics()
-    }
-
-    /// Has this eventfd written once, at the next request for a volume.
-    pub fn wake_when_busy(&mut self, waker: Arc<OwnedFd>) {
-        self.engine.wake_when_busy(waker);
-    }
-
-    pub fn start_trace(&mut self) -> iofair_engine::Trace {
-        self.engine.start_trace()
-    }
-
-    pub fn policy(&self) -> &Policy {
-        &self.policy
-    }
-
-    pub fn snapshot(&self) -> Snapshot {
-        let mut snapshot = Snapshot {
-            uptime_seconds: self.started.elapsed().as_secs_f64(),
-            listen: self.sockets.addresses(),
-            metrics: self.sockets.metrics_addresses(),
-            ..Snapshot::gather(&self.policy, &self.engine.snapshot())
-        };
-        self.past.add_to(&mut snapshot);
-        self.cgroups.add_to(&mut snapshot);
-        snapshot
+        let file = std::path::absolute(&policy.file).unwrap_or_else(|_| policy.file.clone());
+        let policy = policy.with(iofair::policy::Policy { file, ..(*policy).clone() });
+        let view = View { policy, sockets, workers, agent, started_at: iofair_engine::since_boot() };
+        log::info!("{}", view.summary());
+        Ok(Self { view, vm_sockets, unsaved: Unsaved::default(), inspector })
     }
 
     /// Returns the new policy's warnings.
     pub fn reload(&mut self) -> anyhow::Result<Vec<String>> {
-        let replaced = self.read_source().and_then(|source| self.replace(Policy::parse(&source)?));
-        let Shortfalls { errors, warnings: noted } =
+        let replaced = self.read_source().and_then(|source| self.replace(Running::parse(&source)?, false));
+        let mut shortfalls =
             replaced.inspect_err(|error| log::error!("reload refused, the old policy stays: {error:#}"))?;
-        let warnings = [self.policy.warnings(), noted].concat();
+        let warnings = self.view.policy.warnings();
         warnings.iter().for_each(|warning| log::warn!("{warning}"));
-        log::info!("reloaded: {}", self.summary());
-        errors.iter().for_each(|error| log::error!("{error}"));
-        let errors: Vec<_> = errors.iter().map(ToString::to_string).collect();
-        ensure!(
-            errors.is_empty(),
-            "{}\nThe rest of the new policy is in force. Reload to try again.",
-            errors.join("\n")
-        );
-        Ok(warnings)
+        shortfalls.warnings.splice(..0, warnings);
+        log::info!("reloaded: {}", self.view.summary());
+        shortfalls.into_reply("The rest of the new policy is in force. Reload to try again.")
     }
 
-    fn replace(&mut self, policy: Policy) -> anyhow::Result<Shortfalls> {
-        let prepared = self.cgroups.prepare(&policy)?;
-        let warnings = prepared.warnings();
-        let tls = policy.load_tls()?;
-        prepare_caches(&policy)?;
-        let claim = Claim::new(&policy, Some(&self.sockets))?;
-        let mut opening = self.images.open(&policy.images()).map_err(|error| policy.blame(&error))?;
-        let vm_sockets = self.vm_sockets.bind_for(&policy)?;
-        // Before the engine's step, which could not be taken back: it drops the clients of removed volumes.
-        let bound = claim.bind()?;
-        let before = Snapshot::gather(&self.policy, &self.engine.snapshot());
-        let layout = layout(&policy, opening.images(), &vm_sockets, &tls);
-        let mut shortfalls =
-            self.engine.apply_growing(layout, || opening.grow()).map_err(|error| blame(&policy, error))?;
-        shortfalls.warnings.extend(warnings.into_iter().chain(self.unsaved.drop_for(&self.policy, &policy)));
-        self.past.note(&before, &Snapshot::gather(&policy, &self.engine.snapshot()));
-        self.tls = tls;
-        self.served = opening.images().to_vec();
-        opening.commit();
-        self.vm_sockets.replace(vm_sockets);
-        self.sockets.update(bound, &mut self.engine);
-        self.cgroups.commit(prepared);
-        self.policy = policy;
-        Ok(shortfalls)
+    /// Tries the volumes that have failed again, and leaves the others as they are.
+    pub fn retry(&mut self) -> anyhow::Result<Shortfalls> {
+        self.replace(self.view.policy.clone(), true)
     }
 
     /// Returns the warnings that the change brings.
     pub fn set(&mut self, group: &str, assignments: &[String], save: bool) -> anyhow::Result<Vec<String>> {
-        let change = Change::parse(self.policy.group_named(group).unwrap_or(group), assignments)?;
+        let old = self.view.policy.clone();
+        let change = Change::parse(old.group_named(group).unwrap_or(group), assignments)?;
         let mut warnings = Vec::new();
-        let policy = change.applied(&self.policy, &mut warnings)?;
-        warnings.extend(policy.warnings_since(&self.policy));
-        let prepared = self.cgroups.prepare(&policy)?;
-        let not_saved = || format!("nothing was changed, as {:?} cannot take the change", policy.file);
-        let prepare = || Replacement::prepare(&policy.file, change.written(&self.read_source()?)?);
-        let replacement = save.then(prepare).transpose().with_context(not_saved)?;
-        let shortfalls = self.engine.apply(layout(&policy, &self.served, &self.vm_sockets, &self.tls))?;
-        warnings.extend(shortfalls.errors.iter().map(ToString::to_string));
-        if let Some(Err(error)) = replacement.map(Replacement::commit) {
-            self.engine.apply(layout(&self.policy, &self.served, &self.vm_sockets, &self.tls))?;
-            return Err(error).with_context(not_saved);
+        let policy = old.with(change.applied(&old, &mut warnings)?);
+        warnings.extend(policy.warnings_since(&old));
+        let rules = self.rules(&policy)?;
+        if save {
+            let write = || {
+                anyhow::Ok(
+                    Replacement::prepare(&policy.file, change.written(&self.read_source()?)?)?.commit()?,
+                )
+            };
+            write().with_context(|| {
+                format!("nothing was changed, as {:?} cannot take the change", policy.file)
+            })?;
         }
-        self.cgroups.commit(prepared);
+        let View { workers, agent, sockets, .. } = &self.view;
+        let rollout =
+            Rollout { workers, policy: &policy, patient_until: Instant::now(), silent: BTreeSet::new() };
+        rollout.regroup();
+        warnings.extend(rollout.hung_disks().into_iter().chain(agent.apply(rules, &sockets.control)));
         match save {
             true => self.unsaved.forget(change.group(), change.keys()),
-            false => self.unsaved.note(change.group(), &self.policy, &policy),
+            false => self.unsaved.note(change.group(), &old, &policy),
         }
-        self.policy = policy;
+        self.view.policy = policy;
         log::info!("group {group:?}: set {}{}", assignments.join(" "), if save { ", and saved" } else { "" });
         warnings.iter().for_each(|warning| log::warn!("{warning}"));
         Ok(warnings)
     }
 
+    /// Puts a new process in the agent's place. Returns a warning if that does not answer.
+    pub fn renew_agent(&mut self) -> anyhow::Result<Option<String>> {
+        let View { policy, agent, sockets, .. } = self.view.clone();
+        let rules = self.rules(&policy).context("the old program still governs the cgroups")?;
+        agent.stop();
+        agent.start(&sockets.control)?;
+        Ok(agent.apply(rules, &sockets.control))
+    }
+
+    fn rules(&mut self, policy: &Running) -> anyhow::Result<Option<Rules>> {
+        let locations = || {
+            served_plans(&self.view.workers).into_iter().map(|(name, plan)| (name, plan.location)).collect()
+        };
+        let question = Question {
+            images: Vec::new(),
+            policy: policy.names_cgroups().then(|| (policy.clone(), locations())),
+        };
+        Ok(self.inspector.ask(&question)?.rules.map_err(Usage)?.map(|(rules, _)| rules))
+    }
+
+    fn replace(&mut self, policy: Running, is_retry: bool) -> anyhow::Result<Shortfalls> {
+        let View { workers, agent, sockets, policy: old, .. } = &self.view;
+        let claim = Claim::new(&policy, Some(sockets))?;
+        let parts =
+            Parts { workers, agent, inspector: &mut self.inspector, vm_sockets: &mut self.vm_sockets };
+        let mut shortfalls =
+            parts.apply(&policy, &claim, is_retry, Duration::ZERO).inspect_err(|_| agent.stop_if_unused())?;
+        let (sockets, errors) = claim.commit(Some(sockets), &workers.acceptor);
+        shortfalls
+            .errors
+            .extend(errors.iter().map(|error| format!("{error:#}")).inspect(|error| log::error!("{error}")));
+        if !is_retry {
+            let dropped = self.unsaved.drop_for(old, &policy);
+            shortfalls.warnings.extend(dropped.into_iter().inspect(|warning| log::warn!("{warning}")));
+        }
+        (self.view.policy, self.view.sockets) = (policy, sockets);
+        Ok(shortfalls)
+    }
+
     /// A pipe that was read once would block the daemon, or read as an empty policy.
     fn read_source(&self) -> anyhow::Result<Source> {
-        let file = &self.policy.file;
+        let file = &self.view.policy.file;
         let is_special = file.metadata().is_ok_and(|meta| !meta.is_file());
         ensure!(!is_special, "{file:?} cannot be read again; start the daemon with a regular policy file");
         Ok(Source::read(file)?)
     }
+}
 
-    pub fn summary(&self) -> String {
-        let volumes = match self.policy.volumes.len() {
-            1 => "1 volume".to_owned(),
-            count => format!("{count} volumes"),
+impl Shortfalls {
+    /// `rest` says what is in force, if there are errors.
+    pub fn into_reply(self, rest: &str) -> anyhow::Result<Vec<String>> {
+        let warnings = self.warnings.iter().map(|warning| format!("warning: {warning}\n"));
+        ensure!(self.errors.is_empty(), "{}\n{}{rest}", self.errors.join("\n"), warnings.collect::<String>());
+        Ok(self.warnings)
+    }
+}
+
+/// What a policy's volumes and cgroups are put in force with.
+struct Parts<'a> {
+    workers: &'a Arc<Workers>,
+    agent: &'a Arc<Agent>,
+    inspector: &'a mut Inspector,
+    vm_sockets: &'a mut VmSockets,
+}
+
+impl Parts<'_> {
+    /// After an error, the old policy stands. What it returns has been logged.
+    fn apply(
+        mut self,
+        policy: &Running,
+        claim: &Claim,
+        is_retry: bool,
+        patience: Duration,
+    ) -> anyhow::Result<Shortfalls> {
+        let tls = policy.load_tls()?;
+        let Survey { plans, rules, mut warnings, silent } = self.survey(policy, is_retry)?;
+        if policy.uses_cache() {
+            cache_folders::prepare()?;
+        }
+        if rules.is_some() {
+            self.agent.start(&claim.control)?;
+        }
+        let vm_sockets = self.vm_sockets.bind_for(policy)?;
+        let rollout =
+            Rollout { workers: self.workers, policy, patient_until: Instant::now() + patience, silent };
+        let prepared = rollout.prepare(&plans)?;
+
+        warnings.extend(self.agent.apply(rules, &claim.control));
+        warnings.iter().for_each(|warning| log::warn!("{warning}"));
+        plans.iter().filter_map(|plan| plan.as_ref().err()).for_each(|failure| log::error!("{failure}"));
+        let (has_moves, mut errors) = (prepared.has_moves, Vec::new());
+        prepared.commit(&vm_sockets, tls.clone());
+        if has_moves {
+            let mut served = served_plans(self.workers);
+            let plans =
+                plans.into_iter().map(|plan| plan.map(|it| served.remove(&it.spec.name).unwrap_or(it)));
+            match rollout.prepare(&plans.collect()) {
+                Ok(prepared) => prepared.commit(&vm_sockets, tls),
+                Err(error) => errors.push(format!("{error:#}")),
+            }
+        }
+        self.vm_sockets.replace(vm_sockets);
+        errors.extend(rollout.failures().into_iter().chain(rollout.hung_disks()));
+        warnings.extend(rollout.warnings());
+        Ok(Shortfalls { errors, warnings })
+    }
+
+    /// A volume that is served is never taken away for what is found, or not found, at its path.
+    fn survey(&mut self, policy: &Running, is_retry: bool) -> anyhow::Result<Survey> {
+        let mut served = served_plans(self.workers);
+        let locations = served.iter().map(|(name, plan)| (name.clone(), plan.location.clone()));
+        let question = Question {
+            images: policy.images(),
+            policy: policy.names_cgroups().then(|| (policy.clone(), locations.collect())),
         };
-        let addresses = self.sockets.addresses();
-        let addresses = if addresses.is_empty() { "no NBD socket".to_owned() } else { addresses.join(", ") };
-        let control = self.sockets.control.path().display();
-        let metrics = self.sockets.metrics_addresses().into_iter().map(|at| format!("; http://{at}/metrics"));
-        format!("serving {volumes} on {addresses}; control socket {control}{}", metrics.collect::<String>())
+        let findings = self.inspector.ask(&question)?;
+        let (mut plans, mut warnings, mut silent) = (Vec::new(), Vec::new(), BTreeSet::new());
+        let (mut kept, mut changed) = (Vec::new(), Vec::new());
+        for (volume, found) in policy.volumes.iter().zip(findings.plans) {
+            let old = served.remove(&volume.image.name);
+            let is_same = old.as_ref().is_some_and(|old| old.spec == volume.image);
+            plans.push(match (found, old) {
+                (_, Some(old)) if is_retry => {
+                    kept.push(plans.len());
+                    Ok(old)
+                }
+                (Ok(plan), _) => {
+                    changed.extend((!is_same).then_some(plans.len()));
+                    Ok(plan)
+                }
+                (Err(error), Some(old)) if is_same && error.cause != Cause::Policy => {
+                    kept.push(plans.len());
+                    silent.extend((error.cause == Cause::Silent).then(|| old.disk.clone()));
+                    warnings.push(format!(
+                        "{}; it keeps the image that it has open",
+                        policy.blame(volume, &error)
+                    ));
+                    Ok(old)
+                }
+                (Err(error), None) if error.cause != Cause::Policy || is_retry => Err(error.message),
+                (Err(error), _) => return Err(policy.blame(volume, &error)),
+            });
+        }
+        // The inspector has not compared the others with these.
+        for (index, other) in changed.iter().flat_map(|&index| kept.iter().map(move |&other| (index, other)))
+        {
+            if let Ok([Ok(plan), Ok(other)]) = plans.get_disjoint_mut([index, other]) {
+                plan.check_beside(other).map_err(|error| policy.blame(&policy.volumes[index], &error))?;
+            }
+        }
+        let (rules, more) = findings.rules.map_err(Usage)?.unzip();
+        warnings.extend(more.into_iter().flatten());
+        Ok(Survey { plans, rules, warnings, silent })
     }
 }
 
-fn blame(policy: &Policy, error: iofair_engine::Error) -> anyhow::Error {
-    match error {
-        iofair_engine::Error::Growth(error) => policy.blame(&error),
-        error => error.into(),
-    }
-}
-
-fn prepare_caches(policy: &Policy) -> anyhow::Result<()> {
-    if policy.uses_cache() { cache_folders::prepare() } else { Ok(()) }
-}
-
-fn layout(policy: &Policy, images: &[Image], vm_sockets: &VmSockets, tls: &Option<Tls>) -> Layout {
-    let groups =
-        policy.groups.iter().map(|(name, group)| Group { name: name.clone(), settings: group.settings });
-    let volumes = policy.volumes.iter().zip(images).map(|(volume, image)| Volume {
-        writeback: volume.writeback,
-        exports: vm_sockets.exports(volume),
-        allowed: volume.allowed.clone(),
-        ..Volume::new(&volume.image.name, &volume.group, image.clone())
-    });
-    Layout {
-        groups: groups.collect(),
-        volumes: volumes.collect(),
-        cache_bytes: policy.cache_bytes,
-        tls: tls.clone(),
-    }
+/// By the volume's name.
+fn served_plans(workers: &Workers) -> BTreeMap<String, Plan> {
+    let state = workers.lock();
+    let plans = state.all.values().flat_map(|worker| worker.wanted.volumes.iter().map(|volume| &volume.plan));
+    plans
+        .filter(|plan| is_served(&state, &plan.spec.name))
+        .map(|plan| (plan.spec.name.clone(), plan.clone()))
+        .collect()
 }

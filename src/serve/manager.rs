@@ -7,7 +7,6 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::time::{Duration, Instant};
 use std::{env, io};
 
-use iofair::control::CHANGE_PATIENCE;
 use iofair::text::printable;
 
 /// A manager that does not read must not stop the daemon.
@@ -31,14 +30,14 @@ impl Manager {
     }
 
     pub fn ready(&self, status: &str) {
-        self.send(&format!("READY=1\nSTATUS={}{}", printable(status), self.watch_for(Duration::ZERO)));
+        self.send(&format!("READY=1\nSTATUS={}", printable(status)));
     }
 
-    /// Until [`ready`](Self::ready). A reload may wait long for a flush, and that is no hang.
+    /// Until [`ready`](Self::ready).
     pub fn reloading(&self) {
         let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
         let micros = now.tv_sec * 1_000_000 + now.tv_nsec / 1000;
-        self.send(&format!("RELOADING=1\nMONOTONIC_USEC={micros}{}", self.watch_for(CHANGE_PATIENCE)));
+        self.send(&format!("RELOADING=1\nMONOTONIC_USEC={micros}"));
     }
 
     pub fn stopping(&self) {
@@ -49,18 +48,12 @@ impl Manager {
         self.watchdog.map(|silence| (silence / 3).saturating_sub(self.last_sign_of_life.elapsed()))
     }
 
-    /// Gives a sign of life if one is due, once `probe` has returned.
-    pub fn show_life(&mut self, probe: impl FnOnce()) {
+    /// Gives a sign of life if one is due.
+    pub fn show_life(&mut self) {
         if self.time_to_next_sign_of_life() == Some(Duration::ZERO) {
-            probe();
             self.last_sign_of_life = Instant::now();
             self.send("WATCHDOG=1");
         }
-    }
-
-    fn watch_for(&self, at_least: Duration) -> String {
-        let line = |silence: Duration| format!("\nWATCHDOG_USEC={}", silence.max(at_least).as_micros());
-        self.watchdog.map(line).unwrap_or_default()
     }
 
     fn send(&self, message: &str) {

@@ -1,131 +1,143 @@
-//! `iofair serve`: the daemon. This thread waits for signals and control requests; the engine's do the I/O.
+//! `iofair serve`: the supervisor. It has the policy and the sockets, and leaves disks and cgroups to its children.
+//!
+//! This thread answers signals, control requests and scrapers. Changes take their turns on another.
 
-mod cgroups;
+mod agent;
+mod changes;
 mod daemon;
-mod exports;
+mod inspector;
 mod manager;
 mod metrics;
+mod rollout;
 mod save;
 mod sockets;
+mod succession;
 mod tracer;
 mod unsaved;
+mod view;
+mod vm_sockets;
+mod volumes;
 mod watch;
+mod worker;
+mod workers;
 
-use std::io::{self, Read};
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
+use std::os::fd::{AsFd, RawFd};
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use iofair::control::{Reply, Request, Server};
-use iofair::policy::Policy;
+use iofair::policy::{Running, Source};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 
-use daemon::Daemon;
-use manager::Manager;
-use metrics::Metrics;
-use tracer::Tracer;
-use watch::Watch;
+use self::changes::{Changes, Task};
+use self::daemon::Daemon;
+use self::manager::Manager;
+use self::metrics::Metrics;
+pub use self::succession::rehearse;
+use self::tracer::Tracer;
+use self::watch::Watch;
+use crate::privileges;
+use crate::signals::Signals;
+
+/// Before a restart, the requests that are being read or answered get this long.
+const LAST_ANSWERS: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
 pub struct Args {
     #[arg(value_name = "POLICY.toml", help = "The policy file")]
     policy: PathBuf,
+    /// What the program before has left, in a restart
+    #[arg(long, hide = true, value_delimiter = ',')]
+    take_over: Vec<RawFd>,
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let policy = Policy::read(&args.policy)?;
-    let signals = Signals::catch().context("cannot catch signals")?;
+    privileges::keep_only(privileges::SUPERVISOR).context("cannot give up privileges")?;
     raise_descriptor_limit();
-    let mut daemon = Daemon::start(policy)?;
+    // Before signals are taken, as the policy may come from a terminal.
+    let policy =
+        args.take_over.is_empty().then(|| Running::parse(&Source::read(&args.policy)?)).transpose()?;
+    let signals = Signals::take_for_daemon().context("cannot catch signals")?;
+    let mut changes = match policy {
+        Some(policy) => Changes::new(Daemon::start(policy)?, succession::own_path())?,
+        None => Changes::after_restart(succession::take_over(&args.take_over, &args.policy)?)?,
+    };
     let mut manager = Manager::from_environment();
-    manager.ready(&daemon.summary());
-    let served = serve(&mut daemon, &signals, &mut manager);
+    manager.ready(&changes.view.summary());
+    let served = serve(&mut changes, &signals, &mut manager);
     manager.stopping();
-    let stopped = daemon.stop();
+    let stopped = changes.stop();
     served.and(stopped).map(|()| ExitCode::SUCCESS)
 }
 
-fn serve(daemon: &mut Daemon, signals: &Signals, manager: &mut Manager) -> anyhow::Result<()> {
-    let (mut server, mut metrics, mut watch) = (Server::default(), Metrics::default(), Watch::new()?);
-    let mut tracer = Tracer::default();
+fn serve(changes: &mut Changes, signals: &Signals, manager: &mut Manager) -> anyhow::Result<()> {
+    let (mut server, mut metrics, mut watch) = (Server::default(), Metrics::default(), Watch::default());
+    let (mut tracer, mut leave_by) = (Tracer::default(), None::<Instant>);
     loop {
+        if let Some((stream, reply)) = changes.advance(manager) {
+            server.reply(stream, &reply);
+        }
+        if changes.is_leaving() {
+            let deadline = *leave_by.get_or_insert(Instant::now() + LAST_ANSWERS);
+            if server.is_idle() && metrics.is_idle() || Instant::now() >= deadline {
+                tracer.serve(&changes.view);
+                changes.leave();
+                leave_by = None;
+                continue;
+            }
+        }
+        let (view, is_open) = (changes.view.clone(), leave_by.is_none());
+        let listeners = view.sockets.metrics().iter().map(|listener| listener.0.as_fd());
+        let listeners = listeners.chain([view.sockets.control.listener().as_fd()]).filter(|_| is_open);
+        let sources = [signals.as_fd(), view.workers.busy.as_fd()]
+            .into_iter()
+            .chain(changes.sources())
+            .chain(listeners);
         let mut waits: Vec<_> =
-            server.interests().chain(metrics.interests()).chain(tracer.interests()).collect();
-        let pipes = [signals.stop.as_fd(), signals.reload.as_fd(), watch.waker(), daemon.control().as_fd()];
-        let readable = pipes.into_iter().chain(daemon.metrics().iter().map(AsFd::as_fd));
-        waits.extend(readable.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN)));
+            sources.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN)).collect();
+        waits.extend(server.interests().chain(metrics.interests()).chain(tracer.interests()));
         let timeouts = [
-            watch.time_to_next_look(daemon),
+            watch.time_to_next_look(&view.policy),
             manager.time_to_next_sign_of_life(),
             tracer.time_to_next_drain(),
+            leave_by.map(|deadline| deadline.saturating_duration_since(Instant::now())),
         ];
         let timeout = timeouts.into_iter().flatten().min().map(Timespec::try_from).transpose()?;
         match rustix::event::poll(&mut waits, timeout.as_ref()) {
             Ok(_) | Err(Errno::INTR) => {}
             Err(error) => return Err(error).context("cannot wait for control requests"),
         }
-        if arrived(&signals.stop) {
-            tracer.serve();
-            return Ok(());
-        }
-        if arrived(&signals.reload) {
-            // It logs its own outcome, and a signal has nobody to answer.
-            let _ = reload(daemon, manager);
-        }
-        server.accept(daemon.control());
-        server.serve(|request, stream| {
-            let changed = match request {
-                Request::Stat => return Some(Reply::Snapshot(daemon.snapshot())),
-                Request::Set { group, assignments, save } => daemon.set(&group, &assignments, save),
-                Request::Reload => reload(daemon, manager),
-                Request::Trace(filter) => return tracer.add(daemon, stream, filter).err().map(Reply::from),
-            };
-            Some(changed.map_or_else(Reply::from, |warnings| Reply::Done { warnings }))
-        });
-        tracer.serve();
-        metrics.serve(daemon.metrics(), || daemon.snapshot());
-        watch.look(daemon);
-        // A snapshot takes an answer from every disk's thread.
-        manager.show_life(|| drop(daemon.snapshot()));
-    }
-}
-
-fn reload(daemon: &mut Daemon, manager: &Manager) -> anyhow::Result<Vec<String>> {
-    manager.reloading();
-    let outcome = daemon.reload();
-    manager.ready(&daemon.summary());
-    outcome
-}
-
-/// Pipes that become readable on a signal.
-struct Signals {
-    stop: UnixStream,
-    reload: UnixStream,
-}
-
-impl Signals {
-    fn catch() -> io::Result<Self> {
-        let pipe = |signals: &[i32]| {
-            let (reader, writer) = UnixStream::pair()?;
-            reader.set_nonblocking(true)?;
-            for signal in signals {
-                signal_hook::low_level::pipe::register(*signal, writer.try_clone()?)?;
+        while let Some(signal) = signals.next() {
+            if signal.number != libc::SIGHUP {
+                tracer.serve(&view);
+                return Ok(());
             }
-            io::Result::Ok(reader)
-        };
-        // A write past `ulimit -f` must fail for its client, not kill the daemon.
-        signal_hook::flag::register(SIGXFSZ, Default::default())?;
-        Ok(Self { stop: pipe(&[SIGTERM, SIGINT])?, reload: pipe(&[SIGHUP])? })
+            // It logs its own outcome, and a signal has nobody to answer.
+            let _ = changes.add(Task::Reload, None);
+        }
+        if is_open {
+            server.accept(view.sockets.control.listener());
+        }
+        server.serve(|request, stream| {
+            let task = match request {
+                Request::Stat => return Some(Reply::Snapshot(view.snapshot())),
+                Request::Trace(filter) => return tracer.add(&view, stream, filter).err().map(Reply::from),
+                Request::Set { group, assignments, save } => Task::Set { group, assignments, save },
+                Request::Reload => Task::Reload,
+                Request::Restart => Task::Restart,
+            };
+            changes.add(task, Some(stream)).err().map(Reply::from)
+        });
+        tracer.serve(&view);
+        metrics.serve(if is_open { view.sockets.metrics() } else { &[] }, || view.snapshot());
+        watch.look(&view);
+        manager.show_life();
     }
-}
-
-fn arrived(mut pipe: &UnixStream) -> bool {
-    pipe.read(&mut [0; 64]).is_ok()
 }
 
 /// Each volume and connection takes a descriptor, and the usual soft limit is 1024.
@@ -134,4 +146,8 @@ pub fn raise_descriptor_limit() {
     if let Err(error) = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
         log::warn!("cannot raise the limit on open files: {error}");
     }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,48 +1,55 @@
-//! The daemon's listening sockets, from a policy's wish to the engine's hands.
+//! The daemon's listening sockets, from a policy's wish to the acceptor's hands.
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
+use std::os::fd::AsFd;
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, bail};
 use iofair::accounts::UnixGroup;
 use iofair::policy::{Address, Policy};
 use iofair::runtime;
-use iofair::socket::{self, BACKLOG, LONGEST_PATH_BYTES, RETRY_PAUSE, SocketFile, TEARDOWN};
-use iofair_engine::{Engine, Listener, ListenerId};
+use iofair::socket::{self, BACKLOG, Draft, LONGEST_PATH_BYTES, RETRY_PAUSE, SocketFile, TEARDOWN};
+use iofair_engine::{Acceptor, ListenerId};
+use iofair_link::Passed;
+use serde::{Deserialize, Serialize};
 
-/// The sockets in use.
+type Metrics = Option<(Address, Arc<Vec<Passed<TcpListener>>>)>;
+
+/// The sockets in use. A path goes with the last clone that has it.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Sockets {
-    nbd: Vec<(Endpoint, ListenerId)>,
+    nbd: Vec<Endpoint>,
     group: Option<UnixGroup>,
-    pub control: SocketFile,
-    metrics: Option<(Address, Vec<TcpListener>)>,
+    pub control: Arc<SocketFile>,
+    metrics: Metrics,
 }
 
+#[derive(Clone, Serialize, Deserialize)]
 struct Endpoint {
     address: Address,
     /// With the real host and port.
     bound: String,
-    file: Option<SocketFile>,
+    listener: Arc<Listener>,
+    #[serde(skip)]
+    accepted_as: Option<ListenerId>,
 }
 
-/// The new sockets that a policy needs, with their paths found free. No NBD socket is visible yet.
+#[derive(Serialize, Deserialize)]
+enum Listener {
+    Unix(SocketFile),
+    Tcp(Passed<TcpListener>),
+}
+
+/// The new sockets that a policy needs, bound. No NBD socket's path is visible yet.
 pub struct Claim {
     wanted: Vec<Address>,
-    missing: Vec<Address>,
+    tcp: Vec<Endpoint>,
+    drafts: Vec<(Address, Draft)>,
     group: Option<UnixGroup>,
-    control: Option<SocketFile>,
-    metrics: Option<(Address, Vec<TcpListener>)>,
-    pub follows_a_crash: bool,
-}
-
-/// The new sockets, listening. Clients wait in their backlogs until the engine has them.
-pub struct Bound {
-    wanted: Vec<Address>,
-    nbd: Vec<(Endpoint, Listener)>,
-    group: Option<UnixGroup>,
-    control: Option<SocketFile>,
-    metrics: Option<(Address, Vec<TcpListener>)>,
+    pub control: Arc<SocketFile>,
+    metrics: Metrics,
 }
 
 impl Claim {
@@ -53,129 +60,120 @@ impl Claim {
                 "socket-group is {name:?}, which the daemon's user is not in; add the user, or choose another"
             );
         }
-        let mut follows_a_crash = false;
-        let mut vacate = |path: &Path| {
-            runtime::prepare_for(path)?;
-            socket::vacate(path).map(|was_stale| follows_a_crash |= was_stale)
-        };
-        // The control socket is bound at once: of two daemons that start together, only one gets further.
-        let path = policy.control_path();
-        let mut control = None;
-        if !current.is_some_and(|now| now.control.path() == path && now.control.is_in_place()) {
-            vacate(&path)?;
-            control.insert(SocketFile::bind(&path)?).listener().set_nonblocking(true)?;
-        }
-        let wanted = policy.addresses();
-        let mut missing = wanted.clone();
-        let serving = current.iter().flat_map(|now| &now.nbd).filter(|(endpoint, _)| endpoint.is_in_place());
-        serving.for_each(|(endpoint, _)| missing.retain(|address| *address != endpoint.address));
-        for address in &missing {
-            if let Address::Unix(path) = address {
-                vacate(path)?;
+        let vacate = |path: &Path| runtime::prepare_for(path).and_then(|()| socket::vacate(path));
+        // The control socket appears at once: of two daemons that start together, only one gets further.
+        let (path, mut follows_a_crash) = (policy.control_path(), false);
+        let control = match current.map(|now| &now.control).filter(|it| it.path() == path && it.is_in_place())
+        {
+            Some(kept) => Arc::clone(kept),
+            None => {
+                follows_a_crash = vacate(&path)?;
+                Arc::new(SocketFile::bind(&path)?)
             }
+        };
+        control.listener().set_nonblocking(true)?;
+        let (wanted, mut tcp, mut drafts) = (policy.addresses(), Vec::new(), Vec::new());
+        let serving: Vec<_> = current.iter().flat_map(|now| &now.nbd).filter(|it| it.is_in_place()).collect();
+        for address in wanted.iter().filter(|address| serving.iter().all(|it| it.address != **address)) {
+            let Address::Unix(path) = address else {
+                for listener in bind_tcp(address, follows_a_crash)? {
+                    let bound = listener.local_addr()?.to_string();
+                    tcp.push(Endpoint::new(address.clone(), bound, Listener::Tcp(Passed(listener))));
+                }
+                continue;
+            };
+            if path.as_os_str().len() > LONGEST_PATH_BYTES {
+                log::warn!(
+                    "{path:?} is over {LONGEST_PATH_BYTES} bytes: clients need a relative path or a link to it"
+                );
+            }
+            follows_a_crash |= vacate(path)?;
+            drafts.push((address.clone(), Draft::bind(path, group.as_ref())?));
+        }
+        if let Some(group) = &group {
+            wanted.iter().try_for_each(|address| clear_the_way(address, group))?;
         }
         let metrics = match (&policy.metrics, current.and_then(|now| now.metrics.as_ref())) {
             (None, _) => None,
-            (Some(address), Some((bound, listeners))) if address == bound => Some((
-                address.clone(),
-                listeners.iter().map(TcpListener::try_clone).collect::<Result<_, _>>()?,
-            )),
+            (Some(address), Some(kept)) if *address == kept.0 => Some(kept.clone()),
             (Some(address), _) => {
-                Some((address.clone(), bind_tcp(address, follows_a_crash).context("cannot serve metrics")?))
+                let listeners = bind_tcp(address, follows_a_crash).context("cannot serve metrics")?;
+                Some((address.clone(), Arc::new(listeners.into_iter().map(Passed).collect())))
             }
         };
-        Ok(Self { wanted, missing, group, control, metrics, follows_a_crash })
+        Ok(Self { wanted, tcp, drafts, group, control, metrics })
     }
 
-    /// Binds TCP first and the first path last, so that whoever waits for that path finds all else ready.
-    pub fn bind(mut self) -> anyhow::Result<Bound> {
-        self.missing.sort_by_key(|address| matches!(address, Address::Tcp { .. }));
-        let mut nbd = Vec::new();
-        if let Some(group) = &self.group {
-            self.wanted.iter().try_for_each(|address| clear_the_way(address, group))?;
+    /// Puts them in place of the `current` ones. Also returns why some are missing.
+    pub fn commit(self, current: Option<&Sockets>, acceptor: &Acceptor) -> (Sockets, Vec<anyhow::Error>) {
+        let Self { wanted, tcp, drafts, group, control, metrics } = self;
+        let earlier = current.iter().flat_map(|now| now.nbd.clone());
+        let (mut nbd, unwanted): (Vec<_>, _) =
+            earlier.partition(|it| wanted.contains(&it.address) && it.is_in_place());
+        unwanted.iter().filter_map(|it| it.accepted_as).for_each(|id| acceptor.unlisten(id));
+        let mut errors = Vec::new();
+        for file in
+            nbd.iter().filter_map(Endpoint::file).filter(|_| current.is_some_and(|now| now.group != group))
+        {
+            let refused = || format!("cannot change who may use the socket {:?}", file.path());
+            errors.extend(file.share(group.as_ref()).with_context(refused).err());
         }
-        for address in self.missing.iter().rev() {
-            let endpoint = |bound, file| Endpoint { address: address.clone(), bound, file };
-            match address {
-                Address::Tcp { .. } => {
-                    for listener in bind_tcp(address, self.follows_a_crash)? {
-                        nbd.push((
-                            endpoint(listener.local_addr()?.to_string(), None),
-                            Listener::Tcp(listener),
-                        ));
-                    }
-                }
-                Address::Unix(path) => {
-                    if path.as_os_str().len() > LONGEST_PATH_BYTES {
-                        log::warn!(
-                            "{path:?} is over {LONGEST_PATH_BYTES} bytes: clients need a relative path or a link to it"
-                        );
-                    }
-                    let file = SocketFile::bind_for(path, self.group.as_ref())?;
-                    let listener = Listener::Unix(file.listener().try_clone()?);
-                    nbd.push((endpoint(address.to_string(), Some(file)), listener));
-                }
-            }
+        nbd.extend(tcp);
+        // The first path last, so that whoever waits for that finds all else ready.
+        for (address, draft) in drafts.into_iter().rev() {
+            let endpoint = |file| Endpoint::new(address.clone(), address.to_string(), Listener::Unix(file));
+            errors.extend(draft.publish().map(|file| nbd.push(endpoint(file))).err());
         }
-        Ok(Bound {
-            wanted: self.wanted,
-            nbd,
-            group: self.group,
-            control: self.control,
-            metrics: self.metrics,
-        })
+        nbd.sort_by_key(|endpoint| wanted.iter().position(|address| *address == endpoint.address));
+        let mut sockets = Sockets { nbd, group, control, metrics };
+        errors.extend(sockets.accept(acceptor).context("cannot accept NBD clients").err());
+        (sockets, errors)
     }
 }
 
 impl Sockets {
-    pub fn new(mut bound: Bound, engine: &mut Engine) -> anyhow::Result<Self> {
-        let control = bound.control.take().context("no control socket was bound")?;
-        let mut sockets = Self { nbd: Vec::new(), group: None, control, metrics: None };
-        sockets.update(bound, engine);
-        Ok(sockets)
+    /// After they have come from the program before.
+    pub fn take_over(&mut self, acceptor: &Acceptor) -> io::Result<()> {
+        self.accept(acceptor)?;
+        self.nbd.iter().filter_map(Endpoint::file).chain([&*self.control]).for_each(SocketFile::take_over);
+        Ok(())
     }
 
-    pub fn update(&mut self, bound: Bound, engine: &mut Engine) {
-        let unwanted =
-            |endpoint: &Endpoint| !bound.wanted.contains(&endpoint.address) || !endpoint.is_in_place();
-        for (_, id) in self.nbd.extract_if(.., |(endpoint, _)| unwanted(endpoint)) {
-            engine.unlisten(id);
-        }
-        if self.group != bound.group {
-            self.group = bound.group;
-            for file in self.nbd.iter().filter_map(|(endpoint, _)| endpoint.file.as_ref()) {
-                if let Err(error) = file.share(self.group.as_ref()) {
-                    log::error!("cannot change who may use the socket {:?}: {error}", file.path());
-                }
-            }
-        }
-        self.metrics = bound.metrics;
-        self.nbd
-            .extend(bound.nbd.into_iter().map(|(endpoint, listener)| (endpoint, engine.listen(listener))));
-        self.nbd.sort_by_key(|(endpoint, _)| {
-            bound.wanted.iter().position(|address| *address == endpoint.address)
-        });
-        if let Some(control) = bound.control {
-            self.control = control;
-        }
-    }
-
-    pub fn metrics(&self) -> &[TcpListener] {
+    pub fn metrics(&self) -> &[Passed<TcpListener>] {
         self.metrics.as_ref().map_or(&[], |(_, listeners)| listeners)
     }
 
     pub fn metrics_addresses(&self) -> Vec<String> {
-        self.metrics().iter().filter_map(|listener| Some(listener.local_addr().ok()?.to_string())).collect()
+        self.metrics().iter().filter_map(|listener| Some(listener.0.local_addr().ok()?.to_string())).collect()
     }
 
     pub fn addresses(&self) -> Vec<String> {
-        self.nbd.iter().map(|(endpoint, _)| endpoint.bound.clone()).collect()
+        self.nbd.iter().map(|endpoint| endpoint.bound.clone()).collect()
+    }
+
+    fn accept(&mut self, acceptor: &Acceptor) -> io::Result<()> {
+        for endpoint in self.nbd.iter_mut().filter(|endpoint| endpoint.accepted_as.is_none()) {
+            let listener = match &*endpoint.listener {
+                Listener::Unix(file) => file.listener().as_fd(),
+                Listener::Tcp(Passed(listener)) => listener.as_fd(),
+            };
+            endpoint.accepted_as = Some(acceptor.listen(listener.try_clone_to_owned()?));
+        }
+        Ok(())
     }
 }
 
 impl Endpoint {
+    fn new(address: Address, bound: String, listener: Listener) -> Self {
+        Self { address, bound, listener: Arc::new(listener), accepted_as: None }
+    }
+
+    fn file(&self) -> Option<&SocketFile> {
+        if let Listener::Unix(file) = &*self.listener { Some(file) } else { None }
+    }
+
     fn is_in_place(&self) -> bool {
-        self.file.as_ref().is_none_or(SocketFile::is_in_place)
+        self.file().is_none_or(SocketFile::is_in_place)
     }
 }
 

@@ -1,9 +1,9 @@
-//! Hands the engine's records to each `iofair trace`. The engine records only while there is one.
+//! Hands the workers' records to each `iofair trace`. They record only while there is one.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::ensure;
 use iofair::Usage;
@@ -12,11 +12,11 @@ use iofair::control::{Reply, encode};
 use iofair::policy::{Policy, lineage};
 use iofair::snapshot::hold_name;
 use iofair::text::{composed, suggest};
-use iofair_engine::{Trace, TraceRecord};
+use iofair_engine::TraceRecord;
 use iofair_sched::Op;
 use rustix::event::{PollFd, PollFlags};
 
-use super::Daemon;
+use super::view::View;
 
 /// One more is refused.
 const MOST_READERS: usize = 8;
@@ -26,15 +26,14 @@ const DRAIN_INTERVAL: Duration = Duration::from_millis(20);
 
 #[derive(Default)]
 pub struct Tracer {
-    /// With the moment that its times count from.
-    trace: Option<(Trace, Instant)>,
+    is_on: bool,
     readers: Vec<Reader>,
 }
 
 struct Reader {
     stream: UnixStream,
     filter: Filter,
-    /// On the trace's clock.
+    /// On the records' clock.
     joined: Duration,
     backlog: VecDeque<u8>,
     lost: u64,
@@ -44,26 +43,22 @@ struct Reader {
 
 impl Tracer {
     /// Takes over a control connection, unless it refuses.
-    pub fn add(
-        &mut self,
-        daemon: &mut Daemon,
-        stream: &UnixStream,
-        mut filter: Filter,
-    ) -> anyhow::Result<()> {
-        resolve(&mut filter, daemon.policy())?;
+    pub fn add(&mut self, view: &View, stream: &UnixStream, mut filter: Filter) -> anyhow::Result<()> {
+        resolve(&mut filter, &view.policy)?;
         ensure!(
             self.readers.len() < MOST_READERS,
             "{MOST_READERS} traces are running; end one of them first"
         );
-        let governed = daemon.policy().groups.values().any(|group| group.cgroups.is_some());
+        let governed = view.policy.names_cgroups();
         let warnings =
             governed.then(|| "only volumes are traced: the kernel carries the I/O of cgroups".to_owned());
         let backlog = encode(&Reply::Done { warnings: warnings.into_iter().collect() })?.into();
         let stream = stream.try_clone()?;
         // What came before is not the new reader's.
-        self.serve();
-        let joined = self.trace.as_ref().map_or(Duration::ZERO, |(_, began)| began.elapsed());
-        self.trace.get_or_insert_with(|| (daemon.start_trace(), Instant::now()));
+        let (records, lost) = view.workers.trace();
+        self.pass_on(&records, lost);
+        self.is_on = true;
+        let joined = iofair_engine::since_boot();
         self.readers.push(Reader { stream, filter, joined, backlog, lost: 0, is_listening: true });
         Ok(())
     }
@@ -74,19 +69,16 @@ impl Tracer {
     }
 
     pub fn time_to_next_drain(&self) -> Option<Duration> {
-        self.trace.is_some().then_some(DRAIN_INTERVAL)
+        self.is_on.then_some(DRAIN_INTERVAL)
     }
 
-    /// Never waits.
-    pub fn serve(&mut self) {
+    /// Never waits for a reader.
+    pub fn serve(&mut self, view: &View) {
         // Found out before the drain, so that a reader gets all that was answered before it left.
         let leaving: Vec<_> = self.readers.iter().map(Reader::is_leaving).collect();
-        if let Some((trace, _)) = &self.trace {
-            let mut records = Vec::new();
-            let lost = trace.drain(&mut records);
-            for reader in self.readers.iter_mut().filter(|reader| reader.is_listening) {
-                reader.take(&records, lost);
-            }
+        if self.is_on {
+            let (records, lost) = view.workers.trace();
+            self.pass_on(&records, lost);
         }
         for (reader, _) in self.readers.iter_mut().zip(leaving).filter(|(_, leaving)| *leaving) {
             reader.is_listening = false;
@@ -96,7 +88,17 @@ impl Tracer {
             Ok(()) => reader.is_listening,
             Err(error) => error.kind() == ErrorKind::WouldBlock,
         });
-        self.trace.take_if(|_| self.readers.iter().all(|reader| !reader.is_listening));
+        if self.is_on && self.readers.iter().all(|reader| !reader.is_listening) {
+            self.is_on = false;
+            view.workers.end_trace();
+        }
+    }
+
+    fn pass_on(&mut self, records: &[TraceRecord], lost: u64) {
+        self.readers
+            .iter_mut()
+            .filter(|reader| reader.is_listening)
+            .for_each(|reader| reader.take(records, lost));
     }
 }
 

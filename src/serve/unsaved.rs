@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 
 use iofair::policy::{GroupKey, Policy};
+use serde::{Deserialize, Serialize};
 
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Unsaved(BTreeSet<(String, GroupKey)>);
 
 fn value(policy: &Policy, group: &str, key: GroupKey) -> Option<Vec<String>> {

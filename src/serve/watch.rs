@@ -1,64 +1,49 @@
 //! Tells the log when a floor shrinks or a latency target is missed, and when that ends.
 
 use std::collections::BTreeMap;
-use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use iofair::policy::Group;
+use iofair::policy::{Group, Policy};
 use iofair::snapshot::{Promise, Snapshot};
 use iofair_sched::{GroupSettings, Rates};
-use rustix::event::{EventfdFlags, eventfd};
 
-use super::Daemon;
+use super::view::View;
 
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 /// A promise must hold this long to count as mended, so that one on the edge does not fill the log.
 const MENDED_AFTER: Duration = Duration::from_secs(10);
 
 /// Looks a second after each sign of traffic, so an idle daemon never wakes for it.
+#[derive(Default)]
 pub struct Watch {
-    waker: Arc<OwnedFd>,
-    /// `None` while it waits for the waker.
+    /// `None` while it waits for such a sign.
     next_look: Option<Instant>,
     /// When each group's promise on each disk was last seen broken.
     broken: BTreeMap<(String, String, Promise), Instant>,
 }
 
 impl Watch {
-    pub fn new() -> io::Result<Self> {
-        let waker = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
-        Ok(Self { waker, next_look: Some(Instant::now()), broken: BTreeMap::new() })
-    }
-
-    /// When this is readable, call [`look`](Self::look).
-    pub fn waker(&self) -> BorrowedFd<'_> {
-        self.waker.as_fd()
-    }
-
     /// `None` while there is nothing to watch.
-    pub fn time_to_next_look(&self, daemon: &Daemon) -> Option<Duration> {
+    pub fn time_to_next_look(&self, policy: &Policy) -> Option<Duration> {
         let promises =
             |settings: &GroupSettings| settings.latency.is_some() || settings.min != Rates::default();
         let watched = |group: &Group| {
             promises(&group.settings) || group.cgroups.as_ref().is_some_and(|cgroups| promises(&cgroups.each))
         };
         let next_look = self.next_look?;
-        (!self.broken.is_empty() || daemon.policy().groups.values().any(watched))
+        (!self.broken.is_empty() || policy.groups.values().any(watched))
             .then(|| next_look.saturating_duration_since(Instant::now()))
     }
 
-    pub fn look(&mut self, daemon: &mut Daemon) {
+    pub fn look(&mut self, view: &View) {
         let now = Instant::now();
         // The kernel carries the traffic of cgroups, and gives no sign of it.
-        let governs = daemon.policy().groups.values().any(|group| group.cgroups.is_some());
-        if self.time_to_next_look(daemon) == Some(Duration::ZERO) {
-            self.news(now, &daemon.snapshot()).iter().for_each(|(level, line)| log::log!(*level, "{line}"));
+        let governs = view.policy.names_cgroups();
+        if self.time_to_next_look(&view.policy) == Some(Duration::ZERO) {
+            self.news(now, &view.snapshot()).iter().for_each(|(level, line)| log::log!(*level, "{line}"));
             self.next_look = None;
-            daemon.wake_when_busy(Arc::clone(&self.waker));
         }
-        let woken = rustix::io::read(&*self.waker, &mut [0; 8]).is_ok();
+        let woken = view.workers.busy.silence();
         if woken || governs || !self.broken.is_empty() {
             self.next_look.get_or_insert(now + LOOK_INTERVAL);
         }
@@ -98,7 +83,7 @@ mod tests {
 
     #[test]
     fn a_flapping_promise_is_logged_once_and_so_is_its_end() {
-        let (mut watch, start) = (Watch::new().unwrap(), Instant::now());
+        let (mut watch, start) = (Watch::default(), Instant::now());
         let mut log = Vec::new();
         for second in 0..30 {
             let mut snapshot = Snapshot::default();

@@ -12,7 +12,7 @@ impl Snapshot {
         self.held_tasks = report.held_tasks;
         for (name, (path, settings)) in report.cgroups {
             let group = self.groups.entry(name).or_default();
-            (group.settings, group.cgroup) = ((&settings).into(), Some(path.to_string_lossy().into_owned()));
+            (group.settings, group.cgroup) = ((&settings).into(), Some(path));
         }
         for disk in report.disks {
             let entry = self.disks.entry(disk.name.clone()).or_insert_with(|| Disk {

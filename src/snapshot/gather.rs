@@ -41,6 +41,7 @@ impl Snapshot {
                     cache: declared.get(name).map_or("direct", |declared| declared.cache()).to_owned(),
                     dirty_bytes: volume.dirty_bytes,
                     failed_bytes: volume.failed_bytes,
+                    ..Volume::default()
                 };
                 snapshot.volumes.insert(name.clone(), described);
             }
@@ -59,7 +60,8 @@ fn describe(disk: &DiskSnapshot) -> Disk {
         latency_seconds: seconds(learned.latency),
     };
     Disk {
-        driver: disk.driver.to_owned(),
+        driver: disk.driver.clone(),
+        hung: false,
         busy: disk.status.busy,
         in_flight: disk.status.in_flight,
         taking_turns: disk.status.taking_turns,
@@ -69,7 +71,7 @@ fn describe(disk: &DiskSnapshot) -> Disk {
     }
 }
 
-fn traffic(activity: &Activity, dirty_bytes: u64) -> Traffic {
+pub(super) fn traffic(activity: &Activity, dirty_bytes: u64) -> Traffic {
     let Activity { total, last_second, latency } = activity;
     Traffic {
         read_bytes: total.read_bytes,

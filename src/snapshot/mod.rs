@@ -41,6 +41,8 @@ pub struct Disk {
     pub busy: f64,
     pub in_flight: usize,
     pub taking_turns: bool,
+    /// It does not answer, so its figures may be old.
+    pub hung: bool,
     pub learned_read: Learned,
     pub learned_write: Learned,
     #[serde(flatten)]
@@ -136,6 +138,12 @@ pub struct Treatment {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Volume {
+    /// `serving`, `starting` or `failed`.
+    pub state: String,
+    /// Why it has failed.
+    pub failure: Option<String>,
+    /// Its image has been deleted, so its data goes when it is closed.
+    pub deleted: bool,
     pub group: String,
     pub disk: String,
     pub connections: usize,

@@ -1,10 +1,14 @@
-//! Counters that the engine forgets at a reload, kept so that totals since the start never fall.
+//! Counters that an engine has forgotten, kept so that totals since the start never fall.
 
 use std::collections::BTreeMap;
 
+use iofair_engine::DiskSnapshot;
+use serde::{Deserialize, Serialize};
+
+use super::gather::{traffic, treatment};
 use super::{GroupOnDisk, Snapshot, Traffic, Treatment};
 
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Past {
     /// By group and disk, for as long as the policy has the group.
     groups: BTreeMap<(String, String), GroupOnDisk>,
@@ -12,20 +16,23 @@ pub struct Past {
 }
 
 impl Past {
-    /// Takes the engine's own figures from before and after a reload.
-    pub fn note(&mut self, before: &Snapshot, after: &Snapshot) {
-        for (name, group) in &before.groups {
-            let has_left =
-                |disk: &str| after.groups.get(name).is_none_or(|now| !now.disks.contains_key(disk));
-            for (disk, here) in group.disks.iter().filter(|(disk, _)| has_left(disk)) {
-                let kept = self.groups.entry((name.clone(), disk.clone())).or_default();
-                add_counters(&mut kept.traffic, &mut kept.treatment, here);
-                if !name.contains('/') {
-                    add_traffic(self.disks.entry(disk.clone()).or_default(), &here.traffic);
-                }
+    /// Takes the last figures of groups that no longer count on their disks.
+    pub fn add(&mut self, disks: &[DiskSnapshot]) {
+        for (disk, (name, group)) in
+            disks.iter().flat_map(|disk| disk.groups.iter().map(|it| (&disk.name, it)))
+        {
+            let (traffic, treatment) = (traffic(&group.activity, 0), treatment(&group.status));
+            let last = GroupOnDisk { traffic, treatment, ..GroupOnDisk::default() };
+            let kept = self.groups.entry((name.clone(), disk.clone())).or_default();
+            add_counters(&mut kept.traffic, &mut kept.treatment, &last);
+            if !name.contains('/') {
+                add_traffic(self.disks.entry(disk.clone()).or_default(), &last.traffic);
             }
         }
-        self.groups.retain(|(name, _), _| after.groups.contains_key(name));
+    }
+
+    pub fn keep_groups(&mut self, is_kept: impl Fn(&str) -> bool) {
+        self.groups.retain(|(name, _), _| is_kept(name));
     }
 
     pub fn add_to(&self, snapshot: &mut Snapshot) {

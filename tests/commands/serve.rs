@@ -25,8 +25,10 @@ fn check_changes_nothing_and_serve_makes_everything_private() {
 
 #[test]
 fn a_start_that_fails_leaves_nothing_behind() {
-    let rig = Rig::new(&format!("{TWO_VOLUMES}[volume.c]\npath = 'missing.raw'\n"));
+    let rig = Rig::new(&format!("{TWO_VOLUMES}[volume.c]\npath = 'a.raw'\n"));
     rig.fails(&["serve", "p.toml"], 2, "p.toml:10: ");
+    rig.write_policy("[volume.c]\npath = 'missing.raw'\n");
+    rig.fails(&["serve", "p.toml"], 1, "no volume can be served: p.toml:2: ");
     let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     rig.write_policy(&format!("listen = ['n.sock', '{}']\n{TWO_VOLUMES}", taken.local_addr().unwrap()));
     rig.fails(&["serve", "p.toml"], 1, "is in use");

@@ -22,9 +22,11 @@ GROWS_IN_USE = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (6
 
 
 def restart_under_load(server, policy, name, start_load):
-    """Kills the daemon and then stops it, each time with writes waiting behind a cap."""
+    """Restarts the daemon, kills it and then stops it, each time with writes waiting behind a cap."""
     server.reload(f'{policy}[group.{name}]\nwrite-max = "3iops"\n')
     start_load()
+    wait_until(lambda: server.stat()["groups"][name]["throttled_requests"] > 1)
+    server.ask("restart")
     for ending in ("kill", "terminate"):
         wait_until(lambda: server.stat()["groups"][name]["throttled_requests"] > 1)
         getattr(server.process, ending)()

@@ -27,6 +27,8 @@ mountpoint /mnt
 systemctl show --value --property=ExecMainStartTimestampMonotonic modprobe@ublk_drv >fstab.modprobe
 
 exec 3>/mnt/file
+sh "$project/packaging/debian/postinst" configure >fstab.upgrade 2>&1
+sync /mnt/file
 control restart iofair
 echo kept >&3
 exec 3>&-

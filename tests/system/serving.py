@@ -83,7 +83,7 @@ class Daemon:
         self.write_policy(policy)
 
     def write_policy(self, policy):
-        listen = [str(self.socket)] + ([f"127.0.0.1:{self.port}"] if self.port else [])
+        listen = [str(self.socket)] + ([f"127.0.0.1:{self.port}"] if self.port is not None else [])
         self.policy_file.write_text(f'listen = {json.dumps(listen)}\ncontrol = "{self.control}"\n{policy}')
 
     def start(self):
@@ -102,6 +102,10 @@ class Daemon:
         self.watchdog = threading.Timer(PATIENCE_SECONDS, self.process.kill)
         self.watchdog.daemon = True
         self.watchdog.start()
+
+    @property
+    def family(self):
+        return rig.Family(self.process.pid)
 
     def listening(self):
         assert self.process.poll() is None, self.log()

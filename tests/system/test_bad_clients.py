@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import os
 import random
 
 import pytest
@@ -95,15 +94,12 @@ def test_stalled_clients_hold_up_nobody(served, cleanup):
 
 
 def test_clients_that_vanish_leave_nothing_behind(served):
-    def descriptors():
-        return len(os.listdir(f"/proc/{served.process.pid}/fd"))
-
     served.stat()  # It has opened all its own descriptors once it answers.
-    before = descriptors()
+    before = served.family.descriptors()
     for data in [wire.request(wire.READ, 0, 8 * MIB) * 4, wire.request(wire.WRITE, 0, 8 * MIB) + bytes(MIB), b""] * 40:
         with wire.Client(served.socket, "v") as client:
             send_what_fits(client, data)
-    wait_until(lambda: descriptors() <= before)
+    wait_until(lambda: served.family.descriptors() <= before)
     assert_serves(served, "v")
 
 

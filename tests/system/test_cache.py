@@ -207,7 +207,7 @@ def test_a_stuck_cache_is_never_written_over_a_replaced_image(daemon, cleanup):
     served = daemon(policy).start()
     served.connect("v").pwrite(BURST, 0)
     sparse_file(small / "restored.raw", MIB).rename(small / "v.raw")
-    served.reload(policy)
+    assert "was replaced" in served.reload(policy, check=False).stderr
     run("mount", "-o", "remount,size=16m", small)
     served.stop()
     assert stored(small / "v.raw") == bytes(MIB) and "was replaced" in served.refusal()
@@ -221,7 +221,8 @@ def test_a_volume_waits_for_a_stuck_cache_and_the_rest_carry_on(daemon, folder, 
     renamed = volume("renamed", small / "v.raw") + other
     assert "is not served" in served.reload(renamed, check=False).stderr
     served.ask("set", "other", "weight=200")
-    assert list(served.stat()["volumes"]) == ["other"] and '"renamed" is not served' in served.log()
+    assert [it["state"] for it in served.stat()["volumes"].values()] == ["serving", "failed"]
+    assert '"renamed" is not served' in served.log()
     run("mount", "-o", "remount,size=16m", small)
     served.reload(renamed)
     assert served.connect("renamed").pread(MIB, 0) == BURST

@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import os
 import shutil
+import signal
 import subprocess
 import time
 
@@ -10,7 +12,7 @@ import pytest
 
 import cgrouping
 import rig
-from cgrouping import NOBODY, state
+from cgrouping import NOBODY, has_ended, state
 from serving import MIB, run, sparse_file, volume, wait_until
 
 disk, top, policy = cgrouping.disk, cgrouping.top, cgrouping.policy
@@ -120,8 +122,16 @@ def test_a_containers_writes_to_its_overlay_are_charged_and_paced(daemon, policy
 
 
 @pytest.mark.parametrize("restorer", ["restore", "serve"])
-def test_what_a_killed_daemon_left_is_undone(daemon, policy, top, disk, restorer):
+@pytest.mark.parametrize("victims", ["supervisor", "all"])
+def test_what_a_killed_daemon_left_is_undone(daemon, policy, top, disk, restorer, victims):
     served = daemon(policy('max = "4MB/s"')).start()
+    if victims == "all":
+        [agent] = served.family.children("agent")
+        served.process.send_signal(signal.SIGSTOP)
+        os.waitpid(served.process.pid, os.WUNTRACED)
+        os.kill(agent, signal.SIGKILL)
+        wait_until(lambda: has_ended(agent))
+        assert disk.read_limit(top / "web-1")
     served.process.kill()
     served.wait()
     if restorer == "restore":

@@ -244,8 +244,11 @@ def test_a_bad_reload_or_set_changes_nothing(daemon, folder):
     handle = served.connect("v")
     grown = volume("v", folder / "v.raw", size=2 * MIB) + volume("new", folder / "new.raw", size=MIB)
     daemon(volume("taken", folder / "taken.raw", size=MIB)).start()
-    for fault, words in [("[group.v]\nwieght = 3\n", "weight"), (volume("w", folder / "taken.raw"), "locked")]:
-        done = served.reload(grown + fault, check=False)
+    for fault, words in [
+        (grown + "[group.v]\nwieght = 3\n", "weight"),
+        (volume("v", folder / "taken.raw") + volume("new", folder / "new.raw", size=MIB), "locked"),
+    ]:
+        done = served.reload(fault, check=False)
         assert done.returncode != 0 and words in done.stderr and "iofair.toml:" in done.stderr
     assert served.ask("set", "v", "max=1iops", "weight=0", check=False).returncode == 2
     assert (folder / "v.raw").stat().st_size == MIB and not (folder / "new.raw").exists()

@@ -127,6 +127,7 @@ def test_a_running_writer_goes_on_as_before_when_run_is_stopped(found, case):
 def test_the_service_mounts_from_fstab_and_keeps_the_mount_through_a_restart(findings, found):
     assert (findings / "fstab.devices").exists(), found("fstab.journal")
     assert int(found("fstab.modprobe")) > 0
+    assert found("fstab.upgrade") == "" and "restarted: serving 1 volume" in found("fstab.journal")
     assert (found("fstab.file"), found("fstab.devices")) == ("kept", "")
     assert found("fstab.journal").index("Unmounted") < found("fstab.journal").rindex("Stopping iofair")
 

@@ -92,13 +92,14 @@ def test_a_writer_that_ends_as_it_is_caught_is_not_taken_for_a_refusal(start):
 @pytest.mark.parametrize(
     ("way", "stopped"),
     [(way, part) for way in ("root", "nobody") for part in ("front", "keep")]
-    + [("serve", "daemon"), ("serve", "hold")],
+    + [("serve", "daemon"), ("serve", "agent"), ("serve", "hold")],
 )
 def test_a_held_task_dies_of_a_signal_while_iofair_is_stopped(start, stopped):
     job = start("--max 10kB/s", "exec dd if=/dev/zero of=new bs=512")
     task, pid = (job.pid, job.served.process.pid) if job.served else (command_of(job.pid), job.pid)
     wait_until(lambda: is_held(task))
-    pid = pid if stopped in ("front", "daemon") else helper_of(pid, stopped)
+    for helper in {"front": [], "daemon": [], "hold": ["agent", "hold"]}.get(stopped, [stopped]):
+        pid = helper_of(pid, helper)
     os.kill(pid, signal.SIGSTOP)
     try:
         os.kill(task, signal.SIGTERM)

@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-from pathlib import Path
 
 import nbd
 
@@ -21,7 +20,7 @@ def kernel_can_tell():
 
 def sleeps(server):
     """Whether each thread that sleeps on a ring counts as iowait. The kernel's own figure is for the whole machine."""
-    calls = [file.read_text().split() for file in Path(f"/proc/{server.process.pid}/task").glob("*/syscall")]
+    calls = [file.read_text().split() for file in server.family.paths("task/*/syscall")]
     return [not int(call[4], 16) & ENTER_NO_IOWAIT for call in calls if call[0] == str(IO_URING_ENTER)]
 
 

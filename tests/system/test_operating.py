@@ -126,8 +126,9 @@ def test_stat_lists_a_process_with_its_bytes(folder, daemon):
     serving = daemon(volume("v", folder / "v.raw", size=MIB)).start()
     serving.connect("v").pwrite(b"x" * MIB, 0)
     tasks = json.loads(serving.ask("stat", "--tasks", "--json"))["tasks"]
-    assert [task["write_bytes"] // MIB for task in tasks if task["pid"] == serving.process.pid] == [1]
-    assert f"{serving.process.pid}  iofair" in serving.ask("stat", "--tasks")
+    [worker] = serving.family.children("worker")
+    assert [task["write_bytes"] // MIB for task in tasks if task["pid"] == worker] == [1]
+    assert f"{worker}  iofair" in serving.ask("stat", "--tasks")
 
 
 def test_a_reload_names_the_unsaved_changes_that_it_drops(daemon, folder):

@@ -54,7 +54,7 @@ def connections(server, name):
 
 def guest_mappings(server):
     """Each region is mapped twice."""
-    return Path(f"/proc/{server.process.pid}/maps").read_text().count("lab-guest") // 2
+    return sum(path.read_text().count("lab-guest") for path in server.family.paths("maps")) // 2
 
 
 @pytest.mark.parametrize("without", [0, virtio.F_EVENT_INDEX], ids=["event-index", "flags"])
@@ -398,13 +398,14 @@ def test_a_descriptor_that_does_not_close_holds_up_nobody(daemon, policy, attach
         while True:
             lingering.send(bytes(MIB))
     # The daemon must be the last to have it.
-    server.process.send_signal(signal.SIGSTOP)
-    os.waitpid(server.process.pid, os.WUNTRACED)
+    [worker] = server.family.children("worker")
+    os.kill(worker, signal.SIGSTOP)
+    wait_until(lambda: all("(stopped)" in it.read_text() for it in Path(f"/proc/{worker}").glob("task/*/status")))
     if not is_read:
         bad.post(1000)
     bad.post(virtio.SET_CALL, bytes(8), [lingering.fileno()])
     lingering.close()
-    server.process.send_signal(signal.SIGCONT)
+    os.kill(worker, signal.SIGCONT)
     assert hangs_up(bad.socket)
     assert read(good, 0, 512) == read(attach("v"), 0, 512) == bytes(512)
 

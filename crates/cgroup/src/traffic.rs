@@ -3,6 +3,7 @@
 use std::ops::{AddAssign, Index, IndexMut};
 
 use iofair_sched::Rates;
+use serde::{Deserialize, Serialize};
 
 /// One direction in one unit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,7 +26,7 @@ impl Flow {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct PerFlow<T>(pub [T; 4]);
 
 /// Amounts of I/O.

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
+use crate::Device;
 use crate::device::entries;
 use crate::footprint::{Footprint, Tracer};
-use crate::Device;
 
 /// Mounted filesystems and swap, each with a sentence that says so and how to end it.
 pub(crate) struct Busy(Vec<(Footprint, String)>);

@@ -4,13 +4,15 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::{fmt, fs, io};
 
+use serde::{Deserialize, Serialize};
+
 use crate::SECTOR_BYTES;
 
 /// Real stacks are a handful deep. The bound only stops a cycle.
 pub(crate) const MAX_STACK_DEPTH: usize = 16;
 
 /// Written `MAJOR:MINOR`, as in sysfs and cgroup files.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct DeviceNumber {
     pub major: u32,
     pub minor: u32,
@@ -38,7 +40,7 @@ impl FromStr for DeviceNumber {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum DeviceKind {
     Disk,
     Partition,
@@ -50,7 +52,7 @@ pub enum DeviceKind {
     Loop,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Device {
     /// The kernel's name, such as `sda2` or `dm-0`.
     pub name: String,
@@ -59,6 +61,7 @@ pub struct Device {
     pub size_bytes: u64,
     pub sector_bytes: u32,
     /// Its folder in sysfs.
+    #[serde(with = "iofair_link::path")]
     pub sysfs: PathBuf,
     /// The devices that it is built on.
     pub below: Vec<Device>,

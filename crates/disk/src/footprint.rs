@@ -6,12 +6,14 @@ use std::ops::Range;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
+
 use crate::device::MAX_STACK_DEPTH;
 use crate::mounts::{self, Mount};
 use crate::{Device, DeviceKind, DeviceNumber, SECTOR_BYTES, Topology, mapper};
 
 /// What a file or device is, whatever it is called.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Identity {
     File {
         filesystem: u64,
@@ -22,6 +24,7 @@ pub(crate) enum Identity {
     Planned {
         filesystem: u64,
         folder_inode: u64,
+        #[serde(with = "iofair_link::path")]
         name: PathBuf,
     },
 }
@@ -37,7 +40,7 @@ impl Identity {
 }
 
 /// How an extent was reached from the top of the stack. Later variants say less.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Route {
     /// It is the same thing under another name.
     Alias,
@@ -55,9 +58,10 @@ impl Route {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Extent {
     pub identity: Identity,
+    #[serde(with = "iofair_link::path")]
     pub path: PathBuf,
     pub range: Range<u64>,
     pub route: Route,
@@ -72,7 +76,7 @@ impl Extent {
 }
 
 /// The same bytes in each layer, topmost first. It does not go from a file to its filesystem's device.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Footprint(pub Vec<Extent>);
 
 impl Footprint {

@@ -6,10 +6,12 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Topology, checksums, direct};
 
 /// What holds an image, which decides how it is trimmed and zeroed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Medium {
     File,
     Device {
@@ -19,10 +21,11 @@ pub enum Medium {
 }
 
 /// An open stretch of a file or block device.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Image {
     /// Opening the same stretch again in the same way gives the same `Arc`, which is how a reload knows
     /// that a volume is unchanged. The locks belong to [`Images`](crate::Images).
+    #[serde(with = "iofair_link::shared")]
     pub file: Arc<File>,
     pub medium: Medium,
     /// Where the stretch starts in `file`.

@@ -1,4 +1,4 @@
-//! Opens and locks all of a daemon's images, all or nothing, at the start and at every reload.
+//! Opens and locks the images of one process, at its start and at every reload. Each file fails alone.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
@@ -6,288 +6,197 @@ use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use rustix::fs::OFlags;
+use serde::{Deserialize, Serialize};
 
-use crate::footprint::{Identity, Route};
+use crate::footprint::{Identity, Route, Tracer};
 use crate::image::slot_position;
 use crate::lock::{Hold, Lock, Refusal, mark_writer};
-use crate::record::Record;
-use crate::spec::Volume;
 use crate::{
-    Change, Device, Image, ImageError, ImageSpec, Medium, Mount, Plan, SECTOR_BYTES, Topology, checksums,
-    direct, plan,
+    Change, Device, History, Image, ImageError, ImageSpec, Medium, Mount, Plan, SECTOR_BYTES, Topology,
+    checksums, direct, format_notice,
 };
 
-/// The images being served. Their locks last until this is dropped.
-#[derive(Debug)]
+const RETRY_PAUSE: Duration = Duration::from_millis(2);
+
+/// How long to wait for a process that has just been killed: to let go of its locks, and for its last writes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Patience {
+    pub locks: Duration,
+    pub writes: Duration,
+}
+
+/// The images being served. Their locks last until this is dropped, or go with it to another process.
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Images {
-    topology: Topology,
-    record: Record,
     locks: BTreeMap<Identity, Lock>,
-    served: Served,
+    files: BTreeMap<Identity, OpenFile>,
     positions_given: u64,
 }
 
-/// One policy's worth of images.
-#[derive(Debug, Default)]
-struct Served {
-    images: Vec<Image>,
-    /// Each file's or device's images, by offset, size and whether they are read-only.
-    stretches: BTreeMap<Identity, BTreeMap<(u64, u64, bool), Image>>,
+/// One file or device.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+struct OpenFile {
+    /// By offset, size and whether they are read-only.
+    stretches: BTreeMap<(u64, u64, bool), Image>,
+    /// On it and its other names.
     holds: BTreeMap<Identity, Hold>,
-    /// Every name of every regular file.
-    files: BTreeSet<PathBuf>,
-}
-
-impl Default for Images {
-    fn default() -> Self {
-        Self::new()
-    }
 }
 
 impl Images {
-    pub fn new() -> Self {
-        Self::with(Topology::system(), Record::standard())
-    }
-
-    /// Keeps the record of served images in the first of `state_folders` that suits.
-    pub fn in_folders(topology: Topology, state_folders: Vec<PathBuf>) -> Self {
-        Self::with(topology, Record::in_folders(state_folders))
-    }
-
-    fn with(topology: Topology, record: Record) -> Self {
-        Self { topology, record, locks: BTreeMap::new(), served: Served::default(), positions_given: 0 }
-    }
-
-    /// What [`open`](Self::open) would do. It ignores locks, so it passes while a daemon serves the images.
-    pub fn inspect(&self, specs: &[ImageSpec]) -> Result<Vec<Plan>, ImageError> {
-        plan::inspect(&self.topology, &self.record, specs)
-    }
-
-    /// Opens a whole policy's images, and creates those that are missing empty. Those of the last policy stay locked until the commit.
-    pub fn open(&mut self, specs: &[ImageSpec]) -> Result<Opening<'_>, ImageError> {
-        let mut plans = self.inspect(specs)?;
-        let (mounts, next) = (self.topology.mounts(), Served::default());
-        let mut opening =
-            Opening { owner: self, next, mounts, short: Vec::new(), undo: Vec::new(), notices: Vec::new() };
-        let mut created = BTreeMap::new();
-        for (volume, plan) in Volume::all(specs).zip(&mut plans) {
-            let is_new = plan.change == Some(Change::Create) && !created.contains_key(&plan.identity);
-            if is_new {
-                let identity =
-                    create(&plan.path).map_err(|e| volume.refused(format_args!("cannot be created: {e}")))?;
-                created.insert(plan.identity.clone(), identity);
-                opening.undo.push(Undo::Remove(plan.path.clone()));
-            }
-            plan.identity = created.get(&plan.identity).unwrap_or(&plan.identity).clone();
-            if let Err(refusal) = opening.lock(volume, plan) {
-                // Whoever locked our new file before we could is using it now.
-                opening.undo.pop_if(|_| is_new && matches!(refusal, Refusal::Locked));
-                return Err(explain(volume, refusal));
-            }
-            opening.lock_other_names(volume, plan)?;
-        }
+    /// Opens the plans' images, and creates empty those that are missing. The earlier ones stay locked until
+    /// the commit. `progress` is called each time that a filesystem has answered.
+    pub fn open(&mut self, plans: Vec<Plan>, patience: Patience, progress: &dyn Fn()) -> Opening<'_> {
         let mut by_file: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for (volume, plan) in Volume::all(specs).zip(&plans) {
-            by_file.entry(&plan.identity).or_default().push((volume, plan));
+        plans.into_iter().for_each(|plan| by_file.entry(plan.identity.clone()).or_default().push(plan));
+        let mut opening = Opening { owner: self, arrivals: Vec::new(), failures: BTreeMap::new() };
+        let (mounts, began) = (Topology::system().mounts(), Instant::now());
+        for plans in by_file.into_values() {
+            let mut arrival =
+                Arrival { plans, file: OpenFile::default(), undo: Vec::new(), notices: Vec::new() };
+            match opening.owner.open_file(&mut arrival, &mounts, (began, patience), progress) {
+                Ok(()) => opening.arrivals.push(arrival),
+                Err(predicate) => opening.failures.extend(arrival.errors(&predicate)),
+            }
+            progress();
         }
-        let mut images = Vec::new();
-        for sharers in by_file.values() {
-            opening.add(sharers, &mut images)?;
+        opening
+    }
+
+    /// Makes this process the one to unlock the files that another has sent it.
+    pub fn take_over(&mut self) {
+        self.locks.values_mut().for_each(|lock| lock.is_lent = false);
+    }
+
+    /// Fails with what there is to say of the file.
+    fn open_file(
+        &mut self,
+        arrival: &mut Arrival,
+        mounts: &[Mount],
+        wait: (Instant, Patience),
+        progress: &dyn Fn(),
+    ) -> Result<(), String> {
+        let keys: BTreeSet<_> = arrival.plans.iter().map(key).collect();
+        // Not by its path, which it may have lost.
+        if let Some(known) = self.files.get(arrival.identity()).filter(|it| it.stretches.keys().eq(&keys))
+            && arrival.plans.iter().all(|plan| known.stretches[&key(plan)].disk == plan.disk)
+        {
+            arrival.file = known.clone();
+            return Ok(());
         }
-        images.sort_by_key(|(index, _)| *index);
-        opening.next.images = images.into_iter().map(|(_, image)| image).collect();
-        Ok(opening)
-    }
-}
-
-fn create(path: &Path) -> io::Result<Identity> {
-    let file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
-    Ok(Identity::of(&file.metadata()?))
-}
-
-fn open_for_use(plan: &Plan, read_only: bool) -> io::Result<Arc<File>> {
-    let file =
-        direct::open(&plan.path, &plan.identity, if read_only { OFlags::RDONLY } else { OFlags::RDWR })?;
-    if !read_only {
-        mark_writer(&file);
-    }
-    Ok(Arc::new(file))
-}
-
-const LOCKED: &str = "locked by another process, such as QEMU or another iofair; stop that process first";
-
-fn explain(volume: Volume, refusal: Refusal) -> ImageError {
-    match refusal {
-        Refusal::Locked => volume.refused(format_args!("is {LOCKED}")),
-        Refusal::Claimed => volume.refused(
-            "is in use: it or its disk is mounted, or locked by a program such as another iofair; release \
-             it first. Changing between a disk and its partitions takes two reloads",
-        ),
-        Refusal::StillWritten => volume.refused(
-            "still has requests of a killed iofair under way, which could land on newer data; try again \
-             when its disk answers",
-        ),
-        Refusal::Unsupported(error) | Refusal::Failed(error) => unopened(volume, &error),
-    }
-}
-
-fn unopened(volume: Volume, error: &io::Error) -> ImageError {
-    let denied = matches!(error.kind(), io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem);
-    let advice =
-        if denied && !volume.spec.read_only { "; allow writing, or set `read-only = true`" } else { "" };
-    volume.refused(format_args!("cannot be opened: {error}{advice}"))
-}
-
-#[derive(Debug)]
-enum Undo {
-    Remove(PathBuf),
-    /// Nobody has been served the bytes that go.
-    Truncate(File, u64),
-}
-
-/// Images that are open and locked, but not yet in service. Dropping it undoes everything.
-#[derive(Debug)]
-#[must_use = "call commit once the images are in service"]
-pub struct Opening<'a> {
-    owner: &'a mut Images,
-    next: Served,
-    mounts: Vec<Mount>,
-    /// For each file that must grow, the volume that ends last, with its index.
-    short: Vec<(usize, ImageSpec, Plan)>,
-    undo: Vec<Undo>,
-    notices: Vec<String>,
-}
-
-impl Opening<'_> {
-    /// In the order of the specs.
-    pub fn images(&self) -> &[Image] {
-        &self.next.images
-    }
-
-    /// Keeps these images, logs what is notable about them, and unlocks those that they replace.
-    pub fn commit(mut self) {
-        self.undo.clear();
-        self.notices.iter().for_each(|notice| log::warn!("{notice}"));
-        self.owner.served = std::mem::take(&mut self.next);
-        if let Err(error) = self.owner.record.add(&self.owner.served.files) {
-            log::warn!(
-                "cannot keep the record of served images ({error}), so one that goes missing will be created \
-                 blank; set XDG_STATE_HOME to a writable folder"
-            );
+        let is_new = arrival.plans[0].change == Some(Change::Create);
+        if is_new {
+            let path = arrival.plans[0].path.clone();
+            let identity = create(&path).map_err(|error| format!("cannot be created: {error}"))?;
+            arrival.plans.iter_mut().for_each(|plan| plan.identity = identity.clone());
+            arrival.undo.push(Undo::Remove(path));
         }
+        let (began, patience) = wait;
+        loop {
+            match self.lock(arrival) {
+                Ok(()) => break,
+                Err(Refusal::StillWritten) if began.elapsed() < patience.writes => {}
+                Err(Refusal::Locked | Refusal::Claimed) if began.elapsed() < patience.locks => progress(),
+                Err(refusal) => {
+                    // Whoever locked our new file before we could is using it now.
+                    arrival.undo.pop_if(|_| matches!(refusal, Refusal::Locked));
+                    return Err(explain(&arrival.plans[0].spec, refusal));
+                }
+            }
+            std::thread::sleep(RETRY_PAUSE);
+        }
+        // In an overlay, a file gets its other name when it is created or first opened for writing.
+        let tracer = Tracer { topology: &Topology::system(), mounts, filesystems: None };
+        for plan in arrival.plans.iter_mut().filter(|plan| plan.device.is_none()) {
+            plan.footprint = tracer.path(&plan.path, plan.offset..plan.end());
+        }
+        self.lock_other_names(arrival)?;
+        self.open_stretches(arrival, mounts)
     }
 
-    fn lock(&mut self, volume: Volume, plan: &Plan) -> Result<(), Refusal> {
-        let writes = !volume.spec.read_only;
+    fn lock(&mut self, arrival: &mut Arrival) -> Result<(), Refusal> {
+        let (plan, writes) = (&arrival.plans[0], arrival.plans.iter().any(|plan| !plan.spec.read_only));
         let hold = Hold { writes, guards: true, claims: writes && plan.device.is_some() };
-        match self.hold(&plan.path, &plan.identity, hold) {
-            Err(Refusal::Unsupported(error)) => self
+        match self.hold(&mut arrival.file, &plan.path, &plan.identity, hold) {
+            Err(Refusal::Unsupported(error)) => arrival
                 .notices
-                .push(volume.says(format_args!(
+                .push(plan.spec.says(format_args!(
                     "cannot be locked ({error}), so nothing keeps other programs off it"
                 ))),
             outcome => outcome?,
         }
-        let Some(lock) = self.owner.locks.get(&plan.identity) else { return Ok(()) };
-        if !self.owner.served.stretches.contains_key(&plan.identity) {
-            lock.await_last_writes()?;
+        let Some(lock) = self.locks.get(&plan.identity) else { return Ok(()) };
+        if !self.files.contains_key(&plan.identity) {
+            lock.expect_no_writes()?;
         }
         if plan.device.is_some() { lock.expect_unclaimed() } else { Ok(()) }
     }
 
     /// Locks the layers below a volume, and the partitions of a device.
-    fn lock_other_names(&mut self, volume: Volume, plan: &Plan) -> Result<(), ImageError> {
-        let writes = !volume.spec.read_only;
-        let alone = Hold { writes, guards: true, claims: false };
-        // A disk is shared with its other partitions, so there we only announce that we write.
-        let below =
-            plan.footprint.0.iter().skip(1).filter(|extent| writes || extent.route == Route::Alias).map(
-                |extent| {
-                    let hold = Hold { guards: extent.route == Route::Alias, ..alone };
-                    (extent.path.clone(), extent.identity.clone(), hold)
-                },
-            );
-        let partitions = plan.device.iter().flat_map(Device::partitions);
-        let above = partitions.map(|part| (part.node(), Identity::Device(part.number), alone));
-        for (path, identity, hold) in below.chain(above) {
+    fn lock_other_names(&mut self, Arrival { plans, file, .. }: &mut Arrival) -> Result<(), String> {
+        let mut names: BTreeMap<Identity, (PathBuf, Hold)> = BTreeMap::new();
+        let partitions: Vec<_> = plans[0].device.iter().flat_map(Device::partitions).collect();
+        for plan in plans {
+            let writes = !plan.spec.read_only;
+            let alone = Hold { writes, guards: true, claims: false };
+            // A disk is shared with its other partitions, so there we only announce that we write.
+            let below =
+                plan.footprint.0.iter().skip(1).filter(|it| writes || it.route == Route::Alias).map(|it| {
+                    (it.identity.clone(), it.path.clone(), Hold { guards: it.route == Route::Alias, ..alone })
+                });
+            let above = partitions.iter().map(|part| (Identity::Device(part.number), part.node(), alone));
+            for (identity, path, hold) in below.chain(above) {
+                let (_, needed) = names.entry(identity).or_insert((path, hold));
+                *needed = needed.and(hold);
+            }
+        }
+        for (identity, (path, hold)) in names {
             // These names may be out of our reach, as they are in a container. That is no reason to fail.
-            if let Err(Refusal::Locked) = self.hold(&path, &identity, hold) {
-                let path = path.display();
-                return Err(volume.refused(format_args!("shares its bytes with {path}, which is {LOCKED}")));
+            if let Err(Refusal::Locked) = self.hold(file, &path, &identity, hold) {
+                return Err(format!("shares its bytes with {}, which is {LOCKED}", path.display()));
             }
         }
         Ok(())
     }
 
-    fn hold(&mut self, path: &Path, identity: &Identity, hold: Hold) -> Result<(), Refusal> {
-        let lock = match self.owner.locks.remove(identity) {
+    fn hold(
+        &mut self,
+        file: &mut OpenFile,
+        path: &Path,
+        identity: &Identity,
+        hold: Hold,
+    ) -> Result<(), Refusal> {
+        let lock = match self.locks.remove(identity) {
             Some(lock) => lock,
             None => Lock::open(path, identity).map_err(Refusal::Failed)?,
         };
-        let lock = self.owner.locks.entry(identity.clone()).or_insert(lock);
+        let lock = self.locks.entry(identity.clone()).or_insert(lock);
         lock.path = path.into();
-        let needed = self.next.holds.entry(identity.clone()).or_default();
+        let needed = file.holds.entry(identity.clone()).or_default();
         *needed = needed.and(hold);
         lock.raise(hold)
     }
 
-    /// Makes the files as long as their images need. Call it before the images are used.
-    pub fn grow(&mut self) -> Result<(), ImageError> {
-        for (index, spec, plan) in std::mem::take(&mut self.short) {
-            let (volume, end) = (Volume { index, spec: &spec }, plan.end());
-            self.lengthen(&plan)
-                .map_err(|e| volume.refused(format_args!("cannot grow to {end} bytes: {e}")))?;
-        }
-        Ok(())
-    }
-
-    fn lengthen(&mut self, plan: &Plan) -> io::Result<()> {
-        let file = direct::open(&plan.path, &plan.identity, OFlags::WRONLY)?;
-        let length = file.metadata()?.len();
-        if length >= plan.end() {
-            return Ok(());
-        }
-        self.undo.push(Undo::Truncate(file.try_clone()?, length));
-        file.set_len(plan.end())?;
-        file.sync_all()?;
-        // A flush of a new file is worthless until its name is on the disk too.
-        match plan.path.parent().map(File::open) {
-            Some(Ok(folder)) => folder.sync_all().or_else(|error| match error.kind() {
-                io::ErrorKind::InvalidInput | io::ErrorKind::Unsupported => Ok(()),
-                _ => Err(error),
-            }),
-            _ => Ok(()),
-        }
-    }
-
-    /// Opens the volumes of one file or device, and adds each to `images` with its index.
-    fn add(
-        &mut self,
-        sharers: &[(Volume, &Plan)],
-        images: &mut Vec<(usize, Image)>,
-    ) -> Result<(), ImageError> {
-        let Some(&(last, furthest)) = sharers.iter().max_by_key(|(_, plan)| plan.end()) else {
-            return Ok(());
-        };
-        if furthest.change.is_some() {
-            self.short.push((last.index, last.spec.clone(), furthest.clone()));
-        }
+    fn open_stretches(&mut self, arrival: &mut Arrival, mounts: &[Mount]) -> Result<(), String> {
+        let first = &arrival.plans[0];
         // All volumes of a file use the page cache or none does: writing back a page that two of them
         // share would undo the other's direct writes.
-        let bounds: Vec<_> = sharers.iter().flat_map(|(_, plan)| [plan.offset, plan.size]).collect();
-        let location = self.owner.topology.locate_among(&self.mounts, &furthest.path).ok();
-        let medium = furthest.device.as_ref().map_or(Medium::File, |device| Medium::Device {
+        let bounds: Vec<_> = arrival.plans.iter().flat_map(|plan| [plan.offset, plan.size]).collect();
+        let location = match first.spec.disk {
+            Some(_) => Topology::system().locate_among(mounts, &first.path).ok(),
+            None => Some(first.location.clone()),
+        };
+        let medium = first.device.as_ref().map_or(Medium::File, |device| Medium::Device {
             offloads_zeroing: device.whole().count("queue/write_zeroes_max_bytes") > 0,
         });
-        let mut has_checksums = None;
-        let before = self.owner.served.stretches.get(&furthest.identity).cloned().unwrap_or_default();
-        let earlier_position = before.values().next().map(|image| image.disk_position);
-        let (mut stretches, mut opened, mut slot) = (BTreeMap::new(), [None, None], earlier_position);
-        for &(volume, plan) in sharers {
-            let read_only = volume.spec.read_only;
-            let open = || open_for_use(plan, read_only).map_err(|error| unopened(volume, &error));
+        let before = self.files.get(&first.identity).map(|it| it.stretches.clone()).unwrap_or_default();
+        let mut slot = before.values().next().map(|image| image.disk_position);
+        let (mut opened, mut has_checksums) = ([None, None], None);
+        for plan in &arrival.plans {
+            let read_only = plan.spec.read_only;
+            let open = || open_for_use(plan).map_err(|error| unopened(&plan.spec, &error));
             let (file, direct) = match &mut opened[usize::from(read_only)] {
                 Some((file, direct @ Ok(_))) => (Arc::clone(file), direct.clone()),
                 // The page cache reports a lost write once to each descriptor, so each volume has its own.
@@ -298,14 +207,12 @@ impl Opening<'_> {
                     unopened.insert((file, direct)).clone()
                 }
             };
-            let (key, direct_alignment) =
-                ((plan.offset, plan.size, read_only), direct.as_ref().ok().copied());
-            let known = before.get(&key).filter(|old| old.direct_alignment == direct_alignment);
+            let direct_alignment = direct.as_ref().ok().copied();
+            let known = before.get(&key(plan)).filter(|old| old.direct_alignment == direct_alignment);
             if known.is_none() {
-                self.notices.extend(plan.notices.iter().cloned());
-                self.notices.extend(
-                    direct.err().map(|why| volume.says(format_args!("goes through the page cache: {why}"))),
-                );
+                let cached = |why| plan.spec.says(format_args!("goes through the page cache: {why}"));
+                arrival.notices.extend(plan.notices.iter().cloned().chain(direct.err().map(cached)));
+                arrival.notices.extend(format_notice(plan));
             }
             let image = Image {
                 has_checksums: *has_checksums
@@ -319,15 +226,8 @@ impl Opening<'_> {
                 disk: plan.disk.clone(),
                 disk_position: self.position(plan, &mut slot),
             };
-            stretches.insert(key, image.clone());
-            images.push((volume.index, image));
-            if plan.device.is_none() {
-                let given =
-                    std::path::absolute(&volume.spec.path).map_err(|error| unopened(volume, &error))?;
-                self.next.files.extend([plan.path.clone(), given]);
-            }
+            arrival.file.stretches.insert(key(plan), image);
         }
-        self.next.stretches.insert(furthest.identity.clone(), stretches);
         Ok(())
     }
 
@@ -339,13 +239,109 @@ impl Opening<'_> {
             return device.count("start").saturating_mul(SECTOR_BYTES) / 4096 * 4096;
         }
         *slot.get_or_insert_with(|| {
-            self.owner.positions_given += 1;
-            slot_position(self.owner.positions_given)
+            self.positions_given += 1;
+            slot_position(self.positions_given)
         })
+    }
+
+    fn unlock_unused(&mut self) {
+        let mut needed: BTreeMap<_, Hold> = BTreeMap::new();
+        for (identity, hold) in self.files.values().flat_map(|file| &file.holds) {
+            needed.entry(identity).and_modify(|all| *all = all.and(*hold)).or_insert(*hold);
+        }
+        self.locks.retain(|identity, lock| needed.get(identity).map(|&hold| lock.lower(hold)).is_some());
     }
 }
 
-impl Drop for Opening<'_> {
+fn key(plan: &Plan) -> (u64, u64, bool) {
+    (plan.offset, plan.size, plan.spec.read_only)
+}
+
+fn create(path: &Path) -> io::Result<Identity> {
+    let file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
+    Ok(Identity::of(&file.metadata()?))
+}
+
+fn open_for_use(plan: &Plan) -> io::Result<Arc<File>> {
+    let flags = if plan.spec.read_only { OFlags::RDONLY } else { OFlags::RDWR };
+    let file = direct::open(&plan.path, &plan.identity, flags)?;
+    if !plan.spec.read_only {
+        mark_writer(&file);
+    }
+    Ok(Arc::new(file))
+}
+
+const LOCKED: &str = "locked by another process, such as QEMU or another iofair; stop that process first";
+
+fn explain(spec: &ImageSpec, refusal: Refusal) -> String {
+    match refusal {
+        Refusal::Locked => format!("is {LOCKED}"),
+        Refusal::Claimed => "is in use: it or its disk is mounted, or locked by a program such as another \
+            iofair; release it first. Changing between a disk and its partitions takes two reloads"
+            .into(),
+        Refusal::StillWritten => {
+            "still has requests of a killed iofair under way, which could land on newer \
+            data; try again when its disk answers"
+                .into()
+        }
+        Refusal::Unsupported(error) | Refusal::Failed(error) => unopened(spec, &error),
+    }
+}
+
+fn unopened(spec: &ImageSpec, error: &io::Error) -> String {
+    let denied = matches!(error.kind(), io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem);
+    let advice = if denied && !spec.read_only { "; allow writing, or set `read-only = true`" } else { "" };
+    format!("cannot be opened: {error}{advice}")
+}
+
+#[derive(Debug)]
+enum Undo {
+    Remove(PathBuf),
+    /// Nobody has been served the bytes that go.
+    Truncate(File, u64),
+}
+
+/// A file on its way into service. Dropping it takes back its creation and growth.
+#[derive(Debug)]
+struct Arrival {
+    /// Its volumes, of which there is at least one.
+    plans: Vec<Plan>,
+    file: OpenFile,
+    undo: Vec<Undo>,
+    notices: Vec<String>,
+}
+
+impl Arrival {
+    fn identity(&self) -> &Identity {
+        &self.plans[0].identity
+    }
+
+    fn errors(&self, predicate: &str) -> impl Iterator<Item = (String, ImageError)> {
+        self.plans.iter().map(move |plan| (plan.spec.name.clone(), plan.spec.refused(predicate)))
+    }
+
+    fn lengthen(&mut self, end: u64) -> io::Result<()> {
+        let plan = &self.plans[0];
+        let file = direct::open(&plan.path, &plan.identity, OFlags::WRONLY)?;
+        let length = file.metadata()?.len();
+        if length >= end {
+            return Ok(());
+        }
+        self.undo.push(Undo::Truncate(file.try_clone()?, length));
+        file.set_len(end)?;
+        file.sync_all()?;
+        // A flush of a new file is worthless until its name is on the disk too.
+        match plan.path.parent().map(File::open) {
+            Some(Ok(folder)) => folder.sync_all().or_else(|error| match error.kind() {
+                io::ErrorKind::InvalidInput | io::ErrorKind::Unsupported => Ok(()),
+                _ => Err(error),
+            }),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Drop for Arrival {
     fn drop(&mut self) {
         for undo in self.undo.drain(..).rev() {
             let outcome = match &undo {
@@ -356,7 +352,77 @@ impl Drop for Opening<'_> {
                 log::warn!("cannot take back the creation or growth of an image ({undo:?}): {error}");
             }
         }
-        let Images { locks, served, .. } = &mut *self.owner;
-        locks.retain(|identity, lock| served.holds.get(identity).map(|&hold| lock.lower(hold)).is_some());
+    }
+}
+
+/// Images that are open and locked, but not yet in service. Dropping it undoes everything.
+#[derive(Debug)]
+#[must_use = "call commit once the images are in service"]
+pub struct Opening<'a> {
+    owner: &'a mut Images,
+    arrivals: Vec<Arrival>,
+    /// The volumes that could not be opened, by name.
+    pub failures: BTreeMap<String, ImageError>,
+}
+
+impl Opening<'_> {
+    /// By the volume's name.
+    pub fn images(&self) -> BTreeMap<&str, &Image> {
+        let plans = self.arrivals.iter().flat_map(|it| it.plans.iter().map(move |plan| (plan, &it.file)));
+        plans.map(|(plan, file)| (plan.spec.name.as_str(), &file.stretches[&key(plan)])).collect()
+    }
+
+    /// Makes the files as long as the wanted volumes need, and returns those that are left short.
+    pub fn grow(
+        &mut self,
+        is_wanted: &dyn Fn(&str) -> bool,
+        progress: &dyn Fn(),
+    ) -> BTreeMap<String, ImageError> {
+        let mut failures = BTreeMap::new();
+        for arrival in &mut self.arrivals {
+            let is_short = |plan: &&Plan| plan.change.is_some() && is_wanted(&plan.spec.name);
+            let Some(end) = arrival.plans.iter().filter(is_short).map(Plan::end).max() else { continue };
+            if let Err(error) = arrival.lengthen(end) {
+                let refuse =
+                    |plan: &Plan| plan.spec.refused(format_args!("cannot grow to {end} bytes: {error}"));
+                let short = arrival.plans.iter().filter(is_short);
+                failures.extend(short.map(|plan| (plan.spec.name.clone(), refuse(plan))));
+            }
+            progress();
+        }
+        failures
+    }
+
+    /// Keeps the files that have a volume in service, logs what is notable about them, and unlocks all others.
+    /// `served_bytes` gives a volume's size. Returns the plans that had a change, as they are now.
+    pub fn commit(mut self, history: &History, served_bytes: &dyn Fn(&str) -> Option<u64>) -> Vec<Plan> {
+        let (mut names, mut changed) = (BTreeSet::new(), Vec::new());
+        self.owner.files.clear();
+        for mut arrival in std::mem::take(&mut self.arrivals) {
+            for plan in &arrival.plans {
+                let Some(size) = served_bytes(&plan.spec.name) else { continue };
+                arrival.undo.clear();
+                self.owner.files.entry(plan.identity.clone()).or_insert_with(|| arrival.file.clone());
+                arrival.notices.drain(..).for_each(|notice| log::warn!("{notice}"));
+                changed.extend(plan.change.map(|_| Plan { change: None, size, ..plan.clone() }));
+                if plan.device.is_none() {
+                    names.extend(std::path::absolute(&plan.spec.path).into_iter().chain([plan.path.clone()]));
+                }
+            }
+        }
+        if let Err(error) = history.add(&names) {
+            log::warn!(
+                "cannot keep the record of served images ({error}), so one that goes missing will be created \
+                 blank; set XDG_STATE_HOME to a writable folder"
+            );
+        }
+        changed
+    }
+}
+
+impl Drop for Opening<'_> {
+    fn drop(&mut self) {
+        self.arrivals.clear();
+        self.owner.unlock_unused();
     }
 }

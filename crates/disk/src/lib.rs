@@ -6,24 +6,28 @@ mod claims;
 mod device;
 mod direct;
 mod footprint;
+mod history;
 mod image;
 mod images;
+mod lanes;
 mod location;
 mod lock;
 mod mapper;
 mod mounts;
 mod plan;
-mod record;
+mod signature;
 mod spec;
 mod topology;
 
 pub use device::{Device, DeviceKind, DeviceNumber};
+pub use history::History;
 pub use image::{Image, Medium};
-pub use images::{Images, Opening};
+pub use images::{Images, Opening, Patience};
 pub use location::{Filesystem, Location};
 pub use mounts::Mount;
-pub use plan::{Change, Plan};
-pub use spec::{ImageError, ImageSpec};
+pub use plan::{Change, Plan, inspect, sharing_disks};
+pub use signature::format_notice;
+pub use spec::{Cause, ImageError, ImageSpec};
 pub use topology::Topology;
 
 /// The unit of sysfs, of device-mapper tables and of volumes, whatever a disk's own sector size.

@@ -3,18 +3,21 @@
 use std::fmt;
 use std::path::PathBuf;
 
+use serde::{Deserialize, Serialize};
+
 use crate::device::{Device, write_below};
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Filesystem {
     /// Its type as `mount` shows it, such as `ext4`.
     pub kind: String,
     pub source: String,
     /// The first place where it is mounted, so that bind mounts agree.
+    #[serde(with = "iofair_link::path")]
     pub mount_point: PathBuf,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Location {
     /// `None` when the path is a block device.
     pub filesystem: Option<Filesystem>,

@@ -8,10 +8,10 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
-use std::thread;
-use std::time::{Duration, Instant};
 
+use iofair_link::Passed;
 use rustix::fs::OFlags;
+use serde::{Deserialize, Serialize};
 
 use crate::direct;
 use crate::footprint::Identity;
@@ -25,11 +25,9 @@ const RESIZING: i64 = 3;
 /// Our own byte, held through each descriptor that writes. The kernel keeps such a descriptor, and so the
 /// lock, until its last request has ended, which with io_uring can be after the process has died.
 const MAY_BE_WRITING: i64 = 300;
-const LAST_WRITES_TIME: Duration = Duration::from_secs(10);
-const LAST_WRITES_PAUSE: Duration = Duration::from_millis(10);
 
 /// What this process needs of one file or device, beyond reading it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Hold {
     pub writes: bool,
     /// Nobody else may write or resize it.
@@ -71,26 +69,35 @@ pub(crate) enum Refusal {
 }
 
 /// The one lock of this process on a file or device, so that its own volumes never conflict.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Lock {
+    #[serde(with = "iofair_link::owned")]
     file: File,
     identity: Identity,
-    claim: Option<File>,
+    claim: Option<Passed<File>>,
+    /// It came from another process that may still use it, so dropping it must leave the file locked.
+    #[serde(skip, default = "yes")]
+    pub is_lent: bool,
     /// A name that it had lately.
+    #[serde(with = "iofair_link::path")]
     pub path: PathBuf,
+}
+
+fn yes() -> bool {
+    true
 }
 
 impl Lock {
     /// Locks nothing yet.
     pub fn open(path: &Path, identity: &Identity) -> io::Result<Self> {
         let file = direct::open(path, identity, OFlags::RDONLY)?;
-        Ok(Self { file, identity: identity.clone(), claim: None, path: path.into() })
+        Ok(Self { file, identity: identity.clone(), claim: None, is_lent: false, path: path.into() })
     }
 
     /// Adds to what is held. After a refusal, `lower` takes back whatever was added.
     pub fn raise(&mut self, hold: Hold) -> Result<(), Refusal> {
         if hold.claims && self.claim.is_none() {
-            self.claim = Some(self.claim()?);
+            self.claim = Some(Passed(self.claim()?));
         }
         let wanted = || hold.bytes().into_iter().filter(|&(.., wanted)| wanted);
         let refusal = |error: io::Error| match error.raw_os_error() {
@@ -124,17 +131,12 @@ impl Lock {
         if self.claim.is_none() { self.claim().map(drop) } else { Ok(()) }
     }
 
-    /// Waits until no write of a dead process can land on newer data. We must have no writer open.
-    pub fn await_last_writes(&self) -> Result<(), Refusal> {
-        let deadline = Instant::now() + LAST_WRITES_TIME;
-        let holder = || control(&self.file, libc::F_OFD_GETLK, libc::F_WRLCK, MAY_BE_WRITING);
-        while holder().is_ok_and(|kind| kind != libc::F_UNLCK) {
-            if Instant::now() > deadline {
-                return Err(Refusal::StillWritten);
-            }
-            thread::sleep(LAST_WRITES_PAUSE);
+    /// Fails while a write of a dead process can land on newer data. We must have no writer open.
+    pub fn expect_no_writes(&self) -> Result<(), Refusal> {
+        match control(&self.file, libc::F_OFD_GETLK, libc::F_WRLCK, MAY_BE_WRITING) {
+            Ok(kind) if kind != libc::F_UNLCK => Err(Refusal::StillWritten),
+            _ => Ok(()),
         }
-        Ok(())
     }
 
     fn claim(&self) -> Result<File, Refusal> {
@@ -151,11 +153,13 @@ impl Lock {
 impl Drop for Lock {
     fn drop(&mut self) {
         // Closing is not enough while a child that is just starting still shares the descriptor.
-        self.lower(Hold::default());
+        if !self.is_lent {
+            self.lower(Hold::default());
+        }
     }
 }
 
-/// Has [`Lock::await_last_writes`] wait for as long as this descriptor exists.
+/// Has [`Lock::expect_no_writes`] fail for as long as this descriptor exists.
 pub(crate) fn mark_writer(file: &File) {
     // Where this fails, locking has failed too, and was reported.
     let _ = control(file, libc::F_OFD_SETLK, libc::F_RDLCK, MAY_BE_WRITING);

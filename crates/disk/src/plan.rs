@@ -1,34 +1,37 @@
 //! Works out what serving a set of volumes would do, without changing or locking anything.
 
-use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, Metadata};
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
 
 use crate::busy::{self, Busy};
 use crate::claims::Claims;
 use crate::footprint::{Extent, Footprint, Identity, Route, Tracer};
-use crate::record::Record;
-use crate::spec::Volume;
-use crate::{Device, ImageError, ImageSpec, Location, SECTOR_BYTES, Topology};
+use crate::{Cause, Device, History, ImageError, ImageSpec, Location, SECTOR_BYTES, Topology, lanes};
 
 /// The most that `offset` or `size` may be, so that their sum is always a valid number.
 const MAX_END_BYTES: u64 = 1 << 62;
 
 /// What serving a volume does to its file first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Change {
     Create,
     Grow { from_bytes: u64 },
 }
 
 /// A volume as it would be served.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Plan {
+    pub spec: ImageSpec,
     /// With links resolved.
+    #[serde(with = "iofair_link::path")]
     pub path: PathBuf,
     pub offset: u64,
     pub size: u64,
@@ -49,10 +52,20 @@ impl Plan {
     pub(crate) fn end(&self) -> u64 {
         self.offset + self.size
     }
-}
 
-/// Reads the record of served images, when it is first needed.
-type History<'a> = &'a dyn Fn() -> &'a io::Result<BTreeSet<PathBuf>>;
+    /// Fails if it may not be served beside `other`.
+    pub fn check_beside(&mut self, other: &Self) -> Result<(), ImageError> {
+        compare(self, other)
+    }
+
+    /// Whether they name the same file or device, or one lies in the other.
+    pub fn shares_a_lock_with(&self, other: &Self) -> bool {
+        let meet = |ours: &Extent, theirs: &Extent| {
+            ours.identity == theirs.identity && ours.route.min(theirs.route) == Route::Alias
+        };
+        self.footprint.0.iter().any(|ours| other.footprint.0.iter().any(|theirs| meet(ours, theirs)))
+    }
+}
 
 /// What is at a volume's path now.
 struct Target {
@@ -63,46 +76,101 @@ struct Target {
     length: Option<u64>,
 }
 
-pub(crate) fn inspect(
+/// What was learned of one volume by itself. Its footprint reaches to the end of the file if it has no size.
+struct Finding {
+    target: Target,
+    needed_length: u64,
+    location: Location,
+    footprint: Footprint,
+}
+
+/// For each spec, what serving it would do. It ignores locks, so it passes while a daemon serves the images.
+///
+/// It gives up on a filesystem that is silent for `patience`.
+pub fn inspect(
     topology: &Topology,
-    record: &Record,
+    history: &History,
     specs: &[ImageSpec],
-) -> Result<Vec<Plan>, ImageError> {
-    let tracer = Tracer { topology, mounts: &topology.mounts(), filesystems: None };
-    let history = LazyCell::new(|| record.paths());
-    let targets: Vec<_> =
-        Volume::all(specs).map(|volume| find(volume, topology, &|| &history)).collect::<Result<_, _>>()?;
+    patience: Duration,
+) -> io::Result<(Vec<Result<Plan, ImageError>>, lanes::Lookers)> {
+    let mounts = Arc::new(topology.mounts());
+    let (owned, served) =
+        ((topology.clone(), history.clone(), Arc::clone(&mounts), specs.to_vec()), OnceLock::new());
+    let look = move |index: usize| {
+        let (topology, history, mounts, specs) = &owned;
+        let tracer = Tracer { topology, mounts, filesystems: None };
+        examine(&specs[index], &tracer, &|| served.get_or_init(|| history.paths()))
+    };
+    let paths = specs.iter().map(|spec| spec.path.clone()).collect();
+    let (findings, threads) = lanes::look_at(paths, &mounts, patience, look)?;
 
     // Volumes may share a file, which then ends where the last of them does.
     let mut lengths = BTreeMap::new();
-    for (volume, target) in Volume::all(specs).zip(&targets) {
-        let needed = needed_length(volume, target)?;
-        let length = lengths.entry(&target.identity).or_insert(target.length.unwrap_or(0));
-        *length = needed.max(*length);
+    for Finding { target, needed_length, .. } in findings.iter().flatten().flatten() {
+        let length = lengths.entry(target.identity.clone()).or_insert(target.length.unwrap_or(0));
+        *length = (*needed_length).max(*length);
     }
-
-    let planned = Volume::all(specs)
-        .zip(&targets)
-        .map(|(volume, target)| plan(volume, target, lengths[&target.identity], &tracer));
-    let mut plans: Vec<_> = planned.collect::<Result<_, _>>()?;
-    let (busy, mut claims) =
-        (Busy::survey(&tracer, plans.iter().map(|plan| &plan.footprint)), Claims::default());
-    for volume @ Volume { index, spec } in Volume::all(specs) {
-        refuse_if_busy(volume, &plans[index], &busy)?;
-        for other in claims.add(index, spec.read_only, &plans[index].footprint) {
-            let notice = compare(volume, &plans[index], &specs[other], &plans[other])?;
-            plans[index].notices.extend(notice);
+    let planned = specs.iter().zip(findings).map(|(spec, finding)| {
+        let silent = || spec.error(Cause::Silent, "path", "is on a disk or mount that does not answer");
+        finding.ok_or_else(silent)?.and_then(|it| plan(spec, lengths[&it.target.identity], it))
+    });
+    let mut plans: Vec<_> = planned.collect();
+    let tracer = Tracer { topology, mounts: &mounts, filesystems: None };
+    let busy = Busy::survey(&tracer, plans.iter().flatten().map(|plan| &plan.footprint));
+    let mut claims = Claims::default();
+    for index in 0..plans.len() {
+        let (earlier, [Ok(plan), ..]) = plans.split_at_mut(index) else { continue };
+        let others = claims.add(index, plan.spec.read_only, &plan.footprint);
+        let compared =
+            others.into_iter().flat_map(|other| &earlier[other]).try_for_each(|other| compare(plan, other));
+        if let Err(error) = refuse_if_busy(plan, &busy).and(compared) {
+            plans[index] = Err(error);
         }
     }
-    Ok(plans)
+    Ok((plans, threads))
 }
 
-fn find<'a>(volume: Volume, topology: &Topology, history: History<'a>) -> Result<Target, ImageError> {
-    let found = fs::canonicalize(&volume.spec.path).and_then(|path| Ok((fs::metadata(&path)?, path)));
+/// The disks of these plans, in sets that one process must serve because their locks cover the same bytes.
+pub fn sharing_disks<'a>(plans: &[&'a Plan]) -> Vec<BTreeSet<&'a str>> {
+    let extents = || plans.iter().flat_map(|plan| plan.footprint.0.iter().map(|it| (it, plan.disk.as_str())));
+    let guarded = extents().filter(|(extent, _)| extent.route == Route::Alias);
+    let guarded: BTreeMap<_, _> = guarded.map(|(extent, disk)| (&extent.identity, disk)).collect();
+    let pairs: BTreeSet<_> =
+        extents().map(|(extent, disk)| [disk, guarded.get(&extent.identity).unwrap_or(&disk)]).collect();
+    let mut sets: Vec<BTreeSet<_>> = Vec::new();
+    for pair in pairs {
+        let joined = sets.extract_if(.., |set| pair.iter().any(|disk| set.contains(disk)));
+        let joined = joined.flatten().chain(pair).collect();
+        sets.push(joined);
+    }
+    sets
+}
+
+/// Reads the record of served images, when it is first needed.
+type Served<'a> = dyn Fn() -> &'a io::Result<BTreeSet<PathBuf>> + 'a;
+
+fn examine(volume: &ImageSpec, tracer: &Tracer, served: &Served) -> Result<Finding, ImageError> {
+    let target = find(volume, tracer.topology, served)?;
+    let needed_length = needed_length(volume, &target)?;
+    let range = volume.offset..if volume.size.is_some() { needed_length } else { target.length.unwrap_or(0) };
+    let footprint = match target.length {
+        Some(_) => tracer.path(&target.path, range),
+        None => {
+            let (identity, path) = (target.identity.clone(), target.path.clone());
+            Footprint(vec![Extent { identity, path, range, route: Route::Alias }])
+        }
+    };
+    Ok(Finding { location: locate(volume, &target, tracer)?, target, needed_length, footprint })
+}
+
+fn find(volume: &ImageSpec, topology: &Topology, history: &Served) -> Result<Target, ImageError> {
+    let found = fs::canonicalize(&volume.path).and_then(|path| Ok((fs::metadata(&path)?, path)));
     let (metadata, path) = match found {
         Ok(found) => found,
         Err(error) if error.kind() == ErrorKind::NotFound => return find_place(volume, history()),
-        Err(error) => return Err(volume.wrong("path", format_args!("cannot be reached: {error}"))),
+        Err(error) => {
+            return Err(volume.error(Cause::Missing, "path", format_args!("cannot be reached: {error}")));
+        }
     };
     let identity = Identity::of(&metadata);
     let device = match identity {
@@ -129,9 +197,9 @@ fn describe(metadata: &Metadata) -> &'static str {
 }
 
 /// Decides whether a missing image may be created, and where.
-fn find_place(volume: Volume, history: &io::Result<BTreeSet<PathBuf>>) -> Result<Target, ImageError> {
-    let given = &volume.spec.path;
-    let missing = |advice: &str| volume.wrong("path", format_args!("does not exist{advice}"));
+fn find_place(volume: &ImageSpec, history: &io::Result<BTreeSet<PathBuf>>) -> Result<Target, ImageError> {
+    let given = &volume.path;
+    let missing = |advice: &str| volume.error(Cause::Missing, "path", format_args!("does not exist{advice}"));
     if let Ok(target) = fs::read_link(given) {
         let target = target.display();
         return Err(missing(&format!(": it links to {target}, which is missing. Is its disk mounted?")));
@@ -158,7 +226,7 @@ fn find_place(volume: Volume, history: &io::Result<BTreeSet<PathBuf>>) -> Result
              create an empty file there: install -m 600 /dev/null '{quoted}'"
         )));
     }
-    if volume.spec.size.is_none() {
+    if volume.size.is_none() {
         return Err(missing("; correct the path, or set `size` to have it created"));
     }
     let identity =
@@ -167,8 +235,8 @@ fn find_place(volume: Volume, history: &io::Result<BTreeSet<PathBuf>>) -> Result
 }
 
 /// Checks `offset` and `size`, and returns how long they need the file to be.
-fn needed_length(volume: Volume, target: &Target) -> Result<u64, ImageError> {
-    let ImageSpec { offset, size, read_only, .. } = *volume.spec;
+fn needed_length(volume: &ImageSpec, target: &Target) -> Result<u64, ImageError> {
+    let ImageSpec { offset, size, read_only, .. } = *volume;
     let sector = target.device.as_ref().map_or(SECTOR_BYTES, |device| device.sector_bytes.into());
     for (key, value) in [("offset", offset), ("size", size.unwrap_or(0))] {
         if value > MAX_END_BYTES {
@@ -204,8 +272,9 @@ fn needed_length(volume: Volume, target: &Target) -> Result<u64, ImageError> {
     }
 }
 
-fn plan(volume: Volume, target: &Target, final_length: u64, tracer: &Tracer) -> Result<Plan, ImageError> {
-    let ImageSpec { offset, size, .. } = *volume.spec;
+fn plan(volume: &ImageSpec, final_length: u64, finding: Finding) -> Result<Plan, ImageError> {
+    let Finding { target, location, mut footprint, .. } = finding;
+    let ImageSpec { offset, size, .. } = *volume;
     let size = size.unwrap_or(final_length.saturating_sub(offset));
     if size == 0 {
         return Err(match offset {
@@ -215,42 +284,31 @@ fn plan(volume: Volume, target: &Target, final_length: u64, tracer: &Tracer) -> 
             }
         });
     }
-    let range = offset..offset + size;
-    let (change, footprint) = match target.length {
-        Some(from_bytes) => (
-            (range.end > from_bytes).then_some(Change::Grow { from_bytes }),
-            tracer.path(&target.path, range),
-        ),
-        None => {
-            let (identity, path) = (target.identity.clone(), target.path.clone());
-            (Some(Change::Create), Footprint(vec![Extent { identity, path, range, route: Route::Alias }]))
-        }
+    let end = offset + size;
+    let change = match target.length {
+        Some(from_bytes) => (end > from_bytes).then_some(Change::Grow { from_bytes }),
+        None => Some(Change::Create),
     };
-    let location = locate(volume, target, tracer)?;
+    // Only a file can grow for another volume's sake, and all its names have the same offsets.
+    footprint.0.iter_mut().filter(|_| target.device.is_none()).for_each(|extent| extent.range.end = end);
     let mut notices = Vec::new();
     if let Some(Change::Grow { from_bytes: from @ 1.. }) = change {
-        notices.push(volume.says(format_args!("holds {from} bytes, and grows to {}", offset + size)));
+        notices.push(volume.says(format_args!("holds {from} bytes, and grows to {end}")));
     }
-    Ok(Plan {
-        path: target.path.clone(),
-        offset,
-        size,
-        disk: location.disk_name(),
-        location,
-        change,
-        notices,
-        identity: target.identity.clone(),
-        device: target.device.clone(),
-        footprint,
-    })
+    let Target { path, identity, device, .. } = target;
+    let (spec, disk) = (volume.clone(), location.disk_name());
+    Ok(Plan { spec, path, offset, size, disk, location, change, notices, identity, device, footprint })
 }
 
-fn locate(volume: Volume, target: &Target, tracer: &Tracer) -> Result<Location, ImageError> {
+fn locate(volume: &ImageSpec, target: &Target, tracer: &Tracer) -> Result<Location, ImageError> {
     let under = |path| tracer.topology.locate_among(tracer.mounts, path);
-    if let Some(disk) = &volume.spec.disk {
+    if let Some(disk) = &volume.disk {
         return under(disk).map_err(|error| {
-            volume
-                .wrong("disk", format_args!("has `disk` {}, which cannot be found: {error}", disk.display()))
+            volume.error(
+                Cause::Missing,
+                "disk",
+                format_args!("has `disk` {}, which cannot be found: {error}", disk.display()),
+            )
         });
     }
     let unplaced = |error| volume.refused(format_args!("is on a disk that cannot be found: {error}"));
@@ -262,14 +320,14 @@ fn locate(volume: Volume, target: &Target, tracer: &Tracer) -> Result<Location, 
     // Opening a file of an overlay for writing copies it to the layer that new files go to.
     let is_overlay =
         |location: &Location| location.filesystem.as_ref().is_some_and(|fs| fs.kind == "overlay");
-    if is_overlay(&location) && !volume.spec.read_only {
+    if is_overlay(&location) && !volume.read_only {
         return Ok(Some(folder()?).filter(is_overlay).unwrap_or(location));
     }
     Ok(location)
 }
 
-fn refuse_if_busy(volume: Volume, plan: &Plan, busy: &Busy) -> Result<(), ImageError> {
-    let read_only = volume.spec.read_only;
+fn refuse_if_busy(plan: &Plan, busy: &Busy) -> Result<(), ImageError> {
+    let (volume, read_only) = (&plan.spec, plan.spec.read_only);
     // Reading a file that is also loop-mounted, such as an installer's image, harms nobody.
     if read_only && plan.device.is_none() {
         return Ok(());
@@ -283,27 +341,23 @@ fn refuse_if_busy(volume: Volume, plan: &Plan, busy: &Busy) -> Result<(), ImageE
     Ok(())
 }
 
-/// Refuses an overlap that could corrupt data or serve stale data, and returns a notice for any other.
-fn compare(
-    volume: Volume,
-    plan: &Plan,
-    other: &ImageSpec,
-    other_plan: &Plan,
-) -> Result<Option<String>, ImageError> {
-    let Some(shared) = plan.footprint.overlap(&other_plan.footprint) else { return Ok(None) };
-    let overlap = || {
-        let (name, path, layer) = (&other.name, other.path.display(), shared.path.display());
-        format!("overlaps volume {name:?} ({path}) in {layer}")
-    };
-    match (volume.spec.read_only, other.read_only) {
-        (true, true) => Ok(None),
+/// Refuses an overlap that could corrupt data or serve stale data, and adds a notice for any other.
+fn compare(plan: &mut Plan, other: &Plan) -> Result<(), ImageError> {
+    let Some(shared) = plan.footprint.overlap(&other.footprint) else { return Ok(()) };
+    let (name, path, layer) = (&other.spec.name, other.spec.path.display(), shared.path.display());
+    let overlap = format!("overlaps volume {name:?} ({path}) in {layer}");
+    match (plan.spec.read_only, other.spec.read_only) {
+        (true, true) => {}
         // Through two layers there would be two caches, and the reader could get old data.
-        (true, false) | (false, true) if plan.identity == other_plan.identity => {
-            Ok(Some(volume.says(format_args!("{}, so the read-only one sees the other's writes", overlap()))))
+        (true, false) | (false, true) if plan.identity == other.identity => {
+            plan.notices.push(
+                plan.spec.says(format_args!("{overlap}, so the read-only one sees the other's writes")),
+            );
         }
-        _ => Err(volume.wrong(
-            "path",
-            format_args!("{}; part them with `offset` and `size`, or make both read-only", overlap()),
-        )),
+        _ => {
+            let advice = "part them with `offset` and `size`, or make both read-only";
+            return Err(plan.spec.wrong("path", format_args!("{overlap}; {advice}")));
+        }
     }
+    Ok(())
 }

@@ -3,54 +3,60 @@
 use std::fmt::Display;
 use std::path::PathBuf;
 
+use serde::{Deserialize, Serialize};
+
 /// The stretch of a file or block device that one volume serves.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ImageSpec {
     /// The volume's name, for messages.
     pub name: String,
+    #[serde(with = "iofair_link::path")]
     pub path: PathBuf,
     pub offset: u64,
     /// `None` for everything from `offset` on.
     pub size: Option<u64>,
     pub read_only: bool,
     /// A path on the disk that really holds it.
+    #[serde(with = "iofair_link::path::optional")]
     pub disk: Option<PathBuf>,
 }
 
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error, Serialize, Deserialize)]
 #[error("{message}")]
 pub struct ImageError {
-    /// The index of the volume at fault.
-    pub volume: usize,
     /// The policy key to point at.
-    pub key: &'static str,
+    pub key: String,
     pub message: String,
-    /// The policy is wrong. Otherwise the machine refused something, and may not next time.
-    pub in_policy: bool,
+    pub cause: Cause,
 }
 
-/// One spec and its place among the others.
-#[derive(Clone, Copy)]
-pub(crate) struct Volume<'a> {
-    pub index: usize,
-    pub spec: &'a ImageSpec,
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Cause {
+    /// The policy is wrong.
+    Policy,
+    /// Either that, or the image's disk is not there yet.
+    Missing,
+    /// The machine refused something, and may not next time.
+    Refused,
+    /// The filesystem or device did not answer in time.
+    Silent,
 }
 
-impl Volume<'_> {
-    pub fn all(specs: &[ImageSpec]) -> impl Iterator<Item = Volume<'_>> {
-        specs.iter().enumerate().map(|(index, spec)| Volume { index, spec })
-    }
-
+impl ImageSpec {
     /// A sentence whose subject is the volume's path.
-    pub fn says(&self, predicate: impl Display) -> String {
-        format!("volume {:?}: {} {predicate}", self.spec.name, self.spec.path.display())
+    pub(crate) fn says(&self, predicate: impl Display) -> String {
+        format!("volume {:?}: {} {predicate}", self.name, self.path.display())
     }
 
-    pub fn wrong(&self, key: &'static str, predicate: impl Display) -> ImageError {
-        ImageError { volume: self.index, key, message: self.says(predicate), in_policy: true }
+    pub(crate) fn error(&self, cause: Cause, key: &str, predicate: impl Display) -> ImageError {
+        ImageError { key: key.to_owned(), message: self.says(predicate), cause }
     }
 
-    pub fn refused(&self, predicate: impl Display) -> ImageError {
-        ImageError { in_policy: false, ..self.wrong("path", predicate) }
+    pub(crate) fn wrong(&self, key: &str, predicate: impl Display) -> ImageError {
+        self.error(Cause::Policy, key, predicate)
+    }
+
+    pub(crate) fn refused(&self, predicate: impl Display) -> ImageError {
+        self.error(Cause::Refused, "path", predicate)
     }
 }

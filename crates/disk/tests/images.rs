@@ -4,12 +4,35 @@ use std::fs::{self, File};
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
-use iofair_disk::{Change, Image, ImageError, ImageSpec, Images, Topology};
+use iofair_disk::{Cause, Change, History, Image, ImageError, ImageSpec, Images, Opening, Plan, Topology};
 use rustix::fs::{CWD, FileType, Mode, OFlags};
 use tempfile::TempDir;
 
 const MIB: u64 = 1 << 20;
+
+struct Daemon {
+    images: Images,
+    history: History,
+}
+
+impl Daemon {
+    fn new(state_folders: Vec<PathBuf>) -> Self {
+        Self { images: Images::default(), history: History::in_folders(state_folders) }
+    }
+
+    fn inspect(&self, specs: &[ImageSpec]) -> Result<Vec<Plan>, ImageError> {
+        let inspected =
+            iofair_disk::inspect(&Topology::system(), &self.history, specs, Duration::from_secs(60));
+        inspected.expect("threads start").0.into_iter().collect()
+    }
+
+    fn open(&mut self, specs: &[ImageSpec]) -> Opening<'_> {
+        let plans = self.inspect(specs).expect("the specs are right");
+        self.images.open(plans, Default::default(), &|| ())
+    }
+}
 
 struct Folder(TempDir);
 
@@ -22,8 +45,8 @@ impl Folder {
         self.0.path().join(name)
     }
 
-    fn images(&self) -> Images {
-        Images::in_folders(Topology::system(), vec![self.path("state")])
+    fn images(&self) -> Daemon {
+        Daemon::new(vec![self.path("state")])
     }
 
     fn spec(&self, file: &str, offset: u64, size: impl Into<Option<u64>>) -> ImageSpec {
@@ -40,16 +63,21 @@ fn read_only(spec: &ImageSpec) -> ImageSpec {
     ImageSpec { read_only: true, ..spec.clone() }
 }
 
-fn serve<const N: usize>(images: &mut Images, specs: [&ImageSpec; N]) -> Result<Vec<Image>, ImageError> {
-    let mut opening = images.open(&specs.map(Clone::clone))?;
-    opening.grow()?;
-    let opened = opening.images().to_vec();
-    opening.commit();
+/// All or none, as in a reload that would otherwise lose a volume.
+fn serve<const N: usize>(daemon: &mut Daemon, specs: [&ImageSpec; N]) -> Result<Vec<Image>, ImageError> {
+    let plans = daemon.inspect(&specs.map(Clone::clone))?;
+    let mut opening = daemon.images.open(plans, Default::default(), &|| ());
+    if let Some((_, error)) = opening.failures.pop_first() {
+        return Err(error);
+    }
+    assert!(opening.grow(&|_| true, &|| ()).is_empty());
+    let opened = specs.iter().map(|spec| opening.images()[spec.name.as_str()].clone()).collect();
+    opening.commit(&daemon.history, &|_| Some(0));
     Ok(opened)
 }
 
 #[track_caller]
-fn assert_refused<const N: usize>(images: &mut Images, specs: [&ImageSpec; N], words: &str) {
+fn assert_refused<const N: usize>(images: &mut Daemon, specs: [&ImageSpec; N], words: &str) {
     let error = serve(images, specs).expect_err("it should be refused");
     assert!(error.message.contains(words), "{error}");
 }
@@ -79,21 +107,22 @@ fn an_abandoned_opening_leaves_no_file_growth_lock_or_record() {
     fs::write(folder.path("old"), [7; 4096]).unwrap();
     let specs = [folder.spec("new", 0, MIB), folder.spec("old", 0, MIB), folder.spec("old", MIB, MIB)];
     let mut images = folder.images();
-    images.open(&specs).unwrap().grow().unwrap();
+    assert!(images.open(&specs).grow(&|_| true, &|| ()).is_empty());
     assert!(!folder.path("new").exists());
     assert_eq!(fs::read(folder.path("old")).unwrap(), [7; 4096]);
     serve(&mut folder.images(), specs.each_ref()).unwrap();
 }
 
 #[test]
-fn a_failure_removes_the_files_made_before_it() {
+fn a_locked_file_fails_alone() {
     let folder = Folder::new();
-    let (taken, mut first) = (folder.spec("taken", 0, MIB), folder.images());
+    let (taken, mut first, mut second) = (folder.spec("taken", 0, MIB), folder.images(), folder.images());
     serve(&mut first, [&taken]).unwrap();
-    let error = serve(&mut folder.images(), [&folder.spec("new", 0, MIB), &taken]).unwrap_err();
-    assert_eq!((error.volume, error.in_policy), (1, false));
-    assert!(!folder.path("new").exists());
-    assert_eq!(folder.length("taken"), MIB);
+    let mut opening = second.open(&[folder.spec("new", 0, MIB), folder.spec("taken", 0, 2 * MIB)]);
+    assert!(opening.grow(&|_| true, &|| ()).is_empty());
+    assert_eq!(opening.failures["taken@0"].cause, Cause::Refused);
+    assert!(opening.images().keys().eq(&["new@0"]));
+    assert_eq!((folder.length("new"), folder.length("taken")), (MIB, MIB));
 }
 
 #[test]
@@ -148,7 +177,7 @@ fn a_record_from_the_future_is_kept_and_blocks_only_creation() {
 fn the_record_moves_on_to_a_folder_that_works() {
     let folder = Folder::new();
     File::create(folder.path("file")).unwrap();
-    let images = || Images::in_folders(Topology::system(), vec![folder.path("file/x"), folder.path("state")]);
+    let images = || Daemon::new(vec![folder.path("file/x"), folder.path("state")]);
     let spec = folder.spec("a", 0, MIB);
     serve(&mut images(), [&spec]).unwrap();
     fs::remove_file(&spec.path).unwrap();
@@ -182,7 +211,10 @@ fn what_cannot_be_an_image_is_refused_at_once() {
     ];
     for (spec, words) in cases {
         let error = folder.images().inspect(&[spec]).unwrap_err();
-        assert!(error.in_policy && error.message.contains(words), "{error}");
+        assert!(
+            matches!(error.cause, Cause::Policy | Cause::Missing) && error.message.contains(words),
+            "{error}"
+        );
     }
 }
 
@@ -217,7 +249,7 @@ fn readers_share_and_a_writer_does_not_across_reloads() {
     assert_refused(&mut second, [&writer], "locked");
     assert_refused(&mut second, [&reader], "locked");
 
-    drop(first.open(std::slice::from_ref(&reader)).unwrap());
+    drop(first.open(std::slice::from_ref(&reader)));
     assert_refused(&mut second, [&reader], "locked");
     serve(&mut first, [&reader]).unwrap();
     assert_refused(&mut second, [&writer], "locked");

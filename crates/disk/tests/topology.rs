@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-use iofair_disk::{Device, ImageSpec, Images, Location, Topology};
+use iofair_disk::{Device, History, ImageError, ImageSpec, Location, Plan, Topology};
 use tempfile::TempDir;
 
 struct Machine {
@@ -73,6 +73,14 @@ impl Machine {
         Topology::new(self.root.join("sys"), self.root.join("proc"))
     }
 
+    fn inspect(&self, spec: ImageSpec) -> Result<Plan, ImageError> {
+        let (history, patience) = (History::in_folders(vec![]), std::time::Duration::from_secs(60));
+        iofair_disk::inspect(&self.topology(), &history, &[spec], patience)
+            .expect("threads start")
+            .0
+            .remove(0)
+    }
+
     fn locate(&self, path: &str) -> Location {
         self.topology().locate(&self.root.join(path)).expect("the path is found")
     }
@@ -126,7 +134,7 @@ fn an_overlay_reads_from_the_layer_with_the_file_and_writes_to_the_top() {
     assert_eq!(machine.locate("merged").disk_name(), "sdb");
     assert_eq!(machine.locate("merged/base").disk_name(), "sda");
     let writable = ImageSpec { path: machine.root.join("merged/base"), ..ImageSpec::default() };
-    assert_eq!(Images::in_folders(machine.topology(), vec![]).inspect(&[writable]).unwrap()[0].disk, "sdb");
+    assert_eq!(machine.inspect(writable).unwrap().disk, "sdb");
 }
 
 #[test]
@@ -183,7 +191,7 @@ fn the_part_of_a_file_that_is_loop_mounted_or_swap_cannot_be_written() {
     let inspect = |offset: u64, read_only| {
         let spec =
             ImageSpec { path: path.clone(), offset, size: Some(1 << 20), read_only, ..Default::default() };
-        Images::in_folders(machine.topology(), vec![]).inspect(&[spec])
+        machine.inspect(spec)
     };
     assert!(inspect(512, false).unwrap_err().message.contains("loop0 is mounted at"));
     assert!(inspect(512, true).is_ok() && inspect(0, false).is_ok() && inspect(2 << 20, false).is_ok());

@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use hdrhistogram::Histogram;
 use iofair_sched::{Instant, Op};
+use serde::{Deserialize, Serialize};
 
 const SECOND: Duration = Duration::from_secs(1);
 /// Latencies cover the window under way and the one before it.
 const LATENCY_WINDOW: Duration = Duration::from_secs(5);
 const LONGEST_LATENCY_MICROS: u64 = 3_600_000_000;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Activity {
     pub total: Counters,
     /// The last whole second alone, so these are speeds.
@@ -28,7 +29,7 @@ impl Activity {
 }
 
 /// Requests are the client's, before splitting or merging.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Counters {
     pub read_bytes: u64,
     pub write_bytes: u64,
@@ -75,11 +76,31 @@ impl Counters {
 }
 
 /// How long requests took, from arrival to reply.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(into = "LatencyCounts", from = "LatencyCounts")]
 pub struct Latencies {
     micros: Histogram<u32>,
     wait_time: Duration,
     disk_time: Duration,
+}
+
+/// Each latency in microseconds that was seen, and how often; then the two sums.
+#[derive(Serialize, Deserialize)]
+struct LatencyCounts(Vec<(u64, u32)>, Duration, Duration);
+
+impl From<Latencies> for LatencyCounts {
+    fn from(Latencies { micros, wait_time, disk_time }: Latencies) -> Self {
+        let counts = micros.iter_recorded().map(|it| (it.value_iterated_to(), it.count_at_value()));
+        Self(counts.collect(), wait_time, disk_time)
+    }
+}
+
+impl From<LatencyCounts> for Latencies {
+    fn from(LatencyCounts(counts, wait_time, disk_time): LatencyCounts) -> Self {
+        let mut latencies = Self { wait_time, disk_time, ..Self::default() };
+        counts.into_iter().for_each(|(micros, count)| latencies.micros.saturating_record_n(micros, count));
+        latencies
+    }
 }
 
 impl Default for Latencies {

@@ -1,40 +1,41 @@
 //! The thread that serves one disk.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::num::NonZeroU64;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use iofair_sched::{Fair, Instant};
+use serde::{Deserialize, Serialize};
 
-use crate::clock;
+use crate::cache::{CachePlans, ParkedCache};
+use crate::client::{Client, Connection, Seat};
+use crate::disks::Line;
 use crate::driver::{Driver, Token};
 use crate::engine::RELOAD_GRACE;
+use crate::front::{Chosen, FrontEnd, Turn};
 use crate::mailbox::{Bell, Mailbox};
-use crate::nbd::{Client, Server};
-use crate::path::{CachePlans, DataPath};
+use crate::path::{DataPath, Faults};
+use crate::pulse::Pulse;
 use crate::trace::Tracer;
-use crate::{DiskSnapshot, Error, Layout, ublk, vhost};
+use crate::{DiskSnapshot, Error, Layout, clock, nbd, ublk, vhost};
 
 /// A disk that has been quiet for this long gives its buffers' memory back, and then sleeps for good.
 const QUIET_TIME: Duration = Duration::from_secs(2);
-/// Of NBD's buffers, enough for 512 small requests. A guest's memory is never pinned: it may give pages away.
-const REGISTERED_BYTES: usize = 2 << 20;
 
 pub(crate) enum Message {
     /// The layout has this disk's volumes only, and all that it still serves.
     Configure {
         layout: Layout,
         caches: CachePlans,
-        buffer_pages: usize,
+        inherited: Option<Knowledge>,
         done: SyncSender<Result<(), Error>>,
     },
-    Adopt(Client),
-    Attach(ublk::Attachment, SyncSender<io::Result<()>>),
+    Adopt(Connection, Seat, Option<SyncSender<io::Result<()>>>),
+    Evict(BTreeSet<u64>),
     /// Answered, once the volumes are gone, with those that are known to have lost writes.
     Retire {
         volumes: Vec<String>,
@@ -45,27 +46,45 @@ pub(crate) enum Message {
     /// The engine's own thread begins or ceases to grow images, or to write caches out to them.
     ExcuseChanges(bool, SyncSender<()>),
     Snapshot(SyncSender<DiskSnapshot>),
-    WakeWhenBusy(Arc<OwnedFd>),
     Trace(Tracer),
+    /// Answered, once the disk has finished the commands that it holds, as the thread's last act.
+    HandOver(SyncSender<ParkedDisk>),
     /// Only when it has no volumes.
     Stop,
 }
 
-/// Dropping it ends the thread, whose volumes must have been retired.
+/// What a thread has found out about its disk.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Knowledge {
+    #[serde(with = "serde_bytes")]
+    learned: Vec<u8>,
+    faults: BTreeMap<String, Faults>,
+}
+
+/// All that a thread has, for another to carry on with.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct ParkedDisk {
+    pub last_snapshot: DiskSnapshot,
+    pub knowledge: Knowledge,
+    pub caches: BTreeMap<String, ParkedCache>,
+    pub clients: Vec<Client>,
+}
+
+/// Dropping it ends the thread, whose volumes must have been retired or handed over.
 pub(crate) struct DiskHandle {
-    pub mailbox: Mailbox<Message>,
+    pub line: Line,
     thread: Option<JoinHandle<()>>,
 }
 
 impl DiskHandle {
-    pub(crate) fn start(name: &str) -> io::Result<Self> {
+    pub(crate) fn start(name: &str, pulse: Arc<Pulse>) -> io::Result<Self> {
         let bell = Bell::new()?;
         let (mailbox, messages) = Mailbox::new(bell.clone());
         let (report, started) = sync_channel(1);
-        let name = name.to_owned();
+        let (name, line) = (name.to_owned(), Line { mailbox, pulse: Arc::clone(&pulse) });
         let thread =
             thread::Builder::new().name("iofair-disk".into()).spawn(move || {
-                match DiskThread::new(name, bell, messages) {
+                match DiskThread::new(name, bell, messages, pulse) {
                     Ok(disk) => {
                         let _ = report.send(Ok(()));
                         disk.run();
@@ -74,13 +93,13 @@ impl DiskHandle {
                 }
             })?;
         started.recv().map_err(io::Error::other)??;
-        Ok(Self { mailbox, thread: Some(thread) })
+        Ok(Self { line, thread: Some(thread) })
     }
 }
 
 impl Drop for DiskHandle {
     fn drop(&mut self) {
-        self.mailbox.send(Message::Stop);
+        self.line.mailbox.send(Message::Stop);
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }
@@ -88,8 +107,6 @@ impl Drop for DiskHandle {
 /// Volumes on their way out.
 struct Retirement {
     volumes: BTreeMap<usize, String>,
-    /// When their clients are cut off, if that has not happened yet.
-    deadline: Option<Instant>,
     done: SyncSender<Vec<String>>,
 }
 
@@ -98,38 +115,39 @@ struct DiskThread {
     messages: Receiver<Message>,
     driver: Driver,
     path: DataPath,
-    nbd: Server,
-    vhost: vhost::Server,
-    ublk: ublk::Server,
+    /// In the order of [`Front`](crate::request::Front).
+    fronts: [Box<dyn FrontEnd>; 3],
+    pulse: Arc<Pulse>,
     retirement: Option<Retirement>,
-    /// When the clients that a reload has barred are cut off.
-    eviction: Option<Instant>,
-    waker: Option<Arc<OwnedFd>>,
+    /// Connections that are winding down, and when they are cut off.
+    deadlines: Vec<(Instant, Chosen)>,
+    successor: Option<SyncSender<ParkedDisk>>,
     last_busy: Instant,
     stopping: bool,
 }
 
 impl DiskThread {
-    fn new(name: String, bell: Bell, messages: Receiver<Message>) -> io::Result<Self> {
+    fn new(name: String, bell: Bell, messages: Receiver<Message>, pulse: Arc<Pulse>) -> io::Result<Self> {
         // A client on this machine may be writing out memory through us, so reclaim must not wait on it.
         // That takes a privilege; without it, the warning in the docs applies.
         let _ = rustix::process::configure_io_flusher_behavior(true);
         // The scheduler paces in fractions of a millisecond.
         let _ = rustix::thread::set_current_timer_slack(NonZeroU64::new(1000));
-        let (mut driver, mut nbd) = (Driver::new(bell)?, Server::new()?);
-        // SAFETY: the pool keeps those pages, and lives as long as this thread.
-        unsafe { driver.favour(nbd.pool().keep_first(REGISTERED_BYTES)) };
+        let mut driver = Driver::new(bell)?;
         Ok(Self {
             name,
             messages,
+            fronts: [
+                Box::new(nbd::Server::new(&mut driver)?),
+                Box::new(vhost::Server::new()?),
+                Box::new(ublk::Server::default()),
+            ],
             driver,
             path: DataPath::new(Box::new(Fair::new()))?,
-            nbd,
-            vhost: vhost::Server::new()?,
-            ublk: ublk::Server::default(),
+            pulse,
             retirement: None,
-            eviction: None,
-            waker: None,
+            deadlines: Vec::new(),
+            successor: None,
             last_busy: Instant::default(),
             stopping: false,
         })
@@ -139,79 +157,87 @@ impl DiskThread {
         let mut ended = Vec::new();
         while !self.stopping {
             let now = clock::now();
-            let mut has_mail = false;
+            let (mut has_mail, mut was_answered) = (false, false);
             for (token, outcome) in ended.drain(..) {
+                was_answered |= matches!(token, Token::Command(_) | Token::Extents(_));
                 match token {
                     Token::Bell => has_mail = true,
                     Token::Command(slot) => self.path.on_command(now, slot, outcome, &mut self.driver),
                     Token::Extents(job) => self.path.on_extents(now, job, outcome),
-                    Token::Vhost => self.vhost.on_events(),
-                    Token::Ublk(tag) => self.ublk.on_tag(tag, outcome),
-                    Token::Receive(_) | Token::Send(_) | Token::Hangup(_) => {
-                        self.nbd.on_socket(token, outcome)
-                    }
+                    Token::Front(front, key) => self.fronts[front as usize].on_event(key, outcome),
                 }
             }
             while has_mail && let Ok(message) = self.messages.try_recv() {
                 self.on_message(now, message);
             }
-            self.cut_off_late_clients(now);
-            self.nbd.advance(now, &mut self.path);
-            self.vhost.advance(now, &mut self.path);
-            self.ublk.advance(now, &mut self.path, &mut self.driver);
+            let mut turn = Turn { now, path: &mut self.path, driver: &mut self.driver };
+            for (_, late) in self.deadlines.extract_if(.., |(deadline, _)| now >= *deadline) {
+                self.fronts.iter_mut().for_each(|front| front.disconnect(&late, &mut turn));
+            }
+            self.fronts.iter_mut().for_each(|front| front.advance(&mut turn));
             self.path.dispatch(now, &mut self.driver);
-            self.nbd.start_io(&mut self.driver);
-            self.vhost.start_io(&mut self.driver);
+            self.fronts.iter_mut().for_each(|front| front.start_io(&mut self.driver));
+            self.pulse.note(now, self.driver.on_disk() > 0, was_answered);
             self.end_retirement(now);
+            self.end_hand_over(now);
             let deadlines = [
                 self.note_activity(now),
                 self.path.next_deadline(),
-                self.vhost.next_deadline(),
-                self.retirement.as_ref().and_then(|retirement| retirement.deadline),
-                self.eviction,
+                self.deadlines.iter().map(|(deadline, _)| *deadline).min(),
                 (self.stopping || self.path.has_finished()).then_some(now),
             ];
-            let deadline = deadlines.into_iter().flatten().min();
+            let deadline = deadlines
+                .into_iter()
+                .chain(self.fronts.iter().map(|front| front.next_deadline()))
+                .flatten()
+                .min();
             self.driver.poll_or_wait(
                 deadline.map(|deadline| deadline.since(now)),
-                &mut self.vhost,
+                &mut self.fronts,
                 &mut ended,
             );
-        }
-        // The ring must close after this thread has gone. Otherwise Linux may hand the thread a request that
-        // it never takes back, and the device hangs for good.
-        if self.ublk.has_devices() {
-            std::mem::forget(self.driver);
         }
     }
 
     /// An answer that nobody waits for any longer is dropped.
     fn on_message(&mut self, now: Instant, message: Message) {
+        let mut turn = Turn { now, path: &mut self.path, driver: &mut self.driver };
         match message {
-            Message::Configure { layout, caches, buffer_pages, done } => {
-                self.nbd.resize(buffer_pages, layout.volumes.len());
-                let result = self.path.configure(now, &layout);
-                self.path.configure_caches(now, caches);
-                self.vhost.configure(now, &layout, &self.path);
-                self.ublk.configure(&layout);
-                self.eviction =
-                    self.eviction.or(self.nbd.wind_down_unwelcome().then_some(now + RELOAD_GRACE));
+            Message::Configure { layout, caches, inherited, done } => {
+                let result = turn.path.configure(now, &layout);
+                turn.path.configure_caches(now, caches);
+                self.fronts.iter_mut().for_each(|front| front.configure(&layout, &mut turn));
                 drop(layout);
+                inherited.into_iter().for_each(|knowledge| self.inherit(now, knowledge));
                 let _ = done.send(result);
             }
-            Message::Adopt(client) => self.nbd.adopt(client, &self.path),
-            Message::Attach(device, done) => {
-                drop(done.send(self.ublk.attach(device, &self.path, &mut self.driver)))
+            Message::Adopt(connection, seat, done) => {
+                let name = seat.ticket.volume.clone();
+                let is_open = |key: &usize| {
+                    self.successor.is_none()
+                        && self.retirement.as_ref().is_none_or(|it| !it.volumes.contains_key(key))
+                };
+                let Some(volume) = turn.path.volume_keys().get(&name).copied().filter(is_open) else {
+                    return;
+                };
+                match (
+                    self.fronts[connection.front() as usize].adopt(connection, volume, seat, &mut turn),
+                    done,
+                ) {
+                    (result, Some(done)) => drop(done.send(result)),
+                    (Err(error), None) => {
+                        log::warn!("volume {name:?} cannot take another connection: {error}")
+                    }
+                    (Ok(()), None) => {}
+                }
             }
+            Message::Evict(ids) => self.wind_down(now + RELOAD_GRACE, Chosen::Clients(ids)),
             Message::Retire { volumes, grace, done } => {
                 let keys = self.path.volume_keys();
                 let volumes: BTreeMap<_, _> =
                     volumes.into_iter().filter_map(|name| Some((*keys.get(&name)?, name))).collect();
-                let leaves = |volume| volumes.contains_key(&volume);
-                self.nbd.wind_down(leaves);
-                self.vhost.wind_down(leaves);
-                self.ublk.wind_down(leaves);
-                self.retirement = Some(Retirement { volumes, deadline: Some(now + grace), done });
+                self.wind_down(now + grace, Chosen::OfVolumes(volumes.keys().copied().collect()));
+                self.retirement = Some(Retirement { volumes, done });
             }
             Message::ExcuseChanges(is_on, done) => {
                 self.path.excuse_changes(is_on);
@@ -219,62 +245,84 @@ impl DiskThread {
             }
             Message::LiftLimits => self.path.lift_limits(now),
             Message::Snapshot(answer) => drop(answer.send(self.snapshot(now))),
-            Message::WakeWhenBusy(waker) => self.waker = Some(waker),
             Message::Trace(tracer) => self.path.tracer = Some(tracer),
+            Message::HandOver(successor) => {
+                self.fronts.iter_mut().for_each(|front| front.suspend());
+                self.driver.cancel_socket_operations();
+                self.path.caches.suspend();
+                self.path.cancel(now, |_| true);
+                self.successor = Some(successor);
+            }
             Message::Stop => self.stopping = true,
         }
     }
 
-    fn cut_off_late_clients(&mut self, now: Instant) {
-        if self.eviction.take_if(|deadline| now >= *deadline).is_some() {
-            self.nbd.disconnect_unwelcome();
+    fn inherit(&mut self, now: Instant, Knowledge { learned, faults }: Knowledge) {
+        self.path.scheduler.load(now, &learned);
+        for (name, faults) in faults {
+            let key = self.path.volume_keys().get(&name).copied();
+            key.into_iter().for_each(|key| *self.path.faults(key) = faults);
         }
-        if let Some(retirement) = &mut self.retirement
-            && retirement.deadline.take_if(|deadline| now >= *deadline).is_some()
-        {
-            let leaves = |volume| retirement.volumes.contains_key(&volume);
-            self.nbd.disconnect(leaves);
-            self.vhost.disconnect(leaves);
-            self.ublk.disconnect(now, leaves, &mut self.path);
-        }
+    }
+
+    fn wind_down(&mut self, deadline: Instant, chosen: Chosen) {
+        self.fronts.iter_mut().for_each(|front| front.wind_down(&chosen));
+        self.deadlines.push((deadline, chosen));
     }
 
     fn end_retirement(&mut self, now: Instant) {
         let Some(retirement) = self.retirement.take() else { return };
         // Not `all`, so that every cache starts to empty at once.
-        let is_in_use = |&&key: &&usize| self.connections(key) > 0 || !self.path.vacate(now, key);
+        let is_in_use = |&&key: &&usize| self.connections(key) > 0 || !self.path.caches.vacate(now, key);
         if retirement.volumes.keys().filter(is_in_use).count() > 0 {
             self.retirement = Some(retirement);
         } else {
-            let Retirement { mut volumes, done, .. } = retirement;
+            // The keys will be given to other volumes.
+            self.deadlines.retain(|(_, chosen)| !matches!(chosen, Chosen::OfVolumes(_)));
+            let Retirement { mut volumes, done } = retirement;
             volumes.retain(|&key, _| !self.path.remove_volume(key));
             let _ = done.send(volumes.into_values().collect());
         }
     }
 
+    fn end_hand_over(&mut self, now: Instant) {
+        let is_at_rest = |_: &mut _| {
+            self.path.is_idle()
+                && !self.path.has_finished()
+                && self.fronts.iter().all(|front| front.is_suspended())
+        };
+        let Some(successor) = self.successor.take_if(is_at_rest) else { return };
+        let volumes = self.path.volume_keys().clone().into_iter();
+        let faults = volumes.map(|(name, key)| (name, *self.path.faults(key))).collect();
+        let _ = successor.send(ParkedDisk {
+            last_snapshot: self.snapshot(now),
+            knowledge: Knowledge { learned: self.path.scheduler.save(), faults },
+            caches: self.path.caches.hand_over(),
+            clients: self.fronts.iter_mut().flat_map(|front| front.hand_over()).collect(),
+        });
+        self.stopping = true;
+    }
+
     fn connections(&self, volume: usize) -> usize {
-        self.nbd.connections(volume) + self.vhost.connections(volume) + self.ublk.connections(volume)
+        self.fronts.iter().map(|front| front.connections(volume)).sum()
     }
 
     /// Returns when the disk will have been quiet long enough to give memory back.
     fn note_activity(&mut self, now: Instant) -> Option<Instant> {
         if !self.path.is_idle() {
             self.last_busy = now;
-            if let Some(waker) = self.waker.take() {
-                let _ = rustix::io::write(&*waker, &1u64.to_ne_bytes());
-            }
             return None;
         }
-        let mut pools = [self.nbd.pool(), self.path.bounce_pool()];
-        if (self.ublk.can_shrink() || pools.iter().any(|pool| pool.can_shrink()))
-            && now >= self.last_busy + QUIET_TIME
-        {
-            pools.iter_mut().for_each(|pool| pool.shrink());
-            self.ublk.shrink(&mut self.driver);
+        if now >= self.last_busy + QUIET_TIME && self.can_shrink() {
+            self.path.bounce_pool().shrink();
+            self.fronts.iter_mut().for_each(|front| front.shrink(&mut self.driver));
             self.last_busy = now;
         }
-        (self.ublk.can_shrink() || pools.iter().any(|pool| pool.can_shrink()))
-            .then(|| self.last_busy + QUIET_TIME)
+        self.can_shrink().then(|| self.last_busy + QUIET_TIME)
+    }
+
+    fn can_shrink(&mut self) -> bool {
+        self.path.bounce_pool().can_shrink() || self.fronts.iter().any(|front| front.can_shrink())
     }
 
     fn snapshot(&mut self, now: Instant) -> DiskSnapshot {
@@ -285,7 +333,7 @@ impl DiskThread {
             .map(|(name, &key)| (name.clone(), self.path.volume_snapshot(key, self.connections(key))));
         DiskSnapshot {
             name: self.name.clone(),
-            driver: self.driver.name(),
+            driver: self.driver.name().into(),
             status: self.path.disk_status(now),
             volumes: volumes.collect(),
             groups: self.path.group_snapshots(now),

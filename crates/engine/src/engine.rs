@@ -1,274 +1,352 @@
-//! The engine as the daemon sees it: the threads, and changes to what they serve.
+//! The engine as its process sees it: the disks' threads, and changes to what they serve.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::os::fd::OwnedFd;
+use std::io;
+use std::mem::ManuallyDrop;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use iofair_disk::ImageError;
+use serde::{Deserialize, Serialize};
 
-use crate::cache::{CacheSearch, Folder, Stuck, allowances};
-use crate::disk_thread::{DiskHandle, Message};
+use crate::cache::{Cache, CacheSearch, Folder, Names, Stuck, allowances};
+use crate::client::{Client, Connection, Seat, Ticket};
+use crate::disk_thread::{DiskHandle, Knowledge, Message, ParkedDisk};
 use crate::layout::same_file;
-use crate::nbd::{Acceptor, BUFFER_PAGES, Catalog};
-use crate::path::CachePlans;
-use crate::trace::Tracer;
-use crate::{DiskSnapshot, Error, Layout, Listener, ListenerId, Trace, Volume, clock, ublk};
+use crate::mailbox::Mailbox;
+use crate::pulse::Pulse;
+use crate::{DiskSnapshot, Disks, Error, Group, Layout, Volume, ublk};
 
 /// How long the clients of a volume that goes away have to get their answers. Then they are cut off.
 pub(crate) const RELOAD_GRACE: Duration = Duration::from_millis(800);
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
 
-/// What a layout that is in force still lacks.
+/// What a layout that is in force still lacks. The next change tries again.
 #[derive(Debug, Default)]
 pub struct Shortfalls {
-    /// Volumes and devices that are not served. The next change tries them again.
-    pub errors: Vec<Error>,
+    /// Why each of these volumes is not served, or not as the layout says.
+    pub failures: BTreeMap<String, String>,
     pub warnings: Vec<String>,
 }
 
+/// A change that can no longer be refused. Dropping it changes nothing.
+pub struct Change {
+    layout: Layout,
+    /// The volumes that keep their clients.
+    staying: BTreeSet<String>,
+    leaving_devices: Vec<String>,
+}
+
+/// Makes the images of the wanted volumes as long as they are to be, and says why some are left short.
+pub type Grow<'a> = &'a mut dyn FnMut(&dyn Fn(&str) -> bool) -> BTreeMap<String, String>;
+
+/// All that an engine has, for another to carry on with.
+#[derive(Serialize, Deserialize)]
+pub struct Handover {
+    layout: Layout,
+    cache_names: Names,
+    disks: BTreeMap<String, ParkedDisk>,
+    waiting: Vec<(u64, Client)>,
+}
+
+impl Handover {
+    pub fn tickets(&self) -> Vec<Ticket> {
+        let clients = self.disks.values().flat_map(|disk| &disk.clients);
+        clients.chain(self.waiting.iter().map(|(_, client)| client)).map(|it| it.ticket.clone()).collect()
+    }
+
+    /// The counters of the engine that has ended. Its successor's start at zero.
+    pub fn last_snapshots(&self) -> Vec<DiskSnapshot> {
+        self.disks.values().map(|disk| disk.last_snapshot.clone()).collect()
+    }
+}
+
 pub struct Engine {
-    catalog: Arc<Catalog>,
-    acceptor: Acceptor,
-    disks: BTreeMap<String, DiskHandle>,
-    volumes: Vec<Volume>,
+    disks: Arc<Disks>,
+    threads: BTreeMap<String, DiskHandle>,
+    /// Of the volumes, it has only those that are served.
+    layout: Layout,
     cache_folder: Folder,
-    /// Volumes in the layout that are not served, because they lack writes that their caches have answered.
-    withheld: Vec<Volume>,
     devices: ublk::Devices,
-    waker: Option<Arc<OwnedFd>>,
-    tracer: Option<Tracer>,
 }
 
 impl Engine {
-    pub fn start(cache_folder: PathBuf, search: CacheSearch) -> Result<Self, Error> {
-        let catalog = Arc::new(Catalog::default());
-        let acceptor =
-            Acceptor::start(Arc::clone(&catalog)).map_err(Error::system("start a thread for clients"))?;
-        Ok(Self {
-            catalog,
-            acceptor,
-            disks: BTreeMap::new(),
-            volumes: Vec::new(),
-            cache_folder: Folder::new(cache_folder, search),
-            withheld: Vec::new(),
-            devices: ublk::Devices::default(),
-            waker: None,
-            tracer: None,
-        })
+    pub fn new(disks: Arc<Disks>, cache_folder: PathBuf, search: CacheSearch) -> Self {
+        let (threads, layout, devices) = Default::default();
+        Self { disks, threads, layout, cache_folder: Folder::new(cache_folder, search), devices }
     }
 
-    /// Serves this layout from now on; after an error, the old one stands.
+    pub fn volumes(&self) -> &[Volume] {
+        &self.layout.volumes
+    }
+
+    pub fn prepare(&self, layout: Layout) -> Result<Change, Error> {
+        layout.check()?;
+        let served: BTreeMap<_, _> = self.volumes().iter().map(|old| (&old.name, old)).collect();
+        let stays = |new: &&Volume| served.get(&new.name).is_some_and(|old| self.carries_on(old, new));
+        let staying: BTreeMap<_, _> = self
+            .disks
+            .pulse
+            .during(|| layout.volumes.iter().filter(stays).map(|it| (it.name.as_str(), it)).collect());
+        let leaving_devices = self.devices.leaving(&staying, &|| self.disks.host.opened_devices())?;
+        Ok(Change { staying: staying.into_keys().map(String::from).collect(), leaving_devices, layout })
+    }
+
+    /// Serves the new layout from now on, but for the volumes that fail.
     ///
     /// A volume keeps its clients if it is the same stretch of the same file, or has only grown. Any other
     /// is closed and flushed before this returns. A new one first gets what a dead daemon's cache held for it.
-    pub fn apply(&mut self, layout: Layout) -> Result<Shortfalls, Error> {
-        self.apply_growing(layout, || Ok(()))
-    }
-
-    /// The same for images that have yet to `grow` to their sizes, which must wait for their caches.
-    pub fn apply_growing(
+    pub fn commit(
         &mut self,
-        layout: Layout,
-        grow: impl FnOnce() -> Result<(), ImageError>,
-    ) -> Result<Shortfalls, Error> {
-        layout.check()?;
+        Change { mut layout, staying, leaving_devices }: Change,
+        grow: Grow,
+    ) -> Shortfalls {
+        let (pulse, mut shortfalls) = (Arc::clone(&self.disks.pulse), Shortfalls::default());
         self.excuse_changes(true);
-        let outcome = self.change_to(layout, grow);
-        self.excuse_changes(false);
-        outcome
-    }
+        self.devices.remove(&leaving_devices);
+        let (kept, leaving): (Vec<_>, _) =
+            self.layout.volumes.drain(..).partition(|old| staying.contains(&old.name));
+        let kept: BTreeMap<_, _> = kept.into_iter().map(|old| (old.name.clone(), old)).collect();
+        let (mut stuck, flushed) = self.retire(&leaving, RELOAD_GRACE);
+        stuck
+            .iter()
+            .map(|it| &it.error)
+            .chain(flushed.as_ref().err())
+            .for_each(|error| log::error!("{error}"));
+        let arriving: Vec<_> =
+            layout.volumes.iter().filter(|it| !kept.contains_key(&it.name)).cloned().collect();
+        // Before all else, since it needs its image unchanged, and makes room for the new caches.
+        stuck.extend(pulse.during(|| self.cache_folder.recover(&arriving)));
 
-    fn excuse_changes(&self, is_on: bool) {
-        let ask = |disk: &DiskHandle| disk.mailbox.ask(|done| Message::ExcuseChanges(is_on, done));
-        let answers: Vec<_> = self.disks.values().map(ask).collect();
-        answers.iter().for_each(|answer| _ = answer.recv());
-    }
-
-    fn change_to(
-        &mut self,
-        mut layout: Layout,
-        grow: impl FnOnce() -> Result<(), ImageError>,
-    ) -> Result<Shortfalls, Error> {
-        let mut leaving: BTreeMap<_, _> =
-            self.volumes.iter().map(|old| (old.name.clone(), old.clone())).collect();
-        let (mut needs_store, mut arriving) = (BTreeSet::new(), Vec::new());
-        let allowances = allowances(&layout)?;
-        for volume in &layout.volumes {
-            let stays = leaving.get(&volume.name).is_some_and(|old| self.carries_on(old, volume));
-            let old = stays.then(|| leaving.remove(&volume.name)).flatten();
-            arriving.extend(old.is_none().then(|| volume.clone()));
-            needs_store.extend(old.is_none_or(|old| !old.writeback).then_some(&volume.name));
-        }
-        let mut device_change =
-            self.devices.prepare(&layout.volumes, |it: &Volume| !leaving.contains_key(&it.name))?;
-        let leaving: Vec<_> = leaving.into_values().collect();
-        // First, since it needs its image unchanged, and makes room for the new caches.
-        let mut stuck = self.cache_folder.recover(&arriving);
-        let is_news = |stuck: &Stuck| !self.withheld.iter().any(|old| same_file(&old.image, &stuck.image));
-        if let Some(index) = stuck.iter().position(is_news) {
-            return Err(stuck.swap_remove(index).error);
-        }
-        let mut caches = CachePlans::new();
-        for volume in &layout.volumes {
-            if let Some(&allowance) = allowances.get(&volume.name) {
-                let store = needs_store.contains(&volume.name).then(|| self.cache_folder.create(volume));
-                caches.insert(volume.name.clone(), (allowance, store.transpose()?));
+        let failures = &mut shortfalls.failures;
+        let mut fail =
+            |volume: &Volume, error: Error| drop(failures.insert(volume.name.clone(), error.to_string()));
+        for Stuck { image, error } in stuck {
+            // They would serve stale data, and lose their own when the cache is written out.
+            for volume in arriving.iter().filter(|new| same_file(&new.image, &image)) {
+                fail(volume, Error::Withheld { volume: volume.name.clone(), cause: error.to_string() });
             }
         }
-        grow().map_err(Error::Growth)?;
-        let disks: BTreeSet<_> = layout.volumes.iter().map(|volume| &volume.image.disk).collect();
-        let new_disks = disks.into_iter().filter(|&name| !self.disks.contains_key(name));
-        let new_disks = new_disks.map(|name| Ok((name.clone(), DiskHandle::start(name)?)));
-        let new_disks: std::io::Result<Vec<_>> = new_disks.collect();
-        self.disks.extend(new_disks.map_err(Error::system("start a thread for a disk"))?);
-
-        self.devices.remove_leaving(&mut device_change);
-        if let Err(error) = self.retire(&leaving, RELOAD_GRACE, &mut stuck) {
-            log::error!("{error}");
+        for (volume, reason) in
+            arriving.iter().filter(|it| it.ublk).filter_map(|it| Some((it, ublk::ublk_obstacle()?)))
+        {
+            fail(volume, Error::Ublk { volume: volume.name.clone(), reason });
         }
-        let mut shortfalls =
-            Shortfalls { errors: self.withhold(stuck, &arriving, &mut layout), ..Shortfalls::default() };
-        self.catalog.restrict(&layout);
-        self.volumes = layout.volumes.clone();
-        let mut by_disk: BTreeMap<&str, Vec<Volume>> = BTreeMap::new();
-        for volume in &layout.volumes {
-            by_disk.entry(&volume.image.disk).or_default().push(volume.clone());
-        }
-        self.disks.retain(|name, _| by_disk.contains_key(name.as_str()));
-
-        for (name, volumes) in by_disk {
-            let buffer_pages = BUFFER_PAGES * volumes.len() / layout.volumes.len();
-            let caches = volumes.iter().filter_map(|volume| caches.remove_entry(&volume.name)).collect();
-            let own = Layout { groups: layout.groups.clone(), volumes, ..Layout::default() };
-            let mailbox = &self.disks[name].mailbox;
-            let answer = mailbox.ask(|done| Message::Configure { layout: own, caches, buffer_pages, done });
-            self.tracer.iter().for_each(|tracer| mailbox.send(Message::Trace(tracer.clone())));
-            // The layout was checked, so a refusal is a fault of ours, and the rest is still worth serving.
-            if let Ok(Err(error)) = answer.recv() {
-                log::error!("disk {name}: {error}");
+        let mut caches = BTreeMap::new();
+        for volume in &mut layout.volumes {
+            let old = kept.get(&volume.name);
+            if volume.cache_bytes.is_some() && old.is_none_or(|old| old.cache_bytes.is_none()) {
+                match pulse.during(|| self.cache_folder.create(volume)) {
+                    Ok(cache) => drop(caches.insert(volume.name.clone(), cache)),
+                    Err(error) => {
+                        shortfalls.failures.entry(volume.name.clone()).or_insert(error.to_string());
+                        volume.cache_bytes = None;
+                    }
+                }
+            }
+            if let Err(error) = self.start_thread(&volume.image.disk) {
+                shortfalls.failures.insert(volume.name.clone(), format!("volume {:?}: {error}", volume.name));
             }
         }
-        // A socket may have come from a volume that is still served.
-        self.withheld.iter().flat_map(|volume| &volume.exports.vhost_user).for_each(|socket| socket.pause());
-        for volume in &self.volumes {
-            self.catalog.offer(volume, &self.disks[&volume.image.disk].mailbox);
-        }
-        self.devices.start_arriving(device_change, &self.volumes, &mut shortfalls, |device| {
-            let disk = self.disks.get(&device.volume.image.disk).ok_or(std::io::ErrorKind::NotFound)?;
-            disk.mailbox.ask(|done| Message::Attach(device, done)).recv().map_err(std::io::Error::other)?
+        let failures = &mut shortfalls.failures;
+        layout.volumes.retain(|it| kept.contains_key(&it.name) || !failures.contains_key(&it.name));
+        let wanted: BTreeSet<_> = layout.volumes.iter().map(|volume| volume.name.as_str()).collect();
+        let short = pulse.during(|| grow(&|name| wanted.contains(name)));
+        layout.volumes.retain_mut(|volume| {
+            let old = kept.get(&volume.name).filter(|_| short.contains_key(&volume.name));
+            old.inspect(|old| volume.image = old.image.clone()).is_some() || !short.contains_key(&volume.name)
         });
-        if let Some(waker) = self.waker.take() {
-            self.wake_when_busy(waker);
+        failures.extend(short);
+
+        self.layout = layout;
+        self.configure(caches, BTreeMap::new());
+        self.excuse_changes(false);
+        self.disks.route(self.layout.number, self.mailboxes());
+        self.start_devices(&mut shortfalls);
+        shortfalls
+    }
+
+    /// Changes the groups' settings, and nothing else.
+    pub fn regroup(&mut self, groups: Vec<Group>) {
+        self.layout.groups = groups;
+        self.configure(BTreeMap::new(), BTreeMap::new());
+    }
+
+    /// Stops at once, but for the commands that the disks hold. It serves nothing afterwards.
+    pub fn hand_over(&mut self) -> Handover {
+        let answers: Vec<_> =
+            self.threads.iter().map(|(name, it)| (name, it.line.mailbox.ask(Message::HandOver))).collect();
+        let disks = answers
+            .into_iter()
+            .filter_map(|(name, answer)| Some((name.clone(), answer.recv().ok()?)))
+            .collect();
+        self.disks.set_lines(Vec::new());
+        // Now the kernel lets go of the block devices.
+        (self.threads, self.devices) = Default::default();
+        let (layout, cache_names) = (std::mem::take(&mut self.layout), self.cache_folder.names.clone());
+        Handover { layout, cache_names, disks, waiting: self.disks.take_waiting() }
+    }
+
+    /// Carries on with what another engine has handed over. This one must be serving nothing.
+    ///
+    /// `accept` is called when nothing can fail any more, and before anything is changed.
+    pub fn take_over(
+        &mut self,
+        handover: Handover,
+        accept: impl FnOnce() -> io::Result<()>,
+    ) -> io::Result<Shortfalls> {
+        let Handover { layout, cache_names, disks, waiting } = handover;
+        disks.keys().try_for_each(|name| self.start_thread(name)).map_err(io::Error::other)?;
+        // Until then the files are the other engine's, and dropping a cache could remove one.
+        let mut caches = ManuallyDrop::new(BTreeMap::new());
+        let (mut learned, mut all_clients) = (BTreeMap::new(), Vec::new());
+        for (name, ParkedDisk { knowledge, caches: parked, clients, .. }) in disks {
+            for (volume, cache) in parked {
+                caches.insert(volume, Cache::take_over(cache)?);
+            }
+            learned.insert(name, knowledge);
+            all_clients.extend(clients);
         }
+        accept()?;
+        (self.layout, self.cache_folder.names) = (layout, cache_names);
+        self.configure(ManuallyDrop::into_inner(caches), learned);
+        // They go before any new client, which may have come in place of one that has hung up meanwhile.
+        let mailboxes = self.mailboxes();
+        for Client { ticket, connection } in all_clients {
+            let Some(mailbox) = mailboxes.get(&ticket.volume) else { continue };
+            mailbox.send(Message::Adopt(
+                connection,
+                Seat::new(ticket, Some(Arc::clone(&self.disks.host))),
+                None,
+            ));
+        }
+        self.disks.route(self.layout.number, mailboxes);
+        waiting.into_iter().for_each(|(since, client)| self.disks.adopt(since, client));
+        let mut shortfalls = Shortfalls::default();
+        self.start_devices(&mut shortfalls);
         Ok(shortfalls)
     }
 
-    /// Accepts NBD clients from a listening socket.
-    pub fn listen(&mut self, listener: Listener) -> ListenerId {
-        self.acceptor.listen(listener)
-    }
-
-    /// Closes a listening socket. Its clients stay.
-    pub fn unlisten(&mut self, id: ListenerId) {
-        self.acceptor.unlisten(id);
-    }
-
-    /// Has each disk add to this eventfd once, when it next has a request; and again after each `apply`.
-    pub fn wake_when_busy(&mut self, waker: Arc<OwnedFd>) {
-        for disk in self.disks.values() {
-            disk.mailbox.send(Message::WakeWhenBusy(Arc::clone(&waker)));
-        }
-        self.waker = Some(waker);
-    }
-
-    /// Records every request from now on, in place of any earlier trace.
-    pub fn start_trace(&mut self) -> Trace {
-        let (tracer, trace) = Tracer::new(clock::now());
-        self.disks.values().for_each(|disk| disk.mailbox.send(Message::Trace(tracer.clone())));
-        self.tracer = Some(tracer);
-        trace
-    }
-
-    pub fn snapshot(&self) -> Vec<DiskSnapshot> {
-        let answers: Vec<_> = self.disks.values().map(|disk| disk.mailbox.ask(Message::Snapshot)).collect();
-        answers.iter().filter_map(|answer| answer.recv().ok()).collect()
-    }
-
     /// Answers what clients have sent, without regard to caps, then closes and flushes every volume.
-    pub fn shutdown(mut self) -> Result<(), Error> {
-        self.retire_all()
-    }
-
-    fn retire_all(&mut self) -> Result<(), Error> {
-        for disk in self.disks.values() {
-            disk.mailbox.send(Message::LiftLimits);
-        }
+    pub fn shutdown(&mut self) -> Result<(), Error> {
+        self.threads.values().for_each(|thread| thread.line.mailbox.send(Message::LiftLimits));
         self.excuse_changes(true);
-        self.devices.leave();
-        let volumes = std::mem::take(&mut self.volumes);
-        let mut stuck = Vec::new();
-        let flushed = self.retire(&volumes, SHUTDOWN_GRACE, &mut stuck);
+        self.devices.leave(&|| self.disks.host.opened_devices());
+        let volumes = std::mem::take(&mut self.layout.volumes);
+        let (stuck, flushed) = self.retire(&volumes, SHUTDOWN_GRACE);
+        self.configure(BTreeMap::new(), BTreeMap::new());
         let mut errors = stuck.into_iter().map(|stuck| stuck.error).chain(flushed.err());
         let first = errors.next();
         errors.for_each(|error| log::error!("{error}"));
         first.map_or(Ok(()), Err)
     }
 
+    fn start_thread(&mut self, disk: &str) -> Result<(), Error> {
+        if !self.threads.contains_key(disk) {
+            let thread = DiskHandle::start(disk, Pulse::new(&self.disks.alarm));
+            self.threads
+                .insert(disk.to_owned(), thread.map_err(Error::system("start a thread for its disk"))?);
+        }
+        Ok(())
+    }
+
+    fn excuse_changes(&self, is_on: bool) {
+        let ask = |thread: &DiskHandle| thread.line.mailbox.ask(|done| Message::ExcuseChanges(is_on, done));
+        let answers: Vec<_> = self.threads.values().map(ask).collect();
+        answers.iter().for_each(|answer| _ = answer.recv());
+    }
+
+    /// Gives each thread its part of the layout, with these new caches, and ends those that have none.
+    fn configure(&mut self, mut caches: BTreeMap<String, Cache>, mut inherited: BTreeMap<String, Knowledge>) {
+        let (layout, mut allowances) = (&self.layout, allowances(&self.layout));
+        let mut by_disk: BTreeMap<&str, Vec<Volume>> = BTreeMap::new();
+        layout
+            .volumes
+            .iter()
+            .for_each(|volume| by_disk.entry(&volume.image.disk).or_default().push(volume.clone()));
+        self.disks.set_lines(by_disk.keys().map(|&name| self.threads[name].line.clone()).collect());
+        self.threads.retain(|name, _| by_disk.contains_key(name.as_str()));
+        for (name, volumes) in by_disk {
+            let plan =
+                |Volume { name, .. }: &Volume| (name.clone(), (allowances.remove(name), caches.remove(name)));
+            let caches = volumes.iter().map(plan).collect();
+            let volumes_elsewhere = layout.volumes_elsewhere + layout.volumes.len() - volumes.len();
+            let layout =
+                Layout { groups: layout.groups.clone(), volumes, volumes_elsewhere, number: layout.number };
+            let inherited = inherited.remove(name);
+            let answer = self.threads[name].line.mailbox.ask(|done| Message::Configure {
+                layout,
+                caches,
+                inherited,
+                done,
+            });
+            // The layout was checked, so a refusal is a fault of ours, and the rest is still worth serving.
+            if let Ok(Err(error)) = self.disks.pulse.during(|| answer.recv()) {
+                log::error!("disk {name}: {error}");
+            }
+        }
+    }
+
+    /// By volume.
+    fn mailboxes(&self) -> BTreeMap<String, Mailbox<Message>> {
+        self.volumes()
+            .iter()
+            .map(|it| (it.name.clone(), self.threads[&it.image.disk].line.mailbox.clone()))
+            .collect()
+    }
+
+    fn start_devices(&mut self, shortfalls: &mut Shortfalls) {
+        let attach = |volume: &Volume, file| {
+            let seat = Seat::new(Ticket { volume: volume.name.clone(), ..Ticket::default() }, None);
+            let mailbox = &self.threads[&volume.image.disk].line.mailbox;
+            mailbox
+                .ask(|done| Message::Adopt(Connection::Ublk(file), seat, Some(done)))
+                .recv()
+                .map_err(io::Error::other)?
+        };
+        self.devices.start(&self.layout.volumes, shortfalls, &|| self.disks.host.opened_devices(), attach);
+    }
+
     /// Growth into a write-back volume's old place must wait for that one's cache, as a new volume would.
     fn carries_on(&self, old: &Volume, new: &Volume) -> bool {
         let gained = old.image.offset + old.image.size..new.image.offset + new.image.size;
         let is_in_the_way = |other: &Volume| {
-            other.writeback && gained.contains(&other.image.offset) && same_file(&other.image, &new.image)
+            other.cache_bytes.is_some()
+                && gained.contains(&other.image.offset)
+                && same_file(&other.image, &new.image)
         };
-        new.succeeds(old) && (gained.is_empty() || !self.volumes.iter().any(is_in_the_way))
+        new.succeeds(old) && (gained.is_empty() || !self.volumes().iter().any(is_in_the_way))
     }
 
-    /// Takes out the new volumes that would serve stale data, and lose their own when a cache is written out.
-    fn withhold(&mut self, stuck: Vec<Stuck>, arriving: &[Volume], layout: &mut Layout) -> Vec<Error> {
-        let (mut withheld, mut errors) = (Vec::new(), Vec::new());
-        for Stuck { image, error } in stuck {
-            log::error!("{error}");
-            for volume in arriving.iter().filter(|new| same_file(&new.image, &image)) {
-                errors.push(Error::Withheld { volume: volume.name.clone(), cause: error.to_string() });
-                layout.volumes.retain(|other| other.name != volume.name);
-                withheld.push(volume);
-            }
-        }
-        self.withheld = withheld.into_iter().cloned().collect();
-        errors
-    }
-
-    fn retire(&self, leaving: &[Volume], grace: Duration, stuck: &mut Vec<Stuck>) -> Result<(), Error> {
+    /// Returns the images whose caches cannot be written out, and whether the last flushes worked.
+    fn retire(&self, leaving: &[Volume], grace: Duration) -> (Vec<Stuck>, Result<(), Error>) {
+        self.disks.withdraw(leaving.iter().map(|volume| &volume.name));
         let mut by_disk: BTreeMap<&str, Vec<String>> = BTreeMap::new();
-        for volume in leaving {
-            self.catalog.withdraw(&volume.name);
-            by_disk.entry(&volume.image.disk).or_default().push(volume.name.clone());
-        }
-        let answers: Vec<_> = by_disk
-            .into_iter()
-            .map(|(disk, volumes)| {
-                self.disks[disk].mailbox.ask(|done| Message::Retire { volumes, grace, done })
-            })
-            .collect();
-        let mut failed: Vec<String> =
+        leaving
+            .iter()
+            .for_each(|volume| by_disk.entry(&volume.image.disk).or_default().push(volume.name.clone()));
+        let ask = |(disk, volumes): (&str, _)| {
+            self.threads[disk].line.mailbox.ask(|done| Message::Retire { volumes, grace, done })
+        };
+        let answers: Vec<_> = by_disk.into_iter().map(ask).collect();
+        let mut failed: BTreeSet<String> =
             answers.iter().filter_map(|answer| answer.recv().ok()).flatten().collect();
         // A cache that has not emptied through the scheduler has left its file behind.
-        stuck.extend(self.cache_folder.finish(leaving));
+        let stuck = self.disks.pulse.during(|| self.cache_folder.finish(leaving));
+        let mut flushed = BTreeMap::new();
         for Volume { name, image, .. } in leaving.iter().filter(|volume| !volume.image.read_only) {
-            if image.file.sync_data().is_err() && !failed.contains(name) {
-                failed.push(name.clone());
+            let flush = || self.disks.pulse.during(|| image.file.sync_data()).is_ok();
+            if !*flushed.entry(Arc::as_ptr(&image.file)).or_insert_with(flush) {
+                failed.insert(name.clone());
             }
         }
-        if failed.is_empty() { Ok(()) } else { Err(Error::LastFlush(failed)) }
+        (stuck, if failed.is_empty() { Ok(()) } else { Err(Error::LastFlush(failed.into_iter().collect())) })
     }
 }
 
 impl Drop for Engine {
-    /// A disk's thread may end only when the kernel has let go of its buffers.
     fn drop(&mut self) {
-        if let Err(error) = self.retire_all() {
+        if let Err(error) = self.shutdown() {
             log::error!("{error}");
         }
     }

@@ -6,44 +6,36 @@ use std::sync::Arc;
 
 use iofair_disk::Image;
 use iofair_sched::{Fair, GroupSettings, Instant, Schedule};
+use serde::{Deserialize, Serialize};
 
-use crate::{Allowed, Error, Tls, VmSocket};
+use crate::Error;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Layout {
     /// Parents come before their children.
     pub groups: Vec<Group>,
     pub volumes: Vec<Volume>,
-    /// Memory for all write-back volumes together.
-    pub cache_bytes: u64,
-    /// With it, NBD clients on TCP must use TLS.
-    pub tls: Option<Tls>,
+    /// The number on other disks, which have their part of the buffers.
+    pub volumes_elsewhere: usize,
+    /// It rises from layout to layout.
+    pub number: u64,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Group {
     /// A path such as `batch/backup`.
     pub name: String,
     pub settings: GroupSettings,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Volume {
     pub name: String,
     pub group: String,
     pub image: Image,
-    pub exports: Exports,
-    /// It answers writes from a cache, and reads ahead.
-    pub writeback: bool,
-    pub allowed: Allowed,
-}
-
-/// How a volume is served besides over NBD.
-#[derive(Clone, Debug, Default)]
-pub struct Exports {
-    /// A listening socket for vhost-user-blk. Its clients stay for as long as the volume has one.
-    pub vhost_user: Option<Arc<VmSocket>>,
-    /// As a local block device, linked from `/dev/iofair/NAME`.
+    /// With it, it answers writes from a cache of this size, and reads ahead.
+    pub cache_bytes: Option<u64>,
+    /// It is also a local block device, linked from `/dev/iofair/NAME`.
     pub ublk: bool,
 }
 
@@ -71,16 +63,9 @@ impl Layout {
 }
 
 impl Volume {
-    /// A volume with no cache that is served over NBD alone.
+    /// A volume with no cache and no block device.
     pub fn new(name: impl Into<String>, group: impl Into<String>, image: Image) -> Self {
-        Self {
-            name: name.into(),
-            group: group.into(),
-            image,
-            exports: Exports::default(),
-            writeback: false,
-            allowed: Allowed::default(),
-        }
+        Self { name: name.into(), group: group.into(), image, cache_bytes: None, ublk: false }
     }
 
     /// Whether clients of `old` can carry on with this volume: same bytes, perhaps with more after them.
@@ -101,4 +86,9 @@ pub(crate) fn same_file(one: &Image, other: &Image) -> bool {
 
 pub(crate) fn parent_name(group: &str) -> Option<&str> {
     group.rsplit_once('/').map(|(parent, _)| parent)
+}
+
+/// The group, and each above it.
+pub(crate) fn lineage(group: &str) -> impl Iterator<Item = &str> {
+    std::iter::successors(Some(group), |name| parent_name(name))
 }

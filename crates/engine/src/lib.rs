@@ -1,21 +1,30 @@
 //! Internal to iofair: the data path and its front ends.
 //!
-//! Each disk has one thread. It turns its clients' messages into requests (`nbd`, `vhost`, `ublk`),
-//! takes those through the scheduler to the disk (`path`), and does all its waiting in one place (`driver`).
+//! Each disk has one thread. It turns its clients' messages into requests (`nbd`, `vhost`, `ublk`), takes those
+//! through the `cache` and the scheduler to the disk (`path`), and does all its waiting in one place (`driver`).
+//! Clients are let in elsewhere, even in another process (`accept`).
 
+mod accept;
 mod activity;
+mod backing;
 mod cache;
+mod client;
 mod clock;
 mod disk_thread;
+mod disks;
 mod driver;
 mod engine;
-mod export;
+mod front;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod layout;
 mod local;
 mod mailbox;
 mod memory;
 mod nbd;
 mod path;
+mod pulse;
+mod request;
 mod snapshot;
 mod trace;
 mod ublk;
@@ -23,17 +32,24 @@ mod vhost;
 
 use std::io;
 
+pub use accept::{
+    Acceptor, Allowed, Catalog, Destination, ListenerId, Offer, ParkedHandshake, Tls, TlsError, TlsFiles,
+    VmSocket, peer_user,
+};
 pub use activity::{Activity, Counters, Latencies};
-pub use cache::CacheSearch;
-pub use engine::{Engine, Shortfalls};
-pub use layout::{Exports, Group, Layout, Volume};
+pub use cache::{CacheSearch, divide_cache};
+pub use client::{Client, Host, Ticket};
+pub use clock::since_boot;
+pub use disks::Disks;
+pub use engine::{Change, Engine, Grow, Handover, Shortfalls};
+pub use layout::{Group, Layout, Volume};
 pub use local::{Completion, LocalDisk};
-pub use nbd::{Allowed, Listener, ListenerId, Tls, TlsError, TlsFiles, peer_user};
-pub use path::Failure;
+pub use mailbox::Bell;
+pub use pulse::{Alarm, Pulse};
+pub use request::Failure;
 pub use snapshot::{DiskSnapshot, GroupSnapshot, VolumeSnapshot};
 pub use trace::{Place, Trace, TraceRecord};
-pub use ublk::ublk_obstacle;
-pub use vhost::VmSocket;
+pub use ublk::{opened_devices, remove_orphaned_devices, ublk_obstacle};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -53,8 +69,6 @@ pub enum Error {
     Ublk { volume: String, reason: String },
     #[error("volume {volume:?} is in use as {path:?}; unmount and close that before changing the volume")]
     InUse { volume: String, path: std::path::PathBuf },
-    #[error(transparent)]
-    Growth(iofair_disk::ImageError),
     #[error("cannot start a request: {0}")]
     Request(&'static str),
 }

@@ -1,6 +1,7 @@
 //! The data path on the calling thread, for measuring a disk under any scheduler.
 
-use std::os::fd::RawFd;
+use std::fs::File;
+use std::sync::Arc;
 
 use iofair_sched::{Instant, Op, Schedule};
 use rustix::rand::{GetRandomFlags, getrandom};
@@ -9,8 +10,9 @@ use slab::Slab;
 use crate::clock;
 use crate::driver::{Driver, FileOp, Outcome, Token};
 use crate::mailbox::Bell;
-use crate::memory::{Buffer, PAGE, Pool, Region};
-use crate::path::{DataPath, FileDriver, Front, Kind, Memory, PATTERN_BYTES, Request};
+use crate::memory::{Buffer, Lease, PAGE, PATTERN_BYTES, Pool, Region, Span};
+use crate::path::{DataPath, FileDriver};
+use crate::request::{Front, Kind, Request};
 use crate::{Error, Failure, Layout};
 
 /// A request past either limit is refused.
@@ -36,7 +38,7 @@ pub struct LocalDisk {
     volumes: Vec<LocalVolume>,
     requests: Slab<(u64, Option<Buffer>)>,
     pool: Pool,
-    noise: Region,
+    noise: Span,
     batch: Vec<u64>,
     ended: Vec<(Token, Outcome)>,
 }
@@ -85,31 +87,18 @@ impl LocalDisk {
         if self.requests.len() == MAX_REQUESTS {
             return Err(Error::Request("65,536 requests are under way already; lower the depth"));
         }
-        let (mut memory, mut buffer) = (Memory::Pattern(self.noise.at(0)), None);
+        let (mut memory, mut buffer) = (Lease::Pattern(self.noise.clone()), None);
         if kind == Kind::Read {
             let skew = self.path.skew(volume.key, offset);
             let taken = self.pool.take((skew + len as usize).div_ceil(PAGE), usize::MAX);
             let taken =
                 taken.ok_or(Error::Request("reads under way would pass 4 GiB; lower the depth or size"))?;
-            (memory, buffer) = (Memory::At(taken.start().wrapping_add(skew)), Some(taken));
+            (memory, buffer) = (Lease::Whole(taken.span.part(skew, len as usize)), Some(taken));
         }
         let (owner, arrived) = (self.requests.insert((tag, buffer)), clock::now());
-        let (volume, fua, earlier_bytes, last_piece) = (volume.key, false, 0, true);
-        let request = Request {
-            front: Front::Local,
-            owner,
-            volume,
-            kind,
-            offset,
-            len,
-            memory,
-            fua,
-            arrived,
-            earlier_bytes,
-            last_piece,
-        };
-        // SAFETY: this value keeps the buffer until the request has finished, and the noise until all have.
-        unsafe { self.path.submit(arrived, request) };
+        let range = offset..offset + len;
+        self.path
+            .submit(arrived, Request::new((Front::Local, owner), volume.key, kind, range, memory, arrived));
         Ok(())
     }
 
@@ -142,11 +131,9 @@ impl LocalDisk {
 }
 
 impl Drop for LocalDisk {
-    /// Waits for the disk, because the kernel may hold buffers.
+    /// Waits for the disk, so that it is idle for whoever measures next.
     fn drop(&mut self) {
-        for volume in &self.volumes {
-            self.path.cancel(clock::now(), Front::Local, volume.key, |_| true);
-        }
+        self.path.cancel(clock::now(), |_| true);
         while !self.path.is_idle() {
             self.wait(None, &mut Vec::new());
         }
@@ -162,30 +149,26 @@ struct Unmerged<'a> {
 }
 
 impl FileDriver for Unmerged<'_> {
-    unsafe fn start_file(&mut self, token: Token, file: RawFd, op: FileOp) {
-        if let FileOp::Read { vectors, count, offset } | FileOp::Write { vectors, count, offset } = op {
-            // SAFETY: the caller lends the vectors.
-            let vectors = unsafe { std::slice::from_raw_parts(vectors, count) };
-            let edges = [offset, offset + vectors.iter().map(|vector| vector.iov_len as u64).sum::<u64>()];
+    fn start_file(&mut self, token: Token, file: &Arc<File>, op: FileOp, memory: &[Span]) {
+        if let FileOp::Read { offset } | FileOp::Write { offset } = op {
+            let edges = [offset, offset + memory.iter().map(|span| span.len() as u64).sum::<u64>()];
             if edges.iter().any(|edge| self.edges.contains(edge)) {
                 self.driver.end_batch();
                 self.edges.clear();
             }
             self.edges.extend(edges);
         }
-        // SAFETY: the caller lends the descriptor and the memory for as long as the driver needs.
-        unsafe { self.driver.start_file(token, file, op) };
+        self.driver.start_file(token, file, op, memory);
     }
 }
 
 /// Random bytes, so that a disk that compresses has real work to do.
-fn noise() -> std::io::Result<Region> {
-    let region = Region::new(PATTERN_BYTES)?;
-    // SAFETY: nothing else knows of the region yet.
-    let mut unfilled = unsafe { std::slice::from_raw_parts_mut(region.at(0), PATTERN_BYTES) };
+fn noise() -> std::io::Result<Span> {
+    let mut bytes = vec![0; PATTERN_BYTES];
+    let mut unfilled = &mut bytes[..];
     while !unfilled.is_empty() {
         let count = rustix::io::retry_on_intr(|| getrandom(&mut *unfilled, GetRandomFlags::empty()))?;
         unfilled = &mut unfilled[count..];
     }
-    Ok(region)
+    Region::anonymous(PATTERN_BYTES).inspect(|noise| noise.write(0, &bytes))
 }

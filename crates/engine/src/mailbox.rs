@@ -12,21 +12,25 @@ const CAPACITY: usize = 1024;
 
 /// A descriptor that is readable from `ring` until `silence`.
 #[derive(Clone)]
-pub(crate) struct Bell(Arc<OwnedFd>);
+pub struct Bell(Arc<OwnedFd>);
 
 impl Bell {
-    pub(crate) fn new() -> io::Result<Self> {
+    pub fn new() -> io::Result<Self> {
         Ok(Self(Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)))
     }
 
-    pub(crate) fn ring(&self) {
+    pub(crate) fn descriptor(&self) -> Arc<OwnedFd> {
+        Arc::clone(&self.0)
+    }
+
+    pub fn ring(&self) {
         // It fails only when the count is at its limit, and then it rings already.
         let _ = rustix::io::write(self, &1u64.to_ne_bytes());
     }
 
-    pub(crate) fn silence(&self) {
-        // It fails only when it is silent already.
-        let _ = rustix::io::read(self, &mut [0; 8]);
+    /// Returns whether it was ringing.
+    pub fn silence(&self) -> bool {
+        rustix::io::read(self, &mut [0; 8]).is_ok()
     }
 }
 
@@ -59,6 +63,14 @@ impl<T> Mailbox<T> {
     pub(crate) fn ask<A>(&self, question: impl FnOnce(SyncSender<A>) -> T) -> Receiver<A> {
         let (reply, answer) = sync_channel(1);
         self.send(question(reply));
+        answer
+    }
+
+    /// The same, but the question is dropped if the thread is far behind.
+    pub(crate) fn try_ask<A>(&self, question: impl FnOnce(SyncSender<A>) -> T) -> Receiver<A> {
+        let (reply, answer) = sync_channel(1);
+        let _ = self.sender.try_send(question(reply));
+        self.bell.ring();
         answer
     }
 }

@@ -3,21 +3,22 @@
 use std::collections::BTreeMap;
 
 use iofair_sched::{DiskStatus, GroupStatus};
+use serde::{Deserialize, Serialize};
 
 use crate::Activity;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct DiskSnapshot {
     pub name: String,
     /// `io_uring`, or `threads` where that is not available.
-    pub driver: &'static str,
+    pub driver: String,
     pub status: DiskStatus,
     /// The groups that have or had a volume on this disk, and their ancestors.
     pub groups: BTreeMap<String, GroupSnapshot>,
     pub volumes: BTreeMap<String, VolumeSnapshot>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct GroupSnapshot {
     /// Includes the group's children.
     pub activity: Activity,
@@ -26,7 +27,7 @@ pub struct GroupSnapshot {
     pub dirty_bytes: u64,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct VolumeSnapshot {
     pub connections: usize,
     /// Commands that the disk failed.

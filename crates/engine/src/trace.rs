@@ -6,22 +6,25 @@ use std::sync::mpsc::{Receiver, SyncSender, TrySendError, sync_channel};
 use std::time::Duration;
 
 use iofair_sched::{Hold, Instant, Op};
+use serde::{Deserialize, Serialize};
+
+use crate::clock;
 
 /// Records that do not fit are counted and dropped, so the disks never wait for the reader.
 const MOST_RECORDS: usize = 32_768;
 
 /// Where a volume is.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Place {
     pub disk: String,
     pub group: String,
     pub volume: String,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TraceRecord {
     pub place: Arc<Place>,
-    /// Since the trace began; zero for a request that is older.
+    /// On the clock of [`since_boot`](crate::since_boot).
     pub arrived: Duration,
     pub op: Op,
     pub offset: u64,
@@ -50,16 +53,22 @@ impl Trace {
 /// The writing end, of which each disk has a copy.
 #[derive(Clone)]
 pub(crate) struct Tracer {
-    pub began: Instant,
+    /// When the scheduler's clock began.
+    origin: Duration,
     records: SyncSender<TraceRecord>,
     lost: Arc<AtomicU64>,
 }
 
 impl Tracer {
-    pub(crate) fn new(began: Instant) -> (Self, Trace) {
+    pub(crate) fn new() -> (Self, Trace) {
+        let origin = clock::since_boot().saturating_sub(clock::now().since(Instant::default()));
         let (sender, records) = sync_channel(MOST_RECORDS);
         let lost = Arc::new(AtomicU64::new(0));
-        (Self { began, records: sender, lost: Arc::clone(&lost) }, Trace { records, lost })
+        (Self { origin, records: sender, lost: Arc::clone(&lost) }, Trace { records, lost })
+    }
+
+    pub(crate) fn time_of(&self, moment: Instant) -> Duration {
+        self.origin + moment.since(Instant::default())
     }
 
     /// Returns false if the reader has gone.

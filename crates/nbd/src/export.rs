@@ -1,7 +1,9 @@
 //! What a server offers, and what a client has agreed to.
 
+use serde::{Deserialize, Serialize};
+
 /// One export, as clients see it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Export {
     pub size: u64,
     pub read_only: bool,
@@ -54,7 +56,7 @@ pub trait Exports {
 }
 
 /// What a finished handshake has settled.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Session {
     pub export: Export,
     pub structured_replies: bool,

@@ -1,5 +1,7 @@
 //! Replies of the transmission phase.
 
+use serde::{Deserialize, Serialize};
+
 use crate::{ALLOCATION_CONTEXT_ID, Session};
 
 const SIMPLE_MAGIC: u32 = 0x6744_6698;
@@ -12,7 +14,7 @@ const BLOCK_STATUS: u16 = 5;
 const ERROR: u16 = (1 << 15) + 1;
 
 /// The errors that a reply can carry.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[repr(u32)]
 pub enum ErrorCode {
     Permission = 1,

@@ -1,5 +1,6 @@
 //! Requests of the transmission phase, checked once.
 
+use serde::{Deserialize, Serialize};
 use zerocopy::FromBytes;
 use zerocopy::big_endian::{U16, U32, U64};
 
@@ -36,7 +37,7 @@ struct Header {
 }
 
 /// What to do about a request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Action {
     Read,
     /// The payload follows.
@@ -60,7 +61,7 @@ pub enum Action {
 }
 
 /// A request. Where the action has a range, it is not empty and lies inside the export.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Command {
     pub cookie: u64,
     pub action: Action,

@@ -101,6 +101,22 @@ impl Costs {
         }
     }
 
+    pub fn save(&self) -> impl Iterator<Item = f64> {
+        let entry = |it: &Entry| [it.device_ns, it.unloaded_ns, it.seen.into(), it.settled.into()];
+        [self.typical_latency_ns].into_iter().chain(self.entries.iter().flat_map(entry))
+    }
+
+    /// Also returns the numbers after its own.
+    pub fn load(numbers: &[f64]) -> Option<(Self, &[f64])> {
+        let (&typical_latency_ns, rest) = numbers.split_first()?;
+        let (own, rest) = rest.split_at_checked(4 * CLASSES)?;
+        let entries = own.as_chunks().0.iter().map(|&[device_ns, unloaded_ns, seen, settled]| {
+            let seen = TRUSTED_COMMANDS.min(seen as u8);
+            Entry { device_ns, unloaded_ns, seen, settled: settled > 0.0, count: 0.0 }
+        });
+        Some((Self { entries: entries.collect(), typical_latency_ns, ..Self::new() }, rest))
+    }
+
     #[inline]
     pub fn device_ns(&self, class: Class) -> f64 {
         let known = self.entries[usize::from(class.index)].device_ns;

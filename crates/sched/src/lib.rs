@@ -62,6 +62,7 @@ mod profiles;
 mod queue;
 mod request;
 mod rounds;
+mod saved;
 mod schedule;
 mod settings;
 mod shape;

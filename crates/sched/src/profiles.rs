@@ -49,7 +49,7 @@ pub(crate) enum Witness {
     Sequential,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Profile {
     shape: Shape,
     pub ns_per_unit: Option<f64>,
@@ -124,6 +124,36 @@ pub(crate) struct Profiles {
 }
 
 impl Profiles {
+    pub fn save(&self) -> impl Iterator<Item = f64> {
+        let numbers = |it: &Profile| {
+            let (samples, length_ns) = (it.samples.into(), it.length_ns as f64);
+            let own = [it.ns_per_unit?, it.evidence_units, it.late_ns, samples, it.agreed.into(), length_ns];
+            Some([it.shape.save(), own])
+        };
+        self.all.iter().filter_map(numbers).flatten().flatten()
+    }
+
+    pub fn load(now: u64, numbers: &[f64]) -> Self {
+        let profile = |&[shape, own]: &[[f64; 6]; 2]| {
+            let [ns_per_unit, evidence_units, late_ns, samples, agreed, length_ns] = own;
+            let mut profile = Profile {
+                shape: Shape::load(shape),
+                ns_per_unit: Some(ns_per_unit).filter(|ns| *ns > 0.0),
+                evidence_units,
+                late_ns,
+                samples: samples as u32,
+                agreed: agreed as u32,
+                length_ns: SECOND.min(length_ns as u64),
+                used: now,
+                ..Profile::default()
+            };
+            profile.due = now + profile.length_ns * profile.spacing();
+            profile
+        };
+        let all = numbers.as_chunks().0.as_chunks().0.iter().take(MOST_PROFILES).map(profile);
+        Self { all: all.collect(), ..Self::default() }
+    }
+
     /// The profile for a tenant that had `current` and now has this shape.
     pub fn choose(&mut self, now: u64, current: Option<usize>, shape: Shape) -> usize {
         let has_drifted =

@@ -2,6 +2,7 @@ use crate::GroupId;
 
 /// What a request asks of the disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub enum Op {
     /// Reads data.

@@ -1,3 +1,4 @@
+use alloc::vec::Vec;
 use core::fmt;
 
 use crate::{DiskStatus, Dispatch, GroupSettings, GroupStatus, Instant, Request, Ticket};
@@ -86,4 +87,15 @@ pub trait Schedule {
 
     /// What is known of the disk.
     fn disk_status(&self, now: Instant) -> DiskStatus;
+
+    /// What it has learned of the disk, for [`load`](Self::load).
+    fn save(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    /// Starts from what another scheduler has saved. Call it before the first request. Returns false, and
+    /// changes nothing, if it cannot use the bytes.
+    fn load(&mut self, _now: Instant, _saved: &[u8]) -> bool {
+        false
+    }
 }

@@ -3,6 +3,7 @@ use core::time::Duration;
 
 /// A speed in bytes, in requests, or both. `None` is not set.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Rate {
     /// Bytes a second.
@@ -13,6 +14,7 @@ pub struct Rate {
 
 /// A rate for each direction, and one for both together.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Rates {
     /// Reads and writes together.
@@ -25,6 +27,7 @@ pub struct Rates {
 
 /// A class among siblings, as for `ionice`. The class that goes first sorts first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub enum Priority {
     /// Goes before the others.
@@ -40,6 +43,7 @@ pub enum Priority {
 ///
 /// Where promises conflict, the order is caps, floors, latency targets, priorities, weights.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct GroupSettings {
     /// Its share among active siblings, from 1 to 10000.

@@ -43,6 +43,14 @@ pub(crate) struct Shape {
 }
 
 impl Shape {
+    pub fn save(&self) -> [f64; 6] {
+        [self.units, self.depth, self.writes, self.dataless, self.trims, self.jump]
+    }
+
+    pub fn load([units, depth, writes, dataless, trims, jump]: [f64; 6]) -> Self {
+        Self { units, depth, writes, dataless, trims, jump }
+    }
+
     /// Whether it keeps enough out to fill most disks by itself.
     pub fn is_bulk(&self) -> bool {
         self.units * self.depth >= BULK_UNITS

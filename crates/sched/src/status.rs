@@ -2,6 +2,7 @@ use core::time::Duration;
 
 /// What keeps a group's requests waiting.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub enum Hold {
     /// Nothing waits.
@@ -19,6 +20,7 @@ pub enum Hold {
 
 /// How a group is doing.
 #[derive(Clone, Copy, Debug, Default)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct GroupStatus {
     /// What has mostly held it back in the last moments.
@@ -47,6 +49,7 @@ pub struct GroupStatus {
 
 /// What the scheduler knows of the disk.
 #[derive(Clone, Copy, Debug, Default)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct DiskStatus {
     /// Dispatches that are not complete.
@@ -63,6 +66,7 @@ pub struct DiskStatus {
 
 /// Estimates of what the disk can do in one direction. `None` until such traffic has been seen.
 #[derive(Clone, Copy, Debug, Default)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Learned {
     /// With large requests.

@@ -6,6 +6,7 @@ use std::net::{TcpListener, TcpStream};
 
 use iofair::exchange::Exchanges;
 use iofair::snapshot::Snapshot;
+use iofair_link::Passed;
 use rustix::event::PollFd;
 
 /// Each may hold a whole page, which has a few megabytes with a thousand groups.
@@ -21,9 +22,13 @@ impl Metrics {
         self.0.interests()
     }
 
+    pub fn is_idle(&self) -> bool {
+        self.0.is_idle()
+    }
+
     /// Takes each connection as far as it goes without waiting. The listeners must not block.
-    pub fn serve(&mut self, listeners: &[TcpListener], snapshot: impl Fn() -> Snapshot) {
-        listeners.iter().for_each(|listener| self.0.admit(listener.accept()));
+    pub fn serve(&mut self, listeners: &[Passed<TcpListener>], snapshot: impl Fn() -> Snapshot) {
+        listeners.iter().for_each(|listener| self.0.admit(listener.0.accept()));
         self.0.serve(|received, _| respond(received, &snapshot).map(String::into_bytes));
     }
 }

@@ -61,6 +61,7 @@ impl Page {
         self.family("disk_taking_turns", "1 while groups have the disk in turns.", &disks, |d| {
             Some(d.taking_turns.into())
         });
+        self.family("disk_hung", "1 while the disk does not answer.", &disks, |d| Some(d.hung.into()));
         self.family("disk_errors_total", "Requests that the disk failed.", &disks, |d| {
             count(d.traffic.errors)
         });
@@ -158,6 +159,18 @@ impl Page {
     }
 
     fn volumes(&mut self, volumes: Labelled<Volume>) {
+        self.family("volume_failed", "1 while the volume has failed.", &volumes, |v| {
+            Some(v.failure.is_some().into())
+        });
+        let reasons = volumes.iter().filter_map(|(labels, v)| {
+            Some((format!("{labels},{}", label("reason", v.failure.as_ref()?)), &()))
+        });
+        self.family("volume_failure_info", "Always 1, with why it has failed.", &reasons.collect(), |()| {
+            Some(1.0)
+        });
+        self.family("volume_deleted", "1 if its image has been deleted.", &volumes, |v| {
+            Some(v.deleted.into())
+        });
         self.family("volume_connections", "Clients connected.", &volumes, |v| Some(v.connections as f64));
         self.family("volume_errors_total", "Commands that the disk failed.", &volumes, |v| count(v.errors));
         self.family("volume_failed_bytes", "Dirty data that the disk has refused.", &volumes, |v| {

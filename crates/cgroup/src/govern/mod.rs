@@ -19,6 +19,7 @@ use std::time::Instant;
 
 use iofair_disk::Device;
 use iofair_sched::GroupSettings;
+use serde::{Deserialize, Serialize};
 
 pub use self::canary::open_for_test_reads;
 pub use self::pattern::Pattern;
@@ -30,7 +31,7 @@ use crate::kernel::{Hierarchy, Record};
 /// The group under which cgroups that are in no rule are reported.
 pub const OUTSIDERS: &str = "(other)";
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Rules {
     pub hierarchy: Hierarchy,
     /// Every group of the policy, by its full name.
@@ -41,7 +42,7 @@ pub struct Rules {
 }
 
 /// One group's cgroups.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Rule {
     pub group: String,
     pub patterns: Vec<Pattern>,
@@ -66,7 +67,7 @@ impl Governor {
     /// Starts with nothing to govern. Old settings are recorded in the folder `records`. `holder` is started
     /// if tasks may have to be held, and must call [`hold::serve`](crate::hold::serve).
     pub fn start(records: &Path, holder: Command) -> io::Result<Governor> {
-        let record = Record::start(records)?;
+        let record = Record::start_for_parent(records)?;
         let (requests, inbox) = mpsc::sync_channel(1);
         let thread = std::thread::Builder::new()
             .name("governor".into())

@@ -2,16 +2,33 @@
 
 use std::path::{Component, Path};
 
+use serde::{Deserialize, Serialize};
+
 use crate::kernel::Hierarchy;
 
 const USUAL_ROOTS: [&str; 2] = ["/sys/fs/cgroup/blkio", "/sys/fs/cgroup"];
 const WILDCARDS: [char; 3] = ['*', '?', '['];
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
 pub struct Pattern {
     /// Relative to the root.
     text: String,
     glob: glob::Pattern,
+}
+
+impl From<Pattern> for String {
+    fn from(pattern: Pattern) -> String {
+        pattern.text
+    }
+}
+
+impl TryFrom<String> for Pattern {
+    type Error = glob::PatternError;
+
+    fn try_from(text: String) -> Result<Pattern, Self::Error> {
+        Ok(Pattern { glob: glob::Pattern::new(&text)?, text })
+    }
 }
 
 impl Pattern {
@@ -33,11 +50,8 @@ impl Pattern {
         if parts.is_empty() {
             return Err(format!("{typed:?} is the root cgroup; write \"*\" for the cgroups below it"));
         }
-        let text = parts.join("/");
-        let glob = glob::Pattern::new(&text).map_err(|error| {
-            format!("{typed:?} is not a valid glob: {}; write [[] for a bracket", error.msg)
-        })?;
-        Ok(Pattern { text, glob })
+        Pattern::try_from(parts.join("/"))
+            .map_err(|error| format!("{typed:?} is not a valid glob: {}; write [[] for a bracket", error.msg))
     }
 
     pub fn matches(&self, cgroup: &str) -> bool {

@@ -1,22 +1,22 @@
 //! What the governor tells of its work.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 
 use iofair_sched::{GroupSettings, GroupStatus};
+use serde::{Deserialize, Serialize};
 
 use crate::traffic::{Speed, Traffic, recency};
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Report {
     pub disks: Vec<DiskReport>,
     /// The groups that stand for cgroups: each one's folder and settings.
-    pub cgroups: BTreeMap<String, (PathBuf, GroupSettings)>,
+    pub cgroups: BTreeMap<String, (String, GroupSettings)>,
     /// Seconds for which each living process has been held.
     pub held_tasks: BTreeMap<i32, f64>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct DiskReport {
     pub name: String,
     pub busy: f64,
@@ -26,7 +26,7 @@ pub struct DiskReport {
     pub groups: BTreeMap<String, GroupReport>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct GroupReport {
     pub account: Account,
     pub status: GroupStatus,
@@ -34,7 +34,7 @@ pub struct GroupReport {
     pub p99_seconds: Option<f64>,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Account {
     pub total: Traffic,
     pub speed: Speed,

@@ -242,11 +242,17 @@ impl Steward {
         let outsiders: BTreeMap<_, _> = self.units.iter().map(|(id, unit)| (*id, name(unit))).collect();
         let names = self.layout.ids.iter().map(|(name, id)| (*id, name.clone())).collect();
         let disks: Vec<_> = self.sites.values().map(|site| site.report(&names, &outsiders)).collect();
-        let mut cgroups = self.layout.cgroups.clone();
+        let shown = |path: &Path| path.to_string_lossy().into_owned();
+        let cgroups = self
+            .layout
+            .cgroups
+            .iter()
+            .map(|(name, (path, settings))| (name.clone(), (shown(path), *settings)));
+        let mut cgroups: BTreeMap<_, _> = cgroups.collect();
         for (id, name) in
             outsiders.iter().filter(|(_, name)| disks.iter().any(|it| it.groups.contains_key(*name)))
         {
-            cgroups.insert(name.clone(), (self.units[id].path.clone(), Default::default()));
+            cgroups.insert(name.clone(), (shown(&self.units[id].path), Default::default()));
         }
         Report { disks, cgroups, held_tasks: self.workers.held_seconds() }
     }

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use iofair_disk::{Mount, Topology};
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Version {
     /// A limit covers one cgroup without its children, and buffered writes are charged to nobody.
     V1,
@@ -15,8 +16,9 @@ pub enum Version {
 }
 
 /// A cgroup with the I/O controller, and all that is below it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hierarchy {
+    #[serde(with = "iofair_link::path")]
     pub root: PathBuf,
     pub version: Version,
 }

@@ -3,11 +3,12 @@
 //! A record is a file of JSON lines: a [`Header`], then one [`Change`] a line. Its owner holds a lock on
 //! it for life, so a record that can be locked was left by a process that died.
 
+use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, Instant, SystemTime};
 
 use iofair_disk::DeviceNumber;
 use rustix::fs::{FlockOperation, flock};
@@ -18,6 +19,8 @@ use super::{children, is_gone, processes, write_setting};
 
 const VERSION: u32 = 1;
 const EXTENSION: &str = "undo";
+const ORPHAN_PATIENCE: Duration = Duration::from_secs(2);
+const RETRY_PAUSE: Duration = Duration::from_millis(5);
 
 #[derive(Serialize, Deserialize, PartialEq)]
 struct Header {
@@ -139,7 +142,7 @@ fn dissolve(cgroup: &Path, home: &Path) -> io::Result<()> {
         }
         match fs::remove_dir(cgroup) {
             Err(error) if error.raw_os_error() == Some(libc::EBUSY) => {
-                std::thread::sleep(std::time::Duration::from_millis(5));
+                std::thread::sleep(RETRY_PAUSE);
             }
             done => return done,
         }
@@ -160,6 +163,15 @@ pub struct Record {
 impl Record {
     /// Undoes what dead processes left in `folder`, and starts a record there.
     pub fn start(folder: &Path) -> io::Result<Record> {
+        Self::start_as(folder, std::process::id().to_string())
+    }
+
+    /// For a process that undoes its changes as soon as its parent is gone. Others then wait for that.
+    pub fn start_for_parent(folder: &Path) -> io::Result<Record> {
+        Self::start_as(folder, format!("{}-{}", std::process::id(), std::os::unix::process::parent_id()))
+    }
+
+    fn start_as(folder: &Path, owner: String) -> io::Result<Record> {
         let named = |error: io::Error| {
             let message = format!("cannot record old settings in {}: {error}", folder.display());
             io::Error::new(error.kind(), message)
@@ -169,7 +181,7 @@ impl Record {
             log::info!("undid {undone} cgroup changes left by an iofair that was killed");
         }
         let born = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
-        let path = folder.join(format!("{born}-{}.{EXTENSION}", std::process::id()));
+        let path = folder.join(format!("{born}-{owner}.{EXTENSION}"));
         let file = Some(save(&path, &[]).map_err(named)?);
         Ok(Record { folder: folder.into(), path, file, changes: Vec::new(), weed_at: 256 })
     }
@@ -304,13 +316,13 @@ pub fn restore(folder: &Path) -> io::Result<Restored> {
             "the folder is not private to this user",
         ));
     }
+    let began = Instant::now();
+    while records_in(folder)?.iter().any(|path| is_orphaned(path)) && began.elapsed() < ORPHAN_PATIENCE {
+        std::thread::sleep(RETRY_PAUSE);
+    }
     flock(&guard, FlockOperation::LockExclusive)?;
-    let entries = fs::read_dir(folder)?.flatten().map(|entry| entry.path());
-    let mut paths: Vec<_> =
-        entries.filter(|path| path.extension().is_some_and(|is| is == EXTENSION)).collect();
-    paths.sort();
     let (mut live, mut dead) = (Vec::new(), Vec::new());
-    for path in paths.into_iter().rev() {
+    for path in records_in(folder)?.into_iter().rev() {
         let file = File::open(&path)?;
         let is_free = flock(&file, FlockOperation::NonBlockingLockExclusive).is_ok();
         // Its owner lets go of a record only to replace it.
@@ -330,6 +342,21 @@ pub fn restore(folder: &Path) -> io::Result<Restored> {
         if changes.is_empty() { fs::remove_file(path)? } else { drop(save(&path, &changes)?) }
     }
     Ok(restored)
+}
+
+/// The oldest first.
+fn records_in(folder: &Path) -> io::Result<BTreeSet<PathBuf>> {
+    let entries = fs::read_dir(folder)?.flatten().map(|entry| entry.path());
+    Ok(entries.filter(|path| path.extension().is_some_and(|is| is == EXTENSION)).collect())
+}
+
+/// Whether its owner is another process that has lost its parent, and so is about to undo it.
+fn is_orphaned(record: &Path) -> bool {
+    let name = record.file_stem().unwrap_or_default().to_string_lossy();
+    let [_, owner, parent] = name.split('-').collect::<Vec<_>>()[..] else { return false };
+    let status = fs::read_to_string(format!("/proc/{owner}/status"));
+    owner != std::process::id().to_string()
+        && status.is_ok_and(|it| !it.contains(&format!("PPid:\t{parent}\n")) && !it.contains("(zombie)"))
 }
 
 /// Leaves in `changes` those that failed, and those that a `live` change still builds on.

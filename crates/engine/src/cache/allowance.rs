@@ -1,17 +1,16 @@
 //! Divides the cache's memory, and the caps that bound dirty data, among the volumes.
 
 use std::collections::BTreeMap;
-use std::iter::successors;
 
 use iofair_sched::{Rate, Rates};
 
-use crate::layout::parent_name;
+use crate::layout::lineage;
 use crate::memory::PAGE;
-use crate::{Error, Layout, Volume};
+use crate::{Layout, Volume};
 
 /// A slot costs its page, its entry in the file, and its place in the index.
 const SLOT_BYTES: u64 = PAGE as u64 + 128;
-const FEWEST_SLOTS: usize = 16;
+const FEWEST_SLOTS: u64 = 16;
 /// Slots are numbered in 32 bits.
 const MOST_SLOTS: u64 = 1 << 31;
 
@@ -24,47 +23,48 @@ pub(crate) struct Allowance {
     pub writes_per_second: Option<f64>,
 }
 
-/// For each write-back volume, by name. Groups get equal parts of the memory, and so do a group's volumes.
-pub(crate) fn allowances(layout: &Layout) -> Result<BTreeMap<String, Allowance>, Error> {
-    let volumes = || layout.volumes.iter().filter(|volume| volume.writeback);
+/// Each write-back volume's bytes, given their groups. Groups get equal parts, and so do a group's volumes. Fails
+/// with the index of one whose part is too small, and the way out.
+pub fn divide_cache(total_bytes: u64, groups: &[&str]) -> Result<Vec<u64>, (usize, String)> {
+    let mut members = BTreeMap::new();
+    groups.iter().for_each(|group| *members.entry(group).or_insert(0) += 1);
+    let part = |(index, group)| {
+        let parts = members.len() as u64 * members[group];
+        let needed = parts * SLOT_BYTES * FEWEST_SLOTS;
+        let advice = || format!("set cache-size to {}MiB or more", needed.div_ceil(1 << 20));
+        let problem = || (index, format!("its part of the write-back cache is under 64 KiB; {}", advice()));
+        (total_bytes >= needed).then_some(total_bytes / parts).ok_or_else(problem)
+    };
+    groups.iter().enumerate().map(part).collect()
+}
+
+/// For each write-back volume, by name.
+pub(crate) fn allowances(layout: &Layout) -> BTreeMap<String, Allowance> {
+    let volumes = || layout.volumes.iter().filter_map(|volume| Some((volume, volume.cache_bytes?)));
     let caps: BTreeMap<_, _> =
         layout.groups.iter().map(|group| (group.name.as_str(), group.settings.max)).collect();
-    let (mut members, mut sharers) = (BTreeMap::new(), BTreeMap::new());
-    for volume in volumes() {
-        *members.entry(volume.group.as_str()).or_insert(0) += 1;
-        for group in lineage(volume) {
+    let mut sharers = BTreeMap::new();
+    for (volume, _) in volumes() {
+        for group in lineage(&volume.group) {
             *sharers.entry((group, volume.image.disk.as_str())).or_insert(0.0) += 1.0;
         }
     }
-    let allowance = |volume: &Volume| {
-        let parts = members.len() as u64 * members[volume.group.as_str()];
-        let slots = (layout.cache_bytes / parts / SLOT_BYTES).min(MOST_SLOTS) as usize;
-        if slots < FEWEST_SLOTS {
-            let needed_mib = (parts * SLOT_BYTES * FEWEST_SLOTS as u64).div_ceil(1 << 20);
-            let problem = format!(
-                "its part of the write-back cache is under 64 KiB; set cache-size to {needed_mib}MiB or more"
-            );
-            return Err(Error::Cache { volume: volume.name.clone(), problem });
-        }
+    let allowance = |volume: &Volume, bytes: u64| {
         let tightest = |side: fn(&Rates) -> Rate, unit: fn(Rate) -> Option<u64>| {
-            let parts = lineage(volume).filter_map(|group| {
+            let parts = lineage(&volume.group).filter_map(|group| {
                 let rates = caps.get(group)?;
                 let cap = [rates.total, side(rates)].into_iter().filter_map(unit).min()?;
                 Some(cap as f64 / sharers[&(group, volume.image.disk.as_str())])
             });
             parts.min_by(f64::total_cmp)
         };
-        let bytes = |rate: Rate| rate.bytes_per_second.map(u64::from);
-        Ok(Allowance {
-            slots,
-            read_bytes_per_second: tightest(|rates| rates.read, bytes),
-            write_bytes_per_second: tightest(|rates| rates.write, bytes),
+        let speed = |rate: Rate| rate.bytes_per_second.map(u64::from);
+        Allowance {
+            slots: (bytes / SLOT_BYTES).min(MOST_SLOTS) as usize,
+            read_bytes_per_second: tightest(|rates| rates.read, speed),
+            write_bytes_per_second: tightest(|rates| rates.write, speed),
             writes_per_second: tightest(|rates| rates.write, |rate| rate.iops.map(u64::from)),
-        })
+        }
     };
-    volumes().map(|volume| Ok((volume.name.clone(), allowance(volume)?))).collect()
-}
-
-fn lineage(volume: &Volume) -> impl Iterator<Item = &str> {
-    successors(Some(volume.group.as_str()), |group| parent_name(group))
+    volumes().map(|(volume, bytes)| (volume.name.clone(), allowance(volume, bytes))).collect()
 }

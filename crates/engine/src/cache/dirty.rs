@@ -6,13 +6,10 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
-use std::ptr;
-
-use libc::iovec;
 
 use super::format::Entry;
 use super::store::{Slot, Store};
-use crate::memory::PAGE;
+use crate::memory::{PAGE, Span};
 
 pub(super) type Generation = u64;
 
@@ -32,7 +29,8 @@ struct Page {
 #[derive(Default)]
 pub(super) struct Run {
     pub range: Range<u64>,
-    pub vectors: Vec<iovec>,
+    /// Away with the request while that is under way.
+    pub memory: Vec<Span>,
     pub oldest: Generation,
     slots: Vec<Slot>,
 }
@@ -99,7 +97,7 @@ impl Dirty {
         self.open - 1
     }
 
-    /// Takes in new bytes of one page, which `fill` stores at the address that it is given, if it can.
+    /// Takes in new bytes of one page, which `fill` stores in the span that it is given, if it can.
     ///
     /// `may_add` is asked first if they would raise the load.
     pub(super) fn put(
@@ -107,7 +105,7 @@ impl Dirty {
         Entry { page: number, bytes }: Entry,
         store: &mut Store,
         may_add: impl FnOnce(Load) -> bool,
-        fill: impl FnOnce(*mut u8) -> bool,
+        fill: impl FnOnce(&Span) -> bool,
     ) -> Result<(), Refusal> {
         let (old, neighbours) = self.around(number);
         match old {
@@ -124,27 +122,20 @@ impl Dirty {
         let slot = store.take().ok_or(Refusal::NoRoom)?;
         let all = old.map_or(bytes.clone(), |old| hull(&old.bytes, &bytes));
         if let Some(old) = old.filter(|_| all != bytes) {
-            let [from, to] = [old.slot, slot].map(|slot| store.address(slot, old.bytes.start));
-            // SAFETY: the page holds the old slot, and nothing else knows of the new one yet.
-            unsafe { ptr::copy_nonoverlapping(from, to, old.bytes.len()) };
+            let [from, to] = [old.slot, slot].map(|slot| store.span(slot, old.bytes.clone()));
+            from.copy_to(&to, 0);
         }
-        if !fill(store.address(slot, bytes.start)) {
+        if !fill(&store.span(slot, bytes.clone())) {
             store.release(slot);
             return Err(Refusal::Lost);
         }
         // A kill may leave both slots published. Each has all that was answered, so either will do.
         store.publish(slot, &Entry { page: number, bytes: all.clone() });
-        self.bytes += all.len() as u64;
         let Some(page) = self.pages.get_mut(&number) else {
-            let untaken = Some((self.open, bytes));
-            self.pages.insert(
-                number,
-                Page { slot, bytes: all, untaken, writing: None, hurried: false, failed: false },
-            );
-            self.queue.insert((self.open, number));
-            self.runs = self.runs + 1 - neighbours;
+            self.insert(slot, Entry { page: number, bytes }, neighbours);
             return Ok(());
         };
+        self.bytes += all.len() as u64;
         store.unpublish(page.slot);
         store.release(page.slot);
         self.bytes -= page.bytes.len() as u64;
@@ -154,6 +145,20 @@ impl Dirty {
             None => (self.open, bytes),
         });
         Ok(())
+    }
+
+    /// Takes in a published slot, of a page that is not dirty yet.
+    pub(super) fn adopt(&mut self, slot: Slot, entry: Entry) {
+        let (_, neighbours) = self.around(entry.page);
+        self.insert(slot, entry, neighbours);
+    }
+
+    fn insert(&mut self, slot: Slot, Entry { page, bytes }: Entry, neighbours: usize) {
+        let untaken = Some((self.open, bytes.clone()));
+        self.bytes += bytes.len() as u64;
+        self.pages.insert(page, Page { slot, bytes, untaken, writing: None, hurried: false, failed: false });
+        self.queue.insert((self.open, page));
+        self.runs = self.runs + 1 - neighbours;
     }
 
     /// The newest data within a range of the volume, in order: each piece's slot and place.
@@ -218,7 +223,7 @@ impl Dirty {
             }
             (page.untaken, page.writing, page.hurried) = (None, Some(generation), false);
             store.hold(page.slot);
-            store.append(page.slot, page.bytes.clone(), &mut run.vectors);
+            store.span(page.slot, page.bytes.clone()).append_to(&mut run.memory);
             run.slots.push(page.slot);
             (run.range.end, run.oldest) = (range.end, run.oldest.min(generation));
         }
@@ -226,7 +231,6 @@ impl Dirty {
 
     /// Takes the end of a run's write-out, and empties the run.
     pub(super) fn end_run(&mut self, run: &mut Run, written: bool, store: &mut Store) {
-        run.vectors.clear();
         for (number, slot) in page_numbers(&run.range).zip(run.slots.drain(..)) {
             store.release(slot);
             let page = self.pages.get_mut(&number).expect("a page stays while it is written");

@@ -66,7 +66,7 @@ impl Flusher {
         throttle: &Throttle,
         dirty: &mut Dirty,
         store: &mut Store,
-    ) -> Option<(usize, &Run)> {
+    ) -> Option<(usize, &mut Run)> {
         if self.retry_at.take_if(|at| now >= *at).is_some() {
             dirty.retry();
         }
@@ -96,7 +96,7 @@ impl Flusher {
         throttle: &mut Throttle,
         dirty: &mut Dirty,
         store: &mut Store,
-    ) -> &Run {
+    ) -> &mut Run {
         let run = &mut self.runs[key];
         self.under_way = Load { pages: self.under_way.pages - run.pages(), runs: self.under_way.runs - 1 };
         let took = now.since(std::mem::replace(&mut self.timed_from, now));

@@ -9,7 +9,9 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{FlockOperation, MemfdFlags, flock, memfd_create};
+use serde::{Deserialize, Serialize};
 
+use super::Cache;
 use super::format::{Entry, Label};
 use super::identity::{Identity, boot};
 use super::store::Store;
@@ -27,16 +29,23 @@ pub type CacheSearch = fn(u32) -> Vec<PathBuf>;
 pub(crate) struct Folder {
     path: PathBuf,
     search: CacheSearch,
+    pub names: Names,
+}
+
+/// How this process, and those that it took over from, have named their files.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Names {
     daemon: String,
     files_made: u64,
 }
 
 impl Folder {
     pub(crate) fn new(path: PathBuf, search: CacheSearch) -> Self {
-        Self { path, search, daemon: format!("-{:016x}-", RandomState::new().hash_one(())), files_made: 0 }
+        let daemon = format!("-{:016x}-", RandomState::new().hash_one(()));
+        Self { path, search, names: Names { daemon, files_made: 0 } }
     }
 
-    pub(crate) fn create(&mut self, volume: &Volume) -> Result<Store, Error> {
+    pub(crate) fn create(&mut self, volume: &Volume) -> Result<Cache, Error> {
         let folder = self.path.clone();
         let made = if volume.image.read_only {
             // It only reads ahead, so it has nothing to leave behind.
@@ -46,7 +55,7 @@ impl Folder {
         } else {
             self.create_file(&folder, volume)
         };
-        made.map_err(|cause| Error::Cache {
+        made.map(Cache::new).map_err(|cause| Error::Cache {
             volume: volume.name.clone(),
             problem: format!(
                 "cannot make its cache file in {folder:?}: {cause}; mend that, or set cache = \"direct\""
@@ -55,7 +64,7 @@ impl Folder {
     }
 
     pub(super) fn has_made(&self, path: &Path) -> bool {
-        path.file_name().is_some_and(|name| name.to_string_lossy().contains(&self.daemon))
+        path.file_name().is_some_and(|name| name.to_string_lossy().contains(&self.names.daemon))
     }
 
     pub(super) fn files_of(&self, user: u32) -> Vec<PathBuf> {
@@ -74,21 +83,25 @@ impl Folder {
             return Err(io::Error::other("the volume has 2 PiB or more"));
         }
         let image = Identity::of(&volume.image.file)?;
-        let path =
-            folder.join(format!("{}{}{}.{EXTENSION}", image.prefix(), &self.daemon[1..], self.files_made));
+        let path = folder.join(format!(
+            "{}{}{}.{EXTENSION}",
+            image.prefix(),
+            &self.names.daemon[1..],
+            self.names.files_made
+        ));
         let label = Label { boot: boot(), volume: volume.name.clone(), image, offset: volume.image.offset };
         let header = label.header(0).ok_or(io::Error::other("its name or path is too long"))?;
         // It gets its name only when it is whole and locked.
         let draft = tempfile::NamedTempFile::new_in(folder)?;
         flock(draft.as_file(), FlockOperation::NonBlockingLockExclusive)?;
         draft.as_file().write_all_at(&header, 0)?;
-        if self.files_made == 0 && rustix::fs::fstatfs(draft.as_file())?.f_type as u64 != TMPFS_MAGIC {
+        if self.names.files_made == 0 && rustix::fs::fstatfs(draft.as_file())?.f_type as u64 != TMPFS_MAGIC {
             log::warn!(
                 "the runtime folder {folder:?} is not in memory, so the kernel may copy the write-back cache to a \
                  disk at nobody's expense; mount a tmpfs there, or set XDG_RUNTIME_DIR to one"
             );
         }
-        self.files_made += 1;
+        self.names.files_made += 1;
         Store::new(draft.persist(&path)?, Some(path))
     }
 }

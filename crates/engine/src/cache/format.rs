@@ -9,11 +9,12 @@
 //! | from there on | blocks: a page of 512 [`Entry`]s, then the 512 slots of a page each that they describe |
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde::{Deserialize, Serialize};
 
 use super::identity::Identity;
-use crate::memory::PAGE;
+use crate::memory::{PAGE, Span};
 
 const MAGIC: &[u8; 16] = b"iofair cache\n\0\0\0";
 const VERSION: u64 = 1;
@@ -82,6 +83,11 @@ impl Entry {
         let start = self.page * PAGE as u64;
         start + self.bytes.start as u64..start + self.bytes.end as u64
     }
+}
+
+/// Stores a word in one step, after all earlier stores and before all later ones.
+pub(super) fn set_word(file: &Span, position: usize, word: u64) {
+    file.atomic::<AtomicU64>(position).swap(word, Ordering::AcqRel);
 }
 
 pub(super) fn entry_position(slot: usize) -> usize {

@@ -55,7 +55,7 @@ impl Leftover {
     }
 
     /// Writes it to its image and flushes that. Returns the number of bytes.
-    pub(super) fn write_out(&self, image: &Image) -> io::Result<u64> {
+    pub(crate) fn write_out(&self, image: &Image) -> io::Result<u64> {
         let mut cached = File::options().write(true).open(reopening_path(&image.file))?;
         let range = |(entry, _): &(Entry, usize)| entry.range();
         let [first, last] = [self.entries.values().next(), self.entries.values().next_back()]

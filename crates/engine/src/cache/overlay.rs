@@ -4,13 +4,11 @@
 //! disk may be missing both from the disk's answer and from the cache.
 
 use std::ops::Range;
-use std::slice;
 
 use super::dirty::Dirty;
 use super::store::{Slot, Store};
-use crate::driver::Extent;
-use crate::memory::PAGE;
-use crate::path::{Kind, Memory, Request};
+use crate::memory::{Lease, PAGE};
+use crate::request::{Extent, Kind, Request};
 
 /// Pieces of dirty data, in order. For a read, it holds their slots.
 #[derive(Default)]
@@ -38,20 +36,14 @@ impl Overlay {
     }
 
     /// Corrects the disk's answer, empties the overlay, and returns the new number of extents.
-    ///
-    /// # Safety
-    /// The caller has the request's memory on loan, with `extents` extents in it if it is a query.
-    pub(super) unsafe fn apply(&mut self, request: &Request, extents: usize, store: &mut Store) -> usize {
-        if let (Kind::Extents { capacity }, Memory::At(start)) = (request.kind, request.memory) {
-            // SAFETY: the caller lends the memory, which has room for this many.
-            let room = unsafe { slice::from_raw_parts_mut(start.cast(), capacity) };
+    pub(super) fn apply(&mut self, request: &Request, extents: usize, store: &mut Store) -> usize {
+        if let (Kind::Extents, Lease::Whole(room)) = (request.kind, &request.memory) {
             let dirty = self.pieces.drain(..).map(|(_, range)| range);
-            let filled = fill_holes(request.offset, &room[..extents], dirty);
-            return room.iter_mut().zip(filled).map(|(place, extent)| *place = extent).count();
+            let found: Vec<_> = Extent::load_all(room, extents).collect();
+            return Extent::store_all(room, fill_holes(request.offset, &found, dirty));
         }
         for (slot, range) in self.pieces.drain(..) {
-            // SAFETY: the caller lends the request's memory, and the overlay holds the slot.
-            unsafe { copy_to(request, slot, range, store) };
+            copy_to(request, slot, range, store);
             store.release(slot);
         }
         0
@@ -59,14 +51,9 @@ impl Overlay {
 }
 
 /// Copies a range of the volume, which lies within one slot, to its place in a read.
-///
-/// # Safety
-/// The caller holds the slot, and has the request's memory on loan.
-pub(super) unsafe fn copy_to(request: &Request, slot: Slot, range: Range<u64>, store: &Store) {
-    let from = store.address(slot, (range.start % PAGE as u64) as usize);
-    let (skip, len) = ((range.start - request.offset) as usize, (range.end - range.start) as usize);
-    // SAFETY: the caller vouches for both.
-    unsafe { request.memory.copy_in(skip, from, len) };
+pub(super) fn copy_to(request: &Request, slot: Slot, range: Range<u64>, store: &Store) {
+    let (start, len) = ((range.start % PAGE as u64) as usize, (range.end - range.start) as usize);
+    request.memory.copy_in((range.start - request.offset) as usize, &store.span(slot, start..start + len));
 }
 
 /// The same extents, with data wherever something is dirty.

@@ -6,15 +6,14 @@
 use std::ops::Range;
 
 use iofair_sched::Instant;
-use libc::iovec;
 use slab::Slab;
 
+use super::Allowance;
 use super::dirty::{Dirty, page_numbers};
 use super::overlay::copy_to;
 use super::store::{Slot, Store};
-use super::{Allowance, Client};
-use crate::memory::PAGE;
-use crate::path::Request;
+use crate::memory::{PAGE, Span};
+use crate::request::Request;
 
 /// A new stream takes the place of the one that has least to lose.
 const STREAMS: usize = 8;
@@ -36,22 +35,21 @@ struct Stream {
     used: Instant,
 }
 
-pub(super) struct Window {
-    pub range: Range<u64>,
-    pub vectors: Vec<iovec>,
+struct Window {
+    range: Range<u64>,
     slots: Vec<Slot>,
     unread: u64,
     loading: bool,
     spoiled: bool,
-    waiting: Vec<Client>,
+    waiting: Vec<Request>,
 }
 
 pub(super) enum Lookup {
     /// The request has its data.
-    Served,
+    Served(Request),
     /// It comes back from [`ReadAhead::on_loaded`].
     Waiting,
-    Missed,
+    Missed(Request),
 }
 
 #[derive(Default)]
@@ -93,18 +91,16 @@ impl ReadAhead {
         self.moved = (stream.requests >= SEQUENTIAL_REQUESTS).then_some(index);
     }
 
-    /// # Safety
-    /// The caller has the request's memory on loan.
-    pub(super) unsafe fn look_up(&mut self, client: Client, store: &mut Store) -> Lookup {
-        let wanted = client.request.range();
+    pub(super) fn look_up(&mut self, request: Request, store: &mut Store) -> Lookup {
+        let wanted = request.range();
         let (mut position, mut loading) = (wanted.start, None);
         while position < wanted.end {
-            let Some(key) = self.window_at(position) else { return Lookup::Missed };
+            let Some(key) = self.window_at(position) else { return Lookup::Missed(request) };
             loading = loading.or(self.windows[key].loading.then_some(key));
             position = self.windows[key].range.end;
         }
         if let Some(key) = loading {
-            self.windows[key].waiting.push(client);
+            self.windows[key].waiting.push(request);
             return Lookup::Waiting;
         }
         position = wanted.start;
@@ -115,19 +111,22 @@ impl ReadAhead {
             while position < end {
                 let slot = window.slots[((position - window.range.start) / PAGE as u64) as usize];
                 let next = (position + 1).next_multiple_of(PAGE as u64).min(end);
-                // SAFETY: the caller lends the request's memory, and the window holds the slot.
-                unsafe { copy_to(&client.request, slot, position..next, store) };
+                copy_to(&request, slot, position..next, store);
                 position = next;
             }
             if window.unread == 0 {
                 self.remove(key, store);
             }
         }
-        Lookup::Served
+        Lookup::Served(request)
     }
 
-    /// The next window to load, and its key.
-    pub(super) fn poll(&mut self, dirty: &Dirty, store: &mut Store) -> Option<(usize, &Window)> {
+    /// The next window to load: its key, range and memory.
+    pub(super) fn poll(
+        &mut self,
+        dirty: &Dirty,
+        store: &mut Store,
+    ) -> Option<(usize, Range<u64>, Vec<Span>)> {
         let index = self.moved.take()?;
         let stream = self.streams[index];
         // A stream that ends wastes no more than it has read.
@@ -145,28 +144,27 @@ impl ReadAhead {
         if range.is_empty() {
             return None;
         }
-        let mut vectors = Vec::new();
+        let mut memory = Vec::new();
         for (&slot, position) in slots.iter().zip(range.clone().step_by(PAGE)) {
-            store.append(slot, 0..PAGE.min((range.end - position) as usize), &mut vectors);
+            store.span(slot, 0..PAGE.min((range.end - position) as usize)).append_to(&mut memory);
         }
         (self.streams[index].provided, self.moved) = (range.end, Some(index));
         let unread = range.end - start.max(stream.next).min(range.end);
         self.held_bytes += range.end - start;
         let waiting = Vec::new();
         let key = self.windows.insert(Window {
-            range,
-            vectors,
+            range: range.clone(),
             slots,
             unread,
             loading: true,
             spoiled: false,
             waiting,
         });
-        Some((key, &self.windows[key]))
+        Some((key, range, memory))
     }
 
     /// Returns the reads that have waited for the window, to be looked up again.
-    pub(super) fn on_loaded(&mut self, key: usize, loaded: bool, store: &mut Store) -> Vec<Client> {
+    pub(super) fn on_loaded(&mut self, key: usize, loaded: bool, store: &mut Store) -> Vec<Request> {
         let window = &mut self.windows[key];
         window.loading = false;
         let waiting = std::mem::take(&mut window.waiting);
@@ -187,9 +185,9 @@ impl ReadAhead {
     }
 
     /// Takes out the waiting reads that are chosen.
-    pub(super) fn withdraw(&mut self, chosen: &impl Fn(&Client) -> bool, withdrawn: &mut Vec<Client>) {
+    pub(super) fn withdraw(&mut self, chosen: &impl Fn(&Request) -> bool, withdrawn: &mut Vec<Request>) {
         for (_, window) in &mut self.windows {
-            withdrawn.extend(window.waiting.extract_if(.., |client| chosen(client)));
+            withdrawn.extend(window.waiting.extract_if(.., |request| chosen(request)));
         }
     }
 

@@ -12,11 +12,10 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use libc::iovec;
+use serde::{Deserialize, Serialize};
 
-use super::format::{Entry, HEADER_BYTES, entry_position, file_bytes, slot_position};
-use super::mapping::Mapping;
-use crate::memory::PAGE;
+use super::format::{Entry, HEADER_BYTES, entry_position, file_bytes, set_word, slot_position};
+use crate::memory::{PAGE, Region, Span};
 
 /// The file grows by this many slots at a time.
 const GROWTH_SLOTS: usize = 64;
@@ -25,13 +24,21 @@ static ZEROES: [u8; (GROWTH_SLOTS + 1) * PAGE] = [0; _];
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Slot(u32);
 
-pub(crate) struct Store {
+/// A store's file, on its way to another process.
+#[derive(Serialize, Deserialize)]
+pub(super) struct StoreFile {
+    #[serde(with = "iofair_link::owned")]
     file: File,
+    #[serde(with = "iofair_link::path::optional")]
+    path: Option<PathBuf>,
+}
+
+pub(super) struct Store {
+    file: Option<File>,
     /// The file stays there when this is dropped, if any slot is published.
     path: Option<PathBuf>,
-    pub(super) header: Arc<Mapping>,
-    /// The last is the longest. The kernel may still be using addresses in the others.
-    mappings: Vec<Mapping>,
+    pub(super) header: Arc<Span>,
+    mapping: Option<Span>,
     /// For each slot that the file has.
     holders: Vec<u32>,
     /// Lowest first, so that neighbouring pages tend to get neighbouring slots.
@@ -49,11 +56,33 @@ impl Store {
     /// Takes a file that has its header and no slots.
     pub(super) fn new(file: File, path: Option<PathBuf>) -> io::Result<Self> {
         file.set_len(HEADER_BYTES as u64)?;
+        Self::open(StoreFile { file, path })
+    }
+
+    /// Takes another process's store, and returns its published slots, each with one holder.
+    pub(super) fn take_over(file: StoreFile) -> io::Result<(Self, Vec<(Slot, Entry)>)> {
+        let len = file.file.metadata()?.len() as usize;
+        let (mapping, mut store) = (Region::of_file(&file.file, len, true)?, Self::open(file)?);
+        let entry = |slot| Entry::unpack(mapping.load(entry_position(slot)));
+        let entries: Vec<_> = (0..).take_while(|slot| file_bytes(slot + 1) <= len).map(entry).collect();
+        store.holders = entries.iter().map(|entry| entry.is_some().into()).collect();
+        let published: Vec<_> =
+            (0..).zip(entries).filter_map(|(slot, entry)| Some((Slot(slot), entry?))).collect();
+        (store.used, store.published, store.mapping) = (published.len(), published.len(), Some(mapping));
+        store.set_capacity(store.holders.len());
+        Ok((store, published))
+    }
+
+    pub(super) fn hand_over(mut self) -> StoreFile {
+        StoreFile { file: self.file.take().expect("it has its file until now"), path: self.path.take() }
+    }
+
+    fn open(StoreFile { file, path }: StoreFile) -> io::Result<Self> {
         Ok(Self {
-            header: Arc::new(Mapping::new(&file, HEADER_BYTES)?),
-            file,
+            header: Arc::new(Region::of_file(&file, HEADER_BYTES, true)?),
+            file: Some(file),
             path,
-            mappings: Vec::new(),
+            mapping: None,
             holders: Vec::new(),
             free: BinaryHeap::new(),
             capacity: 0,
@@ -140,43 +169,36 @@ impl Store {
     }
 
     pub(super) fn amend(&self, slot: Slot, entry: &Entry) {
-        self.mapping().set_word(entry_position(slot.0 as usize), entry.pack());
+        set_word(self.mapping(), entry_position(slot.0 as usize), entry.pack());
     }
 
     pub(super) fn unpublish(&mut self, slot: Slot) {
         self.published -= 1;
-        self.mapping().set_word(entry_position(slot.0 as usize), Entry::NONE);
+        set_word(self.mapping(), entry_position(slot.0 as usize), Entry::NONE);
     }
 
-    /// It stays valid for as long as the slot is held.
-    pub(super) fn address(&self, slot: Slot, byte: usize) -> *mut u8 {
-        self.mapping().at(slot_position(slot.0 as usize) + byte)
+    /// Some bytes of a slot. They stay the slot's for as long as it is held.
+    pub(super) fn span(&self, slot: Slot, bytes: Range<usize>) -> Span {
+        self.mapping().part(slot_position(slot.0 as usize) + bytes.start, bytes.len())
     }
 
-    /// Adds some bytes of a slot to the memory of a transfer.
-    pub(super) fn append(&self, slot: Slot, bytes: Range<usize>, vectors: &mut Vec<iovec>) {
-        let iov_base = self.address(slot, bytes.start).cast();
-        match vectors.last_mut() {
-            Some(last) if last.iov_base.wrapping_byte_add(last.iov_len) == iov_base => {
-                last.iov_len += bytes.len()
-            }
-            _ => vectors.push(iovec { iov_base, iov_len: bytes.len() }),
-        }
+    fn mapping(&self) -> &Span {
+        self.mapping.as_ref().expect("a file with slots is mapped")
     }
 
-    fn mapping(&self) -> &Mapping {
-        self.mappings.last().expect("a file with slots is mapped")
+    fn file(&self) -> &File {
+        self.file.as_ref().expect("it has its file until it is handed over")
     }
 
     /// Writes the new slots, because touching a hole in a full filesystem would end the process.
     fn grow(&mut self) -> io::Result<()> {
         let slots = self.holders.len()..self.capacity.min(self.holders.len() + GROWTH_SLOTS);
         let (start, end) = (file_bytes(slots.start), file_bytes(slots.end));
-        if self.mappings.last().is_none_or(|mapping| mapping.len() < end) {
-            self.mappings.push(Mapping::new(&self.file, file_bytes(self.capacity))?);
+        if self.mapping.as_ref().is_none_or(|mapping| mapping.len() < end) {
+            self.mapping = Some(Region::of_file(self.file(), file_bytes(self.capacity), true)?);
         }
-        self.file.write_all_at(&ZEROES[..end - start], start as u64)?;
-        self.mapping().populate(start, end - start);
+        self.file().write_all_at(&ZEROES[..end - start], start as u64)?;
+        self.mapping().part(start, end - start).populate();
         self.holders.resize(slots.end, 0);
         self.free.extend(slots.map(|slot| Reverse(slot as u32)));
         Ok(())
@@ -186,10 +208,10 @@ impl Store {
         if slots < self.holders.len() {
             self.holders.truncate(slots);
             // If this fails, the memory stays in use, and nothing else is amiss.
-            let _ = self.file.set_len(file_bytes(slots) as u64);
+            let _ = self.file().set_len(file_bytes(slots) as u64);
         }
         if slots == 0 {
-            self.mappings.clear();
+            self.mapping = None;
         }
     }
 }

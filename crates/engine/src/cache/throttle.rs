@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use iofair_sched::{Dispatch, Instant};
+use serde::{Deserialize, Serialize};
 
 use super::Allowance;
 use super::dirty::Load;
@@ -30,7 +31,7 @@ const WINDOW: Load = Load { pages: 4 * RUN_PAGES, runs: 64 };
 /// A trim waits this long twice: for the dirty pages under it, and then for its own turn.
 const WINDOW_SECONDS: f64 = 0.25;
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct Throttle {
     /// From the caps, if there are any.
     capped_pages: Option<usize>,
@@ -41,6 +42,7 @@ pub(super) struct Throttle {
     pages_squared: f64,
     page_seconds: f64,
     /// When the next write may come in.
+    #[serde(skip)]
     pub next_write: Instant,
 }
 

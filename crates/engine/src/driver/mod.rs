@@ -1,118 +1,30 @@
 //! Starts socket and disk operations and waits for them: on io_uring, or else with `poll` and threads.
 
 mod blocking;
+mod operation;
 mod poller;
 mod polling;
 mod ring;
-mod workers;
+mod threads;
 
+use std::fs::File;
 use std::io;
-use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd, RawFd};
-use std::sync::Once;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
-use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
 
-pub(crate) use self::blocking::Extent;
+use self::operation::{Action, Operations};
+pub(crate) use self::operation::{FileOp, SocketOp, Token};
 use self::poller::Poller;
 use self::polling::Budget;
 pub(crate) use self::polling::Queues;
 use self::ring::Ring;
-use self::workers::Workers;
+use self::threads::Threads;
 use crate::mailbox::Bell;
-
-/// Says whose operation has ended. Keys are not reused while an operation names them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Token {
-    Bell,
-    Command(usize),
-    Extents(usize),
-    Receive(usize),
-    Send(usize),
-    Hangup(usize),
-    /// Any of the vhost-user sockets and kicks.
-    Vhost,
-    Ublk(usize),
-}
-
-impl Token {
-    fn pack(self) -> u64 {
-        let (kind, key) = match self {
-            Self::Bell => (0, 0),
-            Self::Command(key) => (1, key),
-            Self::Extents(key) => (2, key),
-            Self::Receive(key) => (3, key),
-            Self::Send(key) => (4, key),
-            Self::Hangup(key) => (5, key),
-            Self::Vhost => (6, 0),
-            Self::Ublk(key) => (7, key),
-        };
-        (key as u64) << 8 | kind
-    }
-
-    fn unpack(packed: u64) -> Self {
-        let key = (packed >> 8) as usize;
-        match packed & 0xff {
-            1 => Self::Command(key),
-            2 => Self::Extents(key),
-            3 => Self::Receive(key),
-            4 => Self::Send(key),
-            5 => Self::Hangup(key),
-            6 => Self::Vhost,
-            7 => Self::Ublk(key),
-            _ => Self::Bell,
-        }
-    }
-}
-
-/// Waits for a peer. Shutting the socket down ends it, so it never needs cancelling.
-#[derive(Clone, Copy)]
-pub(crate) enum SocketOp {
-    Receive {
-        into: *mut u8,
-        len: usize,
-    },
-    Send(*const libc::msghdr),
-    /// Ends with the events that happened, of these or of hang-up and error.
-    Poll(PollFlags),
-}
-
-#[derive(Clone, Copy)]
-pub(crate) enum FileOp {
-    Read {
-        vectors: *const libc::iovec,
-        count: usize,
-        offset: u64,
-    },
-    Write {
-        vectors: *const libc::iovec,
-        count: usize,
-        offset: u64,
-    },
-    Sync,
-    /// Only ends, with this error.
-    Fail(Errno),
-    Fallocate {
-        mode: FallocateFlags,
-        offset: u64,
-        len: u64,
-    },
-    /// Trims a block device.
-    Discard {
-        offset: u64,
-        len: u64,
-    },
-    /// Ends with the number of extents found from `offset` on: at least one.
-    Extents {
-        into: *mut Extent,
-        capacity: usize,
-        offset: u64,
-        len: u32,
-    },
-}
+use crate::memory::Span;
 
 /// What the system call returned.
 pub(crate) type Outcome = Result<usize, Errno>;
@@ -122,9 +34,13 @@ enum Waiter {
     Poller(Poller),
 }
 
+/// It keeps each operation's descriptor and memory for as long as the kernel may use them.
 pub(crate) struct Driver {
     waiter: Waiter,
-    workers: Workers,
+    threads: Threads,
+    operations: Operations,
+    /// Operations that have ended, by their keys.
+    reaped: Vec<(usize, Outcome)>,
     bell: Bell,
     budget: Budget,
     /// File operations that have not ended.
@@ -139,7 +55,7 @@ impl Driver {
                 static NOTICE: Once = Once::new();
                 NOTICE.call_once(|| {
                     log::warn!(
-                        "io_uring is not available ({cause}); falling back to poll and worker threads, which \
+                        "io_uring is not available ({cause}); falling back to poll and threads, which \
                          cost more CPU. Allow the io_uring system calls to avoid that."
                     );
                 });
@@ -149,7 +65,9 @@ impl Driver {
         );
         let mut driver = Self {
             waiter,
-            workers: Workers::new(bell.clone())?,
+            threads: Threads::new(bell.clone())?,
+            operations: Operations::default(),
+            reaped: Vec::new(),
             bell,
             budget: Budget::default(),
             on_disk: 0,
@@ -165,40 +83,48 @@ impl Driver {
         }
     }
 
-    /// # Safety
-    /// The descriptor and the memory that `op` names belong to the driver until `wait` reports `token`.
-    pub(crate) unsafe fn start_socket(&mut self, token: Token, socket: RawFd, op: SocketOp) {
+    pub(crate) fn on_disk(&self) -> usize {
+        self.on_disk
+    }
+
+    /// [`wait`](Self::wait) reports its end. A receive takes one span, and a send any number.
+    pub(crate) fn start_socket(
+        &mut self,
+        token: Token,
+        socket: &Arc<OwnedFd>,
+        op: SocketOp,
+        memory: impl IntoIterator<Item = Span>,
+    ) {
+        let key = self.operations.insert(token, Some(socket.clone()), Action::Socket(op), memory);
         match &mut self.waiter {
-            // SAFETY: the caller lends the memory until the token is reported.
-            Waiter::Ring(ring) => unsafe { ring.push(ring::socket_entry(socket, op), token) },
-            // SAFETY: as above.
-            Waiter::Poller(poller) => unsafe { poller.start(token, socket, op) },
+            Waiter::Ring(ring) => ring.start(key, &self.operations[key]),
+            Waiter::Poller(poller) => poller.start(key, &self.operations),
         }
     }
 
-    /// # Safety
-    /// As for [`start_socket`](Self::start_socket).
-    pub(crate) unsafe fn start_file(&mut self, token: Token, file: RawFd, op: FileOp) {
+    pub(crate) fn start_file(&mut self, token: Token, file: &Arc<File>, op: FileOp, memory: &[Span]) {
         self.on_disk += 1;
-        // SAFETY: the caller lends the memory until the token is reported.
-        unsafe {
-            if let Waiter::Ring(ring) = &mut self.waiter
-                && let Some(entry) = ring.registered_entry(file, op).or_else(|| ring::file_entry(file, op))
-            {
-                return ring.push(entry, token);
-            }
-            self.workers.start(token, file, op)
+        let key = self.operations.insert(token, Some(file.clone()), Action::File(op), memory.iter().cloned());
+        match &mut self.waiter {
+            Waiter::Ring(ring) if ring::can_do(op) => ring.start(key, &self.operations[key]),
+            _ => self.threads.start(key, Arc::clone(file), op, memory.to_vec()),
         }
     }
 
-    /// Names the memory that most transfers use, for the kernel to pin once.
-    ///
-    /// # Safety
-    /// The same pages stay behind these addresses for as long as any transfer uses them.
-    pub(crate) unsafe fn favour(&mut self, memory: Range<*mut u8>) {
+    /// Ends the front ends' socket operations soon, with `CANCELED` if they have done nothing.
+    pub(crate) fn cancel_socket_operations(&mut self) {
+        for key in self.operations.on_clients_sockets() {
+            match &mut self.waiter {
+                Waiter::Ring(ring) => ring.cancel(key),
+                Waiter::Poller(poller) => poller.cancel(key),
+            }
+        }
+    }
+
+    /// Names the memory that most transfers use, for the kernel to pin once. It must never be released.
+    pub(crate) fn favour(&mut self, memory: Span) {
         if let Waiter::Ring(ring) = &mut self.waiter {
-            // SAFETY: the caller keeps the pages.
-            unsafe { ring.favour(memory) };
+            ring.favour(memory);
         }
     }
 
@@ -214,14 +140,22 @@ impl Driver {
         matches!(&self.waiter, Waiter::Ring(ring) if ring.defers_work())
     }
 
-    /// Sends a command of its own to a device's driver.
+    /// Sends a command of its own to a device's driver. The device is not kept open.
     ///
     /// # Safety
-    /// As for [`start_socket`](Self::start_socket).
-    pub(crate) unsafe fn start_command(&mut self, token: Token, device: RawFd, op: u32, command: [u8; 16]) {
+    /// Until it ends, the command lets the kernel touch no memory but `buffer`, which the driver keeps.
+    pub(crate) unsafe fn start_command(
+        &mut self,
+        token: Token,
+        device: BorrowedFd,
+        op: u32,
+        command: [u8; 16],
+        buffer: Span,
+    ) {
         let Waiter::Ring(ring) = &mut self.waiter else { unreachable!("only a ring takes commands") };
-        // SAFETY: the caller lends the memory until the token is reported.
-        unsafe { ring.push(ring::command_entry(device, op, command), token) };
+        let key =
+            self.operations.insert(token, None, Action::Command(device.as_raw_fd(), op, command), [buffer]);
+        ring.start(key, &self.operations[key]);
     }
 
     /// Whether the kernel has taken all that was started, and all that it has ended was reported.
@@ -273,23 +207,34 @@ impl Driver {
     /// Submits what was started, and waits until something has ended or `timeout` has passed.
     pub(crate) fn wait(&mut self, timeout: Option<Duration>, ended: &mut Vec<(Token, Outcome)>) {
         match &mut self.waiter {
-            Waiter::Ring(ring) => ring.wait(timeout, self.on_disk > 0, ended),
-            Waiter::Poller(poller) => poller.wait(timeout, ended),
+            Waiter::Ring(ring) => ring.wait(timeout, self.on_disk > 0, &mut self.reaped),
+            Waiter::Poller(poller) => poller.wait(timeout, &self.operations, &mut self.reaped),
         }
-        if ended.iter().any(|(token, _)| *token == Token::Bell) {
+        if self.reaped.iter().any(|&(key, _)| self.operations[key].token == Token::Bell) {
             self.bell.silence();
             self.watch_bell();
-            self.workers.collect(ended);
+            self.threads.collect(&mut self.reaped);
         }
-        self.on_disk -=
-            ended.iter().filter(|(token, _)| matches!(token, Token::Command(_) | Token::Extents(_))).count();
+        for (key, outcome) in self.reaped.drain(..) {
+            self.on_disk -= usize::from(matches!(self.operations[key].action, Action::File(_)));
+            ended.push((self.operations.remove(key), outcome));
+        }
     }
 
     fn watch_bell(&mut self) {
-        // SAFETY: no memory is lent, and the driver owns the descriptor.
-        unsafe {
-            self.start_socket(Token::Bell, self.bell.as_fd().as_raw_fd(), SocketOp::Poll(PollFlags::IN))
-        };
+        self.start_socket(Token::Bell, &self.bell.descriptor(), SocketOp::Poll(PollFlags::IN), []);
+    }
+}
+
+impl Drop for Driver {
+    /// The kernel may use an operation's memory until the process ends.
+    fn drop(&mut self) {
+        if self.operations.have_memory() {
+            std::mem::forget(std::mem::take(&mut self.operations));
+            // A ring with a block device's tags must close after its thread has gone. Otherwise Linux may hand the
+            // thread a request that it never takes back, and the device hangs for good.
+            std::mem::forget(std::mem::replace(&mut self.waiter, Waiter::Poller(Poller::default())));
+        }
     }
 }
 

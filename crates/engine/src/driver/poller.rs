@@ -1,94 +1,94 @@
 //! Socket operations without io_uring.
 
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
-use super::{Outcome, SocketOp, Token, outcome};
-
-struct Waiting {
-    token: Token,
-    socket: RawFd,
-    op: SocketOp,
-}
-
-impl Waiting {
-    fn events(&self) -> PollFlags {
-        match self.op {
-            SocketOp::Receive { .. } => PollFlags::IN,
-            SocketOp::Send(_) => PollFlags::OUT,
-            SocketOp::Poll(events) => events,
-        }
-    }
-
-    /// `None` if it has to wait longer.
-    fn attempt(&self, happened: PollFlags) -> Option<(Token, Outcome)> {
-        let happened = happened & (self.events() | PollFlags::HUP | PollFlags::ERR);
-        if happened.is_empty() {
-            return None;
-        }
-        // SAFETY: the caller of `Poller::start` lends the memory until the token is reported.
-        let result = outcome(unsafe {
-            match self.op {
-                SocketOp::Receive { into, len } => {
-                    libc::recv(self.socket, into.cast(), len, libc::MSG_DONTWAIT)
-                }
-                SocketOp::Send(message) => {
-                    libc::sendmsg(self.socket, message, libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL)
-                }
-                SocketOp::Poll(_) => happened.bits() as isize,
-            }
-        });
-        (!matches!(result, Err(Errno::AGAIN | Errno::INTR))).then_some((self.token, result))
-    }
-}
+use super::operation::{Action, Operation, Operations};
+use super::{Outcome, SocketOp, outcome};
 
 #[derive(Default)]
 pub(super) struct Poller {
-    /// Sorted by socket.
-    waiting: Vec<Waiting>,
-    /// One for each socket, because `poll` takes no more entries than a process may have descriptors.
-    polled: Vec<PollFd<'static>>,
-    ended: Vec<(Token, Outcome)>,
+    /// Keys, sorted by their sockets.
+    waiting: Vec<usize>,
+    ended: Vec<(usize, Outcome)>,
 }
 
 impl Poller {
-    /// # Safety
-    /// The descriptor and the memory belong to the poller until `wait` reports `token`.
-    pub(super) unsafe fn start(&mut self, token: Token, socket: RawFd, op: SocketOp) {
-        let waiting = Waiting { token, socket, op };
+    pub(super) fn start(&mut self, key: usize, operations: &Operations) {
+        let socket = |key: usize| operations[key].descriptor().as_raw_fd();
         // A send usually has room, so it is tried at once.
-        match waiting.attempt(PollFlags::OUT) {
-            Some(ended) => self.ended.push(ended),
-            None => self.waiting.insert(self.waiting.partition_point(|other| other.socket < socket), waiting),
+        match attempt(&operations[key], PollFlags::OUT) {
+            Some(outcome) => self.ended.push((key, outcome)),
+            None => {
+                self.waiting.insert(self.waiting.partition_point(|&other| socket(other) < socket(key)), key)
+            }
         }
     }
 
-    pub(super) fn wait(&mut self, timeout: Option<Duration>, ended: &mut Vec<(Token, Outcome)>) {
+    pub(super) fn cancel(&mut self, key: usize) {
+        let cancelled = self.waiting.extract_if(.., |other| *other == key);
+        self.ended.extend(cancelled.map(|key| (key, Err(Errno::CANCELED))));
+    }
+
+    pub(super) fn wait(
+        &mut self,
+        timeout: Option<Duration>,
+        operations: &Operations,
+        ended: &mut Vec<(usize, Outcome)>,
+    ) {
         ended.append(&mut self.ended);
         let timeout = if ended.is_empty() { timeout } else { Some(Duration::ZERO) };
-        self.polled.clear();
-        self.polled.extend(self.waiting.chunk_by(|a, b| a.socket == b.socket).map(|same| {
-            // SAFETY: the descriptor stays open until its tokens are reported, and is not used after that.
-            let socket = unsafe { BorrowedFd::borrow_raw(same[0].socket) };
-            PollFd::from_borrowed_fd(socket, same.iter().map(Waiting::events).collect())
-        }));
-        if poll(&mut self.polled, timeout.and_then(|timeout| Timespec::try_from(timeout).ok()).as_ref())
-            .is_err()
-        {
+        let socket = |key: usize| operations[key].descriptor();
+        // One for each socket, because `poll` takes no more entries than a process may have descriptors.
+        let by_socket = self.waiting.chunk_by(|&a, &b| socket(a).as_raw_fd() == socket(b).as_raw_fd());
+        let entry = |same: &[usize]| {
+            PollFd::from_borrowed_fd(
+                socket(same[0]),
+                same.iter().map(|&key| events(&operations[key])).collect(),
+            )
+        };
+        let mut polled: Vec<_> = by_socket.map(entry).collect();
+        if poll(&mut polled, timeout.and_then(|timeout| Timespec::try_from(timeout).ok()).as_ref()).is_err() {
             return;
         }
-        let mut polled = self.polled.iter().map(PollFd::revents);
+        let mut polled = polled.iter().map(PollFd::revents);
         let mut current = (-1, PollFlags::empty());
-        self.waiting.retain(|waiting| {
-            if current.0 != waiting.socket {
-                current = (waiting.socket, polled.next().unwrap_or(PollFlags::empty()));
+        self.waiting.retain(|&key| {
+            if current.0 != socket(key).as_raw_fd() {
+                current = (socket(key).as_raw_fd(), polled.next().unwrap_or(PollFlags::empty()));
             }
-            let result = waiting.attempt(current.1);
-            ended.extend(result);
-            result.is_none()
+            attempt(&operations[key], current.1).map(|outcome| ended.push((key, outcome))).is_none()
         });
     }
+}
+
+fn events(operation: &Operation) -> PollFlags {
+    match operation.action {
+        Action::Socket(SocketOp::Poll(events)) => events,
+        Action::Socket(SocketOp::Send) => PollFlags::OUT,
+        _ => PollFlags::IN,
+    }
+}
+
+/// `None` if it has to wait longer.
+fn attempt(operation: &Operation, happened: PollFlags) -> Option<Outcome> {
+    let happened = happened & (events(operation) | PollFlags::HUP | PollFlags::ERR);
+    if happened.is_empty() {
+        return None;
+    }
+    let (socket, mut message) = (operation.descriptor().as_raw_fd(), *operation.message);
+    // SAFETY: the operation owns the memory that its message names, and is borrowed for the call.
+    let result = outcome(unsafe {
+        match operation.action {
+            Action::Socket(SocketOp::Receive) => libc::recvmsg(socket, &mut message, libc::MSG_DONTWAIT),
+            Action::Socket(SocketOp::Send) => {
+                libc::sendmsg(socket, &message, libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL)
+            }
+            _ => happened.bits() as isize,
+        }
+    });
+    (!matches!(result, Err(Errno::AGAIN | Errno::INTR))).then_some(result)
 }

@@ -14,12 +14,32 @@ const MAX_BACK_OFF: u32 = 255;
 
 /// Queues in shared memory. While they are polled, their clients send no notifications.
 pub(crate) trait Queues {
-    fn are_polled(&self) -> bool;
+    fn are_polled(&self) -> bool {
+        false
+    }
 
-    fn have_work(&self) -> bool;
+    fn have_work(&self) -> bool {
+        false
+    }
 
     /// Asks for notifications again. Returns false if work has come meanwhile, for which there may be none.
-    fn stop_polling(&mut self) -> bool;
+    fn stop_polling(&mut self) -> bool {
+        true
+    }
+}
+
+impl<Q: Queues + ?Sized, const N: usize> Queues for [Box<Q>; N] {
+    fn are_polled(&self) -> bool {
+        self.iter().any(|queues| queues.are_polled())
+    }
+
+    fn have_work(&self) -> bool {
+        self.iter().any(|queues| queues.have_work())
+    }
+
+    fn stop_polling(&mut self) -> bool {
+        self.iter_mut().all(|queues| queues.stop_polling())
+    }
 }
 
 #[derive(Default)]

@@ -1,9 +1,7 @@
 //! Operations on io_uring: a whole batch is submitted and awaited in one system call.
 
 use std::io;
-use std::ops::Range;
-use std::os::fd::RawFd;
-use std::ptr::null_mut;
+use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use io_uring::squeue::Entry;
@@ -12,20 +10,24 @@ use io_uring::{EnterFlags, IoUring, opcode};
 use rustix::io::Errno;
 use rustix::thread::{CapabilitySet, capabilities};
 
-use super::{FileOp, Outcome, SocketOp, Token};
+use super::operation::{Action, Operation};
+use super::{FileOp, Outcome, SocketOp};
+use crate::memory::Span;
 
 /// A full submission queue is submitted early. The kernel keeps completions that do not fit.
 const SUBMISSIONS: u32 = 512;
 const COMPLETIONS: u32 = 4096;
+/// In place of a key: nobody waits for it.
+const UNNAMED: u64 = u64::MAX;
 
 pub(super) struct Ring {
     ring: IoUring,
     defers_work: bool,
     /// Memory that is worth registering, and whether it is, once a transfer has used it.
-    favourite: Range<*mut u8>,
+    favourite: Option<Span>,
     is_registered: Option<bool>,
     /// Completions taken early, to make room.
-    ended: Vec<(Token, Outcome)>,
+    ended: Vec<(usize, Outcome)>,
 }
 
 impl Ring {
@@ -42,57 +44,32 @@ impl Ring {
         }
         // A filter may let a ring be made, and still forbid its use.
         ring.submit()?;
-        Ok(Self {
-            ring,
-            defers_work,
-            favourite: null_mut()..null_mut(),
-            is_registered: None,
-            ended: Vec::new(),
-        })
+        Ok(Self { ring, defers_work, favourite: None, is_registered: None, ended: Vec::new() })
     }
 
     pub(super) fn defers_work(&self) -> bool {
         self.defers_work
     }
 
-    /// # Safety
-    /// The same pages stay behind these addresses for as long as any transfer uses them.
-    pub(super) unsafe fn favour(&mut self, memory: Range<*mut u8>) {
-        self.favourite = memory;
+    pub(super) fn favour(&mut self, memory: Span) {
+        self.favourite = Some(memory);
     }
 
     /// A transfer that lies within the favourite memory needs no pinning of its own.
-    ///
-    /// # Safety
-    /// The operation's vectors are on loan.
-    pub(super) unsafe fn registered_entry(&mut self, file: RawFd, op: FileOp) -> Option<Entry> {
-        let (FileOp::Read { vectors, count: 1, offset } | FileOp::Write { vectors, count: 1, offset }) = op
-        else {
-            return None;
+    fn is_pinned(&mut self, vectors: &[libc::iovec]) -> bool {
+        let (Some(favourite), [vector]) = (&self.favourite, vectors) else { return false };
+        let skip = vector.iov_base.addr().checked_sub(favourite.address());
+        let register = || {
+            // Without the privilege it would use up locked memory that the user's other rings need. Older kernels,
+            // which do not defer work, first wait for every operation to end.
+            let is_free = capabilities(None).is_ok_and(|own| own.effective.contains(CapabilitySet::IPC_LOCK));
+            // SAFETY: the ring keeps the span, and the kernel touches it only for our transfers.
+            is_free
+                && self.defers_work
+                && unsafe { self.ring.submitter().register_buffers(&[favourite.vector()]) }.is_ok()
         };
-        // SAFETY: the caller lends the vector.
-        let (start, len) = unsafe { ((*vectors).iov_base.cast::<u8>(), (*vectors).iov_len) };
-        if start < self.favourite.start || start.wrapping_add(len) > self.favourite.end {
-            return None;
-        }
-        let is_registered = self.is_registered.unwrap_or_else(|| self.register());
-        self.is_registered = Some(is_registered);
-        is_registered.then(|| match op {
-            FileOp::Read { .. } => {
-                opcode::ReadFixed::new(Fd(file), start, len as u32, 0).offset(offset).build()
-            }
-            _ => opcode::WriteFixed::new(Fd(file), start, len as u32, 0).offset(offset).build(),
-        })
-    }
-
-    fn register(&self) -> bool {
-        // Without the privilege it would use up locked memory that the user's other rings need. Older kernels,
-        // which do not defer work, first wait for every operation to end.
-        let is_free = capabilities(None).is_ok_and(|own| own.effective.contains(CapabilitySet::IPC_LOCK));
-        let Range { start, end } = self.favourite;
-        let memory = libc::iovec { iov_base: start.cast(), iov_len: end.addr() - start.addr() };
-        // SAFETY: the caller of `favour` keeps the pages, and the kernel touches them only for our transfers.
-        is_free && self.defers_work && unsafe { self.ring.submitter().register_buffers(&[memory]) }.is_ok()
+        skip.is_some_and(|skip| skip + vector.iov_len <= favourite.len())
+            && *self.is_registered.get_or_insert_with(register)
     }
 
     pub(super) fn submit(&mut self) {
@@ -107,12 +84,25 @@ impl Ring {
             && self.ended.is_empty()
     }
 
-    /// # Safety
-    /// What the entry names belongs to the kernel until `wait` reports `token`.
-    pub(super) unsafe fn push(&mut self, entry: Entry, token: Token) {
-        let entry = entry.user_data(token.pack());
-        // SAFETY: the caller lends the memory until the token is reported.
-        while unsafe { self.ring.submission().push(&entry) }.is_err() {
+    /// The caller keeps the operation until `wait` reports its key.
+    pub(super) fn start(&mut self, key: usize, operation: &Operation) {
+        let entry = match operation.action {
+            Action::Socket(op) => socket_entry(op, operation),
+            Action::File(op) => file_entry(op, operation, self.is_pinned(&operation.vectors)),
+            Action::Command(device, op, command) => {
+                opcode::UringCmd16::new(Fd(device), op).cmd(command).build()
+            }
+        };
+        self.push(&entry.user_data(key as u64));
+    }
+
+    pub(super) fn cancel(&mut self, key: usize) {
+        self.push(&opcode::AsyncCancel::new(key as u64).build().user_data(UNNAMED));
+    }
+
+    fn push(&mut self, entry: &Entry) {
+        // SAFETY: the entry names only what its operation owns, which the driver keeps until it is reported.
+        while unsafe { self.ring.submission().push(entry) }.is_err() {
             check(self.ring.submit());
             reap(&mut self.ring, &mut self.ended);
         }
@@ -123,7 +113,7 @@ impl Ring {
         &mut self,
         timeout: Option<Duration>,
         for_disk: bool,
-        ended: &mut Vec<(Token, Outcome)>,
+        ended: &mut Vec<(usize, Outcome)>,
     ) {
         ended.append(&mut self.ended);
         let timeout = if ended.is_empty() { timeout } else { Some(Duration::ZERO) };
@@ -151,10 +141,10 @@ impl Ring {
     }
 }
 
-fn reap(ring: &mut IoUring, ended: &mut Vec<(Token, Outcome)>) {
-    ended.extend(ring.completion().map(|entry| {
+fn reap(ring: &mut IoUring, ended: &mut Vec<(usize, Outcome)>) {
+    ended.extend(ring.completion().filter(|entry| entry.user_data() != UNNAMED).map(|entry| {
         let outcome = usize::try_from(entry.result()).map_err(|_| Errno::from_raw_os_error(-entry.result()));
-        (Token::unpack(entry.user_data()), outcome)
+        (entry.user_data() as usize, outcome)
     }));
 }
 
@@ -170,35 +160,44 @@ fn check(entered: io::Result<usize>) {
     }
 }
 
-pub(super) fn socket_entry(socket: RawFd, op: SocketOp) -> Entry {
-    let socket = Fd(socket);
-    match op {
-        SocketOp::Receive { into, len } => opcode::Recv::new(socket, into, len as u32).build(),
-        SocketOp::Send(message) => {
-            opcode::SendMsg::new(socket, message).flags(libc::MSG_NOSIGNAL as u32).build()
+fn socket_entry(op: SocketOp, operation: &Operation) -> Entry {
+    let (socket, flags) = (Fd(operation.descriptor().as_raw_fd()), libc::MSG_NOSIGNAL);
+    match (op, &operation.vectors[..]) {
+        (SocketOp::Poll(events), _) => opcode::PollAdd::new(socket, events.bits().into()).build(),
+        (SocketOp::Receive, into) => {
+            opcode::Recv::new(socket, into[0].iov_base.cast(), into[0].iov_len as u32).build()
         }
-        SocketOp::Poll(events) => opcode::PollAdd::new(socket, events.bits().into()).build(),
+        (SocketOp::Send, [from]) => {
+            opcode::Send::new(socket, from.iov_base.cast(), from.iov_len as u32).flags(flags).build()
+        }
+        (SocketOp::Send, _) => opcode::SendMsg::new(socket, &*operation.message).flags(flags as u32).build(),
     }
 }
 
-pub(super) fn command_entry(device: RawFd, op: u32, command: [u8; 16]) -> Entry {
-    opcode::UringCmd16::new(Fd(device), op).cmd(command).build()
+pub(super) fn can_do(op: FileOp) -> bool {
+    !matches!(op, FileOp::Fail(_) | FileOp::Discard { .. } | FileOp::Extents { .. })
 }
 
-/// `None` for what io_uring cannot do.
-pub(super) fn file_entry(file: RawFd, op: FileOp) -> Option<Entry> {
-    let file = Fd(file);
-    Some(match op {
-        FileOp::Read { vectors, count, offset } => {
-            opcode::Readv::new(file, vectors, count as u32).offset(offset).build()
+fn file_entry(op: FileOp, operation: &Operation, is_pinned: bool) -> Entry {
+    let (file, vectors) = (Fd(operation.descriptor().as_raw_fd()), &operation.vectors);
+    let (list, count) = (vectors.as_ptr(), vectors.len() as u32);
+    let (start, len) =
+        vectors.first().map_or_else(Default::default, |it| (it.iov_base.cast::<u8>(), it.iov_len as u32));
+    match op {
+        FileOp::Read { offset } if is_pinned => {
+            opcode::ReadFixed::new(file, start, len, 0).offset(offset).build()
         }
-        FileOp::Write { vectors, count, offset } => {
-            opcode::Writev::new(file, vectors, count as u32).offset(offset).build()
+        FileOp::Write { offset } if is_pinned => {
+            opcode::WriteFixed::new(file, start, len, 0).offset(offset).build()
         }
+        FileOp::Read { offset } => opcode::Readv::new(file, list, count).offset(offset).build(),
+        FileOp::Write { offset } => opcode::Writev::new(file, list, count).offset(offset).build(),
         FileOp::Sync => opcode::Fsync::new(file).flags(FsyncFlags::DATASYNC).build(),
         FileOp::Fallocate { mode, offset, len } => {
             opcode::Fallocate::new(file, len).offset(offset).mode(mode.bits() as i32).build()
         }
-        FileOp::Fail(_) | FileOp::Discard { .. } | FileOp::Extents { .. } => return None,
-    })
+        FileOp::Fail(_) | FileOp::Discard { .. } | FileOp::Extents { .. } => {
+            unreachable!("the threads do those")
+        }
+    }
 }

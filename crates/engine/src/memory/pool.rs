@@ -3,30 +3,25 @@
 use std::io;
 use std::ops::Range;
 
-use super::{PAGE, Region};
+use super::{PAGE, Region, Span};
 
 const WORD: usize = u64::BITS as usize;
 
-/// Pages that belong to the holder until it gives them back to the pool, which must outlive it.
-#[derive(Debug)]
+/// Pages that belong to the holder until it gives them back to the pool.
 #[must_use]
 pub(crate) struct Buffer {
-    start: *mut u8,
-    pages: usize,
+    pub span: Span,
+    first_page: usize,
 }
 
 impl Buffer {
-    pub(crate) fn start(&self) -> *mut u8 {
-        self.start
-    }
-
     pub(crate) fn pages(&self) -> usize {
-        self.pages
+        self.span.len() / PAGE
     }
 }
 
 pub(crate) struct Pool {
-    region: Region,
+    region: Span,
     /// One bit for each page.
     taken: Vec<u64>,
     /// No page below this one is free.
@@ -40,7 +35,7 @@ pub(crate) struct Pool {
 impl Pool {
     pub(crate) fn new(pages: usize) -> io::Result<Self> {
         let taken = vec![0; pages.div_ceil(WORD)];
-        let region = Region::new(taken.len() * WORD * PAGE)?;
+        let region = Region::anonymous(taken.len() * WORD * PAGE)?;
         region.use_huge_pages(true);
         Ok(Self { region, taken, first_free: 0, touched: false, kept_pages: 0 })
     }
@@ -64,7 +59,10 @@ impl Pool {
             if end == start + pages {
                 self.flip(start..end);
                 self.touched = true;
-                return Some(Buffer { start: self.region.at(start * PAGE), pages });
+                return Some(Buffer {
+                    span: self.region.part(start * PAGE, pages * PAGE),
+                    first_page: start,
+                });
             }
             start = self.find(false, end..within);
         }
@@ -72,16 +70,16 @@ impl Pool {
     }
 
     pub(crate) fn give_back(&mut self, buffer: Buffer) {
-        let start = (buffer.start.addr() - self.region.at(0).addr()) / PAGE;
-        self.flip(start..start + buffer.pages);
+        let start = buffer.first_page;
+        self.flip(start..start + buffer.pages());
         self.first_free = self.first_free.min(start);
         self.touched = true;
     }
 
     /// The same pages stay behind these addresses for as long as the pool lives, so the kernel may pin them.
-    pub(crate) fn keep_first(&mut self, bytes: usize) -> Range<*mut u8> {
+    pub(crate) fn keep_first(&mut self, bytes: usize) -> Span {
         self.kept_pages = bytes / PAGE;
-        self.region.at(0)..self.region.at(self.kept_pages * PAGE)
+        self.region.part(0, self.kept_pages * PAGE)
     }
 
     /// Whether [`shrink`](Self::shrink) has anything to do.
@@ -95,8 +93,7 @@ impl Pool {
         while end < self.pages() {
             let start = self.find(false, end..self.pages());
             end = self.find(true, start..self.pages());
-            // SAFETY: free pages belong to the pool alone.
-            unsafe { self.region.release(start * PAGE..end * PAGE) };
+            self.region.part(start * PAGE, (end - start) * PAGE).release();
         }
         self.touched = false;
     }
@@ -135,20 +132,16 @@ mod tests {
     fn shrinking_leaves_the_kept_pages_in_place() {
         let mut pool = Pool::new(64).unwrap();
         let kept = pool.keep_first(16 * PAGE);
-        let edge = [kept.end.wrapping_sub(1), kept.end];
-        // SAFETY: the pool has both bytes, and nothing else uses it.
-        unsafe {
-            edge.iter().for_each(|byte| byte.write(7));
-            pool.shrink();
-            assert_eq!(edge.map(|byte| byte.read()), [7, 0]);
-        }
+        pool.region.write(kept.len() - 1, &[7, 7]);
+        pool.shrink();
+        assert_eq!(pool.region.load::<[u8; 2]>(kept.len() - 1), [7, 0]);
     }
 
     #[test]
     fn buffers_are_the_lowest_that_fit_and_survive_shrinking() {
         let mut random = ChaCha8Rng::seed_from_u64(1);
         let mut pool = Pool::new(1024).unwrap();
-        let base = pool.region.at(0).addr();
+        let base = pool.region.address();
         let mut taken = [false; 1000];
         let mut held: Vec<Buffer> = Vec::new();
         for step in 0..3000 {
@@ -156,18 +149,16 @@ mod tests {
                 let pages = if random.random() { 1 } else { random.random_range(1..200) };
                 let expected = taken.windows(pages).position(|run| !run.contains(&true));
                 let buffer = pool.take(pages, taken.len());
-                assert_eq!(buffer.as_ref().map(|buffer| (buffer.start.addr() - base) / PAGE), expected);
+                assert_eq!(buffer.as_ref().map(|buffer| (buffer.span.address() - base) / PAGE), expected);
                 if let (Some(buffer), Some(first)) = (buffer, expected) {
                     taken[first..][..pages].fill(true);
-                    // SAFETY: the test owns the buffer until it gives it back.
-                    unsafe { buffer.start.write(7) };
+                    buffer.span.write(0, &[7]);
                     held.push(buffer);
                 }
             } else {
                 let buffer = held.swap_remove(random.random_range(0..held.len()));
-                // SAFETY: as above.
-                assert_eq!(unsafe { buffer.start.read() }, 7);
-                taken[(buffer.start.addr() - base) / PAGE..][..buffer.pages].fill(false);
+                assert_eq!(buffer.span.load::<u8>(0), 7);
+                taken[(buffer.span.address() - base) / PAGE..][..buffer.pages()].fill(false);
                 pool.give_back(buffer);
             }
             if step % 100 == 0 {

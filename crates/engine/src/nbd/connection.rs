@@ -4,19 +4,30 @@
 //! it left behind must never land on newer data. Its queued requests are dropped, and until the disk has
 //! finished the rest, the connection *fences* its volume: no other takes new requests.
 
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use rustix::event::PollFlags;
 use rustix::io::{Errno, ioctl_fionread};
 use rustix::net::{RecvFlags, Shutdown, recv, shutdown};
 
-use super::Client;
-use super::catalog::Permit;
-use super::exchange::{Replies, Shared, Turn};
+use super::exchange::{Replies, Shared};
 use super::inbox::Inbox;
 use super::intake::{Intake, Need};
+use super::outbox::Outbox;
+use super::parked::{Backlog, Parked};
+use crate::client::{self, Client, Seat};
 use crate::driver::{Driver, Outcome, SocketOp, Token};
-use crate::path::Front;
+use crate::front::Turn;
+use crate::memory::Span;
+use crate::request::{Front, Request};
+
+/// A connection's keys for the driver.
+pub(super) const OPERATIONS: usize = 3;
+const RECEIVE: usize = 0;
+const SEND: usize = 1;
+const WATCH: usize = 2;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
@@ -41,8 +52,8 @@ struct Busy {
 
 pub(super) struct Connection {
     key: usize,
-    socket: OwnedFd,
-    pub permit: Permit,
+    socket: Arc<OwnedFd>,
+    pub seat: Seat,
     state: State,
     /// Replies can still reach the client.
     listening: bool,
@@ -53,47 +64,55 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub(super) fn new(key: usize, client: Client, volume: usize) -> Self {
-        Self {
+    pub(super) fn new(key: usize, parked: Parked, volume: usize, seat: Seat) -> io::Result<Self> {
+        let Parked { socket, session, is_roomy, backlog } = parked;
+        let inbox = Inbox::new(is_roomy, &backlog.received)?;
+        Ok(Self {
             key,
-            socket: client.socket,
-            state: State::Open,
-            listening: true,
+            socket: Arc::new(socket),
+            seat,
+            state: if backlog.is_leaving { State::Leaving } else { State::Open },
+            listening: !backlog.is_deaf,
             busy: Busy::default(),
             need: Need::Bytes,
-            intake: Intake::new(key, Inbox::new(client.permit.earlier_connections)),
-            replies: Replies::new(client.session, volume),
-            permit: client.permit,
-        }
+            intake: Intake::new(key, inbox, backlog.commands, backlog.has_disconnect),
+            replies: Replies::new(session, volume, Outbox::new(&backlog.unsent)?, backlog.is_streaming),
+        })
+    }
+
+    /// Once it is suspended and not busy. `None` if it was ending anyway.
+    pub(super) fn hand_over(mut self, exchanges: &[usize], shared: &Shared) -> Option<Client> {
+        let backlog = Backlog {
+            unsent: self.replies.outbox.bytes(&shared.pieces),
+            is_streaming: self.replies.streaming,
+            is_leaving: self.state == State::Leaving,
+            is_deaf: !self.listening,
+            ..self.intake.backlog(exchanges, shared)
+        };
+        let socket =
+            Arc::into_inner(self.socket).filter(|_| matches!(self.state, State::Open | State::Leaving))?;
+        let parked =
+            Parked { socket, session: self.replies.session, is_roomy: self.intake.inbox.is_roomy(), backlog };
+        Some(self.seat.hand_over(client::Connection::Nbd(parked)))
     }
 
     pub(super) fn volume(&self) -> usize {
         self.replies.holder.volume
     }
 
-    pub(super) fn on_received(&mut self, outcome: Outcome) {
-        self.busy.receiving = false;
-        match outcome {
-            // SAFETY: the driver reports that the kernel has filled this much of the room it was given.
-            Ok(count) if count > 0 => unsafe { self.intake.received(count) },
-            Err(Errno::INTR | Errno::AGAIN) => {}
-            _ => self.fail(),
-        }
-    }
-
-    pub(super) fn on_sent(&mut self, outcome: Outcome, shared: &mut Shared) {
-        self.busy.sending = false;
-        match outcome {
-            Ok(count) => self.replies.outbox.sent(count, &mut self.replies.holder, &mut shared.pieces),
-            Err(Errno::INTR | Errno::AGAIN) => {}
-            Err(_) => self.hang_up(false),
-        }
-    }
-
-    pub(super) fn on_hangup(&mut self, outcome: Outcome) {
-        self.busy.watching = false;
+    pub(super) fn on_event(&mut self, operation: usize, outcome: Outcome, shared: &mut Shared) {
+        let Busy { receiving, sending, watching } = &mut self.busy;
+        *[receiving, sending, watching][operation] = false;
         let gone = usize::from((PollFlags::HUP | PollFlags::ERR).bits());
-        self.hang_up(outcome.is_ok_and(|events| events & gone == 0));
+        match (operation, outcome) {
+            (_, Err(Errno::INTR | Errno::AGAIN | Errno::CANCELED)) => {}
+            (RECEIVE, Ok(count @ 1..)) => self.intake.received(count),
+            (RECEIVE, _) => self.fail(),
+            (SEND, Ok(count)) => {
+                self.replies.outbox.sent(count, &mut self.replies.holder, &mut shared.pieces)
+            }
+            (_, outcome) => self.hang_up(outcome.is_ok_and(|events| events & gone == 0)),
+        }
     }
 
     /// Answers what the client has sent so far, then closes.
@@ -118,69 +137,73 @@ impl Connection {
     }
 
     /// Moves on as far as it can without I/O. While `fenced`, it takes no requests.
-    pub(super) fn advance(&mut self, fenced: bool, turn: &mut Turn) {
+    pub(super) fn advance(&mut self, fenced: bool, shared: &mut Shared, turn: &mut Turn) {
         if self.state == State::HungUp && !self.busy.receiving {
             self.state = if self.asked_to_disconnect() { State::Leaving } else { State::Failed };
         }
-        self.drop_undeliverable(turn.shared);
+        self.drop_undeliverable(shared);
         if matches!(self.state, State::Open | State::Leaving) {
-            self.take_requests(fenced && !self.fences(), turn);
+            self.take_requests(fenced && !self.fences() || self.replies.suspended, shared, turn);
             let answered = self.intake.has_ended() && self.replies.unanswered == 0;
             if self.replies.broken || (answered && self.replies.outbox.is_empty()) {
                 self.fail();
             }
         }
         if self.state == State::Failed {
-            self.close(turn);
+            self.close(shared, turn);
         }
         if self.state == State::Closed && !self.busy.receiving {
-            self.intake.abandon(&mut self.replies, turn.shared);
+            self.intake.abandon(&mut self.replies, shared);
         }
     }
 
-    pub(super) fn start_io(&mut self, shared: &Shared, driver: &mut Driver) {
-        let socket = self.socket.as_raw_fd();
-        let mut start = |token, op, busy: &mut bool| {
-            *busy = true;
-            // SAFETY: the connection keeps its socket and the memory named here for as long as it is busy.
-            unsafe { driver.start_socket(token, socket, op) };
-        };
-        if self.listening && !self.busy.sending && !self.replies.outbox.is_empty() {
-            let message = self.replies.outbox.message(&shared.pieces);
-            start(Token::Send(self.key), SocketOp::Send(message), &mut self.busy.sending);
+    /// `spans` is an empty list to work in.
+    pub(super) fn start_io(&mut self, shared: &Shared, spans: &mut Vec<Span>, driver: &mut Driver) {
+        if self.replies.suspended {
+            return;
+        }
+        let token = |operation| Token::Front(Front::Nbd, self.key * OPERATIONS + operation);
+        if self.listening
+            && !self.replies.outbox.is_empty()
+            && !std::mem::replace(&mut self.busy.sending, true)
+        {
+            self.replies.outbox.gather(&shared.pieces, spans);
+            driver.start_socket(token(SEND), &self.socket, SocketOp::Send, spans.drain(..));
         }
         if matches!(self.state, State::Open | State::Leaving)
             && self.need == Need::Bytes
-            && !self.busy.receiving
+            && !std::mem::replace(&mut self.busy.receiving, true)
         {
-            let (into, len) = self.intake.room(shared);
-            start(Token::Receive(self.key), SocketOp::Receive { into, len }, &mut self.busy.receiving);
+            driver.start_socket(token(RECEIVE), &self.socket, SocketOp::Receive, [self.intake.room(shared)]);
         }
         // A throttled connection is not read from, so only this would notice that its client has gone.
-        if self.state == State::Open && !self.busy.watching {
-            start(Token::Hangup(self.key), SocketOp::Poll(PollFlags::RDHUP), &mut self.busy.watching);
+        if self.state == State::Open && !std::mem::replace(&mut self.busy.watching, true) {
+            driver.start_socket(token(WATCH), &self.socket, SocketOp::Poll(PollFlags::RDHUP), []);
         }
+    }
+
+    pub(super) fn is_busy(&self) -> bool {
+        self.busy.receiving || self.busy.sending || self.busy.watching
     }
 
     /// Whether neither the kernel nor the data path knows of it any longer.
     pub(super) fn is_over(&self) -> bool {
-        let Busy { receiving, sending, watching } = self.busy;
-        self.state == State::Closed && !(receiving || sending || watching) && self.replies.holder.pages == 0
+        self.state == State::Closed && !self.is_busy() && self.replies.holder.pages == 0
     }
 
-    fn take_requests(&mut self, fenced: bool, turn: &mut Turn) {
+    fn take_requests(&mut self, fenced: bool, shared: &mut Shared, turn: &mut Turn) {
         if fenced {
             self.need = Need::Nothing;
         }
         while !fenced && !self.busy.receiving {
-            match self.intake.advance(&mut self.replies, turn) {
+            match self.intake.advance(&mut self.replies, shared, turn) {
                 Ok(need) => self.need = need,
                 Err(violation) => {
                     log::debug!("closing an NBD connection: {violation}");
                     return self.fail();
                 }
             }
-            if !self.drop_undeliverable(turn.shared) {
+            if !self.drop_undeliverable(shared) {
                 break;
             }
         }
@@ -219,14 +242,14 @@ impl Connection {
         self.intake.ends_with_disconnect(&unread[..peeked.map_or(0, |(count, _)| count)])
     }
 
-    fn close(&mut self, turn: &mut Turn) {
+    fn close(&mut self, shared: &mut Shared, turn: &mut Turn) {
         self.state = State::Closed;
         self.stop_replying();
-        self.drop_undeliverable(turn.shared);
+        self.drop_undeliverable(shared);
         if self.replies.unanswered > 0 {
-            let pieces = &turn.shared.pieces.all;
-            turn.path
-                .cancel(turn.now, Front::Nbd, self.volume(), |piece| pieces[piece].connection == self.key);
+            let pieces = &shared.pieces.all;
+            let is_ours = |it: &Request| it.front == Front::Nbd && pieces[it.owner].connection == self.key;
+            turn.path.cancel(turn.now, is_ours);
         }
     }
 }

@@ -1,51 +1,68 @@
 //! Bytes received from a client and not yet used.
 
+use std::io;
+use std::ops::Range;
+
 use iofair_nbd::REQUEST_BYTES;
+
+use crate::memory::{Region, Span};
 
 /// Room for a batch of small writes. Later connections get less, to bound the memory of thousands.
 const ROOMY_BYTES: usize = 68 << 10;
-const ROOMY_CONNECTIONS: usize = 256;
 const TIGHT_BYTES: usize = 4096 + 16 * REQUEST_BYTES;
 
 pub(super) struct Inbox {
-    /// The kernel receives into the spare capacity, which takes no memory until then.
-    bytes: Vec<u8>,
-    used: usize,
+    bytes: Span,
+    capacity: usize,
+    unused: Range<usize>,
 }
 
 impl Inbox {
-    pub(super) fn new(earlier_connections: usize) -> Self {
-        let capacity = if earlier_connections < ROOMY_CONNECTIONS { ROOMY_BYTES } else { TIGHT_BYTES };
-        Self { bytes: Vec::with_capacity(capacity), used: 0 }
+    /// What has been `received` by another process may be more than its capacity.
+    pub(super) fn new(is_roomy: bool, received: &[u8]) -> io::Result<Self> {
+        let capacity = if is_roomy { ROOMY_BYTES } else { TIGHT_BYTES };
+        let bytes = Region::anonymous(capacity.max(received.len()))?;
+        bytes.write(0, received);
+        Ok(Self { bytes, capacity, unused: 0..received.len() })
     }
 
-    pub(super) fn unused(&self) -> &[u8] {
-        &self.bytes[self.used..]
+    pub(super) fn is_roomy(&self) -> bool {
+        self.capacity == ROOMY_BYTES
     }
 
-    pub(super) fn take_up_to(&mut self, count: usize) -> &[u8] {
-        let start = self.used;
-        self.used += count.min(self.unused().len());
-        &self.bytes[start..self.used]
+    pub(super) fn len(&self) -> usize {
+        self.unused.len()
     }
 
-    pub(super) fn take_request(&mut self) -> Option<&[u8; REQUEST_BYTES]> {
-        let request = self.bytes[self.used..].first_chunk()?;
-        self.used += REQUEST_BYTES;
+    pub(super) fn unused(&self) -> Span {
+        self.bytes.part(self.unused.start, self.len())
+    }
+
+    pub(super) fn take_up_to(&mut self, count: usize) -> Span {
+        let taken = self.bytes.part(self.unused.start, count.min(self.len()));
+        self.unused.start += taken.len();
+        taken
+    }
+
+    pub(super) fn take_request(&mut self) -> Option<[u8; REQUEST_BYTES]> {
+        let request = (self.len() >= REQUEST_BYTES).then(|| self.bytes.load(self.unused.start))?;
+        self.unused.start += REQUEST_BYTES;
         Some(request)
     }
 
-    /// Where to receive more.
-    pub(super) fn room(&mut self) -> (*mut u8, usize) {
-        self.bytes.drain(..std::mem::take(&mut self.used));
-        let spare = self.bytes.spare_capacity_mut();
-        (spare.as_mut_ptr().cast(), spare.len())
+    /// Where to receive more, once less than a request is left.
+    pub(super) fn room(&mut self) -> Span {
+        self.unused().copy_to(&self.bytes, 0);
+        self.unused = 0..self.len();
+        if self.bytes.len() > self.capacity {
+            self.bytes.part(self.capacity, usize::MAX).release();
+            self.bytes.narrow(0, self.capacity);
+        }
+        self.bytes.part(self.len(), usize::MAX)
     }
 
-    /// # Safety
-    /// The kernel has filled that much of the last [`room`](Self::room), and given it back.
-    pub(super) unsafe fn filled(&mut self, count: usize) {
-        // SAFETY: the caller vouches for the bytes, which this vector owns.
-        unsafe { self.bytes.set_len(self.bytes.len() + count) };
+    /// The kernel has filled that much of the last [`room`](Self::room).
+    pub(super) fn filled(&mut self, count: usize) {
+        self.unused.end += count;
     }
 }

@@ -2,16 +2,17 @@
 //!
 //! When the connection has all the memory it may hold, nothing more is read from its socket.
 
-use std::ptr;
+use std::collections::VecDeque;
 
-use iofair_nbd::{Action, Command, REQUEST_BYTES, Violation};
+use iofair_nbd::{Action, Command, REQUEST_BYTES, Session, Violation};
 use iofair_sched::{Dispatch, Instant};
 
-use super::exchange::{Replies, Shared, Turn};
+use super::exchange::{Replies, Shared};
 use super::inbox::Inbox;
-use crate::driver::Extent;
-use crate::memory::PAGE;
-use crate::path::{Front, Kind, Memory, Request};
+use super::parked::Backlog;
+use crate::front::Turn;
+use crate::memory::{Lease, PAGE, Span};
+use crate::request::{Extent, Front, Kind, Request};
 
 /// A payload's rest of this length is received in place, which saves a copy but ends the batch.
 const IN_PLACE_BYTES: usize = 16 << 10;
@@ -39,7 +40,9 @@ pub(super) enum Need {
 
 pub(super) struct Intake {
     connection: usize,
-    inbox: Inbox,
+    pub inbox: Inbox,
+    /// Those that another process has read. Their payloads are first in the inbox.
+    inherited: VecDeque<Command>,
     cursor: Option<Cursor>,
     receiving_in_place: bool,
     received_bytes: u64,
@@ -49,23 +52,28 @@ pub(super) struct Intake {
 }
 
 impl Intake {
-    pub(super) fn new(connection: usize, inbox: Inbox) -> Self {
+    pub(super) fn new(connection: usize, inbox: Inbox, inherited: Vec<Command>, disconnected: bool) -> Self {
         Self {
             connection,
+            received_bytes: inbox.len() as u64,
             inbox,
+            inherited: inherited.into(),
             cursor: None,
             receiving_in_place: false,
-            received_bytes: 0,
             stop_at_byte: u64::MAX,
-            disconnected: false,
+            disconnected,
         }
     }
 
     /// Whether the client has asked to disconnect, in what was taken or at the end of what is `unread`.
     pub(super) fn ends_with_disconnect(&self, unread: &[u8]) -> bool {
-        let tails =
-            [self.inbox.unused(), unread].map(|bytes| &bytes[bytes.len().saturating_sub(REQUEST_BYTES)..]);
-        self.disconnected || tails.concat().last_chunk().is_some_and(iofair_nbd::is_disconnect)
+        let mut tail = Vec::new();
+        self.inbox
+            .unused()
+            .part(self.inbox.len().saturating_sub(REQUEST_BYTES), REQUEST_BYTES)
+            .extend(&mut tail);
+        tail.extend(&unread[unread.len().saturating_sub(REQUEST_BYTES)..]);
+        self.disconnected || tail.last_chunk().is_some_and(iofair_nbd::is_disconnect)
     }
 
     /// Takes no requests beyond those that the client has sent so far.
@@ -74,30 +82,53 @@ impl Intake {
     }
 
     pub(super) fn has_ended(&self) -> bool {
-        let position = self.received_bytes - self.inbox.unused().len() as u64;
-        self.cursor.is_none() && (self.disconnected || position >= self.stop_at_byte)
+        let position = self.received_bytes - self.inbox.len() as u64;
+        self.cursor.is_none()
+            && self.inherited.is_empty()
+            && (self.disconnected || position >= self.stop_at_byte)
     }
 
     /// Where to receive, after [`Need::Bytes`]. It is the kernel's until [`received`](Self::received).
-    pub(super) fn room(&mut self, shared: &Shared) -> (*mut u8, usize) {
-        let rest = self.cursor.as_ref().and_then(|cursor| cursor.filling).map(|(key, filled)| {
-            let piece = &shared.pieces.all[key];
-            (piece.data.wrapping_add(filled), piece.len - filled)
-        });
-        let in_place = rest.filter(|&(_, len)| len >= IN_PLACE_BYTES);
+    pub(super) fn room(&mut self, shared: &Shared) -> Span {
+        let rest = self
+            .cursor
+            .as_ref()
+            .and_then(|cursor| cursor.filling)
+            .map(|(key, filled)| shared.pieces.all[key].data.part(filled, usize::MAX));
+        let in_place = rest.filter(|rest| rest.len() >= IN_PLACE_BYTES);
         self.receiving_in_place = in_place.is_some();
         in_place.unwrap_or_else(|| self.inbox.room())
     }
 
-    /// # Safety
-    /// The kernel has filled that much of the last [`room`](Self::room), and given it back.
-    pub(super) unsafe fn received(&mut self, count: usize) {
+    /// The kernel has filled that much of the last [`room`](Self::room).
+    pub(super) fn received(&mut self, count: usize) {
         self.received_bytes += count as u64;
         match self.cursor.as_mut().and_then(|cursor| cursor.filling.as_mut()) {
             Some((_, filled)) if self.receiving_in_place => *filled += count,
-            // SAFETY: the room was the inbox's, and the caller vouches for the bytes.
-            _ => unsafe { self.inbox.filled(count) },
+            _ => self.inbox.filled(count),
         }
+    }
+
+    /// What it has read and not answered, given the keys of the connection's exchanges.
+    pub(super) fn backlog(&self, exchanges: &[usize], shared: &Shared) -> Backlog {
+        let mut backlog = Backlog { has_disconnect: self.disconnected, ..Backlog::default() };
+        let whole = exchanges.iter().filter(|&&key| self.cursor.as_ref().is_none_or(|it| it.exchange != key));
+        // The payload of the one being taken in goes on in the inbox, so that comes last.
+        for (key, taken) in
+            whole.map(|&key| (key, 0)).chain(self.cursor.iter().map(|it| (it.exchange, it.taken)))
+        {
+            backlog.commands.push(shared.exchanges[key].remainder(
+                taken,
+                &shared.pieces,
+                &mut backlog.received,
+            ));
+        }
+        if let Some((key, filled)) = self.cursor.as_ref().and_then(|cursor| cursor.filling) {
+            shared.pieces.all[key].data.part(0, filled).extend(&mut backlog.received);
+        }
+        backlog.commands.extend(&self.inherited);
+        self.inbox.unused().extend(&mut backlog.received);
+        backlog
     }
 
     /// Drops the request being taken in. No receive may be under way.
@@ -111,31 +142,40 @@ impl Intake {
     }
 
     /// Passes on all it can. No receive may be under way.
-    pub(super) fn advance(&mut self, replies: &mut Replies, turn: &mut Turn) -> Result<Need, Violation> {
+    pub(super) fn advance(
+        &mut self,
+        replies: &mut Replies,
+        shared: &mut Shared,
+        turn: &mut Turn,
+    ) -> Result<Need, Violation> {
         loop {
             if self.has_ended() || replies.broken {
                 return Ok(Need::Nothing);
             }
             if let Some(cursor) = &mut self.cursor {
-                match cursor.take_piece(self.connection, &mut self.inbox, replies, turn) {
+                match cursor.take_piece(self.connection, &mut self.inbox, replies, shared, turn) {
                     Ok(true) => self.cursor = None,
                     Ok(false) => {}
-                    Err(Need::Memory) if replies.relieve(cursor.exchange, turn.shared) => {}
+                    Err(Need::Memory) if replies.relieve(cursor.exchange, shared) => {}
                     Err(need) => return Ok(need),
                 }
-            } else if replies.streaming {
+            } else if replies.streaming && replies.unanswered > 0 || replies.outbox.is_overfull() {
                 return Ok(Need::Memory);
-            } else if let Some(bytes) = self.inbox.take_request() {
-                let command = Command::parse(bytes, &replies.session)?;
-                self.disconnected = command.action == Action::Disconnect;
-                self.cursor = (!self.disconnected).then(|| {
-                    let exchange = replies.open(command, turn.shared);
+            } else if let Some(command) = self.next_command(&replies.session)? {
+                self.disconnected |= command.action == Action::Disconnect;
+                self.cursor = (command.action != Action::Disconnect).then(|| {
+                    let exchange = replies.open(self.connection, command, shared);
                     Cursor { command, exchange, arrived: turn.now, taken: 0, filling: None }
                 });
             } else {
                 return Ok(Need::Bytes);
             }
         }
+    }
+
+    fn next_command(&mut self, session: &Session) -> Result<Option<Command>, Violation> {
+        let parse = |bytes| Command::parse(&bytes, session);
+        self.inherited.pop_front().map(Ok).or_else(|| self.inbox.take_request().map(parse)).transpose()
     }
 }
 
@@ -146,6 +186,7 @@ impl Cursor {
         connection: usize,
         inbox: &mut Inbox,
         replies: &mut Replies,
+        shared: &mut Shared,
         turn: &mut Turn,
     ) -> Result<bool, Need> {
         let kind = match self.command.action {
@@ -154,16 +195,14 @@ impl Cursor {
             Action::Flush => Kind::Flush,
             Action::Trim => Kind::Trim,
             Action::Zero { no_hole, fast } => Kind::Zero { keep_allocated: no_hole, fast },
-            Action::BlockStatus { only_one } => {
-                Kind::Extents { capacity: if only_one { 1 } else { PAGE / size_of::<Extent>() } }
-            }
+            Action::BlockStatus { .. } => Kind::Extents,
             Action::Answer { result, payload } => {
                 self.taken += inbox.take_up_to((payload - self.taken) as usize).len() as u32;
                 if self.taken < payload {
                     return Err(Need::Bytes);
                 }
-                let piece = self.admit(connection, false, replies, turn)?;
-                replies.answer(piece, result, turn.shared);
+                let piece = self.admit(connection, false, replies, shared, turn)?;
+                replies.answer(piece, result, shared);
                 return Ok(true);
             }
             Action::Disconnect => unreachable!("a disconnect gets no cursor"),
@@ -171,19 +210,18 @@ impl Cursor {
         let has_data = matches!(kind, Kind::Read | Kind::Write);
         let (key, filled) = match self.filling.take() {
             Some(filling) => filling,
-            None => (self.admit(connection, has_data, replies, turn)?, 0),
+            None => (self.admit(connection, has_data, replies, shared, turn)?, 0),
         };
-        let piece = &turn.shared.pieces.all[key];
+        let piece = &shared.pieces.all[key];
         if kind == Kind::Write {
-            let bytes = inbox.take_up_to(piece.len - filled);
-            // SAFETY: this cursor owns the piece's buffer until it submits it below.
-            unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), piece.data.wrapping_add(filled), bytes.len()) };
-            if filled + bytes.len() < piece.len {
+            let bytes = inbox.take_up_to(piece.data.len() - filled);
+            bytes.copy_to(&piece.data, filled);
+            if filled + bytes.len() < piece.data.len() {
                 self.filling = Some((key, filled + bytes.len()));
                 return Err(Need::Bytes);
             }
         }
-        let len = if has_data { piece.len as u32 } else { self.command.len };
+        let len = if has_data { piece.data.len() as u32 } else { self.command.len };
         let request = Request {
             front: Front::Nbd,
             owner: key,
@@ -191,17 +229,17 @@ impl Cursor {
             kind,
             offset: piece.offset,
             len: len.into(),
-            memory: Memory::At(piece.data),
+            memory: Lease::Whole(piece.data.clone()),
             fua: self.command.fua,
             arrived: self.arrived,
             earlier_bytes: self.taken.into(),
             last_piece: self.taken + len == self.command.len,
         };
         self.taken += len;
-        replies.on_submit(key, request.last_piece, turn.shared);
-        // SAFETY: the piece keeps its buffer, untouched, until the data path reports it as finished.
-        unsafe { turn.path.submit(turn.now, request) };
-        Ok(request.last_piece)
+        let is_last = request.last_piece;
+        replies.on_submit(key, is_last, shared);
+        turn.path.submit(turn.now, request);
+        Ok(is_last)
     }
 
     fn admit(
@@ -209,6 +247,7 @@ impl Cursor {
         connection: usize,
         has_data: bool,
         replies: &mut Replies,
+        shared: &mut Shared,
         turn: &mut Turn,
     ) -> Result<usize, Need> {
         let (mut offset, mut skew, mut len) = (self.command.offset, 0, 0);
@@ -216,8 +255,10 @@ impl Cursor {
             offset += u64::from(self.taken);
             skew = turn.path.skew(replies.holder.volume, offset);
             len = ((self.command.len - self.taken) as usize).min(Dispatch::MAX_BYTES as usize - skew);
+        } else if let Action::BlockStatus { only_one } = self.command.action {
+            len = if only_one { size_of::<Extent>() } else { PAGE };
         }
-        turn.shared
+        shared
             .pieces
             .admit(&mut replies.holder, (connection, self.exchange), offset, skew, len)
             .ok_or(Need::Memory)

@@ -7,19 +7,20 @@ use std::io;
 use iofair_nbd::Reply;
 use slab::Slab;
 
-use super::catalog::MAX_CONNECTIONS;
-use crate::memory::{Budget, Buffer, Holder, PAGE, Pool};
+use crate::accept::MAX_CONNECTIONS;
+use crate::memory::{Budget, Buffer, Holder, PAGE, Pool, Span};
 
 /// For all disks together.
-pub(crate) const BUFFER_PAGES: usize = (144 << 20) / PAGE;
+pub(super) const BUFFER_PAGES: usize = (144 << 20) / PAGE;
 
 pub(super) struct Piece {
     pub connection: usize,
     pub exchange: usize,
-    /// Where its data starts, in the volume and in its buffer, and how long that is.
+    /// Where its data starts in the volume.
     pub offset: u64,
-    pub data: *mut u8,
-    pub len: usize,
+    pub data: Span,
+    /// The data path has finished it, and it need not be repeated.
+    pub is_done: bool,
     /// What goes before the data, once the piece is a reply.
     pub reply: Reply,
     buffer: Buffer,
@@ -102,9 +103,17 @@ impl Pieces {
                 .or_else(|| self.pool.take(1, usize::MAX))
         }?;
         self.budget.charge(holder, buffer.pages());
-        let (data, len) = (buffer.start().wrapping_add(skew), len.min(buffer.pages() * PAGE - skew));
-        let reply = Reply::default();
-        Some(self.all.insert(Piece { connection, exchange, offset, data, len, reply, buffer, next: None }))
+        let (data, reply, is_done) = (buffer.span.part(skew, len), Reply::default(), false);
+        Some(self.all.insert(Piece {
+            connection,
+            exchange,
+            offset,
+            data,
+            is_done,
+            reply,
+            buffer,
+            next: None,
+        }))
     }
 
     pub(super) fn release(&mut self, key: usize, holder: &mut Holder) {

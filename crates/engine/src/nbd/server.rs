@@ -1,17 +1,22 @@
 //! All the NBD connections of one disk.
 
+use std::collections::BTreeMap;
 use std::io;
 
-use iofair_sched::Instant;
 use slab::Slab;
 
-use super::Client;
-use super::connection::Connection;
-use super::exchange::{Shared, Turn};
-use super::pieces::Pieces;
-use crate::driver::{Driver, Outcome, Token};
-use crate::memory::Pool;
-use crate::path::{DataPath, Finished, Front};
+use super::connection::{Connection, OPERATIONS};
+use super::exchange::Shared;
+use super::pieces::{BUFFER_PAGES, Pieces};
+use crate::Layout;
+use crate::client::{self, Client, Seat};
+use crate::driver::{Driver, Outcome, Queues};
+use crate::front::{Chosen, FrontEnd, Turn};
+use crate::memory::Span;
+use crate::request::{Finished, Front};
+
+/// Of the buffers, enough for 512 small requests. A guest's memory is never pinned: it may give pages away.
+const PINNED_BYTES: usize = 2 << 20;
 
 struct Entry {
     connection: Connection,
@@ -37,89 +42,51 @@ pub(crate) struct Server {
     stirred: Vec<usize>,
     /// Connections that may have I/O to start.
     advanced: Vec<usize>,
+    /// Reused, so that it keeps its room.
+    spans: Vec<Span>,
 }
 
-impl Server {
-    pub(crate) fn new() -> io::Result<Self> {
-        let shared = Shared { pieces: Pieces::new()?, exchanges: Slab::new() };
-        Ok(Self {
-            entries: Slab::new(),
-            volumes: Vec::new(),
-            shared,
-            stirred: Vec::new(),
-            advanced: Vec::new(),
-        })
-    }
+impl Queues for Server {}
 
-    /// Sets this disk's part of the buffer pages, and how many volumes share it.
-    pub(crate) fn resize(&mut self, pages: usize, volumes: usize) {
-        let pieces = &mut self.shared.pieces;
+impl FrontEnd for Server {
+    fn configure(&mut self, layout: &Layout, _: &mut Turn) {
+        let (pieces, volumes) = (&mut self.shared.pieces, layout.volumes.len());
+        let pages = BUFFER_PAGES * volumes / (volumes + layout.volumes_elsewhere).max(1);
         if pages < pieces.budget.total_pages() {
             pieces.pool.shrink();
         }
         pieces.budget.resize(pages, volumes);
     }
 
-    pub(crate) fn pool(&mut self) -> &mut Pool {
-        &mut self.shared.pieces.pool
-    }
-
-    /// Closes the client's socket instead if its volume has gone.
-    pub(crate) fn adopt(&mut self, client: Client, path: &DataPath) {
-        let Some(&volume) = client.permit.volume_name().and_then(|name| path.volume_keys().get(name)) else {
-            return;
-        };
-        if self.volumes.len() <= volume {
-            self.volumes.resize(volume + 1, VolumeClients::default());
-        }
+    fn adopt(
+        &mut self,
+        connection: client::Connection,
+        volume: usize,
+        seat: Seat,
+        _: &mut Turn,
+    ) -> io::Result<()> {
+        let client::Connection::Nbd(parked) = connection else { unreachable!("it is of another kind") };
+        let key = self.entries.vacant_key();
+        let connection = Connection::new(key, parked, volume, seat)?;
+        self.volumes.resize(self.volumes.len().max(volume + 1), VolumeClients::default());
         self.volumes[volume].connections += 1;
         self.shared.pieces.connections += 1;
-        let key = self.entries.vacant_key();
-        let connection = Connection::new(key, client, volume);
         self.entries.insert(Entry { connection, stirred: false, advanced: false, fencing: false });
         self.stir(key);
+        Ok(())
     }
 
-    pub(crate) fn connections(&self, volume: usize) -> usize {
-        self.volumes.get(volume).map_or(0, |clients| clients.connections)
-    }
-
-    /// Lets the connections of the chosen volumes answer what they have been sent, and close.
-    pub(crate) fn wind_down(&mut self, chosen: impl Fn(usize) -> bool) {
-        self.for_connections(chosen, Connection::wind_down);
-    }
-
-    /// The same for the clients that the policy no longer admits. Returns whether there are any.
-    pub(crate) fn wind_down_unwelcome(&mut self) -> bool {
-        self.for_unwelcome(Connection::wind_down)
-    }
-
-    pub(crate) fn disconnect_unwelcome(&mut self) {
-        self.for_unwelcome(Connection::fail);
-    }
-
-    /// Closes the connections of the chosen volumes, and drops their queued requests.
-    pub(crate) fn disconnect(&mut self, chosen: impl Fn(usize) -> bool) {
-        self.for_connections(chosen, Connection::fail);
-    }
-
-    pub(crate) fn on_socket(&mut self, token: Token, outcome: Outcome) {
-        let (Token::Receive(key) | Token::Send(key) | Token::Hangup(key)) = token else { return };
-        let connection = &mut self.entries[key].connection;
-        match token {
-            Token::Receive(_) => connection.on_received(outcome),
-            Token::Send(_) => connection.on_sent(outcome, &mut self.shared),
-            _ => connection.on_hangup(outcome),
-        }
+    fn on_event(&mut self, key: usize, outcome: Outcome) {
+        let (key, operation) = (key / OPERATIONS, key % OPERATIONS);
+        self.entries[key].connection.on_event(operation, outcome, &mut self.shared);
         // At once, so that no other connection of this batch gets ahead of a fence.
         self.update_fence(key);
         self.stir(key);
     }
 
-    /// Takes finished requests from the data path and gives it new ones, until neither is left.
-    pub(crate) fn advance(&mut self, now: Instant, path: &mut DataPath) {
+    fn advance(&mut self, turn: &mut Turn) {
         loop {
-            while let Some(Finished { owner, result }) = path.pop_finished(Front::Nbd) {
+            while let Some(Finished { owner, result, .. }) = turn.path.pop_finished(Front::Nbd) {
                 let key = self.shared.pieces.all[owner].connection;
                 self.entries[key].connection.replies.on_finished(owner, result, &mut self.shared);
                 self.stir(key);
@@ -129,17 +96,17 @@ impl Server {
             }
             let batch = self.stirred.len();
             for index in 0..batch {
-                self.advance_one(self.stirred[index], now, path);
+                self.advance_one(self.stirred[index], turn);
             }
             self.stirred.drain(..batch);
         }
     }
 
-    pub(crate) fn start_io(&mut self, driver: &mut Driver) {
+    fn start_io(&mut self, driver: &mut Driver) {
         for key in self.advanced.drain(..) {
             let entry = &mut self.entries[key];
             entry.advanced = false;
-            entry.connection.start_io(&self.shared, driver);
+            entry.connection.start_io(&self.shared, &mut self.spans, driver);
             if entry.connection.is_over() {
                 self.volumes[entry.connection.volume()].connections -= 1;
                 self.shared.pieces.connections -= 1;
@@ -148,11 +115,60 @@ impl Server {
         }
     }
 
-    fn advance_one(&mut self, key: usize, now: Instant, path: &mut DataPath) {
+    fn connections(&self, volume: usize) -> usize {
+        self.volumes.get(volume).map_or(0, |clients| clients.connections)
+    }
+
+    fn wind_down(&mut self, chosen: &Chosen) {
+        self.for_connections(|it| chosen.has(it.volume(), Some(&it.seat)), Connection::wind_down);
+    }
+
+    fn disconnect(&mut self, chosen: &Chosen, _: &mut Turn) {
+        self.for_connections(|it| chosen.has(it.volume(), Some(&it.seat)), Connection::fail);
+    }
+
+    fn suspend(&mut self) {
+        self.for_connections(|_| true, |it| it.replies.suspended = true);
+    }
+
+    fn is_suspended(&self) -> bool {
+        !self.entries.iter().any(|(_, entry)| entry.connection.is_busy())
+    }
+
+    fn hand_over(&mut self) -> Vec<Client> {
+        let mut exchanges: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        self.shared
+            .exchanges
+            .iter()
+            .for_each(|(key, it)| exchanges.entry(it.connection).or_default().push(key));
+        let park = |(key, entry): (usize, Entry)| {
+            entry.connection.hand_over(&exchanges.remove(&key).unwrap_or_default(), &self.shared)
+        };
+        std::mem::take(&mut self.entries).into_iter().filter_map(park).collect()
+    }
+
+    fn can_shrink(&self) -> bool {
+        self.shared.pieces.pool.can_shrink()
+    }
+
+    fn shrink(&mut self, _: &mut Driver) {
+        self.shared.pieces.pool.shrink();
+    }
+}
+
+impl Server {
+    pub(crate) fn new(driver: &mut Driver) -> io::Result<Self> {
+        let mut shared = Shared { pieces: Pieces::new()?, exchanges: Slab::new() };
+        driver.favour(shared.pieces.pool.keep_first(PINNED_BYTES));
+        let (entries, volumes, stirred, advanced, spans) = Default::default();
+        Ok(Self { entries, volumes, shared, stirred, advanced, spans })
+    }
+
+    fn advance_one(&mut self, key: usize, turn: &mut Turn) {
         let entry = &mut self.entries[key];
         entry.stirred = false;
         let fenced = self.volumes[entry.connection.volume()].fences > usize::from(entry.fencing);
-        entry.connection.advance(fenced, &mut Turn { now, shared: &mut self.shared, path });
+        entry.connection.advance(fenced, &mut self.shared, turn);
         if !std::mem::replace(&mut entry.advanced, true) {
             self.advanced.push(key);
         }
@@ -169,26 +185,15 @@ impl Server {
         let fences = &mut self.volumes[volume].fences;
         *fences = if entry.fencing { *fences + 1 } else { *fences - 1 };
         if *fences == 0 {
-            self.for_connections(|other| other == volume, |_| {});
+            self.for_connections(|other| other.volume() == volume, |_| {});
         }
     }
 
-    fn for_connections(&mut self, chosen: impl Fn(usize) -> bool, change: impl Fn(&mut Connection)) {
-        for (key, entry) in self.entries.iter_mut().filter(|(_, entry)| chosen(entry.connection.volume())) {
+    fn for_connections(&mut self, chosen: impl Fn(&Connection) -> bool, change: impl Fn(&mut Connection)) {
+        for (key, entry) in self.entries.iter_mut().filter(|(_, entry)| chosen(&entry.connection)) {
             change(&mut entry.connection);
             entry.stir(key, &mut self.stirred);
         }
-    }
-
-    fn for_unwelcome(&mut self, change: impl Fn(&mut Connection)) -> bool {
-        let mut any = false;
-        for (key, entry) in self.entries.iter_mut().filter(|(_, entry)| !entry.connection.permit.is_welcome())
-        {
-            change(&mut entry.connection);
-            entry.stir(key, &mut self.stirred);
-            any = true;
-        }
-        any
     }
 
     fn stir(&mut self, key: usize) {

@@ -3,22 +3,21 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
-use iofair_sched::{Dispatch, Instant, Op, Part, Ticket};
+use iofair_sched::{Dispatch, Instant, Op, Ticket};
 use rustix::io::Errno;
 
 use super::FileDriver;
 use super::bounce::Bounces;
 use super::files::Files;
-use super::memory::{Span, Stretch};
 use super::overlap::{Change, Overlaps};
 use super::transfer::{SPARE_BYTES, Transfer};
-use super::volume::{Clearing, VolumeState};
+use super::volume::VolumeState;
+use crate::backing::Clearing;
 use crate::cache::Edit;
 use crate::driver::{FileOp, Outcome, Token};
-use crate::memory::{Buffer, Pool, Region};
+use crate::memory::{Buffer, Lease, Pool, Region, Span};
 
 /// With this many on the disk, the scheduler is not asked for more.
 const MAX_COMMANDS: usize = 512;
@@ -31,16 +30,17 @@ pub(super) struct Command {
     pub clearing: Option<Clearing>,
     /// The jobs that it serves.
     pub jobs: Vec<usize>,
+    /// Where it starts in the volume.
+    pub offset: u64,
     /// In the file.
-    pub range: Range<u64>,
+    range: Range<u64>,
     /// Kept open for the kernel, even if a reload replaces the volume's.
     file: Option<Arc<File>>,
     file_key: usize,
     alignment: u64,
     transfer: Transfer,
-    /// The jobs' memory, and what stands in for it if the disk cannot use it in place.
-    stretches: Vec<Stretch>,
-    bounce: Option<Buffer>,
+    /// The jobs' memory, while a buffer stands in for it because the disk cannot use it in place.
+    bounce: Option<(Lease, Buffer)>,
     /// The bytes to write were gone when they were to be copied.
     lacks_data: bool,
 }
@@ -48,7 +48,9 @@ pub(super) struct Command {
 pub(super) struct Commands {
     slots: Vec<Command>,
     free: Vec<usize>,
-    spare: Region,
+    spare: Span,
+    /// Reused, so that it keeps its room.
+    memory: Vec<Span>,
     bounces: Bounces,
     overlaps: Overlaps,
     unblocked: Vec<usize>,
@@ -57,25 +59,11 @@ pub(super) struct Commands {
 
 impl Commands {
     pub(super) fn new() -> io::Result<Self> {
-        let unused = || Command {
-            ticket: Ticket(0),
-            op: Op::Flush,
-            volume: 0,
-            clearing: None,
-            jobs: Vec::new(),
-            range: 0..0,
-            file: None,
-            file_key: 0,
-            alignment: 1,
-            transfer: Transfer::default(),
-            stretches: Vec::new(),
-            bounce: None,
-            lacks_data: false,
-        };
         Ok(Self {
-            slots: (0..MAX_COMMANDS).map(|_| unused()).collect(),
-            free: (0..MAX_COMMANDS).rev().collect(),
-            spare: Region::new(MAX_COMMANDS * SPARE_BYTES)?,
+            slots: Vec::new(),
+            free: Vec::new(),
+            spare: Region::anonymous(MAX_COMMANDS * SPARE_BYTES)?,
+            memory: Vec::new(),
             bounces: Bounces::new()?,
             overlaps: Overlaps::default(),
             unblocked: Vec::new(),
@@ -84,7 +72,7 @@ impl Commands {
     }
 
     pub(super) fn is_full(&self) -> bool {
-        self.free.is_empty() || self.bounces.is_used_up()
+        self.slots.len() - self.free.len() == MAX_COMMANDS || self.bounces.is_used_up()
     }
 
     pub(super) fn bounce_pool(&mut self) -> &mut Pool {
@@ -100,35 +88,33 @@ impl Commands {
         &self.slots[slot]
     }
 
-    /// Starts a dispatch, once overlapping changes allow. `stretch` gives the memory for a part.
-    ///
-    /// # Safety
-    /// That memory belongs to the command until it is released.
-    pub(super) unsafe fn start(
+    /// Starts a dispatch, once overlapping changes allow. A transfer uses `memory`.
+    pub(super) fn start(
         &mut self,
         now: Instant,
         dispatch: &Dispatch,
         (volume_key, volume): (usize, &VolumeState),
         clearing: Option<Clearing>,
-        stretch: impl Fn(&Part) -> Stretch,
+        memory: impl Iterator<Item = Span>,
         driver: &mut impl FileDriver,
     ) {
-        let slot = self.free.pop().expect("the scheduler is polled only while a slot is free");
-        let (command, alignment) = (&mut self.slots[slot], volume.alignment());
-        let start = dispatch.parts[0].offset - volume.image.disk_position;
+        let slot = self.free.pop().unwrap_or_else(|| {
+            self.slots.push(Command::unused(self.spare.part(self.slots.len() * SPARE_BYTES, SPARE_BYTES)));
+            self.slots.len() - 1
+        });
+        let (command, backing) = (&mut self.slots[slot], &volume.backing);
+        command.offset = dispatch.parts[0].offset - backing.position();
+        let (start, alignment) = (backing.locate(command.offset), backing.alignment());
         (command.ticket, command.op, command.clearing) = (dispatch.ticket, dispatch.op, clearing);
         (command.volume, command.alignment, command.range) = (volume_key, alignment, start..start);
-        (command.file, command.file_key) = (Some(Arc::clone(&volume.image.file)), volume.file);
+        (command.file, command.file_key) = (Some(Arc::clone(backing.file())), volume.file);
         command.lacks_data = false;
         command.jobs.clear();
         command.jobs.extend(dispatch.parts.iter().map(|part| part.tag as usize));
         command.range.end += dispatch.parts.iter().map(|part| part.len).sum::<u64>();
         if command.transfers() {
-            command.stretches.clear();
-            command.stretches.extend(dispatch.parts.iter().map(stretch));
-            let must_copy = volume.needs_stable_memory() && !command.stretches.iter().all(Stretch::is_stable);
-            // SAFETY: the caller lends the memory until release.
-            unsafe { command.plan_transfer(must_copy, self.spare.at(slot * SPARE_BYTES), &mut self.bounces) };
+            self.memory.extend(memory);
+            command.plan_transfer(&mut self.memory, backing.needs_stable_memory(), &mut self.bounces);
         }
         let range = start & !(alignment - 1)..command.range.end.next_multiple_of(alignment);
         if command.changes_data() {
@@ -138,9 +124,7 @@ impl Commands {
         let may_start = match command.op {
             Op::Read => true,
             // The page cache reports a lost write to each descriptor, so each must ask for itself.
-            Op::Flush => {
-                volume.image.direct_alignment.is_none() || self.files.all[volume.file].join_flush(slot)
-            }
+            Op::Flush => backing.is_cached() || self.files.all[volume.file].join_flush(slot),
             _ => self.overlaps.enter(change),
         };
         if may_start {
@@ -162,8 +146,7 @@ impl Commands {
     ) -> Option<Result<(), Errno>> {
         let command = &mut self.slots[slot];
         let complete = match outcome {
-            // SAFETY: the caller of `start` lends the memory until release, and the step has ended.
-            Ok(count) if command.transfers() => unsafe { command.transfer.advance(count, command.alignment) },
+            Ok(count) if command.transfers() => command.transfer.advance(count),
             Ok(_) => Ok(true),
             Err(Errno::INTR | Errno::AGAIN) => Ok(false),
             Err(errno) => Err(errno),
@@ -172,22 +155,25 @@ impl Commands {
             command.issue(slot, driver);
             return None;
         }
-        if complete.is_ok() && command.op == Op::Read {
-            // SAFETY: as above.
-            unsafe { command.copy_bounced() };
+        if let Some((lease, buffer)) =
+            command.bounce.as_ref().filter(|_| complete.is_ok() && command.op == Op::Read)
+        {
+            lease.copy_in(0, &buffer.span.part(command.skew(), command.len()));
         }
         Some(complete.map(drop))
     }
 
     pub(super) fn release(&mut self, slot: usize, driver: &mut impl FileDriver) {
         self.slots[slot].file = None;
-        if let Some(buffer) = self.slots[slot].bounce.take() {
+        self.slots[slot].transfer.end();
+        if let Some((lease, buffer)) = self.slots[slot].bounce.take() {
+            self.memory = lease.into_list();
             self.bounces.give_back(buffer);
         }
         self.free.push(slot);
         let file = &mut self.files.all[self.slots[slot].file_key];
         if self.slots[slot].changes_data() {
-            file.witness.on_edit_ended(self.slots[slot].edit());
+            file.tracker.on_edit_ended(self.slots[slot].edit());
             self.overlaps.leave(slot, &mut self.unblocked);
         } else {
             self.unblocked.extend(file.leave_flush(slot));
@@ -199,50 +185,50 @@ impl Commands {
 }
 
 impl Command {
-    /// # Safety
-    /// The stretches are on loan.
-    unsafe fn plan_transfer(&mut self, must_copy: bool, spare: *mut u8, bounces: &mut Bounces) {
-        let (mut offset, alignment) = (self.range.start, self.alignment);
-        self.transfer.begin(self.op == Op::Write, offset, alignment);
-        // SAFETY: the caller lends the stretches. Only a sole one can start off a sector boundary.
-        let is_reachable = |stretch: &Stretch| unsafe { stretch.is_reachable(offset, alignment) };
-        if !must_copy && self.stretches.iter().all(is_reachable) {
-            for stretch in &self.stretches {
-                // SAFETY: as above.
-                for Span { for_kernel, len, .. } in unsafe { stretch.memory.runs(stretch.skip, stretch.len) }
-                {
-                    self.transfer.append(for_kernel, offset..offset + len as u64, alignment, spare);
-                    offset += len as u64;
-                }
-            }
-            return;
-        }
-        let buffer = self.bounce.insert(bounces.take(self.skew() + (self.range.end - offset) as usize));
-        let start = buffer.start().wrapping_add(self.skew());
-        self.transfer.append(start, self.range.clone(), alignment, spare);
-        if self.op == Op::Write {
-            // SAFETY: as above, and the kernel has not seen the buffer yet.
-            unsafe { self.copy_bounced() };
+    fn unused(spare: Span) -> Self {
+        Self {
+            ticket: Ticket(0),
+            op: Op::Flush,
+            volume: 0,
+            clearing: None,
+            jobs: Vec::new(),
+            offset: 0,
+            range: 0..0,
+            file: None,
+            file_key: 0,
+            alignment: 1,
+            transfer: Transfer::new(spare),
+            bounce: None,
+            lacks_data: false,
         }
     }
 
-    /// Fills the bounce buffer of a write, or empties that of a read, if there is one.
-    ///
-    /// # Safety
-    /// The stretches are on loan, and the kernel does not hold the buffer.
-    unsafe fn copy_bounced(&mut self) {
-        let Some(buffer) = &self.bounce else { return };
-        let mut bounced = buffer.start().wrapping_add(self.skew());
-        for &Stretch { memory, skip, len } in &self.stretches {
-            // SAFETY: the caller lends the stretches, and the command owns a buffer as long as them all.
-            unsafe {
-                match self.op {
-                    Op::Write => self.lacks_data |= !memory.copy_out(skip, bounced, len),
-                    _ => memory.copy_in(skip, bounced, len),
-                }
-            }
-            bounced = bounced.wrapping_add(len);
+    /// Empties `memory`.
+    fn plan_transfer(&mut self, memory: &mut Vec<Span>, needs_stable_memory: bool, bounces: &mut Bounces) {
+        let (is_write, offset, alignment) = (self.op == Op::Write, self.range.start, self.alignment);
+        let is_aligned = |number: usize| number as u64 & (alignment - 1) == 0;
+        let is_reachable = match &memory[..] {
+            // Its partial sectors are patched in by the transfer.
+            [sole] if !sole.is_foreign() => is_aligned(sole.address().wrapping_sub(offset as usize)),
+            // A guest changes pages that are being written, and may name one page twice in a read.
+            all => all.iter().all(|span| {
+                is_aligned(offset as usize | span.address() | span.len())
+                    && !(needs_stable_memory && span.is_foreign())
+            }),
+        };
+        if is_reachable {
+            return self.transfer.begin(is_write, offset, alignment, memory.drain(..));
         }
+        let buffer = bounces.take(self.skew() + self.len());
+        let (bounced, lease) =
+            (buffer.span.part(self.skew(), self.len()), Lease::Scattered(std::mem::take(memory)));
+        self.lacks_data = is_write && !lease.copy_out(0, &bounced);
+        self.transfer.begin(is_write, offset, alignment, [bounced].into_iter());
+        self.bounce = Some((lease, buffer));
+    }
+
+    fn len(&self) -> usize {
+        (self.range.end - self.range.start) as usize
     }
 
     fn skew(&self) -> usize {
@@ -263,15 +249,13 @@ impl Command {
     }
 
     fn issue(&self, slot: usize, driver: &mut impl FileDriver) {
-        let op = match self.clearing {
-            Some(way) => way.file_op(self.range.start, self.range.end - self.range.start),
-            None if self.lacks_data => FileOp::Fail(Errno::FAULT),
+        let (op, memory) = match self.clearing {
+            Some(way) => (way.file_op(self.range.start, self.range.end - self.range.start), &[][..]),
+            None if self.lacks_data => (FileOp::Fail(Errno::FAULT), &[][..]),
             None if self.transfers() => self.transfer.next_op(),
-            None => FileOp::Sync,
+            None => (FileOp::Sync, &[][..]),
         };
         let file = self.file.as_ref().expect("a command has its file until it is released");
-        // SAFETY: the slot owns the file and the vectors, and has the jobs' memory on loan, until it is
-        // released, which happens only after the driver has reported this step.
-        unsafe { driver.start_file(Token::Command(slot), file.as_raw_fd(), op) };
+        driver.start_file(Token::Command(slot), file, op, memory);
     }
 }

@@ -1,4 +1,4 @@
-//! What the volumes in one file or device have in common: its flushes, and its witness.
+//! What the volumes in one file or device have in common: its flushes, and its tracker.
 //!
 //! A flush that arrives while another is on the disk waits, and then shares one with all others that waited.
 
@@ -9,12 +9,12 @@ use std::io;
 use iofair_sched::Instant;
 use slab::Slab;
 
-use crate::cache::{Edit, Identity, Witness};
+use crate::cache::{ChangeTracker, Edit, Identity};
 
 pub(super) struct FileState {
     numbers: (u64, Option<u64>),
     volumes: usize,
-    pub witness: Witness,
+    pub tracker: ChangeTracker,
     /// Commands: those that the flush on the disk serves, its own first, and those for the next one.
     flushing: Vec<usize>,
     waiting: Vec<usize>,
@@ -33,11 +33,11 @@ impl Files {
         let identity = Identity::of(file)?;
         let numbers = identity.numbers();
         let key = *self.keys.entry(numbers).or_insert_with(|| {
-            let witness = Witness::new(identity, file);
+            let tracker = ChangeTracker::new(identity, file);
             self.all.insert(FileState {
                 numbers,
                 volumes: 0,
-                witness,
+                tracker,
                 flushing: Vec::new(),
                 waiting: Vec::new(),
             })
@@ -54,10 +54,10 @@ impl Files {
     }
 
     pub(super) fn on_edit_started(&mut self, now: Instant, key: usize, edit: Edit) {
-        let witness = &mut self.all[key].witness;
-        witness.on_edit_started(edit);
-        if witness.has_lease() {
-            self.renewal.get_or_insert(now + Witness::RENEWAL);
+        let tracker = &mut self.all[key].tracker;
+        tracker.on_edit_started(edit);
+        if tracker.has_lease() {
+            self.renewal.get_or_insert(now + ChangeTracker::RENEWAL);
         }
     }
 
@@ -66,19 +66,19 @@ impl Files {
     }
 
     pub(super) fn excuse(&mut self, is_on: bool) {
-        self.all.iter_mut().for_each(|(_, file)| file.witness.excuse(is_on));
+        self.all.iter_mut().for_each(|(_, file)| file.tracker.excuse(is_on));
     }
 
-    /// Renews the leases, if it is time, or if `all` witnesses may have something new to explain.
+    /// Renews the leases, if it is time, or if `all` trackers may have something new to explain.
     pub(super) fn renew(&mut self, now: Instant, all: bool) {
         if self.renewal.take_if(|at| now >= *at).is_none() && !all {
             return;
         }
-        for (_, FileState { witness, .. }) in
-            self.all.iter_mut().filter(|(_, file)| all || file.witness.has_lease())
+        for (_, FileState { tracker, .. }) in
+            self.all.iter_mut().filter(|(_, file)| all || file.tracker.has_lease())
         {
-            witness.renew();
-            self.renewal = self.renewal.or(witness.has_lease().then_some(now + Witness::RENEWAL));
+            tracker.renew();
+            self.renewal = self.renewal.or(tracker.has_lease().then_some(now + ChangeTracker::RENEWAL));
         }
     }
 }

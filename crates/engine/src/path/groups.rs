@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use iofair_sched::{GroupId, GroupSettings, Instant, Schedule};
 
 use crate::activity::{Counters, Meter};
-use crate::layout::parent_name;
+use crate::layout::{lineage, parent_name};
 use crate::{Error, Group, GroupSnapshot};
 
 struct Node {
@@ -94,10 +94,12 @@ impl Groups {
         }
     }
 
-    pub(super) fn snapshot(
+    /// `dirty` has each volume's group and dirty bytes.
+    pub(super) fn snapshot<'a>(
         &mut self,
         now: Instant,
         scheduler: &dyn Schedule,
+        dirty: impl Iterator<Item = (&'a str, u64)>,
     ) -> BTreeMap<String, GroupSnapshot> {
         let snapshots = self.ids.iter().filter_map(|(name, &id)| {
             let activity = self.nodes[id.0 as usize].as_mut()?.meter.activity(now);
@@ -106,7 +108,13 @@ impl Groups {
                 GroupSnapshot { activity, status: scheduler.group_status(now, id)?, dirty_bytes: 0 },
             ))
         });
-        snapshots.collect()
+        let mut snapshots: BTreeMap<_, _> = snapshots.collect();
+        for (group, bytes) in dirty.filter(|(_, bytes)| *bytes > 0) {
+            for name in lineage(group) {
+                snapshots.get_mut(name).into_iter().for_each(|group| group.dirty_bytes += bytes);
+            }
+        }
+        snapshots
     }
 }
 

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use iofair_sched::{Instant, Op};
 
-use super::memory::Stretch;
-use super::volume::{Clearing, VolumeState};
-use super::{Failure, Front, Kind, Memory, Request};
 use crate::activity::Counters;
+use crate::backing::{Backing, Clearing};
+use crate::memory::{Lease, Span};
+use crate::request::{Failure, Front, Kind, Request};
 
 /// One pass through the scheduler.
 #[derive(Clone, Copy)]
@@ -27,6 +27,8 @@ pub(super) struct Job {
     /// The image has turned down the step's way of clearing, so it needs another.
     pub turned_down: bool,
     pub failure: Option<Failure>,
+    /// What the cache has to lay over the answer.
+    pub overlay: Option<usize>,
     parts_in_flight: u32,
     on_disk_since: Instant,
     disk_time: Duration,
@@ -37,26 +39,37 @@ pub(super) struct Job {
 impl Job {
     pub(super) fn new(request: Request) -> Self {
         Self {
+            on_disk_since: request.arrived,
             request,
+            overlay: None,
             step: None,
             queued: None,
             turned_down: false,
             failure: None,
             parts_in_flight: 0,
-            on_disk_since: request.arrived,
             disk_time: Duration::ZERO,
             wrote: false,
         }
     }
 
+    /// One that the cache has passed on.
+    pub(super) fn under(overlay: Option<usize>, request: Request) -> Self {
+        Self { overlay, ..Self::new(request) }
+    }
+
+    /// One that needs nothing of the disk.
+    pub(super) fn answered(request: Request, result: Result<(), Failure>) -> Self {
+        Self { failure: result.err(), ..Self::new(request) }
+    }
+
     /// Moves on to the next step. `None` when the job has finished.
-    pub(super) fn next_step(&mut self, op: Op, volume: &VolumeState) -> Option<Step> {
+    pub(super) fn next_step(&mut self, op: Op, volume: &dyn Backing) -> Option<Step> {
         if self.failure.is_some() {
             return None;
         }
         let flush = Step { op: Op::Flush, clearing: None, offset: 0, len: 0 };
         let step = match self.step {
-            None if op == Op::Flush => (!volume.image.read_only).then_some(flush),
+            None if op == Op::Flush => (!volume.is_read_only()).then_some(flush),
             None => self.main_step(op, volume),
             Some(_) if std::mem::take(&mut self.turned_down) => self.main_step(op, volume),
             Some(Step { op: Op::Flush, .. }) => None,
@@ -67,7 +80,7 @@ impl Job {
         Some(step)
     }
 
-    fn main_step(&mut self, op: Op, volume: &VolumeState) -> Option<Step> {
+    fn main_step(&mut self, op: Op, volume: &dyn Backing) -> Option<Step> {
         let Request { offset, len, .. } = self.request;
         let unit = volume.clearing_unit();
         match self.request.kind {
@@ -90,12 +103,12 @@ impl Job {
     }
 
     /// The memory for `len` of the volume's bytes from `offset` on.
-    pub(super) fn stretch(&self, offset: u64, len: u64, alignment: u64) -> Stretch {
+    pub(super) fn memory(&self, offset: u64, len: u64, alignment: u64) -> impl Iterator<Item = Span> {
         let skip = match self.request.memory {
-            Memory::Pattern(_) => offset % alignment,
+            Lease::Pattern(_) => offset % alignment,
             _ => offset - self.request.offset,
         };
-        Stretch { memory: self.request.memory, skip: skip as usize, len: len as usize }
+        self.request.memory.runs(skip as usize, len as usize)
     }
 
     pub(super) fn on_dispatch(&mut self, now: Instant, len: u64) {

@@ -2,66 +2,55 @@
 //!
 //! A request becomes a `job`. A job takes one or more steps through the scheduler (a FUA write is a
 //! write, then a flush), which cuts and joins steps into the `command`s that the disk sees. On a
-//! write-back volume, a job meets the cache first (`caching`).
+//! write-back volume, a request meets the cache first.
 
 mod bounce;
-mod caching;
 mod command;
 mod files;
 mod groups;
 mod job;
-mod memory;
 mod overlap;
-mod report;
-mod request;
 #[cfg(test)]
 mod tests;
 mod transfer;
 mod volume;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, RawFd};
+use std::sync::Arc;
 
-use iofair_sched::{self as sched, Dispatch, Instant, Op, Part, Schedule};
+use iofair_sched::{self as sched, DiskStatus, Hold, Instant, Op, Part, Schedule};
 use rustix::io::Errno;
 use slab::Slab;
 
-pub(crate) use self::caching::CachePlans;
-use self::caching::Caching;
 use self::command::Commands;
 use self::groups::Groups;
 use self::job::Job;
-pub(crate) use self::memory::{Memory, Span};
-pub use self::request::Failure;
-pub(crate) use self::request::{Finished, Front, Kind, Request};
+pub(crate) use self::volume::Faults;
 use self::volume::VolumeState;
-use crate::cache::Client;
+use crate::backing::Backing;
+use crate::cache::{Action, CachePlans, Caches};
 use crate::driver::{Driver, FileOp, Outcome, Token};
-use crate::memory::{PAGE, Pool, Region};
+use crate::memory::{Lease, PATTERN_BYTES, Pool, Region, Span};
+use crate::request::{Failure, Finished, Front, Kind, Request};
 use crate::trace::Tracer;
-use crate::{Error, Layout};
-
-/// The length of a [`Memory::Pattern`].
-pub(crate) const PATTERN_BYTES: usize = Dispatch::MAX_BYTES as usize + PAGE;
+use crate::{Error, GroupSnapshot, Layout, TraceRecord, VolumeSnapshot};
 
 /// The part of the driver that the data path uses. Tests put a disk that loses power in its place.
 pub(crate) trait FileDriver {
-    /// # Safety
-    /// The descriptor and the memory that `op` names are lent until the end of `token` is reported.
-    unsafe fn start_file(&mut self, token: Token, file: RawFd, op: FileOp);
+    fn start_file(&mut self, token: Token, file: &Arc<File>, op: FileOp, memory: &[Span]);
 }
 
 impl FileDriver for Driver {
-    unsafe fn start_file(&mut self, token: Token, file: RawFd, op: FileOp) {
-        // SAFETY: the caller lends them for as long as the driver needs.
-        unsafe { Driver::start_file(self, token, file, op) };
+    fn start_file(&mut self, token: Token, file: &Arc<File>, op: FileOp, memory: &[Span]) {
+        Driver::start_file(self, token, file, op, memory);
     }
 }
 
 /// Front ends bound the number of jobs.
 pub(crate) struct DataPath {
-    scheduler: Box<dyn Schedule>,
+    pub scheduler: Box<dyn Schedule>,
     groups: Groups,
     volumes: Slab<VolumeState>,
     volume_keys: BTreeMap<String, usize>,
@@ -71,8 +60,8 @@ pub(crate) struct DataPath {
     querying: Vec<usize>,
     /// By front end.
     finished: [VecDeque<Finished>; Front::ALL.len()],
-    zeroes: Region,
-    caching: Caching,
+    zeroes: Span,
+    pub caches: Caches,
     pub tracer: Option<Tracer>,
 }
 
@@ -87,8 +76,8 @@ impl DataPath {
             commands: Commands::new()?,
             querying: Vec::new(),
             finished: Default::default(),
-            zeroes: Region::new(PATTERN_BYTES)?,
-            caching: Caching::default(),
+            zeroes: Region::anonymous(PATTERN_BYTES)?,
+            caches: Caches::default(),
             tracer: None,
         })
     }
@@ -117,12 +106,27 @@ impl DataPath {
         self.groups.update(now, &declared, &mut *self.scheduler)
     }
 
+    /// The cache of a volume that has no plan is drained, and then dropped.
+    pub(crate) fn configure_caches(&mut self, now: Instant, mut plans: CachePlans) {
+        for (key, volume) in &self.volumes {
+            let (name, tracker) = (&volume.place.volume, &mut self.commands.files.all[volume.file].tracker);
+            self.caches.configure(
+                now,
+                (key, name),
+                plans.remove(name).unwrap_or_default(),
+                &*volume.backing,
+                tracker,
+            );
+        }
+        self.commands.files.renew(now, true);
+    }
+
     /// Removes a volume that has no jobs and no cache. Returns false if it is known to have lost writes.
     pub(crate) fn remove_volume(&mut self, key: usize) -> bool {
         let volume = self.volumes.remove(key);
         self.volume_keys.remove(&volume.place.volume);
         self.commands.files.remove_volume(volume.file);
-        !volume.lost_writes
+        !volume.faults.lost_writes
     }
 
     /// Lets what is queued finish at the disk's speed, for the way out.
@@ -140,60 +144,68 @@ impl DataPath {
         &self.volume_keys
     }
 
-    /// How far past a page boundary the memory of a transfer at this offset must start.
-    pub(crate) fn skew(&self, volume: usize, offset: u64) -> usize {
-        (offset & (self.volumes[volume].alignment() - 1)) as usize
+    pub(crate) fn backing(&self, volume: usize) -> &dyn Backing {
+        &*self.volumes[volume].backing
     }
 
-    /// # Safety
-    /// The request's memory belongs to the data path until it reports the request as finished.
-    pub(crate) unsafe fn submit(&mut self, now: Instant, mut request: Request) {
+    pub(crate) fn faults(&mut self, volume: usize) -> &mut Faults {
+        &mut self.volumes[volume].faults
+    }
+
+    /// How far past a page boundary the memory of a transfer at this offset must start.
+    pub(crate) fn skew(&self, volume: usize, offset: u64) -> usize {
+        (offset & (self.backing(volume).alignment() - 1)) as usize
+    }
+
+    pub(crate) fn submit(&mut self, now: Instant, mut request: Request) {
         if matches!(request.kind, Kind::Zero { .. }) {
-            request.memory = Memory::Pattern(self.zeroes.at(0));
+            request.memory = Lease::Pattern(self.zeroes.clone());
         }
-        let key = self.jobs.insert(Job::new(request));
-        let Some(cache) = &mut self.volumes[request.volume].cache else { return self.start(now, key) };
-        // SAFETY: the job has the memory on loan, and finishes only when the cache has let go of it.
-        unsafe { cache.submit(now, Client { job: key, request }, &mut self.caching.actions) };
-        self.carry_out(now, request.volume);
+        match self.caches.submit(now, request) {
+            Some(request) => self.start(now, Job::new(request)),
+            None => self.settle_caches(now),
+        }
+    }
+
+    /// Fails the chosen requests, as soon as the disk has finished what it holds of them. Until then, later
+    /// changes to the same bytes wait, so that these never land on newer data.
+    pub(crate) fn cancel(&mut self, now: Instant, chosen: impl Fn(&Request) -> bool) {
+        self.settle_caches(now);
+        self.caches.cancel(&chosen);
+        self.cancel_jobs(now, &chosen);
         self.settle_caches(now);
     }
 
-    /// Fails the chosen owners' requests on a volume, as soon as the disk has finished what it holds of them.
-    /// Until then, later changes to the same bytes wait, so that these never land on newer data.
-    pub(crate) fn cancel(
-        &mut self,
-        now: Instant,
-        front: Front,
-        volume: usize,
-        chosen: impl Fn(usize) -> bool,
-    ) {
-        if let Some(cache) = &mut self.volumes[volume].cache {
-            let is_chosen = |Client { request, .. }: &Client| request.front == front && chosen(request.owner);
-            cache.cancel(is_chosen, &mut self.caching.actions);
-            self.carry_out(now, volume);
+    fn cancel_jobs(&mut self, now: Instant, chosen: &dyn Fn(&Request) -> bool) {
+        self.commands.guard(|key| chosen(&self.jobs[key].request));
+        let mut groups = BTreeSet::new();
+        for (_, job) in self.jobs.iter_mut().filter(|(_, job)| chosen(&job.request)) {
+            job.failure.get_or_insert(Failure::Cancelled);
+            groups.insert(self.volumes[job.request.volume].group);
         }
-        self.cancel_jobs(now, front, volume, chosen);
+        for group in groups {
+            for queued in self.withdraw(now, group, |job| chosen(&job.request)) {
+                self.jobs[queued.tag as usize].queued = None;
+                self.advance(now, queued.tag as usize);
+            }
+        }
     }
 
-    fn cancel_jobs(&mut self, now: Instant, front: Front, volume: usize, chosen: impl Fn(usize) -> bool) {
-        let is_chosen = |Job { request, .. }: &Job| {
-            request.front == front && request.volume == volume && chosen(request.owner)
-        };
-        self.commands.guard(|key| is_chosen(&self.jobs[key]));
-        for (_, job) in self.jobs.iter_mut().filter(|(_, job)| is_chosen(job)) {
-            job.failure.get_or_insert(Failure::Cancelled);
-        }
-        for queued in self.withdraw(now, self.volumes[volume].group, is_chosen) {
-            self.jobs[queued.tag as usize].queued = None;
-            self.advance(now, queued.tag as usize);
+    /// Carries out what the caches ask for, until none has more to do.
+    fn settle_caches(&mut self, now: Instant) {
+        while let Some(action) = self.caches.next_action(now) {
+            match action {
+                Action::Finish(request, result) => self.finish(now, Job::answered(request, result), 0),
+                Action::Pass(request, overlay) => self.start(now, Job::under(overlay, request)),
+                Action::CancelTransfers(volume) => self
+                    .cancel_jobs(now, &|request| (request.front, request.volume) == (Front::Cache, volume)),
+            }
         }
     }
 
     /// Starts whatever may go to the disk now.
     pub(crate) fn dispatch(&mut self, now: Instant, driver: &mut impl FileDriver) {
         self.commands.files.renew(now, false);
-        self.ring_cache_timers(now);
         self.settle_caches(now);
         while !self.commands.is_full()
             && let Some(dispatch) = self.scheduler.poll(now)
@@ -204,15 +216,18 @@ impl DataPath {
             let first = &self.jobs[dispatch.parts[0].tag as usize];
             let (key, clearing) = (first.request.volume, first.step.and_then(|step| step.clearing));
             let volume = &self.volumes[key];
-            let stretch = |part: &Part| {
-                self.jobs[part.tag as usize].stretch(
-                    part.offset - volume.position(),
-                    part.len,
-                    volume.alignment(),
-                )
+            let (position, alignment) = (volume.backing.position(), volume.backing.alignment());
+            let memory = |part: &Part| {
+                self.jobs[part.tag as usize].memory(part.offset - position, part.len, alignment)
             };
-            // SAFETY: a job has its memory on loan, and finishes only after its commands.
-            unsafe { self.commands.start(now, &dispatch, (key, volume), clearing, stretch, driver) };
+            self.commands.start(
+                now,
+                &dispatch,
+                (key, volume),
+                clearing,
+                dispatch.parts.iter().flat_map(memory),
+                driver,
+            );
         }
         while let Some(volume) = self.querying.pop() {
             self.start_query(volume, driver);
@@ -222,7 +237,7 @@ impl DataPath {
     /// When to dispatch again, if nothing else happens first.
     pub(crate) fn next_deadline(&self) -> Option<Instant> {
         let scheduler = self.scheduler.next_deadline().filter(|_| !self.commands.is_full());
-        [scheduler, self.caching.next_deadline(), self.commands.files.next_renewal()]
+        [scheduler, self.caches.next_deadline(), self.commands.files.next_renewal()]
             .into_iter()
             .flatten()
             .min()
@@ -252,16 +267,18 @@ impl DataPath {
     ) {
         let command = self.commands.get(slot);
         let volume = &mut self.volumes[command.volume];
-        let turned_down =
-            result.err().zip(command.clearing).is_some_and(|(errno, way)| volume.rules_out(way, errno));
+        let turned_down = result
+            .err()
+            .zip(command.clearing)
+            .is_some_and(|(errno, way)| volume.backing.rules_out(way, errno));
         let failure = match result {
             Ok(()) => {
                 self.scheduler.complete(now, command.ticket);
-                (command.op == Op::Flush && volume.lost_writes).then_some(Failure::Io)
+                (command.op == Op::Flush && volume.faults.lost_writes).then_some(Failure::Io)
             }
             Err(errno) => {
                 self.scheduler.abandon(now, command.ticket);
-                (!turned_down).then(|| volume.note_error(command.op, command.range.start, errno))
+                (!turned_down).then(|| volume.note_error(command.op, command.offset, errno))
             }
         };
         for index in 0..command.jobs.len() {
@@ -269,7 +286,8 @@ impl DataPath {
             let job = &mut self.jobs[key];
             job.on_complete(now);
             job.turned_down |= turned_down;
-            job.failure = job.failure.or(failure);
+            // A cancelled request may be repeated, which must not hide the disk's error.
+            job.failure = job.failure.filter(|it| *it != Failure::Cancelled).or(failure).or(job.failure);
             self.advance(now, key);
         }
         self.commands.release(slot, driver);
@@ -280,9 +298,9 @@ impl DataPath {
         let volume = job.request.volume;
         job.failure = outcome.err().map(Failure::from);
         self.finish_on_disk(now, key, outcome.unwrap_or(0));
-        if self.volumes[volume].end_query() {
-            self.querying.push(volume);
-        }
+        let queries = &mut self.volumes[volume].queries;
+        queries.pop_front();
+        self.querying.extend((!queries.is_empty()).then_some(volume));
     }
 
     pub(crate) fn pop_finished(&mut self, front: Front) -> Option<Finished> {
@@ -301,37 +319,46 @@ impl DataPath {
         self.jobs.is_empty()
     }
 
+    pub(crate) fn disk_status(&self, now: Instant) -> DiskStatus {
+        self.scheduler.disk_status(now)
+    }
+
+    pub(crate) fn group_snapshots(&mut self, now: Instant) -> BTreeMap<String, GroupSnapshot> {
+        let dirty = self.volumes.iter().map(|(key, volume)| (&*volume.place.group, self.caches.bytes(key).0));
+        self.groups.snapshot(now, &*self.scheduler, dirty)
+    }
+
+    pub(crate) fn volume_snapshot(&self, key: usize, connections: usize) -> VolumeSnapshot {
+        let (dirty_bytes, failed_bytes) = self.caches.bytes(key);
+        VolumeSnapshot { connections, errors: self.volumes[key].faults.errors, dirty_bytes, failed_bytes }
+    }
+
     /// Sends a job on its way to the disk.
-    fn start(&mut self, now: Instant, key: usize) {
-        let request = &self.jobs[key].request;
-        if request.kind.op().is_some() {
+    fn start(&mut self, now: Instant, job: Job) {
+        let (kind, volume, key) = (job.request.kind, job.request.volume, self.jobs.insert(job));
+        if kind != Kind::Extents {
             return self.advance(now, key);
         }
-        let queries = &mut self.volumes[request.volume].queries;
+        let queries = &mut self.volumes[volume].queries;
         queries.push_back(key);
         if queries.len() == 1 {
-            self.querying.push(request.volume);
+            self.querying.push(volume);
         }
     }
 
-    fn finish_on_disk(&mut self, now: Instant, key: usize, mut extents: usize) {
-        let request = &self.jobs[key].request;
-        if let Some(cache) =
-            self.volumes[request.volume].cache.as_mut().filter(|_| request.front != Front::Cache)
-        {
-            extents = cache.on_passed(Client { job: key, request: *request }, extents);
-            self.caching.stir(request.volume);
-        }
-        self.finish(now, key, extents);
+    fn finish_on_disk(&mut self, now: Instant, key: usize, extents: usize) {
+        let job = self.jobs.remove(key);
+        let extents = self.caches.on_passed(&job.request, job.overlay, extents);
+        self.finish(now, job, extents);
     }
 
-    fn finish(&mut self, now: Instant, key: usize, extents: usize) {
-        self.record(now, key);
-        let Job { request, failure, .. } = self.jobs.remove(key);
-        let result = failure.map_or(Ok(extents), Err);
-        match request.front {
-            Front::Cache => self.caching.transferred.push((request, result.map(drop))),
-            front => self.finished[front as usize].push_back(Finished { owner: request.owner, result }),
+    fn finish(&mut self, now: Instant, job: Job, extents: usize) {
+        self.record(now, &job);
+        let (request, result) = (job.request, job.failure.map_or(Ok(extents), Err));
+        let Request { front, owner, .. } = request;
+        match front {
+            Front::Cache => self.caches.on_transferred(now, request, result.map(drop)),
+            _ => self.finished[front as usize].push_back(Finished { owner, memory: request.memory, result }),
         }
     }
 
@@ -340,13 +367,19 @@ impl DataPath {
         let job = &mut self.jobs[key];
         let Some(op) = job.request.kind.op().filter(|_| job.is_between_steps()) else { return };
         let volume = &self.volumes[job.request.volume];
-        let continues = job.step.is_some() || job.request.earlier_bytes > 0;
-        let Some(step) = job.next_step(op, volume) else {
+        let (backing, continues) = (&*volume.backing, job.step.is_some() || job.request.earlier_bytes > 0);
+        let Some(step) = job.next_step(op, backing) else {
             return self.finish_on_disk(now, key, 0);
         };
-        let mut request =
-            sched::Request::new(key as u64, volume.group, step.op, volume.position() + step.offset, step.len);
-        let mergeable = matches!(step.op, Op::Read | Op::Write) && volume.is_aligned(step.offset, step.len);
+        let mut request = sched::Request::new(
+            key as u64,
+            volume.group,
+            step.op,
+            backing.position() + step.offset,
+            step.len,
+        );
+        let mergeable = matches!(step.op, Op::Read | Op::Write)
+            && (step.offset | step.len) & (backing.alignment() - 1) == 0;
         request.merge_key = mergeable.then_some(job.request.volume as u32);
         request.continues = continues;
         self.enqueue(now, request);
@@ -376,17 +409,40 @@ impl DataPath {
     }
 
     fn start_query(&mut self, volume: usize, driver: &mut impl FileDriver) {
-        let volume = &mut self.volumes[volume];
-        let key = volume.queries[0];
-        let job = &self.jobs[key];
-        let Request { kind: Kind::Extents { capacity }, offset, len, memory: Memory::At(into), .. } =
-            job.request
-        else {
-            unreachable!("only queries are queued as such")
+        let (key, backing) = (self.volumes[volume].queries[0], self.backing(volume));
+        let Request { offset, len, memory, .. } = &self.jobs[key].request;
+        let op =
+            FileOp::Extents { offset: backing.locate(*offset), len: u32::try_from(*len).unwrap_or(u32::MAX) };
+        driver.start_file(
+            Token::Extents(key),
+            backing.file(),
+            op,
+            memory.runs(0, usize::MAX).next().as_slice(),
+        );
+    }
+
+    /// Counts and traces a job that has finished.
+    fn record(&mut self, now: Instant, job: &Job) {
+        let (request, volume) = (&job.request, &self.volumes[job.request.volume]);
+        let Some(op) = request.kind.op() else { return };
+        self.groups.record(now, volume.group, &job.counters(now, op), job.ends_request());
+        let is_traced = request.last_piece && request.front != Front::Cache;
+        let Some(tracer) = self.tracer.as_ref().filter(|_| is_traced) else { return };
+        let (wait, disk_time) = job.times(now);
+        let status = self.scheduler.group_status(now, volume.group).filter(|_| !wait.is_zero());
+        let record = TraceRecord {
+            place: Arc::clone(&volume.place),
+            arrived: tracer.time_of(request.arrived),
+            op,
+            offset: request.offset - request.earlier_bytes,
+            len: request.len + request.earlier_bytes,
+            wait,
+            disk_time,
+            hold: status.map_or(Hold::Nothing, |status| status.hold),
+            failed: job.failure.is_some(),
         };
-        let (into, len) = (into.cast(), u32::try_from(len).unwrap_or(u32::MAX));
-        let op = FileOp::Extents { into, capacity, offset: volume.image.offset + offset, len };
-        // SAFETY: the job has the memory on loan, and the volume keeps the file, until the query ends.
-        unsafe { driver.start_file(Token::Extents(key), volume.begin_query().as_raw_fd(), op) };
+        if !tracer.send(record) {
+            self.tracer = None;
+        }
     }
 }

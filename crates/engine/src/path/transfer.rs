@@ -3,103 +3,113 @@
 //! A partial sector at either end goes through a spare sector. A write reads that sector first.
 
 use std::ops::Range;
-use std::ptr;
+use std::slice;
 
-use libc::iovec;
 use rustix::io::Errno;
 
 use crate::driver::FileOp;
-use crate::memory::PAGE;
+use crate::memory::{PAGE, Span};
 
 /// Spare memory that a transfer needs: a sector for each end.
 pub(super) const SPARE_BYTES: usize = 2 * PAGE;
 
 /// What one system call takes. A transfer with more goes on like any other that was cut short.
-const MAX_VECTORS: usize = 1024;
+const MAX_SPANS: usize = 1024;
 
 /// The client's bytes within one sector.
 struct Edge {
-    sector: iovec,
+    sector: Span,
     file_offset: u64,
-    client: *mut u8,
-    within: Range<usize>,
+    client: Span,
+    skip: usize,
 }
 
-/// Reused, so that its vectors keep their room. The kernel reads them from the heap, so it may move.
-#[derive(Default)]
+/// Reused, so that its lists keep their room.
 pub(super) struct Transfer {
+    spare: Span,
     writing: bool,
+    alignment: u64,
     /// The next byte to transfer, and the end.
     range: Range<u64>,
-    vectors: Vec<iovec>,
-    done_vectors: usize,
+    spans: Vec<Span>,
+    done_spans: usize,
     edges: Vec<Edge>,
     /// For a write: how many edges have been read.
     read_edges: usize,
 }
 
 impl Transfer {
-    pub(super) fn begin(&mut self, writing: bool, offset: u64, alignment: u64) {
-        let start = offset & !(alignment - 1);
-        (self.writing, self.range) = (writing, start..start);
-        (self.done_vectors, self.read_edges) = (0, 0);
-        self.vectors.clear();
+    pub(super) fn new(spare: Span) -> Self {
+        let (spans, edges) = Default::default();
+        Self { spare, writing: false, alignment: 1, range: 0..0, spans, done_spans: 0, edges, read_edges: 0 }
+    }
+
+    /// Plans to move the client's bytes from `offset` on. Only a sole span may be unaligned.
+    pub(super) fn begin(
+        &mut self,
+        writing: bool,
+        mut offset: u64,
+        alignment: u64,
+        client: impl Iterator<Item = Span>,
+    ) {
+        let (start, sector_bytes) = (offset & !(alignment - 1), alignment as usize);
+        (self.writing, self.alignment, self.done_spans, self.read_edges) = (writing, alignment, 0, 0);
+        for mut rest in client {
+            while rest.len() > 0 {
+                let skip = (offset & (alignment - 1)) as usize;
+                let len = if skip == 0 && rest.len() >= sector_bytes {
+                    let len = rest.len() & !(sector_bytes - 1);
+                    self.spans.push(rest.part(0, len));
+                    len
+                } else {
+                    assert!(self.edges.len() < 2, "unaligned requests are never merged");
+                    let (sector, len) = (
+                        self.spare.part(self.edges.len() * PAGE, sector_bytes),
+                        rest.len().min(sector_bytes - skip),
+                    );
+                    self.spans.push(sector.clone());
+                    self.edges.push(Edge {
+                        sector,
+                        file_offset: offset - skip as u64,
+                        client: rest.part(0, len),
+                        skip,
+                    });
+                    len
+                };
+                rest.narrow(len, usize::MAX);
+                offset += len as u64;
+            }
+        }
+        self.range = start..(offset + alignment - 1) & !(alignment - 1);
+    }
+
+    /// Lets go of the client's memory.
+    pub(super) fn end(&mut self) {
+        self.spans.clear();
         self.edges.clear();
     }
 
-    /// Appends the client's bytes for `range` of the file. Only a sole range may be unaligned.
-    pub(super) fn append(&mut self, client: *mut u8, range: Range<u64>, alignment: u64, spare: *mut u8) {
-        let mut offset = range.start;
-        while offset < range.end {
-            let client = client.wrapping_add((offset - range.start) as usize);
-            let (skip, left) = (offset & (alignment - 1), range.end - offset);
-            let (vector, len) = if skip == 0 && left >= alignment {
-                let len = left & !(alignment - 1);
-                (iovec { iov_base: client.cast(), iov_len: len as usize }, len)
-            } else {
-                let len = left.min(alignment - skip);
-                assert!(self.edges.len() < 2, "unaligned requests are never merged");
-                let base = spare.wrapping_add(self.edges.len() * PAGE);
-                let sector = iovec { iov_base: base.cast(), iov_len: alignment as usize };
-                let within = skip as usize..(skip + len) as usize;
-                self.edges.push(Edge { sector, file_offset: offset - skip, client, within });
-                (sector, len)
-            };
-            self.vectors.push(vector);
-            self.range.end += vector.iov_len as u64;
-            offset += len;
-        }
-    }
-
-    pub(super) fn next_op(&self) -> FileOp {
+    pub(super) fn next_op(&self) -> (FileOp, &[Span]) {
         if let Some(edge) = self.unread_edge() {
-            return FileOp::Read { vectors: &edge.sector, count: 1, offset: edge.file_offset };
+            return (FileOp::Read { offset: edge.file_offset }, slice::from_ref(&edge.sector));
         }
-        let left = &self.vectors[self.done_vectors..];
-        let (vectors, count, offset) = (left.as_ptr(), left.len().min(MAX_VECTORS), self.range.start);
-        if self.writing {
-            FileOp::Write { vectors, count, offset }
-        } else {
-            FileOp::Read { vectors, count, offset }
-        }
+        let (left, offset) = (&self.spans[self.done_spans..], self.range.start);
+        let op = if self.writing { FileOp::Write { offset } } else { FileOp::Read { offset } };
+        (op, &left[..left.len().min(MAX_SPANS)])
     }
 
     /// Takes the byte count of [`next_op`](Self::next_op), and says whether the transfer is complete.
-    ///
-    /// # Safety
-    /// The client's memory and the spare sectors are lent to this transfer, and the kernel has let go.
-    pub(super) unsafe fn advance(&mut self, mut count: usize, alignment: u64) -> Result<bool, Errno> {
+    pub(super) fn advance(&mut self, mut count: usize) -> Result<bool, Errno> {
         if let Some(edge) = self.unread_edge() {
-            if count < edge.sector.iov_len {
+            if count < edge.sector.len() {
                 return Err(Errno::IO);
             }
-            // SAFETY: the caller lends both.
-            unsafe { ptr::copy_nonoverlapping(edge.client, edge.in_sector(), edge.within.len()) };
+            edge.client.copy_to(&edge.sector, edge.skip);
             self.read_edges += 1;
             return Ok(false);
         }
         // A short transfer is tried again from its last whole sector, which brings out the real error.
-        count &= !(alignment as usize - 1);
+        count &= !(self.alignment as usize - 1);
         if count == 0 {
             return Err(Errno::IO);
         }
@@ -108,22 +118,18 @@ impl Transfer {
             self.skip(count);
             return Ok(false);
         }
-        if !self.writing {
-            for edge in &self.edges {
-                // SAFETY: the caller lends both.
-                unsafe { ptr::copy_nonoverlapping(edge.in_sector(), edge.client, edge.within.len()) };
-            }
+        for edge in self.edges.iter().filter(|_| !self.writing) {
+            edge.sector.part(edge.skip, edge.client.len()).copy_to(&edge.client, 0);
         }
         Ok(true)
     }
 
     fn skip(&mut self, mut count: usize) {
         while count > 0 {
-            let vector = &mut self.vectors[self.done_vectors];
-            let step = count.min(vector.iov_len);
-            *vector =
-                iovec { iov_base: vector.iov_base.wrapping_byte_add(step), iov_len: vector.iov_len - step };
-            self.done_vectors += usize::from(vector.iov_len == 0);
+            let span = &mut self.spans[self.done_spans];
+            let step = count.min(span.len());
+            span.narrow(step, usize::MAX);
+            self.done_spans += usize::from(span.len() == 0);
             count -= step;
         }
     }
@@ -133,41 +139,27 @@ impl Transfer {
     }
 }
 
-impl Edge {
-    fn in_sector(&self) -> *mut u8 {
-        self.sector.iov_base.cast::<u8>().wrapping_add(self.within.start)
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use std::slice;
-
     use rand::{Rng, SeedableRng};
     use rand_chacha::ChaCha8Rng;
 
     use super::*;
+    use crate::memory::Region;
 
     /// Carries out at most `limit` bytes of an operation on a disk in memory, insisting on alignment.
-    fn carry_out(op: FileOp, disk: &mut [u8], alignment: usize, limit: usize) -> usize {
-        let (FileOp::Read { vectors, count, offset } | FileOp::Write { vectors, count, offset }) = op else {
-            unreachable!()
-        };
+    fn carry_out((op, spans): (FileOp, &[Span]), disk: &mut [u8], alignment: usize, limit: usize) -> usize {
+        let (FileOp::Read { offset } | FileOp::Write { offset }) = op else { unreachable!() };
         assert_eq!(offset as usize % alignment, 0);
         let mut done = 0;
-        // SAFETY: the transfer owns the vectors, and the test the memory that they name.
-        for vector in unsafe { slice::from_raw_parts(vectors, count) } {
-            assert_eq!(vector.iov_len % alignment, 0);
-            // SAFETY: as above.
-            let memory = unsafe {
-                slice::from_raw_parts_mut(vector.iov_base.cast(), vector.iov_len.min(limit - done))
-            };
-            let stored = &mut disk[offset as usize + done..][..memory.len()];
+        for span in spans {
+            assert_eq!(span.len() % alignment, 0);
+            let stored = &mut disk[offset as usize + done..][..span.len().min(limit - done)];
             match op {
-                FileOp::Read { .. } => memory.copy_from_slice(stored),
-                _ => stored.copy_from_slice(memory),
+                FileOp::Read { .. } => span.write(0, stored),
+                _ => span.read(0, stored),
             }
-            done += memory.len();
+            done += stored.len();
         }
         done
     }
@@ -175,8 +167,7 @@ mod tests {
     #[test]
     fn any_range_moves_exactly_its_bytes_despite_short_transfers() {
         let mut random = ChaCha8Rng::seed_from_u64(2);
-        let mut transfer = Transfer::default();
-        let mut spare = [0; SPARE_BYTES];
+        let mut transfer = Transfer::new(Region::anonymous(SPARE_BYTES).unwrap());
         let mut disk = vec![0u8; 5 * PAGE];
         random.fill(&mut disk[..]);
         for _ in 0..500 {
@@ -185,38 +176,32 @@ mod tests {
             let start = random.random_range(0..disk.len() / grain) * grain;
             let end = start + random.random_range(1..=(disk.len() - start) / grain) * grain;
             let writing = random.random();
-            let mut client = vec![0u8; end - start];
-            random.fill(&mut client[..]);
+            let (mut bytes, client) = (vec![0u8; end - start], Region::anonymous(end - start).unwrap());
+            random.fill(&mut bytes[..]);
+            client.write(0, &bytes);
             let mut expected = disk.clone();
             if writing {
-                expected[start..end].copy_from_slice(&client);
+                expected[start..end].copy_from_slice(&bytes);
             }
-            transfer.begin(writing, start as u64, alignment as u64);
-            transfer.append(
-                client.as_mut_ptr(),
-                start as u64..end as u64,
-                alignment as u64,
-                spare.as_mut_ptr(),
-            );
+            transfer.begin(writing, start as u64, alignment as u64, [client.clone()].into_iter());
             loop {
                 let limit = alignment + random.random_range(0..3 * PAGE);
                 let count = carry_out(transfer.next_op(), &mut disk, alignment, limit);
-                // SAFETY: the test owns all the memory.
-                if unsafe { transfer.advance(count, alignment as u64) }.unwrap() {
+                if transfer.advance(count).unwrap() {
                     break;
                 }
             }
-            assert!(disk == expected && client == expected[start..end]);
+            transfer.end();
+            client.read(0, &mut bytes);
+            assert!(disk == expected && bytes == expected[start..end]);
         }
     }
 
     #[test]
     fn a_transfer_that_makes_no_progress_fails() {
-        let (mut transfer, mut client) = (Transfer::default(), [0; 1024]);
-        transfer.begin(false, 0, 512);
-        transfer.append(client.as_mut_ptr(), 0..1024, 512, ptr::null_mut());
-        // SAFETY: the test owns the memory.
-        let results = unsafe { [700, 188].map(|count| transfer.advance(count, 512)) };
-        assert_eq!(results, [Ok(false), Err(Errno::IO)]);
+        let [spare, client] = [SPARE_BYTES, 1024].map(|len| Region::anonymous(len).unwrap());
+        let mut transfer = Transfer::new(spare);
+        transfer.begin(false, 0, 512, [client].into_iter());
+        assert_eq!([700, 188].map(|count| transfer.advance(count)), [Ok(false), Err(Errno::IO)]);
     }
 }

@@ -89,7 +89,7 @@ pub(super) struct Params {
     pub unused: [u16; 3],
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, FromBytes, IntoBytes)]
 #[repr(C)]
 pub(super) struct IoDescriptor {
     /// The operation in the low byte, and flags above it.

@@ -14,11 +14,12 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::abi::{self, ControlCommand, DeviceInfo, Params};
 use super::{BUFFER_BYTES, DEPTH};
-use crate::export::SECTOR_BYTES;
+use crate::front::SECTOR_BYTES;
 
 const PATH: &str = "/dev/ublk-control";
 /// Starting and removing a device wait for its I/O, which a dead disk never finishes.
 const PATIENCE: Duration = Duration::from_secs(30);
+const LOCK_PAUSE: Duration = Duration::from_millis(10);
 const CLEARED_SECTORS: u32 = (1 << 30) / SECTOR_BYTES as u32;
 
 /// What this machine lacks for ublk, if that shows without trying.
@@ -31,7 +32,7 @@ pub fn ublk_obstacle() -> Option<String> {
     })
 }
 
-/// While it exists, no other iofair changes any device.
+/// While it exists, no iofair takes a device for an orphan.
 pub(super) struct Control {
     ring: IoUring<squeue::Entry128>,
     file: File,
@@ -47,12 +48,22 @@ impl Control {
         let file = File::options().read(true).write(true).open(PATH);
         let file =
             file.map_err(|error| format!("{PATH} cannot be opened: {error}; run the daemon as root"))?;
-        rustix::io::retry_on_intr(|| flock(&file, FlockOperation::LockExclusive))
-            .map_err(|error| format!("{PATH} cannot be locked: {error}"))?;
+        let deadline = Instant::now() + PATIENCE;
+        while flock(&file, FlockOperation::NonBlockingLockShared).is_err() {
+            if Instant::now() > deadline {
+                return Err(format!("another process keeps {PATH} locked"));
+            }
+            std::thread::sleep(LOCK_PAUSE);
+        }
         let ring = IoUring::builder().build(4);
         let ring = ring
             .map_err(|error| format!("io_uring is not available ({error}); allow it, or remove the key"))?;
         Ok(Self { ring, file, sequence: 0 })
+    }
+
+    /// Returns whether no other iofair is changing a device, and keeps it so.
+    pub(super) fn lock_out_others(&self) -> bool {
+        flock(&self.file, FlockOperation::NonBlockingLockExclusive).is_ok()
     }
 
     /// Every server's devices.

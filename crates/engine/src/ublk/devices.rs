@@ -1,52 +1,84 @@
 //! The block devices that this process serves, from layout to layout.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File};
+use std::io;
 use std::path::Path;
-use std::{fs, io};
 
 use super::control::Control;
+use super::openers::{self, Openers};
 use super::plan::{self, Arrival, Device};
-use super::{Attachment, DEPTH, abi, link, openers};
-use crate::export::SECTOR_BYTES;
+use super::{DEPTH, abi, link};
+use crate::front::SECTOR_BYTES;
 use crate::{Error, Shortfalls, Volume};
 
 #[derive(Default)]
 pub(crate) struct Devices {
     /// By volume, with the size that the volume had last.
     served: BTreeMap<String, (Device, u64)>,
-    started: bool,
-}
-
-/// A change that can no longer be refused. Dropping it removes the devices that it made and did not start.
-#[derive(Default)]
-pub(crate) struct Change {
-    control: Option<Control>,
-    leaving: Vec<String>,
-    arriving: Vec<Arrival>,
 }
 
 impl Devices {
-    /// `carries_on` says whether a volume keeps its clients.
-    pub(crate) fn prepare(
+    /// The volumes whose devices must go, given those that keep their clients. It fails if one is in use.
+    pub(crate) fn leaving(
+        &self,
+        staying: &BTreeMap<&str, &Volume>,
+        openers: Openers,
+    ) -> Result<Vec<String>, Error> {
+        let successor = |name: &str| staying.get(name).filter(|volume| volume.ublk);
+        let is_changed =
+            |name: &str, size: u64| successor(name).is_none_or(|volume| volume.image.size != size);
+        let changed = || self.served.iter().filter(|(name, (_, size))| is_changed(name, *size));
+        let in_use = openers::in_use(changed().map(|(_, (device, _))| device.id), openers);
+        let mut leaving = Vec::new();
+        for (name, (device, _)) in changed() {
+            if !in_use.contains(&device.id) {
+                leaving.push(name.clone());
+            } else if successor(name).is_none() {
+                return Err(Error::InUse { volume: name.clone(), path: link::path(name) });
+            }
+        }
+        Ok(leaving)
+    }
+
+    /// While their volumes are still served.
+    pub(crate) fn remove(&mut self, volumes: &[String]) {
+        let leaving: Vec<_> = volumes.iter().filter_map(|name| self.served.remove(name)).collect();
+        match (!leaving.is_empty()).then(Control::open) {
+            Some(Ok(mut control)) => {
+                // One that somebody else has removed may have left its number to another.
+                let is_ours = |device: &Device, control: &mut Control| {
+                    control.info(device.id).is_ok_and(|it| it.label == device.label)
+                };
+                for (device, _) in leaving {
+                    if is_ours(&device, &mut control) {
+                        remove(device.id, &mut control);
+                    }
+                }
+            }
+            Some(Err(reason)) => log::error!("the block devices stay until the next start: {reason}"),
+            None => {}
+        }
+    }
+
+    /// Gives each volume that wants one its device, once the disks have the layout. `attach` hands a device to
+    /// its disk's thread.
+    pub(crate) fn start(
         &mut self,
         volumes: &[Volume],
-        carries_on: impl Fn(&Volume) -> bool,
-    ) -> Result<Change, Error> {
-        let wanted: BTreeMap<_, _> = volumes
-            .iter()
-            .filter(|volume| volume.exports.ublk)
-            .map(|volume| (&volume.name, volume))
-            .collect();
-        let refuse = |volume: &str, reason| Error::Ublk { volume: volume.to_owned(), reason };
-        let mut change = Change::default();
-        let control = match wanted.keys().copied().chain(self.served.keys()).next() {
-            Some(name) => change.control.insert(Control::open().map_err(|reason| refuse(name, reason))?),
-            None => {
-                change.control = (!self.started && Path::new(link::FOLDER).exists())
-                    .then(Control::open)
-                    .and_then(Result::ok);
-                return Ok(change);
-            }
+        Shortfalls { failures, warnings }: &mut Shortfalls,
+        openers: Openers,
+        attach: impl Fn(&Volume, File) -> io::Result<()>,
+    ) {
+        let wanted = || volumes.iter().filter(|volume| volume.ublk);
+        let mut fail = |volume: &Volume, reason| {
+            failures
+                .insert(volume.name.clone(), Error::Ublk { volume: volume.name.clone(), reason }.to_string());
+        };
+        let mut control = match wanted().next().map(|_| Control::open()) {
+            Some(Ok(control)) => control,
+            Some(Err(reason)) => return wanted().for_each(|volume| fail(volume, reason.clone())),
+            None => return,
         };
         let mut others = control.list();
         // One that somebody else has stopped or removed is made anew.
@@ -58,69 +90,19 @@ impl Devices {
         others.retain(|info| {
             plan::is_ours(info) && self.served.values().all(|(device, _)| device.id != info.id)
         });
-
-        let successor = |name: &String| wanted.get(name).filter(|volume| carries_on(volume));
-        let changed = || {
-            self.served
-                .iter()
-                .filter(|(name, (_, size))| successor(name).is_none_or(|volume| volume.image.size != *size))
-        };
-        let in_use = openers::in_use(changed().map(|(_, (device, _))| device.id));
-        for (name, (device, _)) in changed() {
-            if !in_use.contains(&device.id) {
-                change.leaving.push(name.clone());
-            } else if successor(name).is_none() {
-                let path = link::path(name);
-                return Err(Error::InUse { volume: name.clone(), path });
+        for volume in wanted() {
+            if !self.served.contains_key(&volume.name) {
+                let arrival = plan::arrange(volume, &others, &mut control, openers);
+                match arrival.and_then(|arrival| start(volume, arrival, &mut control, &attach)) {
+                    Ok(device) => drop(self.served.insert(volume.name.clone(), (device, device.size))),
+                    Err(reason) => fail(volume, reason),
+                }
             }
-        }
-        for (name, volume) in wanted {
-            if !self.served.contains_key(name) || change.leaving.contains(name) {
-                change
-                    .arriving
-                    .push(plan::arrange(volume, &others, control).map_err(|reason| refuse(name, reason))?);
-            }
-        }
-        Ok(change)
-    }
-
-    /// While their volumes are still served.
-    pub(crate) fn remove_leaving(&mut self, change: &mut Change) {
-        let Some(control) = &mut change.control else { return };
-        for (device, _) in change.leaving.iter().filter_map(|name| self.served.remove(name)) {
-            remove(device.id, control);
-        }
-    }
-
-    /// Once the disks have the new layout. `attach` hands a device to its disk's thread.
-    pub(crate) fn start_arriving(
-        &mut self,
-        mut change: Change,
-        volumes: &[Volume],
-        Shortfalls { errors, warnings }: &mut Shortfalls,
-        attach: impl Fn(Attachment) -> io::Result<()>,
-    ) {
-        let is_start = !std::mem::replace(&mut self.started, true);
-        let Some(control) = &mut change.control else { return };
-        let mut fail = |volume: &str, reason| errors.push(Error::Ublk { volume: volume.to_owned(), reason });
-        change.arriving.retain_mut(|arrival| {
-            let (name, device) = (arrival.volume.name.clone(), arrival.device);
-            let started = start(arrival, control, &attach);
-            match &started {
-                Ok(()) => drop(self.served.insert(name, (device, device.size))),
-                Err(error) => fail(&name, format!("its device does not start: {error}")),
-            }
-            started.is_err()
-        });
-        for volume in volumes {
             let Some((device, size)) = self.served.get_mut(&volume.name) else { continue };
             let path = link::path(&volume.name);
             if let Err(error) = link::create(&volume.name, device.id) {
                 let device = link::block_device(device.id);
-                fail(
-                    &volume.name,
-                    format!("{path:?} cannot be linked to {device:?}: {error}; clear that path"),
-                );
+                fail(volume, format!("{path:?} cannot be linked to {device:?}: {error}; clear that path"));
             }
             if std::mem::replace(size, volume.image.size) / SECTOR_BYTES != volume.image.size / SECTOR_BYTES {
                 match control.resize(device.id, *size) {
@@ -132,78 +114,57 @@ impl Devices {
                 }
             }
         }
-        if is_start {
-            remove_unused(orphans(control), control);
-        }
     }
 
     /// For the way out, while their volumes are still served.
-    pub(crate) fn leave(&mut self) {
-        if std::mem::take(&mut self.started) && (!self.served.is_empty() || Path::new(link::FOLDER).exists())
-        {
-            let ids = std::mem::take(&mut self.served).into_values().map(|(device, _)| device.id);
-            match Control::open() {
-                // The kernel may have noticed a predecessor's death only after our start.
-                Ok(mut control) => remove_unused(ids.chain(orphans(&mut control)).collect(), &mut control),
-                Err(reason) if ids.len() > 0 => {
-                    log::error!("the block devices stay until the next start: {reason}")
-                }
-                Err(_) => {}
-            }
-        }
+    pub(crate) fn leave(&mut self, openers: Openers) {
+        let in_use = openers::in_use(self.served.values().map(|(device, _)| device.id), openers);
+        let unused = self.served.iter().filter(|(_, (device, _))| !in_use.contains(&device.id));
+        self.remove(&unused.map(|(name, _)| name.clone()).collect::<Vec<_>>());
+        self.served.clear();
+        in_use.into_iter().for_each(warn_in_use);
     }
 }
 
-impl Drop for Change {
-    fn drop(&mut self) {
-        let Some(control) = &mut self.control else { return };
-        for Arrival { device, file, .. } in self.arriving.drain(..).filter(|arrival| !arrival.recovered) {
-            drop(file);
-            remove(device.id, control);
-        }
-    }
+/// Removes the devices that an iofair has left without a server, unless they are in use.
+pub fn remove_orphaned_devices() {
+    let control = Path::new(link::FOLDER).exists().then(Control::open).and_then(Result::ok);
+    let Some(mut control) = control.filter(Control::lock_out_others) else { return };
+    let is_orphan = |info: &abi::DeviceInfo| plan::is_ours(info) && info.state != abi::STATE_LIVE;
+    let ids: BTreeSet<_> = control.list().into_iter().filter(is_orphan).map(|info| info.id).collect();
+    let in_use = openers::in_use(ids.iter().copied(), &openers::opened_devices);
+    ids.difference(&in_use).for_each(|&id| remove(id, &mut control));
+    in_use.into_iter().for_each(warn_in_use);
+}
+
+fn warn_in_use(id: u32) {
+    log::warn!("{:?} is in use; its requests wait until its volume is served again", link::block_device(id));
 }
 
 fn start(
-    arrival: &mut Arrival,
+    volume: &Volume,
+    Arrival { device, file, recovered }: Arrival,
     control: &mut Control,
-    attach: impl Fn(Attachment) -> io::Result<()>,
-) -> io::Result<()> {
-    let id = arrival.device.id;
-    if let Some(file) = arrival.file.take() {
-        attach(Attachment { volume: arrival.volume.clone(), file })?;
+    attach: impl Fn(&Volume, File) -> io::Result<()>,
+) -> Result<Device, String> {
+    let id = device.id;
+    let order = if recovered { abi::END_USER_RECOVERY } else { abi::START_DEV };
+    if let Err(error) = attach(volume, file).and_then(|()| control.order(order, id)) {
+        if !recovered {
+            remove(id, control);
+        }
+        return Err(format!("its device does not start: {error}"));
     }
-    if arrival.recovered {
-        log::info!("volume {:?}: taking over {:?}", arrival.volume.name, link::block_device(id));
-        return control.order(abi::END_USER_RECOVERY, id);
+    if recovered {
+        log::info!("volume {:?}: taking over {:?}", volume.name, link::block_device(id));
+        return Ok(device);
     }
-    control.order(abi::START_DEV, id)?;
     // Our scheduler should see each request at once. And older kernels learn of a server's death from its
     // idle tags, or else only after a timeout, so one always stays idle. Without either, the device works.
     for (setting, value) in [("scheduler", "none".to_owned()), ("nr_requests", (DEPTH - 1).to_string())] {
         let _ = fs::write(format!("/sys/block/ublkb{id}/queue/{setting}"), value);
     }
-    Ok(())
-}
-
-/// Devices of ours that have no server.
-fn orphans(control: &mut Control) -> BTreeSet<u32> {
-    let is_orphan = |info: &abi::DeviceInfo| plan::is_ours(info) && info.state != abi::STATE_LIVE;
-    control.list().into_iter().filter(is_orphan).map(|info| info.id).collect()
-}
-
-fn remove_unused(ids: BTreeSet<u32>, control: &mut Control) {
-    let in_use = openers::in_use(ids.iter().copied());
-    for id in ids {
-        if in_use.contains(&id) {
-            log::warn!(
-                "{:?} is in use; its requests wait until its volume is served again",
-                link::block_device(id)
-            );
-        } else {
-            remove(id, control);
-        }
-    }
+    Ok(device)
 }
 
 fn remove(id: u32, control: &mut Control) {

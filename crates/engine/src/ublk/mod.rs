@@ -13,7 +13,9 @@ mod server;
 
 pub use control::ublk_obstacle;
 pub(crate) use devices::Devices;
-pub(crate) use server::{Attachment, Server};
+pub use devices::remove_orphaned_devices;
+pub use openers::opened_devices;
+pub(crate) use server::Server;
 
 /// A device's one queue has this many tags, each with a buffer that takes memory only once it is used.
 /// The kernel holds further requests back. A successor needs the same numbers: see `plan::MARK`.

@@ -14,7 +14,10 @@ use super::link;
 const LOOKS: usize = 4;
 const PAUSE: Duration = Duration::from_millis(100);
 
-pub(super) fn in_use(ids: impl IntoIterator<Item = u32>) -> BTreeSet<u32> {
+/// Gives the [`opened_devices`], which takes a privilege that the caller may lack.
+pub(super) type Openers<'a> = &'a dyn Fn() -> BTreeSet<u32>;
+
+pub(super) fn in_use(ids: impl IntoIterator<Item = u32>, openers: Openers) -> BTreeSet<u32> {
     let mut suspects: BTreeSet<u32> = ids.into_iter().collect();
     for look in 0..LOOKS {
         if suspects.is_empty() {
@@ -23,7 +26,7 @@ pub(super) fn in_use(ids: impl IntoIterator<Item = u32>) -> BTreeSet<u32> {
         if look > 0 {
             std::thread::sleep(PAUSE);
         }
-        let opened = opened_devices();
+        let opened = openers();
         suspects.retain(|id| opened.contains(id) || is_claimed(*id));
     }
     suspects
@@ -34,8 +37,8 @@ fn is_claimed(id: u32) -> bool {
     open(link::block_device(id), OFlags::EXCL | OFlags::CLOEXEC, Mode::empty()).err() == Some(Errno::BUSY)
 }
 
-/// Those that a process or a loop device has open, whole or by a partition.
-fn opened_devices() -> BTreeSet<u32> {
+/// The ublk devices that a process or a loop device has open, whole or by a partition.
+pub fn opened_devices() -> BTreeSet<u32> {
     let is_process =
         |path: &PathBuf| path.file_name().is_some_and(|name| name.as_encoded_bytes()[0].is_ascii_digit());
     let files = entries("/proc").filter(is_process).flat_map(|process| entries(process.join("fd")));

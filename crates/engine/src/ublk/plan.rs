@@ -8,9 +8,10 @@ use rustix::io::Errno;
 
 use super::abi::{self, DeviceInfo};
 use super::control::Control;
-use super::{link, openers};
+use super::link;
+use super::openers::{self, Openers};
 use crate::Volume;
-use crate::export::{fingerprint, stable_hash};
+use crate::front::{fingerprint, stable_hash};
 
 /// The top of the label of each device of ours. Its last bits are a version.
 const MARK: u64 = 0x10f1;
@@ -19,7 +20,7 @@ const MARK_SHIFT: u32 = 48;
 const TEARDOWN: Duration = Duration::from_secs(5);
 /// At worst, the kernel notices a server's death when a request times out, after 30 s.
 const DEATH_NOTICED: Duration = Duration::from_secs(40);
-const RETRY_PAUSE: Duration = Duration::from_millis(20);
+const RETRY_PAUSE: Duration = Duration::from_millis(2);
 
 #[derive(Clone, Copy)]
 pub(super) struct Device {
@@ -31,9 +32,8 @@ pub(super) struct Device {
 
 /// A device that only lacks its server.
 pub(super) struct Arrival {
-    pub volume: Volume,
     pub device: Device,
-    pub file: Option<File>,
+    pub file: File,
     /// A predecessor made it.
     pub recovered: bool,
 }
@@ -43,7 +43,7 @@ pub(super) fn is_ours(info: &DeviceInfo) -> bool {
 }
 
 fn label(volume: &Volume) -> io::Result<u64> {
-    let image = fingerprint(&volume.image)?.to_le_bytes();
+    let image = fingerprint(&volume.image.file, volume.image.offset)?.to_le_bytes();
     let hash = stable_hash(&[volume.name.as_bytes(), &image, &[volume.image.read_only.into()]].concat());
     Ok(MARK << MARK_SHIFT | hash >> (64 - MARK_SHIFT))
 }
@@ -54,6 +54,7 @@ pub(super) fn arrange(
     volume: &Volume,
     others: &[DeviceInfo],
     control: &mut Control,
+    openers: Openers,
 ) -> Result<Arrival, String> {
     let path = link::path(&volume.name);
     let failed = |action: &'static str| move |error: io::Error| format!("iofair cannot {action}: {error}");
@@ -69,7 +70,7 @@ pub(super) fn arrange(
             })?;
             let size = control.size(id).map_err(failed("inspect its device"))?;
             let fits = info.label == label && size <= volume.image.size && recovered.is_none();
-            if fits && size == volume.image.size || !openers::in_use([id]).is_empty() {
+            if fits && size == volume.image.size || !openers::in_use([id], openers).is_empty() {
                 if !fits {
                     return Err(format!(
                         "{path:?} is still in use, and waits for the file that it had; restore the volume's old \
@@ -83,12 +84,7 @@ pub(super) fn arrange(
         link::remove_all(id);
         control.remove(id).map_err(failed("remove its old device"))?;
     }
-    let arrival = |device, file| Arrival {
-        volume: volume.clone(),
-        device,
-        file: Some(file),
-        recovered: recovered.is_some(),
-    };
+    let arrival = |device, file| Arrival { device, file, recovered: recovered.is_some() };
     if let Some(device) = recovered {
         return Ok(arrival(device, open(device.id).map_err(failed("open its device"))?));
     }

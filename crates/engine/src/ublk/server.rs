@@ -3,38 +3,30 @@
 //! Each tag is with the kernel, which fills its buffer when a write comes, or with us. One command both
 //! answers a tag's request and waits for its next.
 
-use std::collections::BTreeMap;
 use std::fs::File;
-use std::mem::ManuallyDrop;
-use std::os::fd::AsRawFd;
-use std::{io, ptr};
+use std::io;
+use std::os::fd::AsFd;
 
 use iofair_sched::Instant;
 use rustix::io::Errno;
-use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use slab::Slab;
 
 use super::abi::{self, IoCommand, IoDescriptor};
 use super::{BUFFER_BYTES, DEPTH};
-use crate::driver::{Driver, Outcome, Token};
-use crate::export::{SECTOR_BYTES, Terms};
-use crate::memory::Region;
-use crate::path::{DataPath, Finished, Front, Kind, Memory, Request};
-use crate::{Failure, Layout, Volume};
-
-/// A device that waits for its server.
-pub(crate) struct Attachment {
-    pub volume: Volume,
-    pub(super) file: File,
-}
+use crate::Layout;
+use crate::client::{Client, Connection, Seat};
+use crate::driver::{Driver, Outcome, Queues, Token};
+use crate::front::{Chosen, FrontEnd, SECTOR_BYTES, Terms, Turn};
+use crate::memory::{Lease, Region, Span};
+use crate::request::{Failure, Finished, Front, Kind, Request};
 
 struct Device {
     terms: Terms,
     file: File,
-    descriptors: *const IoDescriptor,
-    buffers: ManuallyDrop<Region>,
-    /// By tag: its buffer as the data path sees it, and how much of that its request moves.
-    segments: Box<[libc::iovec; DEPTH]>,
+    descriptors: Span,
+    buffers: Span,
+    /// By tag: how much its request moves.
+    moved: [i32; DEPTH],
     with_kernel: usize,
     under_way: usize,
     /// Its volume is going. Further requests are left for our successor.
@@ -51,77 +43,49 @@ pub(crate) struct Server {
     touched: bool,
 }
 
-impl Server {
-    pub(crate) fn attach(
+impl Queues for Server {}
+
+impl FrontEnd for Server {
+    /// Takes on the sizes before the kernel does.
+    fn configure(&mut self, _: &Layout, turn: &mut Turn) {
+        for (_, Device { terms, .. }) in self.devices.iter_mut().filter(|(_, device)| !device.parked) {
+            terms.size =
+                turn.path.volume_keys().get(&terms.name).map_or(0, |&key| turn.path.backing(key).size());
+        }
+    }
+
+    fn adopt(
         &mut self,
-        attachment: Attachment,
-        path: &DataPath,
-        driver: &mut Driver,
+        connection: Connection,
+        volume: usize,
+        seat: Seat,
+        turn: &mut Turn,
     ) -> io::Result<()> {
-        let Attachment { volume, file } = attachment;
-        let key = path.volume_keys().get(&volume.name).filter(|_| driver.takes_commands());
-        let terms = Terms::new(&volume, *key.ok_or(io::Error::other("its disk runs without io_uring"))?);
-        let buffers = Region::new(DEPTH * BUFFER_BYTES)?;
-        // SAFETY: a new mapping, which the device owns until it is dropped.
-        let descriptors = unsafe {
-            mmap(ptr::null_mut(), descriptor_bytes(), ProtFlags::READ, MapFlags::SHARED, &file, 0)
-        }?;
-        let segment = |tag| libc::iovec { iov_base: buffers.at(tag * BUFFER_BYTES).cast(), iov_len: 0 };
+        let Connection::Ublk(file) = connection else { unreachable!("it is of another kind") };
+        if !turn.driver.takes_commands() {
+            return Err(io::Error::other("its disk runs without io_uring"));
+        }
+        // The kernel insists on exactly this length.
+        let descriptor_bytes =
+            (DEPTH * size_of::<IoDescriptor>()).next_multiple_of(rustix::param::page_size());
         let key = self.devices.insert(Device {
-            terms,
+            terms: Terms::new(&seat.ticket.volume, volume, turn.path),
+            descriptors: Region::of_file(&file, descriptor_bytes, false)?,
             file,
-            descriptors: descriptors.cast(),
-            segments: Box::new(std::array::from_fn(segment)),
-            buffers: ManuallyDrop::new(buffers),
+            buffers: Region::anonymous(DEPTH * BUFFER_BYTES)?,
+            moved: [0; DEPTH],
             with_kernel: 0,
             under_way: 0,
             parked: false,
             touched: false,
         });
         for tag in 0..DEPTH {
-            self.devices[key].hand_over(abi::FETCH, key * DEPTH + tag, 0, driver);
+            self.devices[key].give_back(abi::FETCH, key * DEPTH + tag, 0, turn.driver);
         }
         Ok(())
     }
 
-    /// Takes on the layout's sizes, before the kernel does.
-    pub(crate) fn configure(&mut self, layout: &Layout) {
-        let sizes: BTreeMap<_, _> =
-            layout.volumes.iter().map(|volume| (&volume.name, volume.image.size)).collect();
-        for (_, Device { terms, .. }) in &mut self.devices {
-            terms.size = sizes.get(&terms.name).copied().unwrap_or(terms.size);
-        }
-    }
-
-    pub(crate) fn has_devices(&self) -> bool {
-        !self.devices.is_empty()
-    }
-
-    /// A device counts as one, until it is parked and has nothing under way.
-    pub(crate) fn connections(&self, volume: usize) -> usize {
-        self.devices
-            .iter()
-            .filter(|(_, device)| device.terms.volume == volume && (!device.parked || device.under_way > 0))
-            .count()
-    }
-
-    /// Lets the chosen volumes' devices answer what they have taken, and take no more.
-    pub(crate) fn wind_down(&mut self, chosen: impl Fn(usize) -> bool) {
-        for (_, device) in self.devices.iter_mut().filter(|(_, device)| chosen(device.terms.volume)) {
-            device.parked = true;
-        }
-    }
-
-    /// Leaves the queued requests of the chosen volumes to our successor too.
-    pub(crate) fn disconnect(&mut self, now: Instant, chosen: impl Fn(usize) -> bool, path: &mut DataPath) {
-        for (_, device) in
-            self.devices.iter().filter(|(_, device)| device.under_way > 0 && chosen(device.terms.volume))
-        {
-            path.cancel(now, Front::Ublk, device.terms.volume, |_| true);
-        }
-    }
-
-    pub(crate) fn on_tag(&mut self, owner: usize, outcome: Outcome) {
+    fn on_event(&mut self, owner: usize, outcome: Outcome) {
         let device = &mut self.devices[owner / DEPTH];
         device.with_kernel -= 1;
         match outcome {
@@ -139,55 +103,82 @@ impl Server {
         self.drop_if_over(owner / DEPTH);
     }
 
-    /// Answers finished requests, and passes new ones to the data path.
-    pub(crate) fn advance(&mut self, now: Instant, path: &mut DataPath, driver: &mut Driver) {
-        while let Some(Finished { owner, result }) = path.pop_finished(Front::Ublk) {
+    fn advance(&mut self, turn: &mut Turn) {
+        while let Some(Finished { owner, result, .. }) = turn.path.pop_finished(Front::Ublk) {
             let answer = match result {
-                Ok(_) => Some(self.devices[owner / DEPTH].segments[owner % DEPTH].iov_len as i32),
+                Ok(_) => Some(self.devices[owner / DEPTH].moved[owner % DEPTH]),
                 Err(Failure::Cancelled) => None,
                 Err(Failure::NoSpace) => Some(-libc::ENOSPC),
                 Err(Failure::Unsupported) => Some(-libc::EOPNOTSUPP),
                 Err(Failure::Io) => Some(-libc::EIO),
             };
-            self.finish(owner, answer, driver);
+            self.finish(owner, answer, turn.driver);
         }
         for index in 0..self.arrived.len() {
             let owner = self.arrived[index];
-            match self.devices[owner / DEPTH].decode(owner, now) {
-                // SAFETY: the device keeps the tag's segment and buffer until the request has finished.
-                Ok(request) => unsafe { path.submit(now, request) },
-                Err(answer) => self.finish(owner, answer, driver),
+            match self.devices[owner / DEPTH].decode(owner, turn.now) {
+                Ok(request) => turn.path.submit(turn.now, request),
+                Err(answer) => self.finish(owner, answer, turn.driver),
             }
         }
         self.arrived.clear();
     }
 
-    pub(crate) fn can_shrink(&self) -> bool {
+    /// A device counts as one, until it is parked and has nothing under way.
+    fn connections(&self, volume: usize) -> usize {
+        let counts =
+            |device: &Device| device.terms.volume == volume && (!device.parked || device.under_way > 0);
+        self.devices.iter().filter(|(_, device)| counts(device)).count()
+    }
+
+    fn wind_down(&mut self, chosen: &Chosen) {
+        self.devices
+            .iter_mut()
+            .for_each(|(_, device)| device.parked |= chosen.has(device.terms.volume, None));
+    }
+
+    /// Leaves the queued requests to our successor too.
+    fn disconnect(&mut self, chosen: &Chosen, turn: &mut Turn) {
+        turn.path
+            .cancel(turn.now, |request| request.front == Front::Ublk && chosen.has(request.volume, None));
+    }
+
+    fn suspend(&mut self) {
+        self.devices.iter_mut().for_each(|(_, device)| device.parked = true);
+    }
+
+    /// A device is tied to its thread. When that has ended, the kernel keeps its requests for the next one.
+    fn hand_over(&mut self) -> Vec<Client> {
+        Vec::new()
+    }
+
+    fn can_shrink(&self) -> bool {
         self.touched
     }
 
-    /// Returns the memory of idle devices' buffers to the kernel.
-    pub(crate) fn shrink(&mut self, driver: &mut Driver) {
+    fn shrink(&mut self, driver: &mut Driver) {
+        // Then no idle device's buffer holds anything. The kernel has copied out every read, and it copies in a
+        // write only while the driver waits, which then reports it.
         if !driver.is_settled() {
             return;
         }
         for (_, device) in
             self.devices.iter_mut().filter(|(_, device)| device.touched && device.under_way == 0)
         {
-            // SAFETY: no buffer holds anything. The kernel has copied out every read, and it copies in a write
-            // only while the driver waits, which then reports it.
-            unsafe { device.buffers.release(0..DEPTH * BUFFER_BYTES) };
+            device.buffers.release();
             device.touched = false;
         }
         self.touched = self.devices.iter().any(|(_, device)| device.touched);
     }
+}
 
+impl Server {
     /// Without an answer, the kernel gives the request to our successor.
     fn finish(&mut self, owner: usize, answer: Option<i32>, driver: &mut Driver) {
         let device = &mut self.devices[owner / DEPTH];
         device.under_way -= 1;
         if let Some(result) = answer {
-            device.hand_over(abi::COMMIT_AND_FETCH, owner, result, driver);
+            device.give_back(abi::COMMIT_AND_FETCH, owner, result, driver);
         }
         self.drop_if_over(owner / DEPTH);
     }
@@ -205,9 +196,8 @@ impl Device {
         if self.parked {
             return Err(None);
         }
-        // SAFETY: the device owns the mapping, and the kernel leaves the entry alone while we have its tag.
         let IoDescriptor { op_and_flags, sectors, start_sector, .. } =
-            unsafe { self.descriptors.add(owner % DEPTH).read_volatile() };
+            self.descriptors.load(owner % DEPTH * size_of::<IoDescriptor>());
         let (offset, len) = (start_sector.saturating_mul(SECTOR_BYTES), u64::from(sectors) * SECTOR_BYTES);
         let keep_allocated = op_and_flags & abi::FLAG_NO_UNMAP != 0;
         let (kind, offset, len, moved) = match op_and_flags as u8 {
@@ -224,48 +214,23 @@ impl Device {
         {
             return Err(Some(-libc::EIO));
         }
-        let segment = &mut self.segments[owner % DEPTH];
-        segment.iov_len = moved as usize;
-        Ok(Request {
-            front: Front::Ublk,
-            owner,
-            volume: self.terms.volume,
-            kind,
-            offset,
-            len,
-            memory: Memory::Scattered(std::slice::from_ref(segment)),
-            fua: op_and_flags & abi::FLAG_FUA != 0,
-            arrived: now,
-            earlier_bytes: 0,
-            last_piece: true,
-        })
+        self.moved[owner % DEPTH] = moved as i32;
+        let memory = Lease::Whole(self.buffer(owner).part(0, moved as usize));
+        let request =
+            Request::new((Front::Ublk, owner), self.terms.volume, kind, offset..offset + len, memory, now);
+        Ok(Request { fua: op_and_flags & abi::FLAG_FUA != 0, ..request })
     }
 
-    fn hand_over(&mut self, op: u32, owner: usize, result: i32, driver: &mut Driver) {
-        let address = self.segments[owner % DEPTH].iov_base.expose_provenance() as u64;
-        let command = IoCommand { queue: 0, tag: (owner % DEPTH) as u16, result, address };
+    fn buffer(&self, owner: usize) -> Span {
+        self.buffers.part(owner % DEPTH * BUFFER_BYTES, BUFFER_BYTES)
+    }
+
+    fn give_back(&mut self, op: u32, owner: usize, result: i32, driver: &mut Driver) {
+        let (token, buffer) = (Token::Front(Front::Ublk, owner), self.buffer(owner));
+        let command =
+            IoCommand { queue: 0, tag: (owner % DEPTH) as u16, result, address: buffer.address() as u64 };
         self.with_kernel += 1;
-        // SAFETY: the device keeps its file and buffers for as long as the kernel has any of its tags.
-        unsafe {
-            driver.start_command(Token::Ublk(owner), self.file.as_raw_fd(), op, zerocopy::transmute!(command))
-        };
+        // SAFETY: the command names only the buffer, which is as large as the device's largest request.
+        unsafe { driver.start_command(token, self.file.as_fd(), op, zerocopy::transmute!(command), buffer) };
     }
-}
-
-impl Drop for Device {
-    /// A parked device's tags stay with the kernel until the process ends, so its buffers stay too.
-    fn drop(&mut self) {
-        // SAFETY: the device owns both mappings, and the kernel uses the buffers only for tags that it has.
-        unsafe {
-            let _ = munmap(self.descriptors.cast_mut().cast(), descriptor_bytes());
-            if self.with_kernel == 0 {
-                ManuallyDrop::drop(&mut self.buffers);
-            }
-        }
-    }
-}
-
-/// The kernel insists on exactly this length.
-fn descriptor_bytes() -> usize {
-    (DEPTH * size_of::<IoDescriptor>()).next_multiple_of(rustix::param::page_size())
 }

@@ -2,8 +2,8 @@
 
 use super::chain::Chain;
 use crate::Failure;
-use crate::export::{SECTOR_BYTES, Terms, stable_hash};
-use crate::path::Kind;
+use crate::front::{SECTOR_BYTES, Terms, stable_hash};
+use crate::request::Kind;
 
 const SIZE_MAX: u64 = 1 << 1;
 const SEG_MAX: u64 = 1 << 2;
@@ -96,10 +96,7 @@ fn serial(name: &str) -> [u8; SERIAL_BYTES] {
 
 /// Fails with the answer, and the number of bytes filled in, if the request needs nothing of the disk.
 /// Neither means anything if memory has been lost, which the caller checks afterwards.
-///
-/// # Safety
-/// The memory that the chain was checked against is still mapped.
-pub(super) unsafe fn decode(chain: &mut Chain, terms: &Terms) -> Result<Work, (Status, u32)> {
+pub(super) fn decode(chain: &mut Chain, terms: &Terms) -> Result<Work, (Status, u32)> {
     let (refused, unsupported) = (Err((Status::IoError, 0)), Err((Status::Unsupported, 0)));
     let (sent, room) = (chain.readable_bytes.checked_sub(HEADER_BYTES), chain.writable_bytes - 1);
     let Some(sent) = sent.filter(|&sent| !chain.strays && sent.max(room) <= MAX_DATA_BYTES) else {
@@ -107,8 +104,7 @@ pub(super) unsafe fn decode(chain: &mut Chain, terms: &Terms) -> Result<Work, (S
     };
     let fetch = |skip: u64| {
         let mut bytes = [0; 16];
-        // SAFETY: the caller lends the chain's memory, and the lengths are checked before each use.
-        let _ = unsafe { chain.memory().copy_out(skip as usize, bytes.as_mut_ptr(), bytes.len()) };
+        chain.for_parts(skip as usize, 16, |part, done| part.read(0, &mut bytes[done..][..part.len()]));
         u128::from_le_bytes(bytes)
     };
     let header = fetch(0);
@@ -118,11 +114,10 @@ pub(super) unsafe fn decode(chain: &mut Chain, terms: &Terms) -> Result<Work, (S
         1 if room == 0 => (Kind::Write, sector, sent),
         4 => return Ok(Work { kind: Kind::Flush, offset: 0, len: 0 }),
         8 => {
-            let len = SERIAL_BYTES.min(room as usize);
-            // SAFETY: the caller lends the chain's memory, whose writable part has this much room.
-            unsafe {
-                chain.memory().copy_in(chain.readable_bytes as usize, serial(&terms.name).as_ptr(), len)
-            };
+            let (len, serial) = (SERIAL_BYTES.min(room as usize), serial(&terms.name));
+            chain.for_parts(chain.readable_bytes as usize, len, |part, done| {
+                part.write(0, &serial[done..][..part.len()])
+            });
             return Err((Status::Ok, len as u32));
         }
         11 | 13 if sent == RANGE_BYTES => {

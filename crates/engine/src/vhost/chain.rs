@@ -1,8 +1,10 @@
 //! A chain of descriptors, checked and turned into segments of our own memory.
 
+use zerocopy::{FromBytes, IntoBytes};
+
 use super::memory::GuestMemory;
 use super::{Violation, require};
-use crate::path::{Memory, Span};
+use crate::memory::{Lease, Span};
 
 pub(super) const DESCRIPTOR_BYTES: u64 = 16;
 /// Far more than guests are told to use. A longer chain counts as a loop.
@@ -15,8 +17,8 @@ const WRITABLE: u16 = 2;
 const INDIRECT: u16 = 4;
 
 /// As it lies in the guest's memory, where an indirect table need not be aligned.
-#[derive(Clone, Copy)]
-#[repr(C, packed)]
+#[derive(Clone, Copy, FromBytes, IntoBytes)]
+#[repr(C)]
 struct Descriptor {
     address: u64,
     len: u32,
@@ -39,29 +41,24 @@ pub(super) struct Chain {
 impl Chain {
     /// Follows the chain from `head`, and returns its last writable byte, which takes the status. Without
     /// that byte a request cannot even be failed.
-    ///
-    /// # Safety
-    /// `table` has `size` descriptors, and stays mapped for the call.
-    pub(super) unsafe fn follow(
+    pub(super) fn follow(
         &mut self,
-        (table, size): (*const u8, u16),
+        table: &Span,
         head: u16,
         memory: &GuestMemory,
-    ) -> Result<*mut u8, Violation> {
+    ) -> Result<Span, Violation> {
         self.segments.clear();
         (self.readable_bytes, self.writable_bytes, self.strays) = (0, 0, false);
         let (mut index, mut size, mut indirect_table, mut status) =
-            (u64::from(head), u64::from(size), None, None);
+            (u64::from(head), table.len() as u64 / DESCRIPTOR_BYTES, None, None);
         for descriptors in 1..=MAX_DESCRIPTORS + 1 {
             self.descriptors = descriptors;
             require(index < size, "a descriptor's index is outside its table")?;
             let skip = index * DESCRIPTOR_BYTES;
-            let start = match indirect_table {
-                None => table.wrapping_add(skip as usize),
+            let raw: Descriptor = match indirect_table {
+                None => table.load(skip as usize),
                 Some(table) => indirect_entry(table, skip, memory)?,
             };
-            // SAFETY: the caller lends the queue's table, and `memory` keeps an indirect one mapped.
-            let raw = unsafe { start.cast::<Descriptor>().read_volatile() };
             let (address, len) = (u64::from_le(raw.address), u64::from(u32::from_le(raw.len)));
             let flags = u16::from_le(raw.flags);
             if flags & INDIRECT != 0 {
@@ -83,37 +80,54 @@ impl Chain {
             self.append(address, len, memory);
             if flags & NEXT == 0 {
                 let status = status.and_then(|address| memory.at_guest(address));
-                return Ok(status
-                    .ok_or(Violation::Rule("a request has no status byte in the guest's memory"))?
-                    .start);
+                return status.ok_or(Violation::Rule("a request has no status byte in the guest's memory"));
             }
             index = u16::from_le(raw.next).into();
         }
         Err(Violation::Rule("a chain of descriptors loops or is too long"))
     }
 
-    /// Good until the chain changes.
-    pub(super) fn memory(&self) -> Memory {
-        Memory::Shared(&self.segments[..])
+    /// Gives its segments away, for an empty list.
+    pub(super) fn lend(&mut self, empty: Vec<Span>) -> Lease {
+        Lease::Scattered(std::mem::replace(&mut self.segments, empty))
+    }
+
+    /// Calls `copy` for each part of `len` bytes from byte `skip` on, with how many came before it.
+    pub(super) fn for_parts(&self, mut skip: usize, len: usize, mut copy: impl FnMut(&Span, usize)) {
+        let mut done = 0;
+        for segment in &self.segments {
+            if skip < segment.len() && done < len {
+                let part = segment.part(skip, len - done);
+                copy(&part, done);
+                done += part.len();
+            }
+            skip = skip.saturating_sub(segment.len());
+        }
+    }
+
+    /// Lets go of the guest's memory.
+    pub(super) fn clear(&mut self) {
+        self.segments.clear();
     }
 
     /// Keeps only `len` bytes from byte `skip` on.
     pub(super) fn narrow(&mut self, skip: u64, len: u64) {
         let (mut skip, mut len) = (skip as usize, len as usize);
         self.segments.retain_mut(|segment| {
-            let skipped = skip.min(segment.len);
-            *segment = segment.part(skipped, len);
-            (skip, len) = (skip - skipped, len - segment.len);
-            segment.len > 0
+            let skipped = skip.min(segment.len());
+            segment.narrow(skipped, len);
+            (skip, len) = (skip - skipped, len - segment.len());
+            segment.len() > 0
         });
     }
 
     fn append(&mut self, mut address: u64, mut len: u64, memory: &GuestMemory) {
         while len > 0 && !self.strays {
             match memory.at_guest(address).filter(|_| self.segments.len() < MAX_SEGMENTS) {
-                Some(room) => {
-                    let taken = len.min(room.len as u64);
-                    self.segments.push(room.part(0, taken as usize));
+                Some(mut room) => {
+                    let taken = len.min(room.len() as u64);
+                    room.narrow(0, taken as usize);
+                    self.segments.push(room);
                     (address, len) = (address + taken, len - taken);
                 }
                 None => self.strays = true,
@@ -122,9 +136,9 @@ impl Chain {
     }
 }
 
-fn indirect_entry(table: u64, skip: u64, memory: &GuestMemory) -> Result<*const u8, Violation> {
+fn indirect_entry(table: u64, skip: u64, memory: &GuestMemory) -> Result<Descriptor, Violation> {
     match table.checked_add(skip).and_then(|address| memory.at_guest(address)) {
-        Some(room) if room.len as u64 >= DESCRIPTOR_BYTES => Ok(room.start),
+        Some(room) if room.len() as u64 >= DESCRIPTOR_BYTES => Ok(room.load(0)),
         _ => Err(Violation::Rule("an indirect table lies outside the guest's memory")),
     }
 }

@@ -28,7 +28,7 @@ const NEEDS_REPLY: u32 = 1 << 3;
 /// The message being read.
 #[derive(Default)]
 pub(super) struct Message {
-    bytes: Vec<u8>,
+    pub bytes: Vec<u8>,
     pub files: Vec<Foreign>,
 }
 

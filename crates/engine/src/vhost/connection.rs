@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use iofair_sched::Instant;
 
+use super::Violation;
 use super::blk::{self, Status, Work};
 use super::channel::Message;
 use super::exchange::{Exchange, Exchanges};
@@ -14,11 +15,13 @@ use super::journal::Journals;
 use super::mapping::Quota;
 use super::memory::GuestMemory;
 use super::queue::{Queue, signal};
+use super::ring::Ring;
 use super::watch::{Watched, Watcher};
-use super::{Violation, shield};
-use crate::export::Terms;
-use crate::memory::PAGE;
-use crate::path::{DataPath, Front, Kind, Request};
+use crate::client::Seat;
+use crate::front::Terms;
+use crate::memory::{self, PAGE};
+use crate::path::DataPath;
+use crate::request::{Failure, Front, Kind, Request};
 
 /// Further requests stay in their queues until one of these has finished.
 const MAX_UNDER_WAY: usize = 1024;
@@ -38,6 +41,10 @@ enum State {
     Open,
     /// It answers the requests that it has taken, and leaves the rest for our successor.
     WindingDown,
+    /// It takes nothing more, and leaves its cancelled requests unanswered, until it is handed over.
+    Suspended,
+    /// Another process has it.
+    HandedOver,
     /// Its requests have yet to be cancelled.
     Failed,
     /// Only the disk has yet to let go. The VM may have our successor repeat the requests, so none is answered.
@@ -45,7 +52,7 @@ enum State {
 }
 
 /// What a connection works with during one turn of the disk's thread.
-pub(super) struct Turn<'a> {
+pub(super) struct Context<'a> {
     pub now: Instant,
     pub path: &'a mut DataPath,
     pub exchanges: &'a mut Exchanges,
@@ -64,6 +71,7 @@ pub(super) struct Grant {
 
 pub(super) struct Connection {
     pub key: usize,
+    pub seat: Seat,
     pub terms: Terms,
     pub grant: Grant,
     pub socket: Watched<Foreign>,
@@ -78,7 +86,7 @@ pub(super) struct Connection {
     pub queues: Vec<Queue>,
     /// The socket may have bytes.
     pub readable: bool,
-    message: Message,
+    pub message: Message,
     /// The message is whole, and waits for requests to finish.
     draining: bool,
     state: State,
@@ -91,9 +99,10 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub(super) fn new(key: usize, terms: Terms, grant: Grant, socket: Watched<Foreign>) -> Self {
+    pub(super) fn new(key: usize, seat: Seat, terms: Terms, grant: Grant, socket: Watched<Foreign>) -> Self {
         Self {
             key,
+            seat,
             terms,
             grant,
             socket,
@@ -122,9 +131,12 @@ impl Connection {
         }
     }
 
-    pub(super) fn on_finished(&mut self, exchange: &Exchange, status: Status) {
+    pub(super) fn on_finished(&mut self, exchange: &Exchange, result: Result<usize, Failure>) {
         self.under_way -= 1;
-        if matches!(self.state, State::Open | State::WindingDown) {
+        let status = result.map_or_else(Status::from, |_| Status::Ok);
+        if matches!(self.state, State::Open | State::WindingDown | State::Suspended)
+            && result != Err(Failure::Cancelled)
+        {
             self.answer(exchange, status, if status == Status::Ok { exchange.read_bytes } else { 0 });
         }
     }
@@ -133,6 +145,24 @@ impl Connection {
         if self.state == State::Open {
             self.state = State::WindingDown;
         }
+    }
+
+    pub(super) fn suspend(&mut self) {
+        self.state = if self.state == State::Open { State::Suspended } else { State::Failed };
+    }
+
+    /// Returns whether it is to be handed over. If so, dropping it no longer hangs up.
+    pub(super) fn let_go(&mut self) -> bool {
+        let stays = self.state == State::Suspended;
+        self.state = if stays { State::HandedOver } else { State::Closed };
+        stays
+    }
+
+    /// Takes the requests that a queue has inherited. It may be about to stop, which must wait for them.
+    pub(super) fn take_inherited(&mut self, index: u8, context: &mut Context) {
+        let has_inherited =
+            |this: &Self| this.queues[usize::from(index)].ring.as_ref().is_some_and(Ring::has_inherited);
+        while has_inherited(self) && self.take_request(index, context).is_some() {}
     }
 
     pub(super) fn fail(&mut self) {
@@ -147,28 +177,29 @@ impl Connection {
         }
     }
 
-    pub(super) fn advance(&mut self, turn: &mut Turn) {
+    pub(super) fn advance(&mut self, context: &mut Context) {
         self.publish();
         if self.state == State::Open
-            && let Err(violation) = self.obey_messages(turn.now, turn.watcher)
+            && let Err(violation) = self.obey_messages(context.now, context.watcher)
         {
             self.expel(&violation);
         }
         if self.state == State::Open {
-            self.take_requests(turn);
+            self.take_requests(context);
             self.publish();
         }
         if self.state == State::Failed {
             self.state = State::Closed;
-            turn.path.cancel(turn.now, Front::Vhost, self.terms.volume, |key| {
-                turn.exchanges[key].connection == self.key
-            });
+            let is_ours = |it: &Request| {
+                it.front == Front::Vhost && context.exchanges.all[it.owner].connection == self.key
+            };
+            context.path.cancel(context.now, is_ours);
         }
     }
 
     /// Until then the socket stays open, so that the VM does not reuse memory that the disk still holds.
     pub(super) fn is_over(&self) -> bool {
-        self.state != State::Open && self.under_way == 0
+        !matches!(self.state, State::Open | State::Suspended) && self.under_way == 0
     }
 
     /// Whether it needs a turn although no event or finished request says so.
@@ -186,6 +217,13 @@ impl Connection {
         self.polled.retain(|&index| !self.queues[usize::from(index)].stop_polling());
     }
 
+    /// QEMU ignores the news of a size while the device is stopped, so each start brings it again.
+    pub(super) fn plan_announcement(&mut self, now: Instant) {
+        let is_running = self.queues.iter().any(|queue| queue.ring.is_some());
+        let is_behind = self.fetched_size != Some(self.terms.size);
+        self.announce_at = (is_running && is_behind).then_some(now + SETTLING_TIME);
+    }
+
     fn has_messages(&self) -> bool {
         self.readable && !self.draining
     }
@@ -194,7 +232,7 @@ impl Connection {
         self.under_way < MAX_UNDER_WAY
     }
 
-    fn expel(&mut self, violation: &Violation) {
+    pub(super) fn expel(&mut self, violation: &Violation) {
         if self.state == State::Open {
             log::warn!("volume {:?}: closing a vhost-user connection: {violation}", self.terms.name);
         }
@@ -210,10 +248,7 @@ impl Connection {
             let mut message = std::mem::take(&mut self.message);
             self.draining = !self.obey(&mut message, watcher)?;
             self.message = message;
-            // QEMU ignores the news while the device is stopped, so each start brings it again.
-            let is_running = self.queues.iter().any(|queue| queue.ring.is_some());
-            let is_behind = self.fetched_size != Some(self.terms.size);
-            self.announce_at = (is_running && is_behind).then_some(now + SETTLING_TIME);
+            self.plan_announcement(now);
             if self.draining {
                 break;
             }
@@ -222,7 +257,7 @@ impl Connection {
         Ok(())
     }
 
-    fn take_requests(&mut self, turn: &mut Turn) {
+    fn take_requests(&mut self, context: &mut Context) {
         let mut budget = WORK_PER_TURN;
         for _ in 0..self.polled.len() {
             let Some(index) = (budget > 0 && self.has_room()).then(|| self.polled.pop_front()).flatten()
@@ -232,7 +267,7 @@ impl Connection {
             let mut work = 0;
             while work < WORK_PER_QUEUE
                 && self.has_room()
-                && let Some(more) = self.take_request(index, turn)
+                && let Some(more) = self.take_request(index, context)
             {
                 work += more;
             }
@@ -250,23 +285,22 @@ impl Connection {
     }
 
     /// Returns how much work it was, if there was one.
-    fn take_request(&mut self, index: u8, turn: &mut Turn) -> Option<usize> {
+    fn take_request(&mut self, index: u8, context: &mut Context) -> Option<usize> {
         let queue = &mut self.queues[usize::from(index)];
         let ring = queue.open_ring()?;
-        let exchange = turn.exchanges.vacant();
-        let (head, status) = match ring.take(&mut exchange.chain, &self.memory) {
+        let chain = &mut context.exchanges.chain;
+        let (head, status) = match ring.take(chain, &self.memory) {
             Ok(taken) => taken?,
             Err(violation) => {
                 self.break_queue(index, &violation);
                 return None;
             }
         };
-        (exchange.connection, exchange.queue, exchange.head, exchange.status) =
-            (self.key, index, head, status);
-        // SAFETY: the connection keeps the table that the chain was just checked against.
-        let decoded = unsafe { blk::decode(&mut exchange.chain, &self.terms) };
+        let (connection, _memory) = (self.key, Rc::clone(&self.memory));
+        let mut exchange = Exchange { connection, queue: index, head, status, read_bytes: 0, _memory };
+        let decoded = blk::decode(chain, &self.terms);
         // Lost memory reads as zeroes, which can make up a request that the guest never sent.
-        if shield::losses() != turn.seen_losses {
+        if memory::losses() != context.seen_losses {
             self.fail_if_memory_is_lost();
             if self.state != State::Open {
                 return None;
@@ -275,29 +309,18 @@ impl Connection {
         let Work { kind, offset, len } = match decoded {
             Ok(work) => work,
             Err((status, filled_bytes)) => {
-                self.answer(exchange, status, filled_bytes);
-                return Some(exchange.chain.descriptors);
+                self.answer(&exchange, status, filled_bytes);
+                return Some(chain.descriptors);
             }
         };
         exchange.read_bytes = if kind == Kind::Read { len as u32 } else { 0 };
         let pages = if matches!(kind, Kind::Read | Kind::Write) { len as usize / PAGE } else { 0 };
-        let work = exchange.chain.descriptors + pages;
-        let request = Request {
-            front: Front::Vhost,
-            memory: exchange.chain.memory(),
-            owner: turn.exchanges.occupy(&self.memory),
-            volume: self.terms.volume,
-            kind,
-            offset,
-            len,
-            fua: self.features & blk::FLUSH == 0,
-            arrived: turn.now,
-            earlier_bytes: 0,
-            last_piece: true,
-        };
+        let work = chain.descriptors + pages;
+        let (owner, memory) =
+            ((Front::Vhost, context.exchanges.all.insert(exchange)), context.exchanges.lend());
+        let request = Request::new(owner, self.terms.volume, kind, offset..offset + len, memory, context.now);
         self.under_way += 1;
-        // SAFETY: the exchange keeps the segments and their mappings until the request has finished.
-        unsafe { turn.path.submit(turn.now, request) };
+        context.path.submit(context.now, Request { fua: self.features & blk::FLUSH == 0, ..request });
         Some(work)
     }
 
@@ -318,8 +341,7 @@ impl Connection {
 
     fn answer(&mut self, exchange: &Exchange, status: Status, filled_bytes: u32) {
         let ring = self.queues[usize::from(exchange.queue)].ring.as_mut();
-        // SAFETY: the exchange, or during its own turn the connection, keeps the byte mapped.
-        unsafe { exchange.status.write_volatile(status as u8) };
+        exchange.status.write(0, &[status as u8]);
         ring.expect("a queue stops only when it has drained").answer(exchange.head, filled_bytes + 1);
         if !self.answered.contains(&exchange.queue) {
             self.answered.push(exchange.queue);
@@ -336,6 +358,8 @@ impl Connection {
 impl Drop for Connection {
     /// The VM hears of it now, however long closing the socket takes.
     fn drop(&mut self) {
-        let _ = rustix::net::shutdown(&self.socket.file, rustix::net::Shutdown::Both);
+        if self.state != State::HandedOver {
+            let _ = rustix::net::shutdown(&self.socket.file, rustix::net::Shutdown::Both);
+        }
     }
 }

@@ -237,7 +237,12 @@ impl Connection {
     }
 
     /// Waits for no first kick: after a restart, the guest may be waiting for us.
-    fn start_queue(&mut self, index: u8, kick: Option<EventFd>, watcher: &Watcher) -> Result<(), Violation> {
+    pub(super) fn start_queue(
+        &mut self,
+        index: u8,
+        kick: Option<EventFd>,
+        watcher: &Watcher,
+    ) -> Result<(), Violation> {
         let kick = kick.ok_or(Violation::Rule("a queue's kicks need an eventfd"))?;
         let queue = &mut self.queues[usize::from(index)];
         queue.kick = Some(watcher.watch(kick, Source::Kick { connection: self.key, queue: index })?);
@@ -260,7 +265,7 @@ impl Connection {
         Ok(())
     }
 
-    fn queue(&mut self, index: u32) -> Result<&mut Queue, Violation> {
+    pub(super) fn queue(&mut self, index: u32) -> Result<&mut Queue, Violation> {
         let index = index as usize;
         require(index < MAX_QUEUES, "a queue's number is above 255")?;
         self.queues.resize_with(self.queues.len().max(index + 1), Queue::default);

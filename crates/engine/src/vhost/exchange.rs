@@ -1,64 +1,40 @@
 //! The requests that guests have under way on one disk.
 
-use std::ops::Index;
 use std::rc::Rc;
+
+use slab::Slab;
 
 use super::chain::Chain;
 use super::memory::GuestMemory;
+use crate::memory::{Lease, Span};
 
 pub(super) struct Exchange {
     pub connection: usize,
     pub queue: u8,
     pub head: u16,
-    pub status: *mut u8,
+    pub status: Span,
     pub read_bytes: u32,
-    pub chain: Chain,
-    /// Keeps the chain and the status byte mapped, whatever the VM does meanwhile.
-    memory: Option<Rc<GuestMemory>>,
+    /// What the request keeps mapped counts against the volume's quota, whatever the VM does meanwhile.
+    pub _memory: Rc<GuestMemory>,
 }
 
-/// Unlike a slab it keeps vacant entries, so that a request needs no allocation.
 #[derive(Default)]
 pub(super) struct Exchanges {
-    all: Vec<Exchange>,
-    vacant: Vec<usize>,
+    pub all: Slab<Exchange>,
+    /// The one being read.
+    pub chain: Chain,
+    /// Empty, and kept so that a request needs no allocation.
+    lists: Vec<Vec<Span>>,
 }
 
 impl Exchanges {
-    /// The entry that [`occupy`](Self::occupy) will take.
-    pub(super) fn vacant(&mut self) -> &mut Exchange {
-        if self.vacant.is_empty() {
-            self.vacant.push(self.all.len());
-            let (status, chain) = (std::ptr::null_mut(), Chain::default());
-            self.all.push(Exchange {
-                connection: 0,
-                queue: 0,
-                head: 0,
-                status,
-                read_bytes: 0,
-                chain,
-                memory: None,
-            });
-        }
-        &mut self.all[self.vacant[self.vacant.len() - 1]]
+    /// The memory of the chain that has just been read.
+    pub(super) fn lend(&mut self) -> Lease {
+        self.chain.lend(self.lists.pop().unwrap_or_default())
     }
 
-    pub(super) fn occupy(&mut self, memory: &Rc<GuestMemory>) -> usize {
-        let key = self.vacant.pop().expect("the entry was filled in first");
-        self.all[key].memory = Some(Rc::clone(memory));
-        key
-    }
-
-    pub(super) fn release(&mut self, key: usize) {
-        self.all[key].memory = None;
-        self.vacant.push(key);
-    }
-}
-
-impl Index<usize> for Exchanges {
-    type Output = Exchange;
-
-    fn index(&self, key: usize) -> &Exchange {
-        &self.all[key]
+    pub(super) fn remove(&mut self, key: usize, memory: Lease) -> Exchange {
+        self.lists.push(memory.into_list());
+        self.all.remove(key)
     }
 }

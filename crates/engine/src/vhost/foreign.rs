@@ -34,6 +34,10 @@ impl Closer {
         )
     }
 
+    pub(super) fn is_busy(&self) -> bool {
+        self.backlog().has_thread
+    }
+
     fn close(&self, file: OwnedFd) {
         let mut backlog = self.backlog();
         backlog.files.push(file);

@@ -13,34 +13,28 @@ use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create
 use super::blk::MAX_QUEUES;
 use super::mapping::{Mapping, Quota};
 use super::{Violation, require};
+use crate::memory::Atomic;
 
 const VERSION: u16 = 1;
 
-#[repr(C)]
-struct Header {
-    /// In place of the specification's flags, of which there are none.
-    fingerprint: AtomicU64,
-    version: AtomicU16,
-    entries: AtomicU16,
-    last_answered: AtomicU16,
-    used_index: AtomicU16,
-}
-
-#[repr(C)]
-struct Entry {
-    under_way: AtomicU8,
-    padding: [AtomicU8; 5],
-    answered_before: AtomicU16,
-    order: AtomicU64,
-}
-
-const _: () = assert!(size_of::<Header>() == 16 && size_of::<Entry>() == 16);
+/// Where the fields of a queue's header lie. The fingerprint takes the place of flags, of which there are none.
+const FINGERPRINT: usize = 0;
+const VERSION_AT: usize = 8;
+const ENTRIES: usize = 10;
+const LAST_ANSWERED: usize = 12;
+const USED_INDEX: usize = 14;
+/// Likewise for each entry.
+const UNDER_WAY: usize = 0;
+const ANSWERED_BEFORE: usize = 6;
+const ORDER: usize = 8;
+/// Of the header, and of each entry.
+const ROW_BYTES: usize = 16;
 
 /// The journals of all of a connection's queues.
 pub(super) struct Journals {
-    mapping: Mapping,
-    queues: u16,
-    entries: u16,
+    pub mapping: Mapping,
+    pub queues: u16,
+    pub entries: u16,
 }
 
 impl Journals {
@@ -65,7 +59,7 @@ impl Journals {
     }
 
     pub(super) fn is_lost(&self) -> bool {
-        self.mapping.is_lost()
+        self.mapping.span.is_lost()
     }
 
     fn len(queues: u16, entries: u16) -> Result<u64, Violation> {
@@ -76,12 +70,12 @@ impl Journals {
 
 /// Each queue's part starts on a cache line.
 fn stride(entries: u16) -> usize {
-    (size_of::<Header>() + usize::from(entries) * size_of::<Entry>()).next_multiple_of(64)
+    ((1 + usize::from(entries)) * ROW_BYTES).next_multiple_of(64)
 }
 
 pub(super) struct Journal {
     all: Rc<Journals>,
-    start: *const u8,
+    start: usize,
     size: u16,
     order: u64,
 }
@@ -90,38 +84,38 @@ impl Journal {
     pub(super) fn new(all: &Rc<Journals>, queue: usize, size: u16) -> Result<Self, Violation> {
         let fits = queue < all.queues.into() && size <= all.entries;
         require(fits, "a queue does not fit the record of requests in flight")?;
-        let start = all.mapping.start().wrapping_add(queue * stride(all.entries));
+        let start = queue * stride(all.entries);
         Ok(Self { all: Rc::clone(all), start, size, order: 0 })
     }
 
     /// Ties the journal to an image. Returns false if the guest has been using another.
     pub(super) fn claim(&self, fingerprint: u64) -> bool {
-        let earlier = self.header().fingerprint.compare_exchange(0, fingerprint, Release, Acquire);
+        let earlier = self.field::<AtomicU64>(FINGERPRINT).compare_exchange(0, fingerprint, Release, Acquire);
         earlier.is_ok() || earlier == Err(fingerprint)
     }
 
     /// The heads that were taken and not answered, newest first. `None` if the journal is new.
     pub(super) fn recover(&mut self, used_index: u16) -> Result<Option<Vec<u16>>, Violation> {
-        let header = self.header();
-        if header.version.load(Acquire) == 0 {
-            header.entries.store(self.all.entries, Release);
-            header.used_index.store(used_index, Release);
-            header.version.store(VERSION, Release);
+        if self.header(VERSION_AT).load(Acquire) == 0 {
+            self.header(ENTRIES).store(self.all.entries, Release);
+            self.header(USED_INDEX).store(used_index, Release);
+            self.header(VERSION_AT).store(VERSION, Release);
             return Ok(None);
         }
         require(
-            header.version.load(Acquire) == VERSION,
+            self.header(VERSION_AT).load(Acquire) == VERSION,
             "the record of requests in flight has an unknown version",
         )?;
         // The guest has seen these answers, but they were not yet struck off.
-        let mut head = header.last_answered.load(Acquire);
-        for _ in 0..used_index.wrapping_sub(header.used_index.load(Acquire)).min(self.size) {
-            self.entry(head).under_way.store(0, Release);
-            head = self.entry(head).answered_before.load(Acquire);
+        let mut head = self.header(LAST_ANSWERED).load(Acquire);
+        for _ in 0..used_index.wrapping_sub(self.header(USED_INDEX).load(Acquire)).min(self.size) {
+            self.entry::<AtomicU8>(head, UNDER_WAY).store(0, Release);
+            head = self.entry::<AtomicU16>(head, ANSWERED_BEFORE).load(Acquire);
         }
-        header.used_index.store(used_index, Release);
-        let heads = (0..self.size).filter(|&head| self.entry(head).under_way.load(Acquire) != 0);
-        let mut left: Vec<_> = heads.map(|head| (self.entry(head).order.load(Acquire), head)).collect();
+        self.header(USED_INDEX).store(used_index, Release);
+        let heads = (0..self.size).filter(|&head| self.entry::<AtomicU8>(head, UNDER_WAY).load(Acquire) != 0);
+        let mut left: Vec<_> =
+            heads.map(|head| (self.entry::<AtomicU64>(head, ORDER).load(Acquire), head)).collect();
         left.sort_unstable();
         self.order = left.last().map_or(0, |&(order, _)| order);
         Ok(Some(left.into_iter().rev().map(|(_, head)| head).collect()))
@@ -129,32 +123,35 @@ impl Journal {
 
     pub(super) fn on_taken(&mut self, head: u16) {
         self.order = self.order.wrapping_add(1);
-        self.entry(head).order.store(self.order, Release);
-        self.entry(head).under_way.store(1, Release);
+        self.entry::<AtomicU64>(head, ORDER).store(self.order, Release);
+        self.entry::<AtomicU8>(head, UNDER_WAY).store(1, Release);
     }
 
     /// Before the guest can see the answer.
     pub(super) fn on_answered(&self, head: u16) {
-        self.entry(head).answered_before.store(self.header().last_answered.load(Acquire), Release);
-        self.header().last_answered.store(head, Release);
+        self.entry::<AtomicU16>(head, ANSWERED_BEFORE)
+            .store(self.header(LAST_ANSWERED).load(Acquire), Release);
+        self.header(LAST_ANSWERED).store(head, Release);
     }
 
     /// After it can.
     pub(super) fn on_published(&self, heads: &[u16], used_index: u16) {
         for &head in heads {
-            self.entry(head).under_way.store(0, Release);
+            self.entry::<AtomicU8>(head, UNDER_WAY).store(0, Release);
         }
-        self.header().used_index.store(used_index, Release);
+        self.header(USED_INDEX).store(used_index, Release);
     }
 
-    fn header(&self) -> &Header {
-        // SAFETY: `all` keeps the aligned mapping, and atomics allow for the VM's changing it.
-        unsafe { &*self.start.cast() }
+    fn field<A: Atomic>(&self, position: usize) -> &A {
+        self.all.mapping.span.atomic(self.start + position)
     }
 
-    fn entry(&self, head: u16) -> &Entry {
-        // SAFETY: as above, and the queue's part has at least `size` entries.
-        unsafe { &*self.start.add(size_of::<Header>()).cast::<Entry>().add((head % self.size).into()) }
+    fn header(&self, position: usize) -> &AtomicU16 {
+        self.field(position)
+    }
+
+    fn entry<A: Atomic>(&self, head: u16, position: usize) -> &A {
+        self.field((1 + usize::from(head % self.size)) * ROW_BYTES + position)
     }
 }
 

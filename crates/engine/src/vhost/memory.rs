@@ -3,15 +3,17 @@
 use std::os::fd::AsFd;
 use std::rc::Rc;
 
+use serde::{Deserialize, Serialize};
+
 use super::mapping::{Mapping, Quota};
 use super::{Violation, require};
-use crate::path::Span;
+use crate::memory::Span;
 
 /// As many as QEMU asks for before it lets memory devices use several each.
 pub(super) const MAX_REGIONS: usize = 509;
 
 /// Where a region lies for the guest and for the VM's process.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Place {
     pub guest: u64,
     pub len: u64,
@@ -22,7 +24,7 @@ pub(super) struct Place {
 #[derive(Clone, Default)]
 pub(super) struct GuestMemory {
     /// Sorted by guest address, and disjoint.
-    regions: Vec<(Place, Rc<Mapping>)>,
+    pub regions: Vec<(Place, Rc<Mapping>)>,
 }
 
 impl GuestMemory {
@@ -55,18 +57,18 @@ impl GuestMemory {
         let index = self.regions.partition_point(|(place, _)| place.guest <= address).checked_sub(1)?;
         let (place, mapping) = &self.regions[index];
         let skip = address - place.guest;
-        (skip < place.len).then(|| mapping.span().part(skip as usize, usize::MAX))
+        (skip < place.len).then(|| mapping.span.part(skip as usize, usize::MAX))
     }
 
-    /// Our address for `len` bytes in the VM's process, which is how it names the rings.
-    pub(super) fn at_process(&self, address: u64, len: u64) -> Option<*mut u8> {
+    /// The `len` bytes at an address in the VM's process, which is how it names the rings.
+    pub(super) fn at_process(&self, address: u64, len: u64) -> Option<Span> {
         self.regions.iter().find_map(|(place, mapping)| {
             let skip = address.checked_sub(place.process)?;
-            (len <= place.len.checked_sub(skip)?).then(|| mapping.start().wrapping_add(skip as usize))
+            (len <= place.len.checked_sub(skip)?).then(|| mapping.span.part(skip as usize, len as usize))
         })
     }
 
     pub(super) fn is_lost(&self) -> bool {
-        self.regions.iter().any(|(_, mapping)| mapping.is_lost())
+        self.regions.iter().any(|(_, mapping)| mapping.span.is_lost())
     }
 }

@@ -17,15 +17,14 @@ mod foreign;
 mod journal;
 mod mapping;
 mod memory;
+mod parked;
 mod queue;
 mod ring;
 mod server;
-mod shield;
-mod socket;
 mod watch;
 
+pub(crate) use parked::Parked;
 pub(crate) use server::Server;
-pub use socket::VmSocket;
 
 /// A rule of the protocol that the VM or its guest has broken.
 #[derive(Debug, thiserror::Error)]

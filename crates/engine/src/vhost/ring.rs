@@ -4,10 +4,13 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::{AtomicU16, AtomicU32, fence};
 
+use serde::{Deserialize, Serialize};
+
 use super::chain::{Chain, DESCRIPTOR_BYTES};
 use super::journal::Journal;
 use super::memory::GuestMemory;
 use super::{Violation, require};
+use crate::memory::Span;
 
 /// Both rings start with these two words. Each has the other's event index after its entries.
 const FLAGS: usize = 0;
@@ -17,7 +20,7 @@ const ENTRIES: usize = 2;
 const QUIET: u16 = 1;
 
 /// As the VM describes a queue.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(super) struct Shape {
     pub size: u16,
     pub descriptors: u64,
@@ -25,19 +28,20 @@ pub(super) struct Shape {
     pub used: u64,
 }
 
-/// The queue's three parts, and what keeps them mapped.
+/// The queue's three parts, and what counts them against the volume's quota.
 struct Parts {
-    descriptors: *mut u8,
-    available: *mut u8,
-    used: *mut u8,
+    descriptors: Span,
+    available: Span,
+    used: Span,
     _memory: Rc<GuestMemory>,
 }
 
 impl Parts {
     fn find(shape: &Shape, memory: &Rc<GuestMemory>) -> Option<Self> {
         let size = u64::from(shape.size);
-        let find =
-            |address, len, alignment| memory.at_process(address, len).filter(|at| at.addr() % alignment == 0);
+        let find = |address, len, alignment| {
+            memory.at_process(address, len).filter(|at| at.address() % alignment == 0)
+        };
         Some(Self {
             descriptors: find(shape.descriptors, DESCRIPTOR_BYTES * size, 1)?,
             available: find(shape.available, 6 + 2 * size, 2)?,
@@ -79,7 +83,8 @@ impl Ring {
             parts: parts.ok_or(Violation::Rule(
                 "a queue is empty, misaligned or outside the shared memory; is all of the VM's memory shared?",
             ))?,
-stranded: false, event_index,
+            stranded: false,
+            event_index,
             next_available: base,
             next_used: 0,
             held: vec![false; shape.size.into()],
@@ -112,6 +117,21 @@ stranded: false, event_index,
         self.next_available
     }
 
+    /// The heads that it has taken from the queue and not answered.
+    pub(super) fn unanswered(&self) -> Vec<u16> {
+        let held = (0..self.shape.size).filter(|&head| self.held[usize::from(head)]);
+        self.inherited.iter().copied().chain(held).collect()
+    }
+
+    /// Carries on where another process's ring had this [`base`](Self::base) and left these unanswered.
+    pub(super) fn inherit(&mut self, base: u16, unanswered: Vec<u16>) {
+        (self.next_available, self.inherited) = (base, unanswered);
+    }
+
+    pub(super) fn has_inherited(&self) -> bool {
+        !self.inherited.is_empty()
+    }
+
     pub(super) fn is_drained(&self) -> bool {
         self.held_count == 0
     }
@@ -125,7 +145,7 @@ stranded: false, event_index,
         &mut self,
         chain: &mut Chain,
         memory: &GuestMemory,
-    ) -> Result<Option<(u16, *mut u8)>, Violation> {
+    ) -> Result<Option<(u16, Span)>, Violation> {
         let head = match self.inherited.last() {
             _ if self.stranded => return Ok(None),
             Some(&head) => head,
@@ -138,8 +158,7 @@ stranded: false, event_index,
                 load(self.available(ENTRIES + self.slot(self.next_available)))
             }
         };
-        // SAFETY: `parts` keeps the table mapped, and was checked for this size.
-        let status = unsafe { chain.follow((self.parts.descriptors, self.shape.size), head, memory) }?;
+        let status = chain.follow(&self.parts.descriptors, head, memory)?;
         require(!std::mem::replace(&mut self.held[usize::from(head)], true), "a request was offered twice")?;
         self.held_count += 1;
         if self.inherited.pop().is_none() {
@@ -153,10 +172,9 @@ stranded: false, event_index,
 
     /// The guest sees it at the next [`publish`](Self::publish).
     pub(super) fn answer(&mut self, head: u16, filled_bytes: u32) {
-        let entry = self.parts.used.cast::<u32>().wrapping_add(1 + 2 * self.slot(self.next_used));
+        let entry = 1 + 2 * self.slot(self.next_used);
         for (word, value) in [u32::from(head), filled_bytes].into_iter().enumerate() {
-            // SAFETY: `parts` keeps the aligned ring mapped, and atomics allow for the guest's changing it.
-            unsafe { AtomicU32::from_ptr(entry.add(word)) }.store(value.to_le(), Release);
+            self.parts.used.atomic::<AtomicU32>(4 * (entry + word)).store(value.to_le(), Release);
         }
         self.next_used = self.next_used.wrapping_add(1);
         self.answered.push(head);
@@ -210,13 +228,11 @@ stranded: false, event_index,
     }
 
     fn available(&self, word: usize) -> &AtomicU16 {
-        // SAFETY: `parts` keeps the aligned ring mapped, and atomics allow for the guest's changing it.
-        unsafe { AtomicU16::from_ptr(self.parts.available.cast::<u16>().add(word)) }
+        self.parts.available.atomic(2 * word)
     }
 
     fn used(&self, word: usize) -> &AtomicU16 {
-        // SAFETY: as above.
-        unsafe { AtomicU16::from_ptr(self.parts.used.cast::<u16>().add(word)) }
+        self.parts.used.atomic(2 * word)
     }
 }
 

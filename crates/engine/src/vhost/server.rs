@@ -1,45 +1,21 @@
-//! All the vhost-user sockets and connections of one disk.
+//! All the vhost-user connections of one disk.
 
 use std::collections::BTreeMap;
-use std::io::{self, ErrorKind};
-use std::sync::Arc;
-use std::time::Duration;
+use std::io;
 
 use iofair_sched::Instant;
 use rustix::event::PollFlags;
 use slab::Slab;
 
-use super::blk::Status;
-use super::connection::{Connection, Grant, Turn};
+use super::connection::{Connection, Context, Grant};
 use super::exchange::Exchanges;
-use super::foreign::Foreign;
-use super::shield;
-use super::socket::{VmSocket, has_left};
-use super::watch::{Source, Watched, Watcher};
-use crate::driver::{Driver, Queues, SocketOp, Token};
-use crate::export::{Terms, fingerprint};
-use crate::path::{DataPath, Finished, Front};
-use crate::{Layout, peer_user};
-
-/// One more is closed at once.
-const MAX_VOLUME_CONNECTIONS: usize = 64;
-/// How long clients wait in the backlog when the system cannot give us another socket.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(200);
-
-struct Offer {
-    terms: Terms,
-    grant: Grant,
-    listener: Watched<Arc<VmSocket>>,
-    /// The Unix users that may connect. If there are none, all that can.
-    users: Vec<u32>,
-    refusals: u64,
-}
-
-impl Offer {
-    fn admits(&self, socket: &Foreign) -> bool {
-        self.users.is_empty() || peer_user(socket).is_some_and(|user| self.users.contains(&user))
-    }
-}
+use super::parked::Parked;
+use super::watch::{Source, Watcher};
+use crate::client::{self, Client, Seat};
+use crate::driver::{Driver, Outcome, Queues, SocketOp, Token};
+use crate::front::{Chosen, FrontEnd, Terms, Turn, fingerprint};
+use crate::request::{Finished, Front};
+use crate::{Layout, memory};
 
 struct Entry {
     connection: Connection,
@@ -49,14 +25,12 @@ struct Entry {
 
 pub(crate) struct Server {
     watcher: Watcher,
-    /// The driver will report the watcher's next event.
+    /// The driver will report the watcher's next event, or we no longer want to hear it.
     watching: bool,
-    /// By the data path's key, as is `counts`.
-    offers: BTreeMap<usize, Offer>,
+    suspended: bool,
+    /// By the data path's key and the fingerprint, since keys are reused.
+    grants: BTreeMap<(usize, u64), Grant>,
     counts: BTreeMap<usize, usize>,
-    /// Volumes whose listeners may have a client waiting, and when to look.
-    knocked: Vec<usize>,
-    accept_at: Instant,
     entries: Slab<Entry>,
     /// Connections that need a turn.
     active: Vec<usize>,
@@ -66,95 +40,53 @@ pub(crate) struct Server {
     seen_losses: usize,
 }
 
-impl Server {
-    pub(crate) fn new() -> io::Result<Self> {
-        Ok(Self {
-            watcher: Watcher::new()?,
-            watching: false,
-            offers: BTreeMap::new(),
-            counts: BTreeMap::new(),
-            knocked: Vec::new(),
-            accept_at: Instant::default(),
-            entries: Slab::new(),
-            active: Vec::new(),
-            announce_at: None,
-            exchanges: Exchanges::default(),
-            seen_losses: 0,
-        })
-    }
-
-    /// Takes on the layout's sockets and sizes, after the data path has.
-    pub(crate) fn configure(&mut self, now: Instant, layout: &Layout, path: &DataPath) {
-        // First, because a socket may have moved to another volume.
-        let mut grants: BTreeMap<_, _> =
-            std::mem::take(&mut self.offers).into_iter().map(|(key, offer)| (key, offer.grant)).collect();
-        for volume in &layout.volumes {
-            let (Some(listener), Some(&key)) =
-                (&volume.exports.vhost_user, path.volume_keys().get(&volume.name))
-            else {
-                continue;
-            };
-            let mut offer = || {
-                let grant = match grants.remove(&key) {
-                    Some(grant) => grant,
-                    None => Grant {
-                        fingerprint: fingerprint(&volume.image)?,
-                        quota: Default::default(),
-                        closer: Default::default(),
-                    },
-                };
-                let listener = self.watcher.watch(Arc::clone(listener), Source::Listener { volume: key })?;
-                listener.file.resume()?;
-                let (terms, users) = (Terms::new(volume, key), volume.allowed.users.clone());
-                io::Result::Ok(Offer { terms, grant, listener, users, refusals: 0 })
-            };
-            match offer() {
-                Ok(offer) => drop(self.offers.insert(key, offer)),
-                Err(error) => log::error!("volume {:?} takes no vhost-user clients: {error}", volume.name),
+impl FrontEnd for Server {
+    fn configure(&mut self, _: &Layout, turn: &mut Turn) {
+        for (_, Entry { connection, .. }) in &mut self.entries {
+            let size = turn.path.backing(connection.terms.volume).size();
+            if std::mem::replace(&mut connection.terms.size, size) != size {
+                connection.announce_at.get_or_insert(turn.now);
+                self.announce_at = Some(turn.now);
             }
         }
-        for (key, entry) in &mut self.entries {
-            let connection = &mut entry.connection;
-            match self
-                .offers
-                .get(&connection.terms.volume)
-                .filter(|offer| offer.admits(&connection.socket.file))
-            {
-                Some(offer) if offer.terms.size == connection.terms.size => {}
-                Some(offer) => {
-                    connection.terms.size = offer.terms.size;
-                    connection.announce_at.get_or_insert(now);
-                    self.announce_at = Some(now);
-                }
-                None => entry.activate(key, &mut self.active).wind_down(),
-            }
+        self.grants.retain(|(volume, _), grant| {
+            self.counts.get(volume).is_some_and(|count| *count > 0) || grant.closer.is_busy()
+        });
+    }
+
+    fn adopt(
+        &mut self,
+        connection: client::Connection,
+        volume: usize,
+        seat: Seat,
+        turn: &mut Turn,
+    ) -> io::Result<()> {
+        let client::Connection::Vhost(Parked { socket, setup }) = connection else {
+            unreachable!("it is of another kind")
+        };
+        let (backing, key) = (turn.path.backing(volume), self.entries.vacant_key());
+        let fingerprint = fingerprint(backing.file(), backing.locate(0))?;
+        let new = || Grant { fingerprint, quota: Default::default(), closer: Default::default() };
+        let grant = self.grants.entry((volume, fingerprint)).or_insert_with(new).clone();
+        let socket = grant.closer.adopt(socket);
+        grant.closer.check().map_err(io::Error::other)?;
+        let socket = self.watcher.watch(socket, Source::Control { connection: key })?;
+        let terms = Terms::new(&seat.ticket.volume, volume, turn.path);
+        let mut connection = Connection::new(key, seat, terms, grant, socket);
+        let (now, path, watcher, seen_losses) = (turn.now, &mut *turn.path, &self.watcher, self.seen_losses);
+        let mut context = Context { now, path, exchanges: &mut self.exchanges, watcher, seen_losses };
+        if let Err(violation) = setup.restore(&mut connection, &mut context) {
+            connection.expel(&violation);
         }
+        *self.counts.entry(volume).or_default() += 1;
+        self.entries.insert(Entry { connection, active: false });
+        self.entries[key].activate(key, &mut self.active);
+        Ok(())
     }
 
-    pub(crate) fn connections(&self, volume: usize) -> usize {
-        self.counts.get(&volume).copied().unwrap_or(0)
-    }
-
-    /// Lets the connections of the chosen volumes answer what they have taken, and close.
-    pub(crate) fn wind_down(&mut self, chosen: impl Fn(usize) -> bool) {
-        self.offers
-            .iter()
-            .filter(|(volume, _)| chosen(**volume))
-            .for_each(|(_, offer)| offer.listener.file.pause());
-        self.offers.retain(|&volume, _| !chosen(volume));
-        self.for_connections(chosen, Connection::wind_down);
-    }
-
-    /// Closes the connections of the chosen volumes, and drops their queued requests.
-    pub(crate) fn disconnect(&mut self, chosen: impl Fn(usize) -> bool) {
-        self.for_connections(chosen, Connection::fail);
-    }
-
-    pub(crate) fn on_events(&mut self) {
-        self.watching = false;
+    fn on_event(&mut self, _: usize, _: Outcome) {
+        self.watching = self.suspended;
         self.watcher.collect(|source, hung_up| match source {
-            Source::Listener { volume } if self.knocked.contains(&volume) => {}
-            Source::Listener { volume } => self.knocked.push(volume),
             Source::Control { connection: key } => {
                 let connection = self.entries[key].activate(key, &mut self.active);
                 connection.readable = true;
@@ -168,46 +100,84 @@ impl Server {
         });
     }
 
-    /// Answers finished requests, obeys messages, and passes new requests to the data path.
-    pub(crate) fn advance(&mut self, now: Instant, path: &mut DataPath) {
+    fn advance(&mut self, turn: &mut Turn) {
         // First, because a copy into lost memory looks like a success.
         self.notice_losses();
-        while let Some(Finished { owner, result }) = path.pop_finished(Front::Vhost) {
-            let exchange = &self.exchanges[owner];
-            let connection =
-                self.entries[exchange.connection].activate(exchange.connection, &mut self.active);
-            connection.on_finished(exchange, result.map_or_else(Status::from, |_| Status::Ok));
-            self.exchanges.release(owner);
+        while let Some(Finished { owner, memory, result }) = turn.path.pop_finished(Front::Vhost) {
+            let exchange = self.exchanges.remove(owner, memory);
+            let key = exchange.connection;
+            self.entries[key].activate(key, &mut self.active).on_finished(&exchange, result);
         }
-        self.advance_active(now, path);
+        self.advance_active(turn);
         if self.notice_losses() {
-            self.advance_active(now, path);
+            self.advance_active(turn);
         }
-        if now >= self.accept_at {
-            self.accept_clients(now);
-        }
-        if self.announce_at.is_some_and(|at| now >= at) {
-            self.entries.iter_mut().for_each(|(_, entry)| entry.connection.announce_size(now));
+        if self.announce_at.is_some_and(|at| turn.now >= at) {
+            self.entries.iter_mut().for_each(|(_, entry)| entry.connection.announce_size(turn.now));
             self.announce_at =
                 self.entries.iter().filter_map(|(_, entry)| entry.connection.announce_at).min();
         }
     }
 
-    pub(crate) fn start_io(&mut self, driver: &mut Driver) {
+    fn start_io(&mut self, driver: &mut Driver) {
         if !std::mem::replace(&mut self.watching, true) {
-            // SAFETY: no memory is lent, and the server keeps the descriptor for as long as the driver lives.
-            unsafe {
-                driver.start_socket(Token::Vhost, self.watcher.descriptor(), SocketOp::Poll(PollFlags::IN))
-            };
+            let token = Token::Front(Front::Vhost, 0);
+            driver.start_socket(token, self.watcher.descriptor(), SocketOp::Poll(PollFlags::IN), []);
         }
     }
 
-    pub(crate) fn next_deadline(&self) -> Option<Instant> {
-        (!self.knocked.is_empty()).then_some(self.accept_at).into_iter().chain(self.announce_at).min()
+    fn next_deadline(&self) -> Option<Instant> {
+        self.announce_at
+    }
+
+    fn connections(&self, volume: usize) -> usize {
+        self.counts.get(&volume).copied().unwrap_or(0)
+    }
+
+    fn wind_down(&mut self, chosen: &Chosen) {
+        self.for_connections(|it| chosen.has(it.terms.volume, Some(&it.seat)), Connection::wind_down);
+    }
+
+    fn disconnect(&mut self, chosen: &Chosen, _: &mut Turn) {
+        self.for_connections(|it| chosen.has(it.terms.volume, Some(&it.seat)), Connection::fail);
+    }
+
+    fn suspend(&mut self) {
+        self.suspended = true;
+        self.for_connections(|_| true, Connection::suspend);
+    }
+
+    fn hand_over(&mut self) -> Vec<Client> {
+        let park = |Entry { mut connection, .. }| {
+            let warn = |error: &io::Error| {
+                log::warn!("volume {:?}: a VM must reconnect: {error}", connection.terms.name)
+            };
+            let parked = Parked::of(&connection).inspect_err(warn).ok().filter(|_| connection.let_go())?;
+            Some(connection.seat.hand_over(client::Connection::Vhost(parked)))
+        };
+        self.active.clear();
+        self.entries.drain().filter_map(park).collect()
+    }
+}
+
+impl Server {
+    pub(crate) fn new() -> io::Result<Self> {
+        Ok(Self {
+            watcher: Watcher::new()?,
+            watching: false,
+            suspended: false,
+            grants: BTreeMap::new(),
+            counts: BTreeMap::new(),
+            entries: Slab::new(),
+            active: Vec::new(),
+            announce_at: None,
+            exchanges: Exchanges::default(),
+            seen_losses: 0,
+        })
     }
 
     fn notice_losses(&mut self) -> bool {
-        let losses = shield::losses();
+        let losses = memory::losses();
         let are_new = std::mem::replace(&mut self.seen_losses, losses) != losses;
         if are_new {
             self.for_connections(|_| true, Connection::fail_if_memory_is_lost);
@@ -215,17 +185,12 @@ impl Server {
         are_new
     }
 
-    fn advance_active(&mut self, now: Instant, path: &mut DataPath) {
-        let mut turn = Turn {
-            now,
-            path,
-            exchanges: &mut self.exchanges,
-            watcher: &self.watcher,
-            seen_losses: self.seen_losses,
-        };
+    fn advance_active(&mut self, turn: &mut Turn) {
+        let (now, path, watcher, seen_losses) = (turn.now, &mut *turn.path, &self.watcher, self.seen_losses);
+        let mut context = Context { now, path, exchanges: &mut self.exchanges, watcher, seen_losses };
         self.active.retain(|&key| {
             let entry = &mut self.entries[key];
-            entry.connection.advance(&mut turn);
+            entry.connection.advance(&mut context);
             self.announce_at = self.announce_at.or(entry.connection.announce_at);
             if entry.connection.is_over() {
                 *self.counts.entry(entry.connection.terms.volume).or_default() -= 1;
@@ -235,50 +200,11 @@ impl Server {
             entry.active = entry.connection.is_polled();
             entry.active
         });
+        self.exchanges.chain.clear();
     }
 
-    /// One for each volume and turn, so that a flood of them holds up no requests.
-    fn accept_clients(&mut self, now: Instant) {
-        self.knocked.retain(|&volume| {
-            let Some(offer) = self.offers.get_mut(&volume) else { return false };
-            let (key, count) = (self.entries.vacant_key(), self.counts.entry(volume).or_default());
-            let closer = &offer.grant.closer;
-            let accepted =
-                closer.check().map_err(io::Error::other).and_then(|()| offer.listener.file.accept());
-            let refusal = match accepted.and_then(|socket| {
-                self.watcher.watch(closer.adopt(socket), Source::Control { connection: key })
-            }) {
-                Ok(socket) if has_left(&socket.file) => return true,
-                Ok(socket) if !offer.admits(&socket.file) => "its user is not in allow-users".to_owned(),
-                Ok(socket) if *count < MAX_VOLUME_CONNECTIONS => {
-                    *count += 1;
-                    self.entries.insert(Entry {
-                        connection: Connection::new(key, offer.terms.clone(), offer.grant.clone(), socket),
-                        active: false,
-                    });
-                    return true;
-                }
-                Ok(_) => format!("it has its limit of {MAX_VOLUME_CONNECTIONS}; close one"),
-                Err(error) if error.kind() == ErrorKind::WouldBlock => return false,
-                Err(error) => {
-                    self.accept_at = now + ACCEPT_PAUSE;
-                    error.to_string()
-                }
-            };
-            offer.refusals += 1;
-            if offer.refusals.is_power_of_two() {
-                log::warn!(
-                    "volume {:?} cannot take another vhost-user connection: {refusal}",
-                    offer.terms.name
-                );
-            }
-            true
-        });
-    }
-
-    fn for_connections(&mut self, chosen: impl Fn(usize) -> bool, change: impl Fn(&mut Connection)) {
-        for (key, entry) in self.entries.iter_mut().filter(|(_, entry)| chosen(entry.connection.terms.volume))
-        {
+    fn for_connections(&mut self, chosen: impl Fn(&Connection) -> bool, change: impl Fn(&mut Connection)) {
+        for (key, entry) in self.entries.iter_mut().filter(|(_, entry)| chosen(&entry.connection)) {
             change(entry.activate(key, &mut self.active));
         }
     }

@@ -4,8 +4,8 @@
 
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
-use std::rc::Rc;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
@@ -15,27 +15,25 @@ const BATCH: usize = 64;
 
 #[derive(Clone, Copy)]
 pub(super) enum Source {
-    Listener { volume: usize },
     Control { connection: usize },
     Kick { connection: usize, queue: u8 },
 }
 
 #[derive(Clone)]
-pub(super) struct Watcher(Rc<OwnedFd>);
+pub(super) struct Watcher(Arc<OwnedFd>);
 
 impl Watcher {
     pub(super) fn new() -> io::Result<Self> {
-        Ok(Self(Rc::new(epoll::create(CreateFlags::CLOEXEC)?)))
+        Ok(Self(Arc::new(epoll::create(CreateFlags::CLOEXEC)?)))
     }
 
     /// Readable while there are events.
-    pub(super) fn descriptor(&self) -> RawFd {
-        self.0.as_raw_fd()
+    pub(super) fn descriptor(&self) -> &Arc<OwnedFd> {
+        &self.0
     }
 
     pub(super) fn watch<F: AsFd>(&self, file: F, source: Source) -> io::Result<Watched<F>> {
         let (kind, key, queue) = match source {
-            Source::Listener { volume } => (0, volume, 0),
             Source::Control { connection } => (1, connection, 0),
             Source::Kick { connection, queue } => (2, connection, queue),
         };
@@ -51,7 +49,6 @@ impl Watcher {
         for &mut epoll::Event { flags, data, .. } in events {
             let (key, queue) = ((data.u64() >> 16) as usize, (data.u64() >> 8) as u8);
             let source = match data.u64() as u8 {
-                0 => Source::Listener { volume: key },
                 1 => Source::Control { connection: key },
                 _ => Source::Kick { connection: key, queue },
             };

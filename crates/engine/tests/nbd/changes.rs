@@ -1,12 +1,16 @@
 //! Changes of layout under load.
 
+use std::collections::BTreeMap;
+use std::io::Write;
 use std::sync::Arc;
 
 use iofair_engine::{Error, Group};
 use iofair_sched::GroupSettings;
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
 
-use crate::client::{Client, WRITE};
-use crate::fixture::{Fixture, MIB};
+use crate::client::{Client, READ, WRITE};
+use crate::fixture::{Fixture, MIB, noise};
 
 const UNKNOWN_EXPORT: u32 = (1 << 31) + 6;
 
@@ -27,7 +31,7 @@ fn queued_requests_follow_their_volume_to_another_group() {
     for _ in 1..200 {
         client.receive().unwrap().1.unwrap();
     }
-    assert!(fixture.engine.snapshot()[0].groups.keys().eq(["top", "top/new"]));
+    assert!(fixture.snapshot()[0].groups.keys().eq(["top", "top/new"]));
     assert!(fixture.counters("top").writes > 100);
     assert_eq!(fixture.counters("top"), fixture.counters("top/new"));
 }
@@ -53,21 +57,20 @@ fn a_grown_volume_keeps_its_clients_and_a_replaced_or_removed_one_does_not() {
 
 #[test]
 fn a_refused_layout_changes_nothing() {
-    let mut fixture = Fixture::new(&["a", "b"], MIB);
+    let fixture = Fixture::new(&["a", "b"], MIB);
     let mut client = fixture.connect("b", true);
     let mut layout = fixture.layout.clone();
     layout.volumes.pop();
     layout.groups[0].settings.weight = 0;
-    assert!(matches!(fixture.engine.apply(layout), Err(Error::Group { name, .. }) if name == "a"));
+    assert!(matches!(fixture.engine.prepare(layout), Err(Error::Group { name, .. }) if name == "a"));
     assert_eq!(client.read(0, 1), Ok(vec![0]));
 }
 
 #[test]
 fn each_disk_has_a_thread_for_as_long_as_it_has_volumes() {
     let mut fixture = Fixture::new(&["a", "b"], MIB);
-    let disks = |fixture: &Fixture| {
-        fixture.engine.snapshot().iter().map(|disk| disk.volumes.len()).collect::<Vec<_>>()
-    };
+    let disks =
+        |fixture: &Fixture| fixture.snapshot().iter().map(|disk| disk.volumes.len()).collect::<Vec<_>>();
     assert_eq!(disks(&fixture), [2]);
     fixture.layout.volumes[1].image.disk = "another".into();
     fixture.apply();
@@ -77,4 +80,30 @@ fn each_disk_has_a_thread_for_as_long_as_it_has_volumes() {
     fixture.apply();
     assert_eq!(disks(&fixture), [1]);
     assert_eq!(fixture.connect("b", true).read(0, 4).unwrap(), b"data");
+}
+
+#[test]
+fn another_engine_carries_on_in_the_middle_of_any_request_or_reply() {
+    for seed in 0..6 {
+        let (mut fixture, mut random) = (Fixture::new(&["a"], 8 * MIB), ChaCha8Rng::seed_from_u64(seed));
+        let (mut client, data) = (fixture.connect("a", seed % 2 == 0), noise(seed, 8 * MIB));
+        for (index, block) in data.chunks(2 * MIB).enumerate() {
+            let (early, late) = block.split_at(random.random_range(0..block.len()));
+            client.send(WRITE, 0, (index * 2 * MIB) as u64, block.len(), early);
+            fixture.replace_engine();
+            client.socket.write_all(late).unwrap();
+        }
+        (0..4).for_each(|_| drop(client.receive().unwrap().1.unwrap()));
+        let mut asked = BTreeMap::new();
+        for _ in 0..40 {
+            let start = random.random_range(0..6 * MIB);
+            let range = start..start + random.random_range(1..2 * MIB);
+            asked.insert(client.send(READ, 0, start as u64, range.len(), &[]), range);
+        }
+        while !asked.is_empty() {
+            fixture.replace_engine();
+            let (cookie, answer) = client.receive().unwrap();
+            assert!(answer.unwrap() == data[asked.remove(&cookie).unwrap()], "seed {seed}");
+        }
+    }
 }

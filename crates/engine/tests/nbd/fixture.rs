@@ -1,13 +1,17 @@
 //! An engine with volumes on scratch files, each in a group of its own name.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::num::NonZeroU64;
 use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use iofair_disk::Image;
-use iofair_engine::{Counters, DiskSnapshot, Engine, Group, Layout, Listener, Volume};
+use iofair_engine::{
+    Acceptor, Catalog, Counters, Destination, DiskSnapshot, Disks, Engine, Group, Host, Layout, Offer, Volume,
+};
 use iofair_sched::GroupSettings;
 use rand::{RngCore, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -17,9 +21,33 @@ use crate::client::Client;
 
 pub const MIB: usize = 1 << 20;
 
+/// What stands between the catalog and the engine, where the daemon has two processes.
+struct Between<T>(Arc<T>);
+
+impl Host for Between<Catalog> {
+    fn on_closed(&self, id: u64) {
+        self.0.close([id]);
+    }
+
+    fn opened_devices(&self) -> BTreeSet<u32> {
+        BTreeSet::new()
+    }
+}
+
+impl Destination for Between<Disks> {
+    fn adopt(&self, since: u64, client: iofair_engine::Client) -> bool {
+        let disks = Arc::clone(&self.0);
+        std::thread::spawn(move || disks.adopt(since, client));
+        true
+    }
+}
+
 pub struct Fixture {
     pub engine: Engine,
     pub layout: Layout,
+    disks: Arc<Disks>,
+    catalog: Arc<Catalog>,
+    acceptor: Acceptor,
     folder: TempDir,
     /// Apart from the images, because the path of a socket must be short.
     sockets: TempDir,
@@ -28,8 +56,13 @@ pub struct Fixture {
 impl Fixture {
     pub fn new(names: &[&str], size: usize) -> Self {
         let folder = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        let catalog = Arc::<Catalog>::default();
+        let disks = Disks::new(Arc::new(Between(Arc::clone(&catalog)))).unwrap();
         let mut fixture = Self {
-            engine: Engine::start(Default::default(), |_| Vec::new()).unwrap(),
+            engine: Engine::new(Arc::clone(&disks), Default::default(), |_| Vec::new()),
+            acceptor: Acceptor::start(Arc::clone(&catalog)).unwrap(),
+            disks,
+            catalog,
             layout: Layout::default(),
             folder,
             sockets: TempDir::new().unwrap(),
@@ -41,7 +74,7 @@ impl Fixture {
         }
         fixture.apply();
         let listener = UnixListener::bind(fixture.socket()).unwrap();
-        fixture.engine.listen(Listener::Unix(listener));
+        fixture.acceptor.listen(listener.into());
         fixture
     }
 
@@ -59,7 +92,25 @@ impl Fixture {
     }
 
     pub fn apply(&mut self) {
-        self.engine.apply(self.layout.clone()).unwrap();
+        let change = self.engine.prepare(self.layout.clone()).unwrap();
+        assert_eq!(self.engine.commit(change, &mut |_| BTreeMap::new()).failures, BTreeMap::new());
+        let offer = |Volume { name, image, .. }: &Volume| {
+            let (size, read_only, allowed) = (image.size, image.read_only, Default::default());
+            let destination = Some(Arc::new(Between(Arc::clone(&self.disks))) as _);
+            (name.clone(), Offer { size, read_only, allowed, takes_vms: false, since: 0, destination })
+        };
+        self.catalog.update(self.layout.volumes.iter().map(offer).collect(), None);
+    }
+
+    /// Has another engine take over, as a restart does.
+    pub fn replace_engine(&mut self) {
+        let handover = self.engine.hand_over();
+        self.engine = Engine::new(Arc::clone(&self.disks), Default::default(), |_| Vec::new());
+        self.engine.take_over(handover, || Ok(())).unwrap();
+    }
+
+    pub fn snapshot(&self) -> Vec<DiskSnapshot> {
+        self.disks.snapshot(Duration::from_secs(60)).unwrap()
     }
 
     pub fn cap_iops(&mut self, group: usize, iops: u64) {
@@ -72,12 +123,12 @@ impl Fixture {
     }
 
     pub fn counters(&self, group: &str) -> Counters {
-        self.engine.snapshot()[0].groups[group].activity.total
+        self.snapshot()[0].groups[group].activity.total
     }
 
     pub fn wait_until(&self, holds: impl Fn(&DiskSnapshot) -> bool) {
         let start = Instant::now();
-        while !holds(&self.engine.snapshot()[0]) {
+        while !holds(&self.snapshot()[0]) {
             assert!(start.elapsed() < Duration::from_secs(60), "it never happened");
             std::thread::sleep(Duration::from_millis(2));
         }

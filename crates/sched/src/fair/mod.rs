@@ -24,6 +24,7 @@ use crate::floor::Floor;
 use crate::governor::Governor;
 use crate::latency::Pacer;
 use crate::profiles::Profiles;
+use crate::saved;
 use crate::shares::Shares;
 use crate::tenant::Tenant;
 use crate::tree::{ROOT, Tree, inner_node_of, node_of};
@@ -292,5 +293,18 @@ impl Schedule for Fair {
 
     fn disk_status(&self, now: Instant) -> DiskStatus {
         self.report_disk(now.as_nanos())
+    }
+
+    fn save(&self) -> Vec<u8> {
+        saved::encode(self.costs.save().chain(self.profiles.save()))
+    }
+
+    fn load(&mut self, now: Instant, saved: &[u8]) -> bool {
+        let numbers = saved::decode(saved)
+            .filter(|_| self.flights.is_empty() && self.profiles.all.is_empty())
+            .unwrap_or_default();
+        let Some((costs, rest)) = Costs::load(&numbers) else { return false };
+        (self.costs, self.profiles) = (costs, Profiles::load(now.as_nanos(), rest));
+        true
     }
 }

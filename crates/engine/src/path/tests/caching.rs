@@ -8,7 +8,7 @@ use rand::Rng;
 use super::rig::Rig;
 use crate::Failure;
 use crate::memory::PAGE;
-use crate::path::Kind;
+use crate::request::Kind;
 
 const MIB: usize = 1 << 20;
 const SECOND: Duration = Duration::from_secs(1);

@@ -1,24 +1,28 @@
 //! A disk in memory that reorders whatever it may, fails on demand, and loses power.
 
-use std::os::fd::RawFd;
-use std::slice;
+use std::fs::File;
+use std::sync::Arc;
 
 use rand::Rng;
 use rand::seq::IndexedRandom;
 use rand_chacha::ChaCha8Rng;
 use rustix::io::Errno;
 
-use crate::driver::{Extent, FileOp, Outcome, Token};
+use crate::driver::{FileOp, Outcome, Token};
+use crate::memory::Span;
 use crate::path::FileDriver;
+use crate::request::Extent;
 
 pub const SECTOR: usize = 512;
 
 /// What a sector has held since it was last made durable, each with when its write was reported.
 type Versions = Vec<(u64, [u8; SECTOR])>;
 
+#[derive(Clone)]
 struct Command {
     token: Token,
     op: FileOp,
+    memory: Vec<Span>,
     started: u64,
     /// It has had its effect, and has yet to be reported.
     outcome: Option<Outcome>,
@@ -37,9 +41,9 @@ pub struct Disk {
 }
 
 impl FileDriver for Disk {
-    unsafe fn start_file(&mut self, token: Token, _: RawFd, op: FileOp) {
+    fn start_file(&mut self, token: Token, _: &Arc<File>, op: FileOp, memory: &[Span]) {
         self.clock += 1;
-        self.commands.push(Command { token, op, started: self.clock, outcome: None });
+        self.commands.push(Command { token, op, memory: memory.into(), started: self.clock, outcome: None });
     }
 }
 
@@ -64,10 +68,10 @@ impl Disk {
     /// Carries out one command, or reports one that it has carried out.
     pub fn step(&mut self, random: &mut ChaCha8Rng) -> Option<(Token, Outcome)> {
         let index = random.random_range(0..self.commands.len());
-        let Command { token, op, started, outcome } = self.commands[index];
+        let Command { token, op, memory, started, outcome } = self.commands[index].clone();
         self.clock += 1;
         if outcome.is_none() {
-            self.commands[index].outcome = Some(self.carry_out(op, started));
+            self.commands[index].outcome = Some(self.carry_out(op, &memory, started));
             return None;
         }
         self.commands.swap_remove(index);
@@ -80,9 +84,9 @@ impl Disk {
 
     /// The process dies: each command under way has its effect or not, and none is reported.
     pub fn orphan(&mut self, random: &mut ChaCha8Rng) {
-        for Command { op, started, outcome, .. } in std::mem::take(&mut self.commands) {
+        for Command { op, memory, started, outcome, .. } in std::mem::take(&mut self.commands) {
             if outcome.is_none() && random.random() {
-                let _ = self.carry_out(op, started);
+                let _ = self.carry_out(op, &memory, started);
             }
         }
     }
@@ -109,25 +113,22 @@ impl Disk {
         }
     }
 
-    fn carry_out(&mut self, op: FileOp, started: u64) -> Outcome {
+    fn carry_out(&mut self, op: FileOp, memory: &[Span], started: u64) -> Outcome {
         // Until it is reported, a write is later than every flush.
         let unreported = !started;
         match op {
-            FileOp::Read { vectors, count, offset } | FileOp::Write { vectors, count, offset } => {
+            FileOp::Read { offset } | FileOp::Write { offset } => {
                 let mut position = offset as usize;
-                // SAFETY: the data path lends the vectors and their memory until the command is reported.
-                for vector in unsafe { slice::from_raw_parts(vectors, count) } {
-                    assert_eq!((position | vector.iov_base.addr() | vector.iov_len) % SECTOR, 0, "O_DIRECT");
-                    // SAFETY: as above.
-                    let memory = unsafe { slice::from_raw_parts_mut(vector.iov_base.cast(), vector.iov_len) };
-                    for sector in memory.chunks_mut(SECTOR) {
+                for span in memory {
+                    assert_eq!((position | span.address() | span.len()) % SECTOR, 0, "O_DIRECT");
+                    for skip in (0..span.len()).step_by(SECTOR) {
                         if matches!(op, FileOp::Read { .. }) {
-                            sector.copy_from_slice(&self.sectors[position / SECTOR].last().unwrap().1);
+                            span.write(skip, &self.sectors[position / SECTOR].last().unwrap().1);
                             self.read_bytes += SECTOR;
                         } else if self.bad_sector == Some(position / SECTOR) {
                             return Err(Errno::IO);
                         } else {
-                            self.store(sector, position, unreported);
+                            self.store(&span.load::<[u8; SECTOR]>(skip), position, unreported);
                             self.written_bytes += SECTOR;
                         }
                         position += SECTOR;
@@ -148,16 +149,15 @@ impl Disk {
                 self.store(&vec![0; len as usize], offset as usize, unreported);
                 Ok(0)
             }
-            FileOp::Extents { into, capacity, offset, len } => {
-                let (mut position, end, mut count) = (offset as usize, offset as usize + len as usize, 0);
-                while position < end && count < capacity {
-                    let next = (position + 1).next_multiple_of(SECTOR).min(end);
-                    let hole = self.sectors[position / SECTOR].last().unwrap().1 == [0; SECTOR];
-                    // SAFETY: the data path lends room for `capacity` extents until the command is reported.
-                    unsafe { into.add(count).write(Extent::new((next - position) as u32, hole)) };
-                    (position, count) = (next, count + 1);
-                }
-                Ok(count)
+            FileOp::Extents { offset, len } => {
+                let (mut position, end) = (offset as usize, offset as usize + len as usize);
+                let extent = || {
+                    let start = Some(position).filter(|&start| start < end)?;
+                    position = (start + 1).next_multiple_of(SECTOR).min(end);
+                    let hole = self.sectors[start / SECTOR].last().unwrap().1 == [0; SECTOR];
+                    Some(Extent::new((position - start) as u32, hole))
+                };
+                Ok(Extent::store_all(&memory[0], std::iter::from_fn(extent)))
             }
         }
     }

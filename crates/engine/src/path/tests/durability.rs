@@ -10,7 +10,7 @@ use super::disk::SECTOR;
 use super::ledger::{CELL, Owed};
 use super::rig::Rig;
 use crate::memory::PAGE;
-use crate::path::Kind;
+use crate::request::Kind;
 
 const VOLUME_BYTES: usize = 24 * PAGE;
 
@@ -32,6 +32,7 @@ fn shake(seed: u64, writeback: bool, ignores_flushes: bool) -> Result<Rig, Strin
                 rig.reload(modes);
             }
             1 => rig.disk.bad_sector = Some(rig.random.random_range(0..area / SECTOR)),
+            299 => rig.hand_over()?,
             2..5 => rig.disk.bad_sector = None,
             5..120 if rig.under_way() < depth => submit_any(&mut rig, area, &mut next_read),
             roll => {
@@ -60,7 +61,7 @@ fn submit_any(rig: &mut Rig, area: usize, next_read: &mut [usize; 2]) {
         15..17 => rig.submit(volume, Kind::Flush, 0..0, false),
         17 => rig.submit(volume, Kind::Trim, range, fua),
         18 => rig.submit(volume, Kind::Zero { keep_allocated: false, fast: false }, range, fua),
-        _ => rig.submit(volume, Kind::Extents { capacity: if fua { 1 } else { 64 } }, range, false),
+        _ => rig.submit(volume, Kind::Extents, range, false),
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::fs::{self, File};
 use std::ops::Range;
-use std::slice;
 use std::time::Duration;
 
 use iofair_disk::Image;
@@ -14,17 +13,21 @@ use tempfile::TempDir;
 
 use super::disk::{Disk, SECTOR};
 use super::ledger::{Ledger, Owed};
-use crate::cache::{Folder, Leftover, allowances};
-use crate::driver::{Extent, Token};
-use crate::memory::{PAGE, Region};
-use crate::path::{DataPath, Front, Kind, Memory, Request};
+use crate::cache::{Cache, Folder, Leftover, allowances, divide_cache};
+use crate::driver::Token;
+use crate::memory::{Lease, PAGE, Region, Span};
+use crate::path::DataPath;
+use crate::request::{Extent, Front, Kind, Request};
 use crate::{Failure, Group, Layout, Volume};
 
 struct Sent {
-    request: Request,
+    kind: Kind,
+    fua: bool,
+    /// On the disk.
+    range: Range<usize>,
     time: u64,
     change: Option<usize>,
-    memory: Region,
+    memory: Span,
 }
 
 pub struct Rig {
@@ -36,6 +39,7 @@ pub struct Rig {
     pub layout: Layout,
     pub failures: Vec<(Kind, Failure)>,
     pub volume_bytes: usize,
+    cache_bytes: u64,
     sent: Slab<Sent>,
     cache_folder: Folder,
     folder: TempDir,
@@ -58,7 +62,8 @@ impl Rig {
             disk: Disk::new(2 * volume_bytes),
             ledger: Ledger::new(2 * volume_bytes),
             path: DataPath::new(Box::new(Fair::new())).unwrap(),
-            layout: Layout { groups: groups.into(), volumes: volumes.into(), cache_bytes, tls: None },
+            layout: Layout { groups: groups.into(), volumes: volumes.into(), ..Layout::default() },
+            cache_bytes,
             failures: Vec::new(),
             volume_bytes,
             sent: Slab::new(),
@@ -70,10 +75,15 @@ impl Rig {
     }
 
     pub fn reload(&mut self, writeback: [bool; 2]) {
-        self.layout.volumes.iter_mut().zip(writeback).for_each(|(volume, mode)| volume.writeback = mode);
-        let plans = allowances(&self.layout).unwrap().into_iter().map(|(name, allowance)| {
+        let mut parts =
+            divide_cache(self.cache_bytes, &["a", "b"][..writeback.iter().filter(|it| **it).count()])
+                .unwrap();
+        for (volume, is_cached) in self.layout.volumes.iter_mut().zip(writeback) {
+            volume.cache_bytes = parts.pop_if(|_| is_cached);
+        }
+        let plans = allowances(&self.layout).into_iter().map(|(name, allowance)| {
             let volume = self.layout.volumes.iter().find(|volume| volume.name == name).unwrap();
-            (name, (allowance, Some(self.cache_folder.create(volume).unwrap())))
+            (name, (Some(allowance), Some(self.cache_folder.create(volume).unwrap())))
         });
         let plans = plans.collect();
         self.path.configure(self.now, &self.layout).unwrap();
@@ -89,32 +99,39 @@ impl Rig {
     }
 
     pub fn submit(&mut self, volume: usize, kind: Kind, range: Range<usize>, fua: bool) {
-        let memory = Region::new(range.len() + 2 * PAGE).unwrap();
-        let start =
-            memory.at(if matches!(kind, Kind::Read | Kind::Write) { range.start % SECTOR } else { 0 });
-        let request = Request {
-            front: Front::Local,
-            owner: self.sent.vacant_key(),
-            volume,
-            kind,
-            offset: range.start as u64,
-            len: range.len() as u64,
-            memory: Memory::At(start),
-            fua,
-            arrived: self.now,
-            earlier_bytes: 0,
-            last_piece: true,
+        let (skew, len) = match kind {
+            Kind::Extents => (0, size_of::<Extent>() * self.random.random_range(1..40)),
+            _ => (range.start % SECTOR, range.len()),
         };
+        let memory = Region::anonymous(range.len() + 2 * PAGE).unwrap().part(skew, len);
+        let (owner, bytes) = ((Front::Local, self.sent.vacant_key()), range.start as u64..range.end as u64);
+        let request = Request::new(owner, volume, kind, bytes, Lease::Whole(memory.clone()), self.now);
+        let range = volume * self.volume_bytes + range.start..volume * self.volume_bytes + range.end;
         let change = kind.changes_data().then(|| {
-            let (number, cell) = self.ledger.send(self.on_disk(&request), kind != Kind::Write);
-            // SAFETY: nothing else knows of the memory yet.
-            let bytes = unsafe { slice::from_raw_parts_mut(start, range.len()) };
-            bytes.chunks_mut(cell.len()).for_each(|place| place.copy_from_slice(&cell));
+            let (number, cell) = self.ledger.send(range.clone(), kind != Kind::Write);
+            (0..len).step_by(cell.len()).for_each(|skip| memory.write(skip, &cell));
             number
         });
-        self.sent.insert(Sent { request, time: self.ledger.tick(), change, memory });
-        // SAFETY: the rig keeps the memory until the request has finished.
-        unsafe { self.path.submit(self.now, request) };
+        self.sent.insert(Sent { kind, fua, range, time: self.ledger.tick(), change, memory });
+        self.path.submit(self.now, Request { fua, ..request });
+    }
+
+    /// Hands the caches to a new data path, as `iofair restart` does. Unanswered requests count as failed.
+    pub fn hand_over(&mut self) -> Result<(), String> {
+        self.path.caches.suspend();
+        self.path.cancel(self.now, |_| true);
+        while !self.path.is_idle() || self.path.has_finished() {
+            self.step(None)?;
+        }
+        self.failures.retain(|(_, failure)| *failure != Failure::Cancelled);
+        let mut allowances = allowances(&self.layout);
+        let plan = |(name, parked)| (allowances.remove(&name), name, Cache::take_over(parked).unwrap());
+        let plans = self.path.caches.hand_over().into_iter().map(plan);
+        let plans = plans.map(|(allowance, name, cache)| (name, (allowance, Some(cache)))).collect();
+        self.path = DataPath::new(Box::new(Fair::new())).unwrap();
+        self.path.configure(self.now, &self.layout).unwrap();
+        self.path.configure_caches(self.now, plans);
+        Ok(())
     }
 
     /// Lets the disk take one step, or time pass until `latest` at most. Returns false if nothing is to come.
@@ -170,17 +187,16 @@ impl Rig {
     fn take_answers(&mut self) -> Result<bool, String> {
         let any = self.path.has_finished();
         while let Some(finished) = self.path.pop_finished(Front::Local) {
-            let Sent { request, time, change, memory } = self.sent.remove(finished.owner);
-            let (range, owed) = (self.on_disk(&request), Owed::AnsweredBefore(time));
-            match (finished.result, request.kind, change) {
+            let Sent { kind, fua, range, time, change, memory } = self.sent.remove(finished.owner);
+            let owed = Owed::AnsweredBefore(time);
+            match (finished.result, kind, change) {
                 (Err(failure), kind, _) => self.failures.push((kind, failure)),
-                (_, _, Some(number)) => self.ledger.answer(number, request.fua),
+                (_, _, Some(number)) => self.ledger.answer(number, fua),
                 (_, Kind::Flush, _) => self.ledger.flush(range.start..range.start + self.volume_bytes, time),
-                (Ok(count), Kind::Extents { capacity }, _) => {
-                    assert!((1..=capacity).contains(&count));
+                (Ok(count), Kind::Extents, _) => {
+                    assert!((1..=memory.len() / size_of::<Extent>()).contains(&count));
                     let mut position = range.start;
-                    // SAFETY: the data path has given the memory back, with this many extents in it.
-                    for extent in unsafe { slice::from_raw_parts(memory.at(0).cast::<Extent>(), count) } {
+                    for extent in Extent::load_all(&memory, count) {
                         let zeroes = vec![0; if extent.is_hole() { extent.len as usize } else { 0 }];
                         self.ledger.check(position, &zeroes, owed)?;
                         position += extent.len as usize;
@@ -188,17 +204,12 @@ impl Rig {
                     assert!(position <= range.end);
                 }
                 _ => {
-                    // SAFETY: the data path has given the memory back.
-                    let data = unsafe { slice::from_raw_parts(memory.at(range.start % SECTOR), range.len()) };
-                    self.ledger.check(range.start, data, owed)?;
+                    let mut data = Vec::new();
+                    memory.extend(&mut data);
+                    self.ledger.check(range.start, &data, owed)?;
                 }
             }
         }
         Ok(any)
-    }
-
-    fn on_disk(&self, request: &Request) -> Range<usize> {
-        let start = request.volume * self.volume_bytes + request.offset as usize;
-        start..start + request.len as usize
     }
 }

@@ -42,14 +42,14 @@ impl Guest {
         self.0.write_all_at(&bytes.concat(), table + u64::from(index) * DESCRIPTOR_BYTES).unwrap();
     }
 
-    fn follow(&self, chain: &mut Chain, head: u16) -> Result<*mut u8, Violation> {
-        // SAFETY: this value keeps the table mapped.
-        unsafe { chain.follow((self.1.at_guest(0).unwrap().start, SIZE), head, &self.1) }
+    fn follow(&self, chain: &mut Chain, head: u16) -> Result<usize, Violation> {
+        let table = self.1.at_process(0, u64::from(SIZE) * DESCRIPTOR_BYTES).unwrap();
+        chain.follow(&table, head, &self.1).map(|status| status.address())
     }
 
-    fn holds(&self, start: *mut u8, len: usize) -> bool {
-        let mut regions = STARTS.iter().map(|&guest| self.1.at_guest(guest).unwrap().start.addr());
-        regions.any(|region| start.addr() >= region && start.addr() + len <= region + REGION as usize)
+    fn holds(&self, start: usize, len: usize) -> bool {
+        let mut regions = STARTS.iter().map(|&guest| self.1.at_guest(guest).unwrap().address());
+        regions.any(|region| start >= region && start + len <= region + REGION as usize)
     }
 }
 
@@ -82,14 +82,16 @@ fn a_well_formed_chain_gives_exactly_its_bytes() {
         }
         guest.describe(0, indexes[direct], (SECOND_TABLE, 16 * (count - direct) as u32, INDIRECT, 0));
 
-        assert_eq!(guest.follow(&mut chain, indexes[0]).unwrap(), guest.1.at_guest(status).unwrap().start);
+        assert_eq!(
+            guest.follow(&mut chain, indexes[0]).unwrap(),
+            guest.1.at_guest(status).unwrap().address()
+        );
         let totals = (readable_bytes, expected.len() as u64 - readable_bytes, false);
         assert_eq!((chain.readable_bytes, chain.writable_bytes, chain.strays), totals);
         let skip = random.random_range(0..expected.len());
         let mut copied = vec![0; random.random_range(0..=expected.len() - skip)];
         chain.narrow(skip as u64, copied.len() as u64);
-        // SAFETY: the test owns all the memory.
-        assert!(unsafe { chain.memory().copy_out(0, copied.as_mut_ptr(), copied.len()) });
+        chain.for_parts(0, usize::MAX, |part, done| part.read(0, &mut copied[done..][..part.len()]));
         assert!(copied == expected[skip..][..copied.len()]);
     }
 }
@@ -120,8 +122,8 @@ fn no_table_leads_outside_the_guests_memory() {
             continue;
         };
         assert!(guest.holds(status, 1) && chain.segments.len() <= MAX_SEGMENTS);
-        assert!(chain.segments.iter().all(|segment| guest.holds(segment.start, segment.len)));
-        let total: usize = chain.segments.iter().map(|segment| segment.len).sum();
+        assert!(chain.segments.iter().all(|segment| guest.holds(segment.address(), segment.len())));
+        let total: usize = chain.segments.iter().map(Span::len).sum();
         assert_eq!(total as u64 != chain.readable_bytes + chain.writable_bytes, chain.strays);
         *if chain.strays { &mut strayed } else { &mut accepted } += 1;
     }

@@ -1,0 +1,133 @@
+//! Looks at many paths, so that a filesystem or device that hangs holds up only the paths on it.
+//!
+//! Each mount has a thread, its lane. A path that a link leads elsewhere moves to the lane of that place.
+
+use std::collections::BTreeMap;
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+use std::sync::mpsc::{Sender, channel};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use crate::Mount;
+
+/// Further mounts share the lanes.
+const MAX_LANES: usize = 256;
+/// As in the kernel. The look itself then reports the loop.
+const MAX_LINKS: usize = 40;
+
+/// The channels hold each path at most once.
+struct Errand {
+    index: usize,
+    path: PathBuf,
+    links: usize,
+}
+
+enum Progress<T> {
+    Moved(Errand),
+    Done(usize, T),
+}
+
+struct Lane {
+    errands: Sender<Errand>,
+    unfinished: usize,
+    heard_at: Instant,
+}
+
+/// They end when their filesystems answer, and until then the process may not be able to.
+pub type Lookers = Vec<JoinHandle<()>>;
+
+/// Returns what `look` gives for each path's index, or `None` where its lane was silent for `patience`.
+pub(crate) fn look_at<T: Send + 'static>(
+    paths: Vec<PathBuf>,
+    mounts: &[Mount],
+    patience: Duration,
+    look: impl Fn(usize) -> T + Send + Sync + 'static,
+) -> std::io::Result<(Vec<Option<T>>, Lookers)> {
+    let (mut results, look): (Vec<_>, _) = (paths.iter().map(|_| None).collect(), Arc::new(look));
+    let (mut numbers, mut lanes, mut threads) = (BTreeMap::new(), Vec::<Lane>::new(), Vec::new());
+    let (report, reports) = channel();
+    let errand = |(index, path)| Errand { index, path: std::path::absolute(&path).unwrap_or(path), links: 0 };
+    let mut errands: Vec<_> = paths.into_iter().enumerate().map(errand).collect();
+    loop {
+        for errand in errands.drain(..) {
+            let next = numbers.len() % MAX_LANES;
+            let number = *numbers.entry(place(&errand.path, mounts)).or_insert(next);
+            if number == lanes.len() {
+                let ((errands, inbox), report, look) = (channel(), report.clone(), Arc::clone(&look));
+                let run =
+                    move |errand: Errand| match follow(&errand.path).filter(|_| errand.links < MAX_LINKS) {
+                        Some(path) => Progress::Moved(Errand { path, links: errand.links + 1, ..errand }),
+                        None => Progress::Done(errand.index, look(errand.index)),
+                    };
+                let work = move || _ = inbox.iter().try_for_each(|errand| report.send((number, run(errand))));
+                threads.push(thread::Builder::new().spawn(work)?);
+                lanes.push(Lane { errands, unfinished: 0, heard_at: Instant::now() });
+            }
+            let lane = &mut lanes[number];
+            if lane.unfinished == 0 {
+                lane.heard_at = Instant::now();
+            }
+            lane.unfinished += 1;
+            let _ = lane.errands.send(errand);
+        }
+        let latest = lanes.iter().filter(|lane| lane.unfinished > 0).map(|lane| lane.heard_at).max();
+        let next = latest.and_then(|at| reports.recv_timeout(patience.saturating_sub(at.elapsed())).ok());
+        let Some((number, progress)) = next else { return Ok((results, threads)) };
+        let lane = &mut lanes[number];
+        (lane.unfinished, lane.heard_at) = (lane.unfinished - 1, Instant::now());
+        match progress {
+            Progress::Moved(errand) => errands.push(errand),
+            Progress::Done(index, result) => results[index] = Some(result),
+        }
+    }
+}
+
+/// What can hang by itself, going by the mount table alone.
+fn place(path: &Path, mounts: &[Mount]) -> PathBuf {
+    match Mount::deepest(mounts, path) {
+        // A loop device hangs with its file.
+        Some(mount) if mount.point != Path::new("/dev") => mount.point.clone(),
+        _ => path.to_owned(),
+    }
+}
+
+/// The same path with its first link or `..` resolved, if it has one.
+fn follow(path: &Path) -> Option<PathBuf> {
+    let (mut walked, mut rest) = (PathBuf::new(), path.components());
+    while let Some(part) = rest.next() {
+        if part == Component::ParentDir {
+            walked.pop();
+            return Some(walked.join(rest));
+        }
+        if let Ok(target) = std::fs::read_link(walked.join(part)) {
+            return Some(walked.join(target).components().chain(rest).collect());
+        }
+        walked.push(part);
+    }
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_link_to_a_silent_mount_does_not_hold_up_its_neighbours() {
+        let folder = tempfile::tempdir().unwrap();
+        let top = folder.path().canonicalize().unwrap();
+        std::os::unix::fs::symlink("silent/../silent/a", top.join("link")).unwrap();
+        let mount =
+            |point: &Path| Mount::parse(format!("1 1 0:1 / {} rw - a b c", point.display()).as_bytes());
+        let mounts = [mount(&top).unwrap(), mount(&top.join("silent")).unwrap()];
+        let paths = ["link", "a", "silent/b", "b"].map(|name| top.join(name));
+        let look = |index| {
+            if index % 2 == 0 {
+                thread::sleep(Duration::MAX);
+            }
+            index
+        };
+        let (results, _) = look_at(paths.into(), &mounts, Duration::from_secs(1), look).unwrap();
+        assert_eq!(results, [None, Some(1), None, Some(3)]);
+    }
+}

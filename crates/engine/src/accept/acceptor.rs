@@ -1,0 +1,238 @@
+//! The thread that accepts clients and takes them through the handshake.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc::{Receiver, SyncSender};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::net::{SocketFlags, accept_with, sockopt};
+use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
+
+use super::catalog::{Catalog, Permit};
+use super::handshake::{Newcomer, ParkedHandshake, Step};
+use super::relay::Relay;
+use super::vm_socket::{VmSocket, VmSockets};
+use crate::mailbox::{Bell, Mailbox};
+
+/// One more than this many ends the oldest, so that silent clients cannot keep others out.
+const MAX_HANDSHAKES: usize = 1024;
+const HANDSHAKE_TIME: Duration = Duration::from_secs(30);
+/// Accepting stops for this long when it fails, as it does when descriptors run out.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// Silence after which TCP checks that the client's machine is still there.
+const KEEPALIVE_TIME: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ListenerId(u64);
+
+enum Order {
+    Listen(ListenerId, OwnedFd),
+    Unlisten(ListenerId, SyncSender<()>),
+    ServeVms(Vec<(String, Arc<VmSocket>)>),
+    Suspend(SyncSender<Vec<ParkedHandshake>>),
+    Resume(Vec<ParkedHandshake>),
+    Stop,
+}
+
+/// Dropping it closes the listeners and ends the handshakes under way.
+pub struct Acceptor {
+    mailbox: Mailbox<Order>,
+    thread: Option<JoinHandle<()>>,
+    next_id: AtomicU64,
+}
+
+impl Acceptor {
+    pub fn start(catalog: Arc<Catalog>) -> io::Result<Self> {
+        let bell = Bell::new()?;
+        let (mailbox, orders) = Mailbox::new(bell.clone());
+        let state = AcceptLoop {
+            catalog,
+            listeners: BTreeMap::new(),
+            vms: VmSockets::new()?,
+            newcomers: VecDeque::new(),
+            paused_until: None,
+            is_suspended: false,
+            relay: None,
+            tls_failures: 0,
+        };
+        let thread =
+            thread::Builder::new().name("iofair-accept".into()).spawn(move || state.run(&bell, &orders))?;
+        Ok(Self { mailbox, thread: Some(thread), next_id: AtomicU64::new(0) })
+    }
+
+    /// Accepts NBD clients from a listening socket.
+    pub fn listen(&self, listener: OwnedFd) -> ListenerId {
+        // This cannot fail on an open socket.
+        let _ = rustix::io::ioctl_fionbio(&listener, true);
+        let id = ListenerId(self.next_id.fetch_add(1, Ordering::Relaxed));
+        self.mailbox.send(Order::Listen(id, listener));
+        id
+    }
+
+    /// Returns once the socket is closed. Its clients stay.
+    pub fn unlisten(&self, id: ListenerId) {
+        let _ = self.mailbox.ask(|closed| Order::Unlisten(id, closed)).recv();
+    }
+
+    /// Accepts VMs for these volumes. On the sockets that it had before, they wait from now on.
+    pub fn serve_vms(&self, sockets: Vec<(String, Arc<VmSocket>)>) {
+        self.mailbox.send(Order::ServeVms(sockets));
+    }
+
+    /// Lets nobody in until [`resume`](Self::resume), and gives up the handshakes under way.
+    pub fn suspend(&self) -> Vec<ParkedHandshake> {
+        self.mailbox.ask(Order::Suspend).recv().unwrap_or_default()
+    }
+
+    pub fn resume(&self, handshakes: Vec<ParkedHandshake>) {
+        self.mailbox.send(Order::Resume(handshakes));
+    }
+}
+
+impl Drop for Acceptor {
+    fn drop(&mut self) {
+        self.mailbox.send(Order::Stop);
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+struct AcceptLoop {
+    catalog: Arc<Catalog>,
+    listeners: BTreeMap<ListenerId, OwnedFd>,
+    vms: VmSockets,
+    /// Oldest first.
+    newcomers: VecDeque<Newcomer>,
+    /// Set from a failure to accept until the next success.
+    paused_until: Option<Instant>,
+    is_suspended: bool,
+    /// Started for the first TLS client.
+    relay: Option<Relay>,
+    tls_failures: u64,
+}
+
+impl AcceptLoop {
+    fn run(mut self, bell: &Bell, orders: &Receiver<Order>) {
+        // This thread and the relay's read what strangers send.
+        let none = CapabilitySet::empty();
+        let _ =
+            set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none });
+        loop {
+            let ready = self.wait(bell);
+            let now = Instant::now();
+            for (mut newcomer, ready) in std::mem::take(&mut self.newcomers).into_iter().zip(ready) {
+                match if ready { newcomer.converse(&self.catalog) } else { Step::Wait } {
+                    Step::Transmit(session, permit) => match self.plain_socket(newcomer, &permit) {
+                        Ok(socket) => permit.pass_on(socket, session),
+                        Err(error) => log::warn!("cannot take on a TLS client: {error}"),
+                    },
+                    Step::Wait if now < newcomer.deadline => self.newcomers.push_back(newcomer),
+                    Step::TlsFailed(error) => self.note_tls_failure(&newcomer, &error),
+                    Step::Close | Step::Wait => {}
+                }
+            }
+            bell.silence();
+            for order in orders.try_iter() {
+                match order {
+                    Order::Listen(id, socket) => drop(self.listeners.insert(id, socket)),
+                    Order::Unlisten(id, closed) => {
+                        self.listeners.remove(&id);
+                        let _ = closed.send(());
+                    }
+                    Order::ServeVms(sockets) => self.vms.replace(sockets),
+                    Order::Suspend(answer) => {
+                        self.is_suspended = true;
+                        let _ = answer.send(self.newcomers.drain(..).filter_map(Newcomer::park).collect());
+                    }
+                    Order::Resume(handshakes) => {
+                        self.is_suspended = false;
+                        let resume = |parked| Newcomer::resume(parked, &self.catalog, now + HANDSHAKE_TIME);
+                        self.newcomers.extend(handshakes.into_iter().filter_map(resume));
+                    }
+                    Order::Stop => return,
+                }
+            }
+            if !self.is_suspended {
+                self.accept(now);
+            }
+        }
+    }
+
+    /// Where the disk's thread can speak to the client in the clear.
+    fn plain_socket(&mut self, newcomer: Newcomer, permit: &Permit) -> io::Result<OwnedFd> {
+        let Some(tunnel) = newcomer.tunnel else { return Ok(newcomer.socket) };
+        let relay = self.relay.take().map_or_else(Relay::start, Ok)?;
+        self.relay.insert(relay).link(newcomer.socket, *tunnel, permit.tls_seat.clone()).inspect(tune)
+    }
+
+    /// Anyone can cause these, so the log thins out.
+    fn note_tls_failure(&mut self, newcomer: &Newcomer, error: &io::Error) {
+        self.tls_failures += 1;
+        if self.tls_failures <= 16 || self.tls_failures.is_power_of_two() {
+            log::warn!(
+                "refused {}: TLS failed: {error} (failure {})",
+                newcomer.describe(),
+                self.tls_failures
+            );
+        }
+    }
+
+    /// Says for each newcomer whether its socket is ready.
+    fn wait(&self, bell: &Bell) -> Vec<bool> {
+        let now = Instant::now();
+        let pause = self.paused_until.filter(|&until| until > now);
+        let mut polled: Vec<_> =
+            self.newcomers.iter().map(|newcomer| PollFd::new(&newcomer.socket, newcomer.events())).collect();
+        polled.push(PollFd::new(bell, PollFlags::IN));
+        if pause.is_none() && !self.is_suspended {
+            polled.push(PollFd::new(&self.vms, PollFlags::IN));
+            polled.extend(self.listeners.values().map(|socket| PollFd::new(socket, PollFlags::IN)));
+        }
+        let deadline =
+            self.newcomers.front().map(|newcomer| newcomer.deadline).into_iter().chain(pause).min();
+        let timeout = deadline.and_then(|deadline| Timespec::try_from(deadline.duration_since(now)).ok());
+        // After an interruption nothing is marked ready, and the caller comes back.
+        let _ = poll(&mut polled, timeout.as_ref());
+        polled.iter().map(|entry| !entry.revents().is_empty()).collect()
+    }
+
+    fn accept(&mut self, now: Instant) {
+        let mut outcomes = self.vms.accept(&self.catalog);
+        for listener in self.listeners.values() {
+            outcomes.push(accept_with(listener, SocketFlags::CLOEXEC).map(|socket| {
+                tune(&socket);
+                if self.newcomers.len() >= MAX_HANDSHAKES {
+                    self.newcomers.pop_front();
+                }
+                self.newcomers.push_back(Newcomer::new(socket, self.catalog.tls(), now + HANDSHAKE_TIME));
+            }));
+        }
+        for outcome in outcomes {
+            match outcome {
+                Ok(()) => self.paused_until = None,
+                Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => {}
+                Err(errno) => {
+                    if self.paused_until.replace(now + ACCEPT_PAUSE).is_none() {
+                        log::warn!("cannot accept clients for now: {errno}");
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// None of this is needed for correct service, so failures are passed over.
+fn tune(socket: &OwnedFd) {
+    if sockopt::set_tcp_nodelay(socket, true).is_ok() {
+        let _ = sockopt::set_socket_keepalive(socket, true);
+        let _ = sockopt::set_tcp_keepidle(socket, KEEPALIVE_TIME);
+    } else {
+        // Unlike TCP, a Unix socket does not grow its buffer to suit large replies.
+        let _ = sockopt::set_socket_send_buffer_size(socket, 1 << 20);
+    }
+}

@@ -1,0 +1,237 @@
+//! The volumes that clients may open, the clients that have, and the limits on their number.
+
+use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use iofair_nbd::{Export, Exports, Refusal, Session, TlsRule};
+
+use super::{Allowed, Peer, Tls};
+use crate::client::{Client, Connection, Ticket};
+use crate::{clock, nbd, vhost};
+
+const MAX_VOLUME_CONNECTIONS: usize = 128;
+const MAX_VOLUME_VMS: usize = 64;
+/// Up to this many in all, a connection gets a large inbox.
+const ROOMY_CONNECTIONS: usize = 256;
+/// Past this many, only volumes that have no connection take one.
+const CROWDED_CONNECTIONS: usize = 4096;
+pub(crate) const MAX_CONNECTIONS: usize = 2 * CROWDED_CONNECTIONS;
+/// Each may hold 80 KiB in the relay.
+const MAX_TLS_CONNECTIONS: usize = 1024;
+
+/// Where the clients of a volume are served.
+pub trait Destination: Send + Sync {
+    /// Never waits. Returns false if the client was dropped; otherwise [`Catalog::close`] must hear of its end.
+    fn adopt(&self, since: u64, client: Client) -> bool;
+}
+
+#[derive(Clone)]
+pub struct Offer {
+    pub size: u64,
+    pub read_only: bool,
+    pub allowed: Allowed,
+    pub takes_vms: bool,
+    /// The number of the first layout that may serve its clients. In an earlier one, the name meant something else.
+    pub since: u64,
+    /// `None` while the volume has failed.
+    pub destination: Option<Arc<dyn Destination>>,
+}
+
+#[derive(Default)]
+struct State {
+    offers: BTreeMap<String, Offer>,
+    tls: Option<Tls>,
+    tickets: BTreeMap<u64, Ticket>,
+    /// By whether they are VMs, and the volume.
+    counts: BTreeMap<(bool, String), usize>,
+    nbd_connections: usize,
+    last_id: u64,
+}
+
+#[derive(Default)]
+pub struct Catalog {
+    state: Mutex<State>,
+    /// Each TLS connection has a clone for as long as it lasts.
+    tls_seats: Arc<()>,
+}
+
+impl Catalog {
+    /// Replaces the offers. Returns the tickets of the clients that are no longer admitted.
+    pub fn update(&self, offers: BTreeMap<String, Offer>, tls: Option<Tls>) -> Vec<u64> {
+        let mut state = self.lock();
+        (state.offers, state.tls) = (offers, tls);
+        let is_barred = |it: &&Ticket| {
+            state.offers.contains_key(&it.volume) && state.find(&it.volume, &it.peer).is_none()
+        };
+        state.tickets.values().filter(is_barred).map(|ticket| ticket.id).collect()
+    }
+
+    /// Counts clients that an earlier process has let in.
+    pub fn restore(&self, tickets: Vec<Ticket>) {
+        let mut state = self.lock();
+        tickets.into_iter().for_each(|ticket| state.insert(ticket));
+    }
+
+    pub fn close(&self, ids: impl IntoIterator<Item = u64>) {
+        let mut state = self.lock();
+        ids.into_iter().for_each(|id| state.remove(id));
+    }
+
+    pub fn tls_connections(&self) -> usize {
+        Arc::strong_count(&self.tls_seats) - 1
+    }
+
+    pub(super) fn tls(&self) -> Option<Tls> {
+        self.lock().tls.clone()
+    }
+
+    /// Passes a VM on, or says why not.
+    pub(super) fn admit_vm(&self, volume: &str, peer: Peer, socket: OwnedFd) -> Result<(), String> {
+        let mut state = self.lock();
+        state.find(volume, &peer).ok_or("its user is not in allow-users")?;
+        if state.count(true, volume) >= MAX_VOLUME_VMS {
+            return Err(format!("it has its limit of {MAX_VOLUME_VMS}; close one"));
+        }
+        let id = state.issue(volume, peer);
+        state.pass_on(id, Connection::Vhost(vhost::Parked::new(socket)), |_| true);
+        Ok(())
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl State {
+    fn find(&self, name: &str, peer: &Peer) -> Option<&Offer> {
+        let admits = |offer: &&Offer| {
+            offer.allowed.admits(peer, self.tls.is_some()) && (offer.takes_vms || !peer.is_vm)
+        };
+        self.offers.get(name).filter(admits)
+    }
+
+    fn count(&self, is_vm: bool, volume: &str) -> usize {
+        self.counts.get(&(is_vm, volume.to_owned())).copied().unwrap_or(0)
+    }
+
+    fn issue(&mut self, volume: &str, peer: Peer) -> u64 {
+        // By the clock, so that it differs from those of an earlier program.
+        self.last_id = (self.last_id + 1).max(clock::since_boot().as_nanos() as u64);
+        self.insert(Ticket { id: self.last_id, volume: volume.to_owned(), peer });
+        self.last_id
+    }
+
+    fn insert(&mut self, ticket: Ticket) {
+        self.remove(ticket.id);
+        *self.counts.entry((ticket.peer.is_vm, ticket.volume.clone())).or_default() += 1;
+        self.nbd_connections += usize::from(!ticket.peer.is_vm);
+        self.tickets.insert(ticket.id, ticket);
+    }
+
+    fn remove(&mut self, id: u64) {
+        let Some(Ticket { volume, peer, .. }) = self.tickets.remove(&id) else { return };
+        self.nbd_connections -= usize::from(!peer.is_vm);
+        let key = (peer.is_vm, volume);
+        if let Some(left @ 1..) = self.counts.remove(&key).map(|count| count - 1) {
+            self.counts.insert(key, left);
+        }
+    }
+
+    /// Unless a reload has changed the offer since the ticket was issued.
+    fn pass_on(&mut self, id: u64, connection: Connection, fits: impl Fn(&&Offer) -> bool) {
+        let passed = self.tickets.get(&id).and_then(|ticket| {
+            let offer = self.find(&ticket.volume, &ticket.peer).filter(fits)?;
+            Some(
+                offer.destination.as_ref()?.adopt(offer.since, Client { ticket: ticket.clone(), connection }),
+            )
+        });
+        if passed != Some(true) {
+            self.remove(id);
+        }
+    }
+}
+
+/// The right to one NBD connection, until its handshake is over.
+pub(super) struct Permit {
+    catalog: Arc<Catalog>,
+    id: Option<u64>,
+    is_roomy: bool,
+    pub tls_seat: Option<Arc<()>>,
+}
+
+impl Permit {
+    pub(super) fn pass_on(mut self, socket: OwnedFd, session: Session) {
+        let (Some(id), Export { size, read_only }) = (self.id.take(), session.export) else { return };
+        let connection = Connection::Nbd(nbd::Parked::new(socket, session, self.is_roomy));
+        self.catalog
+            .lock()
+            .pass_on(id, connection, |offer| offer.size >= size && offer.read_only == read_only);
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        self.catalog.close(self.id);
+    }
+}
+
+/// The catalog as one client sees it. A volume that it may not open does not exist.
+pub(super) struct View<'a> {
+    pub catalog: &'a Arc<Catalog>,
+    pub peer: &'a Peer,
+    pub tls_rule: TlsRule,
+}
+
+fn export(offer: &Offer) -> Option<Export> {
+    offer.destination.is_some().then_some(Export { size: offer.size, read_only: offer.read_only })
+}
+
+impl Exports for View<'_> {
+    type Opened = Permit;
+
+    fn names(&self) -> Vec<String> {
+        let state = self.catalog.lock();
+        state
+            .offers
+            .keys()
+            .filter(|name| state.find(name, self.peer).and_then(export).is_some())
+            .cloned()
+            .collect()
+    }
+
+    fn describe(&self, name: &str) -> Option<Export> {
+        self.catalog.lock().find(name, self.peer).and_then(export)
+    }
+
+    fn open(&self, name: &str) -> Result<(Export, Permit), Refusal> {
+        let mut state = self.catalog.lock();
+        let failed =
+            || Refusal::Policy(format!("volume {name:?} has failed; `iofair stat` on its host says why"));
+        let export = export(state.find(name, self.peer).ok_or(Refusal::Unknown)?).ok_or_else(failed)?;
+        let (own, all) = (state.count(false, name), state.nbd_connections);
+        let full = |whose: &str, count: usize, kind: &str| {
+            Err(Refusal::Policy(format!("{whose} has its limit of {count} {kind}connections; close one")))
+        };
+        if own >= MAX_VOLUME_CONNECTIONS {
+            return full(&format!("volume {name:?}"), own, "");
+        }
+        if all >= if own == 0 { MAX_CONNECTIONS } else { CROWDED_CONNECTIONS } {
+            return full("the server", all, "");
+        }
+        if self.peer.certificate.is_some() && self.catalog.tls_connections() >= MAX_TLS_CONNECTIONS {
+            return full("the server", MAX_TLS_CONNECTIONS, "TLS ");
+        }
+        let permit = Permit {
+            catalog: Arc::clone(self.catalog),
+            id: Some(state.issue(name, self.peer.clone())),
+            is_roomy: all < ROOMY_CONNECTIONS,
+            tls_seat: self.peer.certificate.as_ref().map(|_| Arc::clone(&self.catalog.tls_seats)),
+        };
+        Ok((export, permit))
+    }
+
+    fn tls_rule(&self) -> TlsRule {
+        self.tls_rule
+    }
+}

@@ -1,0 +1,19 @@
+//! Lets clients in: listening sockets, NBD handshakes, TLS, and who may open what. It touches no image.
+
+mod acceptor;
+mod access;
+mod catalog;
+mod handshake;
+mod relay;
+mod tls;
+mod tunnel;
+mod vm_socket;
+
+pub use acceptor::{Acceptor, ListenerId};
+pub(crate) use access::Peer;
+pub use access::{Allowed, peer_user};
+pub(crate) use catalog::MAX_CONNECTIONS;
+pub use catalog::{Catalog, Destination, Offer};
+pub use handshake::ParkedHandshake;
+pub use tls::{Tls, TlsError, TlsFiles};
+pub use vm_socket::VmSocket;

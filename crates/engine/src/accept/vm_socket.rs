@@ -1,0 +1,142 @@
+//! The socket that VMs connect to, and how they wait while their volume is not served.
+//!
+//! A VM must not get a connection until it can be answered. QEMU waits for the first reply in its main loop,
+//! which freezes the guest. A hang-up is worse: some versions of QEMU and Cloud Hypervisor never try again
+//! after a failed handshake. So the backlog is kept full meanwhile. A VM then waits in `connect`, on a thread
+//! of its own, and if the daemon ends first it is refused and tries again.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::unix::net::UnixListener;
+use std::sync::Arc;
+
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::net::{
+    AddressFamily, SocketAddrUnix, SocketFlags, SocketType, accept_with, connect, listen, socket_with,
+};
+use serde::{Deserialize, Serialize};
+
+use super::{Catalog, Peer, peer_user};
+
+/// The kernel lowers this to `net.core.somaxconn`.
+const BACKLOG: i32 = 4096;
+/// Further sockets wait for the next turn.
+const BATCH: usize = 64;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct VmSocket {
+    #[serde(with = "iofair_link::owned")]
+    listener: UnixListener,
+    /// An `O_PATH` handle, which leads to this socket whatever becomes of its path.
+    #[serde(with = "iofair_link::owned")]
+    file: File,
+}
+
+impl VmSocket {
+    /// VMs wait until a disk serves it. Make it before any can know the path of `file`.
+    pub fn new(listener: UnixListener, file: File) -> io::Result<Self> {
+        listener.set_nonblocking(true)?;
+        let socket = Self { listener, file };
+        socket.pause();
+        Ok(socket)
+    }
+
+    /// Lasts until somebody accepts from it.
+    fn pause(&self) {
+        if let Err(error) = self.fill_backlog() {
+            log::warn!("a VM that connects now may freeze until it is served: {error}");
+        }
+    }
+
+    /// A backlog of 0 has room for one connection, which stays in it although its client has left.
+    fn fill_backlog(&self) -> Result<(), Errno> {
+        listen(&self.listener, 0)?;
+        let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
+        let client = socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+        match connect(client, &SocketAddrUnix::new(format!("/proc/self/fd/{}", self.file.as_raw_fd()))?) {
+            Err(Errno::AGAIN) => Ok(()),
+            outcome => outcome,
+        }
+    }
+}
+
+struct Served {
+    volume: String,
+    socket: Arc<VmSocket>,
+    refusals: u64,
+}
+
+/// Those whose volumes are served. It is readable while one has a VM waiting.
+pub(super) struct VmSockets {
+    poller: OwnedFd,
+    served: BTreeMap<RawFd, Served>,
+}
+
+impl VmSockets {
+    pub(super) fn new() -> io::Result<Self> {
+        Ok(Self { poller: epoll::create(epoll::CreateFlags::CLOEXEC)?, served: BTreeMap::new() })
+    }
+
+    pub(super) fn replace(&mut self, sockets: Vec<(String, Arc<VmSocket>)>) {
+        let mut earlier = std::mem::take(&mut self.served);
+        for (volume, socket) in sockets {
+            let (listener, key) = (&socket.listener, socket.listener.as_raw_fd());
+            let open = || {
+                epoll::add(&self.poller, listener, EventData::new_u64(key as u64), EventFlags::IN)
+                    .and(listen(listener, BACKLOG))
+            };
+            match earlier.remove(&key).map_or_else(|| open().map(|()| 0), |kept| Ok(kept.refusals)) {
+                Ok(refusals) => drop(self.served.insert(key, Served { volume, socket, refusals })),
+                Err(errno) => log::error!("volume {volume:?} takes no vhost-user clients: {errno}"),
+            }
+        }
+        for Served { socket, .. } in earlier.into_values() {
+            let _ = epoll::delete(&self.poller, &socket.listener);
+            socket.pause();
+        }
+    }
+
+    /// One from each socket that has any, so that a flood on one holds up no other.
+    pub(super) fn accept(&mut self, catalog: &Catalog) -> Vec<Result<(), Errno>> {
+        let mut room = [MaybeUninit::uninit(); BATCH];
+        let Ok((events, _)) = epoll::wait(&self.poller, &mut room, Some(&Timespec::default())) else {
+            return Vec::new();
+        };
+        events
+            .iter()
+            .filter_map(|event| Some(self.served.get_mut(&(event.data.u64() as RawFd))?.accept(catalog)))
+            .collect()
+    }
+}
+
+impl AsFd for VmSockets {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.poller.as_fd()
+    }
+}
+
+impl Served {
+    fn accept(&mut self, catalog: &Catalog) -> Result<(), Errno> {
+        let client = accept_with(&self.socket.listener, SocketFlags::CLOEXEC)?;
+        let peer = Peer { user: peer_user(&client), certificate: None, is_vm: true };
+        if let Some(Err(refusal)) = (!has_left(&client)).then(|| catalog.admit_vm(&self.volume, peer, client))
+        {
+            self.refusals += 1;
+            if self.refusals.is_power_of_two() {
+                log::warn!("volume {:?} cannot take another vhost-user connection: {refusal}", self.volume);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// As the connection that filled the backlog has.
+fn has_left(client: impl AsFd) -> bool {
+    let mut polled = [PollFd::new(&client, PollFlags::empty())];
+    poll(&mut polled, Some(&Timespec::default())).is_ok() && polled[0].revents().contains(PollFlags::HUP)
+}

@@ -1,0 +1,131 @@
+//! The way to the disks' threads, for those who must not wait while the layout is being changed.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use crate::client::{Client, Host, Seat};
+use crate::disk_thread::Message;
+use crate::mailbox::Mailbox;
+use crate::pulse::{Alarm, Pulse};
+use crate::trace::Tracer;
+use crate::{DiskSnapshot, Trace};
+
+/// One disk's thread.
+#[derive(Clone)]
+pub(crate) struct Line {
+    pub mailbox: Mailbox<Message>,
+    pub pulse: Arc<Pulse>,
+}
+
+#[derive(Default)]
+struct State {
+    lines: Vec<Line>,
+    volumes: BTreeMap<String, Mailbox<Message>>,
+    /// The number of the layout in force.
+    number: u64,
+    /// Clients of a later layout, with its number. The host bounds them.
+    waiting: Vec<(u64, Client)>,
+    tracer: Option<Tracer>,
+}
+
+pub struct Disks {
+    state: Mutex<State>,
+    pub(crate) host: Arc<dyn Host>,
+    pub alarm: Arc<Alarm>,
+    /// Of the thread that changes the layout.
+    pub pulse: Arc<Pulse>,
+}
+
+impl Disks {
+    pub fn new(host: Arc<dyn Host>) -> io::Result<Arc<Self>> {
+        let alarm = Arc::new(Alarm::new()?);
+        Ok(Arc::new(Self { state: Mutex::default(), host, pulse: Pulse::new(&alarm), alarm }))
+    }
+
+    /// Serves a client, once the layout with the number `since` or a later one is in force.
+    pub fn adopt(&self, since: u64, client: Client) {
+        let mut state = self.lock();
+        if since > state.number {
+            return state.waiting.push((since, client));
+        }
+        let mailbox = state.volumes.get(&client.ticket.volume).cloned();
+        drop(state);
+        let seat = Seat::new(client.ticket, Some(Arc::clone(&self.host)));
+        if let Some(mailbox) = mailbox {
+            mailbox.send(Message::Adopt(client.connection, seat, None));
+        }
+    }
+
+    /// Gives the clients with these tickets a moment to get their answers, and cuts them off.
+    pub fn evict(&self, ids: BTreeSet<u64>) {
+        let barred: Vec<_> =
+            self.lock().waiting.extract_if(.., |(_, it)| ids.contains(&it.ticket.id)).collect();
+        barred.iter().for_each(|(_, client)| self.host.on_closed(client.ticket.id));
+        self.lines().iter().for_each(|line| line.mailbox.send(Message::Evict(ids.clone())));
+    }
+
+    /// `None` if a disk's thread has not answered in time.
+    pub fn snapshot(&self, patience: Duration) -> Option<Vec<DiskSnapshot>> {
+        let deadline = Instant::now() + patience;
+        let answers: Vec<_> =
+            self.lines().iter().map(|line| line.mailbox.try_ask(Message::Snapshot)).collect();
+        let left = || deadline.saturating_duration_since(Instant::now());
+        answers.iter().map(|answer| answer.recv_timeout(left()).ok()).collect()
+    }
+
+    /// Records every request from now on, in place of any earlier trace.
+    pub fn start_trace(&self) -> Trace {
+        let (tracer, trace) = Tracer::new();
+        self.lock().tracer = Some(tracer.clone());
+        self.lines().iter().for_each(|line| line.mailbox.send(Message::Trace(tracer.clone())));
+        trace
+    }
+
+    /// The longest that a thread has now waited for a disk with no answer, if any is waiting.
+    pub fn silence(&self) -> Option<Duration> {
+        self.lock()
+            .lines
+            .iter()
+            .map(|line| &line.pulse)
+            .chain([&self.pulse])
+            .filter_map(|it| it.silence())
+            .max()
+    }
+
+    pub(crate) fn set_lines(&self, lines: Vec<Line>) {
+        self.lock().lines = lines.clone();
+        let tracer = self.lock().tracer.clone();
+        tracer
+            .iter()
+            .for_each(|it| lines.iter().for_each(|line| line.mailbox.send(Message::Trace(it.clone()))));
+    }
+
+    /// The clients of these volumes wait from now on, or are turned away.
+    pub(crate) fn withdraw<'a>(&self, volumes: impl Iterator<Item = &'a String>) {
+        let mut state = self.lock();
+        volumes.for_each(|name| drop(state.volumes.remove(name)));
+    }
+
+    /// A layout has come into force.
+    pub(crate) fn route(&self, number: u64, volumes: BTreeMap<String, Mailbox<Message>>) {
+        let mut state = self.lock();
+        (state.number, state.volumes) = (number, volumes);
+        let waiting = std::mem::take(&mut state.waiting);
+        drop(state);
+        waiting.into_iter().for_each(|(since, client)| self.adopt(since, client));
+    }
+
+    pub(crate) fn take_waiting(&self) -> Vec<(u64, Client)> {
+        std::mem::take(&mut self.lock().waiting)
+    }
+
+    fn lines(&self) -> Vec<Line> {
+        self.lock().lines.clone()
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

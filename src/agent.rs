@@ -1,0 +1,54 @@
+//! `iofair agent`: the daemon's process that governs cgroups. It is not for users.
+
+use std::process::ExitCode;
+
+use iofair::runtime;
+use iofair_cgroup::govern::{Governor, Report, Rules};
+use iofair_link::Passed;
+use serde::{Deserialize, Serialize};
+
+use crate::{hold, privileges, process};
+
+#[derive(Serialize, Deserialize)]
+pub enum Order {
+    /// The first. The agent keeps the daemon's control socket open until it has restored the kernel's settings,
+    /// so that the next daemon waits for that.
+    Start(Passed),
+    Apply(Rules),
+    Report,
+    Stop,
+}
+
+/// One for each order.
+#[derive(Serialize, Deserialize)]
+pub enum News {
+    Done,
+    Failed(String),
+    Report(Report),
+}
+
+pub fn run() -> anyhow::Result<ExitCode> {
+    let link = process::begin(c"iofair-agent", privileges::AGENT, false)?;
+    let Order::Start(control_socket) = link.receive()? else {
+        anyhow::bail!("the agent was not told to start")
+    };
+    let governor = match Governor::start(&runtime::records(), hold::command()) {
+        Ok(governor) => governor,
+        Err(error) => return Ok(link.send(&News::Failed(error.to_string())).map(|()| ExitCode::FAILURE)?),
+    };
+    let mut news = News::Done;
+    while link.send(&news).is_ok() {
+        news = match link.receive() {
+            Ok(Order::Apply(rules)) => {
+                governor.apply(rules);
+                News::Done
+            }
+            Ok(Order::Report) => News::Report(governor.report()),
+            Ok(Order::Start(_) | Order::Stop) | Err(_) => break,
+        };
+    }
+    drop((governor, control_socket));
+    // A test read on a hung disk may keep the process for longer.
+    let _ = link.send(&News::Done);
+    Ok(ExitCode::SUCCESS)
+}

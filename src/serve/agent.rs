@@ -1,0 +1,168 @@
+//! The cgroup agent as the supervisor sees it. It runs only while the policy names cgroups.
+
+use std::os::fd::AsFd;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use iofair::runtime;
+use iofair::snapshot::Snapshot;
+use iofair::socket::SocketFile;
+use iofair_cgroup::Version;
+use iofair_cgroup::govern::{Report, Rules};
+use iofair_link::Passed;
+
+use super::lock;
+use crate::agent::{News, Order};
+use crate::process::{OWN_PROGRAM, Outbox, Process};
+use crate::signals;
+
+const REPORT_PATIENCE: Duration = Duration::from_millis(400);
+/// To start, to put rules in force, and to restore the kernel's settings.
+const CHANGE_PATIENCE: Duration = Duration::from_secs(4);
+const START_PAUSE: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+struct State {
+    running: Option<(Process, Outbox<Order>)>,
+    /// Orders that it has yet to answer.
+    unanswered: usize,
+    /// With the daemon's control socket.
+    rules: Option<(Rules, Arc<SocketFile>)>,
+    report: Report,
+    failure: Option<String>,
+}
+
+#[derive(Default)]
+pub struct Agent {
+    state: Mutex<State>,
+    answered: Condvar,
+}
+
+/// Undoes what a killed iofair left.
+pub fn restore() {
+    match iofair_cgroup::restore(&runtime::records()) {
+        Ok(restored) if restored.undone == 0 => {}
+        Ok(restored) => log::info!("restored {} cgroup settings left by a killed iofair", restored.undone),
+        Err(error) => log::warn!("cannot restore settings from {:?}: {error}", runtime::records()),
+    }
+}
+
+impl Agent {
+    pub fn process(&self) -> Option<Process> {
+        lock(&self.state).running.as_ref().map(|(process, _)| process.clone())
+    }
+
+    /// Takes a process that is running.
+    pub fn adopt(self: &Arc<Self>, process: Process) -> std::io::Result<()> {
+        let (mut state, agent, pid) = (lock(&self.state), Arc::clone(self), process.pid);
+        process.listen(move |news| agent.hear(pid, news))?;
+        (state.running, state.unanswered) = (Some((process.clone(), Outbox::new(&process.link)?)), 0);
+        Ok(())
+    }
+
+    /// Starts it with nothing to govern, unless it runs.
+    pub fn start(self: &Arc<Self>, control: &SocketFile) -> anyhow::Result<()> {
+        if self.process().is_some() {
+            return Ok(());
+        }
+        self.adopt(Process::start(OWN_PROGRAM, &["agent"]).context("cannot start the cgroup agent")?)?;
+        let order = Order::Start(Passed(control.listener().as_fd().try_clone_to_owned()?));
+        match self.ask(lock(&self.state), order, CHANGE_PATIENCE).failure.take() {
+            Some(failure) => bail!("cannot govern cgroups: {failure}"),
+            None => Ok(()),
+        }
+    }
+
+    /// Returns a warning if the rules may not be in force yet. With none, it is stopped.
+    pub fn apply(&self, rules: Option<Rules>, control: &Arc<SocketFile>) -> Option<String> {
+        let Some(rules) = rules else {
+            self.stop();
+            return None;
+        };
+        let mut state = lock(&self.state);
+        state.rules = Some((rules.clone(), Arc::clone(control)));
+        let state = self.ask(state, Order::Apply(rules), CHANGE_PATIENCE);
+        (state.unanswered > 0 || state.running.is_none()).then(|| {
+            "the cgroup agent does not answer; the change takes effect on cgroups when it does".to_owned()
+        })
+    }
+
+    /// Stops it unless it has rules, as after a change that was refused.
+    pub fn stop_if_unused(&self) {
+        if lock(&self.state).rules.is_none() {
+            self.stop();
+        }
+    }
+
+    /// Returns when the kernel's settings are restored.
+    pub fn stop(&self) {
+        let mut state = lock(&self.state);
+        (state.rules, state.report) = Default::default();
+        let mut state = self.ask(state, Order::Stop, CHANGE_PATIENCE);
+        if let Some((process, _)) = state.running.take().filter(|_| state.unanswered > 0) {
+            log::error!("the cgroup agent does not answer, and is killed");
+            let _ = signals::send(process.pid, libc::SIGKILL);
+            // Its record is locked until it has gone.
+            drop(self.answered.wait_timeout(state, START_PAUSE));
+            restore();
+        }
+    }
+
+    pub fn add_to(&self, snapshot: &mut Snapshot) {
+        let mut state = lock(&self.state);
+        let Some(version) = state.rules.as_ref().map(|(rules, _)| rules.hierarchy.version) else { return };
+        if state.unanswered == 0 {
+            state = self.ask(state, Order::Report, REPORT_PATIENCE);
+        }
+        snapshot.add_cgroups(
+            state.report.clone(),
+            if version == Version::V1 { "cgroup v1" } else { "cgroup v2" },
+        );
+    }
+
+    fn ask<'a>(
+        &self,
+        mut state: MutexGuard<'a, State>,
+        order: Order,
+        patience: Duration,
+    ) -> MutexGuard<'a, State> {
+        let Some((_, outbox)) = &state.running else { return state };
+        outbox.send(order);
+        state.unanswered += 1;
+        let waits = |state: &mut State| state.unanswered > 0 && state.running.is_some();
+        self.answered.wait_timeout_while(state, patience, waits).unwrap_or_else(PoisonError::into_inner).0
+    }
+
+    fn hear(self: &Arc<Self>, pid: i32, news: Option<News>) {
+        let mut state = lock(&self.state);
+        self.answered.notify_all();
+        if state.running.as_ref().is_none_or(|(process, _)| process.pid != pid) {
+            return;
+        }
+        state.unanswered = state.unanswered.saturating_sub(1);
+        match news {
+            Some(News::Done) => {}
+            Some(News::Failed(failure)) => (state.failure, state.running) = (Some(failure), None),
+            Some(News::Report(report)) => state.report = report,
+            None => {
+                state.running = None;
+                drop(state);
+                self.revive();
+            }
+        }
+    }
+
+    fn revive(self: &Arc<Self>) {
+        restore();
+        let wanted = || lock(&self.state).rules.clone();
+        while let Some((_, control)) = wanted() {
+            log::error!("the cgroup agent has died, and is started again");
+            match self.start(&control) {
+                Ok(()) => return drop(self.apply(wanted().map(|(rules, _)| rules), &control)),
+                Err(error) => log::error!("{error:#}"),
+            }
+            std::thread::sleep(START_PAUSE);
+        }
+    }
+}

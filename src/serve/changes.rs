@@ -1,0 +1,195 @@
+//! The changes that wait for their turn. The daemon goes to another thread for each, and comes back.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::mpsc::{Receiver, sync_channel};
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, ensure};
+use iofair::control::Reply;
+use iofair_engine::Bell;
+use iofair_link::Passed;
+use serde::{Deserialize, Serialize};
+
+use super::daemon::Daemon;
+use super::manager::Manager;
+use super::succession::{self, Pending};
+use super::view::View;
+
+const MOST_WAITING: usize = 256;
+/// A change is cut short by a stop, unless a file keeps it.
+const STOP_PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub enum Task {
+    Set {
+        group: String,
+        assignments: Vec<String>,
+        save: bool,
+    },
+    Reload,
+    /// A mount that was silent has answered.
+    Retry,
+    /// The steps of a restart: the rehearsal, the `exec`, and what the next program does, which may be the old one.
+    Restart,
+    Leave,
+    Arrive {
+        tls_connections: usize,
+    },
+    Refuse(String),
+}
+
+/// A task, and who waits for its outcome.
+#[derive(Serialize, Deserialize)]
+pub struct Job(Task, Option<Passed<UnixStream>>);
+
+type Outcome = anyhow::Result<Vec<String>>;
+
+pub struct Changes {
+    pub view: View,
+    /// Away while the first job is being done.
+    daemon: Option<Daemon>,
+    returning: Option<Receiver<(Daemon, Outcome)>>,
+    jobs: VecDeque<Job>,
+    program: PathBuf,
+    done: Bell,
+    late_answer: Bell,
+}
+
+impl Changes {
+    /// `program` is where a restart finds the next one.
+    pub fn new(daemon: Daemon, program: PathBuf) -> io::Result<Self> {
+        let (view, late_answer) = (daemon.view.clone(), daemon.inspector.late_answer.clone());
+        Ok(Self {
+            view,
+            daemon: Some(daemon),
+            returning: None,
+            jobs: VecDeque::new(),
+            program,
+            done: Bell::new()?,
+            late_answer,
+        })
+    }
+
+    pub fn after_restart((daemon, pending, has_failed): (Daemon, Pending, bool)) -> io::Result<Self> {
+        let Pending { program, jobs, tls_connections } = pending;
+        let mut changes = Self { jobs: jobs.into(), ..Self::new(daemon, program)? };
+        let restart = changes.jobs.pop_front().and_then(|Job(_, stream)| stream);
+        let arrive = Task::Arrive { tls_connections };
+        if has_failed {
+            changes.jobs.push_front(Job(changes.refusal(&anyhow!("see the daemon's log")), restart));
+            changes.jobs.push_front(Job(arrive, None));
+        } else {
+            changes.jobs.push_front(Job(arrive, restart));
+        }
+        Ok(changes)
+    }
+
+    /// When one is readable, call [`advance`](Self::advance).
+    pub fn sources(&self) -> [BorrowedFd<'_>; 2] {
+        [self.done.as_fd(), self.late_answer.as_fd()]
+    }
+
+    pub fn add(&mut self, task: Task, stream: Option<&UnixStream>) -> anyhow::Result<()> {
+        ensure!(self.jobs.len() < MOST_WAITING, "{MOST_WAITING} changes are waiting; try again later");
+        if stream.is_some() || !self.jobs.iter().skip(1).any(|job| job.0 == task) {
+            self.jobs.push_back(Job(task, stream.map(UnixStream::try_clone).transpose()?.map(Passed)));
+        }
+        Ok(())
+    }
+
+    /// Starts the next job if it can. Returns the reply to one that has ended.
+    pub fn advance(&mut self, manager: &Manager) -> Option<(UnixStream, Reply)> {
+        if self.late_answer.silence() {
+            let _ = self.add(Task::Retry, None);
+        }
+        self.done.silence();
+        let reply = self
+            .returning
+            .as_ref()
+            .and_then(|it| it.try_recv().ok())
+            .and_then(|ended| self.finish(ended, manager));
+        if let Some(Job(task, _)) = self.jobs.front().filter(|job| job.0 != Task::Leave)
+            && let Some(mut daemon) = self.daemon.take()
+        {
+            if matches!(task, Task::Reload) {
+                manager.reloading();
+            }
+            let (task, program, done, (give_back, returning)) =
+                (task.clone(), self.program.clone(), self.done.clone(), sync_channel(1));
+            self.returning = Some(returning);
+            std::thread::spawn(move || {
+                let outcome = carry_out(&mut daemon, task, &program);
+                let _ = give_back.send((daemon, outcome));
+                done.ring();
+            });
+        }
+        reply
+    }
+
+    /// Whether it is time to [`leave`](Self::leave).
+    pub fn is_leaving(&self) -> bool {
+        self.jobs.front().is_some_and(|job| job.0 == Task::Leave)
+    }
+
+    /// Becomes the new program, or returns with the refusal as the next job.
+    pub fn leave(&mut self) {
+        let Some(daemon) = &self.daemon else { return };
+        let pending = Pending {
+            program: self.program.clone(),
+            jobs: self.jobs.drain(..).collect(),
+            tls_connections: 0,
+        };
+        let (error, pending) = succession::become_program(daemon, pending);
+        self.jobs = pending.jobs.into();
+        self.jobs[0].0 = self.refusal(&error);
+    }
+
+    pub fn stop(self) -> anyhow::Result<()> {
+        self.view.workers.lock().is_stopping = true;
+        let _away = self.returning.and_then(|returning| returning.recv_timeout(STOP_PATIENCE).ok());
+        self.view.stop()
+    }
+
+    fn finish(
+        &mut self,
+        (daemon, outcome): (Daemon, Outcome),
+        manager: &Manager,
+    ) -> Option<(UnixStream, Reply)> {
+        (self.view, self.daemon, self.returning) = (daemon.view.clone(), Some(daemon), None);
+        let Job(task, stream) = self.jobs.pop_front()?;
+        if task == Task::Restart {
+            let next = outcome.map_or_else(|error| self.refusal(&error), |_| Task::Leave);
+            self.jobs.push_front(Job(next, stream));
+            return None;
+        }
+        if !matches!(task, Task::Set { .. }) {
+            manager.ready(&self.view.summary());
+        }
+        Some((stream?.0, outcome.map_or_else(Reply::from, |warnings| Reply::Done { warnings })))
+    }
+
+    fn refusal(&self, error: &anyhow::Error) -> Task {
+        Task::Refuse(format!("{:?} cannot take over, so the old program carries on: {error:#}", self.program))
+    }
+}
+
+fn carry_out(daemon: &mut Daemon, task: Task, program: &std::path::Path) -> Outcome {
+    match task {
+        Task::Set { group, assignments, save } => daemon.set(&group, &assignments, save),
+        Task::Reload => daemon.reload(),
+        Task::Retry => {
+            let retried = daemon.retry().context("cannot try the failed volumes again");
+            retried.inspect_err(|error| log::error!("{error:#}")).map(|_| Vec::new())
+        }
+        Task::Restart | Task::Leave => succession::try_out(daemon, program).map(|()| Vec::new()),
+        Task::Arrive { tls_connections } => succession::replace_children(daemon, tls_connections),
+        Task::Refuse(reason) => {
+            log::error!("{reason}");
+            Err(anyhow::Error::msg(reason))
+        }
+    }
+}

@@ -1,0 +1,315 @@
+//! Brings a change to all the workers. It waits for each for as long as its disk answers.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::sync::{Arc, MutexGuard};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail};
+use iofair::policy::Policy;
+use iofair_disk::{Plan, sharing_disks};
+use iofair_engine::{Group, Tls, divide_cache};
+
+use super::vm_sockets::VmSockets;
+use super::volumes::{Place, Standing, Volume};
+use super::worker::Worker;
+use super::workers::{State, Workers};
+use crate::worker::messages::{self, Change, Order, Setup};
+
+/// For a worker whose disk keeps answering, as while a large cache is written out.
+const PATIENCE: Duration = Duration::from_secs(120);
+/// A worker that says nothing for this long is asked whether it lives.
+const CHECK_INTERVAL: Duration = Duration::from_millis(200);
+
+/// For each of a policy's volumes, in order: its plan, or why it has none.
+pub type Plans = Vec<Result<Plan, String>>;
+
+pub struct Rollout<'a> {
+    pub workers: &'a Arc<Workers>,
+    pub policy: &'a Policy,
+    /// Until then, a hung disk is waited for too.
+    pub patient_until: Instant,
+    /// Disks that are known not to answer.
+    pub silent: BTreeSet<String>,
+}
+
+/// Setups that the workers have prepared for. Dropping it takes that back.
+pub struct Prepared<'a> {
+    rollout: &'a Rollout<'a>,
+    setups: BTreeMap<String, Setup>,
+    places: BTreeMap<String, Result<Place, String>>,
+    /// Some volumes' files must first be closed by another worker, which takes a second round.
+    pub has_moves: bool,
+}
+
+impl Rollout<'_> {
+    /// Fails if a volume that is served now would be lost to a mistake.
+    pub fn prepare(&self, plans: &Plans) -> anyhow::Result<Prepared<'_>> {
+        let prepared = self.divide(plans)?;
+        let wants_ublk = |setup: &Setup| setup.volumes.iter().any(|volume| volume.ublk);
+        for (name, setup) in prepared.setups.iter().filter(|(_, setup)| !setup.volumes.is_empty()) {
+            let running =
+                self.workers.lock().all.get(name).and_then(|it| Some(it.current.as_ref()?.serves_ublk));
+            if running.is_none_or(|serves_ublk| wants_ublk(setup) && !serves_ublk) {
+                self.renew(name, wants_ublk(setup))
+                    .with_context(|| format!("cannot start a worker for disk {name}"))?;
+            }
+        }
+        let mut state = self.wait(self.workers.lock(), |worker| !worker.is_idle());
+        for (name, worker) in &mut state.all {
+            prepared.setups.get(name).into_iter().for_each(|setup| worker.prepare(setup));
+        }
+        let number = prepared.number();
+        let state = self.wait(state, |worker| worker.is_preparing(number) && worker.talk.prepared.is_none());
+        let answers = state
+            .all
+            .values()
+            .filter(|it| it.is_preparing(number))
+            .filter_map(|it| it.talk.prepared.as_ref());
+        let mut refusals = answers.filter_map(|answer| match answer {
+            Err(refusal) => Some((None, refusal)),
+            Ok(failures) => {
+                failures.iter().find(|(name, _)| is_served(&state, name)).map(|(name, why)| (Some(name), why))
+            }
+        });
+        let refusal =
+            refusals.next().map(|(name, why)| name.map_or(why.clone(), |name| self.blame(name, why)));
+        drop(state);
+        match refusal {
+            Some(refusal) => bail!(refusal),
+            None => Ok(prepared),
+        }
+    }
+
+    /// Gives the workers the policy's groups, where nothing else has changed.
+    pub fn regroup(&self) {
+        let (mut state, groups) = (self.workers.lock(), self.groups());
+        let number = next_number();
+        for worker in state.all.values_mut() {
+            worker.regroup(Setup { number, groups: Arc::clone(&groups), ..worker.wanted.clone() });
+        }
+        drop(self.wait(state, |worker| !worker.is_idle()));
+    }
+
+    /// Has each worker hand over to a new process. Returns why some have not.
+    pub fn replace_all(&self) -> Vec<String> {
+        let describe = |(name, worker): (&String, &Worker)| {
+            Some((name.clone(), worker.current.as_ref().map(|it| (it.serves_ublk, it.process.pid))?))
+        };
+        let old: BTreeMap<_, _> = self.workers.lock().all.iter().filter_map(describe).collect();
+        let mut errors = Vec::new();
+        for (name, (serves_ublk, _)) in &old {
+            errors.extend(
+                self.renew(name, *serves_ublk)
+                    .err()
+                    .map(|it| format!("cannot start a worker for disk {name}: {it}")),
+            );
+        }
+        let state = self.wait(self.workers.lock(), |worker| !worker.is_idle());
+        let is_old = |(name, worker): &(&String, &Worker)| {
+            old.get(*name).is_some_and(|(_, pid)| worker.is_current(*pid))
+        };
+        let kept = |(name, _): (&String, _)| {
+            format!("the old program still serves disk {name}; see the daemon's log")
+        };
+        errors.extend(state.all.iter().filter(is_old).map(kept));
+        errors
+    }
+
+    /// The volumes that have failed, each with its line and reason.
+    pub fn failures(&self) -> Vec<String> {
+        let state = self.workers.lock();
+        let failure = |volume: &iofair::policy::Volume| {
+            let name = &volume.image.name;
+            Some(self.policy.at(volume.lines.of("path"), state.volumes.get(name)?.failure(name, &state.all)?))
+        };
+        self.policy.volumes.iter().filter_map(failure).collect()
+    }
+
+    /// The disks that the change may not have reached.
+    pub fn hung_disks(&self) -> Vec<String> {
+        let state = self.workers.lock();
+        let is_hung = |(name, it): &(&String, &Worker)| {
+            it.is_unresponsive() || !it.is_idle() && (self.silent.contains(*name) || it.current.is_some())
+        };
+        let describe = |(name, worker): (&String, &Worker)| {
+            let volume =
+                worker.wanted.volumes.first().map(|it| format!(" of volume {:?}", it.plan.spec.name));
+            format!(
+                "disk {name}{} does not answer; the change takes effect there when it does",
+                volume.unwrap_or_default()
+            )
+        };
+        state.all.iter().filter(is_hung).map(describe).collect()
+    }
+
+    pub fn warnings(&self) -> Vec<String> {
+        self.workers
+            .lock()
+            .all
+            .values_mut()
+            .flat_map(|worker| std::mem::take(&mut worker.talk.warnings))
+            .collect()
+    }
+
+    /// Starts a process for a worker, which takes over from the one that it has.
+    fn renew(&self, name: &str, serves_ublk: bool) -> io::Result<()> {
+        let instance = Workers::start(name, serves_ublk)?;
+        let mut state = self.workers.lock();
+        let (instance, worker) =
+            (self.workers.connect(name, instance)?, state.all.entry(name.to_owned()).or_default());
+        if worker.current.is_none() {
+            worker.switch(Some(instance));
+            worker.catch_up();
+        } else if worker.talk.inherited.is_none() {
+            worker.replace(instance)?;
+        }
+        Ok(())
+    }
+
+    /// Shares the volumes out among workers.
+    fn divide(&self, plans: &Plans) -> anyhow::Result<Prepared<'_>> {
+        let cached: Vec<_> = self.policy.volumes.iter().filter(|volume| volume.writeback).collect();
+        let parts = divide_cache(
+            self.policy.cache_bytes,
+            &cached.iter().map(|it| it.group.as_str()).collect::<Vec<_>>(),
+        );
+        let mut parts = parts
+            .map_err(|(index, why)| anyhow::anyhow!("volume {:?}: {why}", cached[index].image.name))?
+            .into_iter();
+        let (state, planned) = (self.workers.lock(), plans.iter().flatten().collect::<Vec<_>>());
+        let mut owners = BTreeMap::new();
+        for disks in sharing_disks(&planned) {
+            let owner = disks.iter().find(|disk| state.all.contains_key(**disk)).or(disks.first()).copied();
+            owners.extend(disks.into_iter().zip(std::iter::repeat(owner.unwrap_or_default())));
+        }
+        let mut shares: BTreeMap<_, Vec<_>> =
+            state.all.keys().map(|name| (name.clone(), Vec::new())).collect();
+        let (mut places, mut has_moves) = (BTreeMap::new(), false);
+        for (volume, plan) in self.policy.volumes.iter().zip(plans) {
+            let (name, cache_bytes) = (&volume.image.name, volume.writeback.then(|| parts.next()).flatten());
+            let place = plan.as_ref().map_err(String::clone).map(|plan| {
+                let worker = owners[plan.disk.as_str()].to_owned();
+                let place =
+                    Place { worker, disk: plan.disk.clone(), spec: plan.spec.clone(), size: plan.size };
+                let is_new = state.volumes.get(name).is_none_or(|old| old.place.as_ref() != Ok(&place));
+                let others = state.all.iter().filter(|(other, _)| is_new && **other != place.worker);
+                let is_moving =
+                    others.flat_map(|(_, it)| &*it.wanted.volumes).any(|it| it.plan.shares_a_lock_with(plan));
+                let volume = messages::Volume {
+                    plan: plan.clone(),
+                    group: volume.group.clone(),
+                    cache_bytes,
+                    ublk: volume.ublk,
+                };
+                shares.entry(place.worker.clone()).or_default().extend((!is_moving).then_some(volume));
+                has_moves |= is_moving;
+                place
+            });
+            places.insert(name.clone(), place);
+        }
+        let (number, groups) = (next_number(), self.groups());
+        let setup = |volumes: Vec<_>| {
+            let volumes_elsewhere = planned.len() - volumes.len();
+            Setup { number, groups: Arc::clone(&groups), volumes: Arc::new(volumes), volumes_elsewhere }
+        };
+        let setups = shares.into_iter().map(|(name, volumes)| (name, setup(volumes))).collect();
+        Ok(Prepared { rollout: self, setups, places, has_moves })
+    }
+
+    fn groups(&self) -> Arc<Vec<Group>> {
+        Arc::new(
+            self.policy
+                .groups
+                .iter()
+                .map(|(name, it)| Group { name: name.clone(), settings: it.settings })
+                .collect(),
+        )
+    }
+
+    fn blame(&self, name: &str, reason: &str) -> String {
+        let volume = self.policy.volumes.iter().find(|volume| volume.image.name == name);
+        self.policy.at(volume.map_or(1, |volume| volume.lines.of("path")), reason)
+    }
+
+    fn wait<'a>(
+        &self,
+        mut state: MutexGuard<'a, State>,
+        is_awaited: impl Fn(&Worker) -> bool,
+    ) -> MutexGuard<'a, State> {
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            let is_patient = Instant::now() < self.patient_until;
+            let waits = |name: &str, it: &Worker| {
+                it.current.is_some()
+                    && is_awaited(it)
+                    && (is_patient || !it.is_unresponsive() && !self.silent.contains(name))
+            };
+            if state.is_stopping
+                || Instant::now() > deadline
+                || !state.all.iter().any(|(name, it)| waits(name, it))
+            {
+                return state;
+            }
+            state = self.workers.wait(state, Instant::now() + CHECK_INTERVAL, waits);
+            state.all.iter_mut().filter(|(_, it)| is_awaited(it)).for_each(|(name, it)| it.check_on(name));
+        }
+    }
+}
+
+impl Prepared<'_> {
+    /// Puts it in force, with who may connect and how.
+    pub fn commit(mut self, vm_sockets: &VmSockets, tls: Option<Tls>) {
+        let (Rollout { workers, policy, .. }, number) = (self.rollout, self.number());
+        let mut state = workers.lock();
+        let volume = |declared: &iofair::policy::Volume| {
+            let (name, allowed) = (declared.image.name.clone(), declared.allowed.clone());
+            let place = self.places.remove(&name)?;
+            let is_same =
+                |old: &&Volume| (&old.place, &old.allowed) == (&place, &allowed) && is_served(&state, &name);
+            let since = state.volumes.get(&name).filter(is_same).map_or(number, |old| old.since);
+            Some((name, Volume { allowed, vm_socket: vm_sockets.of(declared), place, since }))
+        };
+        let volumes = policy.volumes.iter().filter_map(volume).collect();
+        (state.volumes, state.tls) = (volumes, tls);
+        for (name, setup) in std::mem::take(&mut self.setups) {
+            let Some(worker) = state.all.get_mut(&name) else { continue };
+            worker.wanted = setup;
+            if worker.is_preparing(number) {
+                worker.send(Order::Change(Change::Decide(true)));
+            }
+            worker.catch_up();
+        }
+        workers.publish(&state);
+        self.rollout
+            .wait(state, |worker| !worker.is_idle())
+            .past
+            .keep_groups(|name| policy.groups.contains_key(name));
+    }
+
+    fn number(&self) -> u64 {
+        self.setups.values().next().map_or(0, |setup| setup.number)
+    }
+}
+
+impl Drop for Prepared<'_> {
+    fn drop(&mut self) {
+        let (mut state, number) = (self.rollout.workers.lock(), self.number());
+        state.all.retain(|_, worker| !(worker.is_idle() && worker.wanted.volumes.is_empty()));
+        let asked = state.all.values().filter(|worker| worker.is_preparing(number));
+        asked.for_each(|worker| worker.send(Order::Change(Change::Decide(false))));
+        drop(self.rollout.wait(state, |worker| worker.is_preparing(number)));
+    }
+}
+
+pub fn is_served(state: &State, name: &str) -> bool {
+    state
+        .volumes
+        .get(name)
+        .is_some_and(|volume| matches!(volume.standing(name, &state.all), Standing::Served(_)))
+}
+
+/// By the clock, so that it goes on rising in the next program.
+fn next_number() -> u64 {
+    iofair_engine::since_boot().as_nanos() as u64
+}

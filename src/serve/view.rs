@@ -1,0 +1,63 @@
+//! What the supervisor's main thread needs of the daemon, also while another thread is changing that.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use iofair::policy::Running;
+use iofair::snapshot::Snapshot;
+
+use super::agent::Agent;
+use super::sockets::Sockets;
+use super::workers::Workers;
+
+#[derive(Clone)]
+pub struct View {
+    pub policy: Running,
+    pub sockets: Sockets,
+    pub workers: Arc<Workers>,
+    pub agent: Arc<Agent>,
+    /// Since the machine started.
+    pub started_at: Duration,
+}
+
+impl View {
+    pub fn snapshot(&self) -> Snapshot {
+        let mut snapshot = Snapshot {
+            uptime_seconds: iofair_engine::since_boot().saturating_sub(self.started_at).as_secs_f64(),
+            listen: self.sockets.addresses(),
+            metrics: self.sockets.metrics_addresses(),
+            ..self.workers.snapshot(&self.policy)
+        };
+        self.agent.add_to(&mut snapshot);
+        snapshot
+    }
+
+    pub fn summary(&self) -> String {
+        let state = self.workers.lock();
+        let failed =
+            state.volumes.iter().filter(|(name, volume)| volume.failure(name, &state.all).is_some()).count();
+        let volumes = match (self.policy.volumes.len(), failed) {
+            (1, 0) => "1 volume".to_owned(),
+            (count, 0) => format!("{count} volumes"),
+            (count, _) => format!("{} of {count} volumes", count.saturating_sub(failed)),
+        };
+        let addresses = self.sockets.addresses();
+        let addresses = if addresses.is_empty() { "no NBD socket".to_owned() } else { addresses.join(", ") };
+        let control = self.sockets.control.path().display();
+        let metrics = self.sockets.metrics_addresses().into_iter().map(|at| format!("; http://{at}/metrics"));
+        format!("serving {volumes} on {addresses}; control socket {control}{}", metrics.collect::<String>())
+    }
+
+    /// Ends the other processes. The sockets go afterwards, so that their absence means that all is flushed
+    /// and unlocked.
+    pub fn stop(&self) -> anyhow::Result<()> {
+        log::info!("stopping");
+        let flushed = std::thread::scope(|scope| {
+            scope.spawn(|| self.agent.stop());
+            self.workers.stop()
+        });
+        iofair_engine::remove_orphaned_devices();
+        flushed.map_err(anyhow::Error::msg).context("cannot stop cleanly")
+    }
+}
