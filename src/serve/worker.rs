@@ -144,10 +144,9 @@ impl Worker {
                 let names: Vec<_> =
                     volumes.iter().take(8).map(|it| format!("{:?}", it.plan.spec.name)).collect();
                 let more = if volumes.len() > names.len() { " and more" } else { "" };
-                log::error!(
-                    "disk {name} does not answer; requests wait for volume {}{more}",
-                    names.join(", ")
-                );
+                let waiting = (!names.is_empty())
+                    .then(|| format!("; requests wait for volume {}{more}", names.join(", ")));
+                log::error!("disk {name} does not answer{}", waiting.unwrap_or_default());
             }
             (true, false) => log::info!("disk {name} answers again"),
             _ => {}
