@@ -42,7 +42,7 @@ static SERVER: LazyLock<(Arc<Disks>, File)> = LazyLock::new(|| {
 });
 
 fn send(socket: &UnixStream, code: u8, flags: u8, payload: &[u8], files: &[BorrowedFd]) {
-    let header = [code.into(), flags.into(), payload.len() as u32].map(u32::to_ne_bytes);
+    let header = [u32::from(code), flags.into(), payload.len() as u32].map(u32::to_ne_bytes);
     let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(4))];
     let mut extras = SendAncillaryBuffer::new(&mut room);
     extras.push(SendAncillaryMessage::ScmRights(files));
@@ -61,7 +61,7 @@ fn still_answers(mut socket: &UnixStream) -> bool {
         }
         let [code, _, len] = [0, 1, 2].map(|index| u32::from_ne_bytes(header.as_chunks().0[index]));
         socket.read_exact(&mut vec![0; len as usize]).unwrap();
-        if code == GET_QUEUE_NUM.into() {
+        if code == u32::from(GET_QUEUE_NUM) {
             return true;
         }
     }
