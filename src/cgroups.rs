@@ -1,11 +1,13 @@
 //! A policy's `cgroup` keys, held against what this machine can enforce.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use iofair_cgroup::govern::{Match, OUTSIDERS, Pattern, Rule, Rules, Survey, open_for_test_reads};
 use iofair_cgroup::{Hierarchy, Version, covered_disks};
-use iofair_disk::{Device, Location, Topology};
+use iofair_disk::{Device, Location, Lookers, Topology, look_at};
 use iofair_sched::Rates;
 use rustix::fs::Access;
 use serde_json::{Map, Value, json};
@@ -13,6 +15,31 @@ use serde_json::{Map, Value, json};
 use crate::Usage;
 use crate::policy::{Cgroups, Group, GroupKey, Policy, has_cap, lineage};
 use crate::snapshot::Settings;
+
+/// What is under the paths of the `disk` keys.
+pub struct FoundDisks {
+    /// Those on a mount that does not answer are missing.
+    by_path: BTreeMap<PathBuf, Result<Vec<Device>, String>>,
+    /// For the groups that have such a path: the disks that each has had so far. `None` makes it an error.
+    pub earlier: Option<BTreeMap<String, Vec<Device>>>,
+    pub is_whole: bool,
+}
+
+impl FoundDisks {
+    /// It gives up on a mount that is silent for `patience`.
+    pub fn look(policy: &Policy, patience: Duration) -> io::Result<(Self, Lookers)> {
+        let cgroups = policy.groups.values().filter_map(|group| group.cgroups.as_ref());
+        let paths: Vec<_> = cgroups.flat_map(|cgroups| cgroups.disks.clone()).collect();
+        let (topology, copy) = (Topology::system(), paths.clone());
+        let mounts = topology.mounts();
+        let look =
+            move |index| covered_disks(&topology, &copy[index..=index]).map_err(|error| error.to_string());
+        let (found, threads) = look_at(paths.clone(), &mounts, patience, look)?;
+        let is_whole = found.iter().all(Option::is_some);
+        let by_path = paths.into_iter().zip(found).filter_map(|(path, found)| Some((path, found?))).collect();
+        Ok((Self { by_path, earlier: None, is_whole }, threads))
+    }
+}
 
 /// What the governor is to do, and what it would find now.
 pub struct Governing {
@@ -23,7 +50,11 @@ pub struct Governing {
 
 impl Governing {
     /// Changes nothing. `None` if the policy names no cgroup. `locations` are the volumes', by name, where known.
-    pub fn inspect(policy: &Policy, locations: &BTreeMap<String, Location>) -> Result<Option<Self>, Usage> {
+    pub fn inspect(
+        policy: &Policy,
+        locations: &BTreeMap<String, Location>,
+        found: &FoundDisks,
+    ) -> Result<Option<Self>, Usage> {
         let named =
             policy.groups.iter().filter_map(|(name, group)| Some((name, group, group.cgroups.as_ref()?)));
         let named: Vec<_> =
@@ -31,13 +62,19 @@ impl Governing {
         let Some(first) = named.first() else { return Ok(None) };
         let hierarchy = policy.cgroup_root.as_deref().map_or_else(Hierarchy::find, Hierarchy::at);
         let hierarchy = hierarchy.map_err(|error| first.refuse("cgroup", error))?;
+        let (mut warnings, mut governed) = (Vec::new(), Vec::new());
+        for named in &named {
+            let rule = named.rule(&hierarchy)?;
+            governed.extend(named.disks(found, &mut warnings)?.map(|disks| (named, Rule { disks, ..rule })));
+        }
+        let (named, rules): (Vec<_>, _) = governed.into_iter().unzip();
         let rules = Rules {
             groups: policy.groups.iter().map(|(name, group)| (name.clone(), group.settings)).collect(),
-            rules: named.iter().map(|named| named.rule(&hierarchy)).collect::<Result<_, _>>()?,
+            rules,
             spares_own_cgroup: !policy.volumes.is_empty(),
             hierarchy,
         };
-        let (survey, mut warnings) = (Survey::take(&rules, &mut |_| {}), Vec::new());
+        let survey = Survey::take(&rules, &mut |_| {});
         for (index, (named, rule)) in named.iter().zip(&rules.rules).enumerate() {
             let matches: Vec<_> = survey.matches.iter().filter(|found| found.rule == index).collect();
             named.check_matches(&rules, &survey, &matches, &mut warnings)?;
@@ -112,16 +149,35 @@ impl Named<'_> {
         let parse =
             |typed: &String| Pattern::parse(typed, hierarchy).map_err(|why| self.refuse("cgroup", why));
         let patterns = self.cgroups.patterns.iter().map(parse).collect::<Result<_, _>>()?;
-        let mut disks = Vec::new();
-        if !self.cgroups.disks.is_empty() {
-            disks = covered_disks(&Topology::system(), &self.cgroups.disks).map_err(|error| {
-                self.refuse(
-                    "disk",
-                    format!("disk {error}; name a path on a block device, or use `iofair run`"),
-                )
-            })?;
+        Ok(Rule { group: self.name.to_owned(), patterns, each: self.cgroups.each, disks: Vec::new() })
+    }
+
+    /// Empty for every disk. `None` while they are not known.
+    fn disks(&self, found: &FoundDisks, warnings: &mut Vec<String>) -> Result<Option<Vec<Device>>, Usage> {
+        let (mut disks, mut silent) = (Vec::new(), None);
+        for path in &self.cgroups.disks {
+            match found.by_path.get(path) {
+                Some(Ok(devices)) => disks.extend(devices.iter().cloned()),
+                Some(Err(error)) => {
+                    let why = format!("disk {error}; name a path on a block device, or use `iofair run`");
+                    return Err(self.refuse("disk", why));
+                }
+                None => silent = Some(format!("disk {path:?} is on a disk or mount that does not answer")),
+            }
         }
-        Ok(Rule { group: self.name.to_owned(), patterns, each: self.cgroups.each, disks })
+        if let Some(silent) = silent {
+            let earlier = found.earlier.as_ref().ok_or_else(|| self.refuse("disk", &silent))?;
+            disks.extend(earlier.get(self.name).into_iter().flatten().cloned());
+            let meanwhile =
+                if disks.is_empty() { "is not governed" } else { "is governed on the disks that are known" };
+            warnings.push(self.at("disk", format!("{silent}; until it does, the group {meanwhile}")));
+            if disks.is_empty() {
+                return Ok(None);
+            }
+        }
+        disks.sort_by_key(|device| device.number);
+        disks.dedup_by_key(|device| device.number);
+        Ok(Some(disks))
     }
 
     fn check_matches(

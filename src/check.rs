@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use iofair::cgroups::Governing;
+use iofair::cgroups::{FoundDisks, Governing};
 use iofair::policy::{GroupKey, Policy, Volume};
 use iofair::snapshot::{JSON_VERSION, Settings};
 use iofair::text::{print, print_json, printable};
@@ -42,6 +42,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let governing = Governing::inspect(
         &policy,
         &plans.iter().map(|it| (it.spec.name.clone(), it.location.clone())).collect(),
+        &FoundDisks::look(&policy, PATIENCE)?.0,
     )?;
     warnings.extend(governing.iter().flat_map(|governing| governing.warnings.clone()));
     // Only warnings, since a service manager may make the folders just before the daemon starts.

@@ -4,22 +4,31 @@ use std::collections::BTreeMap;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use iofair::cgroups::Governing;
+use iofair::cgroups::{FoundDisks, Governing};
 use iofair::policy::Running;
 use iofair_cgroup::govern::Rules;
-use iofair_disk::{History, ImageError, ImageSpec, Location, Plan, Topology};
+use iofair_disk::{Cause, Device, History, ImageError, ImageSpec, Location, Plan, Topology};
 use serde::{Deserialize, Serialize};
 
 use crate::{privileges, process};
 
-/// A volume on a mount that is silent for longer fails, until the mount has answered.
-const PATIENCE: Duration = Duration::from_secs(1);
-
 #[derive(Serialize, Deserialize)]
 pub struct Question {
     pub images: Vec<ImageSpec>,
-    /// If it names cgroups; with the locations of the volumes that are not among the images.
-    pub policy: Option<(Running, BTreeMap<String, Location>)>,
+    /// If the policy names any.
+    pub cgroups: Option<CgroupQuestion>,
+    /// For each mount.
+    pub patience: Duration,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct CgroupQuestion {
+    /// Its file's path must be absolute, as it is parsed again in another folder.
+    pub policy: Running,
+    /// Of the volumes that are not among the images.
+    pub locations: BTreeMap<String, Location>,
+    /// By group, as they are governed now.
+    pub disks: BTreeMap<String, Vec<Device>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -27,20 +36,30 @@ pub struct Findings {
     pub plans: Vec<Result<Plan, ImageError>>,
     /// With the warnings, or else why the policy is wrong.
     pub rules: Result<Option<(Rules, Vec<String>)>, String>,
+    /// A mount has yet to answer.
+    pub is_waiting: bool,
 }
 
 /// It answers the question, and then sends `()` when every mount has answered too.
 pub fn run() -> anyhow::Result<ExitCode> {
     let link = process::begin(c"iofair-inspect", privileges::INSPECTOR, true)?;
-    let Question { images, policy } = link.receive()?;
-    let (plans, threads) =
-        iofair_disk::inspect(&Topology::system(), &History::standard(), &images, PATIENCE)?;
-    let rules = policy.map_or(Ok(None), |(policy, mut locations)| {
+    let Question { images, cgroups, patience } = link.receive()?;
+    // At once, so that a silent mount is waited for only once.
+    let policy = cgroups.as_ref().map(|it| it.policy.clone());
+    let looking = policy.map(|policy| std::thread::spawn(move || FoundDisks::look(&policy, patience)));
+    let (plans, mut threads) =
+        iofair_disk::inspect(&Topology::system(), &History::standard(), &images, patience)?;
+    let mut is_waiting = plans.iter().any(|plan| plan.as_ref().is_err_and(|it| it.cause == Cause::Silent));
+    let mut rules = Ok(None);
+    if let Some((CgroupQuestion { policy, mut locations, disks }, looking)) = cgroups.zip(looking) {
+        let (mut found, more) = looking.join().map_err(|_| anyhow::anyhow!("cannot look at the disks"))??;
+        threads.extend(more);
+        (is_waiting, found.earlier) = (is_waiting || !found.is_whole, Some(disks));
         locations.extend(plans.iter().flatten().map(|plan| (plan.spec.name.clone(), plan.location.clone())));
-        let governing = Governing::inspect(&policy, &locations).map_err(|error| error.0)?;
-        Ok(governing.map(|it| (it.rules, it.warnings)))
-    });
-    link.send(&Findings { plans, rules })?;
+        let governing = Governing::inspect(&policy, &locations, &found).map_err(|error| error.0);
+        rules = governing.map(|it| it.map(|it| (it.rules, it.warnings)));
+    }
+    link.send(&Findings { plans, rules, is_waiting })?;
     threads.into_iter().for_each(|thread| drop(thread.join()));
     // The daemon may have lost interest.
     let _ = link.send(&());

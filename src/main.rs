@@ -6,6 +6,7 @@ mod bench;
 mod check;
 #[cfg(test)]
 mod docs;
+mod files;
 mod hold;
 mod inspect;
 mod machine;
@@ -83,7 +84,7 @@ enum Command {
     #[command(hide = true)]
     Inspect,
     #[command(hide = true)]
-    Rehearse,
+    Files,
 }
 
 fn run(command: Command) -> anyhow::Result<ExitCode> {
@@ -104,7 +105,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Worker(args) => worker::run(args),
         Command::Agent => agent::run(),
         Command::Inspect => inspect::run(),
-        Command::Rehearse => serve::rehearse(),
+        Command::Files => files::run(),
         Command::Hold => hold::run(),
         Command::Restore(args) => restore::run(args),
         Command::Completions(args) => manual::completions(args, Cli::command()),

@@ -1,17 +1,19 @@
 //! The daemon's other processes: how one is started, spoken to and ended, and how it begins.
 
+use std::collections::BTreeSet;
 use std::ffi::CStr;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
-use std::sync::Arc;
 use std::sync::mpsc::{Sender, SyncSender, channel, sync_channel};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
 use std::thread;
 use std::time::Duration;
 
 use iofair_link::{Link, Passed};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use rustix::thread::CapabilitySet;
@@ -25,6 +27,11 @@ use crate::signals::Signals;
 pub const OWN_PROGRAM: &str = "/proc/self/exe";
 const START_PATIENCE: Duration = Duration::from_secs(20);
 const F_SETSIG: i32 = 10;
+
+/// The children that have yet to be reaped.
+static CHILDREN: Mutex<BTreeSet<i32>> = Mutex::new(BTreeSet::new());
+/// Held for reading from taking a child's message until it has been dealt with.
+static LISTENING: RwLock<()> = RwLock::new(());
 
 /// A child of the supervisor's. It outlasts an `exec`, and nothing else: when the last clone goes, it is killed.
 #[derive(Clone, Serialize, Deserialize)]
@@ -41,6 +48,7 @@ impl Process {
         let mut command = Command::new(program.as_ref());
         command.arg0("iofair").args(arguments).stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
         let pid = { command }.spawn()?.id() as i32;
+        children().insert(pid);
         let greeting = link.set_patience(Some(START_PATIENCE)).and_then(|()| link.receive());
         let lifeline = greeting.and_then(|lifeline| link.set_patience(None).map(|()| lifeline));
         lifeline.map(|it| Self { pid, link: Arc::new(link), lifeline: Arc::new(it) }).map_err(|error| {
@@ -56,14 +64,24 @@ impl Process {
         })
     }
 
+    /// Fails with `WouldBlock` if the answer is late.
+    pub fn ask<A: DeserializeOwned>(&self, message: &impl Serialize, patience: Duration) -> io::Result<A> {
+        self.link.set_patience(Some(patience))?;
+        self.link.send(message)?;
+        self.link.receive()
+    }
+
     /// Passes on its messages from a new thread, and then `None` when it has ended. That thread then reaps it.
     pub fn listen<T: DeserializeOwned>(
         &self,
         mut hear: impl FnMut(Option<T>) + Send + 'static,
     ) -> io::Result<()> {
         let (pid, link) = (self.pid, Arc::clone(&self.link));
+        children().insert(pid);
         let work = move || {
             loop {
+                let _ = rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&*link, PollFlags::IN)], None));
+                let _listening = LISTENING.read();
                 match link.receive() {
                     Ok(message) => hear(Some(message)),
                     Err(error) if error.kind() == ErrorKind::InvalidData => {
@@ -79,12 +97,23 @@ impl Process {
     }
 }
 
+/// Until the result is dropped, the children's messages stay in their links, where the next program finds them.
+pub fn stop_listening() -> impl Sized {
+    LISTENING.write()
+}
+
+pub fn children() -> MutexGuard<'static, BTreeSet<i32>> {
+    CHILDREN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 fn reap(pid: i32) {
     let _ = rustix::io::retry_on_intr(|| waitpid(Pid::from_raw(pid), WaitOptions::empty()));
+    children().remove(&pid);
 }
 
 /// A child may take as long to end as its disk takes to answer.
 pub fn reap_later(pid: i32) {
+    children().insert(pid);
     let _ = thread::Builder::new().spawn(move || reap(pid));
 }
 
@@ -142,11 +171,11 @@ impl<T: Serialize + Send + 'static> Outbox<T> {
         let _ = self.0.send(Item::Message(message));
     }
 
-    /// Waits until all has been sent, for this long at most.
-    pub fn flush(&self, patience: Duration) {
+    /// Whether all has been sent in time.
+    pub fn flush(&self, patience: Duration) -> bool {
         let (mark, sent) = sync_channel(1);
         let _ = self.0.send(Item::Mark(mark));
-        let _ = sent.recv_timeout(patience);
+        sent.recv_timeout(patience).is_ok()
     }
 }
 

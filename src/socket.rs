@@ -28,23 +28,31 @@ pub const RETRY_PAUSE: Duration = Duration::from_millis(20);
 /// The kernel lowers this to `net.core.somaxconn`.
 pub const BACKLOG: i32 = 4096;
 
-/// A listening socket whose path is removed on drop.
+/// Where a socket was put.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct SocketName {
+    #[serde(with = "iofair_link::path")]
+    pub path: PathBuf,
+    inode: (u64, u64),
+}
+
+/// A listening socket whose path is removed on drop, if it is owned.
 #[derive(Serialize, Deserialize)]
 pub struct SocketFile {
-    #[serde(with = "iofair_link::path")]
-    path: PathBuf,
+    name: SocketName,
     /// While it is open the path looks live, and its inode number cannot be reused.
     #[serde(with = "iofair_link::owned")]
     listener: UnixListener,
-    inode: (u64, u64),
-    /// One that has come from another program is that one's until it is [taken over](Self::take_over).
+    /// Not if it has come from another process, until it is [taken over](Self::take_over).
     #[serde(skip)]
     is_owned: AtomicBool,
 }
 
 /// A socket that listens under a passing name.
+#[derive(Serialize, Deserialize)]
 pub struct Draft {
     pub socket: SocketFile,
+    #[serde(with = "iofair_link::path")]
     path: PathBuf,
 }
 
@@ -55,6 +63,7 @@ impl Draft {
             .with_context(|| format!("cannot make the socket {path:?}"))?;
         if let Some(UnixGroup { name, .. }) = group {
             socket
+                .name
                 .share(group)
                 .with_context(|| format!("cannot give the socket {path:?} to group {name:?}"))?;
         }
@@ -64,16 +73,16 @@ impl Draft {
     /// Makes it appear at its path.
     pub fn publish(self) -> anyhow::Result<SocketFile> {
         let Self { mut socket, path } = self;
-        let rename = || rustix::fs::renameat_with(CWD, &socket.path, CWD, &path, RenameFlags::NOREPLACE);
+        let rename = || rustix::fs::renameat_with(CWD, &socket.name.path, CWD, &path, RenameFlags::NOREPLACE);
         if let Err(error) = rename() {
             // Either the path is taken, or the filesystem lacks that flag.
             let _lock = lock_folder(&path)?;
             remove_if_stale(&path, Duration::ZERO)?;
             let claimed =
-                if error == Errno::EXIST { rename() } else { rustix::fs::rename(&socket.path, &path) };
+                if error == Errno::EXIST { rename() } else { rustix::fs::rename(&socket.name.path, &path) };
             claimed.with_context(|| format!("cannot make the socket {path:?}"))?;
         }
-        socket.path = path;
+        socket.name.path = path;
         Ok(socket)
     }
 }
@@ -84,8 +93,14 @@ impl SocketFile {
         Draft::bind(path, None)?.publish()
     }
 
-    pub fn take_over(&self) {
+    pub fn take_over(&self) -> io::Result<()> {
         self.is_owned.store(true, Ordering::Relaxed);
+        // Clients are told of the process that has done this last.
+        Ok(rustix::net::listen(&self.listener, BACKLOG)?)
+    }
+
+    pub fn disown(&self) {
+        self.is_owned.store(false, Ordering::Relaxed);
     }
 
     fn bind_in(folder: &Path) -> io::Result<Self> {
@@ -101,14 +116,32 @@ impl SocketFile {
             let (_handle, short) = shorten(folder)?;
             rustix::net::bind(&socket, &SocketAddrUnix::new(short.join(name))?)?;
         }
-        let bound = Self { inode: inode(&path)?, path, listener: socket.into(), is_owned: true.into() };
-        if fs::symlink_metadata(&bound.path)?.mode() & 0o777 != 0o600 {
-            fs::set_permissions(&bound.path, fs::Permissions::from_mode(0o600))?;
+        let bound = Self {
+            name: SocketName { inode: inode(&path)?, path },
+            listener: socket.into(),
+            is_owned: true.into(),
+        };
+        if fs::symlink_metadata(bound.path())?.mode() & 0o777 != 0o600 {
+            fs::set_permissions(bound.path(), fs::Permissions::from_mode(0o600))?;
         }
         rustix::net::listen(&bound.listener, BACKLOG)?;
         Ok(bound)
     }
 
+    pub fn name(&self) -> &SocketName {
+        &self.name
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.name.path
+    }
+
+    pub fn listener(&self) -> &UnixListener {
+        &self.listener
+    }
+}
+
+impl SocketName {
     /// Names the file for good. In a shared folder, its path could be swapped for a link.
     pub fn handle(&self) -> io::Result<File> {
         let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
@@ -127,12 +160,8 @@ impl SocketFile {
         fs::set_permissions(file, fs::Permissions::from_mode(if group.is_some() { 0o660 } else { 0o600 }))
     }
 
-    pub fn path(&self) -> &Path {
-        &self.path
-    }
-
-    pub fn listener(&self) -> &UnixListener {
-        &self.listener
+    pub fn remove(&self) -> io::Result<()> {
+        if self.is_in_place() { fs::remove_file(&self.path) } else { Ok(()) }
     }
 
     /// False once somebody has removed or replaced the path.
@@ -144,10 +173,9 @@ impl SocketFile {
 impl Drop for SocketFile {
     fn drop(&mut self) {
         if *self.is_owned.get_mut()
-            && self.is_in_place()
-            && let Err(error) = fs::remove_file(&self.path)
+            && let Err(error) = self.name.remove()
         {
-            log::warn!("cannot remove the socket {:?}: {error}", self.path);
+            log::warn!("cannot remove the socket {:?}: {error}", self.path());
         }
     }
 }
@@ -159,12 +187,13 @@ pub fn barrier<'a>(socket: &'a Path, group: &UnixGroup) -> Option<&'a Path> {
 }
 
 /// Makes sure that `path` is free, and says whether that took removing a dead daemon's socket.
-pub fn vacate(path: &Path) -> anyhow::Result<bool> {
+/// One that is live has `patience` to go.
+pub fn vacate(path: &Path, patience: Duration) -> anyhow::Result<bool> {
     if !holds_socket(path)? {
         return Ok(false);
     }
     let _lock = lock_folder(path)?;
-    remove_if_stale(path, TEARDOWN)
+    remove_if_stale(path, patience)
 }
 
 /// Whether a socket lies at `path`. Anything else there, or a missing folder, is an error.
@@ -185,7 +214,12 @@ fn remove_if_stale(path: &Path, patience: Duration) -> anyhow::Result<bool> {
     while holds_socket(path)? {
         match connect_with(path, SocketFlags::NONBLOCK) {
             Err(Errno::CONNREFUSED) => {
-                fs::remove_file(path).with_context(|| format!("cannot remove the stale socket {path:?}"))?;
+                // The daemon that left it may have been waiting to remove it.
+                if let Some(error) =
+                    fs::remove_file(path).err().filter(|it| it.kind() != io::ErrorKind::NotFound)
+                {
+                    return Err(error).with_context(|| format!("cannot remove the stale socket {path:?}"));
+                }
                 log::info!("took over the stale socket {path:?}");
                 return Ok(true);
             }

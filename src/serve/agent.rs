@@ -53,6 +53,10 @@ impl Agent {
         lock(&self.state).running.as_ref().map(|(process, _)| process.clone())
     }
 
+    pub fn rules(&self) -> Option<Rules> {
+        lock(&self.state).rules.as_ref().map(|(rules, _)| rules.clone())
+    }
+
     /// Takes a process that is running.
     pub fn adopt(self: &Arc<Self>, process: Process) -> std::io::Result<()> {
         let (mut state, agent, pid) = (lock(&self.state), Arc::clone(self), process.pid);

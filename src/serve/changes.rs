@@ -14,7 +14,7 @@ use iofair_engine::Bell;
 use iofair_link::Passed;
 use serde::{Deserialize, Serialize};
 
-use super::daemon::Daemon;
+use super::daemon::{Daemon, LATE_PATIENCE};
 use super::manager::Manager;
 use super::succession::{self, Pending};
 use super::view::View;
@@ -62,7 +62,7 @@ pub struct Changes {
 impl Changes {
     /// `program` is where a restart finds the next one.
     pub fn new(daemon: Daemon, program: PathBuf) -> io::Result<Self> {
-        let (view, late_answer) = (daemon.view.clone(), daemon.inspector.late_answer.clone());
+        let (view, late_answer) = (daemon.view.clone(), daemon.late.bell.clone());
         Ok(Self {
             view,
             daemon: Some(daemon),
@@ -150,8 +150,8 @@ impl Changes {
 
     pub fn stop(self) -> anyhow::Result<()> {
         self.view.workers.lock().is_stopping = true;
-        let _away = self.returning.and_then(|returning| returning.recv_timeout(STOP_PATIENCE).ok());
-        self.view.stop()
+        let returned = self.returning.and_then(|returning| returning.recv_timeout(STOP_PATIENCE).ok());
+        returned.as_ref().map_or(&self.view, |(daemon, _)| &daemon.view).stop()
     }
 
     fn finish(
@@ -182,7 +182,7 @@ fn carry_out(daemon: &mut Daemon, task: Task, program: &std::path::Path) -> Outc
         Task::Set { group, assignments, save } => daemon.set(&group, &assignments, save),
         Task::Reload => daemon.reload(),
         Task::Retry => {
-            let retried = daemon.retry().context("cannot try the failed volumes again");
+            let retried = daemon.retry(LATE_PATIENCE).context("cannot try the failed volumes again");
             retried.inspect_err(|error| log::error!("{error:#}")).map(|_| Vec::new())
         }
         Task::Restart | Task::Leave => succession::try_out(daemon, program).map(|()| Vec::new()),

@@ -5,30 +5,34 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
-use iofair::policy::{Change, Running, Source};
+use iofair::policy::{Change, Policy, Running};
 use iofair::{Usage, cache_folders};
 use iofair_cgroup::govern::Rules;
 use iofair_disk::{Cause, Plan};
+use rustix::process::geteuid;
 
 use super::agent::{self, Agent};
-use super::inspector::Inspector;
+use super::late::{LateAnswers, Subject};
 use super::rollout::{Plans, Rollout, is_served};
-use super::save::Replacement;
 use super::sockets::Claim;
 use super::unsaved::Unsaved;
 use super::view::View;
 use super::vm_sockets::VmSockets;
 use super::workers::Workers;
-use crate::inspect::Question;
+use super::{errands, inspector};
+use crate::inspect::{CgroupQuestion, Question};
 
 /// A start waits this long even for a disk that does not answer, as that may only be flushing a cache.
 const START_PATIENCE: Duration = Duration::from_secs(3);
+/// A volume on a mount that is silent for longer fails, until the mount has answered.
+pub const LOOK_PATIENCE: Duration = Duration::from_secs(1);
+/// For a mount that has answered late, and for a start that has nothing else to serve.
+pub const LATE_PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Daemon {
     pub view: View,
-    pub vm_sockets: VmSockets,
     pub unsaved: Unsaved,
-    pub inspector: Inspector,
+    pub late: LateAnswers,
 }
 
 /// What was found at a policy's paths.
@@ -38,6 +42,22 @@ struct Survey {
     warnings: Vec<String>,
     /// The disks of volumes that are served, and whose paths have not answered.
     silent: BTreeSet<String>,
+}
+
+/// One go at putting a policy in force.
+#[derive(Clone, Copy)]
+struct Attempt {
+    /// The volumes that are served stay as they are.
+    is_retry: bool,
+    mount_patience: Duration,
+    /// For a disk that is known not to answer.
+    disk_patience: Duration,
+}
+
+impl Attempt {
+    const RELOAD: Self =
+        Self { is_retry: false, mount_patience: LOOK_PATIENCE, disk_patience: Duration::ZERO };
+    const START: Self = Self { disk_patience: START_PATIENCE, ..Self::RELOAD };
 }
 
 /// What a policy that is in force still lacks.
@@ -50,27 +70,13 @@ pub struct Shortfalls {
 impl Daemon {
     pub fn start(policy: Running) -> anyhow::Result<Self> {
         policy.warnings().iter().for_each(|warning| log::warn!("{warning}"));
-        let (workers, agent, mut inspector) = (Workers::new()?, Arc::<Agent>::default(), Inspector::new()?);
+        let (workers, agent, mut late) = (Workers::new()?, Arc::<Agent>::default(), LateAnswers::new()?);
         let claim = Claim::new(&policy, None)?;
         agent::restore();
-        let mut vm_sockets = VmSockets::default();
-        let parts = Parts {
-            workers: &workers,
-            agent: &agent,
-            inspector: &mut inspector,
-            vm_sockets: &mut vm_sockets,
-        };
-        let applied = parts.apply(&policy, &claim, false, START_PATIENCE);
-        let failures = applied.and_then(|Shortfalls { errors, .. }| {
-            let state = workers.lock();
-            let is_idle = !policy.names_cgroups()
-                && state.volumes.iter().all(|(name, volume)| volume.failure(name, &state.all).is_some());
-            match errors.first().filter(|_| is_idle) {
-                Some(first) => bail!("no volume can be served: {first}"),
-                None => Ok(()),
-            }
-        });
-        let sockets = failures.and_then(|()| {
+        let mut vm_sockets = Arc::default();
+        let mut parts =
+            Parts { workers: &workers, agent: &agent, late: &mut late, vm_sockets: &mut vm_sockets };
+        let sockets = parts.start(&policy, &claim).and_then(|()| {
             let (sockets, mut errors) = claim.commit(None, &workers.acceptor);
             errors.pop().map_or(Ok(sockets), Err)
         });
@@ -78,19 +84,20 @@ impl Daemon {
             agent.stop();
             // No client has written anything, so its outcome does not matter.
             let _ = workers.stop();
+            errands::remove(vm_sockets.files());
         })?;
         iofair_engine::remove_orphaned_devices();
         // Later messages go to commands that run in other folders.
-        let file = std::path::absolute(&policy.file).unwrap_or_else(|_| policy.file.clone());
-        let policy = policy.with(iofair::policy::Policy { file, ..(*policy).clone() });
-        let view = View { policy, sockets, workers, agent, started_at: iofair_engine::since_boot() };
+        let (policy, started_at) = (with_absolute_path(&policy), iofair_engine::since_boot());
+        let view = View { policy, sockets, vm_sockets, workers, agent, started_at };
         log::info!("{}", view.summary());
-        Ok(Self { view, vm_sockets, unsaved: Unsaved::default(), inspector })
+        Ok(Self { view, unsaved: Unsaved::default(), late })
     }
 
     /// Returns the new policy's warnings.
     pub fn reload(&mut self) -> anyhow::Result<Vec<String>> {
-        let replaced = self.read_source().and_then(|source| self.replace(Running::parse(&source)?, false));
+        let replaced = errands::read_policy(&self.view.policy.file)
+            .and_then(|source| self.replace(Running::parse(&source)?, Attempt::RELOAD));
         let mut shortfalls =
             replaced.inspect_err(|error| log::error!("reload refused, the old policy stays: {error:#}"))?;
         let warnings = self.view.policy.warnings();
@@ -101,8 +108,8 @@ impl Daemon {
     }
 
     /// Tries the volumes that have failed again, and leaves the others as they are.
-    pub fn retry(&mut self) -> anyhow::Result<Shortfalls> {
-        self.replace(self.view.policy.clone(), true)
+    pub fn retry(&mut self, mount_patience: Duration) -> anyhow::Result<Shortfalls> {
+        self.replace(self.view.policy.clone(), Attempt { is_retry: true, mount_patience, ..Attempt::RELOAD })
     }
 
     /// Returns the warnings that the change brings.
@@ -112,16 +119,12 @@ impl Daemon {
         let mut warnings = Vec::new();
         let policy = old.with(change.applied(&old, &mut warnings)?);
         warnings.extend(policy.warnings_since(&old));
-        let rules = self.rules(&policy)?;
+        let (rules, more) = self.rules(&policy)?;
+        warnings.extend(more);
         if save {
-            let write = || {
-                anyhow::Ok(
-                    Replacement::prepare(&policy.file, change.written(&self.read_source()?)?)?.commit()?,
-                )
-            };
-            write().with_context(|| {
-                format!("nothing was changed, as {:?} cannot take the change", policy.file)
-            })?;
+            errands::rewrite_policy(&policy.file, |source| Ok(change.written(source)?)).with_context(
+                || format!("nothing was changed, as {:?} cannot take the change", policy.file),
+            )?;
         }
         let View { workers, agent, sockets, .. } = &self.view;
         let rollout =
@@ -138,51 +141,41 @@ impl Daemon {
         Ok(warnings)
     }
 
-    /// Puts a new process in the agent's place. Returns a warning if that does not answer.
-    pub fn renew_agent(&mut self) -> anyhow::Result<Option<String>> {
+    /// Puts a new process in the agent's place. Returns warnings.
+    pub fn renew_agent(&mut self) -> anyhow::Result<Vec<String>> {
         let View { policy, agent, sockets, .. } = self.view.clone();
-        let rules = self.rules(&policy).context("the old program still governs the cgroups")?;
+        let (rules, mut warnings) =
+            self.rules(&policy).context("the old program still governs the cgroups")?;
         agent.stop();
         agent.start(&sockets.control)?;
-        Ok(agent.apply(rules, &sockets.control))
+        warnings.extend(agent.apply(rules, &sockets.control));
+        Ok(warnings)
     }
 
-    fn rules(&mut self, policy: &Running) -> anyhow::Result<Option<Rules>> {
-        let locations = || {
-            served_plans(&self.view.workers).into_iter().map(|(name, plan)| (name, plan.location)).collect()
-        };
-        let question = Question {
-            images: Vec::new(),
-            policy: policy.names_cgroups().then(|| (policy.clone(), locations())),
-        };
-        Ok(self.inspector.ask(&question)?.rules.map_err(Usage)?.map(|(rules, _)| rules))
+    /// With their warnings if a mount is silent. Otherwise those are known.
+    fn rules(&mut self, policy: &Running) -> anyhow::Result<(Option<Rules>, Vec<String>)> {
+        let cgroups = cgroup_question(policy, &self.view.workers, &self.view.agent);
+        let question = Question { images: Vec::new(), cgroups, patience: LOOK_PATIENCE };
+        let findings = inspector::ask(&question, Subject::Disks, &mut self.late)?;
+        let (rules, warnings) = findings.rules.map_err(Usage)?.unzip();
+        Ok((rules, warnings.filter(|_| findings.is_waiting).unwrap_or_default()))
     }
 
-    fn replace(&mut self, policy: Running, is_retry: bool) -> anyhow::Result<Shortfalls> {
-        let View { workers, agent, sockets, policy: old, .. } = &self.view;
+    fn replace(&mut self, policy: Running, attempt: Attempt) -> anyhow::Result<Shortfalls> {
+        let View { workers, agent, sockets, vm_sockets, policy: old, .. } = &mut self.view;
         let claim = Claim::new(&policy, Some(sockets))?;
-        let parts =
-            Parts { workers, agent, inspector: &mut self.inspector, vm_sockets: &mut self.vm_sockets };
-        let mut shortfalls =
-            parts.apply(&policy, &claim, is_retry, Duration::ZERO).inspect_err(|_| agent.stop_if_unused())?;
+        let mut parts = Parts { workers, agent, late: &mut self.late, vm_sockets };
+        let mut shortfalls = parts.apply(&policy, &claim, attempt).inspect_err(|_| agent.stop_if_unused())?;
         let (sockets, errors) = claim.commit(Some(sockets), &workers.acceptor);
         shortfalls
             .errors
             .extend(errors.iter().map(|error| format!("{error:#}")).inspect(|error| log::error!("{error}")));
-        if !is_retry {
+        if !attempt.is_retry {
             let dropped = self.unsaved.drop_for(old, &policy);
             shortfalls.warnings.extend(dropped.into_iter().inspect(|warning| log::warn!("{warning}")));
         }
         (self.view.policy, self.view.sockets) = (policy, sockets);
         Ok(shortfalls)
-    }
-
-    /// A pipe that was read once would block the daemon, or read as an empty policy.
-    fn read_source(&self) -> anyhow::Result<Source> {
-        let file = &self.view.policy.file;
-        let is_special = file.metadata().is_ok_and(|meta| !meta.is_file());
-        ensure!(!is_special, "{file:?} cannot be read again; start the daemon with a regular policy file");
-        Ok(Source::read(file)?)
     }
 }
 
@@ -199,31 +192,56 @@ impl Shortfalls {
 struct Parts<'a> {
     workers: &'a Arc<Workers>,
     agent: &'a Arc<Agent>,
-    inspector: &'a mut Inspector,
-    vm_sockets: &'a mut VmSockets,
+    late: &'a mut LateAnswers,
+    vm_sockets: &'a mut Arc<VmSockets>,
 }
 
 impl Parts<'_> {
+    /// Fails if there is nothing to do, and no mount may yet bring something.
+    fn start(&mut self, policy: &Running, claim: &Claim) -> anyhow::Result<()> {
+        let is_idle = |workers: &Workers| {
+            let state = workers.lock();
+            !policy.names_cgroups()
+                && state.volumes.iter().all(|(name, it)| it.failure(name, &state.all).is_some())
+        };
+        let mut shortfalls = self.apply(policy, claim, Attempt::START)?;
+        if is_idle(self.workers) && self.late.is_expecting() && self.late.wait(LATE_PATIENCE) {
+            shortfalls =
+                self.apply(policy, claim, Attempt { mount_patience: LATE_PATIENCE, ..Attempt::START })?;
+        }
+        match shortfalls.errors.first().filter(|_| is_idle(self.workers) && !self.late.is_expecting()) {
+            Some(first) => bail!("no volume can be served: {first}"),
+            None => Ok(()),
+        }
+    }
+
     /// After an error, the old policy stands. What it returns has been logged.
-    fn apply(
-        mut self,
-        policy: &Running,
-        claim: &Claim,
-        is_retry: bool,
-        patience: Duration,
-    ) -> anyhow::Result<Shortfalls> {
+    fn apply(&mut self, policy: &Running, claim: &Claim, attempt: Attempt) -> anyhow::Result<Shortfalls> {
         let tls = policy.load_tls()?;
-        let Survey { plans, rules, mut warnings, silent } = self.survey(policy, is_retry)?;
+        let Survey { mut plans, rules, mut warnings, silent } = self.survey(policy, attempt)?;
         if policy.uses_cache() {
             cache_folders::prepare()?;
         }
         if rules.is_some() {
             self.agent.start(&claim.control)?;
         }
-        let vm_sockets = self.vm_sockets.bind_for(policy)?;
-        let rollout =
-            Rollout { workers: self.workers, policy, patient_until: Instant::now() + patience, silent };
-        let prepared = rollout.prepare(&plans)?;
+        let (vm_sockets, failures) = self.vm_sockets.bind_for(policy, self.late)?;
+        let patient_until = Instant::now() + attempt.disk_patience;
+        let rollout = Rollout { workers: self.workers, policy, patient_until, silent };
+        let judged = failures.into_iter().try_for_each(|(index, why)| {
+            let volume = &policy.volumes[index];
+            let placed = policy.at(volume.lines.of("vhost-user"), &why);
+            if vm_sockets.of(volume).is_some() {
+                warnings.push(format!("{placed}; it keeps the socket that it has"));
+            } else if is_served(&self.workers.lock(), &volume.image.name) {
+                bail!(placed);
+            } else if plans[index].is_ok() {
+                plans[index] = Err(why);
+            }
+            Ok(())
+        });
+        let prepared = judged.and_then(|()| rollout.prepare(&plans));
+        let prepared = prepared.inspect_err(|_| vm_sockets.remove_all_but(self.vm_sockets))?;
 
         warnings.extend(self.agent.apply(rules, &claim.control));
         warnings.iter().for_each(|warning| log::warn!("{warning}"));
@@ -239,21 +257,28 @@ impl Parts<'_> {
                 Err(error) => errors.push(format!("{error:#}")),
             }
         }
-        self.vm_sockets.replace(vm_sockets);
+        vm_sockets.succeed(self.vm_sockets).iter().for_each(|error| log::error!("{error}"));
+        *self.vm_sockets = Arc::new(vm_sockets);
+        self.report_unclaimed_caches();
         errors.extend(rollout.failures().into_iter().chain(rollout.hung_disks()));
         warnings.extend(rollout.warnings());
         Ok(Shortfalls { errors, warnings })
     }
 
+    fn report_unclaimed_caches(&self) {
+        let setups: Vec<_> =
+            self.workers.lock().all.values().map(|it| Arc::clone(&it.wanted.volumes)).collect();
+        let images =
+            setups.iter().flat_map(|volumes| volumes.iter().map(|it| it.plan.path.as_path())).collect();
+        iofair_engine::report_unclaimed_caches(cache_folders::of_user(geteuid().as_raw()), &images);
+    }
+
     /// A volume that is served is never taken away for what is found, or not found, at its path.
-    fn survey(&mut self, policy: &Running, is_retry: bool) -> anyhow::Result<Survey> {
-        let mut served = served_plans(self.workers);
-        let locations = served.iter().map(|(name, plan)| (name.clone(), plan.location.clone()));
-        let question = Question {
-            images: policy.images(),
-            policy: policy.names_cgroups().then(|| (policy.clone(), locations.collect())),
-        };
-        let findings = self.inspector.ask(&question)?;
+    fn survey(&mut self, policy: &Running, attempt: Attempt) -> anyhow::Result<Survey> {
+        let (mut served, is_retry) = (served_plans(self.workers), attempt.is_retry);
+        let cgroups = cgroup_question(policy, self.workers, self.agent);
+        let question = Question { images: policy.images(), cgroups, patience: attempt.mount_patience };
+        let findings = inspector::ask(&question, Subject::Images, self.late)?;
         let (mut plans, mut warnings, mut silent) = (Vec::new(), Vec::new(), BTreeSet::new());
         let (mut kept, mut changed) = (Vec::new(), Vec::new());
         for (volume, found) in policy.volumes.iter().zip(findings.plans) {
@@ -292,6 +317,25 @@ impl Parts<'_> {
         warnings.extend(more.into_iter().flatten());
         Ok(Survey { plans, rules, warnings, silent })
     }
+}
+
+fn cgroup_question(policy: &Running, workers: &Workers, agent: &Agent) -> Option<CgroupQuestion> {
+    policy.names_cgroups().then(|| CgroupQuestion {
+        policy: with_absolute_path(policy),
+        locations: served_plans(workers).into_iter().map(|(name, plan)| (name, plan.location)).collect(),
+        disks: agent
+            .rules()
+            .into_iter()
+            .flat_map(|it| it.rules)
+            .map(|rule| (rule.group, rule.disks))
+            .collect(),
+    })
+}
+
+/// For a process in another folder.
+fn with_absolute_path(policy: &Running) -> Running {
+    let file = std::path::absolute(&policy.file).unwrap_or_else(|_| policy.file.clone());
+    policy.with(Policy { file, ..(**policy).clone() })
 }
 
 /// By the volume's name.

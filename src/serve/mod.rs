@@ -5,11 +5,13 @@
 mod agent;
 mod changes;
 mod daemon;
+mod errands;
 mod inspector;
+mod late;
 mod manager;
 mod metrics;
 mod rollout;
-mod save;
+mod route;
 mod sockets;
 mod succession;
 mod tracer;
@@ -38,7 +40,6 @@ use self::changes::{Changes, Task};
 use self::daemon::Daemon;
 use self::manager::Manager;
 use self::metrics::Metrics;
-pub use self::succession::rehearse;
 use self::tracer::Tracer;
 use self::watch::Watch;
 use crate::privileges;
@@ -54,11 +55,17 @@ pub struct Args {
     /// What the program before has left, in a restart
     #[arg(long, hide = true, value_delimiter = ',')]
     take_over: Vec<RawFd>,
+    /// Only say whether that would work
+    #[arg(long, hide = true)]
+    rehearse: bool,
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     privileges::keep_only(privileges::SUPERVISOR).context("cannot give up privileges")?;
     raise_descriptor_limit();
+    if args.rehearse {
+        return succession::rehearse();
+    }
     // Before signals are taken, as the policy may come from a terminal.
     let policy =
         args.take_over.is_empty().then(|| Running::parse(&Source::read(&args.policy)?)).transpose()?;

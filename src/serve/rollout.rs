@@ -1,7 +1,6 @@
 //! Brings a change to all the workers. It waits for each for as long as its disk answers.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io;
 use std::sync::{Arc, MutexGuard};
 use std::time::{Duration, Instant};
 
@@ -18,6 +17,8 @@ use crate::worker::messages::{self, Change, Order, Setup};
 
 /// For a worker whose disk keeps answering, as while a large cache is written out.
 const PATIENCE: Duration = Duration::from_secs(120);
+/// For a disk to finish the commands that it held when its worker was to be renewed. That is put off afterwards.
+const RENEWAL_PATIENCE: Duration = Duration::from_secs(3);
 /// A worker that says nothing for this long is asked whether it lives.
 const CHECK_INTERVAL: Duration = Duration::from_millis(200);
 
@@ -47,15 +48,24 @@ impl Rollout<'_> {
     pub fn prepare(&self, plans: &Plans) -> anyhow::Result<Prepared<'_>> {
         let prepared = self.divide(plans)?;
         let wants_ublk = |setup: &Setup| setup.volumes.iter().any(|volume| volume.ublk);
+        let mut is_renewing = false;
         for (name, setup) in prepared.setups.iter().filter(|(_, setup)| !setup.volumes.is_empty()) {
-            let running =
-                self.workers.lock().all.get(name).and_then(|it| Some(it.current.as_ref()?.serves_ublk));
-            if running.is_none_or(|serves_ublk| wants_ublk(setup) && !serves_ublk) {
-                self.renew(name, wants_ublk(setup))
-                    .with_context(|| format!("cannot start a worker for disk {name}"))?;
+            self.workers.lock().all.entry(name.clone()).or_default();
+            self.workers
+                .revive(name, wants_ublk(setup))
+                .with_context(|| format!("cannot start a worker for disk {name}"))?;
+            let mut state = self.workers.lock();
+            let lacks_ublk =
+                |it: &&mut Worker| it.current.as_ref().is_some_and(|it| wants_ublk(setup) && !it.serves_ublk);
+            if let Some(worker) = state.all.get_mut(name).filter(lacks_ublk) {
+                worker.renew(true);
+                is_renewing = true;
             }
         }
-        let mut state = self.wait(self.workers.lock(), |worker| !worker.is_idle());
+        let mut state = match is_renewing {
+            true => self.await_renewals(),
+            false => self.wait(self.workers.lock(), |worker| !worker.is_idle()),
+        };
         for (name, worker) in &mut state.all {
             prepared.setups.get(name).into_iter().for_each(|setup| worker.prepare(setup));
         }
@@ -93,26 +103,29 @@ impl Rollout<'_> {
 
     /// Has each worker hand over to a new process. Returns why some have not.
     pub fn replace_all(&self) -> Vec<String> {
-        let describe = |(name, worker): (&String, &Worker)| {
-            Some((name.clone(), worker.current.as_ref().map(|it| (it.serves_ublk, it.process.pid))?))
-        };
-        let old: BTreeMap<_, _> = self.workers.lock().all.iter().filter_map(describe).collect();
-        let mut errors = Vec::new();
-        for (name, (serves_ublk, _)) in &old {
-            errors.extend(
-                self.renew(name, *serves_ublk)
-                    .err()
-                    .map(|it| format!("cannot start a worker for disk {name}: {it}")),
-            );
+        let mut down = Vec::new();
+        for (name, worker) in &mut self.workers.lock().all {
+            match worker.current.as_ref().map(|it| (it.is_of_this_program, it.serves_ublk)) {
+                None => down.push((name.clone(), worker.wants_ublk())),
+                Some((false, serves_ublk)) => worker.renew(serves_ublk),
+                Some((true, _)) => {}
+            }
         }
-        let state = self.wait(self.workers.lock(), |worker| !worker.is_idle());
-        let is_old = |(name, worker): &(&String, &Worker)| {
-            old.get(*name).is_some_and(|(_, pid)| worker.is_current(*pid))
+        let revive = |(name, serves_ublk): (String, bool)| {
+            let error = self.workers.revive(&name, serves_ublk).err()?;
+            Some(format!("cannot start a worker for disk {name}: {error}"))
         };
-        let kept = |(name, _): (&String, _)| {
-            format!("the old program still serves disk {name}; see the daemon's log")
+        let mut errors: Vec<_> = down.into_iter().filter_map(revive).collect();
+        let complaint = |(name, worker): (&String, &Worker)| {
+            if worker.renewal.is_some() || worker.is_taking_over {
+                return Some(format!(
+                    "the old program serves disk {name} until all its requests are answered"
+                ));
+            }
+            let is_old = !worker.current.as_ref()?.is_of_this_program;
+            is_old.then(|| format!("the old program still serves disk {name}; see the daemon's log"))
         };
-        errors.extend(state.all.iter().filter(is_old).map(kept));
+        errors.extend(self.await_renewals().all.iter().filter_map(complaint));
         errors
     }
 
@@ -152,19 +165,12 @@ impl Rollout<'_> {
             .collect()
     }
 
-    /// Starts a process for a worker, which takes over from the one that it has.
-    fn renew(&self, name: &str, serves_ublk: bool) -> io::Result<()> {
-        let instance = Workers::start(name, serves_ublk)?;
-        let mut state = self.workers.lock();
-        let (instance, worker) =
-            (self.workers.connect(name, instance)?, state.all.entry(name.to_owned()).or_default());
-        if worker.current.is_none() {
-            worker.switch(Some(instance));
-            worker.catch_up();
-        } else if worker.talk.inherited.is_none() {
-            worker.replace(instance)?;
-        }
-        Ok(())
+    /// Waits until the workers are idle, and for a while also for those that are to be renewed.
+    fn await_renewals(&self) -> MutexGuard<'_, State> {
+        let deadline = Instant::now() + RENEWAL_PATIENCE;
+        self.wait(self.workers.lock(), |it| {
+            !it.is_idle() || it.renewal.is_some() && Instant::now() < deadline
+        })
     }
 
     /// Shares the volumes out among workers.
@@ -295,7 +301,9 @@ impl Prepared<'_> {
 impl Drop for Prepared<'_> {
     fn drop(&mut self) {
         let (mut state, number) = (self.rollout.workers.lock(), self.number());
-        state.all.retain(|_, worker| !(worker.is_idle() && worker.wanted.volumes.is_empty()));
+        state.all.retain(|_, worker| {
+            !((worker.is_idle() || worker.current.is_none()) && worker.wanted.volumes.is_empty())
+        });
         let asked = state.all.values().filter(|worker| worker.is_preparing(number));
         asked.for_each(|worker| worker.send(Order::Change(Change::Decide(false))));
         drop(self.rollout.wait(state, |worker| worker.is_preparing(number)));

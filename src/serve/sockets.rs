@@ -3,21 +3,22 @@
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
 use std::os::fd::AsFd;
-use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, bail};
 use iofair::accounts::UnixGroup;
 use iofair::policy::{Address, Policy};
-use iofair::runtime;
-use iofair::socket::{self, BACKLOG, Draft, LONGEST_PATH_BYTES, RETRY_PAUSE, SocketFile, TEARDOWN};
+use iofair::socket::{BACKLOG, Draft, LONGEST_PATH_BYTES, RETRY_PAUSE, SocketFile, TEARDOWN};
 use iofair_engine::{Acceptor, ListenerId};
 use iofair_link::Passed;
 use serde::{Deserialize, Serialize};
 
+use super::errands;
+use crate::files::clear_the_way;
+
 type Metrics = Option<(Address, Arc<Vec<Passed<TcpListener>>>)>;
 
-/// The sockets in use. A path goes with the last clone that has it.
+/// The sockets in use. Their paths are removed by an errand.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Sockets {
     nbd: Vec<Endpoint>,
@@ -60,17 +61,17 @@ impl Claim {
                 "socket-group is {name:?}, which the daemon's user is not in; add the user, or choose another"
             );
         }
-        let vacate = |path: &Path| runtime::prepare_for(path).and_then(|()| socket::vacate(path));
         // The control socket appears at once: of two daemons that start together, only one gets further.
         let (path, mut follows_a_crash) = (policy.control_path(), false);
-        let control = match current.map(|now| &now.control).filter(|it| it.path() == path && it.is_in_place())
-        {
-            Some(kept) => Arc::clone(kept),
-            None => {
-                follows_a_crash = vacate(&path)?;
-                Arc::new(SocketFile::bind(&path)?)
-            }
-        };
+        let control =
+            match current.map(|now| &now.control).filter(|it| it.path() == path && it.name().is_in_place()) {
+                Some(kept) => Arc::clone(kept),
+                None => {
+                    let draft;
+                    (draft, follows_a_crash) = errands::draft(&path, None)?;
+                    Arc::new(draft.publish()?)
+                }
+            };
         control.listener().set_nonblocking(true)?;
         let (wanted, mut tcp, mut drafts) = (policy.addresses(), Vec::new(), Vec::new());
         let serving: Vec<_> = current.iter().flat_map(|now| &now.nbd).filter(|it| it.is_in_place()).collect();
@@ -87,11 +88,14 @@ impl Claim {
                     "{path:?} is over {LONGEST_PATH_BYTES} bytes: clients need a relative path or a link to it"
                 );
             }
-            follows_a_crash |= vacate(path)?;
-            drafts.push((address.clone(), Draft::bind(path, group.as_ref())?));
+            let (draft, was_taken) = errands::draft(path, group.as_ref())?;
+            follows_a_crash |= was_taken;
+            drafts.push((address.clone(), draft));
         }
-        if let Some(group) = &group {
-            wanted.iter().try_for_each(|address| clear_the_way(address, group))?;
+        for address in &wanted {
+            if let (Address::Unix(path), Some(group)) = (address, &group) {
+                clear_the_way(path, group)?;
+            }
         }
         let metrics = match (&policy.metrics, current.and_then(|now| now.metrics.as_ref())) {
             (None, _) => None,
@@ -111,13 +115,12 @@ impl Claim {
         let (mut nbd, unwanted): (Vec<_>, _) =
             earlier.partition(|it| wanted.contains(&it.address) && it.is_in_place());
         unwanted.iter().filter_map(|it| it.accepted_as).for_each(|id| acceptor.unlisten(id));
-        let mut errors = Vec::new();
-        for file in
-            nbd.iter().filter_map(Endpoint::file).filter(|_| current.is_some_and(|now| now.group != group))
-        {
-            let refused = || format!("cannot change who may use the socket {:?}", file.path());
-            errors.extend(file.share(group.as_ref()).with_context(refused).err());
-        }
+        let old_control = current.map(|now| &now.control).filter(|old| !Arc::ptr_eq(old, &control));
+        errands::remove(unwanted.iter().filter_map(Endpoint::file).chain(old_control.map(Arc::as_ref)));
+        let regrouped =
+            nbd.iter().filter_map(Endpoint::file).filter(|_| current.is_some_and(|now| now.group != group));
+        let mut errors: Vec<_> =
+            errands::share(regrouped, group.as_ref()).into_iter().map(anyhow::Error::msg).collect();
         nbd.extend(tcp);
         // The first path last, so that whoever waits for that finds all else ready.
         for (address, draft) in drafts.into_iter().rev() {
@@ -132,11 +135,8 @@ impl Claim {
 }
 
 impl Sockets {
-    /// After they have come from the program before.
-    pub fn take_over(&mut self, acceptor: &Acceptor) -> io::Result<()> {
-        self.accept(acceptor)?;
-        self.nbd.iter().filter_map(Endpoint::file).chain([&*self.control]).for_each(SocketFile::take_over);
-        Ok(())
+    pub fn files(&self) -> impl Iterator<Item = &SocketFile> {
+        self.nbd.iter().filter_map(Endpoint::file).chain([&*self.control])
     }
 
     pub fn metrics(&self) -> &[Passed<TcpListener>] {
@@ -151,7 +151,7 @@ impl Sockets {
         self.nbd.iter().map(|endpoint| endpoint.bound.clone()).collect()
     }
 
-    fn accept(&mut self, acceptor: &Acceptor) -> io::Result<()> {
+    pub fn accept(&mut self, acceptor: &Acceptor) -> io::Result<()> {
         for endpoint in self.nbd.iter_mut().filter(|endpoint| endpoint.accepted_as.is_none()) {
             let listener = match &*endpoint.listener {
                 Listener::Unix(file) => file.listener().as_fd(),
@@ -173,21 +173,8 @@ impl Endpoint {
     }
 
     fn is_in_place(&self) -> bool {
-        self.file().is_none_or(SocketFile::is_in_place)
+        self.file().is_none_or(|file| file.name().is_in_place())
     }
-}
-
-/// Opens the runtime folder to `group`, and names any other folder that is closed to it.
-pub fn clear_the_way(address: &Address, group: &UnixGroup) -> anyhow::Result<()> {
-    let Address::Unix(path) = address else { return Ok(()) };
-    runtime::open_for(path).with_context(|| format!("cannot let group {:?} reach {path:?}", group.name))?;
-    if let Some(folder) = socket::barrier(path, group) {
-        log::warn!(
-            "group {:?} may not enter {folder:?}, so it cannot reach {path:?}; move the socket, or open that folder",
-            group.name
-        );
-    }
-    Ok(())
 }
 
 /// Listens on each of the host's addresses that this machine has.

@@ -17,29 +17,33 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, anyhow, ensure};
 use iofair::policy::Running;
 use iofair::snapshot::Past;
-use iofair_engine::ParkedHandshake;
+use iofair_engine::{ParkedHandshake, Ticket};
 use iofair_link::Link;
 use rustix::io::{FdFlags, fcntl_setfd};
 use serde::{Deserialize, Serialize};
 
 use super::agent::Agent;
 use super::changes::Job;
-use super::daemon::{Daemon, Shortfalls};
-use super::inspector::Inspector;
+use super::daemon::{Daemon, LOOK_PATIENCE, Shortfalls};
+use super::late::LateAnswers;
 use super::rollout::Rollout;
+use super::route::Held;
 use super::sockets::Sockets;
 use super::unsaved::Unsaved;
 use super::view::View;
 use super::vm_sockets::VmSockets;
 use super::volumes::{Place, Volume};
 use super::worker::Worker;
-use super::workers::Workers;
+use super::workers::{State, Workers};
 use crate::privileges;
 use crate::process::{self, OWN_PROGRAM, Process};
 
 const PATIENCE: Duration = Duration::from_secs(20);
-/// For the clients that are on their way to a worker.
-const FLUSH_PATIENCE: Duration = Duration::from_millis(50);
+/// For the orders and clients that are on their way to a worker.
+const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
+
+/// By worker: the tickets of its clients, and those clients that it has yet to be sent.
+type Clients = BTreeMap<String, (Vec<Ticket>, Held)>;
 
 /// All that the supervisor has.
 #[derive(Serialize, Deserialize)]
@@ -47,15 +51,16 @@ struct Estate {
     policy: Running,
     unsaved: Unsaved,
     sockets: Sockets,
-    vm_sockets: VmSockets,
+    vm_sockets: Arc<VmSockets>,
     started_at: Duration,
     workers: BTreeMap<String, Worker>,
+    clients: Clients,
     /// With the number of the first setup that had each so.
     places: BTreeMap<String, (Result<Place, String>, u64)>,
     past: Past,
     agent: Option<Process>,
-    /// Children that are ending, and have yet to be reaped.
-    strays: Vec<i32>,
+    /// With those that are ending, and have yet to be reaped.
+    children: BTreeSet<i32>,
     handshakes: Vec<ParkedHandshake>,
     pending: Pending,
 }
@@ -70,16 +75,16 @@ pub struct Pending {
 }
 
 impl Estate {
-    fn of(daemon: &Daemon, handshakes: Vec<ParkedHandshake>, pending: Pending) -> Self {
-        let View { policy, sockets, workers, agent, started_at } = daemon.view.clone();
-        let state = workers.lock();
+    fn of(daemon: &Daemon, state: &State, pending: Pending) -> Self {
+        let View { policy, sockets, vm_sockets, agent, started_at, .. } = daemon.view.clone();
         Self {
             policy,
             unsaved: daemon.unsaved.clone(),
             sockets,
-            vm_sockets: daemon.vm_sockets.clone(),
+            vm_sockets,
             started_at,
             workers: state.all.clone(),
+            clients: Clients::new(),
             places: state
                 .volumes
                 .iter()
@@ -87,8 +92,8 @@ impl Estate {
                 .collect(),
             past: state.past.clone(),
             agent: agent.process(),
-            strays: daemon.inspector.waiting_pid().into_iter().collect(),
-            handshakes,
+            children: process::children().clone(),
+            handshakes: Vec::new(),
             pending,
         }
     }
@@ -103,14 +108,13 @@ pub fn own_path() -> PathBuf {
 
 /// Fails if `program` could not take over.
 pub fn try_out(daemon: &Daemon, program: &Path) -> anyhow::Result<()> {
-    let process = Process::start(program, &["rehearse"])?;
+    let process = Process::start(program, &["serve", "--rehearse", "-"])?;
     process::reap_later(process.pid);
-    process.link.set_patience(Some(PATIENCE))?;
-    process.link.send(&Estate::of(daemon, Vec::new(), Pending::default()))?;
-    process.link.receive::<Result<(), String>>()?.map_err(anyhow::Error::msg)
+    let estate = Estate::of(daemon, &daemon.view.workers.lock(), Pending::default());
+    process.ask::<Result<(), String>>(&estate, PATIENCE)?.map_err(anyhow::Error::msg)
 }
 
-/// `iofair rehearse`, the other side of that. It changes nothing.
+/// `iofair serve --rehearse`, the other side of that. It changes nothing.
 pub fn rehearse() -> anyhow::Result<ExitCode> {
     let link = process::begin(c"iofair-rehearse", privileges::INSPECTOR, true)?;
     let checked = link.receive().map_err(|error| error.to_string());
@@ -122,18 +126,43 @@ pub fn rehearse() -> anyhow::Result<ExitCode> {
 pub fn become_program(daemon: &Daemon, mut pending: Pending) -> (anyhow::Error, Pending) {
     let workers = &daemon.view.workers;
     pending.tls_connections = workers.catalog.tls_connections();
-    let estate = Estate::of(daemon, workers.acceptor.suspend(), pending);
-    let outboxes = estate.workers.values().filter_map(|worker| worker.current.as_ref()?.outbox.as_ref());
-    outboxes.for_each(|outbox| outbox.flush(FLUSH_PATIENCE));
+    // Nothing changes from here on, so the estate stays true.
+    let (_deaf, handshakes, state) = (process::stop_listening(), workers.acceptor.suspend(), workers.lock());
+    let clients = |(name, it): (&String, &Worker)| {
+        (name.clone(), (workers.catalog.tickets(it.route.tickets()), it.route.take_held()))
+    };
+    let clients = state.all.iter().map(clients).collect();
+    let estate = Estate { handshakes, clients, ..Estate::of(daemon, &state, pending) };
     let leave = || {
+        for (name, worker) in &estate.workers {
+            let mut outboxes = worker.current.iter().chain(&worker.previous).flat_map(|it| &it.outbox);
+            if !outboxes.all(|outbox| outbox.flush(FLUSH_PATIENCE)) {
+                return Err(io::Error::other(format!(
+                    "the worker for disk {name} takes no orders; continue or kill it"
+                )));
+            }
+        }
         // A second copy is for the old program, in case the new one fails.
         let ([first, second], old) =
             ([parcel(&estate)?, parcel(&estate)?], OwnedFd::from(File::open(OWN_PROGRAM)?));
         io::Result::Ok(exec(&estate.pending.program, &estate.policy.file, &[&first, &second, &old]))
     };
     let error = leave().unwrap_or_else(|error| error);
+    resume_clients(workers, &state, estate.clients);
     workers.acceptor.resume(estate.handshakes);
     (error.into(), estate.pending)
+}
+
+fn resume_clients(workers: &Workers, state: &State, mut clients: Clients) {
+    for (name, worker) in &state.all {
+        let (tickets, held) = clients.remove(name).unwrap_or_default();
+        worker.route.add(tickets.iter().map(|ticket| ticket.id));
+        workers.catalog.restore(tickets);
+        worker.route.hold(held);
+        if !worker.is_taking_over {
+            worker.route.open(worker.current.as_ref().and_then(|it| it.outbox.clone()), |_| true);
+        }
+    }
 }
 
 /// A link from which the estate can be received.
@@ -179,15 +208,15 @@ pub fn take_over(numbers: &[RawFd], policy: &Path) -> anyhow::Result<(Daemon, Pe
 }
 
 fn settle(mut estate: Estate) -> anyhow::Result<(Daemon, Pending)> {
-    let (workers, agent, inspector) = (Workers::new()?, Arc::<Agent>::default(), Inspector::new()?);
+    let (workers, agent, late) = (Workers::new()?, Arc::<Agent>::default(), LateAnswers::new()?);
     let tls = estate.policy.load_tls()?;
+    let instances = estate.workers.values().flat_map(|it| it.current.iter().chain(&it.previous));
+    let heard: BTreeSet<_> = instances.map(|it| &it.process).chain(&estate.agent).map(|it| it.pid).collect();
     let mut state = workers.lock();
     for (name, mut worker) in estate.workers {
         let connect = |instance| workers.connect(&name, instance);
-        let current = worker.current.take().map(connect).transpose()?;
+        worker.current = worker.current.take().map(connect).transpose()?;
         worker.previous = worker.previous.take().map(connect).transpose()?;
-        worker.switch(current);
-        worker.talk.inherited = worker.previous.is_some().then(Vec::new);
         state.all.insert(name, worker);
     }
     for declared in &estate.policy.volumes {
@@ -197,16 +226,20 @@ fn settle(mut estate: Estate) -> anyhow::Result<(Daemon, Pending)> {
         state.volumes.insert(name.clone(), Volume { allowed, vm_socket, place, since });
     }
     (state.tls, state.past) = (tls, estate.past);
+    resume_clients(&workers, &state, estate.clients);
+    state.all.values_mut().for_each(Worker::catch_up);
+    let down: Vec<_> =
+        state.all.iter().filter(|(_, it)| it.current.is_none()).map(|(name, _)| name.clone()).collect();
     workers.publish(&state);
     drop(state);
     estate.agent.map(|process| agent.adopt(process)).transpose()?;
     workers.acceptor.resume(estate.handshakes);
-    estate.sockets.take_over(&workers.acceptor)?;
-    estate.vm_sockets.take_over();
-    estate.strays.into_iter().for_each(process::reap_later);
+    estate.sockets.accept(&workers.acceptor)?;
+    estate.children.into_iter().filter(|pid| !heard.contains(pid)).for_each(process::reap_later);
+    down.iter().for_each(|name| workers.revive_after(name, Duration::ZERO));
     let Estate { policy, unsaved, sockets, vm_sockets, started_at, pending, .. } = estate;
     Ok((
-        Daemon { view: View { policy, sockets, workers, agent, started_at }, vm_sockets, unsaved, inspector },
+        Daemon { view: View { policy, sockets, vm_sockets, workers, agent, started_at }, unsaved, late },
         pending,
     ))
 }
@@ -223,7 +256,9 @@ pub fn replace_children(daemon: &mut Daemon, tls_connections: usize) -> anyhow::
     }
     if has_failures {
         // What has failed before is no failure of the restart.
-        warnings.extend(daemon.retry().map_or_else(|error| vec![format!("{error:#}")], |it| it.errors));
+        warnings.extend(
+            daemon.retry(LOOK_PATIENCE).map_or_else(|error| vec![format!("{error:#}")], |it| it.errors),
+        );
     }
     warnings.extend(
         (tls_connections > 0)

@@ -8,13 +8,16 @@ use iofair::policy::Running;
 use iofair::snapshot::Snapshot;
 
 use super::agent::Agent;
+use super::errands;
 use super::sockets::Sockets;
+use super::vm_sockets::VmSockets;
 use super::workers::Workers;
 
 #[derive(Clone)]
 pub struct View {
     pub policy: Running,
     pub sockets: Sockets,
+    pub vm_sockets: Arc<VmSockets>,
     pub workers: Arc<Workers>,
     pub agent: Arc<Agent>,
     /// Since the machine started.
@@ -58,6 +61,7 @@ impl View {
             self.workers.stop()
         });
         iofair_engine::remove_orphaned_devices();
+        errands::remove(self.vm_sockets.files().chain(self.sockets.files()));
         flushed.map_err(anyhow::Error::msg).context("cannot stop cleanly")
     }
 }

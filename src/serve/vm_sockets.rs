@@ -4,65 +4,75 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::sync::Arc;
 
-use anyhow::Context;
 use iofair::accounts::UnixGroup;
-use iofair::policy::{Address, Policy, Volume};
-use iofair::runtime;
-use iofair::socket::{self, Draft, SocketFile};
+use iofair::policy::{Policy, Volume};
+use iofair::socket::SocketFile;
 use iofair_engine::VmSocket;
+use iofair_link::path::AnyPath;
 use serde::{Deserialize, Serialize};
 
-use super::sockets::clear_the_way;
+use super::errands;
+use super::late::LateAnswers;
+use crate::files::BoundForVm;
 
-/// A socket's path goes with the last of these that has it.
-#[derive(Clone, Default, Serialize, Deserialize)]
+/// Their paths stay when this is dropped.
+#[derive(Default, Serialize, Deserialize)]
 pub struct VmSockets {
     by_path: BTreeMap<OsString, (Arc<SocketFile>, Arc<VmSocket>)>,
     group: Option<UnixGroup>,
 }
 
 impl VmSockets {
-    /// The sockets that a policy needs: those of ours that it keeps, and new ones.
-    pub fn bind_for(&self, policy: &Policy) -> anyhow::Result<Self> {
-        let mut bound = Self { by_path: BTreeMap::new(), group: policy.socket_group.clone() };
-        for volume in &policy.volumes {
-            let Some(path) = &volume.vhost_user else { continue };
-            let bind = || {
-                runtime::prepare_for(path)?;
-                if let Some(group) = &bound.group {
-                    clear_the_way(&Address::Unix(path.clone()), group)?;
+    /// The sockets that a policy needs: those of ours that it keeps, and new ones. Also returns what went wrong,
+    /// by the volume's index. Such a volume keeps any socket that it had at that path.
+    pub fn bind_for(
+        &self,
+        policy: &Policy,
+        late: &mut LateAnswers,
+    ) -> anyhow::Result<(Self, Vec<(usize, String)>)> {
+        let paths = || {
+            policy.volumes.iter().enumerate().filter_map(|(index, it)| Some((index, it.vhost_user.as_ref()?)))
+        };
+        let old_name =
+            |path: &std::path::Path| self.by_path.get(path.as_os_str()).map(|(file, _)| file.name().clone());
+        let wanted = paths().map(|(_, path)| (AnyPath(path.clone()), old_name(path))).collect();
+        let answers = errands::bind_for_vms(wanted, policy.socket_group.as_ref(), late)?;
+        let (mut by_path, mut failures) = (BTreeMap::new(), Vec::new());
+        for ((index, path), answer) in paths().zip(answers) {
+            let (name, mut socket) =
+                (&policy.volumes[index].image.name, self.by_path.get(path.as_os_str()).cloned());
+            let mut fail = |why| failures.push((index, format!("volume {name:?}: {why}")));
+            match answer {
+                BoundForVm::Kept => {}
+                BoundForVm::New(file, listener) => socket = Some((Arc::new(file), Arc::new(listener))),
+                BoundForVm::Failed(why) => fail(why),
+                BoundForVm::Silent => {
+                    fail(format!("the socket {path:?} is on a disk or mount that does not answer"))
                 }
-                if let Some(kept) = self.by_path.get(path.as_os_str()).filter(|(file, _)| file.is_in_place())
-                {
-                    return anyhow::Ok(kept.clone());
-                }
-                socket::vacate(path)?;
-                let draft = Draft::bind(path, bound.group.as_ref())?;
-                let listener = VmSocket::new(draft.socket.listener().try_clone()?, draft.socket.handle()?)?;
-                Ok((Arc::new(draft.publish()?), Arc::new(listener)))
-            };
-            let place =
-                || policy.at(volume.lines.of("vhost-user"), format!("volume {:?}", volume.image.name));
-            bound.by_path.insert(path.into(), bind().with_context(place)?);
+            }
+            by_path.extend(socket.map(|socket| (path.into(), socket)));
         }
-        Ok(bound)
+        Ok((Self { by_path, group: policy.socket_group.clone() }, failures))
     }
 
-    pub fn replace(&mut self, new: Self) {
-        for (file, _) in new.by_path.values().filter(|_| new.group != self.group) {
-            if let Err(error) = file.share(new.group.as_ref()) {
-                log::error!("cannot change who may use the socket {:?}: {error}", file.path());
-            }
-        }
-        *self = new;
+    /// Once these are in force in place of `old`. Returns what went wrong.
+    pub fn succeed(&self, old: &Self) -> Vec<String> {
+        old.remove_all_but(self);
+        errands::share(self.files().filter(|_| self.group != old.group), self.group.as_ref())
+    }
+
+    pub fn remove_all_but(&self, kept: &Self) {
+        let is_kept = |file: &SocketFile| {
+            kept.by_path.get(file.path().as_os_str()).is_some_and(|(other, _)| std::ptr::eq(file, &**other))
+        };
+        errands::remove(self.files().filter(|file| !is_kept(file)));
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = &SocketFile> {
+        self.by_path.values().map(|(file, _)| &**file)
     }
 
     pub fn of(&self, volume: &Volume) -> Option<Arc<VmSocket>> {
         self.by_path.get(volume.vhost_user.as_ref()?.as_os_str()).map(|(_, listener)| Arc::clone(listener))
-    }
-
-    /// After they have come from the program before.
-    pub fn take_over(&self) {
-        self.by_path.values().for_each(|(file, _)| file.take_over());
     }
 }

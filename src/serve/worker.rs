@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use iofair_engine::{Client, Destination, DiskSnapshot};
+use iofair_engine::DiskSnapshot;
 use iofair_link::Link;
 use serde::{Deserialize, Serialize};
 
-use super::lock;
+use super::route::{Held, Route};
 use crate::process::{Outbox, Process};
 use crate::worker::messages::{Change, Order, Outcome, Setup};
 
@@ -21,6 +21,9 @@ pub const ANSWER_PATIENCE: Duration = Duration::from_millis(1400);
 pub struct Instance {
     pub process: Process,
     pub serves_ublk: bool,
+    /// It was not started by a program before this one.
+    #[serde(skip)]
+    pub is_of_this_program: bool,
     #[serde(skip)]
     pub outbox: Option<Outbox<Order>>,
 }
@@ -33,57 +36,18 @@ impl Instance {
     }
 }
 
-/// The way for its clients. It has a lock of its own, as the catalog calls it.
-#[derive(Default)]
-pub struct Route(Mutex<Clients>);
-
-#[derive(Default)]
-struct Clients {
-    outbox: Option<Outbox<Order>>,
-    /// Their tickets, and whether each has been told to leave.
-    tickets: BTreeMap<u64, bool>,
-}
-
-impl Destination for Route {
-    fn adopt(&self, since: u64, client: Client) -> bool {
-        let Clients { outbox: Some(outbox), tickets } = &mut *lock(&self.0) else { return false };
-        tickets.insert(client.ticket.id, false);
-        outbox.send(Order::Adopt(since, client));
-        true
-    }
-}
-
-impl Route {
-    /// Sends new clients to this process. Returns the tickets of the earlier ones.
-    fn switch(&self, instance: Option<&Instance>) -> Vec<u64> {
-        let clients = Clients { outbox: instance.and_then(|it| it.outbox.clone()), tickets: BTreeMap::new() };
-        std::mem::replace(&mut *lock(&self.0), clients).tickets.into_keys().collect()
-    }
-
-    pub fn add(&self, ids: impl IntoIterator<Item = u64>) {
-        lock(&self.0).tickets.extend(ids.into_iter().map(|id| (id, false)));
-    }
-
-    pub fn remove(&self, id: u64) {
-        lock(&self.0).tickets.remove(&id);
-    }
-
-    pub fn evict(&self, ids: &[u64]) {
-        let Clients { outbox: Some(outbox), tickets } = &mut *lock(&self.0) else { return };
-        let is_news = |id: &u64| tickets.get_mut(id).is_some_and(|told| !std::mem::replace(told, true));
-        let ids: BTreeSet<_> = ids.iter().copied().filter(is_news).collect();
-        if !ids.is_empty() {
-            outbox.send(Order::Evict(ids));
-        }
-    }
-}
-
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Worker {
     /// `None` between a death and the next start.
     pub current: Option<Instance>,
-    /// While it is handing over to the current one.
+    /// Until the current one has said that it serves the disk. The previous one may have ended before that.
+    pub is_taking_over: bool,
     pub previous: Option<Instance>,
+    /// A new process is to take over once the disk answers, and this says whether that serves ublk.
+    pub renewal: Option<bool>,
+    /// The number of the last setup that the current one has dealt with, and of one that it has been sent since.
+    done: u64,
+    pending: Option<u64>,
     pub wanted: Setup,
     /// The number of the last setup that changed its volumes, and what came of that.
     pub applied: u64,
@@ -100,18 +64,17 @@ pub struct Worker {
 /// What is under way with the current process.
 #[derive(Clone, Default)]
 pub struct Talk {
-    /// The number of the last setup that it has dealt with, and of one that it has been sent since.
-    done: u64,
-    pending: Option<u64>,
     pub prepared: Option<Result<BTreeMap<String, String>, String>>,
     pub warnings: Vec<String>,
-    /// While it is taking over: the tickets of its predecessor's clients.
-    pub inherited: Option<Vec<u64>>,
+    /// It has been asked to say when its disk answers, for a renewal.
+    pub awaits_disk: bool,
     pub snapshots: Vec<DiskSnapshot>,
     pub snapshot_asked_at: Option<Instant>,
     /// Its last answer to that was late, or lacked a disk.
     pub is_silent: bool,
     pub awaits_records: bool,
+    /// When it last said that its disk is in use and answers.
+    pub worked_at: Option<Instant>,
     pub stopped: Option<Result<(), String>>,
 }
 
@@ -128,6 +91,10 @@ impl Worker {
         if let Some(instance) = &self.current {
             instance.send(order);
         }
+    }
+
+    pub fn wants_ublk(&self) -> bool {
+        self.wanted.volumes.iter().any(|volume| volume.ublk)
     }
 
     pub fn is_unresponsive(&self) -> bool {
@@ -162,7 +129,7 @@ impl Worker {
             None if self.current.is_some() => {
                 self.talk.snapshot_asked_at = Some(Instant::now());
                 // One that is taking over is asked when it has.
-                if self.talk.inherited.is_none() {
+                if !self.is_taking_over {
                     self.send(Order::Snapshot);
                 }
             }
@@ -172,32 +139,48 @@ impl Worker {
 
     /// Whether it runs, and has nothing that it has yet to deal with.
     pub fn is_idle(&self) -> bool {
-        self.current.is_some() && self.talk.pending.is_none() && self.talk.inherited.is_none()
+        self.current.is_some() && self.pending.is_none() && !self.is_taking_over
     }
 
     pub fn is_preparing(&self, number: u64) -> bool {
-        self.talk.pending == Some(number)
+        self.pending == Some(number)
     }
 
-    /// Goes on with another process, or none. Returns the tickets of the earlier one's clients.
+    /// Goes on with another process, which has no clients, or with none. Returns the tickets that have ended.
     pub fn switch(&mut self, instance: Option<Instance>) -> Vec<u64> {
-        (self.current, self.talk) = (instance, Talk::default());
-        self.route.switch(self.current.as_ref())
+        self.talk_to(instance);
+        self.renewal = None;
+        self.end_handover(|_| false)
     }
 
     /// Has the current process hand over to this one.
-    pub fn replace(&mut self, successor: Instance) -> io::Result<()> {
+    pub fn begin_handover(&mut self, successor: Instance) -> io::Result<()> {
         let (one, other) = Link::pair()?;
-        successor.send(Order::Change(Change::TakeOver(other)));
-        let snapshots = std::mem::take(&mut self.talk.snapshots);
-        self.previous = self.current.take();
         // First, so that no client is sent to a process that has stopped taking them.
-        self.talk.inherited = Some(self.switch(Some(successor)));
-        self.talk.snapshots = snapshots;
-        if let Some(previous) = &self.previous {
-            previous.send(Order::Change(Change::HandOver(one)));
-        }
+        self.route.hold(Held::new());
+        self.send(Order::Change(Change::HandOver(one)));
+        successor.send(Order::Change(Change::TakeOver(other)));
+        (self.previous, self.is_taking_over) = (self.talk_to(Some(successor)), true);
         Ok(())
+    }
+
+    /// The current process serves the disk, and has the clients that it `keeps`. Returns the others' tickets.
+    pub fn end_handover(&mut self, keeps: impl Fn(u64) -> bool) -> Vec<u64> {
+        (self.previous, self.is_taking_over) = (None, false);
+        self.route.open(self.current.as_ref().and_then(|it| it.outbox.clone()), keeps)
+    }
+
+    /// Returns the process that was current.
+    pub fn talk_to(&mut self, instance: Option<Instance>) -> Option<Instance> {
+        let snapshots = std::mem::take(&mut self.talk.snapshots);
+        (self.done, self.pending, self.talk) = (0, None, Talk { snapshots, ..Talk::default() });
+        std::mem::replace(&mut self.current, instance)
+    }
+
+    /// Has a new process take over, as soon as that holds up no client for long.
+    pub fn renew(&mut self, serves_ublk: bool) {
+        self.renewal = Some(serves_ublk || self.renewal == Some(true));
+        self.catch_up();
     }
 
     pub fn prepare(&mut self, setup: &Setup) {
@@ -207,7 +190,7 @@ impl Worker {
 
     /// Changes only the groups, if it has all else that is wanted.
     pub fn regroup(&mut self, setup: Setup) {
-        if self.is_idle() && self.talk.done >= self.wanted.number {
+        if self.is_idle() && self.done >= self.wanted.number {
             self.begin(setup.number, Change::Regroup(setup.number, Arc::clone(&setup.groups)));
         }
         self.wanted = setup;
@@ -215,16 +198,19 @@ impl Worker {
 
     /// Sends what is wanted, if it lacks that and is free to take it.
     pub fn catch_up(&mut self) {
-        if self.is_idle() && self.talk.done < self.wanted.number {
+        if self.is_idle() && self.done < self.wanted.number {
             self.begin(self.wanted.number, Change::Apply(self.wanted.clone()));
+        }
+        if self.is_idle() && self.renewal.is_some() && !std::mem::replace(&mut self.talk.awaits_disk, true) {
+            self.send(Order::AwaitDisk);
         }
     }
 
     pub fn on_done(&mut self, number: u64, outcome: Option<Outcome>) {
-        if self.talk.pending.take_if(|pending| *pending == number).is_none() {
+        if self.pending.take_if(|pending| *pending == number).is_none() {
             return;
         }
-        self.talk.done = number;
+        self.done = number;
         let Some(Outcome { served, failures, warnings, plans, .. }) = outcome else { return };
         (self.applied, self.served, self.failures, self.talk.warnings) = (number, served, failures, warnings);
         let mut plans: BTreeMap<_, _> =
@@ -240,7 +226,7 @@ impl Worker {
 
     fn begin(&mut self, number: u64, change: Change) {
         if self.is_idle() {
-            self.talk.pending = Some(number);
+            (self.pending, self.talk.awaits_disk) = (Some(number), false);
             self.send(Order::Change(change));
         }
     }

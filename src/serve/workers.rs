@@ -18,8 +18,8 @@ use crate::worker::messages::{Change, News, Order};
 const TRACE_PATIENCE: Duration = Duration::from_millis(200);
 /// Before the next try, if a worker has died without ever serving.
 const START_PAUSE: Duration = Duration::from_secs(1);
-/// The way out is given up after the first of these if the disk is hung, and after the second in any case.
-const STOP_PATIENCE: (Duration, Duration) = (Duration::from_secs(10), Duration::from_secs(80));
+/// On the way out, a worker is given up when its disk has done nothing for this long.
+const STOP_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct State {
@@ -72,10 +72,15 @@ impl Workers {
     }
 
     /// Starts a process. It is heard once it is [`connect`](Self::connect)ed.
-    pub fn start(name: &str, serves_ublk: bool) -> io::Result<Instance> {
+    fn start(name: &str, serves_ublk: bool) -> io::Result<Instance> {
         let arguments: Vec<_> =
             ["worker"].into_iter().chain(serves_ublk.then_some("--ublk")).chain([name]).collect();
-        Ok(Instance { process: Process::start(OWN_PROGRAM, &arguments)?, serves_ublk, outbox: None })
+        Ok(Instance {
+            process: Process::start(OWN_PROGRAM, &arguments)?,
+            serves_ublk,
+            is_of_this_program: true,
+            outbox: None,
+        })
     }
 
     /// Call it with the lock held, and give the instance to its worker before letting go.
@@ -151,13 +156,10 @@ impl Workers {
         state.is_stopping = true;
         self.publish(&state);
         state.all.values().for_each(|worker| worker.send(Order::Change(Change::Stop)));
-        state = self.wait(state, began + STOP_PATIENCE.0, |_, it| it.current.is_some());
-        while state.all.values().any(|it| it.current.is_some() && !it.is_unresponsive())
-            && began.elapsed() < STOP_PATIENCE.1
-        {
-            // One that has been stopped by a signal does not say that it is hung.
-            state.all.iter_mut().for_each(|(name, worker)| worker.check_on(name));
-            state = self.wait(state, Instant::now() + ANSWER_PATIENCE, |_, it| it.current.is_some());
+        let deadline = |it: &Worker| it.talk.worked_at.map_or(began, |at| at.max(began)) + STOP_PATIENCE;
+        let is_awaited = |it: &Worker| it.current.is_some() && Instant::now() < deadline(it);
+        while let Some(next) = state.all.values().filter(|it| is_awaited(it)).map(deadline).min() {
+            state = self.wait(state, next, |_, it| is_awaited(it));
         }
         let failure = |(name, worker): (String, Worker)| {
             let lost = || format!("disk {name} has not answered, so what was not flushed there may be lost");
@@ -171,7 +173,7 @@ impl Workers {
         if failures.is_empty() { Ok(()) } else { Err(failures.join("; ")) }
     }
 
-    fn hear(&self, name: &str, pid: i32, news: News) {
+    fn hear(self: &Arc<Self>, name: &str, pid: i32, news: News) {
         let opened = matches!(news, News::AskOpenedDevices).then(iofair_engine::opened_devices);
         let state = &mut *self.lock();
         let Some(worker) = state.all.get_mut(name).filter(|worker| worker.has(pid)) else { return };
@@ -180,7 +182,10 @@ impl Workers {
                 worker.route.remove(id);
                 self.catalog.close([id]);
             }
-            News::Busy => self.busy.ring(),
+            News::Busy => {
+                worker.talk.worked_at = (!worker.is_hung).then(Instant::now).or(worker.talk.worked_at);
+                self.busy.ring();
+            }
             News::Hung(is_hung) => worker.note_response(name, |it| it.is_hung = is_hung),
             News::AskOpenedDevices => {
                 let asker = worker.current.iter().chain(&worker.previous).find(|it| it.process.pid == pid);
@@ -222,9 +227,7 @@ impl Workers {
                 self.publish(state);
             }
             News::TookOver(tickets, last_snapshots) => {
-                self.catalog.close(worker.talk.inherited.take().unwrap_or_default());
-                worker.route.add(tickets.iter().map(|ticket| ticket.id));
-                self.catalog.restore(tickets);
+                self.catalog.close(worker.end_handover(|id| tickets.contains(&id)));
                 let known = std::mem::take(&mut worker.talk.snapshots);
                 state.past.add(if last_snapshots.is_empty() { &known } else { &last_snapshots });
                 worker.note_response(name, |it| (it.is_hung, it.talk.is_silent) = (false, false));
@@ -232,50 +235,86 @@ impl Workers {
                 worker.talk.snapshot_asked_at.iter().for_each(|_| worker.send(Order::Snapshot));
                 self.publish(state);
             }
+            News::DiskAnswered => {
+                if let Some(serves_ublk) = worker.renewal {
+                    self.in_background(name, move |workers, name| {
+                        workers.start_successor(name, pid, serves_ublk)
+                    });
+                }
+            }
+            News::Declined => worker.renew(worker.current.as_ref().is_some_and(|it| it.serves_ublk)),
             News::Stopped(flushed) => worker.talk.stopped = Some(flushed),
         }
         self.changed.notify_all();
     }
 
     fn on_end(self: &Arc<Self>, name: &str, pid: i32) {
-        let mut guard = self.lock();
-        let state = &mut *guard;
+        let state = &mut *self.lock();
         let Some(worker) = state.all.get_mut(name).filter(|worker| worker.has(pid)) else { return };
         let previous = worker.previous.take();
-        if state.is_stopping && worker.is_current(pid) {
-            worker.current = None;
-        }
         if !worker.is_current(pid) {
-            return self.changed.notify_all();
+            return;
         }
-        let (inherited, has_served) = (worker.talk.inherited.take(), worker.applied > 0);
-        let snapshots = std::mem::take(&mut worker.talk.snapshots);
-        // Unless the other had let go, it is taking its clients back.
-        self.catalog.close(worker.switch(previous.filter(|_| inherited.is_some())));
-        worker.route.add(inherited.into_iter().flatten());
-        if worker.current.is_some() {
-            worker.catch_up();
-            return self.publish(state);
+        if previous.is_some() {
+            // Unless it had let go, it is taking its clients back.
+            worker.talk_to(previous);
+            worker.end_handover(|_| true);
+            if state.is_stopping { worker.send(Order::Change(Change::Stop)) } else { worker.catch_up() }
+        } else if state.is_stopping {
+            worker.current = None;
+        } else {
+            log::error!("the worker for disk {name} has died, and is started again");
+            self.catalog.close(worker.switch(None));
+            state.past.add(&std::mem::take(&mut worker.talk.snapshots));
+            self.revive_after(name, if worker.applied > 0 { Duration::ZERO } else { START_PAUSE });
+            (worker.applied, worker.is_hung) = (0, false);
         }
-        log::error!("the worker for disk {name} has died, and is started again");
-        self.catalog.close(worker.switch(None));
-        state.past.add(&snapshots);
-        (worker.applied, worker.is_hung) = (0, false);
         self.publish(state);
-        drop(guard);
-        std::thread::sleep(if has_served { Duration::ZERO } else { START_PAUSE });
-        while let Err(error) = self.revive(name) {
-            log::error!("cannot start the worker for disk {name}: {error}");
-            std::thread::sleep(START_PAUSE);
-        }
     }
 
-    fn revive(self: &Arc<Self>, name: &str) -> io::Result<()> {
-        let is_dead = |worker: &&mut Worker| worker.current.is_none();
-        let wants_ublk = |worker: &mut Worker| worker.wanted.volumes.iter().any(|volume| volume.ublk);
-        let Some(serves_ublk) = self.lock().all.get_mut(name).filter(is_dead).map(wants_ublk) else {
-            return Ok(());
+    /// For what waits for another process, which those who hear news must not.
+    fn in_background(self: &Arc<Self>, name: &str, work: impl FnOnce(&Arc<Self>, &str) + Send + 'static) {
+        let (workers, name) = (Arc::clone(self), name.to_owned());
+        std::thread::spawn(move || work(&workers, &name));
+    }
+
+    fn start_successor(self: &Arc<Self>, name: &str, predecessor: i32, serves_ublk: bool) {
+        let started = Self::start(name, serves_ublk);
+        let mut state = self.lock();
+        let (successor, is_stopping) = (started.and_then(|it| self.connect(name, it)), state.is_stopping);
+        let Some(worker) = state.all.get_mut(name).filter(|it| it.is_current(predecessor) && !is_stopping)
+        else {
+            return;
         };
+        worker.talk.awaits_disk = false;
+        if worker.is_idle() && worker.renewal.take_if(|wanted| *wanted == serves_ublk).is_some() {
+            if let Err(error) = successor.and_then(|it| worker.begin_handover(it)) {
+                log::error!("cannot start a new worker for disk {name}: {error}");
+            }
+        } else {
+            worker.catch_up();
+        }
+        self.changed.notify_all();
+    }
+
+    /// Keeps trying until the worker has a process.
+    pub fn revive_after(self: &Arc<Self>, name: &str, pause: Duration) {
+        self.in_background(name, move |workers, name| {
+            std::thread::sleep(pause);
+            let wants_ublk = || workers.lock().all.get(name).is_some_and(Worker::wants_ublk);
+            while let Err(error) = workers.revive(name, wants_ublk()) {
+                log::error!("cannot start the worker for disk {name}: {error}");
+                std::thread::sleep(START_PAUSE);
+            }
+        });
+    }
+
+    /// Starts a process for a worker that has none.
+    pub fn revive(self: &Arc<Self>, name: &str, serves_ublk: bool) -> io::Result<()> {
+        let is_dead = |worker: &&mut Worker| worker.current.is_none();
+        if self.lock().all.get_mut(name).filter(is_dead).is_none() {
+            return Ok(());
+        }
         let instance = Self::start(name, serves_ublk)?;
         let mut state = self.lock();
         let is_stopping = state.is_stopping;
@@ -284,6 +323,7 @@ impl Workers {
             worker.switch(Some(instance));
             worker.catch_up();
         }
+        self.changed.notify_all();
         Ok(())
     }
 }

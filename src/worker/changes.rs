@@ -139,8 +139,10 @@ impl Changes {
     }
 
     fn hand_over(&mut self, successor: &Link) {
-        let estate = Estate { engine: self.engine.hand_over(), images: std::mem::take(&mut self.images) };
-        let sent = successor.set_patience(Some(SUCCESSOR_PATIENCE)).and_then(|()| successor.send(&estate));
+        let Some(engine) = self.engine.hand_over() else { return drop(successor.send(&None::<Estate>)) };
+        let estate = Estate { engine, images: std::mem::take(&mut self.images) };
+        let sent =
+            successor.set_patience(Some(SUCCESSOR_PATIENCE)).and_then(|()| successor.send(&Some(&estate)));
         // Once we refuse its word, the successor cannot give it, and so only one of us ever serves.
         let last_chance =
             |error| successor.refuse_more().and_then(|()| successor.receive()).map_err(|_| error);
@@ -156,12 +158,16 @@ impl Changes {
     }
 
     fn take_over(&mut self, predecessor: &Link) {
-        let taken = match predecessor.receive() {
+        let taken = match predecessor.receive().transpose() {
             // It has died, so this one starts as after any death.
-            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
-                return self.outbox.send(News::TookOver(Vec::new(), Vec::new()));
+            Some(Err(error)) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                return self.outbox.send(News::TookOver(BTreeSet::new(), Vec::new()));
             }
-            received => received.and_then(|Estate { engine, images }| {
+            None => {
+                self.outbox.send(News::Declined);
+                self.exit(0);
+            }
+            Some(received) => received.and_then(|Estate { engine, images }| {
                 let news = News::TookOver(engine.tickets(), engine.last_snapshots());
                 (self.images, self.patience) = (images, LATER_PATIENCE);
                 // A device that does not start is reported with the next setup, which tries it again.

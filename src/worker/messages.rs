@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use iofair_disk::Plan;
-use iofair_engine::{Client, DiskSnapshot, Group, Ticket, TraceRecord};
+use iofair_engine::{Client, DiskSnapshot, Group, TraceRecord};
 use iofair_link::Link;
 use serde::{Deserialize, Serialize};
 
@@ -32,6 +32,8 @@ pub enum Order {
     Adopt(u64, Client),
     Evict(BTreeSet<u64>),
     Snapshot,
+    /// Asks to hear when the disk has finished the commands that it holds now.
+    AwaitDisk,
     /// Starts a trace if there is none, and asks for its records.
     Trace,
     EndTrace,
@@ -61,6 +63,7 @@ pub enum News {
     /// With the number that were lost.
     Records(Vec<TraceRecord>, u64),
     AskOpenedDevices,
+    DiskAnswered,
     /// The disk is in use. It comes about twice a second for as long as that lasts.
     Busy,
     Hung(bool),
@@ -70,8 +73,10 @@ pub enum News {
     Prepared(Result<BTreeMap<String, String>, String>),
     /// The setup with this number is dealt with. There is no outcome if its volumes are as they were.
     Done(u64, Option<Outcome>),
-    /// With its clients, and its predecessor's last counters.
-    TookOver(Vec<Ticket>, Vec<DiskSnapshot>),
+    /// With its clients' tickets, and its predecessor's last counters.
+    TookOver(BTreeSet<u64>, Vec<DiskSnapshot>),
+    /// Its predecessor carries on, as the disk has not finished its commands.
+    Declined,
     Stopped(Result<(), String>),
 }
 

@@ -80,6 +80,10 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
                 watchdog.judge_soon();
                 outbox.send(News::Snapshot(snapshot));
             }
+            Ok(Order::AwaitDisk) => {
+                let outbox = outbox.clone();
+                disks.await_commands(move || outbox.send(News::DiskAnswered));
+            }
             Ok(Order::Trace) => {
                 let mut records = Vec::new();
                 let lost = trace.get_or_insert_with(|| disks.start_trace()).drain(&mut records);

@@ -234,3 +234,12 @@ def test_a_full_runtime_folder_only_makes_the_cache_smaller(daemon, folder, clea
     served.connect("v").pwrite(4 * BURST, 0)
     served.stop()
     assert stored(folder / "v.raw", 4 * MIB) == 4 * BURST and "cannot grow" in served.log()
+
+
+def test_a_stop_waits_for_a_slow_disk_for_as_long_as_it_works(daemon, folder, cleanup):
+    disk, data = cleanup(rig.model_disk("size_mib=32 link_mbps=2")), 28 * BURST
+    served = daemon(cached("v", disk)).start()
+    served.connect("v").pwrite(data, 0)
+    served.stop()
+    assert "wrote out" in served.log() and "failed" not in served.log() and not cache_files(folder)
+    assert rig.counters(disk)["written_bytes"] >= len(data)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import threading
 from pathlib import Path
 
 import nbd
@@ -150,6 +151,75 @@ def test_a_missing_image_fails_alone_until_a_reload_finds_it(daemon, folder):
     sparse_file(folder / "gone", MIB)
     server.ask("reload")
     assert server.connect("gone").get_size() == MIB
+
+
+def test_an_empty_image_or_a_socket_with_no_folder_fails_alone(daemon, folder):
+    policy = volume("here", folder / "here", size=MIB) + volume("empty", sparse_file(folder / "empty", 0))
+    policy += volume("vm", folder / "vm", size=MIB, vhost_user=str(folder / "later/socket"))
+    server = daemon(policy).start()
+    assert states(server) == {"here": "serving", "empty": "failed", "vm": "failed"}
+    assert run(rig.IOFAIR, "check", server.policy_file, check=False).returncode == 2
+    # A volume that is served is not lost to a wrong socket, and the sockets made for that policy go again.
+    (folder / "later").mkdir()
+    wrong = policy.replace("[volume.here]", f'[volume.here]\nvhost-user = "{folder}/never/socket"')
+    assert "does not exist" in server.reload(wrong, check=False).stderr
+    assert states(server)["here"] == "serving" and not any((folder / "later").iterdir())
+    sparse_file(folder / "empty", MIB)
+    server.reload(policy)
+    assert set(states(server).values()) == {"serving"} and (folder / "later/socket").is_socket()
+
+
+def test_a_socket_or_policy_on_a_frozen_filesystem_holds_up_nothing_else(daemon, folder, cleanup):
+    mount = cleanup(own_filesystem(folder, "ext4"))
+    tables = [
+        volume(name, folder / name, size=MIB, vhost_user=str(place / "socket"))
+        for name, place in [("cold", mount), ("warm", folder)]
+    ]
+    server = daemon("".join(tables))
+    (mount / "policy").write_text(text := server.policy_file.read_text())
+    server.policy_file = mount / "policy"
+    server.start()
+    with frozen(mount):
+        assert "nothing was changed" in server.ask("set", "warm", "weight=200", "--save", check=False).stderr
+        server.ask("set", "warm", "weight=300")
+        server.stop()
+        assert not (folder / "socket").exists() and not server.socket.exists()
+        assert states(server.start()) == {"cold": "failed", "warm": "serving"}
+    wait_until(lambda: states(server)["cold"] == "serving")
+    assert (mount / "socket").is_socket() and server.policy_file.read_text() == text
+
+
+@contextlib.contextmanager
+def silent_mount():
+    """Yields a model disk's file on a mount that answers nothing, and what ends that."""
+    with rig.scratch() as mount:
+        with rig.running([rig.compiled("slowdisk", "fuse3"), mount, "size_mib=8"], mount / "disk") as server:
+            server.send_signal(signal.SIGSTOP)
+            try:
+                yield mount / "disk", lambda: server.send_signal(signal.SIGCONT)
+            finally:
+                server.send_signal(signal.SIGCONT)
+
+
+def test_a_daemon_waits_for_its_only_mount(daemon, cleanup):
+    disk, wake = cleanup(silent_mount())
+    threading.Timer(1.5, wake).start()
+    assert daemon(volume("v", disk)).start().connect("v").pread(4, 0) == bytes(4)
+
+
+def test_a_groups_disk_may_be_relative_and_holds_up_nothing_if_it_is_silent(daemon, folder, cleanup, governed):
+    (disk, wake), (policy, limits) = cleanup(silent_mount()), governed
+    server = daemon(policy + 'disk = "images"\n' + volume("v", folder / "v", size=MIB))
+    link = server.policy_file.with_name("images")
+    link.symlink_to(disk)
+    with contextlib.chdir(link.parent):
+        server.policy_file = Path(server.policy_file.name)
+        assert states(server.start()) == {"v": "serving"} and "is not governed" in server.log()
+    assert "does not answer" in server.ask("set", "v", "weight=200", check=False).stderr and not limits()
+    link.unlink()
+    link.symlink_to(cleanup(own_filesystem(folder, "ext4")))
+    wake()
+    wait_until(limits)
 
 
 def test_a_deleted_image_is_reported_and_can_be_copied_out(daemon, folder):

@@ -1,15 +1,17 @@
 """A killed daemon's answered writes reach their image at the next start, whatever has changed around it."""
 
+import fcntl
 import os
 import shutil
+import threading
 import time
 
 import nbd
 import pytest
 
 import rig
-from cgrouping import NOBODY
-from serving import KIB, MIB, run, sparse_file, volume, wait_until
+from cgrouping import NOBODY, has_ended
+from serving import KIB, MIB, frozen, own_filesystem, run, sparse_file, volume, wait_until
 
 # Under this cap, a burst stays dirty for seconds.
 SLOW = '[group.v]\nmax = "200kB/s"\n'
@@ -91,14 +93,51 @@ def test_nor_is_a_mount_from_another_device(daemon, folder, cleanup):
     first, second = (cleanup(rig.loop_device(disk)) for _ in range(2))
     try:
         run("mount", first, mount)
-        served = daemon(cached(mount / "v.raw", size=MIB)).start()
+        served = daemon(cached(mount / "v.raw", size=MIB) + volume("other", folder / "other", size=MIB)).start()
         kill_with_dirty_data(served)
         wait_until(lambda: run("umount", mount, check=False).returncode == 0)
         run("mount", second, mount)
-        assert recovered(served)
+        # A lock that is about to go is no sign of a live daemon.
+        [leftover] = (folder / "iofair").glob("*.cache")
+        holder = cleanup(leftover.open())
+        fcntl.flock(holder, fcntl.LOCK_EX)
+        threading.Timer(0.3, holder.close).start()
+        assert recovered(served) and "not served" not in served.log()
         served.stop()
     finally:
         run("umount", "--lazy", mount)
+
+
+def test_a_cache_of_no_volume_is_named_once_and_kept(daemon, folder, cleanup):
+    served = daemon(cached(folder / "v.raw", size=MIB)).start()
+    kill_with_dirty_data(served)
+    memory = cleanup(rig.mounted("tmpfs", "-t", "tmpfs"))
+    served.write_policy(volume("a", folder / "a", size=MIB) + volume("b", memory / "b", size=MIB))
+    assert served.start().log().count("which is not served") == 1
+    served.reload(cached(folder / "v.raw"))
+    assert (folder / "v.raw").read_bytes()[: len(DATA)] == DATA
+
+
+@pytest.mark.parametrize("writer", ["iofair", "somebody else"])
+def test_a_write_that_lands_long_after_a_kill_excuses_itself_and_no_later_one(daemon, folder, cleanup, writer):
+    image = sparse_file(cleanup(own_filesystem(folder, "ext4")) / "v.raw", MIB)
+    served = daemon(volume("v", image, cache="writeback")).start()
+    children, marks = served.family.children(), run("ipcs", "-m")
+    with frozen(image.parent):
+        served.connect("v").pwrite(DATA, 0)
+        served.process.terminate()
+        wait_until(lambda: "does not answer" in served.log())
+        served.process.kill()
+        served.wait()
+        time.sleep(1.1)
+    wait_until(lambda: all(map(has_ended, children)))
+    if writer == "iofair":
+        assert recovered(served)
+    else:
+        time.sleep(1.5)
+        image.write_bytes(b"B" * MIB)
+        assert "has changed" in served.refusal() and image.read_bytes() == b"B" * MIB
+    assert run("ipcs", "-m") == marks
 
 
 def test_a_replay_writes_no_sector_of_a_neighbour(daemon, folder, cleanup):

@@ -3,14 +3,17 @@
 import contextlib
 import os
 import shutil
+import signal
+import subprocess
 from pathlib import Path
 
+import nbd
 import pytest
 
 import queues
 import rig
 import wire
-from serving import MIB, volume, wait_until
+from serving import MIB, frozen, own_filesystem, sparse_file, volume, wait_until
 from verifier import VOLUME_BYTES, Verifier
 
 
@@ -57,6 +60,71 @@ def test_busy_clients_notice_nothing(serve, folder, cache):
     assert [client.faults for client in clients] == [[], [], []]
 
 
+def test_restarts_may_follow_each_other_at_once(daemon, folder):
+    server = daemon(volume("v", folder / "v", size=VOLUME_BYTES, cache="writeback")).start()
+    with Verifier(lambda: queues.Nbd(server.socket, "v")) as client:
+        restarts = [subprocess.Popen([rig.IOFAIR, "restart", "--control", server.control]) for _ in range(15)]
+        assert {restart.wait() for restart in restarts} == {0}
+        client.await_progress()
+    assert client.faults == [] and server.stat()["volumes"]["v"]["state"] == "serving"
+    wait_until(lambda: "".join(map(Path.read_text, server.family.paths("task/*/children"))).count(" ") == 1)
+
+
+def test_a_worker_that_is_down_comes_back(daemon, folder):
+    server = daemon(volume("v", folder / "v", size=MIB)).start()
+    # One that dies before it has served is started again only after a pause.
+    while "cannot start the worker" not in server.log():
+        for pid in server.family.children("worker"):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+    server.ask("restart")
+    assert server.connect("v").pread(4, 0) == bytes(4)
+
+
+def test_a_frozen_volume_puts_off_its_disks_turn_and_stops_no_other(daemon, folder, cleanup):
+    def policy(**keys):
+        return volume("cold", cold, disk=str(folder), cache="writeback") + volume("warm", folder / "warm", **keys)
+
+    def hang():
+        write = handle.aio_pwrite(b"x" * 4096, 0, flags=nbd.CMD_FLAG_FUA)
+        wait_until(lambda: server.stat()["disks"][disk]["hung"])
+        return write
+
+    def finish(write):
+        while not handle.aio_command_completed(write):
+            handle.poll(-1)
+
+    cold = sparse_file(cleanup(own_filesystem(folder, "ext4")) / "cold", MIB)
+    server = daemon(policy(size=MIB)).start()
+    handle, warm, disk = server.connect("cold"), server.connect("warm"), server.stat()["volumes"]["cold"]["disk"]
+    with frozen(cold.parent):
+        # With no request on the frozen filesystem, nothing is in the way.
+        server.ask("restart")
+        warm.pwrite(b"1", 0)
+        wait_until(lambda: len(server.family.children()) == 1)
+        old, write = server.family.children(), hang()
+        put_off = server.ask("restart", check=False)
+        assert put_off.returncode == 1 and f"the old program serves disk {disk}" in put_off.stderr
+        warm.pwrite(b"2", 1)
+        # The supervisor hears of the thaw only when the next freeze has caught another write.
+        server.process.send_signal(signal.SIGSTOP)
+        cleanup(contextlib.ExitStack()).callback(server.process.send_signal, signal.SIGCONT)
+    finish(write)
+    with frozen(cold.parent):
+        write = handle.aio_pwrite(b"y" * 4096, 0, flags=nbd.CMD_FLAG_FUA)
+        warm.pread(1, 0)
+        server.process.send_signal(signal.SIGCONT)
+        wait_until(lambda: len(server.family.children()) == 2)
+        assert server.connect("warm").pread(2, 0) == b"12"
+        server.reload(policy(allow_users="nobody"), check=False)
+        with pytest.raises(nbd.Error):
+            wait_until(lambda: warm.pread(2, 0) is None)
+        assert old[0] in server.family.children()
+    finish(write)
+    wait_until(lambda: old[0] not in server.family.children())
+    assert handle.pread(4096, 0) == b"y" * 4096
+
+
 def test_settings_counters_lessons_and_handshakes_reach_the_new_program(daemon, folder, install, cleanup):
     job = cleanup(rig.cgroups("job")) / "job"
     policy = f'[group.job]\ncgroup = "{job}"\nmax = "9MB/s"\n' + volume("v", folder / "v", size=VOLUME_BYTES)
@@ -81,7 +149,15 @@ def test_settings_counters_lessons_and_handshakes_reach_the_new_program(daemon, 
 
 
 @pytest.mark.parametrize(
-    "text", [None, "garbage", "#!/bin/sh\nexit 1\n", '#!/bin/sh\nexec "{}" no-such-command\n'], ids=repr
+    "text",
+    [
+        None,
+        "garbage",
+        "#!/bin/sh\nexit 1\n",
+        '#!/bin/sh\nexec "{}" no-such-command\n',
+        '#!/bin/sh\n[ "$1" != serve ] && exec "{}" "$@"\n',
+    ],
+    ids=repr,
 )
 def test_the_old_program_carries_on_if_the_new_one_cannot_start(daemon, folder, install, text):
     server = install.start(daemon(volume("v", folder / "v", size=MIB)))

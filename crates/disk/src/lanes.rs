@@ -38,7 +38,7 @@ struct Lane {
 pub type Lookers = Vec<JoinHandle<()>>;
 
 /// Returns what `look` gives for each path's index, or `None` where its lane was silent for `patience`.
-pub(crate) fn look_at<T: Send + 'static>(
+pub fn look_at<T: Send + 'static>(
     paths: Vec<PathBuf>,
     mounts: &[Mount],
     patience: Duration,

@@ -23,6 +23,7 @@ pub use device::{Device, DeviceKind, DeviceNumber};
 pub use history::History;
 pub use image::{Image, Medium};
 pub use images::{Images, Opening, Patience};
+pub use lanes::{Lookers, look_at};
 pub use location::{Filesystem, Location};
 pub use mounts::Mount;
 pub use plan::{Change, Plan, inspect, sharing_disks};

@@ -110,7 +110,16 @@ pub fn inspect(
         let length = lengths.entry(target.identity.clone()).or_insert(target.length.unwrap_or(0));
         *length = (*needed_length).max(*length);
     }
+    let is_new =
+        |finding: &Option<Result<Finding, _>>| matches!(finding, Some(Ok(it)) if it.target.length.is_none());
+    let created: BTreeSet<_> =
+        specs.iter().zip(&findings).filter(|it| is_new(it.1)).map(|it| &it.0.path).collect();
     let planned = specs.iter().zip(findings).map(|(spec, finding)| {
+        if spec.size.is_none() && created.contains(&spec.path) {
+            return Err(
+                spec.wrong("path", "is to be created for another volume; correct the path, or set `size`")
+            );
+        }
         let silent = || spec.error(Cause::Silent, "path", "is on a disk or mount that does not answer");
         finding.ok_or_else(silent)?.and_then(|it| plan(spec, lengths[&it.target.identity], it))
     });
@@ -260,7 +269,8 @@ fn needed_length(volume: &ImageSpec, target: &Target) -> Result<u64, ImageError>
     match target.length {
         Some(length) if end > length && (read_only || target.device.is_some()) => {
             let what = if target.device.is_some() { "a device" } else { "a read-only image" };
-            Err(volume.wrong(
+            Err(volume.error(
+                Cause::Missing,
                 "size",
                 format_args!(
                     "holds {length} bytes, but offset and size end at {end}, and {what} cannot grow; \
@@ -278,10 +288,12 @@ fn plan(volume: &ImageSpec, final_length: u64, finding: Finding) -> Result<Plan,
     let size = size.unwrap_or(final_length.saturating_sub(offset));
     if size == 0 {
         return Err(match offset {
-            0 => volume.wrong("path", "is empty; set `size` to have a file grown"),
-            _ => {
-                volume.wrong("offset", format_args!("holds {final_length} bytes, none after offset {offset}"))
-            }
+            0 => volume.error(Cause::Missing, "path", "is empty; set `size` to have a file grown"),
+            _ => volume.error(
+                Cause::Missing,
+                "offset",
+                format_args!("holds {final_length} bytes, none after offset {offset}"),
+            ),
         });
     }
     let end = offset + size;
@@ -336,7 +348,11 @@ fn refuse_if_busy(plan: &Plan, busy: &Busy) -> Result<(), ImageError> {
         return Err(volume.refused(format_args!("is in use: {reason}")));
     }
     if !read_only && plan.device.as_ref().is_some_and(|device| device.count("ro") != 0) {
-        return Err(volume.wrong("read-only", "is a read-only device; set `read-only = true`"));
+        return Err(volume.error(
+            Cause::Missing,
+            "read-only",
+            "is a read-only device; set `read-only = true`",
+        ));
     }
     Ok(())
 }

@@ -34,7 +34,7 @@ pub struct ImageError {
 pub enum Cause {
     /// The policy is wrong.
     Policy,
-    /// Either that, or the image's disk is not there yet.
+    /// Either that, or the image or its disk is not yet as the policy expects.
     Missing,
     /// The machine refused something, and may not next time.
     Refused,

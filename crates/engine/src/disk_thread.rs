@@ -11,9 +11,9 @@ use std::time::Duration;
 use iofair_sched::{Fair, Instant};
 use serde::{Deserialize, Serialize};
 
-use crate::cache::{CachePlans, ParkedCache};
+use crate::cache::{CachePlans, Edit, FileNumbers, ParkedCache};
 use crate::client::{Client, Connection, Seat};
-use crate::disks::Line;
+use crate::disks::{Callback, Line};
 use crate::driver::{Driver, Token};
 use crate::engine::RELOAD_GRACE;
 use crate::front::{Chosen, FrontEnd, Turn};
@@ -43,11 +43,21 @@ pub(crate) enum Message {
         done: SyncSender<Vec<String>>,
     },
     LiftLimits,
-    /// The engine's own thread begins or ceases to grow images, or to write caches out to them.
-    ExcuseChanges(bool, SyncSender<()>),
+    /// The engine's own thread begins or ends a change to an image.
+    Edit {
+        file: FileNumbers,
+        edit: Edit,
+        has_ended: bool,
+        done: SyncSender<()>,
+    },
     Snapshot(SyncSender<DiskSnapshot>),
     Trace(Tracer),
-    /// Answered, once the disk has finished the commands that it holds, as the thread's last act.
+    /// Released once the disk has finished the commands that it holds now. Later ones go on meanwhile.
+    AwaitCommands(Callback),
+    /// Gives the disk no more commands until `Resume`. Answered once it has finished those that it holds.
+    Pause(SyncSender<()>),
+    Resume,
+    /// Only when it has paused. Answered as the thread's last act.
     HandOver(SyncSender<ParkedDisk>),
     /// Only when it has no volumes.
     Stop,
@@ -121,6 +131,8 @@ struct DiskThread {
     retirement: Option<Retirement>,
     /// Connections that are winding down, and when they are cut off.
     deadlines: Vec<(Instant, Chosen)>,
+    awaited: Option<(Vec<Token>, Callback)>,
+    pausing: Option<SyncSender<()>>,
     successor: Option<SyncSender<ParkedDisk>>,
     last_busy: Instant,
     stopping: bool,
@@ -147,6 +159,8 @@ impl DiskThread {
             pulse,
             retirement: None,
             deadlines: Vec::new(),
+            awaited: None,
+            pausing: None,
             successor: None,
             last_busy: Instant::default(),
             stopping: false,
@@ -160,6 +174,7 @@ impl DiskThread {
             let (mut has_mail, mut was_answered) = (false, false);
             for (token, outcome) in ended.drain(..) {
                 was_answered |= matches!(token, Token::Command(_) | Token::Extents(_));
+                self.awaited.iter_mut().for_each(|(tokens, _)| tokens.retain(|it| *it != token));
                 match token {
                     Token::Bell => has_mail = true,
                     Token::Command(slot) => self.path.on_command(now, slot, outcome, &mut self.driver),
@@ -179,6 +194,7 @@ impl DiskThread {
             self.fronts.iter_mut().for_each(|front| front.start_io(&mut self.driver));
             self.pulse.note(now, self.driver.on_disk() > 0, was_answered);
             self.end_retirement(now);
+            self.end_waits();
             self.end_hand_over(now);
             let deadlines = [
                 self.note_activity(now),
@@ -239,13 +255,16 @@ impl DiskThread {
                 self.wind_down(now + grace, Chosen::OfVolumes(volumes.keys().copied().collect()));
                 self.retirement = Some(Retirement { volumes, done });
             }
-            Message::ExcuseChanges(is_on, done) => {
-                self.path.excuse_changes(is_on);
+            Message::Edit { file, edit, has_ended, done } => {
+                self.path.on_other_edit(now, file, edit, has_ended);
                 let _ = done.send(());
             }
             Message::LiftLimits => self.path.lift_limits(now),
             Message::Snapshot(answer) => drop(answer.send(self.snapshot(now))),
             Message::Trace(tracer) => self.path.tracer = Some(tracer),
+            Message::AwaitCommands(callback) => self.awaited = Some((self.driver.tokens_on_disk(), callback)),
+            Message::Pause(done) => (self.path.is_paused, self.pausing) = (true, Some(done)),
+            Message::Resume => (self.path.is_paused, self.pausing) = (false, None),
             Message::HandOver(successor) => {
                 self.fronts.iter_mut().for_each(|front| front.suspend());
                 self.driver.cancel_socket_operations();
@@ -282,6 +301,15 @@ impl DiskThread {
             let Retirement { mut volumes, done } = retirement;
             volumes.retain(|&key, _| !self.path.remove_volume(key));
             let _ = done.send(volumes.into_values().collect());
+        }
+    }
+
+    fn end_waits(&mut self) {
+        if let Some((_, callback)) = self.awaited.take_if(|(tokens, _)| tokens.is_empty()) {
+            callback.release();
+        }
+        if let Some(done) = self.pausing.take_if(|_| self.driver.on_disk() == 0) {
+            let _ = done.send(());
         }
     }
 

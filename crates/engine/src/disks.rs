@@ -19,6 +19,16 @@ pub(crate) struct Line {
     pub pulse: Arc<Pulse>,
 }
 
+/// It is called when its last clone is released.
+#[derive(Clone)]
+pub(crate) struct Callback(Arc<Box<dyn FnOnce() + Send + Sync>>);
+
+impl Callback {
+    pub(crate) fn release(self) {
+        Arc::into_inner(self.0).into_iter().for_each(|call| call());
+    }
+}
+
 #[derive(Default)]
 struct State {
     lines: Vec<Line>,
@@ -73,6 +83,13 @@ impl Disks {
             self.lines().iter().map(|line| line.mailbox.try_ask(Message::Snapshot)).collect();
         let left = || deadline.saturating_duration_since(Instant::now());
         answers.iter().map(|answer| answer.recv_timeout(left()).ok()).collect()
+    }
+
+    /// Calls back once the disks have finished all the commands that they hold now, unless the layout changes first.
+    pub fn await_commands(&self, then: impl FnOnce() + Send + Sync + 'static) {
+        let callback = Callback(Arc::new(Box::new(then)));
+        self.lines().iter().for_each(|line| line.mailbox.send(Message::AwaitCommands(callback.clone())));
+        callback.release();
     }
 
     /// Records every request from now on, in place of any earlier trace.

@@ -5,11 +5,16 @@ use std::io;
 use std::mem::ManuallyDrop;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
 
+use iofair_disk::{Image, Medium};
 use serde::{Deserialize, Serialize};
 
-use crate::cache::{Cache, CacheSearch, Folder, Names, Stuck, allowances};
+use crate::cache::{
+    Cache, CacheSearch, Edit, Editor, FileNumbers, Folder, Identity, Names, Stuck, allowances, clock_lead,
+    has_own_clock,
+};
 use crate::client::{Client, Connection, Seat, Ticket};
 use crate::disk_thread::{DiskHandle, Knowledge, Message, ParkedDisk};
 use crate::layout::same_file;
@@ -20,6 +25,9 @@ use crate::{DiskSnapshot, Disks, Error, Group, Layout, Volume, ublk};
 /// How long the clients of a volume that goes away have to get their answers. Then they are cut off.
 pub(crate) const RELOAD_GRACE: Duration = Duration::from_millis(800);
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
+/// A pause is called off when the disk has answered nothing for the first of these, and after the second in any case.
+const PAUSE_PATIENCE: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(5));
+const PAUSE_LOOK_INTERVAL: Duration = Duration::from_millis(20);
 
 /// What a layout that is in force still lacks. The next change tries again.
 #[derive(Debug, Default)]
@@ -50,9 +58,9 @@ pub struct Handover {
 }
 
 impl Handover {
-    pub fn tickets(&self) -> Vec<Ticket> {
+    pub fn tickets(&self) -> BTreeSet<u64> {
         let clients = self.disks.values().flat_map(|disk| &disk.clients);
-        clients.chain(self.waiting.iter().map(|(_, client)| client)).map(|it| it.ticket.clone()).collect()
+        clients.chain(self.waiting.iter().map(|(_, client)| client)).map(|it| it.ticket.id).collect()
     }
 
     /// The counters of the engine that has ended. Its successor's start at zero.
@@ -102,7 +110,6 @@ impl Engine {
         grow: Grow,
     ) -> Shortfalls {
         let (pulse, mut shortfalls) = (Arc::clone(&self.disks.pulse), Shortfalls::default());
-        self.excuse_changes(true);
         self.devices.remove(&leaving_devices);
         let (kept, leaving): (Vec<_>, _) =
             self.layout.volumes.drain(..).partition(|old| staying.contains(&old.name));
@@ -116,7 +123,7 @@ impl Engine {
         let arriving: Vec<_> =
             layout.volumes.iter().filter(|it| !kept.contains_key(&it.name)).cloned().collect();
         // Before all else, since it needs its image unchanged, and makes room for the new caches.
-        stuck.extend(pulse.during(|| self.cache_folder.recover(&arriving)));
+        stuck.extend(pulse.during(|| self.cache_folder.recover(&arriving, &kept, self)));
 
         let failures = &mut shortfalls.failures;
         let mut fail =
@@ -135,8 +142,11 @@ impl Engine {
         let mut caches = BTreeMap::new();
         for volume in &mut layout.volumes {
             let old = kept.get(&volume.name);
+            if old.is_none() && shortfalls.failures.contains_key(&volume.name) {
+                continue;
+            }
             if volume.cache_bytes.is_some() && old.is_none_or(|old| old.cache_bytes.is_none()) {
-                match pulse.during(|| self.cache_folder.create(volume)) {
+                match pulse.during(|| self.create_cache(volume)) {
                     Ok(cache) => drop(caches.insert(volume.name.clone(), cache)),
                     Err(error) => {
                         shortfalls.failures.entry(volume.name.clone()).or_insert(error.to_string());
@@ -151,7 +161,11 @@ impl Engine {
         let failures = &mut shortfalls.failures;
         layout.volumes.retain(|it| kept.contains_key(&it.name) || !failures.contains_key(&it.name));
         let wanted: BTreeSet<_> = layout.volumes.iter().map(|volume| volume.name.as_str()).collect();
-        let short = pulse.during(|| grow(&|name| wanted.contains(name)));
+        let is_short = |it: &&Image| {
+            it.medium == Medium::File && it.file.metadata().is_ok_and(|file| file.len() < it.offset + it.size)
+        };
+        let growing = layout.volumes.iter().map(|volume| &volume.image).filter(is_short);
+        let short = pulse.during(|| self.change_metadata(growing, || grow(&|name| wanted.contains(name))));
         layout.volumes.retain_mut(|volume| {
             let old = kept.get(&volume.name).filter(|_| short.contains_key(&volume.name));
             old.inspect(|old| volume.image = old.image.clone()).is_some() || !short.contains_key(&volume.name)
@@ -160,7 +174,6 @@ impl Engine {
 
         self.layout = layout;
         self.configure(caches, BTreeMap::new());
-        self.excuse_changes(false);
         self.disks.route(self.layout.number, self.mailboxes());
         self.start_devices(&mut shortfalls);
         shortfalls
@@ -172,8 +185,15 @@ impl Engine {
         self.configure(BTreeMap::new(), BTreeMap::new());
     }
 
-    /// Stops at once, but for the commands that the disks hold. It serves nothing afterwards.
-    pub fn hand_over(&mut self) -> Handover {
+    /// Stops once the disks have finished their commands, and serves nothing afterwards. If they do not finish
+    /// them soon, it carries on as before and returns `None`.
+    pub fn hand_over(&mut self) -> Option<Handover> {
+        if !self.pause() {
+            self.threads.values().for_each(|thread| thread.line.mailbox.send(Message::Resume));
+            return None;
+        }
+        // Further clients wait, in case this engine takes its own back.
+        self.disks.route(0, BTreeMap::new());
         let answers: Vec<_> =
             self.threads.iter().map(|(name, it)| (name, it.line.mailbox.ask(Message::HandOver))).collect();
         let disks = answers
@@ -184,7 +204,7 @@ impl Engine {
         // Now the kernel lets go of the block devices.
         (self.threads, self.devices) = Default::default();
         let (layout, cache_names) = (std::mem::take(&mut self.layout), self.cache_folder.names.clone());
-        Handover { layout, cache_names, disks, waiting: self.disks.take_waiting() }
+        Some(Handover { layout, cache_names, disks, waiting: self.disks.take_waiting() })
     }
 
     /// Carries on with what another engine has handed over. This one must be serving nothing.
@@ -230,7 +250,6 @@ impl Engine {
     /// Answers what clients have sent, without regard to caps, then closes and flushes every volume.
     pub fn shutdown(&mut self) -> Result<(), Error> {
         self.threads.values().for_each(|thread| thread.line.mailbox.send(Message::LiftLimits));
-        self.excuse_changes(true);
         self.devices.leave(&|| self.disks.host.opened_devices());
         let volumes = std::mem::take(&mut self.layout.volumes);
         let (stuck, flushed) = self.retire(&volumes, SHUTDOWN_GRACE);
@@ -250,10 +269,47 @@ impl Engine {
         Ok(())
     }
 
-    fn excuse_changes(&self, is_on: bool) {
-        let ask = |thread: &DiskHandle| thread.line.mailbox.ask(|done| Message::ExcuseChanges(is_on, done));
+    /// Whether the disks have finished their commands in time. They are given no more.
+    fn pause(&self) -> bool {
+        let answers: Vec<_> = self.threads.values().map(|it| it.line.mailbox.ask(Message::Pause)).collect();
+        let deadline = Instant::now() + PAUSE_PATIENCE.1;
+        let has_paused = |answer: &Receiver<()>| loop {
+            match answer.recv_timeout(PAUSE_LOOK_INTERVAL) {
+                Err(RecvTimeoutError::Timeout)
+                    if self.disks.silence() < Some(PAUSE_PATIENCE.0) && Instant::now() < deadline => {}
+                outcome => break outcome.is_ok(),
+            }
+        };
+        answers.iter().all(has_paused)
+    }
+
+    fn create_cache(&mut self, volume: &Volume) -> Result<Cache, Error> {
+        let (mut cache, image) = (self.cache_folder.create(volume)?, &volume.image);
+        if !image.read_only && has_own_clock(&image.file) {
+            cache.clock_lead = self.change_metadata([image], || clock_lead(&image.file));
+        }
+        Ok(cache)
+    }
+
+    fn change_metadata<'a, T>(
+        &self,
+        images: impl IntoIterator<Item = &'a Image>,
+        change: impl FnOnce() -> T,
+    ) -> T {
+        let identities = images.into_iter().filter_map(|image| Identity::of(&image.file).ok());
+        let files: BTreeSet<_> = identities.map(|identity| identity.numbers()).collect();
+        files.iter().for_each(|&file| self.begin(file, Edit::METADATA));
+        let result = change();
+        files.iter().for_each(|&file| self.end(file, Edit::METADATA));
+        result
+    }
+
+    /// Returns when the caches know of it.
+    fn announce(&self, file: FileNumbers, edit: Edit, has_ended: bool) {
+        let ask = |it: &DiskHandle| it.line.mailbox.ask(|done| Message::Edit { file, edit, has_ended, done });
         let answers: Vec<_> = self.threads.values().map(ask).collect();
         answers.iter().for_each(|answer| _ = answer.recv());
+        self.beat();
     }
 
     /// Gives each thread its part of the layout, with these new caches, and ends those that have none.
@@ -332,7 +388,7 @@ impl Engine {
         let mut failed: BTreeSet<String> =
             answers.iter().filter_map(|answer| answer.recv().ok()).flatten().collect();
         // A cache that has not emptied through the scheduler has left its file behind.
-        let stuck = self.disks.pulse.during(|| self.cache_folder.finish(leaving));
+        let stuck = self.disks.pulse.during(|| self.cache_folder.finish(leaving, self));
         let mut flushed = BTreeMap::new();
         for Volume { name, image, .. } in leaving.iter().filter(|volume| !volume.image.read_only) {
             let flush = || self.disks.pulse.during(|| image.file.sync_data()).is_ok();
@@ -341,6 +397,20 @@ impl Engine {
             }
         }
         (stuck, if failed.is_empty() { Ok(()) } else { Err(Error::LastFlush(failed.into_iter().collect())) })
+    }
+}
+
+impl Editor for Engine {
+    fn begin(&self, file: FileNumbers, edit: Edit) {
+        self.announce(file, edit, false);
+    }
+
+    fn end(&self, file: FileNumbers, edit: Edit) {
+        self.announce(file, edit, true);
+    }
+
+    fn beat(&self) {
+        self.disks.pulse.beat();
     }
 }
 

@@ -17,5 +17,5 @@ pub fn vm(volume: &str, socket: OwnedFd) -> Client {
 
 /// Returns the number of bytes that a cache file has given to the image.
 pub fn write_out(cache: File, image: &Image) -> Result<u64, String> {
-    Leftover::read(cache)?.write_out(image).map_err(|error| error.to_string())
+    Leftover::read(cache)?.write_out(image, &|_, write| write()).map_err(|error| error.to_string())
 }

@@ -37,7 +37,7 @@ pub use accept::{
     VmSocket, peer_user,
 };
 pub use activity::{Activity, Counters, Latencies};
-pub use cache::{CacheSearch, divide_cache};
+pub use cache::{CacheSearch, divide_cache, report_unclaimed_caches};
 pub use client::{Client, Host, Ticket};
 pub use clock::since_boot;
 pub use disks::Disks;

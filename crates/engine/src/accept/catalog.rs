@@ -67,6 +67,11 @@ impl Catalog {
         state.tickets.values().filter(is_barred).map(|ticket| ticket.id).collect()
     }
 
+    pub fn tickets(&self, ids: impl IntoIterator<Item = u64>) -> Vec<Ticket> {
+        let state = self.lock();
+        ids.into_iter().filter_map(|id| state.tickets.get(&id).cloned()).collect()
+    }
+
     /// Counts clients that an earlier process has let in.
     pub fn restore(&self, tickets: Vec<Ticket>) {
         let mut state = self.lock();

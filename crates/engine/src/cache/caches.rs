@@ -41,7 +41,7 @@ impl Caches {
         tracker: &mut ChangeTracker,
     ) {
         if let Some(mut cache) = new.filter(|_| self.get(volume).is_none()) {
-            cache.attach(now, volume, tracker, backing.file());
+            cache.attach(now, volume, tracker);
             self.all.resize_with(self.all.len().max(volume + 1), || None);
             self.all[volume] =
                 Some(Box::new(Entry { name: name.into(), cache, timer: None, is_stuck: false }));
@@ -127,11 +127,14 @@ impl Caches {
 
     fn poll(&mut self, now: Instant, volume: usize) {
         let Some(entry) = &mut self.all[volume] else { return };
-        let deadline = entry.cache.poll(now, &mut self.actions);
+        let (was_stopped, deadline) = (entry.cache.is_stopped(), entry.cache.poll(now, &mut self.actions));
         if entry.cache.is_suspended() {
             return self.timers.clear();
         }
-        entry.tell_of_failures();
+        // The write-outs that a stop has cancelled are no failure of the disk.
+        if !was_stopped {
+            entry.tell_of_failures();
+        }
         let is_over = entry.cache.is_over();
         // A timer that is early does no harm, and saves moving it for every request. One that is due already
         // waits for the next turn.

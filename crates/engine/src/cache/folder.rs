@@ -12,7 +12,8 @@ use rustix::fs::{FlockOperation, MemfdFlags, flock, memfd_create};
 use serde::{Deserialize, Serialize};
 
 use super::Cache;
-use super::format::{Entry, Label};
+use super::end_mark::EndMark;
+use super::format::{END_MARK_AT, Entry, Label};
 use super::identity::{Identity, boot};
 use super::store::Store;
 use crate::memory::PAGE;
@@ -68,14 +69,7 @@ impl Folder {
     }
 
     pub(super) fn files_of(&self, user: u32) -> Vec<PathBuf> {
-        let entries = (self.search)(user)
-            .into_iter()
-            .filter_map(|folder| fs::read_dir(folder).ok())
-            .flatten()
-            .flatten();
-        let is_ours =
-            |path: &PathBuf| path.extension().is_some_and(|end| end == EXTENSION || end == FORCED_EXTENSION);
-        entries.map(|entry| entry.path()).filter(is_ours).collect()
+        files_in((self.search)(user))
     }
 
     fn create_file(&mut self, folder: &Path, volume: &Volume) -> io::Result<Store> {
@@ -95,6 +89,8 @@ impl Folder {
         let draft = tempfile::NamedTempFile::new_in(folder)?;
         flock(draft.as_file(), FlockOperation::NonBlockingLockExclusive)?;
         draft.as_file().write_all_at(&header, 0)?;
+        // Touching a hole in a full filesystem would end the process.
+        draft.as_file().write_all_at(&EndMark::NONE.to_ne_bytes(), END_MARK_AT as u64)?;
         if self.names.files_made == 0 && rustix::fs::fstatfs(draft.as_file())?.f_type as u64 != TMPFS_MAGIC {
             log::warn!(
                 "the runtime folder {folder:?} is not in memory, so the kernel may copy the write-back cache to a \
@@ -104,4 +100,11 @@ impl Folder {
         self.names.files_made += 1;
         Store::new(draft.persist(&path)?, Some(path))
     }
+}
+
+pub(super) fn files_in(folders: Vec<PathBuf>) -> Vec<PathBuf> {
+    let entries = folders.into_iter().filter_map(|folder| fs::read_dir(folder).ok()).flatten().flatten();
+    let is_ours =
+        |path: &PathBuf| path.extension().is_some_and(|end| end == EXTENSION || end == FORCED_EXTENSION);
+    entries.map(|entry| entry.path()).filter(is_ours).collect()
 }

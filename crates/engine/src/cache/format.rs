@@ -5,7 +5,8 @@
 //! | 0 to 16 | `MAGIC` |
 //! | 16 to 24 | the version |
 //! | 24 to 32 | the highest reading of the image's odometer that iofair's own writes can explain |
-//! | 32 to 32,768 | the [`Label`] as JSON, then zeroes |
+//! | 32 to 32,760 | the [`Label`] as JSON, then zeroes |
+//! | 32,760 to 32,768 | zero, or a mark that tells when its process has ended; changes until then are explained too |
 //! | from there on | blocks: a page of 512 [`Entry`]s, then the 512 slots of a page each that they describe |
 
 use std::ops::Range;
@@ -21,6 +22,7 @@ const VERSION: u64 = 1;
 pub(super) const ODOMETER_AT: usize = 24;
 const LABEL_AT: usize = 32;
 pub(super) const HEADER_BYTES: usize = 8 * PAGE;
+pub(super) const END_MARK_AT: usize = HEADER_BYTES - size_of::<u64>();
 const ENTRY_BYTES: usize = size_of::<u64>();
 const BLOCK_SLOTS: usize = PAGE / ENTRY_BYTES;
 
@@ -39,7 +41,7 @@ impl Label {
     pub(super) fn header(&self, odometer: u64) -> Option<Vec<u8>> {
         let label = serde_json::to_vec(self).ok()?;
         let header = [MAGIC, &VERSION.to_ne_bytes()[..], &odometer.to_ne_bytes(), &label].concat();
-        (header.len() < HEADER_BYTES).then_some(header)
+        (header.len() < END_MARK_AT).then_some(header)
     }
 
     /// The label and the odometer's reading, or what is wrong with the file.

@@ -7,8 +7,11 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::PathBuf;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use rustix::fs::{major, minor};
+use rustix::fs::{Timespec, Timestamps, UTIME_NOW, UTIME_OMIT, futimens, major, minor};
 use serde::{Deserialize, Serialize};
+
+/// Unique among the files that are open.
+pub(crate) type FileNumbers = (u64, Option<u64>);
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) struct Identity {
@@ -46,8 +49,7 @@ impl Identity {
         })
     }
 
-    /// Unique among the files that are open.
-    pub(crate) fn numbers(&self) -> (u64, Option<u64>) {
+    pub(crate) fn numbers(&self) -> FileNumbers {
         (self.device, self.inode)
     }
 
@@ -71,14 +73,7 @@ impl Identity {
     /// For a file, the time of its last change. For a device, whose times udev touches, the sectors written
     /// and discarded. Zero if the kernel does not say.
     pub(super) fn odometer(&self, file: &File) -> u64 {
-        if self.is_device() {
-            return self.changed_sectors();
-        }
-        let changed = |status: fs::Metadata| {
-            let seconds = u64::try_from(status.ctime()).unwrap_or(0);
-            seconds.saturating_mul(1_000_000_000).saturating_add(status.ctime_nsec() as u64)
-        };
-        file.metadata().map_or(0, changed)
+        if self.is_device() { self.changed_sectors() } else { changed_at(file) }
     }
 
     /// The odometer of a device.
@@ -87,6 +82,29 @@ impl Identity {
         let field = |index| counters.split_whitespace().nth(index)?.parse::<u64>().ok();
         [6, 13].into_iter().filter_map(field).sum()
     }
+}
+
+/// Whether another machine may stamp the file. A filesystem on a block device goes by our clock.
+pub(crate) fn has_own_clock(file: &File) -> bool {
+    file.metadata().is_ok_and(|status| status.is_file() && major(status.dev()) == 0)
+}
+
+/// By how many nanoseconds a file's clock is ahead of ours. It moves the odometer, and waits if that is frozen.
+pub(crate) fn clock_lead(file: &File) -> u64 {
+    // Setting the access time makes the filesystem show its clock.
+    let before = nanos(SystemTime::now());
+    let [last_access, last_modification] =
+        [UTIME_NOW, UTIME_OMIT].map(|tv_nsec| Timespec { tv_sec: 0, tv_nsec });
+    let _ = futimens(file, &Timestamps { last_access, last_modification });
+    changed_at(file).saturating_sub(before)
+}
+
+fn changed_at(file: &File) -> u64 {
+    let changed = |status: fs::Metadata| {
+        let seconds = u64::try_from(status.ctime()).unwrap_or(0);
+        seconds.saturating_mul(1_000_000_000).saturating_add(status.ctime_nsec() as u64)
+    };
+    file.metadata().map_or(0, changed)
 }
 
 pub(super) fn boot() -> String {

@@ -4,31 +4,48 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
+use std::time::{Duration, Instant};
 
 use iofair_disk::Image;
 use iofair_sched::Dispatch;
 use rustix::fs::{Advice, fadvise};
 
-use super::format::{Entry, HEADER_BYTES, Label, ODOMETER_AT, entry_position, file_bytes, slot_position};
-use super::identity::reopening_path;
+use super::end_mark::EndMark;
+use super::format::{
+    END_MARK_AT, Entry, HEADER_BYTES, Label, ODOMETER_AT, entry_position, file_bytes, slot_position,
+};
+use super::identity::{nanos, reopening_path};
+use super::tracker::Edit;
 use crate::memory::PAGE;
+
+/// A write-out goes in parts that take about this long, so that a slow disk is never taken for a hung one.
+const PART_TIME: Duration = Duration::from_millis(250);
+const FIRST_PART_PAGES: usize = 32;
+const MOST_PART_PAGES: usize = 1024;
+
+/// Is given each part of a write-out, and what carries that out.
+pub(crate) type Parts<'a> = &'a dyn Fn(Edit, &mut dyn FnMut() -> io::Result<()>) -> io::Result<()>;
 
 pub(crate) struct Leftover {
     file: File,
     pub(super) label: Label,
     /// The highest reading that its daemon's writes explain.
     pub(super) odometer: u64,
-    /// Entries and their slots, by page. Of two for one page, either will do.
-    entries: BTreeMap<u64, (Entry, usize)>,
+    pub(super) end_mark: u64,
+    /// Entries and their slots, in the order of their pages.
+    entries: Vec<(Entry, usize)>,
 }
 
 impl Leftover {
     /// Fails with what is wrong with the file.
     pub(crate) fn read(file: File) -> Result<Self, String> {
-        let mut header = Vec::new();
-        (&file).take(HEADER_BYTES as u64).read_to_end(&mut header).map_err(|error| error.to_string())?;
+        let header = read_header(&file)?;
         let (label, odometer) = Label::from_header(&header)?;
+        let end_mark = header.get(END_MARK_AT..).and_then(<[u8]>::first_chunk);
+        let end_mark = end_mark.map_or(EndMark::NONE, |word| u64::from_ne_bytes(*word));
+        let odometer = odometer.max(EndMark::time_of(end_mark).map_or(0, nanos));
         let len = (&file).seek(SeekFrom::End(0)).map_err(|error| error.to_string())?;
+        // Of two for one page, either will do.
         let mut entries = BTreeMap::new();
         for slot in 0.. {
             let mut word = [0; size_of::<u64>()];
@@ -42,52 +59,70 @@ impl Leftover {
                 entries.insert(entry.page, (entry, slot));
             }
         }
-        Ok(Self { file, label, odometer, entries })
+        Ok(Self { file, label, odometer, end_mark, entries: entries.into_values().collect() })
     }
 
     pub(super) fn is_empty(&self) -> bool {
         self.entries.is_empty()
     }
 
-    pub(super) fn explain(&self, odometer: u64) {
-        // If this fails, a later start may take our own writes for someone else's, and ask.
-        let _ = self.file.write_all_at(&odometer.to_ne_bytes(), ODOMETER_AT as u64);
+    pub(super) fn explain(&self, odometer: u64, end_mark: u64) {
+        for (word, position) in [(odometer, ODOMETER_AT), (end_mark, END_MARK_AT)] {
+            // If this fails, a later start may take our own writes for someone else's, and ask.
+            let _ = self.file.write_all_at(&word.to_ne_bytes(), position as u64);
+        }
     }
 
     /// Writes it to its image and flushes that. Returns the number of bytes.
-    pub(crate) fn write_out(&self, image: &Image) -> io::Result<u64> {
+    pub(crate) fn write_out(&self, image: &Image, parts: Parts) -> io::Result<u64> {
         let mut cached = File::options().write(true).open(reopening_path(&image.file))?;
-        let range = |(entry, _): &(Entry, usize)| entry.range();
-        let [first, last] = [self.entries.values().next(), self.entries.values().next_back()]
-            .map(|it| it.map_or(0..0, range));
-        let Some(end) = self
-            .label
-            .offset
-            .checked_add(last.end)
-            .filter(|end| cached.seek(SeekFrom::End(0)).is_ok_and(|length| *end <= length))
-        else {
+        let end =
+            self.label.offset.checked_add(self.entries.last().map_or(0, |(entry, _)| entry.range().end));
+        if !end.is_some_and(|end| cached.seek(SeekFrom::End(0)).is_ok_and(|length| end <= length)) {
             return Err(io::Error::other("the image is shorter than they need"));
-        };
+        }
+        let (mut rest, mut pages) = (&self.entries[..], FIRST_PART_PAGES);
+        while !rest.is_empty() {
+            let part;
+            (part, rest) = rest.split_at(pages.min(rest.len()));
+            let (began, bytes) = (Instant::now(), (part.len() * rustix::param::page_size()) as u64);
+            parts(Edit { bytes, is_inexact: true }, &mut || self.write_part(part, image, &cached))?;
+            pages =
+                if began.elapsed() < PART_TIME { MOST_PART_PAGES.min(2 * pages) } else { pages.div_ceil(2) };
+        }
+        fadvise(&cached, 0, None, Advice::DontNeed)?;
+        Ok(self.entries.iter().map(|(entry, _)| entry.bytes.len() as u64).sum())
+    }
+
+    /// Gives `write` each stretch of data and its position in the image, in order.
+    #[cfg(test)]
+    pub(crate) fn replay(&self, write: impl FnMut(&[u8], u64) -> io::Result<()>) -> io::Result<()> {
+        self.replay_part(&self.entries, write)
+    }
+
+    fn write_part(&self, part: &[(Entry, usize)], image: &Image, cached: &File) -> io::Result<()> {
+        let [first, last] = [part.first(), part.last()].map(|it| it.map_or(0..0, |(entry, _)| entry.range()));
         // The page cache takes any alignment and writes many pages at once. But it writes pages whole, and the
         // first and the last may hold sectors of a neighbour that is being served.
         let page = if image.direct_alignment.is_some() { rustix::param::page_size() as u64 } else { 1 };
-        let inner = (self.label.offset + first.start).next_multiple_of(page)..end / page * page;
-        let bytes = self.replay(|data, position| {
+        let inner = (self.label.offset + first.start).next_multiple_of(page)
+            ..(self.label.offset + last.end) / page * page;
+        self.replay_part(part, |data, position| {
             let index = |edge: u64| edge.saturating_sub(position).min(data.len() as u64) as usize;
             let (from, to) = (index(inner.start), index(inner.end.max(inner.start)));
             patch_sectors(image, &data[..from], position)?;
             cached.write_all_at(&data[from..to], position + from as u64)?;
             patch_sectors(image, &data[to..], position + to as u64)
         })?;
-        cached.sync_data()?;
-        fadvise(&cached, 0, None, Advice::DontNeed)?;
-        Ok(bytes)
+        cached.sync_data()
     }
 
-    /// Gives `write` each stretch of data and its position in the image, in order. Returns their length.
-    pub(crate) fn replay(&self, mut write: impl FnMut(&[u8], u64) -> io::Result<()>) -> io::Result<u64> {
-        let (mut stretch, mut total) = (Vec::new(), 0);
-        let mut entries = self.entries.values().peekable();
+    fn replay_part(
+        &self,
+        part: &[(Entry, usize)],
+        mut write: impl FnMut(&[u8], u64) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let (mut stretch, mut entries) = (Vec::new(), part.iter().peekable());
         while let Some((entry, slot)) = entries.next() {
             let (filled, end) = (stretch.len(), entry.range().end);
             stretch.resize(filled + entry.bytes.len(), 0);
@@ -97,12 +132,18 @@ impl Leftover {
             if len >= Dispatch::MAX_BYTES || entries.peek().is_none_or(|(next, _)| next.range().start != end)
             {
                 write(&stretch, self.label.offset + end - len)?;
-                total += len;
                 stretch.clear();
             }
         }
-        Ok(total)
+        Ok(())
     }
+}
+
+/// As much of it as the file has.
+pub(super) fn read_header(mut file: &File) -> Result<Vec<u8>, String> {
+    let mut header = Vec::with_capacity(HEADER_BYTES);
+    let read = file.rewind().and_then(|()| file.take(HEADER_BYTES as u64).read_to_end(&mut header));
+    read.map(|_| header).map_err(|error| error.to_string())
 }
 
 /// Writes past the page cache, and changes no sector but those that `data` lies in.

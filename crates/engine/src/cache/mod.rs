@@ -2,7 +2,9 @@
 
 mod allowance;
 mod caches;
+mod claim;
 mod dirty;
+mod end_mark;
 mod flusher;
 mod folder;
 mod format;
@@ -14,6 +16,7 @@ mod recovery;
 mod store;
 mod throttle;
 mod tracker;
+mod unclaimed;
 mod volume;
 
 use std::collections::VecDeque;
@@ -23,11 +26,12 @@ pub(crate) use self::allowance::{Allowance, allowances};
 pub(crate) use self::caches::{CachePlans, Caches};
 pub use self::folder::CacheSearch;
 pub(crate) use self::folder::{Folder, Names};
-pub(crate) use self::identity::Identity;
+pub(crate) use self::identity::{FileNumbers, Identity, clock_lead, has_own_clock};
 #[cfg(any(test, feature = "fuzz"))]
 pub(crate) use self::leftover::Leftover;
-pub(crate) use self::recovery::Stuck;
+pub(crate) use self::recovery::{Editor, Stuck};
 pub(crate) use self::tracker::{ChangeTracker, Edit};
+pub use self::unclaimed::report_unclaimed_caches;
 pub(crate) use self::volume::{Cache, ParkedCache};
 use crate::request::{Failure, Request};
 

@@ -6,27 +6,44 @@ use std::fs::File;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
-use rustix::fs::{Timespec, Timestamps, UTIME_NOW, UTIME_OMIT, futimens};
+use iofair_sched::Instant;
 
-use super::format::{ODOMETER_AT, set_word};
+use super::end_mark::EndMark;
+use super::format::{END_MARK_AT, ODOMETER_AT, set_word};
 use super::identity::{Identity, nanos};
 use crate::memory::Span;
 
 /// A write that is under way stamps its file at a time that we do not learn, so this much is allowed.
 const LEASE: Duration = Duration::from_secs(1);
+/// With no edit ending for this long, the filesystem may be frozen.
+const STALL: Duration = Duration::from_millis(200);
 const SECTOR_BYTES: u64 = 512;
 
 /// A command that changes the image.
 #[derive(Clone, Copy)]
 pub(crate) struct Edit {
     pub bytes: u64,
-    /// A device may turn a trim or zeroing down, count it all the same, and count the kernel's second attempt too.
-    pub is_clearing: bool,
+    /// A device may count up to twice as much: a trim or zeroing that it turns down and the kernel tries again, or
+    /// whole pages for a write through the page cache.
+    pub is_inexact: bool,
 }
 
 impl Edit {
+    /// Of a file's length or times.
+    pub(crate) const METADATA: Self = Self { bytes: 0, is_inexact: false };
+
+    /// The highest reading that it can lead to, if it starts now.
+    pub(super) fn highest_reading(self, identity: &Identity, file: &File) -> u64 {
+        match identity.is_device() {
+            true => identity.changed_sectors() + self.most_sectors(),
+            false => {
+                identity.odometer(file).max(nanos(SystemTime::now())).saturating_add(LEASE.as_nanos() as u64)
+            }
+        }
+    }
+
     fn most_sectors(self) -> u64 {
-        self.bytes.div_ceil(SECTOR_BYTES) * if self.is_clearing { 2 } else { 1 }
+        self.bytes.div_ceil(SECTOR_BYTES) * if self.is_inexact { 2 } else { 1 }
     }
 }
 
@@ -39,15 +56,17 @@ pub(crate) struct ChangeTracker {
     explained: u64,
     /// By how many nanoseconds a file server's clock is ahead of ours.
     clock_lead: u64,
-    /// Another thread of ours is changing the image.
-    is_excused: bool,
+    /// No edit has ended since.
+    waiting_since: Option<Instant>,
+    /// A write that a frozen filesystem holds stamps its file at the thaw, even if we were killed long before.
+    end_mark: Option<EndMark>,
 }
 
 impl ChangeTracker {
-    /// How often to call [`renew`](Self::renew) while it [`has_lease`](Self::has_lease).
+    /// How often to call [`tick`](Self::tick) while it [`has_lease`](Self::has_lease).
     pub(crate) const RENEWAL: Duration = Duration::from_millis(250);
 
-    /// It must see all of iofair's changes to the file from now on, or [`excuse`](Self::excuse) them.
+    /// It must see all of iofair's changes to the file from now on.
     pub(crate) fn new(identity: Identity, file: &File) -> Self {
         let (explained, headers) = (identity.odometer(file), Vec::new());
         Self {
@@ -57,32 +76,26 @@ impl ChangeTracker {
             sectors_under_way: 0,
             explained,
             clock_lead: 0,
-            is_excused: false,
+            waiting_since: None,
+            end_mark: None,
         }
     }
 
-    pub(super) fn report_to(&mut self, header: &Arc<Span>, file: &File) {
-        self.headers.retain(|header| header.strong_count() > 0);
-        if self.headers.is_empty() && !self.identity.is_device() {
-            set_word(header, ODOMETER_AT, u64::MAX);
-            // Setting the access time makes the filesystem show its clock.
-            let before = nanos(SystemTime::now());
-            let [last_access, last_modification] =
-                [UTIME_NOW, UTIME_OMIT].map(|tv_nsec| Timespec { tv_sec: 0, tv_nsec });
-            let _ = futimens(file, &Timestamps { last_access, last_modification });
-            self.clock_lead = self.identity.odometer(file).saturating_sub(before);
-        }
+    pub(super) fn report_to(&mut self, header: &Arc<Span>, clock_lead: u64) {
+        self.clock_lead = self.clock_lead.max(clock_lead);
+        self.end_mark.iter().for_each(|mark| set_word(header, END_MARK_AT, mark.word()));
         self.headers.push(Arc::downgrade(header));
         self.renew();
     }
 
-    pub(crate) fn on_edit_started(&mut self, edit: Edit) {
+    pub(crate) fn on_edit_started(&mut self, now: Instant, edit: Edit) {
         self.edits_under_way += 1;
         self.sectors_under_way += edit.most_sectors();
         if self.identity.is_device() {
             self.explained += edit.most_sectors();
             self.publish();
         } else if self.edits_under_way == 1 {
+            self.waiting_since = Some(now);
             self.renew();
         }
     }
@@ -90,14 +103,20 @@ impl ChangeTracker {
     pub(crate) fn on_edit_ended(&mut self, edit: Edit) {
         self.edits_under_way -= 1;
         self.sectors_under_way -= edit.most_sectors();
-        if if self.identity.is_device() { edit.is_clearing } else { self.edits_under_way == 0 } {
+        self.waiting_since = None;
+        if if self.identity.is_device() { edit.is_inexact } else { self.edits_under_way == 0 } {
             self.renew();
+        }
+        if self.edits_under_way == 0 && self.end_mark.take().is_some() {
+            self.set_words(END_MARK_AT, EndMark::NONE);
         }
     }
 
-    /// While this is on, any change is taken to be ours, such as growth or another volume's replay.
-    pub(crate) fn excuse(&mut self, is_on: bool) {
-        self.is_excused = is_on;
+    pub(crate) fn tick(&mut self, now: Instant) {
+        if now >= *self.waiting_since.get_or_insert(now) + STALL && self.end_mark.is_none() {
+            self.end_mark = EndMark::new();
+            self.set_words(END_MARK_AT, self.end_mark.as_ref().map_or(EndMark::NONE, EndMark::word));
+        }
         self.renew();
     }
 
@@ -119,9 +138,11 @@ impl ChangeTracker {
 
     fn publish(&mut self) {
         let lease = if self.has_lease() { LEASE.as_nanos() as u64 } else { 0 };
-        let allowed = if self.is_excused { u64::MAX } else { self.explained + lease };
-        self.headers.retain(|header| {
-            header.upgrade().map(|header| set_word(&header, ODOMETER_AT, allowed)).is_some()
-        });
+        self.set_words(ODOMETER_AT, self.explained + lease);
+    }
+
+    fn set_words(&mut self, position: usize, word: u64) {
+        self.headers
+            .retain(|header| header.upgrade().map(|header| set_word(&header, position, word)).is_some());
     }
 }

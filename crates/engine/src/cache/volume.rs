@@ -4,7 +4,6 @@
 //! disk, after the dirty pages under it. A flush goes after all pages that were dirty when it came.
 
 use std::collections::VecDeque;
-use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::time::Duration;
@@ -55,6 +54,7 @@ enum Mode {
 pub(crate) struct ParkedCache {
     file: StoreFile,
     throttle: Throttle,
+    clock_lead: u64,
 }
 
 /// Its queues hold only the clients' requests, which the front ends bound.
@@ -76,6 +76,8 @@ pub(crate) struct Cache {
     overlays: Slab<Overlay>,
     spare_overlay: Overlay,
     last_used: Instant,
+    /// Of its image.
+    pub(crate) clock_lead: u64,
 }
 
 impl Cache {
@@ -95,25 +97,26 @@ impl Cache {
             overlays: Slab::new(),
             spare_overlay: Overlay::default(),
             last_used: Instant::default(),
+            clock_lead: 0,
         }
     }
 
-    pub(crate) fn take_over(ParkedCache { file, throttle }: ParkedCache) -> io::Result<Self> {
+    pub(crate) fn take_over(ParkedCache { file, throttle, clock_lead }: ParkedCache) -> io::Result<Self> {
         let (store, published) = Store::take_over(file)?;
-        let mut cache = Self { throttle, ..Self::new(store) };
+        let mut cache = Self { throttle, clock_lead, ..Self::new(store) };
         published.into_iter().for_each(|(slot, entry)| cache.dirty.adopt(slot, entry));
         Ok(cache)
     }
 
     /// Once it is suspended, and has no request left.
     pub(super) fn hand_over(self) -> ParkedCache {
-        ParkedCache { file: self.store.hand_over(), throttle: self.throttle }
+        ParkedCache { file: self.store.hand_over(), throttle: self.throttle, clock_lead: self.clock_lead }
     }
 
     /// Call it before any other.
-    pub(super) fn attach(&mut self, now: Instant, volume: usize, tracker: &mut ChangeTracker, image: &File) {
+    pub(super) fn attach(&mut self, now: Instant, volume: usize, tracker: &mut ChangeTracker) {
         self.volume = volume;
-        tracker.report_to(&self.store.header, image);
+        tracker.report_to(&self.store.header, self.clock_lead);
         if !self.dirty.is_empty() {
             self.flusher.on_dirtied(now);
         }
@@ -121,6 +124,10 @@ impl Cache {
 
     pub(super) fn suspend(&mut self) {
         self.mode = Mode::Suspended;
+    }
+
+    pub(super) fn is_stopped(&self) -> bool {
+        self.mode == Mode::Stopped
     }
 
     pub(super) fn is_suspended(&self) -> bool {

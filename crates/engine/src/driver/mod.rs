@@ -87,6 +87,10 @@ impl Driver {
         self.on_disk
     }
 
+    pub(crate) fn tokens_on_disk(&self) -> Vec<Token> {
+        self.operations.on_files().collect()
+    }
+
     /// [`wait`](Self::wait) reports its end. A receive takes one span, and a send any number.
     pub(crate) fn start_socket(
         &mut self,

@@ -129,6 +129,11 @@ impl Operations {
         (0..self.all.len()).filter(move |&key| is_one(&self.all[key]))
     }
 
+    pub(super) fn on_files(&self) -> impl Iterator<Item = Token> {
+        let is_one = |it: &&Operation| it.descriptor.is_some() && matches!(it.action, Action::File(_));
+        self.all.iter().filter(is_one).map(|operation| operation.token)
+    }
+
     pub(super) fn have_memory(&self) -> bool {
         self.all.iter().any(|operation| !operation.spans.is_empty())
     }

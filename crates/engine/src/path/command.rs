@@ -241,7 +241,7 @@ impl Command {
 
     fn edit(&self) -> Edit {
         let bytes = self.range.end.next_multiple_of(self.alignment) - self.range.start + self.skew() as u64;
-        Edit { bytes, is_clearing: self.clearing.is_some() }
+        Edit { bytes, is_inexact: self.clearing.is_some() }
     }
 
     fn changes_data(&self) -> bool {

@@ -9,10 +9,10 @@ use std::io;
 use iofair_sched::Instant;
 use slab::Slab;
 
-use crate::cache::{ChangeTracker, Edit, Identity};
+use crate::cache::{ChangeTracker, Edit, FileNumbers, Identity};
 
 pub(super) struct FileState {
-    numbers: (u64, Option<u64>),
+    numbers: FileNumbers,
     volumes: usize,
     pub tracker: ChangeTracker,
     /// Commands: those that the flush on the disk serves, its own first, and those for the next one.
@@ -23,7 +23,7 @@ pub(super) struct FileState {
 #[derive(Default)]
 pub(super) struct Files {
     pub all: Slab<FileState>,
-    keys: BTreeMap<(u64, Option<u64>), usize>,
+    keys: BTreeMap<FileNumbers, usize>,
     renewal: Option<Instant>,
 }
 
@@ -55,7 +55,7 @@ impl Files {
 
     pub(super) fn on_edit_started(&mut self, now: Instant, key: usize, edit: Edit) {
         let tracker = &mut self.all[key].tracker;
-        tracker.on_edit_started(edit);
+        tracker.on_edit_started(now, edit);
         if tracker.has_lease() {
             self.renewal.get_or_insert(now + ChangeTracker::RENEWAL);
         }
@@ -65,8 +65,13 @@ impl Files {
         self.renewal
     }
 
-    pub(super) fn excuse(&mut self, is_on: bool) {
-        self.all.iter_mut().for_each(|(_, file)| file.tracker.excuse(is_on));
+    /// Another thread of ours begins or ends a change to a file, which need not be one of these.
+    pub(super) fn on_other_edit(&mut self, now: Instant, file: FileNumbers, edit: Edit, has_ended: bool) {
+        match self.keys.get(&file) {
+            Some(&key) if has_ended => self.all[key].tracker.on_edit_ended(edit),
+            Some(&key) => self.on_edit_started(now, key, edit),
+            None => {}
+        }
     }
 
     /// Renews the leases, if it is time, or if `all` trackers may have something new to explain.
@@ -77,7 +82,11 @@ impl Files {
         for (_, FileState { tracker, .. }) in
             self.all.iter_mut().filter(|(_, file)| all || file.tracker.has_lease())
         {
-            tracker.renew();
+            if all {
+                tracker.renew()
+            } else {
+                tracker.tick(now)
+            }
             self.renewal = self.renewal.or(tracker.has_lease().then_some(now + ChangeTracker::RENEWAL));
         }
     }

@@ -30,7 +30,7 @@ use self::job::Job;
 pub(crate) use self::volume::Faults;
 use self::volume::VolumeState;
 use crate::backing::Backing;
-use crate::cache::{Action, CachePlans, Caches};
+use crate::cache::{Action, CachePlans, Caches, Edit, FileNumbers};
 use crate::driver::{Driver, FileOp, Outcome, Token};
 use crate::memory::{Lease, PATTERN_BYTES, Pool, Region, Span};
 use crate::request::{Failure, Finished, Front, Kind, Request};
@@ -63,6 +63,8 @@ pub(crate) struct DataPath {
     zeroes: Span,
     pub caches: Caches,
     pub tracer: Option<Tracer>,
+    /// Nothing more goes to the disk.
+    pub is_paused: bool,
 }
 
 impl DataPath {
@@ -79,6 +81,7 @@ impl DataPath {
             zeroes: Region::anonymous(PATTERN_BYTES)?,
             caches: Caches::default(),
             tracer: None,
+            is_paused: false,
         })
     }
 
@@ -135,9 +138,9 @@ impl DataPath {
         self.configure_caches(now, CachePlans::new());
     }
 
-    /// Says whether another thread of ours may be changing the images.
-    pub(crate) fn excuse_changes(&mut self, is_on: bool) {
-        self.commands.files.excuse(is_on);
+    /// Another thread of ours begins or ends a change to an image.
+    pub(crate) fn on_other_edit(&mut self, now: Instant, file: FileNumbers, edit: Edit, has_ended: bool) {
+        self.commands.files.on_other_edit(now, file, edit, has_ended);
     }
 
     pub(crate) fn volume_keys(&self) -> &BTreeMap<String, usize> {
@@ -207,7 +210,7 @@ impl DataPath {
     pub(crate) fn dispatch(&mut self, now: Instant, driver: &mut impl FileDriver) {
         self.commands.files.renew(now, false);
         self.settle_caches(now);
-        while !self.commands.is_full()
+        while self.takes_commands()
             && let Some(dispatch) = self.scheduler.poll(now)
         {
             for part in dispatch.parts {
@@ -230,13 +233,24 @@ impl DataPath {
             );
         }
         while let Some(volume) = self.querying.pop() {
-            self.start_query(volume, driver);
+            let key = self.volumes[volume].queries[0];
+            if self.jobs[key].failure.is_some() {
+                self.end_query(now, key, 0);
+            } else if self.is_paused {
+                return self.querying.push(volume);
+            } else {
+                self.start_query(volume, driver);
+            }
         }
+    }
+
+    fn takes_commands(&self) -> bool {
+        !self.is_paused && !self.commands.is_full()
     }
 
     /// When to dispatch again, if nothing else happens first.
     pub(crate) fn next_deadline(&self) -> Option<Instant> {
-        let scheduler = self.scheduler.next_deadline().filter(|_| !self.commands.is_full());
+        let scheduler = self.scheduler.next_deadline().filter(|_| self.takes_commands());
         [scheduler, self.caches.next_deadline(), self.commands.files.next_renewal()]
             .into_iter()
             .flatten()
@@ -294,10 +308,13 @@ impl DataPath {
     }
 
     pub(crate) fn on_extents(&mut self, now: Instant, key: usize, outcome: Outcome) {
-        let job = &mut self.jobs[key];
-        let volume = job.request.volume;
-        job.failure = outcome.err().map(Failure::from);
-        self.finish_on_disk(now, key, outcome.unwrap_or(0));
+        self.jobs[key].failure = outcome.err().map(Failure::from);
+        self.end_query(now, key, outcome.unwrap_or(0));
+    }
+
+    fn end_query(&mut self, now: Instant, key: usize, extents: usize) {
+        let volume = self.jobs[key].request.volume;
+        self.finish_on_disk(now, key, extents);
         let queries = &mut self.volumes[volume].queries;
         queries.pop_front();
         self.querying.extend((!queries.is_empty()).then_some(volume));

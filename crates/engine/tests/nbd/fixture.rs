@@ -104,7 +104,7 @@ impl Fixture {
 
     /// Has another engine take over, as a restart does.
     pub fn replace_engine(&mut self) {
-        let handover = self.engine.hand_over();
+        let handover = self.engine.hand_over().unwrap();
         self.engine = Engine::new(Arc::clone(&self.disks), Default::default(), |_| Vec::new());
         self.engine.take_over(handover, || Ok(())).unwrap();
     }
