@@ -1,4 +1,4 @@
-//! Operations on io_uring: a whole batch is submitted and awaited in one system call.
+//! Operations on io_uring: a batch is submitted and awaited in one system call.
 
 use std::io;
 use std::os::fd::AsRawFd;
@@ -17,6 +17,8 @@ use crate::memory::Span;
 /// A full submission queue is submitted early. The kernel keeps completions that do not fit.
 const SUBMISSIONS: u32 = 512;
 const COMPLETIONS: u32 = 4096;
+/// Linux shows the disk nothing of a batch until it has prepared all of it. With small ones, the two work at once.
+const DISK_BATCH: usize = 8;
 /// In place of a key: nobody waits for it.
 const UNNAMED: u64 = u64::MAX;
 
@@ -94,6 +96,9 @@ impl Ring {
             }
         };
         self.push(&entry.user_data(key as u64));
+        if matches!(operation.action, Action::File(_)) && self.ring.submission().len() >= DISK_BATCH {
+            self.submit();
+        }
     }
 
     pub(super) fn cancel(&mut self, key: usize) {
