@@ -317,10 +317,12 @@ pub fn restore(folder: &Path) -> io::Result<Restored> {
         ));
     }
     let began = Instant::now();
-    while records_in(folder)?.iter().any(|path| is_orphaned(path)) && began.elapsed() < ORPHAN_PATIENCE {
-        std::thread::sleep(RETRY_PAUSE);
-    }
     flock(&guard, FlockOperation::LockExclusive)?;
+    while records_in(folder)?.iter().any(|path| is_ending(path)) && began.elapsed() < ORPHAN_PATIENCE {
+        flock(&guard, FlockOperation::Unlock)?;
+        std::thread::sleep(RETRY_PAUSE);
+        flock(&guard, FlockOperation::LockExclusive)?;
+    }
     let (mut live, mut dead) = (Vec::new(), Vec::new());
     for path in records_in(folder)?.into_iter().rev() {
         let file = File::open(&path)?;
@@ -350,13 +352,15 @@ fn records_in(folder: &Path) -> io::Result<BTreeSet<PathBuf>> {
     Ok(entries.filter(|path| path.extension().is_some_and(|is| is == EXTENSION)).collect())
 }
 
-/// Whether its owner is another process that has lost its parent, and so is about to undo it.
-fn is_orphaned(record: &Path) -> bool {
+/// Whether it is still held for another process that has lost its parent, and so is about to undo it, or that
+/// has just died. The lock outlasts a process's first thread.
+fn is_ending(record: &Path) -> bool {
     let name = record.file_stem().unwrap_or_default().to_string_lossy();
     let [_, owner, parent] = name.split('-').collect::<Vec<_>>()[..] else { return false };
-    let status = fs::read_to_string(format!("/proc/{owner}/status"));
-    owner != std::process::id().to_string()
-        && status.is_ok_and(|it| !it.contains(&format!("PPid:\t{parent}\n")) && !it.contains("(zombie)"))
+    let status = fs::read_to_string(format!("/proc/{owner}/status")).unwrap_or_default();
+    let lives_on = status.contains(&format!("PPid:\t{parent}\n")) && !status.contains("(zombie)");
+    let is_held = |file: File| flock(file, FlockOperation::NonBlockingLockExclusive).is_err();
+    owner != std::process::id().to_string() && !lives_on && File::open(record).is_ok_and(is_held)
 }
 
 /// Leaves in `changes` those that failed, and those that a `live` change still builds on.

@@ -140,3 +140,19 @@ fn a_record_of_version_1_is_undone_whole() {
     assert_eq!([scene.read("io.max"), scene.read("cgroup.subtree_control")], ["7:1 rbps=max", "-io"]);
     assert!(!made.iter().any(|folder| folder.exists()));
 }
+
+#[test]
+fn a_record_is_undone_though_its_dead_owner_is_slow_to_let_go() {
+    let scene = Scene::new();
+    let mut record = Record::start_as(&scene.records, format!("{}-1", i32::MAX)).unwrap();
+    record.note_setting(&scene.cgroup, "io.max", "old".into()).unwrap();
+    fs::write(scene.cgroup.join("io.max"), "new").unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            std::thread::sleep(ORPHAN_PATIENCE / 20);
+            kill(record);
+        });
+        restore(&scene.records).unwrap();
+        assert_eq!(scene.read("io.max"), "old");
+    });
+}
