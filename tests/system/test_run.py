@@ -26,7 +26,8 @@ disk, way, iofair, start = cgrouping.disk, cgrouping.way, cgrouping.iofair, cgro
         "dd if=old of=/dev/null bs=256k",
         "dd if=/dev/zero of=new bs=256k count=32 oflag=direct",
         "dd if=old of=new bs=256k count=16 iflag=direct",
-        "for i in 1 2 3 4 5 6 7 8; do (head -c 1M /dev/zero >$i &); done; sleep 0.1",
+        # The orphans hold the pipe, so that the command outlasts them however long they are held.
+        "for i in 1 2 3 4 5 6 7 8; do (head -c 1M /dev/zero 3>&1 >$i &); done | cat",
     ],
 )
 def test_a_cap_covers_every_kind_of_io_and_every_descendant(start, script):
