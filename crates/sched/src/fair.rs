@@ -8,7 +8,7 @@ use crate::control::Guard;
 use crate::decision::Log;
 use crate::flights::{Flight, Flights, Lane};
 use crate::groups::{Groups, check};
-use crate::model::{Access, Class, Command, Model};
+use crate::model::{Access, Command, Model};
 use crate::order::{Next, Order, State};
 use crate::planner::Planner;
 use crate::probe::{Prober, Step};
@@ -37,7 +37,7 @@ pub struct Fair {
     planner: Planner,
     prober: Prober,
     order: Order,
-    /// Tenants that may go ahead of the order.
+    /// Tenants that may go ahead of the order. Test: all targets.
     express: VecDeque<usize>,
     caps: Caps,
     window: Window,
@@ -88,7 +88,7 @@ impl Fair {
         self.order.plan(
             plan.quantum,
             plan.seeks,
-            self.tenants.iter().map(|(index, tenant)| (index, tenant.plan.terms)),
+            self.tenants.iter().map(|(index, it)| (index, it.plan.terms)),
         );
         if (plan.quantum - before).max(before - plan.quantum) > before * SMOOTHING {
             self.log.note(|| (self.clock.instant(now), Decision::Round(plan.quantum.into())));
@@ -142,10 +142,10 @@ impl Fair {
         while let Some(index) = self.express.pop_front() {
             let tenant = &mut self.tenants.all[index];
             tenant.is_express = false;
-            // A burst of bulk work must not fill the disk ahead of everybody.
+            // A burst of bulk work must not fill the disk ahead of everybody. Test: a reader among bulk writers.
             let fits = !tenant.shape().is_bulk() && !tenant.queue.trims() || !self.window.is_full();
-            // An allowance rests on estimates, so it alone must not let a hungry tenant shut the others out.
-            let is_due = !tenant.plan.is_hungry || self.order.lead(index) < RATE_SPAN;
+            // Each detour costs two seeks, which a hungry tenant cannot afford. Test: a busy group with a target.
+            let is_due = !tenant.plan.is_hungry || !self.planner.plan.seeks;
             // Only a latency target may break into a probe that times replies.
             let is_open = tenant.guard.is_some() || self.prober.access() != Access::Probe;
             if fits && is_due && is_open && tenant.may_go_first() && !self.prober.claims(now, index) {
@@ -154,12 +154,8 @@ impl Fair {
         }
         if let Some(probed) = self.prober.tenant() {
             self.planner.switches = None;
-            match self.prober.step(
-                now,
-                &self.tenants,
-                self.model.meter.hides_writes(now),
-                self.window.commands(),
-            )? {
+            let hides_writes = self.model.meter.hides_writes(now);
+            match self.prober.step(now, &self.tenants, hides_writes, self.window.commands())? {
                 Step::Send(index, piece) => return Some((index, Lane::Probe, piece)),
                 Step::Wait(until) => return self.hold(now, Reason::Probe(id(probed)), until),
                 Step::Done(took) => {
@@ -171,7 +167,9 @@ impl Fair {
             }
         }
         if now < self.window.opens_at() {
-            self.model.costs.on_paced();
+            if !self.window.is_full() {
+                self.model.costs.on_paced();
+            }
             return self.hold(now, Reason::Pace, self.window.opens_at());
         }
         let is_awaited = |owner: &Tenant| {
@@ -248,7 +246,7 @@ impl Fair {
         work: SoloTime,
     ) -> Option<usize> {
         let tenant = &mut self.tenants.all[index];
-        // Breaking into a turn costs a switch there and one back.
+        // Breaking into a turn costs a switch there and one back. Test: seed 230.
         let is_detour = lane == Lane::Express && self.model.meter.sender() != Some(index);
         tenant.account.spend(work + self.planner.plan.switch.alone() * if is_detour { 2.0 } else { 0.0 });
         let is_in_order = match lane {
@@ -257,8 +255,8 @@ impl Fair {
             Lane::Probe => self.order.has_turn_left(index),
         };
         self.order.charge(index, work, is_in_order);
+        tenant.charged = is_in_order.then_some(*taken).or(tenant.charged);
         if lane == Lane::Probe {
-            self.order.lend(index, if is_in_order { SoloTime::ZERO } else { work });
             self.prober.on_dispatch(work);
         }
         self.caps
@@ -269,8 +267,7 @@ impl Fair {
 
     #[inline]
     fn dispatch(&mut self, now: Time, index: usize, lane: Lane, taken: Taken) -> Ticket {
-        let class = Class::of(taken.op, taken.len, taken.sequential);
-        let price = self.tenants.all[index].load.price(&self.model.costs, class, &taken);
+        let price = self.tenants.all[index].load.price(&self.model.costs, &taken);
         let cap = self.charge(now, index, lane, &taken, price.work);
         if taken.arrived < now {
             self.log.note(|| {
@@ -281,7 +278,7 @@ impl Fair {
             });
         }
         let access = if cap.is_some() { Access::Shared } else { self.access(index, lane) };
-        let command = Command { taken, class, access, dispatched: now, ahead: self.window.commands() };
+        let command = Command { taken, access, dispatched: now, ahead: self.window.commands() };
         let (tenant, ahead) = (&mut self.tenants.all[index], self.window.work());
         let marks = self.model.meter.on_dispatch(&command, index, &tenant.load, &mut self.model.costs);
         tenant.on_dispatch(&command);
@@ -302,18 +299,15 @@ impl Fair {
         self.planner.switches.iter_mut().for_each(|switches| *switches += f64::from(is_switch));
         self.window.on_complete(price.device);
         let owner = flight.tenant.filter(|_| succeeded).map(|index| &self.tenants.all[index]);
-        meter.on_end(
-            now,
-            (&command, &marks),
-            owner.map(|it| (&it.load, it.presence.worked(now))),
-            (costs, profiles),
-        );
+        let owner = owner.map(|it| (&it.load, it.presence.worked(now)));
+        meter.on_end(now, (&command, &marks), owner, (costs, profiles));
         let Some(index) = flight.tenant else { return };
         let tenant = &mut self.tenants.all[index];
         // In its turn, a request that follows one of its own and has the disk to itself needs no estimate.
         let is_timed = marks.was_alone && !is_switch && succeeded && command.taken.op.reveals();
         if is_timed && tenant.shape().commands() < 2.0 && self.order.owner() == Some(index) {
-            let work = (now - command.dispatched).alone().min(tenant.plan.terms.price.max(price.work) * 2.0);
+            let work =
+                (now - command.dispatched).min(tenant.plan.request.max(price.work.wall()) * 2.0).alone();
             self.order.correct(index, work - core::mem::replace(&mut price.work, work));
         }
         tenant.on_end(now, &command, price, costs);
@@ -325,26 +319,21 @@ impl Fair {
 
     /// Steers by the latency of a tenant that goes first, and holds it against the targets over it.
     fn time_reply(&mut self, now: Time, index: usize, flight: &Flight, had_writes: bool) {
-        let (tenant, Command { taken, class, dispatched, .. }) =
-            (&mut self.tenants.all[index], flight.command);
+        let (tenant, Command { taken, dispatched, .. }) = (&mut self.tenants.all[index], flight.command);
         let (is_express, shape) = (flight.lane == Lane::Express, *tenant.shape());
         let Some(guard) = &mut tenant.guard else {
             if is_express && had_writes && taken.op.reveals() && tenant.plan.is_light && !shape.is_bulk() {
                 let due =
                     dispatched + (flight.ahead + flight.price.device).wall() + self.planner.plan.switch * 2.0;
-                self.planner.implied.get_or_insert_with(Guard::implied).on_reply(
-                    now,
-                    Op::Read,
-                    due,
-                    Time::ZERO,
-                );
+                let guard = self.planner.implied.get_or_insert_with(Guard::implied);
+                guard.on_reply(now, Op::Read, due, Time::ZERO);
             }
             return;
         };
         if is_express && self.prober.is_over_since(taken.arrived) {
             let alone =
                 if tenant.load.is_measured() { flight.price.work.wall() * shape.depth } else { Time::ZERO };
-            guard.on_reply(now, taken.op, taken.arrived, self.model.costs.latency(class).0.max(alone));
+            guard.on_reply(now, taken.op, taken.arrived, self.model.costs.latency(taken.class).0.max(alone));
         }
         self.groups.on_reply(now, index, taken.ended.into(), now - taken.arrived);
     }
@@ -363,9 +352,10 @@ impl Schedule for Fair {
     ) -> Result<GroupId, Error> {
         check(settings)?;
         let index = self.groups.add(parent.map(|parent| self.groups.find(parent)).transpose()?);
-        self.tenants.all.resize_with(self.groups.len(), Tenant::default);
-        self.order.make_room(self.groups.len());
-        self.caps.make_room(self.groups.len());
+        let count = self.tenants.all.len().max(index + 1);
+        self.tenants.all.resize_with(count, Tenant::default);
+        self.order.make_room(count);
+        self.caps.make_room(count);
         self.reconfigure(now, id(index), settings).map(|()| id(index))
     }
 

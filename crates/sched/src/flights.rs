@@ -1,6 +1,6 @@
 //! The commands in the disk.
 
-use alloc::vec::Vec;
+use slab::Slab;
 
 use crate::Ticket;
 use crate::model::{Command, Marks, Price};
@@ -28,37 +28,33 @@ pub(crate) struct Flight {
 
 #[derive(Debug, Default)]
 pub(crate) struct Flights {
-    /// The count of uses tells a stale ticket from a slot's present one.
-    slots: Vec<(u32, Option<Flight>)>,
-    free: Vec<u32>,
+    /// The ticket tells a stale one from a slot's present one.
+    slots: Slab<(Ticket, Flight)>,
+    issued: u64,
 }
 
 impl Flights {
     #[inline]
     pub fn insert(&mut self, flight: Flight) -> Ticket {
-        let index = self.free.pop().unwrap_or_else(|| {
-            self.slots.push((0, None));
-            self.slots.len() as u32 - 1
-        });
-        let slot = &mut self.slots[index as usize];
-        *slot = (slot.0.wrapping_add(1), Some(flight));
-        Ticket(u64::from(slot.0) << 32 | u64::from(index))
+        self.issued += 1;
+        let slot = self.slots.vacant_entry();
+        let ticket = Ticket(self.issued << 32 | slot.key() as u64);
+        slot.insert((ticket, flight)).0
     }
 
     #[inline]
-    pub fn remove(&mut self, Ticket(ticket): Ticket) -> Option<Flight> {
-        let slot =
-            self.slots.get_mut(ticket as u32 as usize).filter(|slot| slot.0 == (ticket >> 32) as u32)?;
-        slot.1.take().inspect(|_| self.free.push(ticket as u32))
+    pub fn remove(&mut self, ticket: Ticket) -> Option<Flight> {
+        let key = ticket.0 as u32 as usize;
+        (self.slots.get(key)?.0 == ticket).then(|| self.slots.remove(key).1)
     }
 
     pub fn disown(&mut self, tenant: usize) {
-        for flight in self.slots.iter_mut().filter_map(|slot| slot.1.as_mut()) {
+        for (_, (_, flight)) in &mut self.slots {
             flight.tenant.take_if(|own| *own == tenant);
         }
     }
 
     pub fn was_used(&self) -> bool {
-        !self.slots.is_empty()
+        self.issued > 0
     }
 }

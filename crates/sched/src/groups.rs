@@ -1,7 +1,8 @@
 //! The tree of groups.
 
 use alloc::boxed::Box;
-use alloc::vec::Vec;
+
+use slab::Slab;
 
 use crate::control::Floor;
 use crate::standing::Standing;
@@ -21,9 +22,7 @@ pub(crate) struct Group {
 
 #[derive(Debug, Default)]
 pub(crate) struct Groups {
-    all: Vec<Group>,
-    is_free: Vec<bool>,
-    free: Vec<usize>,
+    all: Slab<Group>,
 }
 
 impl core::ops::Index<usize> for Groups {
@@ -42,15 +41,10 @@ impl core::ops::IndexMut<usize> for Groups {
 }
 
 impl Groups {
-    /// One more than the highest index.
-    pub fn len(&self) -> usize {
-        self.all.len()
-    }
-
     #[inline]
     pub fn find(&self, id: GroupId) -> Result<usize, Error> {
         let index = id.0 as usize;
-        if self.is_free.get(index) == Some(&false) { Ok(index) } else { Err(Error::UnknownGroup(id)) }
+        if self.all.contains(index) { Ok(index) } else { Err(Error::UnknownGroup(id)) }
     }
 
     /// `index` and the groups above it.
@@ -79,14 +73,8 @@ impl Groups {
     }
 
     pub fn add(&mut self, parent: Option<usize>) -> usize {
-        let index = self.free.pop().unwrap_or_else(|| {
-            self.all.push(Group::default());
-            self.is_free.push(false);
-            self.all.len() - 1
-        });
-        (self.all[index], self.is_free[index]) = (Group { parent, ..Group::default() }, false);
         parent.into_iter().for_each(|parent| self.all[parent].children += 1);
-        index
+        self.all.insert(Group { parent, ..Group::default() })
     }
 
     pub fn configure(&mut self, index: usize, settings: &GroupSettings) {
@@ -98,9 +86,7 @@ impl Groups {
     }
 
     pub fn remove(&mut self, index: usize) {
-        self.all[index].parent.into_iter().for_each(|parent| self.all[parent].children -= 1);
-        self.is_free[index] = true;
-        self.free.push(index);
+        self.all.remove(index).parent.into_iter().for_each(|parent| self.all[parent].children -= 1);
     }
 }
 

@@ -4,14 +4,14 @@
 //! first. That orders only those who have something queued. A tenant whose requests are all inside the
 //! disk needs more, so it stays on as a *holder*: nobody starts past its `gate`, and only its own progress
 //! opens the gate. Its round trips thus clock the others' work into the disk, work that hides in a write
-//! cache included, with no need to know the disk's speed.
+//! cache included, with no need to know the disk's speed. Test: all floors.
 //!
 //! With a quantum, whoever is next keeps the disk until its start has moved on by that much.
 
 use alloc::vec::Vec;
 
 use crate::heap::{Heap, Places};
-use crate::tuning::{BATCH, LONGEST_HOLD, PERIOD, SLACK, SMOOTHING};
+use crate::tuning::{BATCH, LONGEST_HOLD, SLACK, SMOOTHING};
 use crate::units::{SoloTime, Time, VirtualTime, blend};
 
 /// What a tenant is doing.
@@ -38,7 +38,7 @@ impl State {
 }
 
 /// What the order is told of a tenant.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Terms {
     /// Its part of the work, while it has some waiting.
     pub share: f64,
@@ -46,16 +46,8 @@ pub(crate) struct Terms {
     pub defended: f64,
     /// How long its next request is awaited in its turn.
     pub patience: Time,
-    /// The solo time of its usual request.
-    pub price: SoloTime,
-    /// The part of each pause in its turn that is taken for the way to the scheduler and back.
-    pub overhead: Time,
-}
-
-impl Default for Terms {
-    fn default() -> Self {
-        Self { share: 1.0, defended: 1.0, patience: Time::ZERO, overhead: Time::ZERO, price: SoloTime::ZERO }
-    }
+    /// What its last command is now thought to have been worth.
+    pub last: SoloTime,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -66,10 +58,8 @@ struct Place {
     key: VirtualTime,
     start: VirtualTime,
     gate: VirtualTime,
-    /// The length of its usual request when it was last charged.
+    /// What its last command moved its start by.
     stride: VirtualTime,
-    /// Work that it had out of order, and has not yet paid for.
-    debt: SoloTime,
     /// Until when the passing of time has been added to the gate.
     counted: Time,
     /// When its last turn began, and the quantum then, if it has had one in each round since.
@@ -100,12 +90,13 @@ pub(crate) struct Order {
     /// The latest key that was served.
     clock: VirtualTime,
     /// Tenants with equal starts would pass a gate in one burst. Each waits for this too, which moves on
-    /// at the pace of all of them together.
+    /// at the pace of all of them together. Test: the waits in flash mixes.
     spacing: VirtualTime,
     /// Of all tenants. What one leaves unused is also in the others', so it can be more than 1.
     shares: f64,
     quantum: VirtualTime,
     /// A turn lasts until its commands have ended, since a disk that seeks would leave them for last.
+    /// Test: the lab's `hdd`.
     drains: bool,
     /// The key of the tenant whose turn ended last.
     last_in_line: VirtualTime,
@@ -129,11 +120,6 @@ impl Order {
 
     pub fn overrun(&self) -> f64 {
         self.overrun
-    }
-
-    /// For how long the others may go on before this tenant is next.
-    pub fn lead(&self, tenant: usize) -> Time {
-        (self.places[tenant].start - self.clock).earns(1.0).wall()
     }
 
     pub fn has_turn_left(&self, tenant: usize) -> bool {
@@ -161,9 +147,9 @@ impl Order {
                 (place.key, place.start, place.gate) =
                     (place.key.min(SLACK), place.start.min(SLACK), place.gate.min(SLACK));
             }
-            // What it ran up with a small share, or at too high a price, must not keep it waiting.
+            // What it ran up with a small share, or at too high a price, must not keep it waiting. Test: classes.
             let debt = place.start - self.quantum * 2.0;
-            let stride = terms.price.at_share(terms.share);
+            let stride = terms.last.at_share(terms.share);
             let kept = stride / place.stride;
             if debt > VirtualTime::ZERO && kept < 1.0 - SMOOTHING {
                 place.stride = stride;
@@ -191,10 +177,7 @@ impl Order {
         }
         let place = &mut self.places[tenant];
         if before == State::Pausing && state != before && self.owner == Some(tenant) {
-            place.start += (now - place.moved - place.terms.overhead)
-                .max(Time::ZERO)
-                .alone()
-                .at_share(place.terms.share);
+            place.start += (now - place.moved).alone().at_share(place.terms.share);
         }
         if !state.is_pause() || before != state {
             (place.state, place.moved, place.counted) = (state, now, now);
@@ -296,13 +279,7 @@ impl Order {
         (from.max(now), speed)
     }
 
-    /// Has a tenant pay for work out of order in instalments, since paying at once would stop it.
-    pub fn lend(&mut self, tenant: usize, work: SoloTime) {
-        let debt = &mut self.places[tenant].debt;
-        *debt = (*debt + work).min(PERIOD.alone());
-    }
-
-    /// Adds to the last charge of the tenant whose turn it is, or takes from it.
+    /// Adds to the last charge of the tenant whose turn it is, or takes from it. Test: the lab's `hdd` rand-write.
     pub fn correct(&mut self, tenant: usize, work: SoloTime) {
         let place = &mut self.places[tenant];
         place.start += work.at_share(place.terms.share);
@@ -319,11 +296,9 @@ impl Order {
         if !in_order {
             return;
         }
-        let instalment = place.debt.min(work * SMOOTHING);
-        place.debt -= instalment;
-        let work = work + instalment;
+        place.stride = work.at_share(share);
         let before = place.start;
-        (place.start, place.stride) = (place.start + work.at_share(share), place.terms.price.at_share(share));
+        place.start += work.at_share(share);
         place.gate = place.gate.max(place.start);
         if self.quantum == VirtualTime::ZERO && (place.start - place.key).earns(share) >= BATCH {
             place.key = place.start;

@@ -11,7 +11,7 @@ use crate::model::{Costs, Model};
 use crate::order::Terms;
 use crate::standing::Outcome;
 use crate::tenant::{Tenant, Tenants};
-use crate::tuning::{DEMAND_SPAN, FREE_PACE, KEPT, OVERHEAD, PATIENCE, PERIOD, RECENT};
+use crate::tuning::{DEMAND_SPAN, FREE_PACE, KEPT, PATIENCE, PERIOD, RECENT};
 use crate::units::{SoloTime, Time, blend};
 use crate::{GroupSettings, Op};
 
@@ -94,28 +94,16 @@ impl Planner {
         self.claims.push(claim(parent, &GroupSettings::default(), appetite));
         let (work, owed) = (usage.work.wall(), elapsed * plan.share.nominal);
         let progress = work + usage.paused;
-        let outcome = Outcome {
-            progress,
-            got: if is_capped {
-                work.max(owed)
-            } else {
-                work + usage.paused.min(elapsed * plan.share.nominal * 2.0)
-            },
-            is_guess: !tenant.load.is_measured()
-                && !is_capped
-                && tenant.account.progress().1 < plan.share.due,
-            waited: usage.waited,
-            request: plan.terms.price.wall(),
-        };
+        let got = if is_capped { work.max(owed) } else { work + usage.paused.min(owed * 2.0) };
+        let is_guess =
+            !tenant.load.is_measured() && !is_capped && tenant.account.progress().1 < plan.share.due;
+        let outcome = Outcome { progress, got, is_guess, waited: usage.waited, request: plan.request };
+        let want = (!is_light).then(|| Want { progress, waits: tenant.waiting_sides(self.reviewed) });
         self.tallies.push(Tally {
             group: index,
             is_tenant: true,
             usage,
-            want: if is_light {
-                Want::default()
-            } else {
-                Want { progress, waits: tenant.waiting_sides(self.reviewed) }
-            },
+            want: want.unwrap_or_default(),
             outcome,
             work: tenant.account.work(),
             fills_disk: plan.is_hungry && tenant.shape().is_bulk(),
@@ -153,10 +141,8 @@ impl Planner {
                 if group.settings.watermark > 0.0 {
                     let (binds, used) = (caps.has_held_since(tally.group, now - elapsed), tally.usage.device);
                     let is_slack = core::mem::take(&mut tally.fills_disk);
-                    caps.stretch(
-                        tally.group,
-                        self.watermarks.note(group.settings.watermark, used, binds, is_slack),
-                    );
+                    let stretch = self.watermarks.note(group.settings.watermark, used, binds, is_slack);
+                    caps.stretch(tally.group, stretch);
                 }
             }
             claim.parent.map_or(&mut whole, |parent| &mut self.tallies[parent]).add(&tally);
@@ -182,7 +168,9 @@ impl Planner {
             let (usage, present) = (&tenant.usage, (elapsed - tenant.usage.rested).alone());
             rivals.count += 1.0;
             rivals.least_share = rivals.least_share.min(tenant.plan.share.offered);
-            rivals.backlog += tenant.load.request_time(costs) * tenant.presence.outstanding.into();
+            // Trims are cut so that nobody has to wait for them.
+            let requests = f64::from(tenant.presence.outstanding) * (1.0 - tenant.shape().trims);
+            rivals.backlog += tenant.load.request_time(costs) * requests + self.plan.switch.alone();
             if tenant.plan.is_hungry {
                 hungry += 1;
                 // With more than a turn's worth queued, it also waits for itself.
@@ -226,6 +214,7 @@ impl Planner {
     ) {
         let pace = self.plan.limits.room.pace.map_or(1.0, |pace| pace.min(1.0));
         // Probes, seeks and those who go first cost some tenants more than others. The loss is spread evenly.
+        // Test: a floor against bulk writers.
         let hungry = tenants
             .iter()
             .map(|(_, it)| (if it.plan.is_hungry { it.account.lack() } else { 0.0 }, it.plan.share.due));
@@ -238,38 +227,37 @@ impl Planner {
             }
             let tenant = &mut tenants.all[tally.group];
             let request = tenant.load.request_time(costs).wall();
-            let (patience, overhead) = (PATIENCE + self.plan.switch * 2.0 + request, request * OVERHEAD);
-            let boost = if tenant.plan.is_hungry {
-                1.0 + (tenant.account.lack() - lack / offered) * 2.0
-            } else {
-                1.0
-            };
+            let behind = if tenant.plan.is_hungry { tenant.account.lack() - lack / offered } else { 0.0 };
+            let boost = 1.0 + behind * 2.0;
             let terms = Terms {
                 share: share.offered * boost,
                 defended: share.due * boost / tenant.account.leeway(),
-                patience,
-                overhead,
-                price: request.alone(),
+                patience: PATIENCE + self.plan.switch * 2.0 + request,
+                last: tenant.charged.map_or(request.alone(), |last| tenant.load.price(costs, &last).work),
             };
-            (tenant.plan.share, tenant.plan.terms, tenant.usage) = (share, terms, Usage::default());
+            (tenant.plan.share, tenant.plan.terms, tenant.plan.request) = (share, terms, request);
+            tenant.usage = Usage::default();
             let mut floors = groups.path(tally.group).filter_map(|group| groups[group].floor.as_ref());
             tenant.queue.prefers_writes = floors.any(|floor| floor.lacks_writes());
         }
     }
 
-    /// Sets the window, the pace and the size of pieces.
+    /// Sets the window, the pace and the size of pieces. Test for pieces: targets among bulk writers.
     fn limit(&mut self, tenants: &mut Tenants, costs: &Costs) {
         let (mut all, is_alone) = (Pressure::NONE, tenants.active.len() < 2);
         let has_writer =
             tenants.iter().any(|(_, it)| it.plan.is_hungry && it.shape().usual_op() == Op::Write);
-        let light = self.implied.filter(|_| has_writer).map_or(FREE_PACE, |guard| guard.pace());
+        let owed: f64 =
+            tenants.iter().filter(|(_, it)| !it.plan.is_light).map(|(_, it)| it.plan.share.due).sum();
+        // That pace may use up only what the light leave of their shares.
+        let light =
+            self.implied.filter(|_| has_writer).map_or(FREE_PACE, |it| it.pace().max(owed + 1.0 - KEPT));
         for (_, tenant @ Tenant { account, plan, .. }) in tenants.iter() {
             // Only requests that wait can be merged.
             all.leeway =
                 all.leeway.min(if is_alone || tenant.shape().merges() { 1.0 } else { account.leeway() });
             if plan.is_hungry {
-                let with_pauses = (account.progress().0 / account.work()).clamp(1.0, 2.0);
-                let round_trip = plan.terms.price.wall() * tenant.shape().depth * with_pauses;
+                let round_trip = plan.request * tenant.shape().depth;
                 all.affordable = all.affordable.min(round_trip / plan.terms.defended);
             }
             all.light =
@@ -283,14 +271,10 @@ impl Planner {
         self.implied.take_if(|_| all.light.is_none() || !has_writer);
         all.floors = self.claims.iter().map(|claim| claim.floor).sum();
         self.plan.limits = all.limits(costs.typical_latency());
-        let Plan { limits: Limits { piece, target, .. }, quantum, .. } = self.plan;
+        let Limits { piece, target, .. } = self.plan.limits;
         for &index in &tenants.active {
             let tenant = &mut tenants.all[index];
-            // Nobody waits for a read in its turn.
-            let is_free = all.light.is_none() && tenant.shape().usual_op() == Op::Read;
-            let budget =
-                if is_free { piece.max(quantum.full() * tenant.plan.share.offered / 2.0) } else { piece };
-            tenant.plan.piece = (!is_alone).then(|| tenant.load.piece(costs, budget, target));
+            tenant.plan.piece = (!is_alone).then(|| tenant.load.piece(costs, piece, target));
         }
     }
 }

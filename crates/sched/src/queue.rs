@@ -3,7 +3,7 @@
 use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 
-use crate::model::{PAGE, units};
+use crate::model::{Class, PAGE, units};
 use crate::request::Side;
 use crate::tuning::{READ_PREFERENCE, SMALLEST_PIECE, WINDOW_COMMANDS};
 use crate::units::Time;
@@ -26,7 +26,7 @@ pub(crate) struct Taken {
     /// The length of the range, even where no data moves.
     pub len: u64,
     pub units: f64,
-    pub sequential: bool,
+    pub class: Class,
     /// When the first of its requests came.
     pub arrived: Time,
     /// The client's requests that start with it.
@@ -79,7 +79,7 @@ impl Queue {
         self.sorted = [0; 2];
     }
 
-    /// Puts each side in order of offset, unless some of its last batch are left.
+    /// Puts each side in order of offset, unless some of its last batch are left. Test: the lab's `hdd` deep-deep.
     pub fn sort(&mut self) {
         for (side, sorted) in self.sides.iter_mut().zip(&mut self.sorted).filter(|(_, sorted)| **sorted == 0)
         {
@@ -100,10 +100,10 @@ impl Queue {
     ) -> Option<Taken> {
         let open = |side: usize| allowance[side] > 0 && !self.sides[side].is_empty();
         let contested = open(0) && open(1);
-        let streaming = if contested { self.streaming_side() } else { None };
-        let contested = contested && streaming.is_none();
+        let older = if contested { self.older_side() } else { None };
+        let contested = contested && older.is_none();
         let preferred = if open(0) && !(contested && self.balance > 0.0) { Side::Read } else { Side::Write };
-        let side = streaming.unwrap_or(preferred);
+        let side = older.unwrap_or(preferred);
         let (queue, limit) = (&mut self.sides[side as usize], allowance[side as usize]);
         let first = queue.front_mut().filter(|_| limit > 0)?;
         let Queued { request, arrived, sequential, is_rest } = *first;
@@ -114,16 +114,8 @@ impl Queue {
             Op::Trim | Op::Zero => trim_len(&request, trim_bytes(request.op)),
         };
         let (started, units) = (u32::from(!request.continues), units(request.op, len, !is_rest));
-        let mut taken = Taken {
-            op: request.op,
-            offset: request.offset,
-            len,
-            units,
-            sequential,
-            arrived,
-            started,
-            ended: 0,
-        };
+        let (Request { op, offset, .. }, class) = (request, Class::default());
+        let mut taken = Taken { op, offset, len, units, class, arrived, started, ended: 0 };
         parts.clear();
         parts.push(Part::new(request.tag, request.offset, len));
         if len < request.len {
@@ -144,24 +136,15 @@ impl Queue {
             let cost = taken.units * if preferred { 1.0 } else { READ_PREFERENCE };
             self.balance += if side == Side::Read { cost } else { -cost };
         }
-        Some(taken)
+        Some(Taken { class: Class::of(op, taken.len, sequential), ..taken })
     }
 
-    /// The side whose first request comes first, if the two sides' requests are parts of one stream.
-    /// Preferring reads would make a disk seek to and fro in it.
-    fn streaming_side(&self) -> Option<Side> {
-        let (read, write) = (self.sides[0].front()?, self.sides[1].front()?);
-        let (first, other, side) = if read.request.offset < write.request.offset {
-            (read, write, Side::Read)
-        } else {
-            (write, read, Side::Write)
-        };
-        let span = first.request.len.saturating_mul(self.len() as u64);
-        let is_one_stream = first.sequential
-            && other.sequential
-            && first.arrived <= other.arrived
-            && other.request.offset - first.request.offset <= span;
-        is_one_stream.then_some(side)
+    /// Reads are preferred only so that they do not wait behind a backlog of writes. Without one, age decides.
+    /// Test: seed 239.
+    fn older_side(&self) -> Option<Side> {
+        let [reads, writes] = &self.sides;
+        let side = if reads.front()?.arrived <= writes.front()?.arrived { Side::Read } else { Side::Write };
+        (writes.len() as f64 <= reads.len() as f64 * READ_PREFERENCE && !self.prefers_writes).then_some(side)
     }
 }
 

@@ -7,7 +7,7 @@ use crate::control::{Account, Guard, Share, Usage};
 use crate::model::{Command, Costs, Load, Model, Price, Shape};
 use crate::order::{State, Terms};
 use crate::presence::Presence;
-use crate::queue::{Queue, Queued};
+use crate::queue::{Queue, Queued, Taken};
 use crate::tuning::{BULK_MARGIN, DEMAND_SPAN, PATIENCE, PERIOD, PRESENT, RATE_SPAN, RECENT, SHARE_MARGIN};
 use crate::units::Time;
 
@@ -16,6 +16,8 @@ use crate::units::Time;
 pub(crate) struct Plan {
     pub share: Share,
     pub terms: Terms,
+    /// The solo time of its usual request.
+    pub request: Time,
     /// Its requests are cut to this size, if any.
     pub piece: Option<u64>,
     /// It may go ahead of the order while its allowance lasts.
@@ -37,6 +39,8 @@ pub(crate) struct Tenant {
     pub plan: Plan,
     /// It is in the line of those that go ahead of the order.
     pub is_express: bool,
+    /// Its last command that counted in the order.
+    pub charged: Option<Taken>,
 }
 
 impl Tenant {
@@ -54,10 +58,10 @@ impl Tenant {
     pub fn join(&mut self, now: Time, part: f64, target: Option<Time>, costs: &Costs) {
         self.presence.join(now);
         (self.account, self.usage) = (Account::rested(PERIOD.alone() * part), Usage::default());
-        let price = self.load.request_time(costs);
+        self.plan.request = self.load.request_time(costs).wall();
         self.plan.share = Share { nominal: part, due: part, offered: part };
         self.plan.terms =
-            Terms { share: part, defended: part, patience: PATIENCE, price, overhead: Time::ZERO };
+            Terms { share: part, defended: part, patience: PATIENCE, last: self.plan.request.alone() };
         (self.guard, self.plan.goes_first) = (self.guard.or(target.map(Guard::stated)), true);
     }
 
@@ -101,7 +105,7 @@ impl Tenant {
         let bulk = if self.plan.is_hungry && shape.is_large() { BULK_MARGIN } else { 0.0 };
         let margin =
             if shape.is_bulk() { bulk.max(share.offered / share.due * SHARE_MARGIN) } else { SHARE_MARGIN };
-        // Nothing is given away on the word of a speed that is hardly known.
+        // Nothing is given away on the word of a speed that is hardly known. Test: seed 310.
         margin * if self.load.is_sure() || progress == least { 1.0 } else { progress / least }
     }
 
@@ -109,11 +113,8 @@ impl Tenant {
     pub fn waiting_sides(&self, now: Time) -> [bool; 2] {
         let (shape, waits, presence) = (self.shape(), self.queue.waits(), &self.presence);
         let uses = [shape.reads, 1.0 - shape.reads].map(|part| part * shape.depth.max(16.0) > 1.0);
-        let is_both = if presence.is_idle() {
-            now < presence.since + self.plan.terms.patience
-        } else {
-            shape.depth < 2.0
-        };
+        let is_awaited = now < presence.since + self.plan.terms.patience;
+        let is_both = if presence.is_idle() { is_awaited } else { shape.depth < 2.0 };
         [0, 1].map(|side| waits[side] || presence.in_disk[side] > 0 || is_both && uses[side])
     }
 
@@ -152,16 +153,16 @@ impl Tenant {
     }
 
     #[inline]
-    pub fn on_end(&mut self, now: Time, Command { taken, class, .. }: &Command, price: Price, costs: &Costs) {
+    pub fn on_end(&mut self, now: Time, Command { taken, .. }: &Command, price: Price, costs: &Costs) {
         let (usage, side, latency) = (&mut self.usage, taken.op.side() as usize, now - taken.arrived);
         self.presence.on_end(taken);
         (usage.work, usage.least) = (usage.work + price.work, usage.least + price.least.min(price.work));
         (usage.device, usage.slowest) =
-            (usage.device + costs.device_time(*class), usage.slowest.max(latency));
+            (usage.device + costs.device_time(taken.class), usage.slowest.max(latency));
         usage.bytes[side] += taken.bytes() as i64 as f64;
         usage.requests[side] += f64::from(taken.started);
         if taken.ended > 0 {
-            let (unloaded, is_trusted) = costs.latency(*class);
+            let (unloaded, is_trusted) = costs.latency(taken.class);
             usage.latency += latency;
             // On a disk that seeks, an empty disk's latency includes the way from other tenants.
             usage.unloaded += if is_trusted && !costs.may_seek() { unloaded } else { Time::ZERO };

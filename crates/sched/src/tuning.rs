@@ -1,4 +1,6 @@
 //! Every constant that shapes the scheduler's behaviour. None describes a particular disk.
+//!
+//! Here and elsewhere, "Test" names what fails without a mechanism, in `crates/sim/tests/promises`.
 
 use crate::units::{DeviceTime, SoloTime, Time, VirtualTime};
 
@@ -26,7 +28,7 @@ pub const BULK_UNITS: f64 = 250_000.0;
 /// The sequential streams that are followed in one tenant.
 pub const STREAMS: usize = 4;
 /// A shape is the mean of this many requests, and two that differ by less than this part share a profile.
-pub const SHAPE_ARRIVALS: f64 = 64.0;
+pub const SHAPE_ARRIVALS: f64 = 128.0;
 pub const SHAPE_TOLERANCE: f64 = 0.25;
 /// The cost of a command before any has ended. It is high, so that a crowd's first requests cannot flood a slow disk.
 pub const FIRST_GUESS: DeviceTime = DeviceTime::millis(1.0);
@@ -49,8 +51,9 @@ pub const ACCURACY: f64 = 0.03;
 pub const PROBE_COMMANDS: u32 = 8;
 pub const SHORTEST_PROBE: Time = Time::millis(5.0);
 pub const LONGEST_PROBE: Time = Time::millis(25.0);
-/// The part of the time that probes may take in the long run.
+/// The part of the time that probes may take in the long run, and how much of it they can save up.
 pub const PROBE_PART: f64 = 0.02;
+pub const PROBE_CREDIT: Time = Time::seconds(2.0);
 
 /// How far a tenant may lag, and then catch up.
 pub const SLACK: VirtualTime = VirtualTime::millis(10.0);
@@ -60,12 +63,11 @@ pub const BATCH: SoloTime = SoloTime::millis(0.1);
 pub const LONGEST_HOLD: Time = Time::millis(30.0);
 /// How long a client's next request is awaited.
 pub const PATIENCE: Time = Time::millis(4.0);
-/// The part of a request's time that is let off for the way to the scheduler and back.
-pub const OVERHEAD: f64 = 0.08;
 /// A tenant keeps this many times its due before others get leeway, and more if its requests are large.
+/// Test: the total of the lab's `cloud` seq-rand.
 pub const SHARE_MARGIN: f64 = 1.04;
 pub const BULK_MARGIN: f64 = 1.5;
-/// Each time this much surplus adds one to the root of its leeway, up to four times.
+/// Each time this much surplus adds one to the root of its leeway, up to four times. Twice that can be saved.
 pub const LEEWAY_SCALE: Time = Time::millis(80.0);
 /// The part of its weight's share that a tenant keeps whatever the others are promised.
 pub const LIFELINE: f64 = 0.02;
@@ -86,12 +88,12 @@ pub const BEAT: Time = Time::seconds(5.0);
 /// Mixing is tried again, and soft caps are lifted, at least this often.
 pub const LONGEST_SPELL: Time = Time::seconds(60.0);
 
-/// The disk is full with this much work, and this many commands. They bound a newcomer's wait.
+/// The disk is full with this much work, and this many commands. They bound a newcomer's wait. Test: all targets.
 pub const WINDOW: DeviceTime = DeviceTime::millis(20.0);
 pub const WINDOW_COMMANDS: u32 = 4;
 /// Smaller pieces cost most disks more than they save.
 pub const SMALLEST_PIECE: u64 = 128 << 10;
-/// A piece is doubled if that raises its cost by less than this factor.
+/// A piece is doubled if that raises its cost by less than this factor. Test: a volume that charges small pieces.
 pub const THRIFT: f64 = 1.25;
 /// Within a tenant, reads get this many times what writes get while both wait.
 pub const READ_PREFERENCE: f64 = 3.0;

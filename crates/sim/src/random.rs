@@ -9,9 +9,6 @@ use crate::noise::Noise;
 use crate::verdict::{Solo, Solos};
 use crate::{Arrivals, Client, Credits, DeviceModel, Favour, Freezes, Group, Host, Scenario, Stalls, lab};
 
-/// With more, the seeks of one round alone take a tenth of the longest wait that a tenant may have.
-const MOST_TENANTS_WITH_SEEKS: usize = 6;
-
 fn device(noise: &mut Noise) -> DeviceModel {
     let (ssd, cloud, hdd) = (DeviceModel::SLOW_SSD, DeviceModel::CLOUD, DeviceModel::HDD);
     let (sata, slow_nvme) =
@@ -128,7 +125,6 @@ impl Scenario {
         let device = device(&mut noise);
         let (parents, tenants) =
             (noise.one_of(&[0, 0, 1, 3]), noise.one_of(&[2, 2, 3, 3, 4, 4, 5, 6, 8, 12, 40, 200]));
-        let tenants = if device.seek_us > 0.0 { tenants.min(MOST_TENANTS_WITH_SEEKS) } else { tenants };
         let kinds: Vec<Client> = (0..tenants.min(8)).map(|_| client(&mut noise)).collect();
         let groups = vec![Group::default(); parents + tenants];
         let empty = Self { device, host: Host::BUSY, groups, change: None, seed };

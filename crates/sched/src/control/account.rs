@@ -92,7 +92,7 @@ impl Account {
         );
         self.lack = self.lack.clamp(-1.0, 1.0);
         let gain = (usage.work.wall() + idle + unseen) / (due * margin) - elapsed;
-        self.surplus = (self.surplus + gain).min(LEEWAY_SCALE * 4.0).max(LEEWAY_SCALE * -4.0);
+        self.surplus = (self.surplus + gain).min(LEEWAY_SCALE * 8.0).max(LEEWAY_SCALE * -4.0);
         self.most_allowance = (saving + round).alone() * due;
         self.allowance += elapsed.alone() * due;
         self.allowance = self.allowance.min(self.most_allowance).max(SoloTime::ZERO - self.most_allowance);
@@ -125,7 +125,7 @@ impl Account {
 
     /// Its recent speed as a part of its solo speed: as estimated, and at the least.
     pub fn progress(&self) -> (f64, f64) {
-        // No client is slowed by more than its requests are.
+        // No client is slowed by more than its requests are. Test: seed 36.
         let ease = if self.latency > 0.0 { (self.unloaded / self.latency).min(1.0) } else { 0.0 };
         let bound = (1.0 - self.idle) * ease;
         (self.work.max(bound) + self.idle, self.least.max(bound) + self.idle)
@@ -135,9 +135,9 @@ impl Account {
         self.lack.clamp(0.0, 2.0 * SMOOTHING)
     }
 
-    /// How many times their share of work the others may do for each step of its own.
+    /// How many times their share of work the others may do for each step of its own. Test: the lab's totals.
     pub fn leeway(&self) -> f64 {
-        let root = 1.0 + self.surplus.max(Time::ZERO) / LEEWAY_SCALE;
+        let root = 1.0 + (self.surplus.max(Time::ZERO) / LEEWAY_SCALE).min(4.0);
         root * root
     }
 }

@@ -9,7 +9,7 @@ use crate::tuning::{
 };
 use crate::units::{Time, blend};
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Guard {
     target: Time,
     pace: f64,
@@ -30,31 +30,18 @@ pub(crate) struct Guard {
 
 impl Guard {
     pub fn stated(target: Time) -> Self {
-        Self::new(target, SLOWEST_PACE)
+        let (last_cut, last_write) = (Time::LONG_AGO, Time::LONG_AGO);
+        Self { target, slowest: SLOWEST_PACE, pace: 1.0, peak: 1.0, last_cut, last_write, ..Self::default() }
     }
 
     /// For the time that light tenants wait behind writes in the disk's cache. It may cost the others a little.
+    /// Test: a light reader needs no settings.
     pub fn implied() -> Self {
-        Self::new(WINDOW.wall(), KEPT)
+        Self { slowest: KEPT, ..Self::stated(WINDOW.wall()) }
     }
 
     pub fn pace(&self) -> f64 {
         self.pace
-    }
-
-    fn new(target: Time, slowest: f64) -> Self {
-        Self {
-            target,
-            slowest,
-            pace: 1.0,
-            load: 0.0,
-            peak: 1.0,
-            last_cut: Time::LONG_AGO,
-            unloaded: Time::ZERO,
-            has_tried: false,
-            last_write: Time::LONG_AGO,
-            commits: 0.0,
-        }
     }
 
     pub fn target(&self) -> Time {
@@ -83,13 +70,13 @@ impl Guard {
         self.peak = (self.peak * (1.0 - LATE_PART * 2.0)).max(load.min(SURPRISE));
         if load <= 1.0 {
             // In balance, the cuts of the late undo the rises of the rest. Far from the target it rises faster.
-            self.pace *= 1.0
-                + PACE_CUT
-                    * if self.peak < 1.0 - PACE_CUT * if self.last_cut > Time::LONG_AGO { 3.0 } else { 2.0 } {
-                        SMOOTHING / 2.0
-                    } else {
-                        LATE_PART / self.pace.min(1.0)
-                    };
+            let cuts = if self.last_cut > Time::LONG_AGO { 3.0 } else { 2.0 };
+            let rise = if self.peak < 1.0 - PACE_CUT * cuts {
+                SMOOTHING / 2.0
+            } else {
+                LATE_PART / self.pace.min(1.0)
+            };
+            self.pace *= 1.0 + PACE_CUT * rise;
         } else if began >= self.last_cut && load >= before {
             // While latency falls from one request to the next, the last cut is still at work.
             (self.pace, self.last_cut) = (self.pace.min(1.0) * (1.0 - PACE_CUT), now);

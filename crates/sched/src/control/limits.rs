@@ -50,7 +50,7 @@ impl Pressure {
         Limits {
             room: Room { work, commands, pace: (pace < FREE_PACE).then_some(pace) },
             piece,
-            command: target.map_or(piece, |time| piece.min(time.full() / 3.0)),
+            command: target.map_or(work / 2.0, |time| time.full() / 3.0).min(wide / 2.0),
             target,
             is_guarded: self.target.is_some() || self.light.is_some(),
             has_floor: self.floors > 0.0,

@@ -1,10 +1,10 @@
 //! How long a round of turns lasts. Zero means that tenants mix freely.
 //!
 //! Turns yield one second of solo time a second on any disk, less what switching costs. So mixing goes on
-//! while it yields as much, and a round is as long as that cost needs and no longer.
+//! while it yields as much, and a round is as long as that cost needs and no longer. Test: the lab's `hdd`.
 
 use crate::tuning::{
-    BEAT, FLOOR_MARGIN, KEPT, LONGEST_SPELL, LONGEST_WAIT, PERIOD, PERIOD_COMMANDS, RATE_SPAN, RECENT, SEEK,
+    BEAT, FLOOR_MARGIN, KEPT, LONGEST_SPELL, LONGEST_WAIT, PERIOD, PERIOD_COMMANDS, RATE_SPAN, SEEK,
     SMOOTHING, SURPRISE, SWITCHING_LOSS, TOLERANCE, UNNOTICED_WAIT,
 };
 use crate::units::{SoloTime, Time, blend};
@@ -45,8 +45,6 @@ pub(crate) struct Quantum {
     seeks: bool,
     trial: Trial,
     waits: Waits,
-    /// What turns yielded, if they were given up for yielding less than mixing.
-    failed: Option<f64>,
     /// When the way of sharing last changed, and for how long turns are kept.
     changed: Time,
     spell: Time,
@@ -64,7 +62,7 @@ struct Trial {
     loss: Time,
 }
 
-/// How long a request takes at worst, for each second of a round.
+/// How long a request takes at worst, for each second of a round. Test: turns stay within the longest wait.
 #[derive(Debug, Default)]
 struct Waits {
     peak: f64,
@@ -90,9 +88,9 @@ impl Quantum {
         self.length
     }
 
-    /// What a change of tenant costs, while they take turns.
+    /// What a change of tenant costs, while they take turns because the disk seeks.
     pub fn switch(&self) -> Time {
-        if self.length > Time::ZERO { self.switch } else { Time::ZERO }
+        if self.seeks() { self.switch } else { Time::ZERO }
     }
 
     /// Whether they take turns because the disk seeks.
@@ -116,28 +114,24 @@ impl Quantum {
         let takes_turns = self.length > Time::ZERO;
         if takes_turns {
             self.waits.note(now, harvest.slowest, self.length, rivals);
-            self.length = on_beat(self.wanted.min(LONGEST_WAIT / self.waits.peak), rivals.overrun);
+            let longest = LONGEST_WAIT.max(rivals.backlog.wall()) / self.waits.peak;
+            self.length = on_beat(self.wanted.min(longest), rivals.overrun);
         }
         if takes_turns && now > self.changed + self.spell {
             self.mix(now);
         } else if takes_turns && period.elapsed >= PERIOD * 2.0 + self.length * 4.0 {
             let Harvest { offered, got, .. } = core::mem::take(period);
-            self.judge_turns(now, got / offered, rivals);
+            self.judge_turns(got / offered, rivals);
         } else if !takes_turns && period.elapsed >= PERIOD && period.switches >= PERIOD_COMMANDS / 2.0 {
             let period = core::mem::take(period);
             self.judge_mixing(now, period, rivals);
         }
     }
 
-    fn judge_mixing(
-        &mut self,
-        now: Time,
-        Harvest { elapsed, offered, got, switches, .. }: Harvest,
-        rivals: Rivals,
-    ) {
+    fn judge_mixing(&mut self, now: Time, period: Harvest, rivals: Rivals) {
+        let Harvest { elapsed, offered, got, switches, .. } = period;
         let (part, trial) = (got / offered, &mut self.trial);
-        let failed = self.failed.filter(|_| now < self.changed + RECENT * 2.0);
-        let bar = failed.unwrap_or(1.0).min(1.0) - 2.0 * SWITCHING_LOSS;
+        let bar = 1.0 - 2.0 * SWITCHING_LOSS;
         trial.periods += 1.0;
         blend(&mut trial.mean, part, (1.0 / trial.periods).max(SMOOTHING));
         trial.shortfall = (trial.shortfall + bar - part).clamp(0.0, 2.0 * TOLERANCE);
@@ -149,7 +143,7 @@ impl Quantum {
         }
         // Wrong solo speeds look like losses too, but only seeks call for long turns.
         let (length, loss) =
-            (loss * rivals.count / SWITCHING_LOSS, rivals.seek.map_or(loss, |seek| loss.min(seek)));
+            (loss * rivals.count / SWITCHING_LOSS, loss.min(rivals.seek.unwrap_or(SEEK * 2.0)));
         let is_again = now < self.changed + RATE_SPAN;
         self.switch = loss;
         self.seeks = self.seek(rivals) > SEEK / 2.0;
@@ -162,16 +156,12 @@ impl Quantum {
         self.length = self.wanted.min(LONGEST_WAIT / self.waits.peak);
     }
 
-    fn judge_turns(&mut self, now: Time, part: f64, rivals: Rivals) {
-        // Turns that fail end with an empty disk, which shows whether it seeks.
+    fn judge_turns(&mut self, part: f64, rivals: Rivals) {
+        // Turns that fail end with an empty disk, which shows whether it seeks. Test: the lab's `hdd` seq-seq.
         self.seeks = self.seek(rivals) > SEEK / 2.0 || part < KEPT - SMOOTHING / 2.0;
-        let longest = self.longest(rivals);
-        self.failed = (part < self.trial.mean && self.wanted * 2.0 > longest).then_some(part);
-        if self.failed.is_some() {
-            return self.mix(now);
-        }
         let factor = (1.0 + (1.0 - part) / SWITCHING_LOSS) / 2.0;
-        self.wanted = (self.wanted * factor.clamp(1.0 / 2.0, 4.0)).max(UNNOTICED_WAIT / 2.0).min(longest);
+        self.wanted =
+            (self.wanted * factor.clamp(4.0 / 5.0, 4.0)).max(UNNOTICED_WAIT / 2.0).min(self.longest(rivals));
     }
 
     /// Until a seek has been timed, only a loss of most of the disk says that there are any.
@@ -179,21 +169,21 @@ impl Quantum {
         rivals.seek.unwrap_or(if self.trial.mean < 1.0 / 2.0 { self.switch } else { Time::ZERO })
     }
 
-    /// A stall is worse than a missed share.
+    /// A stall is worse than a missed share, but a wait that no scheduler would save is none. Test: come and go.
     fn longest(&self, rivals: Rivals) -> Time {
-        let seek = self.seek(rivals) / SEEK * 4.0 / 3.0;
         // A floor holds in every second, which its margin allows for only in short rounds.
-        let bearable = if rivals.has_floor { RATE_SPAN * (FLOOR_MARGIN - 1.0) * 1.5 } else { Time::FOREVER };
-        let wait = (LONGEST_WAIT * seek * seek)
-            .max(rivals.backlog.wall().min(bearable))
-            .min(LONGEST_WAIT)
-            .max(UNNOTICED_WAIT);
+        let bearable =
+            if rivals.has_floor { RATE_SPAN * (FLOOR_MARGIN - 1.0) * 1.5 } else { LONGEST_WAIT / 2.0 };
+        let wait = match rivals.backlog.wall() {
+            backlog if self.seek(rivals) > SEEK / 2.0 => backlog.max(LONGEST_WAIT),
+            backlog => backlog.min(bearable).max(UNNOTICED_WAIT),
+        };
         wait * (if wait < LONGEST_WAIT { 1.0 / (1.0 + rivals.overrun) } else { 1.0 })
             / (1.0 - rivals.least_share).max(1.0 / 2.0)
     }
 }
 
-/// Shortens a round so that a whole number fit in a [`BEAT`], if that costs next to nothing.
+/// Shortens a round so that a whole number fit in a [`BEAT`], if that costs next to nothing. Test: five seconds.
 fn on_beat(length: Time, overrun: f64) -> Time {
     let beat = BEAT / (1.0 + overrun);
     let shorter = beat / f64::from(((beat / length) as u32).saturating_add(1));

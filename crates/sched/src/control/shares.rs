@@ -190,11 +190,8 @@ fn level(rivals: &[Rival], part: f64, weights: f64) -> f64 {
     let (mut low, mut high) = (0.0, part);
     for _ in 0..f32::MANTISSA_DIGITS {
         let middle = (low + high) / 2.0;
-        *(if rivals.iter().map(|rival| rival.at(middle)).sum::<f64>() > part {
-            &mut high
-        } else {
-            &mut low
-        }) = middle;
+        let is_over = rivals.iter().map(|rival| rival.at(middle)).sum::<f64>() > part;
+        (low, high) = if is_over { (low, middle) } else { (middle, high) };
     }
     low
 }

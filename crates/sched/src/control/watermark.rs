@@ -70,13 +70,8 @@ impl Watermarks {
                 true if !level.is_slack => fit.min(2.0),
                 // Caps that do not bind say nothing of how far they could stretch, so they close in.
                 true => fit.min(1.0 - SMOOTHING / 2.0),
-                false => {
-                    if fit < 1.0 {
-                        1.0 / 2.0
-                    } else {
-                        1.0 - SMOOTHING
-                    }
-                }
+                false if fit < 1.0 => 1.0 / 2.0,
+                false => 1.0 - SMOOTHING,
             };
             let stretch = (level.stretch * factor).clamp(1.0, MOST_STRETCH);
             *level = Level { watermark: level.watermark, stretch, ..Level::default() };

@@ -187,11 +187,8 @@ impl Costs {
                 (latency - if is_moved_stream { entry.latency * scale } else { Time::ZERO }).max(Time::ZERO);
             // Hidden writes only ever make it look longer.
             let known = self.seek.get_or_insert(seek);
-            blend(
-                known,
-                seek.min(*known * 2.0 + SEEK),
-                if seek * 3.0 < *known { 1.0 / 2.0 } else { SMOOTHING },
-            );
+            let weight = if seek * 3.0 < *known { 1.0 / 2.0 } else { SMOOTHING };
+            blend(known, seek.min(*known * 2.0 + SEEK), weight);
         }
         entry.has_followed |= follows && ahead < 2;
         let was_alone = was_alone && !is_moved_stream;
@@ -223,11 +220,8 @@ impl Costs {
         if commands > 0.0 {
             let error = length.full() / predicted;
             // A period in which the load fell away can look full, so costs rise slowly.
-            let factor = error.min(if was_full {
-                1.0 + SMOOTHING * (latency / unloaded / QUEUEING).min(8.0)
-            } else {
-                1.0
-            });
+            let rise = if was_full { SMOOTHING * (latency / unloaded / QUEUEING).min(8.0) } else { 0.0 };
+            let factor = error.min(1.0 + rise);
             for entry in self.entries.iter_mut().filter(|entry| entry.count > 0.0) {
                 (entry.device, entry.count) = ((entry.device * factor).max(Time::TICK.full()), 0.0);
             }

@@ -5,7 +5,7 @@ use super::costs::{Class, Costs, largest_piece};
 use super::shape::{Observer, Shape};
 use crate::Op;
 use crate::queue::Taken;
-use crate::tuning::{FIRST_DOUBT, SMALLEST_PIECE, SURPRISE};
+use crate::tuning::{FIRST_DOUBT, SMALLEST_PIECE};
 use crate::units::{DeviceTime, SoloTime, Time};
 
 /// What a command is worth.
@@ -25,8 +25,6 @@ pub(crate) struct Load {
     per_unit: Option<SoloTime>,
     /// That rests on more than one sample.
     is_sure: bool,
-    /// It is a bulk load that is well measured, so its solo time is its device time, and better than the table's.
-    fills_disk: bool,
 }
 
 impl Load {
@@ -50,21 +48,15 @@ impl Load {
 
     pub fn review(&mut self, now: Time, model: &mut Model) {
         self.observer.digest();
-        let (shape, index) = (*self.shape(), model.profiles.choose(now, self.profile, self.shape()));
+        let index = model.profiles.choose(now, self.profile, self.shape());
         let profile = &model.profiles[index];
         (self.profile, self.is_sure) = (Some(index), profile.doubt(now, false) < FIRST_DOUBT);
-        self.fills_disk =
-            shape.is_bulk() && profile.doubt(profile.measured_at(), false) < FIRST_DOUBT * FIRST_DOUBT;
-        // One sample may be far out, but no read is slower alone than on an empty disk.
-        let (latency, is_trusted) = model.costs.latency(self.usual_class());
-        let is_bound = !self.is_sure && is_trusted && shape.reads == 1.0 && shape.commands() == shape.depth;
-        let most = if is_bound { latency.alone() * SURPRISE / shape.units } else { SoloTime::FOREVER };
-        self.per_unit = profile.per_unit().map(|per_unit| per_unit.min(most));
+        self.per_unit = profile.per_unit();
     }
 
     #[inline]
-    pub fn price(&self, costs: &Costs, class: Class, taken: &Taken) -> Price {
-        let ((latency, is_trusted), listed) = (costs.latency(class), costs.device_time(class));
+    pub fn price(&self, costs: &Costs, taken: &Taken) -> Price {
+        let ((latency, is_trusted), listed) = (costs.latency(taken.class), costs.device_time(taken.class));
         let pipelined = latency.alone() / self.shape().commands();
         let work = match self.per_unit {
             // Their cost does not follow their units.
@@ -76,11 +68,7 @@ impl Load {
         };
         let least =
             if is_trusted && taken.started == taken.ended { pipelined.min(work) } else { SoloTime::ZERO };
-        Price {
-            work,
-            least,
-            device: if self.fills_disk { work.wall().full() } else { listed.min(work.wall().full()) },
-        }
+        Price { work, least, device: listed.min(work.wall().full()) }
     }
 
     /// The solo time of a usual request, before any cut.
@@ -93,6 +81,7 @@ impl Load {
     }
 
     /// For a load that has not been measured. The table blurs small requests with large, and so overstates them.
+    /// Test: seed 416.
     #[inline]
     fn guess(&self, listed: DeviceTime, least: SoloTime) -> SoloTime {
         let is_bound = least > SoloTime::ZERO && !self.shape().hides_work() && !self.shape().is_large();

@@ -4,7 +4,7 @@
 //! stretch of writes, which a disk answers before it has stored them. The next read or flush, its *witness*,
 //! shows how long they really took.
 
-use super::costs::{Class, Costs, Timing};
+use super::costs::{Costs, Timing};
 use super::load::Load;
 use super::profile::Profiles;
 use super::run::{Reply, Run};
@@ -30,7 +30,6 @@ pub(crate) enum Access {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Command {
     pub taken: Taken,
-    pub class: Class,
     pub access: Access,
     pub dispatched: Time,
     /// The commands that are in the disk before it.
@@ -41,6 +40,7 @@ pub(crate) struct Command {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Marks {
     stretch: u64,
+    switches: u64,
     /// No other command's work was in the disk, not even in its cache.
     pub was_alone: bool,
     /// It began where the command before it ended.
@@ -61,6 +61,8 @@ pub(crate) struct Meter {
     sender: Option<usize>,
     head: u64,
     stretch: u64,
+    /// How often the sender has changed.
+    switches: u64,
     /// When a command last ended, and the latest stretch of which one has.
     ended: Time,
     ended_stretch: u64,
@@ -90,6 +92,7 @@ impl Meter {
     pub fn on_dispatch(&mut self, command: &Command, tenant: usize, load: &Load, costs: &mut Costs) -> Marks {
         let &Command { taken, access, dispatched: now, ahead, .. } = command;
         let is_switch = self.sender.replace(tenant) != Some(tenant);
+        self.switches += u64::from(is_switch);
         self.stretch += u64::from(is_switch || access == Access::Shared);
         let (is_clean, empty) =
             (!self.hides_writes(now), if ahead == 0 { now - self.ended } else { Time::ZERO });
@@ -113,7 +116,8 @@ impl Meter {
         }
         let follows =
             core::mem::replace(&mut self.head, taken.offset.wrapping_add(taken.len)) == taken.offset;
-        Marks { stretch: self.stretch, was_alone: ahead == 0 && is_clean, follows, witnesses }
+        let was_alone = ahead == 0 && is_clean;
+        Marks { stretch: self.stretch, switches: self.switches, was_alone, follows, witnesses }
     }
 
     /// `owner` is the load of its tenant, and that tenant's clock, if it succeeded.
@@ -125,12 +129,15 @@ impl Meter {
         owner: Option<(&Load, Time)>,
         (costs, profiles): (&mut Costs, &mut Profiles),
     ) {
-        let (&Command { taken, class, access, dispatched, ahead }, Marks { stretch, was_alone, follows, .. }) =
-            (command, *marks);
+        let &Command { taken: taken @ Taken { class, .. }, access, dispatched, ahead } = command;
+        let Marks { stretch, follows, .. } = *marks;
         self.ended = now;
+        // What is sent behind a command can hold it up too, on the way or in a disk that reorders. Test: flash mixes.
+        let was_alone = marks.was_alone && marks.switches == self.switches;
         let Some((load, worked)) = owner else { return self.follow(now, stretch, None, profiles) };
         if let Some(Visit { profile, began, units }) = marks.witnesses {
-            let time = (now - began - costs.latency(class).0).alone();
+            // The witness's own latency is only an estimate, which must not explain the visit away.
+            let time = (now - began - costs.latency(class).0).max((now - began) / 3.0).alone();
             if time > SoloTime::ZERO && units > 0.0 {
                 profiles[profile].on_stored(now, Sample { units, time });
             }
@@ -145,12 +152,8 @@ impl Meter {
             (taken.units, taken.ended, (was_alone && is_probe).then_some(latency));
         let reply =
             |profile| Reply { stretch, profile, worked, units, requests, reveals, is_probe, alone_for };
-        self.follow(
-            now,
-            stretch,
-            load.profile().filter(|_| is_timed).map(|it| (reply(it), load.shape())),
-            profiles,
-        );
+        let reply = load.profile().filter(|_| is_timed).map(|profile| (reply(profile), load.shape()));
+        self.follow(now, stretch, reply, profiles);
     }
 
     #[inline]

@@ -8,9 +8,7 @@ use alloc::vec::Vec;
 use super::samples::{Sample, Samples};
 use super::shape::Shape;
 use super::visits::Visits;
-use crate::tuning::{
-    BULK_UNITS, FIRST_DOUBT, LONGEST_SPELL, MOST_PROFILES, PERIOD, PROFILE_SAMPLES, RECENT, REQUEST_UNITS,
-};
+use crate::tuning::{BULK_UNITS, FIRST_DOUBT, LONGEST_SPELL, MOST_PROFILES, PERIOD, RECENT, REQUEST_UNITS};
 use crate::units::{SoloTime, Time};
 
 #[derive(Debug, Default)]
@@ -56,14 +54,6 @@ impl Profile {
             true => stored,
             false => answered,
         }
-    }
-
-    pub fn measured_at(&self) -> Time {
-        self.answered.taken().max(self.stored.taken())
-    }
-
-    pub fn is_new(&self) -> bool {
-        self.probes < PROFILE_SAMPLES as u32 / 3
     }
 
     pub fn may_probe(&self, now: Time) -> bool {

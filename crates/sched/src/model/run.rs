@@ -29,7 +29,7 @@ struct Mark {
     units: f64,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Run {
     stretch: u64,
     profile: usize,
@@ -53,30 +53,14 @@ impl Run {
     /// A run that starts with this reply, if it can.
     pub fn begin(reply: &Reply, shape: &Shape) -> Option<Self> {
         let at = Mark { worked: reply.worked, units: 0.0 };
-        // One request may be all that a probe has time for.
+        // One request may be all that a probe has time for. Test: a reader among bulk writers.
         let only = reply.alone_for.filter(|_| shape.commands() < 2.0 && reply.reveals);
         let only = only.map(|latency| Sample { units: reply.units, time: latency.alone() });
-        let lacks = f64::from(PROBE_COMMANDS).min(if reply.is_probe {
-            2.0 * shape.depth - 2.5
-        } else {
-            f64::INFINITY
-        });
-        let Reply { stretch, profile, .. } = *reply;
-        let run = Self {
-            stretch,
-            profile,
-            began: at.worked,
-            first: at,
-            last: at,
-            whole: at,
-            units: 0.0,
-            requests: 0.0,
-            trips: 0,
-            second: at,
-            only,
-            lacks,
-            is_probe: reply.is_probe,
-        };
+        let Reply { stretch, profile, is_probe, .. } = *reply;
+        let lacks =
+            f64::from(PROBE_COMMANDS).min(if is_probe { 2.0 * shape.depth - 2.5 } else { f64::INFINITY });
+        let run = Self { stretch, profile, began: at.worked, only, lacks, is_probe, ..Self::default() };
+        let run = Self { first: at, second: at, last: at, whole: at, ..run };
         (reply.reveals || shape.hides_work()).then_some(run)
     }
 

@@ -43,10 +43,6 @@ impl Samples {
         (self.added > 0).then_some(self.median)
     }
 
-    pub fn taken(&self) -> Time {
-        self.taken
-    }
-
     /// The square of the likely error, which grows with age.
     pub fn doubt(&self, now: Time) -> f64 {
         let drift = (now - self.taken) / DOUBT_GROWS;
@@ -82,11 +78,7 @@ impl Samples {
         let errors = near.map(|it| (it.time - sum.per_unit() * it.units) / self.mean.time);
         let spread: f64 = errors.map(|error| error * error).sum();
         // A first sample may be far out, and so may all the old ones if the newest is not like them.
-        let prior = (1.0 / (count * count * count * count)).max(if is_near(&&sample) {
-            0.0
-        } else {
-            2.0 * FIRST_DOUBT * FIRST_DOUBT
-        });
-        self.doubt = spread / (count * count) + prior;
+        let surprise = if is_near(&&sample) { 0.0 } else { 2.0 * FIRST_DOUBT * FIRST_DOUBT };
+        self.doubt = spread / (count * count) + (1.0 / (count * count * count * count)).max(surprise);
     }
 }

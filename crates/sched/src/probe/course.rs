@@ -8,9 +8,10 @@ use crate::tuning::{
 };
 use crate::units::{SoloTime, Time};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Stage {
     /// It waits until its tenant is next.
+    #[default]
     Planned,
     /// The disk finishes what it has, and a witness shows that it has stored it.
     Clear,
@@ -29,7 +30,7 @@ pub(crate) enum Step {
     Done(Time),
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Probe {
     pub tenant: usize,
     pub witness: Option<usize>,
@@ -79,14 +80,10 @@ impl Probe {
             length: length * visit.unwrap_or(1.0),
             piece: (shape.commands() >= 2.0 || shape.hides_work()).then_some(piece),
             bounds: (least, most),
-            stage: Stage::Planned,
             deadline,
             began: deadline,
-            first: None,
             in_disk: u32::MAX,
-            sent: SoloTime::ZERO,
-            commands: 0,
-            witnessed: 0,
+            ..Self::default()
         }
     }
 
@@ -113,10 +110,8 @@ impl Probe {
 
     /// For how long the others were held, and the part of that which was its tenant's.
     pub fn took(&self, now: Time) -> (Time, Time) {
-        (
-            now - self.began,
-            (now - self.first.unwrap_or(self.began)).max(self.sent.wall().min(self.length * 2.0)),
-        )
+        let own = now - self.first.unwrap_or(self.began);
+        (now - self.began, own.max(self.sent.wall().min(self.length * 2.0)))
     }
 
     /// `None` once it is over.

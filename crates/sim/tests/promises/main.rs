@@ -6,6 +6,7 @@ mod floors;
 mod latency;
 mod learning;
 mod priorities;
+mod seeds;
 mod stalls;
 mod status;
 mod weights;

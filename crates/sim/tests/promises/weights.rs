@@ -10,8 +10,9 @@ fn the_labs_workloads_on_the_labs_disks() {
     for (disk, device, reach) in lab::DISKS {
         for ((name, target, neighbour), reach) in lab::WORKLOADS.into_iter().zip(reach) {
             let verdict = judge(&among(device, 300, target, neighbour));
-            assert_in(&format!("kept in {name} on {disk}"), verdict.least_kept(), 0.9..);
-            assert_in(&format!("total in {name} on {disk}"), verdict.total_mbps / reach, 0.9..);
+            let (kept, total) = if disk == "hdd" { (0.9, 0.9) } else { (0.95, 0.93) };
+            assert_in(&format!("kept in {name} on {disk}"), verdict.least_kept(), kept..);
+            assert_in(&format!("total in {name} on {disk}"), verdict.total_mbps / reach, total..);
         }
     }
 }
@@ -70,6 +71,24 @@ fn deep_readers_go_on_mixing_on_a_host_that_stalls() {
     let mut scenario = Scenario::flat(DeviceModel::NVME, vec![(100, Client::RAND.at_depth(16)); 4]);
     (scenario.host.hiccup_chance, scenario.host.hiccup_us) = (0.003, 20_000.0);
     assert!(!scenario.run(Box::<Fair>::default(), 4.0).unwrap().disk.taking_turns);
+}
+
+#[test]
+fn a_volume_that_charges_small_pieces_in_full_is_sent_large_ones() {
+    let device = DeviceModel { command_us: 4000.0, ..DeviceModel::CLOUD };
+    let large = Client { request_bytes: 512 << 10, ..Client::SEQ.at_depth(4) };
+    let light = Client { arrivals: Arrivals::Paced { per_second: 10.0 }, ..Client::RAND };
+    assert_in("kept", judge(&among(device, 100, light, large)).least_kept(), 0.9..);
+}
+
+#[test]
+fn turns_stay_within_the_longest_wait() {
+    for seed in 0..4 {
+        let scenario = Scenario { seed, ..lab::mix(DeviceModel::HDD, lab::MIXES[0].1) };
+        let verdict = judge(&scenario);
+        assert_in("kept", verdict.least_kept(), 0.9..);
+        assert_in("the worst wait", verdict.worst_wait(), ..=1.0);
+    }
 }
 
 #[test]
