@@ -62,7 +62,6 @@ impl Log {
         self.decisions = keep.then(|| self.decisions.take().unwrap_or_default());
     }
 
-    #[inline]
     pub fn note(&mut self, decision: impl FnOnce() -> (Instant, Decision)) {
         if let Some(decisions) = &mut self.decisions {
             decisions.drain(..(decisions.len() + 1).saturating_sub(MOST_DECISIONS));

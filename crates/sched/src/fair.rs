@@ -117,7 +117,7 @@ impl Fair {
     }
 
     /// Tells the order what a tenant is doing now.
-    #[inline]
+    #[inline(always)]
     fn sync(&mut self, now: Time, index: usize) {
         let tenant = &mut self.tenants.all[index];
         let is_ready = match tenant.queue.waits() {
@@ -128,7 +128,6 @@ impl Fair {
         self.offer_express(index);
     }
 
-    #[inline]
     fn offer_express(&mut self, index: usize) {
         let tenant = &mut self.tenants.all[index];
         if tenant.may_go_first() && !core::mem::replace(&mut tenant.is_express, true) {
@@ -137,15 +136,17 @@ impl Fair {
     }
 
     /// The tenant that may send a command now, and the size to cut it to.
-    #[inline]
+    #[inline(always)]
     fn choose(&mut self, now: Time) -> Option<(usize, Lane, Option<u64>)> {
         while let Some(index) = self.express.pop_front() {
             let tenant = &mut self.tenants.all[index];
             tenant.is_express = false;
             // A burst of bulk work must not fill the disk ahead of everybody. Test: a reader among bulk writers.
             let fits = !tenant.shape().is_bulk() && !tenant.queue.trims() || !self.window.is_full();
-            // Each detour costs two seeks, which a hungry tenant cannot afford. Test: a busy group with a target.
-            let is_due = !tenant.plan.is_hungry || !self.planner.plan.seeks;
+            // A hungry tenant cannot afford two seeks a request (test: a busy group with a target), and must
+            // not shut the others out (test: the property that nobody gets under a hundredth).
+            let is_due =
+                !tenant.plan.is_hungry || !self.planner.plan.seeks && self.order.lead(index) < RATE_SPAN;
             // Only a latency target may break into a probe that times replies.
             let is_open = tenant.guard.is_some() || self.prober.access() != Access::Probe;
             if fits && is_due && is_open && tenant.may_go_first() && !self.prober.claims(now, index) {
@@ -199,7 +200,6 @@ impl Fair {
         Some((index, Lane::Order, tenant.plan.piece))
     }
 
-    #[inline]
     fn access(&self, index: usize, lane: Lane) -> Access {
         let has_turn = self.order.owner() == Some(index);
         match lane {
@@ -217,7 +217,7 @@ impl Fair {
     }
 
     /// Takes a tenant's next command from its queue, if its caps still allow one.
-    #[inline]
+    #[inline(always)]
     fn take(&mut self, now: Time, index: usize, piece: Option<u64>) -> Option<Taken> {
         let (tenant, costs, is_capped) =
             (&mut self.tenants.all[index], &self.model.costs, self.caps.covers(index));
@@ -236,7 +236,6 @@ impl Fair {
     }
 
     /// Charges a command to its tenant's account, place and caps. Returns the group whose cap held it back.
-    #[inline]
     fn charge(
         &mut self,
         now: Time,
@@ -265,7 +264,7 @@ impl Fair {
         self.groups.path(index).find(|&group| self.caps.has_held_since(group, taken.arrived))
     }
 
-    #[inline]
+    #[inline(always)]
     fn dispatch(&mut self, now: Time, index: usize, lane: Lane, taken: Taken) -> Ticket {
         let price = self.tenants.all[index].load.price(&self.model.costs, &taken);
         let cap = self.charge(now, index, lane, &taken, price.work);
@@ -289,7 +288,6 @@ impl Fair {
     }
 
     /// Ends a command. Its timing counts only if it `succeeded`.
-    #[inline]
     fn land(&mut self, now: Time, ticket: Ticket, succeeded: bool) {
         let Some(flight) = self.flights.remove(ticket) else { return };
         let (Flight { command, marks, mut price, .. }, Model { costs, profiles, meter }) =
@@ -386,7 +384,6 @@ impl Schedule for Fair {
         Ok(())
     }
 
-    #[inline]
     fn enqueue(&mut self, now: Instant, request: Request) -> Result<(), Error> {
         let (now, index) = (self.clock.start(now), self.groups.find(request.group)?);
         if self.queued == MOST_QUEUED {
@@ -417,7 +414,6 @@ impl Schedule for Fair {
         }
     }
 
-    #[inline]
     fn poll(&mut self, now: Instant) -> Option<Dispatch<'_>> {
         if self.queued == 0 {
             return None;
@@ -439,7 +435,6 @@ impl Schedule for Fair {
         }
     }
 
-    #[inline]
     fn complete(&mut self, now: Instant, ticket: Ticket) {
         self.land(self.clock.read(now), ticket, true);
     }

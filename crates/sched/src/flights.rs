@@ -34,7 +34,7 @@ pub(crate) struct Flights {
 }
 
 impl Flights {
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, flight: Flight) -> Ticket {
         self.issued += 1;
         let slot = self.slots.vacant_entry();
@@ -42,7 +42,7 @@ impl Flights {
         slot.insert((ticket, flight)).0
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, ticket: Ticket) -> Option<Flight> {
         let key = ticket.0 as u32 as usize;
         (self.slots.get(key)?.0 == ticket).then(|| self.slots.remove(key).1)

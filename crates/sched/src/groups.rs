@@ -28,7 +28,6 @@ pub(crate) struct Groups {
 impl core::ops::Index<usize> for Groups {
     type Output = Group;
 
-    #[inline]
     fn index(&self, index: usize) -> &Group {
         &self.all[index]
     }
@@ -41,7 +40,6 @@ impl core::ops::IndexMut<usize> for Groups {
 }
 
 impl Groups {
-    #[inline]
     pub fn find(&self, id: GroupId) -> Result<usize, Error> {
         let index = id.0 as usize;
         if self.all.contains(index) { Ok(index) } else { Err(Error::UnknownGroup(id)) }

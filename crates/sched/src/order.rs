@@ -31,7 +31,6 @@ pub(crate) enum State {
 
 impl State {
     /// Whether time that passes is progress for it, as it would pass on a disk of its own.
-    #[inline]
     pub fn is_pause(self) -> bool {
         matches!(self, Self::Capped | Self::Pausing)
     }
@@ -113,13 +112,17 @@ impl Order {
         self.holder_places.make_room(tenants);
     }
 
-    #[inline]
     pub fn owner(&self) -> Option<usize> {
         self.owner
     }
 
     pub fn overrun(&self) -> f64 {
         self.overrun
+    }
+
+    /// For how long the others may go on before this tenant is next.
+    pub fn lead(&self, tenant: usize) -> Time {
+        (self.places[tenant].start - self.clock).earns(1.0).wall()
     }
 
     pub fn has_turn_left(&self, tenant: usize) -> bool {
@@ -169,7 +172,7 @@ impl Order {
     }
 
     /// It must follow every charge.
-    #[inline]
+    #[inline(always)]
     pub fn update(&mut self, now: Time, tenant: usize, state: State) {
         let before = self.places[tenant].state;
         if before.is_pause() {
@@ -191,7 +194,7 @@ impl Order {
         self.file(tenant);
     }
 
-    #[inline]
+    #[inline(always)]
     fn file(&mut self, tenant: usize) {
         let place = &self.places[tenant];
         let holds = place.state == State::InDisk || place.state.is_pause();
@@ -199,7 +202,7 @@ impl Order {
         self.holders.set(&mut self.holder_places, tenant, holds.then_some(place.gate.max(place.key)));
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn next(&mut self, now: Time, in_disk: impl FnOnce(usize) -> bool) -> Next {
         if let Some(next) = self.owner.and_then(|owner| self.next_in_turn(now, owner, in_disk(owner))) {
             return next;
@@ -262,7 +265,6 @@ impl Order {
     /// Opens a holder's gate by the time that has passed. Returns from when it goes on opening, and at what share.
     ///
     /// A pause is progress. A command that stays in the disk is not, but must not stop the others for long.
-    #[inline]
     fn open_gate(&mut self, now: Time, tenant: usize) -> (Time, f64) {
         let place = &mut self.places[tenant];
         let (from, speed) = match place.state {
@@ -286,7 +288,7 @@ impl Order {
     }
 
     /// Counts work that a tenant was given. Work out of order opens its gate, but costs it no place.
-    #[inline]
+    #[inline(always)]
     pub fn charge(&mut self, tenant: usize, work: SoloTime, in_order: bool) {
         let holder = self.holders.first().map(|(_, holder)| self.places[holder].terms.share);
         let place = &mut self.places[tenant];

@@ -33,13 +33,11 @@ impl Presence {
     }
 
     /// A clock that stands still while it pauses.
-    #[inline]
     pub fn worked(&self, now: Time) -> Time {
         (if self.state.is_pause() { self.since } else { now }) - self.paused
     }
 
     /// What it is doing, given the sides that have requests queued and whether its caps allow one.
-    #[inline]
     pub fn state_with(&self, waits: [bool; 2], is_ready: bool) -> State {
         match [0, 1].map(|side| self.in_disk[side] > 0 && !waits[side]) {
             _ if is_ready => State::Ready,
@@ -50,7 +48,6 @@ impl Presence {
     }
 
     /// A pause that outlasts `patience` is a rest.
-    #[inline]
     pub fn enter(&mut self, now: Time, state: State, patience: Time, usage: &mut Usage) {
         if state == self.state {
             return;
@@ -64,7 +61,6 @@ impl Presence {
     }
 
     /// Brings `usage` up to now.
-    #[inline]
     pub fn count_pause(&mut self, now: Time, patience: Time, usage: &mut Usage) {
         if self.state.is_pause() {
             let length = now - core::mem::replace(&mut self.counted, now);
@@ -73,7 +69,6 @@ impl Presence {
         }
     }
 
-    #[inline]
     pub fn on_end(&mut self, taken: &Taken) {
         self.in_disk[taken.op.side() as usize] -= 1;
         self.outstanding -= taken.ended;

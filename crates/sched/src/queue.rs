@@ -53,23 +53,19 @@ pub(crate) struct Queue {
 }
 
 impl Queue {
-    #[inline]
     pub fn len(&self) -> usize {
         self.sides[0].len() + self.sides[1].len()
     }
 
-    #[inline]
     pub fn waits(&self) -> [bool; 2] {
         [!self.sides[0].is_empty(), !self.sides[1].is_empty()]
     }
 
     /// Whether the next write is a trim or zeroing.
-    #[inline]
     pub fn trims(&self) -> bool {
         self.sides[1].front().is_some_and(|first| matches!(first.request.op, Op::Trim | Op::Zero))
     }
 
-    #[inline]
     pub fn push(&mut self, queued: Queued) {
         self.sides[queued.request.op.side() as usize].push_back(queued);
     }
@@ -90,7 +86,7 @@ impl Queue {
 
     /// Fills `parts` with the next command, of at most `allowance` bytes for its side (zero closes a side), or
     /// `trim_bytes` of a trim or zeroing. Merging draws on `mergeable` of the client's requests.
-    #[inline]
+    #[inline(always)]
     pub fn take(
         &mut self,
         allowance: [u64; 2],
@@ -161,7 +157,6 @@ fn trim_len(request: &Request, piece: u64) -> u64 {
 }
 
 /// Moves to `parts` the requests that carry on where `first` ends.
-#[inline]
 fn merge(
     queue: &mut VecDeque<Queued>,
     first: &Request,

@@ -44,12 +44,10 @@ pub(crate) struct Tenant {
 }
 
 impl Tenant {
-    #[inline]
     pub fn state(&self) -> State {
         self.presence.state
     }
 
-    #[inline]
     pub fn shape(&self) -> &Shape {
         self.load.shape()
     }
@@ -119,19 +117,16 @@ impl Tenant {
     }
 
     /// Notes whether it has a request that its caps allow, and returns its state.
-    #[inline]
     pub fn settle(&mut self, now: Time, is_ready: bool) -> State {
         let state = self.presence.state_with(self.queue.waits(), is_ready);
         self.presence.enter(now, state, self.plan.terms.patience, &mut self.usage);
         state
     }
 
-    #[inline]
     pub fn may_go_first(&self) -> bool {
         self.plan.goes_first && self.state() == State::Ready && self.account.has_allowance()
     }
 
-    #[inline]
     pub fn on_arrival(&mut self, now: Time, request: Request) {
         self.presence.outstanding += 1;
         let sequential = self.load.observer.on_arrival(&request, self.presence.outstanding);
@@ -146,13 +141,12 @@ impl Tenant {
         before - self.queue.len()
     }
 
-    #[inline]
     pub fn on_dispatch(&mut self, Command { taken, dispatched, .. }: &Command) {
         self.presence.in_disk[taken.op.side() as usize] += 1;
         self.usage.waited |= taken.arrived < *dispatched;
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn on_end(&mut self, now: Time, Command { taken, .. }: &Command, price: Price, costs: &Costs) {
         let (usage, side, latency) = (&mut self.usage, taken.op.side() as usize, now - taken.arrived);
         self.presence.on_end(taken);

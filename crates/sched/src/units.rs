@@ -6,6 +6,12 @@ use core::time::Duration;
 
 use crate::Instant;
 
+/// Has whole numbers in the same order, which are quicker to compare.
+pub(crate) trait Ranked {
+    fn rank(self) -> u64;
+    fn with_rank(rank: u64) -> Self;
+}
+
 macro_rules! unit {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
@@ -65,6 +71,16 @@ macro_rules! unit {
             type Output = f64;
             fn div(self, other: Self) -> f64 {
                 self.0 / other.0
+            }
+        }
+
+        impl Ranked for $name {
+            fn rank(self) -> u64 {
+                self.0.to_bits() ^ ((self.0.to_bits() as i64 >> 63) as u64 | 1 << 63)
+            }
+
+            fn with_rank(rank: u64) -> Self {
+                Self(f64::from_bits(rank ^ ((!rank as i64 >> 63) as u64 | 1 << 63)))
             }
         }
 

@@ -132,7 +132,6 @@ impl Caps {
         }
     }
 
-    #[inline]
     pub fn covers(&self, tenant: usize) -> bool {
         let member = &self.members[tenant];
         !member.seats.is_empty() || member.waits_for != [None; 2]
@@ -199,7 +198,6 @@ impl Caps {
     }
 
     /// Takes out of its line a tenant whose time has come. It must ask again.
-    #[inline]
     pub fn call(&mut self, now: Time) -> Option<usize> {
         let (_, timer) = self.timers.first().filter(|&(due, _)| due <= now)?;
         let (_, waiter) = self.caps[timer / LIMITS].as_ref()?.limits[timer % LIMITS].line.first()?;

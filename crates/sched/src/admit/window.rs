@@ -29,27 +29,22 @@ pub(crate) struct Window {
 }
 
 impl Window {
-    #[inline]
     pub fn commands(&self) -> u32 {
         self.commands
     }
 
-    #[inline]
     pub fn work(&self) -> DeviceTime {
         self.work
     }
 
-    #[inline]
     pub fn is_full(&self) -> bool {
         self.work >= self.room.work && self.commands >= self.room.commands
     }
 
-    #[inline]
     pub fn opens_at(&self) -> Time {
         self.next
     }
 
-    #[inline]
     pub fn on_dispatch(&mut self, now: Time, work: DeviceTime, is_paced: bool) {
         (self.work, self.commands) = (self.work + work, self.commands + 1);
         if let Some(pace) = self.room.pace.filter(|_| is_paced) {
@@ -60,7 +55,6 @@ impl Window {
         }
     }
 
-    #[inline]
     pub fn on_complete(&mut self, work: DeviceTime) {
         self.commands -= 1;
         self.work = if self.commands == 0 { DeviceTime::ZERO } else { self.work - work };

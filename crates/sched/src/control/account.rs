@@ -98,12 +98,10 @@ impl Account {
         self.allowance = self.allowance.min(self.most_allowance).max(SoloTime::ZERO - self.most_allowance);
     }
 
-    #[inline]
     pub fn spend(&mut self, work: SoloTime) {
         self.allowance -= work;
     }
 
-    #[inline]
     pub fn has_allowance(&self) -> bool {
         self.allowance > SoloTime::ZERO
     }

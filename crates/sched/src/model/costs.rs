@@ -36,7 +36,6 @@ pub(crate) struct Class {
 }
 
 impl Class {
-    #[inline]
     pub fn of(op: Op, len: u64, sequential: bool) -> Self {
         let row = match op {
             Op::Read => usize::from(sequential),
@@ -123,14 +122,12 @@ impl Costs {
         Some((Self { entries: entries.collect(), ..Self::default() }, rest))
     }
 
-    #[inline]
     pub fn device_time(&self, class: Class) -> DeviceTime {
         let known = self.entries[usize::from(class.index)].device;
         (if known > DeviceTime::ZERO { known } else { self.guess(class.index.into()) }) * class.scale.into()
     }
 
     /// The least latency that has lately been seen, or zero, and whether the disk was empty then.
-    #[inline]
     pub fn latency(&self, class: Class) -> (Time, bool) {
         let entry = &self.entries[usize::from(class.index)];
         (entry.latency * class.scale.into(), entry.is_trusted)
@@ -140,7 +137,6 @@ impl Costs {
         self.seek
     }
 
-    #[inline]
     pub fn may_seek(&self) -> bool {
         self.seek.is_some_and(|seek| seek > SEEK / 2.0)
     }
@@ -163,7 +159,6 @@ impl Costs {
     }
 
     /// Notes that the disk has had no command from `since` until `now`.
-    #[inline]
     pub fn on_empty(&mut self, since: Time, now: Time) {
         self.period.empty += now - since.max(self.period.began);
     }
@@ -173,7 +168,7 @@ impl Costs {
         self.period.is_paced = true;
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn on_complete(&mut self, Timing { class, latency, ahead, was_alone, follows }: Timing) {
         let (entry, scale) = (&mut self.entries[usize::from(class.index)], f64::from(class.scale));
         let seen = latency.max(Time::TICK) / scale;

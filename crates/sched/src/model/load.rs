@@ -28,12 +28,10 @@ pub(crate) struct Load {
 }
 
 impl Load {
-    #[inline]
     pub fn shape(&self) -> &Shape {
         self.observer.shape()
     }
 
-    #[inline]
     pub fn profile(&self) -> Option<usize> {
         self.profile
     }
@@ -49,12 +47,12 @@ impl Load {
     pub fn review(&mut self, now: Time, model: &mut Model) {
         self.observer.digest();
         let index = model.profiles.choose(now, self.profile, self.shape());
-        let profile = &model.profiles[index];
+        let profile = &model.profiles.all[index];
         (self.profile, self.is_sure) = (Some(index), profile.doubt(now, false) < FIRST_DOUBT);
         self.per_unit = profile.per_unit();
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn price(&self, costs: &Costs, taken: &Taken) -> Price {
         let ((latency, is_trusted), listed) = (costs.latency(taken.class), costs.device_time(taken.class));
         let pipelined = latency.alone() / self.shape().commands();
@@ -82,7 +80,6 @@ impl Load {
 
     /// For a load that has not been measured. The table blurs small requests with large, and so overstates them.
     /// Test: seed 416.
-    #[inline]
     fn guess(&self, listed: DeviceTime, least: SoloTime) -> SoloTime {
         let is_bound = least > SoloTime::ZERO && !self.shape().hides_work() && !self.shape().is_large();
         least.max(if is_bound { listed.wall().alone().halfway_to(least) } else { listed.wall().alone() })

@@ -73,7 +73,6 @@ pub(crate) struct Meter {
 }
 
 impl Meter {
-    #[inline]
     pub fn sender(&self) -> Option<usize> {
         self.sender
     }
@@ -83,12 +82,11 @@ impl Meter {
     }
 
     /// Whether the disk may still be working on writes that it has answered.
-    #[inline]
     pub fn hides_writes(&self, now: Time) -> bool {
         self.unstored.is_some_and(|answered| now < answered + HIDDEN_WRITES_LAST)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn on_dispatch(&mut self, command: &Command, tenant: usize, load: &Load, costs: &mut Costs) -> Marks {
         let &Command { taken, access, dispatched: now, ahead, .. } = command;
         let is_switch = self.sender.replace(tenant) != Some(tenant);
@@ -121,7 +119,7 @@ impl Meter {
     }
 
     /// `owner` is the load of its tenant, and that tenant's clock, if it succeeded.
-    #[inline]
+    #[inline(always)]
     pub fn on_end(
         &mut self,
         now: Time,
@@ -139,7 +137,7 @@ impl Meter {
             // The witness's own latency is only an estimate, which must not explain the visit away.
             let time = (now - began - costs.latency(class).0).max((now - began) / 3.0).alone();
             if time > SoloTime::ZERO && units > 0.0 {
-                profiles[profile].on_stored(now, Sample { units, time });
+                profiles.all[profile].on_stored(now, Sample { units, time });
             }
         }
         let (latency, reveals, is_probe) = (now - dispatched, taken.op.reveals(), access == Access::Probe);
@@ -156,7 +154,6 @@ impl Meter {
         self.follow(now, stretch, reply, profiles);
     }
 
-    #[inline]
     fn follow(&mut self, now: Time, stretch: u64, reply: Option<(Reply, &Shape)>, profiles: &mut Profiles) {
         if let Some(run) = &mut self.run {
             let is_own = run.stretch() == stretch;
@@ -165,7 +162,7 @@ impl Meter {
             }
             // An older command was in the disk all along.
             if let Some((profile, sample)) = run.sample().filter(|_| stretch >= run.stretch()) {
-                profiles[profile].on_answered(now, sample);
+                profiles.all[profile].on_answered(now, sample);
             }
             if is_own {
                 self.run =

@@ -107,21 +107,7 @@ impl Profile {
 
 #[derive(Debug, Default)]
 pub(crate) struct Profiles {
-    all: Vec<Profile>,
-}
-
-impl core::ops::Index<usize> for Profiles {
-    type Output = Profile;
-
-    fn index(&self, index: usize) -> &Profile {
-        &self.all[index]
-    }
-}
-
-impl core::ops::IndexMut<usize> for Profiles {
-    fn index_mut(&mut self, index: usize) -> &mut Profile {
-        &mut self.all[index]
-    }
+    pub all: Vec<Profile>,
 }
 
 impl Profiles {

@@ -69,7 +69,6 @@ impl Run {
     }
 
     /// Returns whether the run is long enough to be ended.
-    #[inline]
     pub fn extend(&mut self, reply: &Reply, shape: &Shape) -> bool {
         (self.profile, self.units) = (reply.profile, self.units + reply.units);
         self.lacks -= 1.0;

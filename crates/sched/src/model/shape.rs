@@ -8,7 +8,6 @@ use crate::units::blend;
 use crate::{Dispatch, Op, Request};
 
 /// The work in `len` bytes of a request. `is_start` says that they are its first.
-#[inline]
 pub(crate) fn units(op: Op, len: u64, is_start: bool) -> f64 {
     let bytes = match op {
         Op::Read | Op::Write => len,
@@ -108,7 +107,6 @@ pub(crate) struct Observer {
 
 impl Observer {
     /// Notes a request that makes `outstanding` in all, and returns whether it is sequential.
-    #[inline]
     pub fn on_arrival(&mut self, request: &Request, outstanding: u32) -> bool {
         let sums = &mut self.sums;
         sums.depth = sums.depth.max(outstanding.into());
@@ -136,7 +134,6 @@ impl Observer {
     }
 
     /// Meaningful from the first arrival.
-    #[inline]
     pub fn shape(&self) -> &Shape {
         &self.shape
     }

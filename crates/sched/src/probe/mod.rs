@@ -35,13 +35,11 @@ fn tolerance(tenant: &Tenant, tenants: f64) -> Option<f64> {
 
 impl Prober {
     /// Whose probe is on.
-    #[inline]
     pub fn tenant(&self) -> Option<usize> {
         self.probe.as_ref().filter(|probe| probe.stage != Stage::Planned).map(|probe| probe.tenant)
     }
 
     /// Starts the probe that is planned for a tenant that is next. Returns whether one of it is on.
-    #[inline]
     pub fn begin(&mut self, now: Time, tenant: usize) -> bool {
         self.probe.as_mut().filter(|probe| probe.tenant == tenant).map(|probe| probe.begin(now)).is_some()
     }
@@ -79,7 +77,7 @@ impl Prober {
         let longest = LONGEST_PROBE.max(seek * PROBE_COMMANDS.into());
         let need = |(index, tenant): (usize, &Tenant)| {
             let (key, tolerance) = (tenant.load.profile()?, tolerance(tenant, tenants.active.len() as f64)?);
-            let profile = &model.profiles[key];
+            let profile = &model.profiles.all[key];
             let may = now > tenant.presence.joined + PERIOD && profile.may_probe(now);
             let (doubt, lead) =
                 (profile.doubt(now, witness.is_some()), tenant.account.progress().0 / tenant.plan.share.due);
@@ -91,7 +89,7 @@ impl Prober {
         let neediest = tenants.iter().filter_map(need).reduce(|a, b| if b.0 > a.0 { b } else { a });
         if let Some((_, index, profile)) = neediest {
             let (visit, tenant) =
-                (model.profiles[profile].on_probe(now, witness.is_some()), &tenants.all[index]);
+                (model.profiles.all[profile].on_probe(now, witness.is_some()), &tenants.all[index]);
             self.paired = visit.map_or(self.paired, |part| (part == 1.0).then_some(index));
             self.probe =
                 Some(Probe::plan((index, tenant), witness, visit, (longest, now + plan.quantum), model));
