@@ -99,11 +99,11 @@ pub fn contradiction(settings: &GroupSettings) -> Option<(GroupKey, String)> {
         Some((key, format!("{name} ({value}) does nothing without a {what}; add {remedy}, or remove it")))
     });
     stranded
-        .or_else(|| floor_above_cap(&settings.min, &settings.max))
         .or_else(|| UNITS.iter().find_map(|unit| unit.low_burst_max(settings)))
+        .or_else(|| floor_above_cap(&settings.min, settings))
 }
 
-pub(super) fn floor_above_cap(floors: &Rates, caps: &Rates) -> Option<(GroupKey, String)> {
+pub(super) fn floor_above_cap(floors: &Rates, caps: &GroupSettings) -> Option<(GroupKey, String)> {
     UNITS.iter().find_map(|unit| unit.floor_above_cap(floors, caps))
 }
 
@@ -123,9 +123,10 @@ impl Unit {
         [rates.total, rates.read, rates.write].map(|rate| (self.part)(rate).map_or(unset, NonZeroU64::get))
     }
 
-    fn floor_above_cap(&self, floors: &Rates, caps: &Rates) -> Option<(GroupKey, String)> {
+    fn floor_above_cap(&self, floors: &Rates, caps: &GroupSettings) -> Option<(GroupKey, String)> {
         let [min, read_min, write_min] = self.parts(floors, 0);
-        let [max, read_max, write_max] = self.parts(caps, u64::MAX);
+        let [max, read_max, write_max] = self.parts(&caps.max, u64::MAX);
+        let burst_max = (self.part)(caps.burst_max).map_or(u64::MAX, NonZeroU64::get);
         let pairs = [
             (GroupKey::Min, "min", min, "max", max),
             (GroupKey::Min, "min", min, "read-max plus write-max", read_max.saturating_add(write_max)),
@@ -134,6 +135,9 @@ impl Unit {
             (GroupKey::WriteMin, "write-min", write_min, "write-max", write_max),
             (GroupKey::WriteMin, "write-min", write_min, "max", max),
             (GroupKey::WriteMin, "read-min plus write-min", read_min.saturating_add(write_min), "max", max),
+            (GroupKey::Min, "min", min, "burst-max", burst_max),
+            (GroupKey::ReadMin, "read-min", read_min, "burst-max", burst_max),
+            (GroupKey::WriteMin, "write-min", write_min, "burst-max", burst_max),
         ];
         let (key, floor_name, floor, cap_name, cap) =
             pairs.into_iter().find(|&(_, _, floor, _, cap)| floor > cap)?;

@@ -94,7 +94,8 @@ impl Planner {
         self.claims.push(claim(parent, &GroupSettings::default(), appetite));
         let (work, owed) = (usage.work.wall(), elapsed * plan.share.nominal);
         let progress = work + usage.paused;
-        let got = if is_capped { work.max(owed) } else { work + usage.paused.min(owed * 2.0) };
+        let excused = owed.min(elapsed * plan.share.due);
+        let got = if is_capped { work.max(excused) } else { work + usage.paused.min(owed * 2.0) };
         let is_guess =
             !tenant.load.is_measured() && !is_capped && tenant.account.progress().1 < plan.share.due;
         let outcome = Outcome { progress, got, is_guess, waited: usage.waited, request: plan.request };
@@ -222,7 +223,14 @@ impl Planner {
             hungry.fold((0.0, f64::EPSILON), |sums, (lack, share)| (sums.0 + lack * share, sums.1 + share));
         for (tally, &share) in self.tallies.iter().zip(self.divider.divide(&self.claims, pace)) {
             if !tally.is_tenant {
-                groups[tally.group].standing.review(now, elapsed, share, tally.outcome, pace);
+                let yields = self.plan.limits.target.is_some() && groups.target(tally.group).is_none();
+                groups[tally.group].standing.review(
+                    now,
+                    elapsed,
+                    share,
+                    tally.outcome,
+                    if yields { pace } else { 1.0 },
+                );
                 continue;
             }
             let tenant = &mut tenants.all[tally.group];

@@ -52,7 +52,7 @@ pub(crate) struct Standing {
 }
 
 impl Standing {
-    /// `pace` is the part of the disk that latency targets have left in use.
+    /// `pace` is the part of the disk that other groups' latency targets have left in use.
     pub fn review(&mut self, now: Time, elapsed: Time, share: Share, outcome: Outcome, pace: f64) {
         if self.reviewed.is_none_or(|reviewed| now > reviewed + RECENT) {
             self.span = Time::ZERO;
