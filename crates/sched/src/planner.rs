@@ -75,9 +75,9 @@ impl Planner {
         self.tallies.clear();
         for &index in &tenants.active {
             let tenant = &mut tenants.all[index];
-            let is_capped = groups.path(index).any(|group| caps.has_held_since(group, now - PERIOD));
-            tenant.review((now, elapsed), self.plan.quantum, groups.target(index), is_capped, model);
-            self.claim(elapsed, index, tenant, is_capped, groups);
+            let cap = groups.path(index).find(|&group| caps.has_held_since(group, now - PERIOD));
+            tenant.review((now, elapsed), self.plan.quantum, groups.target(index), cap.is_some(), model);
+            self.claim(elapsed, index, tenant, cap, groups);
         }
         self.review_groups(now, elapsed, groups, caps);
         self.review_quantum(now, elapsed, tenants, model);
@@ -86,15 +86,23 @@ impl Planner {
         caps.least_credit = self.plan.quantum;
     }
 
-    /// Adds a tenant's claim, after those of the groups above it.
-    fn claim(&mut self, elapsed: Time, index: usize, tenant: &Tenant, is_capped: bool, groups: &mut Groups) {
+    /// Adds a tenant's claim, after those of the groups above it. `cap` is the nearest group whose cap binds.
+    fn claim(
+        &mut self,
+        elapsed: Time,
+        index: usize,
+        tenant: &Tenant,
+        cap: Option<usize>,
+        groups: &mut Groups,
+    ) {
+        let is_capped = cap.is_some();
         let (usage, plan, is_light) = (tenant.usage, &tenant.plan, tenant.plan.is_light && !is_capped);
         let parent = Some(self.claim_group(index, groups));
         let appetite = if is_light { tenant.account.work() } else { f64::INFINITY };
         self.claims.push(claim(parent, &GroupSettings::default(), appetite));
         let (work, owed) = (usage.work.wall(), elapsed * plan.share.nominal);
         let progress = work + usage.paused;
-        let excused = owed.min(elapsed * plan.share.due);
+        let excused = if cap == Some(index) { owed } else { elapsed * plan.share.due };
         let got = if is_capped { work.max(excused) } else { work + usage.paused.min(owed * 2.0) };
         let is_guess =
             !tenant.load.is_measured() && !is_capped && tenant.account.progress().1 < plan.share.due;
@@ -224,13 +232,8 @@ impl Planner {
         for (tally, &share) in self.tallies.iter().zip(self.divider.divide(&self.claims, pace)) {
             if !tally.is_tenant {
                 let yields = self.plan.limits.target.is_some() && groups.target(tally.group).is_none();
-                groups[tally.group].standing.review(
-                    now,
-                    elapsed,
-                    share,
-                    tally.outcome,
-                    if yields { pace } else { 1.0 },
-                );
+                let pace = if yields { pace } else { 1.0 };
+                groups[tally.group].standing.review(now, elapsed, share, tally.outcome, pace);
                 continue;
             }
             let tenant = &mut tenants.all[tally.group];
@@ -279,10 +282,14 @@ impl Planner {
         self.implied.take_if(|_| all.light.is_none() || !has_writer);
         all.floors = self.claims.iter().map(|claim| claim.floor).sum();
         self.plan.limits = all.limits(costs.typical_latency());
-        let Limits { piece, target, .. } = self.plan.limits;
+        let Plan { limits: Limits { piece, target, .. }, quantum, .. } = self.plan;
         for &index in &tenants.active {
             let tenant = &mut tenants.all[index];
-            tenant.plan.piece = (!is_alone).then(|| tenant.load.piece(costs, piece, target));
+            // Nobody waits for a read in its turn. Test: a disk with one queue.
+            let is_free = all.light.is_none() && tenant.shape().usual_op() == Op::Read;
+            let budget =
+                if is_free { piece.max(quantum.full() * tenant.plan.share.offered / 2.0) } else { piece };
+            tenant.plan.piece = (!is_alone).then(|| tenant.load.piece(costs, budget, target));
         }
     }
 }

@@ -158,8 +158,11 @@ impl Tenant {
         if taken.ended > 0 {
             let (unloaded, is_trusted) = costs.latency(taken.class);
             usage.latency += latency;
+            // A disk that has just served others is slow to wake, so a measured speed knows better.
+            let most =
+                if self.load.is_sure() { price.work.wall() * self.load.shape().depth } else { unloaded };
             // On a disk that seeks, an empty disk's latency includes the way from other tenants.
-            usage.unloaded += if is_trusted && !costs.may_seek() { unloaded } else { Time::ZERO };
+            usage.unloaded += if is_trusted && !costs.may_seek() { unloaded.min(most) } else { Time::ZERO };
         }
     }
 }

@@ -190,13 +190,11 @@ pub(crate) struct Clock {
 }
 
 impl Clock {
-    #[inline]
     pub fn start(&mut self, now: Instant) -> Time {
         self.origin.get_or_insert(now);
         self.read(now)
     }
 
-    #[inline]
     pub fn read(&self, now: Instant) -> Time {
         Time(now.as_nanos().saturating_sub(self.origin.unwrap_or(now).as_nanos()) as i64 as f64)
     }
@@ -208,7 +206,6 @@ impl Clock {
 }
 
 /// Moves `mean` towards `value` by the part `weight` of the way.
-#[inline]
 pub(crate) fn blend<T>(mean: &mut T, value: T, weight: f64)
 where
     T: Copy + AddAssign + Sub<Output = T> + Mul<f64, Output = T>,

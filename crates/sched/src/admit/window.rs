@@ -4,19 +4,13 @@ use crate::tuning::{LONGEST_HOLD, PACE_CREDIT, SLOWEST_PACE};
 use crate::units::{DeviceTime, Time};
 
 /// Bounds on the commands that go in order.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Room {
     /// The disk is full when it holds both this much and this many commands.
     pub work: DeviceTime,
     pub commands: u32,
     /// Device time a second.
     pub pace: Option<f64>,
-}
-
-impl Default for Room {
-    fn default() -> Self {
-        Self { work: DeviceTime::FOREVER, commands: 0, pace: None }
-    }
 }
 
 #[derive(Debug, Default)]

@@ -82,6 +82,13 @@ fn a_volume_that_charges_small_pieces_in_full_is_sent_large_ones() {
 }
 
 #[test]
+fn large_reads_are_not_cut_in_their_turn_on_a_disk_with_one_queue() {
+    let device = DeviceModel { command_us: 60.0, read_us: 1.0, link_mbps: 1500.0, ..DeviceModel::SATA_SSD };
+    let large = Client { request_bytes: 512 << 10, ..Client::SEQ.at_depth(4) };
+    assert_in("kept", judge(&among(device, 300, Client::RAND, large)).least_kept(), 0.95..);
+}
+
+#[test]
 fn turns_stay_within_the_longest_wait() {
     for seed in 0..4 {
         let scenario = Scenario { seed, ..lab::mix(DeviceModel::HDD, lab::MIXES[0].1) };
