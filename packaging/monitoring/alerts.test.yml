@@ -11,6 +11,8 @@ tests:
         values: 0x14
       - series: iofair_group_share_gave_way{instance="host",group="logs",disk="sda",to="floor"}
         values: 1x14
+      - series: iofair_group_share_gave_way{instance="host",group="logs",disk="sda",to="latency"}
+        values: 0x14
       - series: iofair_volume_errors_total{instance="host",volume="db",group="db",disk="sda"}
         values: 7x8 8x6
     alert_rule_test:

@@ -8,7 +8,7 @@ groups:
         expr: >
           avg_over_time(iofair_group_promise_kept[2m]) < 0.5
           unless on (instance, group, disk, promise)
-          label_replace(max_over_time(iofair_group_share_gave_way[2m]), "promise", "share", "", "")
+          label_replace(max_over_time(iofair_group_share_gave_way[2m]) > 0, "promise", "share", "", "")
         for: 3m
         labels:
           severity: warning

@@ -179,6 +179,11 @@ fn what_is_probably_not_meant_gets_one_warning() {
         ),
         ("listen = '[::1]:1'\nsocket-group = 0\n[volume.a]\npath = 'a'", ":2: socket-group is unused"),
         ("listen = '[::1]:1'\n[volume.a]\npath = 'a'\nallow-users = [0]", ":4: volume \"a\": allow-users"),
+        (
+            "[group.a]\nread-max = '1G'\nburst = '1s'\nburst-max = '2G'\n[group.'a/b']\nwrite-min = '3G'\n\
+             [volume.v]\npath = 'v'\ngroup = 'a/b'",
+            "is above burst-max (2GiB/s)",
+        ),
         ("", "empty"),
     ] {
         let warnings = parse(text).unwrap().warnings();

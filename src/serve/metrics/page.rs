@@ -131,11 +131,11 @@ impl Page {
         self.split("group_promise_kept", "1 if the promise is kept, 0 if broken.", groups, "promise", |g| {
             g.treatment.promises().map(|(promise, kept)| (promise.name(), kept.map(f64::from)))
         });
-        let gave_way = groups.iter().filter_map(|(labels, g)| {
-            Some((format!("{labels},{}", label("to", g.treatment.share_gave_way_to.as_ref()?)), &()))
-        });
         let help = "1 while its share gives way to another group's promise.";
-        self.family("group_share_gave_way", help, &gave_way.collect(), |()| Some(1.0));
+        self.split("group_share_gave_way", help, groups, "to", |g| {
+            let cause = g.treatment.share_gave_way_to.as_deref();
+            ["floor", "latency"].map(|promise| (promise, Some(f64::from(cause == Some(promise)))))
+        });
         let held = groups.iter().filter_map(|(labels, g)| {
             Some((format!("{labels},{}", label("by", g.treatment.held_by.as_ref()?)), &()))
         });
@@ -231,6 +231,7 @@ mod tests {
         );
         assert!(page.contains(&format!("\niofair_group_promise_kept{{{labels},promise=\"latency\"}} 0\n")));
         assert!(page.contains(&format!("\niofair_group_share_gave_way{{{labels},to=\"latency\"}} 1\n")));
+        assert!(page.contains(&format!("\niofair_group_share_gave_way{{{labels},to=\"floor\"}} 0\n")));
         assert!(!page.contains("promise=\"floor\"") && !page.contains("p99"));
     }
 }
