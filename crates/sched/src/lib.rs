@@ -51,33 +51,32 @@
 
 extern crate alloc;
 
-mod admit;
-mod control;
-mod decision;
+mod caps;
+mod costs;
 mod fair;
-mod flights;
-mod groups;
+mod floor;
+mod governor;
 mod heap;
-mod model;
-mod order;
-mod planner;
-mod presence;
-mod probe;
+mod latency;
+mod profiles;
 mod queue;
 mod request;
+mod rounds;
+mod saved;
 mod schedule;
 mod settings;
-mod standing;
+mod shape;
+mod shares;
 mod status;
 mod tenant;
 mod time;
-mod tuning;
-mod units;
+mod tree;
+mod turn;
+mod watermark;
 
-pub use decision::{Decision, Reason};
 pub use fair::Fair;
 pub use request::{Dispatch, Op, Part, Request, Ticket};
 pub use schedule::{Error, GroupId, Schedule};
 pub use settings::{GroupSettings, Priority, Rate, Rates};
-pub use status::{DiskStatus, GaveWay, GroupStatus, Hold, Learned};
+pub use status::{DiskStatus, GroupStatus, Hold, Learned};
 pub use time::Instant;

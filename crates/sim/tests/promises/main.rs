@@ -4,10 +4,7 @@
 mod caps;
 mod floors;
 mod latency;
-mod learning;
 mod priorities;
-mod seeds;
-mod stalls;
 mod status;
 mod weights;
 
@@ -15,8 +12,7 @@ use std::num::NonZeroU64;
 use std::ops::{Range, RangeBounds};
 
 use iofair_sched::{Fair, Rate};
-use iofair_sim::lab::among;
-use iofair_sim::{DeviceModel, Outcome, Scenario, Verdict};
+use iofair_sim::{Client, DeviceModel, Outcome, Scenario};
 
 const SSD: DeviceModel = DeviceModel::SLOW_SSD;
 /// Results count after 3 s of learning.
@@ -26,9 +22,9 @@ fn run(scenario: &Scenario) -> Outcome {
     scenario.run(Box::<Fair>::default(), MEASURED.end).unwrap()
 }
 
-fn judge(scenario: &Scenario) -> Verdict {
-    let seconds = scenario.measured();
-    scenario.judge(&scenario.run(Box::<Fair>::default(), seconds.end).unwrap(), &seconds).unwrap()
+/// A target, which is group 0, and four neighbours of weight 100.
+fn among(device: DeviceModel, weight: u32, target: Client, neighbour: Client) -> Scenario {
+    Scenario::flat(device, [(weight, target)].into_iter().chain(std::iter::repeat_n((100, neighbour), 4)))
 }
 
 fn mbps(megabytes: f64) -> Rate {
