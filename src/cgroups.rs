@@ -219,10 +219,10 @@ impl Named<'_> {
             && !iofair_cgroup::has_word(&root.join("cgroup.controllers"), "memory")
         {
             let why = "the kernel cannot charge buffered writes to its cgroups; enable the memory controller";
-            let above =
-                lineage(self.name).filter_map(|name| Some(self.policy.groups.get(name)?.settings.max));
-            let mut caps = above.chain([self.cgroups.each.max]);
-            if caps.any(|caps| [caps.total, caps.write] != [iofair_sched::Rate::default(); 2]) {
+            let above = lineage(self.name).filter_map(|name| Some(self.policy.groups.get(name)?.settings));
+            let mut all = above.chain([self.cgroups.each]);
+            if all.any(|it| [it.max.total, it.max.write, it.burst_max] != [iofair_sched::Rate::default(); 3])
+            {
                 return Err(self.refuse("cgroup", format!("{why}, or cap only reads")));
             }
             warnings.push(self.at("cgroup", why));

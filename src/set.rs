@@ -7,7 +7,8 @@ use iofair::policy::Change;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-Keys: weight, max, read-max, write-max, burst, watermark, min, read-min, write-min, latency, priority
+Keys: weight, max, read-max, write-max, burst, burst-max, watermark, min, read-min, write-min, latency,
+  priority
 
 Examples:
   iofair set db weight=300

@@ -181,7 +181,7 @@ fn row(name: &str, group: &Group, here: &GroupOnDisk) -> Vec<String> {
         rough_bytes(traffic.read_bytes as f64 + traffic.write_bytes as f64),
         or_dash((treatment.throttled_requests > 0).then_some(throttled)),
         or_dash(treatment.held_by.clone()),
-        or_dash(treatment.all_kept().map(|kept| if kept { "yes" } else { "NO" }.to_owned())),
+        treatment.verdict(&group.settings).to_owned(),
         group.settings.to_string(),
     ]
 }

@@ -7,6 +7,12 @@ tests:
         values: 1x4 0x10
       - series: iofair_group_promise_kept{instance="host",group="web",disk="sda",promise="share"}
         values: 1x4 0 0 1x8
+      - series: iofair_group_promise_kept{instance="host",group="logs",disk="sda",promise="share"}
+        values: 0x14
+      - series: iofair_group_share_gave_way{instance="host",group="logs",disk="sda",to="floor"}
+        values: 1x14
+      - series: iofair_group_share_gave_way{instance="host",group="logs",disk="sda",to="latency"}
+        values: 0x14
       - series: iofair_volume_errors_total{instance="host",volume="db",group="db",disk="sda"}
         values: 7x8 8x6
     alert_rule_test:

@@ -4,7 +4,11 @@ groups:
     rules:
       - alert: IofairPromiseBroken
         # An average, so that a promise that is broken most of the time cannot hide by flapping.
-        expr: avg_over_time(iofair_group_promise_kept[2m]) < 0.5
+        # A share that gives way to a floor or a latency target does what the policy asks.
+        expr: >
+          avg_over_time(iofair_group_promise_kept[2m]) < 0.5
+          unless on (instance, group, disk, promise)
+          label_replace(max_over_time(iofair_group_share_gave_way[2m]) > 0, "promise", "share", "", "")
         for: 3m
         labels:
           severity: warning

@@ -53,8 +53,10 @@ impl Control {
     }
 
     /// The lines of a [`trace`](super::trace), which has begun when this returns.
-    pub fn trace(&self, filter: Filter) -> anyhow::Result<BufReader<UnixStream>> {
-        let (reply, lines) = self.ask(&Request::Trace(filter), STAT_PATIENCE)?;
+    pub fn trace(&self, filter: Filter, with_decisions: bool) -> anyhow::Result<BufReader<UnixStream>> {
+        let request =
+            if with_decisions { Request::TraceWithDecisions(filter) } else { Request::Trace(filter) };
+        let (reply, lines) = self.ask(&request, STAT_PATIENCE)?;
         confirmed(reply)?.iter().for_each(|warning| log::warn!("{warning}"));
         lines.get_ref().set_read_timeout(None)?;
         Ok(lines)

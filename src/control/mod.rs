@@ -23,10 +23,16 @@ const LONGEST_REPLY_BYTES: u64 = 256 << 20;
 #[serde(rename_all = "snake_case")]
 pub enum Request {
     Stat,
-    Set { group: String, assignments: Vec<String>, save: bool },
+    Set {
+        group: String,
+        assignments: Vec<String>,
+        save: bool,
+    },
     Reload,
     Restart,
     Trace(trace::Filter),
+    /// A request of its own, so that an earlier daemon refuses it and does not leave them out.
+    TraceWithDecisions(trace::Filter),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -1,4 +1,5 @@
-//! What follows the reply to a request for a trace: a [`Record`] or a [`Loss`] on each line.
+//! What follows the reply to a request for a trace: a [`Record`] or a [`Loss`] on each line, and if they
+//! were asked for, a [`Decision`] or a [`DecisionLoss`].
 //!
 //! The reader ends a trace by shutting down its side. It then gets the rest, and the last count of losses.
 
@@ -46,14 +47,48 @@ pub struct Loss {
     pub lost: u64,
 }
 
+/// Something that the scheduler decided. Its field names are those of `trace --decisions --json`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Decision<'a> {
+    /// `held`, `probe` or `round`. It comes first, which tells the line from a record.
+    pub decision: Cow<'a, str>,
+    /// Of the end of the wait or the probe, since the trace began.
+    pub time_seconds: f64,
+    pub disk: Cow<'a, str>,
+    pub group: Option<Cow<'a, str>>,
+    /// How long the wait, the probe or a round is.
+    pub seconds: f64,
+    /// What a request that was held waited for last, and for which group's sake.
+    pub reason: Option<Cow<'a, str>>,
+    pub for_group: Option<Cow<'a, str>>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct DecisionLoss {
+    pub lost_decisions: u64,
+}
+
 impl Filter {
     pub fn passes(&self, record: &Record) -> bool {
-        let has = |names: &[String], name: &str| names.is_empty() || names.iter().any(|each| each == name);
         has(&self.ops, &record.op)
             && has(&self.volumes, &record.volume)
             && lineage(&record.group).any(|group| has(&self.groups, group))
             && record.latency_seconds() >= self.slower_than.as_secs_f64()
     }
+
+    /// `homes` are the groups of its volumes, since the scheduler knows no volumes. Probes and rounds touch everybody.
+    pub fn passes_decision(&self, decision: &Decision, homes: &[String]) -> bool {
+        let Some(group) = decision.group.as_deref().filter(|_| decision.reason.is_some()) else {
+            return true;
+        };
+        has(homes, group)
+            && lineage(group).any(|group| has(&self.groups, group))
+            && decision.seconds >= self.slower_than.as_secs_f64()
+    }
+}
+
+fn has(names: &[String], name: &str) -> bool {
+    names.is_empty() || names.iter().any(|each| each == name)
 }
 
 impl Record<'_> {

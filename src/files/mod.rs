@@ -1,6 +1,7 @@
 //! `iofair files`: does one errand in a user's filesystem for the supervisor, which must never hang there. It is
 //! not for users.
 
+mod learned;
 mod save;
 mod sockets;
 
@@ -14,6 +15,7 @@ use iofair::Usage;
 use iofair::accounts::UnixGroup;
 use iofair::policy::Source;
 use iofair::socket::SocketName;
+use iofair_disk::Location;
 use iofair_link::path::AnyPath;
 use serde::{Deserialize, Serialize};
 
@@ -35,6 +37,9 @@ pub enum Errand {
     /// These two are answered with what went wrong.
     Share(Vec<SocketName>, Option<UnixGroup>),
     Remove(Vec<SocketName>),
+    /// Answered with what is saved of each disk that has a usable file. These two log what goes wrong.
+    LoadLearned(Vec<Location>),
+    SaveLearned(Vec<(Location, Vec<u8>)>),
 }
 
 /// An error on its way to the supervisor.
@@ -76,6 +81,11 @@ pub fn run() -> anyhow::Result<ExitCode> {
             link.send(&sockets::for_each(names, "change who may use", move |it| it.share(group.as_ref()))?)?
         }
         Errand::Remove(names) => link.send(&sockets::for_each(names, "remove", SocketName::remove)?)?,
+        Errand::LoadLearned(disks) => link.send(&learned::load_all(&disks))?,
+        Errand::SaveLearned(disks) => {
+            learned::save_all(&disks);
+            link.send(&())?
+        }
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -6,7 +6,8 @@ use std::ops::Range;
 use toml_edit::{Array, Document, Item, Key, TableLike, Value};
 
 use super::read::CGROUP_KEYS;
-use super::{GroupKey, Policy, Source, contradiction, has_cap, lineage};
+use super::rules::{Lack, lack};
+use super::{GroupKey, Policy, Source, contradiction, lineage};
 use crate::Usage;
 use crate::text::{keyword, suggest};
 
@@ -60,7 +61,8 @@ impl Change {
         Usage(format!("group {:?}: {reason}", self.group))
     }
 
-    /// The policy with this change. Lifting a group's last cap also clears what softened it, with a note.
+    /// The policy with this change. Lifting a group's last cap, or its burst, also clears what rested on that,
+    /// with a note.
     pub fn applied(&self, policy: &Policy, notes: &mut Vec<String>) -> Result<Policy, Usage> {
         let mut changed = policy.clone();
         let Some(group) = changed.groups.get_mut(&self.group) else {
@@ -78,12 +80,11 @@ impl Change {
             )));
         };
         self.apply_to(&mut group.settings)?;
-        for key in [GroupKey::Burst, GroupKey::Watermark] {
-            let stranded = !has_cap(&group.settings) && !key.show(&group.settings).is_empty();
-            if stranded && !self.values.contains_key(&key) {
+        for key in GroupKey::ALL.into_iter().filter(|key| !self.values.contains_key(key)) {
+            if let Some(Lack { what, .. }) = lack(key, &group.settings) {
                 key.clear(&mut group.settings);
                 notes.push(format!(
-                    "group {:?} has no cap left, so its {} is cleared",
+                    "group {:?} has no {what} left, so its {} is cleared",
                     self.group,
                     key.name()
                 ));

@@ -18,6 +18,7 @@ pub enum GroupKey {
     ReadMax,
     WriteMax,
     Burst,
+    BurstMax,
     Watermark,
     Min,
     ReadMin,
@@ -27,12 +28,13 @@ pub enum GroupKey {
 }
 
 impl GroupKey {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         Self::Weight,
         Self::Max,
         Self::ReadMax,
         Self::WriteMax,
         Self::Burst,
+        Self::BurstMax,
         Self::Watermark,
         Self::Min,
         Self::ReadMin,
@@ -48,6 +50,7 @@ impl GroupKey {
             Self::ReadMax => "read-max",
             Self::WriteMax => "write-max",
             Self::Burst => "burst",
+            Self::BurstMax => "burst-max",
             Self::Watermark => "watermark",
             Self::Min => "min",
             Self::ReadMin => "read-min",
@@ -80,6 +83,7 @@ impl GroupKey {
             Self::ReadMax => settings.max.read = parse_rate(&values, parse_cap)?,
             Self::WriteMax => settings.max.write = parse_rate(&values, parse_cap)?,
             Self::Burst => settings.burst = only()?.map_or(Ok(default.burst), units::parse_time)?,
+            Self::BurstMax => settings.burst_max = parse_rate(&values, parse_cap)?,
             Self::Watermark => settings.watermark = only()?.map_or(Ok(0.0), units::parse_percent)?,
             Self::Min => settings.min.total = parse_rate(&values, parse_floor)?,
             Self::ReadMin => settings.min.read = parse_rate(&values, parse_floor)?,
@@ -102,6 +106,7 @@ impl GroupKey {
             Self::Max => Some(settings.max.total),
             Self::ReadMax => Some(settings.max.read),
             Self::WriteMax => Some(settings.max.write),
+            Self::BurstMax => Some(settings.burst_max),
             Self::Min => Some(settings.min.total),
             Self::ReadMin => Some(settings.min.read),
             Self::WriteMin => Some(settings.min.write),

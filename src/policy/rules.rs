@@ -72,52 +72,97 @@ pub fn has_cap(settings: &GroupSettings) -> bool {
     settings.max != Rates::default()
 }
 
+/// What a key that is set needs beside it, and lacks.
+pub(super) fn lack(key: GroupKey, settings: &GroupSettings) -> Option<Lack> {
+    let lack = match key {
+        GroupKey::Burst | GroupKey::BurstMax | GroupKey::Watermark if !has_cap(settings) => {
+            Lack { what: "cap", remedy: "max, read-max or write-max" }
+        }
+        GroupKey::BurstMax if settings.burst.is_zero() => {
+            Lack { what: "burst", remedy: r#"one such as burst = "5s""# }
+        }
+        _ => return None,
+    };
+    (!key.show(settings).is_empty()).then_some(lack)
+}
+
+pub(super) struct Lack {
+    pub what: &'static str,
+    remedy: &'static str,
+}
+
 /// The key to blame and the reason, if a group's settings cannot all take effect.
 pub fn contradiction(settings: &GroupSettings) -> Option<(GroupKey, String)> {
-    let softeners = [GroupKey::Burst, GroupKey::Watermark];
-    match softeners.into_iter().find(|key| !key.show(settings).is_empty()) {
-        Some(key) if !has_cap(settings) => {
-            let name = key.name();
-            Some((
-                key,
-                format!("{name} does nothing without a cap; add max, read-max or write-max, or remove it"),
-            ))
-        }
-        _ => floor_above_cap(&settings.min, &settings.max),
-    }
+    let stranded = GroupKey::ALL.into_iter().find_map(|key| {
+        let (Lack { what, remedy }, name) = (lack(key, settings)?, key.name());
+        let value = key.show(settings).join(" and ");
+        Some((key, format!("{name} ({value}) does nothing without a {what}; add {remedy}, or remove it")))
+    });
+    stranded
+        .or_else(|| UNITS.iter().find_map(|unit| unit.low_burst_max(settings)))
+        .or_else(|| floor_above_cap(&settings.min, settings))
 }
 
-pub(super) fn floor_above_cap(floors: &Rates, caps: &Rates) -> Option<(GroupKey, String)> {
-    let bytes = |bytes| show_size(bytes) + "/s";
-    floor_above_cap_in(floors, caps, |rate| rate.bytes_per_second, bytes)
-        .or_else(|| floor_above_cap_in(floors, caps, |rate| rate.iops, |iops| format!("{iops}iops")))
+pub(super) fn floor_above_cap(floors: &Rates, caps: &GroupSettings) -> Option<(GroupKey, String)> {
+    UNITS.iter().find_map(|unit| unit.floor_above_cap(floors, caps))
 }
 
-fn floor_above_cap_in(
-    floors: &Rates,
-    caps: &Rates,
+/// Bytes or requests. Rates are compared only within one.
+struct Unit {
     part: fn(Rate) -> Option<NonZeroU64>,
     show: fn(u64) -> String,
-) -> Option<(GroupKey, String)> {
-    let parts = |rates: &Rates, unset| {
-        [rates.total, rates.read, rates.write].map(|rate| part(rate).map_or(unset, NonZeroU64::get))
-    };
-    let [min, read_min, write_min] = parts(floors, 0);
-    let [max, read_max, write_max] = parts(caps, u64::MAX);
-    let pairs = [
-        (GroupKey::Min, "min", min, "max", max),
-        (GroupKey::Min, "min", min, "read-max plus write-max", read_max.saturating_add(write_max)),
-        (GroupKey::ReadMin, "read-min", read_min, "read-max", read_max),
-        (GroupKey::ReadMin, "read-min", read_min, "max", max),
-        (GroupKey::WriteMin, "write-min", write_min, "write-max", write_max),
-        (GroupKey::WriteMin, "write-min", write_min, "max", max),
-        (GroupKey::WriteMin, "read-min plus write-min", read_min.saturating_add(write_min), "max", max),
-    ];
-    let (key, floor_name, floor, cap_name, cap) =
-        pairs.into_iter().find(|&(_, _, floor, _, cap)| floor > cap)?;
-    let (floor, cap) = (show(floor), show(cap));
-    Some((
-        key,
-        format!("{floor_name} ({floor}) is above {cap_name} ({cap}); lower the floor or raise the cap"),
-    ))
+}
+
+const UNITS: [Unit; 2] = [
+    Unit { part: |rate| rate.bytes_per_second, show: |bytes| show_size(bytes) + "/s" },
+    Unit { part: |rate| rate.iops, show: |iops| format!("{iops}iops") },
+];
+
+impl Unit {
+    fn parts(&self, rates: &Rates, unset: u64) -> [u64; 3] {
+        [rates.total, rates.read, rates.write].map(|rate| (self.part)(rate).map_or(unset, NonZeroU64::get))
+    }
+
+    fn floor_above_cap(&self, floors: &Rates, caps: &GroupSettings) -> Option<(GroupKey, String)> {
+        let [min, read_min, write_min] = self.parts(floors, 0);
+        let [max, read_max, write_max] = self.parts(&caps.max, u64::MAX);
+        let burst_max = (self.part)(caps.burst_max).map_or(u64::MAX, NonZeroU64::get);
+        let pairs = [
+            (GroupKey::Min, "min", min, "max", max),
+            (GroupKey::Min, "min", min, "read-max plus write-max", read_max.saturating_add(write_max)),
+            (GroupKey::ReadMin, "read-min", read_min, "read-max", read_max),
+            (GroupKey::ReadMin, "read-min", read_min, "max", max),
+            (GroupKey::WriteMin, "write-min", write_min, "write-max", write_max),
+            (GroupKey::WriteMin, "write-min", write_min, "max", max),
+            (GroupKey::WriteMin, "read-min plus write-min", read_min.saturating_add(write_min), "max", max),
+            (GroupKey::Min, "min", min, "burst-max", burst_max),
+            (GroupKey::ReadMin, "read-min", read_min, "burst-max", burst_max),
+            (GroupKey::WriteMin, "write-min", write_min, "burst-max", burst_max),
+        ];
+        let (key, floor_name, floor, cap_name, cap) =
+            pairs.into_iter().find(|&(_, _, floor, _, cap)| floor > cap)?;
+        let (floor, cap) = ((self.show)(floor), (self.show)(cap));
+        Some((
+            key,
+            format!("{floor_name} ({floor}) is above {cap_name} ({cap}); lower the floor or raise the cap"),
+        ))
+    }
+
+    /// At or below the caps it would leave no room for a burst, and below a floor it would break that.
+    fn low_burst_max(&self, settings: &GroupSettings) -> Option<(GroupKey, String)> {
+        let most = (self.part)(settings.burst_max)?.get();
+        let in_all = |rates, key: &str| match self.parts(rates, 0) {
+            [0, read, 0] => (format!("read-{key}"), read),
+            [0, 0, write] => (format!("write-{key}"), write),
+            [0, read, write] => (format!("read-{key} plus write-{key}"), read.saturating_add(write)),
+            [total, ..] => (key.to_owned(), total),
+        };
+        let others = [in_all(&settings.max, "max"), in_all(&settings.min, "min")];
+        let (name, rate) = others.into_iter().find(|(_, rate)| most <= *rate)?;
+        let (most, rate) = ((self.show)(most), (self.show)(rate));
+        Some((
+            GroupKey::BurstMax,
+            format!("burst-max ({most}) is not above {name} ({rate}); raise it, or remove it"),
+        ))
+    }
 }

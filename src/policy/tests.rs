@@ -72,6 +72,21 @@ fn each_mistake_is_blamed_on_its_line_with_a_way_out() {
         ("[group.a]\nweight = 1\nweight = 2", "duplicate key"),
         ("[group.a]\nburst = '1s'", "without a cap"),
         ("[group.a]\nwatermark = '50%'", "without a cap"),
+        (
+            "[group.a]\nburst-max = '2M'",
+            r#"group "a": burst-max (2MiB/s) does nothing without a cap; add max"#,
+        ),
+        ("[group.a]\nmax = '1M'\nburst-max = '2M'", "without a burst; add"),
+        (
+            "[group.a]\nmax = '2M'\nburst = '1s'\nburst-max = '2M'",
+            "(2MiB/s) is not above max (2MiB/s); raise",
+        ),
+        (
+            "[group.a]\nread-max = '5iops'\nwrite-max = '5iops'\nburst = '1s'\nburst-max = ['1G', '9iops']",
+            "(9iops) is not above read-max plus write-max (10iops)",
+        ),
+        ("[group.a]\nmax = '1M'\nmin = '9iops'\nburst = '1s'\nburst-max = '5iops'", "not above min (9iops)"),
+        ("[group.a]\ncgroup = 'x'\neach = { max = '1M', burst-max = '2M' }", "each: burst-max (2MiB/s)"),
         ("[group.a]\nmax = '1MB/s'\nmin = '2MB/s'", "min (2MB/s) is above max (1MB/s)"),
         (
             "[group.a]\nmax = '9iops'\nread-min = '5iops'\nwrite-min = '5iops'",
@@ -164,6 +179,11 @@ fn what_is_probably_not_meant_gets_one_warning() {
         ),
         ("listen = '[::1]:1'\nsocket-group = 0\n[volume.a]\npath = 'a'", ":2: socket-group is unused"),
         ("listen = '[::1]:1'\n[volume.a]\npath = 'a'\nallow-users = [0]", ":4: volume \"a\": allow-users"),
+        (
+            "[group.a]\nread-max = '1G'\nburst = '1s'\nburst-max = '2G'\n[group.'a/b']\nwrite-min = '3G'\n\
+             [volume.v]\npath = 'v'\ngroup = 'a/b'",
+            "is above burst-max (2GiB/s)",
+        ),
         ("", "empty"),
     ] {
         let warnings = parse(text).unwrap().warnings();
@@ -183,6 +203,8 @@ fn saving_changes_only_the_named_keys() {
         ("[group.a] # x", "max=1MB/s,5iops", "[group.a] # x\nmax = [\"1MB/s\", \"5iops\"]"),
         ("[group.a]\nRead_Max = [\n'1M',\n]\n", "read-max=5iops", "[group.a]\nRead_Max = \"5iops\"\n"),
         ("[group.a]\n max = '1M'\nburst = '1s' # y\n", "max=unlimited", "[group.a]\n# y\n"),
+        ("[group.a]\nmax = '1M'\nburst = '1s'\nburst-max = '2M'\n", "burst=", "[group.a]\nmax = '1M'\n"),
+        ("[group.a]\nmax = '1M'\nburst = '1s'\nburst-max = '2M'\n", "max=", "[group.a]\n"),
         ("[volume.a]\npath = 'a'", "weight=7", "[volume.a]\npath = 'a'\n\n[group.a]\nweight = 7\n"),
         ("[group.'a/b']\n", "weight=7", "[group.'a/b']\n\n[group.a]\nweight = 7\n"),
         ("[group]\na = { max = '1M' }\n", "weight=7 max=", "[group]\na = { weight = 7, max = [] }\n"),
@@ -201,6 +223,7 @@ fn a_change_that_contradicts_the_rest_is_refused() {
     let policy = parse(POLICY).unwrap();
     let refusal = |group, words| change(group, words).applied(&policy, &mut Vec::new()).unwrap_err().0;
     assert!(refusal("db", "weight=5 burst=1s").contains("without a cap"));
+    assert!(refusal("batch/backup", "burst-max=5MB/s").contains("(5MB/s) is not above write-max (20MB/s)"));
     assert!(refusal("batch/backup", "write-min=30MB/s").contains("above write-max"));
     assert!(refusal("batch/bakup", "weight=5").contains(r#"did you mean "batch/backup"?"#));
 }

@@ -39,7 +39,7 @@ impl Policy {
             }
             for (ancestor, above) in lineage(name).skip(1).filter_map(|name| self.groups.get_key_value(name))
             {
-                if let Some((key, reason)) = floor_above_cap(&group.settings.min, &above.settings.max) {
+                if let Some((key, reason)) = floor_above_cap(&group.settings.min, &above.settings) {
                     warn(
                         group.lines.of(key.name()),
                         format!("the cap of {ancestor:?} comes first: {reason}"),

@@ -42,6 +42,9 @@ pub struct Args {
     /// Save up unused cap for this long, such as 5s
     #[arg(long, value_name = "TIME")]
     burst: Option<String>,
+    /// Go no faster than this during a burst
+    #[arg(long, value_name = "RATE", alias = "burst_max")]
+    burst_max: Vec<String>,
     /// Exceed the caps while the disk is less busy than this, such as 90%
     #[arg(long, value_name = "PERCENT")]
     watermark: Option<String>,
@@ -88,6 +91,7 @@ fn settings(args: &Args) -> Result<GroupSettings, Usage> {
         (GroupKey::ReadMax, &args.read_max),
         (GroupKey::WriteMax, &args.write_max),
         (GroupKey::Burst, args.burst.as_slice()),
+        (GroupKey::BurstMax, &args.burst_max),
         (GroupKey::Watermark, args.watermark.as_slice()),
         (GroupKey::Priority, args.priority.as_slice()),
     ] {
@@ -99,8 +103,14 @@ fn settings(args: &Args) -> Result<GroupSettings, Usage> {
 
 /// Why a setting cannot be kept for a job alone.
 fn beyond_a_job(settings: &GroupSettings) -> Option<String> {
-    const OWN: [GroupKey; 5] =
-        [GroupKey::Max, GroupKey::ReadMax, GroupKey::WriteMax, GroupKey::Burst, GroupKey::Watermark];
+    const OWN: [GroupKey; 6] = [
+        GroupKey::Max,
+        GroupKey::ReadMax,
+        GroupKey::WriteMax,
+        GroupKey::Burst,
+        GroupKey::BurstMax,
+        GroupKey::Watermark,
+    ];
     let is_beyond = |key: &GroupKey| match key {
         GroupKey::Priority => settings.priority == Priority::Realtime,
         key => !OWN.contains(key) && key.show(settings) != key.show(&GroupSettings::default()),

@@ -8,6 +8,8 @@ use anyhow::{Context, anyhow};
 use iofair::accounts::UnixGroup;
 use iofair::policy::Source;
 use iofair::socket::{Draft, SocketFile, SocketName, TEARDOWN};
+use iofair_disk::Location;
+use iofair_engine::Learned;
 use iofair_link::path::AnyPath;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -75,6 +77,26 @@ pub fn share<'a>(files: impl Iterator<Item = &'a SocketFile>, group: Option<&Uni
 pub fn remove<'a>(files: impl Iterator<Item = &'a SocketFile>) {
     let complaints = for_sockets(files.inspect(|file| file.disown()), "remove", Errand::Remove);
     complaints.iter().for_each(|complaint| log::warn!("{complaint}"));
+}
+
+/// A start does not wait long for it, as the disks can be learned anew.
+pub fn load_learned(disks: Vec<Location>) -> Learned {
+    if disks.is_empty() {
+        return Learned::new();
+    }
+    let loaded = start().and_then(|process| ask(&process, &Errand::LoadLearned(disks), MOUNT_PATIENCE));
+    loaded
+        .inspect_err(|error| log::warn!("what was learned of the disks is not loaded: {error:#}"))
+        .unwrap_or_default()
+}
+
+pub fn save_learned(disks: Vec<(Location, Vec<u8>)>) {
+    if !disks.is_empty()
+        && let Err(error) =
+            start().and_then(|process| ask::<()>(&process, &Errand::SaveLearned(disks), MOUNT_PATIENCE))
+    {
+        log::warn!("what was learned of the disks is not saved: {error:#}");
+    }
 }
 
 fn for_sockets<'a>(

@@ -133,7 +133,12 @@ fn serve(changes: &mut Changes, signals: &Signals, manager: &mut Manager) -> any
         server.serve(|request, stream| {
             let task = match request {
                 Request::Stat => return Some(Reply::Snapshot(view.snapshot())),
-                Request::Trace(filter) => return tracer.add(&view, stream, filter).err().map(Reply::from),
+                Request::Trace(filter) => {
+                    return tracer.add(&view, stream, filter, false).err().map(Reply::from);
+                }
+                Request::TraceWithDecisions(filter) => {
+                    return tracer.add(&view, stream, filter, true).err().map(Reply::from);
+                }
                 Request::Set { group, assignments, save } => Task::Set { group, assignments, save },
                 Request::Reload => Task::Reload,
                 Request::Restart => Task::Restart,

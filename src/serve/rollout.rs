@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail};
 use iofair::policy::Policy;
 use iofair_disk::{Plan, sharing_disks};
-use iofair_engine::{Group, Tls, divide_cache};
+use iofair_engine::{Group, Learned, Tls, divide_cache};
 
+use super::errands;
 use super::vm_sockets::VmSockets;
 use super::volumes::{Place, Standing, Volume};
 use super::worker::Worker;
@@ -46,7 +47,7 @@ pub struct Prepared<'a> {
 impl Rollout<'_> {
     /// Fails if a volume that is served now would be lost to a mistake.
     pub fn prepare(&self, plans: &Plans) -> anyhow::Result<Prepared<'_>> {
-        let prepared = self.divide(plans)?;
+        let prepared = self.divide(plans, &self.recall(plans))?;
         let wants_ublk = |setup: &Setup| setup.volumes.iter().any(|volume| volume.ublk);
         let mut is_renewing = false;
         for (name, setup) in prepared.setups.iter().filter(|(_, setup)| !setup.volumes.is_empty()) {
@@ -173,8 +174,21 @@ impl Rollout<'_> {
         })
     }
 
+    /// What is known of the disks. That comes from their files for those that no worker has.
+    fn recall(&self, plans: &Plans) -> Learned {
+        let mut new: BTreeMap<_, _> =
+            plans.iter().flatten().map(|it| (it.disk.as_str(), &it.location)).collect();
+        let mut learned = Learned::new();
+        for Worker { wanted, .. } in self.workers.lock().all.values() {
+            wanted.volumes.iter().for_each(|volume| _ = new.remove(volume.plan.disk.as_str()));
+            learned.extend(Learned::clone(&wanted.learned));
+        }
+        learned.extend(errands::load_learned(new.into_values().cloned().collect()));
+        learned
+    }
+
     /// Shares the volumes out among workers.
-    fn divide(&self, plans: &Plans) -> anyhow::Result<Prepared<'_>> {
+    fn divide(&self, plans: &Plans, learned: &Learned) -> anyhow::Result<Prepared<'_>> {
         let cached: Vec<_> = self.policy.volumes.iter().filter(|volume| volume.writeback).collect();
         let parts = divide_cache(
             self.policy.cache_bytes,
@@ -215,9 +229,17 @@ impl Rollout<'_> {
             places.insert(name.clone(), place);
         }
         let (number, groups) = (next_number(), self.groups());
-        let setup = |volumes: Vec<_>| {
+        let setup = |volumes: Vec<messages::Volume>| {
             let volumes_elsewhere = planned.len() - volumes.len();
-            Setup { number, groups: Arc::clone(&groups), volumes: Arc::new(volumes), volumes_elsewhere }
+            let own = learned.iter().filter(|(disk, _)| volumes.iter().any(|it| it.plan.disk == **disk));
+            let learned = Arc::new(own.map(|(disk, it)| (disk.clone(), it.clone())).collect());
+            Setup {
+                number,
+                groups: Arc::clone(&groups),
+                volumes: Arc::new(volumes),
+                volumes_elsewhere,
+                learned,
+            }
         };
         let setups = shares.into_iter().map(|(name, volumes)| (name, setup(volumes))).collect();
         Ok(Prepared { rollout: self, setups, places, has_moves })

@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use iofair::Usage;
-use iofair::control::trace::{Filter, Loss, Record};
+use iofair::control::trace::{Decision, DecisionLoss, Filter, Loss, Record};
 use iofair::control::{Reply, encode};
 use iofair::policy::{Policy, lineage};
 use iofair::snapshot::hold_name;
 use iofair::text::{composed, suggest};
-use iofair_engine::TraceRecord;
+use iofair_engine::{Decided, DecisionRecord, HeldFor, TraceRecord};
 use iofair_sched::Op;
 use rustix::event::{PollFd, PollFlags};
 
@@ -24,6 +24,20 @@ const MOST_READERS: usize = 8;
 const BACKLOG_BYTES: usize = 4 << 20;
 const DRAIN_INTERVAL: Duration = Duration::from_millis(20);
 
+/// What the workers have recorded since they were last asked.
+#[derive(Default)]
+pub struct Batch {
+    pub requests: Vec<TraceRecord>,
+    pub decisions: Vec<DecisionRecord>,
+    pub lost: Lost,
+}
+
+#[derive(Default, PartialEq)]
+pub struct Lost {
+    pub requests: u64,
+    pub decisions: u64,
+}
+
 #[derive(Default)]
 pub struct Tracer {
     is_on: bool,
@@ -33,17 +47,26 @@ pub struct Tracer {
 struct Reader {
     stream: UnixStream,
     filter: Filter,
+    wants_decisions: bool,
+    /// The groups of the filter's volumes.
+    homes: Vec<String>,
     /// On the records' clock.
     joined: Duration,
     backlog: VecDeque<u8>,
-    lost: u64,
+    lost: Lost,
     /// False once it wants no more than its backlog.
     is_listening: bool,
 }
 
 impl Tracer {
     /// Takes over a control connection, unless it refuses.
-    pub fn add(&mut self, view: &View, stream: &UnixStream, mut filter: Filter) -> anyhow::Result<()> {
+    pub fn add(
+        &mut self,
+        view: &View,
+        stream: &UnixStream,
+        mut filter: Filter,
+        wants_decisions: bool,
+    ) -> anyhow::Result<()> {
         resolve(&mut filter, &view.policy)?;
         ensure!(
             self.readers.len() < MOST_READERS,
@@ -55,11 +78,21 @@ impl Tracer {
         let backlog = encode(&Reply::Done { warnings: warnings.into_iter().collect() })?.into();
         let stream = stream.try_clone()?;
         // What came before is not the new reader's.
-        let (records, lost) = view.workers.trace();
-        self.pass_on(&records, lost);
+        self.pass_on(view.workers.trace(wants_decisions || self.wants_decisions()));
         self.is_on = true;
-        let joined = iofair_engine::since_boot();
-        self.readers.push(Reader { stream, filter, joined, backlog, lost: 0, is_listening: true });
+        let volumes = view.policy.volumes.iter().filter(|volume| filter.volumes.contains(&volume.image.name));
+        let homes = volumes.map(|volume| volume.group.clone()).collect();
+        let (joined, lost) = (iofair_engine::since_boot(), Lost::default());
+        self.readers.push(Reader {
+            stream,
+            filter,
+            wants_decisions,
+            homes,
+            joined,
+            backlog,
+            lost,
+            is_listening: true,
+        });
         Ok(())
     }
 
@@ -77,8 +110,7 @@ impl Tracer {
         // Found out before the drain, so that a reader gets all that was answered before it left.
         let leaving: Vec<_> = self.readers.iter().map(Reader::is_leaving).collect();
         if self.is_on {
-            let (records, lost) = view.workers.trace();
-            self.pass_on(&records, lost);
+            self.pass_on(view.workers.trace(self.wants_decisions()));
         }
         for (reader, _) in self.readers.iter_mut().zip(leaving).filter(|(_, leaving)| *leaving) {
             reader.is_listening = false;
@@ -94,11 +126,13 @@ impl Tracer {
         }
     }
 
-    fn pass_on(&mut self, records: &[TraceRecord], lost: u64) {
-        self.readers
-            .iter_mut()
-            .filter(|reader| reader.is_listening)
-            .for_each(|reader| reader.take(records, lost));
+    fn wants_decisions(&self) -> bool {
+        self.readers.iter().any(|reader| reader.is_listening && reader.wants_decisions)
+    }
+
+    fn pass_on(&mut self, mut batch: Batch) {
+        batch.decisions.sort_by_key(|decision| decision.at);
+        self.readers.iter_mut().filter(|reader| reader.is_listening).for_each(|reader| reader.take(&batch));
     }
 }
 
@@ -108,25 +142,49 @@ impl Reader {
         !(&self.stream).read(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
     }
 
-    fn take(&mut self, records: &[TraceRecord], lost_by_engine: u64) {
-        self.lost += lost_by_engine;
+    fn take(&mut self, batch: &Batch) {
+        self.lost.requests += batch.lost.requests;
+        self.lost.decisions += if self.wants_decisions { batch.lost.decisions } else { 0 };
         if self.backlog.len() < BACKLOG_BYTES / 2 {
             self.own_up();
         }
-        for record in records {
-            let record = describe(record, self.joined);
-            match self.filter.passes(&record) {
-                true if self.lost == 0 && self.backlog.len() < BACKLOG_BYTES => self.push(&record),
-                true => self.lost += 1,
-                false => {}
+        let mut decisions = if self.wants_decisions { &batch.decisions[..] } else { &[] }.iter().peekable();
+        for record in &batch.requests {
+            let answered = record.arrived + record.wait + record.disk_time;
+            while let Some(decision) = decisions.next_if(|decision| decision.at <= answered) {
+                self.take_decision(decision);
             }
+            let record = describe(record, self.joined);
+            if self.filter.passes(&record) {
+                self.lost.requests += u64::from(!self.offer(&record));
+            }
+        }
+        decisions.for_each(|decision| self.take_decision(decision));
+    }
+
+    fn take_decision(&mut self, record: &DecisionRecord) {
+        let decision = describe_decision(record, self.joined);
+        if self.filter.passes_decision(&decision, &self.homes) {
+            self.lost.decisions += u64::from(!self.offer(&decision));
         }
     }
 
+    /// Returns whether there was room. After a loss there is none until that has been told.
+    fn offer(&mut self, line: &impl serde::Serialize) -> bool {
+        let has_room = self.lost == Lost::default() && self.backlog.len() < BACKLOG_BYTES;
+        if has_room {
+            self.push(line);
+        }
+        has_room
+    }
+
     fn own_up(&mut self) {
-        if self.lost > 0 {
-            let lost = std::mem::take(&mut self.lost);
-            self.push(&Loss { lost });
+        let Lost { requests, decisions } = std::mem::take(&mut self.lost);
+        if requests > 0 {
+            self.push(&Loss { lost: requests });
+        }
+        if decisions > 0 {
+            self.push(&DecisionLoss { lost_decisions: decisions });
         }
     }
 
@@ -146,7 +204,6 @@ impl Reader {
 }
 
 fn describe(record: &TraceRecord, joined: Duration) -> Record<'_> {
-    let seconds = |time: Duration| time.as_nanos() as f64 / 1e9;
     let op = match record.op {
         Op::Read => "read",
         Op::Flush => "flush",
@@ -167,6 +224,37 @@ fn describe(record: &TraceRecord, joined: Duration) -> Record<'_> {
         held_by: hold_name(record.hold).map(Into::into),
         failed: record.failed,
     }
+}
+
+fn describe_decision(record: &DecisionRecord, joined: Duration) -> Decision<'_> {
+    let reason_name = |reason: &HeldFor| match reason {
+        HeldFor::Order => "order",
+        HeldFor::Cap => "cap",
+        HeldFor::Share => "share",
+        HeldFor::Turn => "turn",
+        HeldFor::Probe => "probe",
+        HeldFor::Pace => "pace",
+    };
+    let (kind, group, reason, sake) = match &record.what {
+        Decided::Held { group, reason, sake } => {
+            ("held", Some(&**group), Some(reason_name(reason)), sake.as_deref())
+        }
+        Decided::Probed { group } => ("probe", Some(&**group), None, None),
+        Decided::Round => ("round", None, None, None),
+    };
+    Decision {
+        decision: kind.into(),
+        time_seconds: seconds(record.at.saturating_sub(joined)),
+        disk: (*record.disk).into(),
+        group: group.map(Into::into),
+        seconds: seconds(record.time),
+        reason: reason.map(Into::into),
+        for_group: sake.map(Into::into),
+    }
+}
+
+fn seconds(time: Duration) -> f64 {
+    time.as_nanos() as f64 / 1e9
 }
 
 /// Spells each name as the policy does. A filter that nothing can pass would look like an idle disk.

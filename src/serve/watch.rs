@@ -1,4 +1,4 @@
-//! Tells the log when a floor shrinks or a latency target is missed, and when that ends.
+//! Tells the log when a floor shrinks, a latency target is missed or a share gives way to either, and when that ends.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -54,7 +54,10 @@ impl Watch {
         for (name, group) in &snapshot.groups {
             for (disk, here) in &group.disks {
                 let broken = here.broken_promises(&group.settings).into_iter();
-                for (promise, words) in broken.filter(|(promise, _)| *promise != Promise::Share) {
+                // A share also dips for a moment whenever a load changes.
+                let gives_way = here.treatment.share_gave_way_to.is_some();
+                for (promise, words) in broken.filter(|(promise, _)| *promise != Promise::Share || gives_way)
+                {
                     if self.broken.insert((name.clone(), disk.clone(), promise), now).is_none() {
                         news.push((log::Level::Warn, format!("group {name:?} on {disk}: {words}")));
                     }
@@ -64,10 +67,10 @@ impl Watch {
         self.broken.retain(|(name, disk, promise), seen| {
             let mended = now - *seen >= MENDED_AFTER;
             if mended {
-                let words = if *promise == Promise::Floor {
-                    "floor is no longer shrunk"
-                } else {
-                    "latency target is no longer missed"
+                let words = match promise {
+                    Promise::Floor => "floor is no longer shrunk",
+                    Promise::Latency => "latency target is no longer missed",
+                    Promise::Share => "share no longer gives way",
                 };
                 news.push((log::Level::Info, format!("group {name:?} on {disk}: its {words}")));
             }
@@ -95,5 +98,22 @@ mod tests {
         let shrunk =
             "2: group \"db\" on sda: its floor has shrunk to 62%, as the disk cannot meet all floors";
         assert_eq!(log, [shrunk, "19: group \"db\" on sda: its floor is no longer shrunk"]);
+    }
+
+    #[test]
+    fn a_share_is_logged_only_while_it_gives_way() {
+        let (mut watch, start) = (Watch::default(), Instant::now());
+        let mut look = |second, to: Option<&str>| {
+            let mut snapshot = Snapshot::default();
+            let here = snapshot.groups.entry("a".into()).or_default().disks.entry("sda".into()).or_default();
+            (here.treatment.share_kept, here.treatment.share_gave_way_to) = (Some(false), to.map(Into::into));
+            watch.news(start + Duration::from_secs(second), &snapshot).pop().map(|(_, line)| line)
+        };
+        assert_eq!(look(0, None), None);
+        assert_eq!(
+            look(1, Some("floor")).unwrap(),
+            "group \"a\" on sda: its share gives way to another group's floor"
+        );
+        assert_eq!(look(11, None).unwrap(), "group \"a\" on sda: its share no longer gives way");
     }
 }

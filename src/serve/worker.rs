@@ -5,7 +5,8 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use iofair_engine::DiskSnapshot;
+use iofair_disk::Location;
+use iofair_engine::{DiskSnapshot, Learned};
 use iofair_link::Link;
 use serde::{Deserialize, Serialize};
 
@@ -15,6 +16,9 @@ use crate::worker::messages::{Change, Order, Outcome, Setup};
 
 /// A worker that takes longer to give its figures is taken for hung.
 pub const ANSWER_PATIENCE: Duration = Duration::from_millis(1400);
+
+/// What was learned of a disk that is in use is saved this long after its first use, and then at this interval.
+const SAVE_INTERVALS: (Duration, Duration) = (Duration::from_secs(60), Duration::from_secs(600));
 
 /// One process of a worker.
 #[derive(Clone, Serialize, Deserialize)]
@@ -73,9 +77,22 @@ pub struct Talk {
     /// Its last answer to that was late, or lacked a disk.
     pub is_silent: bool,
     pub awaits_records: bool,
+    pub keeps_decisions: bool,
     /// When it last said that its disk is in use and answers.
     pub worked_at: Option<Instant>,
     pub stopped: Option<Result<(), String>>,
+    next_save: Option<Instant>,
+}
+
+impl Talk {
+    /// The disk is in use. Returns whether it is time to save what was learned of it.
+    fn is_save_due(&mut self, now: Instant) -> bool {
+        let is_due = now >= *self.next_save.get_or_insert(now + SAVE_INTERVALS.0);
+        if is_due {
+            self.next_save = Some(now + SAVE_INTERVALS.1);
+        }
+        is_due
+    }
 }
 
 impl Worker {
@@ -135,6 +152,27 @@ impl Worker {
             }
             _ => {}
         }
+    }
+
+    /// Its disk is in use.
+    pub fn on_busy(&mut self, now: Instant) {
+        self.talk.worked_at = (!self.is_hung).then_some(now).or(self.talk.worked_at);
+        if self.current.as_ref().is_some_and(|it| it.is_of_this_program) && self.talk.is_save_due(now) {
+            self.send(Order::Learned);
+        }
+    }
+
+    /// Keeps it for the next process too, in case this one dies.
+    pub fn on_learned(&mut self, learned: Learned) {
+        Arc::make_mut(&mut self.wanted.learned).extend(learned);
+    }
+
+    /// The latest that is known of each of its disks.
+    pub fn learned(&self) -> impl Iterator<Item = (Location, Vec<u8>)> {
+        self.wanted.learned.iter().filter_map(|(disk, learned)| {
+            let volume = self.wanted.volumes.iter().find(|volume| volume.plan.disk == *disk)?;
+            Some((volume.plan.location.clone(), learned.clone()))
+        })
     }
 
     /// Whether it runs, and has nothing that it has yet to deal with.
@@ -229,5 +267,18 @@ impl Worker {
             (self.pending, self.talk.awaits_disk) = (Some(number), false);
             self.send(Order::Change(change));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_busy_disk_is_saved_soon_and_then_seldom() {
+        let (mut talk, start) = (Talk::default(), Instant::now());
+        let saves: Vec<_> =
+            (0..1800).filter(|second| talk.is_save_due(start + Duration::from_secs(*second))).collect();
+        assert_eq!(saves, [60, 660, 1260]);
     }
 }

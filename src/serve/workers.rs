@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 
 use iofair::policy::Policy;
 use iofair::snapshot::{Past, Snapshot};
-use iofair_engine::{Acceptor, Bell, Catalog, Tls, TraceRecord};
+use iofair_engine::{Acceptor, Bell, Catalog, Tls};
 
-use super::lock;
+use super::tracer::Batch;
 use super::volumes::{Standing, Volume};
 use super::worker::{ANSWER_PATIENCE, Instance, Worker};
+use super::{errands, lock};
 use crate::process::{OWN_PROGRAM, Outbox, Process};
 use crate::worker::messages::{Change, News, Order};
 
@@ -29,8 +30,7 @@ pub struct State {
     pub tls: Option<Tls>,
     pub past: Past,
     pub is_stopping: bool,
-    /// For the traces, with the number that were lost.
-    records: (Vec<TraceRecord>, u64),
+    records: Batch,
 }
 
 pub struct Workers {
@@ -132,12 +132,15 @@ impl Workers {
         snapshot
     }
 
-    /// Has the workers record requests, and returns what they have since the last call, and how many they lost.
-    pub fn trace(&self) -> (Vec<TraceRecord>, u64) {
+    /// Has the workers record requests, and returns what they have since the last call.
+    pub fn trace(&self, with_decisions: bool) -> Batch {
         let mut state = self.lock();
         let is_late: Vec<_> =
             state.all.iter().filter(|(_, it)| it.talk.awaits_records).map(|(name, _)| name.clone()).collect();
         for worker in state.all.values_mut().filter(|it| it.current.is_some() && !it.talk.awaits_records) {
+            if std::mem::replace(&mut worker.talk.keeps_decisions, with_decisions) != with_decisions {
+                worker.send(Order::KeepDecisions(with_decisions));
+            }
             worker.talk.awaits_records = true;
             worker.send(Order::Trace);
         }
@@ -147,7 +150,10 @@ impl Workers {
     }
 
     pub fn end_trace(&self) {
-        self.lock().all.values().for_each(|worker| worker.send(Order::EndTrace));
+        for worker in self.lock().all.values_mut() {
+            worker.talk.keeps_decisions = false;
+            worker.send(Order::EndTrace);
+        }
     }
 
     /// Has each answer its clients, flush and end. One that does not is killed.
@@ -169,7 +175,10 @@ impl Workers {
                 .unwrap_or_else(|| worker.served.is_empty().then_some(()).ok_or_else(lost))
                 .err()
         };
+        let learned = state.all.values().flat_map(Worker::learned).collect();
         let failures: Vec<_> = std::mem::take(&mut state.all).into_iter().filter_map(failure).collect();
+        drop(state);
+        errands::save_learned(learned);
         if failures.is_empty() { Ok(()) } else { Err(failures.join("; ")) }
     }
 
@@ -183,7 +192,7 @@ impl Workers {
                 self.catalog.close([id]);
             }
             News::Busy => {
-                worker.talk.worked_at = (!worker.is_hung).then(Instant::now).or(worker.talk.worked_at);
+                worker.on_busy(Instant::now());
                 self.busy.ring();
             }
             News::Hung(is_hung) => worker.note_response(name, |it| it.is_hung = is_hung),
@@ -197,10 +206,22 @@ impl Workers {
                 worker.talk.snapshot_asked_at = None;
                 snapshots.into_iter().for_each(|snapshots| worker.talk.snapshots = snapshots);
             }
+            News::Learned(learned) => {
+                worker.on_learned(learned);
+                // On the way out, all are saved together.
+                if !state.is_stopping {
+                    let disks = worker.learned().collect();
+                    self.in_background(name, move |_, _| errands::save_learned(disks));
+                }
+            }
             News::Records(records, lost) => {
                 worker.talk.awaits_records = false;
-                state.records.0.extend(records);
-                state.records.1 += lost;
+                state.records.requests.extend(records);
+                state.records.lost.requests += lost;
+            }
+            News::Decisions(decisions, lost) => {
+                state.records.decisions.extend(decisions);
+                state.records.lost.decisions += lost;
             }
             News::Deleted(names) => {
                 for name in names.difference(&worker.deleted) {

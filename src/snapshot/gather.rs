@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use iofair_engine::{Activity, DiskSnapshot};
-use iofair_sched::{GroupStatus, Hold};
+use iofair_sched::{GaveWay, GroupStatus, Hold};
 
-use super::{Disk, Group, GroupOnDisk, JSON_VERSION, Learned, Snapshot, Traffic, Treatment, Volume};
+use super::{Disk, Group, GroupOnDisk, JSON_VERSION, Learned, Promise, Snapshot, Traffic, Treatment, Volume};
 use crate::policy::Policy;
 
 impl Snapshot {
@@ -123,6 +123,14 @@ pub fn explain_hold(name: &str) -> &str {
     }
 }
 
+fn promise_name(promise: GaveWay) -> &'static str {
+    match promise {
+        GaveWay::Floor => Promise::Floor.name(),
+        GaveWay::Latency => Promise::Latency.name(),
+        _ => "promise",
+    }
+}
+
 pub(super) fn treatment(status: &GroupStatus) -> Treatment {
     Treatment {
         held_by: hold_name(status.hold).map(str::to_owned),
@@ -130,6 +138,8 @@ pub(super) fn treatment(status: &GroupStatus) -> Treatment {
         throttled_seconds: status.throttled_time.as_secs_f64(),
         passed_bytes: 0,
         share_kept: status.share_kept,
+        share_gave_way_to: status.gave_way.map(|promise| promise_name(promise).to_owned()),
+        is_share_unknown: status.share.is_some() && status.share_kept.is_none(),
         floor_scale: status.floor_scale,
         latency_met: status.latency_met,
         late_requests: status.late_requests,
@@ -144,7 +154,10 @@ impl Treatment {
         self.throttled_requests += other.throttled_requests;
         self.throttled_seconds += other.throttled_seconds;
         self.passed_bytes += other.passed_bytes;
-        self.share_kept = both(self.share_kept, other.share_kept);
+        self.is_share_unknown |= other.is_share_unknown;
+        self.share_kept =
+            both(self.share_kept, other.share_kept).filter(|kept| !(*kept && self.is_share_unknown));
+        self.share_gave_way_to = self.share_gave_way_to.take().or_else(|| other.share_gave_way_to.clone());
         self.floor_scale = self.floor_scale.into_iter().chain(other.floor_scale).reduce(f64::min);
         self.latency_met = both(self.latency_met, other.latency_met);
         self.late_requests += other.late_requests;

@@ -4,6 +4,8 @@ mod cgroups;
 mod gather;
 mod past;
 mod settings;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 
@@ -129,6 +131,11 @@ pub struct Treatment {
     #[serde(default)]
     pub passed_bytes: u64,
     pub share_kept: Option<bool>,
+    /// `floor` or `latency`: the promise of another group for which its share is not kept.
+    pub share_gave_way_to: Option<String>,
+    /// It is active on a disk that cannot tell whether its share is kept.
+    #[serde(skip)]
+    pub is_share_unknown: bool,
     /// The part of its floors that the disk can meet.
     pub floor_scale: Option<f64>,
     pub latency_met: Option<bool>,
@@ -183,9 +190,20 @@ impl Treatment {
         ]
     }
 
-    /// Whether all of those are kept.
-    pub fn all_kept(&self) -> Option<bool> {
-        self.promises().into_iter().filter_map(|(_, kept)| kept).min()
+    /// Whether any of those is known to be broken.
+    pub fn has_broken_promise(&self) -> bool {
+        self.promises().iter().any(|(_, kept)| *kept == Some(false))
+    }
+
+    /// For a `KEPT` column. It says yes only if nothing that is promised is unknown.
+    pub fn verdict(&self, settings: &Settings) -> &'static str {
+        let is_known = self.share_kept.is_some()
+            && (self.latency_met.is_some() || settings.latency_target_seconds.is_none());
+        match (self.has_broken_promise(), is_known) {
+            (true, _) => "NO",
+            (false, true) => "yes",
+            (false, false) => "-",
+        }
     }
 }
 
@@ -209,7 +227,13 @@ impl GroupOnDisk {
             ));
         }
         if self.treatment.share_kept == Some(false) {
-            broken.push((Promise::Share, "it is getting less than its share".to_owned()));
+            let words = match self.treatment.share_gave_way_to.as_deref() {
+                None => "it is getting less than its share",
+                Some("floor") => "its share gives way to another group's floor",
+                Some("latency") => "its share gives way to another group's latency target",
+                Some(_) => "its share gives way to another group's promise",
+            };
+            broken.push((Promise::Share, words.to_owned()));
         }
         broken
     }

@@ -16,6 +16,7 @@ pub struct Settings {
     pub read_max: Rate,
     pub write_max: Rate,
     pub burst_seconds: f64,
+    pub burst_max: Rate,
     /// From 0 to 1.
     pub watermark: f64,
     pub min: Rate,
@@ -42,6 +43,7 @@ impl From<&GroupSettings> for Settings {
             read_max: rate(settings.max.read),
             write_max: rate(settings.max.write),
             burst_seconds: settings.burst.as_secs_f64(),
+            burst_max: rate(settings.burst_max),
             watermark: settings.watermark,
             min: rate(settings.min.total),
             read_min: rate(settings.min.read),
@@ -70,6 +72,7 @@ impl From<&Settings> for GroupSettings {
             (&mut settings.max.total, json.max),
             (&mut settings.max.read, json.read_max),
             (&mut settings.max.write, json.write_max),
+            (&mut settings.burst_max, json.burst_max),
             (&mut settings.min.total, json.min),
             (&mut settings.min.read, json.read_min),
             (&mut settings.min.write, json.write_min),

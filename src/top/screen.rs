@@ -72,7 +72,7 @@ fn title(figures: &Figures, view: &View) -> String {
         (Sort::P99, false) => "p99",
         (Sort::P99, true) => "time held",
     };
-    let broken = figures.snapshot.groups.values().filter(|group| group.treatment.all_kept() == Some(false));
+    let broken = figures.snapshot.groups.values().filter(|group| group.treatment.has_broken_promise());
     let state = match (&figures.no_daemon, broken.count()) {
         (Some(_), _) => "; no daemon, so these are the kernel's figures".to_owned(),
         (None, 0) => String::new(),
@@ -144,7 +144,7 @@ fn table(figures: &Figures, view: &View, chosen: usize, width: usize) -> (Column
             vec!["  ".repeat(name.matches('/').count()) + name.rsplit('/').next().unwrap_or(name)];
         cells.extend(if is_machine { cgroup_cells(group) } else { group_cells(group) });
         cells.extend(figures.history.get(name).map(|history| sparkline(history, history_cells)));
-        (cells, if group.treatment.all_kept() == Some(false) { Style::Strong } else { Style::Plain })
+        (cells, if group.treatment.has_broken_promise() { Style::Strong } else { Style::Plain })
     };
     (columns, groups.into_iter().map(row).collect(), details)
 }
@@ -165,13 +165,18 @@ fn cgroup_cells(Group { traffic, .. }: &Group) -> Vec<String> {
 
 fn group_cells(group: &Group) -> Vec<String> {
     let Group { traffic, treatment, .. } = group;
+    let held_by = match treatment.share_gave_way_to.as_deref() {
+        Some("floor") => Some("a floor".to_owned()),
+        Some("latency") => Some("a target".to_owned()),
+        _ => treatment.held_by.as_ref().map(|hold| hold.replace("other-promise", "a promise")),
+    };
     vec![
         rough_bytes(rate(traffic)),
         rough_count(iops(traffic)),
         promise(group),
         or_dash(traffic.p99_seconds.map(rough_time)),
-        or_dash(treatment.held_by.as_ref().map(|hold| hold.replace("other-promise", "a promise"))),
-        or_dash(treatment.all_kept().map(|kept| if kept { "yes" } else { "NO" }.to_owned())),
+        or_dash(held_by),
+        treatment.verdict(&group.settings).to_owned(),
     ]
 }
 

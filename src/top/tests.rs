@@ -48,6 +48,17 @@ fn a_capped_group_shows_its_rate_against_the_cap_that_binds() {
 }
 
 #[test]
+fn a_share_that_gives_way_to_a_floor_says_so_in_its_row_and_below() {
+    let mut figures = figures(&[("batch", 4e6)]);
+    let group = figures.snapshot.groups.get_mut("batch").unwrap();
+    (group.treatment.share_kept, group.treatment.share_gave_way_to) = (Some(false), Some("floor".into()));
+    group.disks.entry("sda".into()).or_default().treatment = group.treatment.clone();
+    let lines = draw(&figures, &View::new(&figures), 80, Some(24));
+    assert!(lines[4].text.contains(" a floor    NO "), "{}", lines[4].text);
+    assert!(lines[22].text.starts_with("its share gives way to another group's floor"));
+}
+
+#[test]
 fn every_size_of_screen_is_filled_exactly_and_names_stay_text() {
     let names: Vec<_> =
         (0..50).map(|index| format!("{index:02}日本\x1b[2J\n{}", "é".repeat(index))).collect();

@@ -1,5 +1,6 @@
 //! `iofair trace`: a record for each request that the daemon answers.
 
+mod decision;
 mod histogram;
 
 use std::io::{self, BufRead, BufWriter, ErrorKind, Write};
@@ -12,7 +13,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use iofair::control::Control;
-use iofair::control::trace::{Filter, Loss, OPS, Record};
+use iofair::control::trace::{DecisionLoss, Filter, Loss, OPS, Record};
 use iofair::text::{print, print_json, printable, printable_json};
 use iofair::units::{parse_time, rough_time};
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -22,6 +23,8 @@ use histogram::Histograms;
 
 /// The first line of `--json`, by which `sim` and `bench` know the format and its version.
 const JSON_HEADER: &str = r#"{"iofair_trace":1}"#;
+/// An earlier release would take a decision for a damaged record.
+const JSON_HEADER_WITH_DECISIONS: &str = r#"{"iofair_trace":2}"#;
 const HEADINGS: [&str; 9] = ["TIME", "GROUP", "VOLUME", "OP", "OFFSET", "SIZE", "WAIT", "DISK", "HELD BY"];
 /// After a signal, how long a reader of our output has to take the rest.
 const LAST_WORDS_TIME: Duration = Duration::from_secs(5);
@@ -30,6 +33,7 @@ const LAST_WORDS_TIME: Duration = Duration::from_secs(5);
 #[command(after_help = "\
 Examples:
   iofair trace --group db --slower-than 5ms
+  iofair trace --decisions --slower-than 50ms
   iofair trace --histogram --duration 10s
   iofair trace --json --duration 30s > load.trace && iofair sim load.trace")]
 pub struct Args {
@@ -54,6 +58,9 @@ pub struct Args {
     /// Print a histogram of each group's latencies at the end, and no records
     #[arg(long)]
     histogram: bool,
+    /// Also show the scheduler's decisions: why each request waited, its probes and its turns
+    #[arg(long, conflicts_with = "histogram")]
+    decisions: bool,
     /// Print JSON lines, which sim and bench can replay; with --histogram, one JSON value
     #[arg(long)]
     json: bool,
@@ -65,16 +72,44 @@ pub struct Args {
 struct Tally {
     records: u64,
     lost: u64,
+    lost_decisions: u64,
     histograms: Histograms,
 }
 
+enum Line {
+    Request,
+    Decision,
+    Lost(u64, &'static str),
+}
+
+impl Tally {
+    /// A line is known by its first field, as JSON output needs nothing more of it.
+    fn count(&mut self, line: &[u8]) -> io::Result<Line> {
+        if line.starts_with(br#"{"lost""#) {
+            let Loss { lost } = serde_json::from_slice(line)?;
+            self.lost += lost;
+            Ok(Line::Lost(lost, "records"))
+        } else if line.starts_with(br#"{"lost_decisions""#) {
+            let DecisionLoss { lost_decisions } = serde_json::from_slice(line)?;
+            self.lost_decisions += lost_decisions;
+            Ok(Line::Lost(lost_decisions, "decisions"))
+        } else if line.starts_with(br#"{"decision""#) {
+            Ok(Line::Decision)
+        } else {
+            self.records += 1;
+            Ok(Line::Request)
+        }
+    }
+}
+
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let mut lines = args.control.trace(Filter {
+    let filter = Filter {
         groups: args.group.clone(),
         volumes: args.volume.clone(),
         ops: args.op.clone(),
         slower_than: args.slower_than.unwrap_or_default(),
-    })?;
+    };
+    let mut lines = args.control.trace(filter, args.decisions)?;
     let asked_to_end = end_in_time(lines.get_ref(), args.duration).context("cannot catch signals")?;
     let mut tally = Tally::default();
     match follow(&args, &mut lines, &mut tally) {
@@ -95,6 +130,9 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     match tally.lost {
         0 => log::info!("{} records, none lost", tally.records),
         lost => log::warn!("{} records, {lost} lost; filter more, or read faster", tally.records),
+    }
+    if tally.lost_decisions > 0 {
+        log::warn!("{} decisions lost", tally.lost_decisions);
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -130,6 +168,7 @@ fn follow(args: &Args, lines: &mut io::BufReader<UnixStream>, tally: &mut Tally)
     let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
     match (args.histogram, args.json) {
         (true, _) => log::info!("tracing; Ctrl-C ends it and shows the histogram"),
+        (false, true) if args.decisions => writeln!(out, "{JSON_HEADER_WITH_DECISIONS}")?,
         (false, true) => writeln!(out, "{JSON_HEADER}")?,
         (false, false) => write_row(&mut out, HEADINGS)?,
     }
@@ -144,16 +183,13 @@ fn follow(args: &Args, lines: &mut io::BufReader<UnixStream>, tally: &mut Tally)
         if !line.ends_with(b"\n") {
             break;
         }
-        let is_loss = line.starts_with(br#"{"lost""#);
-        let lost = if is_loss { serde_json::from_slice::<Loss>(&line)?.lost } else { 0 };
-        tally.lost += lost;
-        tally.records += u64::from(!is_loss);
-        match (args.histogram, args.json, is_loss) {
-            (true, _, true) => {}
-            (true, _, false) => tally.histograms.add(&serde_json::from_slice(&line)?),
-            (false, true, _) => out.write_all(printable_json(&String::from_utf8_lossy(&line)).as_bytes())?,
-            (false, false, true) => writeln!(out, "({lost} records lost)")?,
-            (false, false, false) => write_record(&mut out, &serde_json::from_slice(&line)?)?,
+        match tally.count(&line)? {
+            Line::Request if args.histogram => tally.histograms.add(&serde_json::from_slice(&line)?),
+            _ if args.histogram => {}
+            _ if args.json => out.write_all(printable_json(&String::from_utf8_lossy(&line)).as_bytes())?,
+            Line::Request => write_record(&mut out, &serde_json::from_slice(&line)?)?,
+            Line::Decision => writeln!(out, "{}", decision::as_text(&serde_json::from_slice(&line)?))?,
+            Line::Lost(count, what) => writeln!(out, "({count} {what} lost)")?,
         }
     }
     out.flush()

@@ -64,6 +64,7 @@ impl Changes {
                 Change::HandOver(successor) => self.hand_over(&successor),
                 Change::TakeOver(predecessor) => self.take_over(&predecessor),
                 Change::Stop => {
+                    self.outbox.send(News::Learned(self.disks.learned(SNAPSHOT_PATIENCE)));
                     let flushed = self.engine.shutdown().map_err(|error| error.to_string());
                     self.disks.pulse.during(|| self.images = Images::default());
                     self.outbox.send(News::Stopped(flushed));
@@ -120,6 +121,7 @@ impl Changes {
             }
         };
         let mut gone = self.disks.snapshot(SNAPSHOT_PATIENCE).unwrap_or_default();
+        self.engine.recalled.clone_from(&setup.learned);
         let Shortfalls { failures: more, warnings } =
             self.engine.commit(change, &mut |is_wanted| texts(opening.grow(is_wanted, &|| pulse.beat())));
         failures.extend(more);

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use iofair_disk::Plan;
-use iofair_engine::{Client, DiskSnapshot, Group, TraceRecord};
+use iofair_engine::{Client, DecisionRecord, DiskSnapshot, Group, Learned, TraceRecord};
 use iofair_link::Link;
 use serde::{Deserialize, Serialize};
 
@@ -16,6 +16,9 @@ pub struct Setup {
     pub groups: Arc<Vec<Group>>,
     pub volumes: Arc<Vec<Volume>>,
     pub volumes_elsewhere: usize,
+    /// For the disks that it does not serve yet.
+    #[serde(default)]
+    pub learned: Arc<Learned>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -32,10 +35,13 @@ pub enum Order {
     Adopt(u64, Client),
     Evict(BTreeSet<u64>),
     Snapshot,
+    Learned,
     /// Asks to hear when the disk has finished the commands that it holds now.
     AwaitDisk,
     /// Starts a trace if there is none, and asks for its records.
     Trace,
+    /// Starts a trace if there is none, and says whether it is to have the scheduler's decisions.
+    KeepDecisions(bool),
     EndTrace,
     OpenedDevices(BTreeSet<u32>),
     Change(Change),
@@ -60,8 +66,12 @@ pub enum News {
     Closed(u64),
     /// `None` if a disk's thread is stuck. It follows the news of whether the disk is hung.
     Snapshot(Option<Vec<DiskSnapshot>>),
+    /// When it is asked, and before it stops.
+    Learned(Learned),
     /// With the number that were lost.
     Records(Vec<TraceRecord>, u64),
+    /// The same. They come before the records of the requests that they are about.
+    Decisions(Vec<DecisionRecord>, u64),
     AskOpenedDevices,
     DiskAnswered,
     /// The disk is in use. It comes about twice a second for as long as that lasts.

@@ -80,14 +80,22 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
                 watchdog.judge_soon();
                 outbox.send(News::Snapshot(snapshot));
             }
+            Ok(Order::Learned) => outbox.send(News::Learned(disks.learned(SNAPSHOT_PATIENCE))),
             Ok(Order::AwaitDisk) => {
                 let outbox = outbox.clone();
                 disks.await_commands(move || outbox.send(News::DiskAnswered));
             }
             Ok(Order::Trace) => {
-                let mut records = Vec::new();
-                let lost = trace.get_or_insert_with(|| disks.start_trace()).drain(&mut records);
+                let trace = trace.get_or_insert_with(|| disks.start_trace());
+                // In this order, so that no request is sent on before the decision about it.
+                let ((records, lost), decisions) = (trace.requests.drain(), trace.decisions.drain());
+                if !decisions.0.is_empty() || decisions.1 > 0 {
+                    outbox.send(News::Decisions(decisions.0, decisions.1));
+                }
                 outbox.send(News::Records(records, lost));
+            }
+            Ok(Order::KeepDecisions(keep)) => {
+                trace.get_or_insert_with(|| disks.start_trace()).keep_decisions(keep)
             }
             Ok(Order::EndTrace) => trace = None,
             Ok(Order::OpenedDevices(ids)) => drop(answers.try_send(ids)),

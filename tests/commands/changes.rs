@@ -122,3 +122,18 @@ fn counters_outlast_a_reload_that_takes_their_volumes_away() {
     let written = [a, &a["disks"][disk], &stat["disks"][disk]].map(|figures| &figures["write_bytes"]);
     assert_eq!(written, [1024, 1024, 9216]);
 }
+
+#[test]
+fn burst_max_holds_a_burst_and_is_shown_and_saved() {
+    let rig = Rig::serving(TWO_VOLUMES);
+    rig.fails(&["set", "a", "max=5iops", "burst-max=10iops"], 2, "without a burst");
+    rig.ok(&["set", "a", "max=1iops", "burst=3600s", "burst-max=2iops", "--save"]);
+    assert!(rig.ok(&["check", "p.toml"]).contains("burst-max   2iops"));
+    assert!(rig.ok(&["stat"]).contains("burst-max=2iops"));
+    // The burst alone would let all of these through at once.
+    let mut client = rig.connect("a");
+    (0..200).for_each(|sector| client.send_read(sector * 1024, 512));
+    wait_until(|| rig.stat()["groups"]["a"]["held_by"] == "cap");
+    assert_eq!(rig.stat()["groups"]["a"]["burst_max"]["iops"], 2);
+    assert!(rig.run(&["set", "a", "burst="]).errors.contains("no burst left, so its burst-max is cleared"));
+}

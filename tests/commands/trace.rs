@@ -45,6 +45,7 @@ fn sim_replays_a_trace() {
     rig.connect("a").write(0, &[1; 4096]);
     rig.connect("b").read(4096, 8192);
     assert!(tracing.wait().unwrap().success());
+    assert!(rig.read("t").starts_with("{\"iofair_trace\":1}\n"));
     let report: Value = serde_json::from_str(&rig.ok(&["sim", "t", "--json"])).unwrap();
     let size =
         |job: &Value| (job["bytes_per_second"].as_f64().unwrap() / job["iops"].as_f64().unwrap()).round();
@@ -107,4 +108,36 @@ fn a_wait_for_a_cap_is_named_and_a_trace_that_the_daemon_cuts_short_fails() {
     assert_eq!(child.wait().unwrap().code(), Some(1));
     assert_eq!((records.len(), &records[7]["held_by"]), (8, &json!("cap")));
     assert!(records[7]["wait_seconds"].as_f64().unwrap() > 0.1);
+}
+
+#[test]
+fn decisions_name_the_cap_reach_only_those_who_ask_and_do_not_spoil_a_replay() {
+    let rig = Rig::serving(&format!("[group.p]\nmax = '20iops'\n[group.'p/b']\n{TWO_VOLUMES}group = 'p/b'"));
+    let mut saving = rig.command(&["trace", "--decisions", "--json", "--count", "8"]);
+    let mut saving = saving.stdout(File::create(rig.path("t")).unwrap()).spawn().unwrap();
+    wait_until(|| !rig.read("t").is_empty());
+    let plain = start(&rig, &["--json", "--count", "8"]);
+    let words = start(&rig, &["--decisions", "--volume", "b", "--count", "8"]);
+    let other = start(&rig, &["--decisions", "--volume", "a", "--count", "1"]);
+    let mut client = rig.connect("b");
+    (0..8).for_each(|sector| client.send_read(sector * 1024, 512));
+    (0..8).for_each(|_| drop(client.receive(512)));
+    rig.connect("a").read(0, 512);
+    assert!(saving.wait().unwrap().success());
+
+    let lines = parse(rig.read("t").lines().map(String::from).collect());
+    let held = lines.iter().rfind(|line| line["decision"] == "held").unwrap();
+    assert_eq!(
+        json!([lines[0], held["group"], held["reason"], held["for_group"]]),
+        json!([{"iofair_trace": 2}, "p/b", "cap", "p"])
+    );
+    let manual = include_str!("../../docs/commands.md");
+    assert!(held.as_object().unwrap().keys().all(|field| manual.contains(&format!("`{field}`"))));
+    assert_eq!(parse(rest(plain)).iter().map(|line| &line["op"]).collect::<Vec<_>>(), ["read"; 8]);
+    assert!(
+        rest(words).iter().any(|line| line.contains(" > held ") && line.ends_with("by the cap of \"p\""))
+    );
+    assert!(rest(other).iter().all(|line| !line.contains("by the cap")));
+    let report: Value = serde_json::from_str(&rig.ok(&["sim", "t", "--json"])).unwrap();
+    assert!(report["runs"][0]["jobs"]["p/b"]["iops"].as_f64().unwrap() > 0.0);
 }

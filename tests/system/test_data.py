@@ -134,3 +134,25 @@ def test_offsets_past_4_gib_and_the_largest_trim(serve, folder):
     handle.zero(length, start)
     assert (handle.pread(2, start - 1), handle.pread(2, start + length - 1)) == (b"a\0", b"\0b")
     assert (folder / "v.raw").stat().st_blocks * 512 < MIB
+
+
+@pytest.mark.parametrize("kind", ["file", "device"])
+@pytest.mark.parametrize("request_name", ["trim", "zero"])
+def test_a_huge_trim_or_zeroing_clears_just_its_bytes_and_frees_them(serve, folder, cleanup, kind, request_name):
+    file = sparse_file(folder / "v.raw", 4 << 30)
+    start, end = MIB + 512, (3 << 30) + 1024
+    # Data at both ends, and wherever the request may be cut.
+    marks = [start - 4 * KIB, *range(32 * MIB - 4 * KIB, end - MIB, 32 * MIB), end - 4 * KIB]
+    with open(file, "r+b") as raw:
+        for mark in marks:
+            raw.seek(mark)
+            raw.write(b"\xee" * 8 * KIB)
+    served = serve(volume("v", file if kind == "file" else cleanup(rig.loop_device(file))))
+    handle = served.connect("v")
+    getattr(handle, request_name)(end - start, start, nbd.CMD_FLAG_FUA)
+    kept, cleared = b"\xee" * 4 * KIB, bytes(4 * KIB)
+    found = [handle.pread(8 * KIB, mark) for mark in marks]
+    assert found == [kept + cleared, *[2 * cleared] * (len(marks) - 2), cleared + kept]
+    assert file.stat().st_blocks * 512 < 64 * KIB
+    group = served.stat()["groups"]["v"]
+    assert (group["trims"] + group["zeroes"], group["write_bytes"]) == (1, 0)

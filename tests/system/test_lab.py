@@ -28,6 +28,6 @@ def test_a_short_soak_finds_no_wrong_byte_or_reply():
     assert all(met.get(name) for name in untimed), done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("script", ["promises", "caps", "memory"])
+@pytest.mark.parametrize("script", ["promises", "caps", "memory", "mixes", "apps"])
 def test_a_scorecard_lists_its_scenarios(script):
     assert len(run(rig.HERE / script, "--list").splitlines()) > 5

@@ -137,3 +137,18 @@ def test_a_reload_names_the_unsaved_changes_that_it_drops(daemon, folder):
     served.ask("set", "v", "weight=8", "--save")
     said = run(rig.IOFAIR, "reload", "--control", served.control, check=False).stderr
     assert "drops max=5MB/s" in said and "weight" not in said
+
+
+def test_a_share_that_gives_way_to_a_floor_is_reported_as_not_kept(daemon, cleanup):
+    disk = cleanup(rig.model_disk("slow=20 size_mib=256"))
+    served = daemon('[group.db]\nmin = "1GB/s"\n' + rig.slices(disk, ["db", "batch"], 128)).start()
+    load = "fio --thread --ioengine=nbd --rw=read --bs=128k --iodepth=8 --time_based --runtime=60".split()
+    jobs = [word for name in ("db", "batch") for word in (f"--name={name}", f"--uri={served.uri(name)}")]
+    fio = cleanup(subprocess.Popen(load + jobs, stdout=subprocess.DEVNULL))
+    words = "its share gives way to another group's floor"
+    try:
+        wait_until(lambda: re.search(f'group "batch" on .*: {words}', served.log()))
+        wait_until(lambda: f'! group "batch": {words}' in served.ask("stat"))
+        wait_until(lambda: served.stat()["groups"]["batch"]["share_gave_way_to"] == "floor")
+    finally:
+        fio.kill()

@@ -18,6 +18,7 @@ from cgrouping import NOBODY, children, command_of, has_ended, is_held, own_cgro
 from serving import MIB, run, wait_until
 
 disk, way, iofair, start = cgrouping.disk, cgrouping.way, cgrouping.iofair, cgrouping.start
+top, policy = cgrouping.top, cgrouping.policy
 
 
 @pytest.mark.parametrize(
@@ -37,6 +38,14 @@ def test_a_cap_covers_every_kind_of_io_and_every_descendant(start, script):
     assert process.returncode == 0, said
     assert time.monotonic() - began > 0.6
     assert "mechanism" in said and not own_cgroups(process.pid)
+
+
+@cgrouping.every_way
+def test_burst_max_slows_a_job_that_its_burst_would_cover(start):
+    process = start("--max 1MiB/s --burst 60s --burst-max 8MiB/s", "exec dd if=old of=/dev/null bs=256k iflag=direct")
+    began = time.monotonic()
+    said = process.communicate()[1]
+    assert process.returncode == 0 and time.monotonic() - began > 0.6, said
 
 
 def test_buffered_data_is_on_the_disk_at_the_end(start, disk):
@@ -234,6 +243,7 @@ def test_another_disk_is_not_limited(disk, folder):
     [
         ("--max 0 -- true", 2, "unlimited"),
         ("--watermark 90% -- true", 2, "without a cap"),
+        ("--max 2M --burst 1s --burst-max 1M -- true", 2, "--burst-max (1MiB/s) is not above max (2MiB/s)"),
         ("--priority realtime -- true", 2, "iofair serve"),
         ("--max 1M --disk /dev/shm -- true", 2, "no block device"),
         ("--max 1M -- no-such-program", 127, "no-such-program"),

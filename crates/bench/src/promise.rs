@@ -47,7 +47,7 @@ pub struct Tenant<'a> {
     pub alone: Alone<'a>,
 }
 
-/// One of the six rates that caps or floors can set.
+/// One of the rates that caps or floors can set.
 struct Bound {
     /// What goes before `max` or `min` in its key.
     prefix: &'static str,
@@ -69,6 +69,12 @@ impl Bound {
             })
         });
         bounds.flatten().collect()
+    }
+
+    fn of_burst_max(settings: &GroupSettings) -> Vec<Self> {
+        let mut rates = Rates::default();
+        rates.total = settings.burst_max;
+        Self::all(&rates).into_iter().map(|bound| Self { prefix: "burst-", ..bound }).collect()
     }
 
     fn count(&self, tally: &Tally) -> u64 {
@@ -160,10 +166,12 @@ impl Judge<'_> {
         }
         let got = |bound: &Bound| mean(self.records, |record| record.rate(&jobs, |tally| bound.count(tally)));
         // A cap with a watermark may be exceeded, by an amount that only the scheduler knows.
-        for cap in Bound::all(&settings.max).iter().filter(|_| settings.watermark == 0.0) {
-            let allowed = cap.per_second * (1.0 + RATE_TOLERANCE + settings.burst.as_secs_f64() / seconds);
-            let key = format!("{}max", cap.prefix);
-            promises.push(self.promise(group, key, cap.unit, cap.per_second, got(cap), got(cap) <= allowed));
+        let caps = Bound::all(&settings.max).into_iter().map(|cap| (cap, settings.burst.as_secs_f64()));
+        let ceilings = Bound::of_burst_max(settings).into_iter().map(|ceiling| (ceiling, 0.0));
+        for (cap, burst_seconds) in caps.chain(ceilings).filter(|_| settings.watermark == 0.0) {
+            let allowed = cap.per_second * (1.0 + RATE_TOLERANCE + burst_seconds / seconds);
+            let (key, got) = (format!("{}max", cap.prefix), got(&cap));
+            promises.push(self.promise(group, key, cap.unit, cap.per_second, got, got <= allowed));
         }
         for floor in Bound::all(&settings.min) {
             let demand = tenants.iter().map(|tenant| tenant.alone.rate(|tally| floor.count(tally))).sum();
@@ -234,11 +242,13 @@ impl Judge<'_> {
             for (parent, node) in path(tenant) {
                 let (settings, (weights, first)) = (settings(node), families[&parent]);
                 // So far `share` is the tenant's part of this node, and so of its caps and floors.
-                let parts = |rates| {
-                    Bound::all(rates).into_iter().filter_map(|bound| Some(bound.part_of(tenant)? * share))
+                let parts = |bounds: Vec<Bound>| {
+                    bounds.into_iter().filter_map(|bound| Some(bound.part_of(tenant)? * share))
                 };
-                cap = parts(&settings.max).fold(cap, f64::min);
-                floor = parts(&settings.min).fold(floor, f64::max);
+                cap = parts(Bound::all(&settings.max))
+                    .chain(parts(Bound::of_burst_max(settings)))
+                    .fold(cap, f64::min);
+                floor = parts(Bound::all(&settings.min)).fold(floor, f64::max);
                 outranked |= first < settings.priority;
                 own_targets += usize::from(settings.latency.is_some());
                 share *= f64::from(settings.weight) / weights;

@@ -2,7 +2,7 @@
 
 use std::ops::{AddAssign, Index, IndexMut};
 
-use iofair_sched::Rates;
+use iofair_sched::{Rate, Rates};
 use serde::{Deserialize, Serialize};
 
 /// One direction in one unit.
@@ -167,6 +167,13 @@ impl Bound {
         ];
         let set = kinds.into_iter().filter_map(|(flows, rate)| Some((flows, rate?.get() as f64)));
         set.map(|(flows, per_second)| Bound { flows, per_second }).collect()
+    }
+
+    /// Of a rate for reads and writes together.
+    pub fn of_total(rate: Rate) -> Vec<Bound> {
+        let mut rates = Rates::default();
+        rates.total = rate;
+        Bound::all(&rates)
     }
 
     /// The kernel's limits, each of which is on one flow.

@@ -120,6 +120,15 @@ impl Device {
         fs::read_to_string(self.sysfs.join(name)).ok().map(|text| text.trim().to_owned())
     }
 
+    /// What it is, as against its name, which another disk may have after a boot. A cloud volume gets faster as it
+    /// grows, so its size counts too. Reading it may ask the device.
+    pub(crate) fn identity(&self) -> String {
+        let read = |name| self.attribute(name).filter(|text| !text.is_empty());
+        let marks = ["wwid", "device/wwid", "serial", "device/serial", "loop/backing_file"];
+        let mark = marks.into_iter().find_map(read).unwrap_or_else(|| self.name.clone());
+        format!("{:?} {mark:?} of {} bytes", read("device/model").unwrap_or_default(), self.size_bytes)
+    }
+
     /// A numeric attribute; 0 if it is absent.
     pub(crate) fn count(&self, name: &str) -> u64 {
         self.attribute(name).and_then(|text| text.parse().ok()).unwrap_or(0)

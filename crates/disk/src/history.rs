@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, thread};
 
-use rustix::fs::{FlockOperation, flock};
+use rustix::fs::{Access, FlockOperation, access, flock};
 use rustix::process::geteuid;
 
 const NAME: &str = "served-images";
@@ -47,6 +47,12 @@ impl History {
             Some(format!("/var/tmp/iofair-{}", user.as_raw()).into()),
         ];
         Self::in_folders(folders.into_iter().flatten().collect())
+    }
+
+    /// The first of its folders that can be written, for other things that outlast the daemon. It is made if missing.
+    pub fn writable_folder(&self) -> Option<&Path> {
+        let is_writable = |folder: &&Path| make(folder).is_ok() && access(*folder, Access::WRITE_OK).is_ok();
+        self.folders.iter().map(PathBuf::as_path).find(is_writable)
     }
 
     /// The names under which files were served. An error means that nobody can tell.
@@ -116,11 +122,13 @@ fn read(folder: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(paths.map(|path| OsStr::from_bytes(path).into()).collect())
 }
 
-fn add_in(folder: &Path, served: &BTreeSet<PathBuf>) -> io::Result<()> {
+fn make(folder: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-    if !is_ours(folder) {
-        return Err(io::Error::other("it belongs to another user"));
-    }
+    if is_ours(folder) { Ok(()) } else { Err(io::Error::other("it belongs to another user")) }
+}
+
+fn add_in(folder: &Path, served: &BTreeSet<PathBuf>) -> io::Result<()> {
+    make(folder)?;
     let folder_handle = File::open(folder)?;
     take_turn(&folder_handle)?;
     let before = read(folder)?;

@@ -41,6 +41,22 @@ impl Location {
         }
     }
 
+    /// Tells its disks from all others, under any name and after a boot. Reading it may ask the devices.
+    pub fn disk_identity(&self) -> String {
+        let mut disks: Vec<_> = self.disks().into_iter().map(Device::identity).collect();
+        disks.sort();
+        match &self.filesystem {
+            // A pool's name has its source already, and each dataset has another.
+            Some(filesystem) if disks.is_empty() && filesystem.kind == "zfs" => {
+                format!("{:?}", self.disk_name())
+            }
+            Some(filesystem) if disks.is_empty() => {
+                format!("{:?} from {:?}", self.disk_name(), filesystem.source)
+            }
+            _ => disks.join(" + "),
+        }
+    }
+
     /// Where a cgroup's limits belong: the topmost whole devices. The kernel refuses partitions, and
     /// lower layers may no longer know whose request they carry.
     pub fn limit_devices(&self) -> Vec<&Device> {

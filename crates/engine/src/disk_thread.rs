@@ -8,7 +8,7 @@ use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use iofair_sched::{Fair, Instant};
+use iofair_sched::{Fair, Instant, Schedule};
 use serde::{Deserialize, Serialize};
 
 use crate::cache::{CachePlans, Edit, FileNumbers, ParkedCache};
@@ -51,6 +51,8 @@ pub(crate) enum Message {
         done: SyncSender<()>,
     },
     Snapshot(SyncSender<DiskSnapshot>),
+    /// Answered with the disk's name and what the scheduler saves.
+    Learned(SyncSender<(String, Vec<u8>)>),
     Trace(Tracer),
     /// Released once the disk has finished the commands that it holds now. Later ones go on meanwhile.
     AwaitCommands(Callback),
@@ -87,14 +89,17 @@ pub(crate) struct DiskHandle {
 }
 
 impl DiskHandle {
-    pub(crate) fn start(name: &str, pulse: Arc<Pulse>) -> io::Result<Self> {
+    /// Its scheduler starts from what was `learned`, if it can use that.
+    pub(crate) fn start(name: &str, learned: &[u8], pulse: Arc<Pulse>) -> io::Result<Self> {
+        let mut scheduler = Box::new(Fair::new());
+        scheduler.load(clock::now(), learned);
         let bell = Bell::new()?;
         let (mailbox, messages) = Mailbox::new(bell.clone());
         let (report, started) = sync_channel(1);
-        let (name, line) = (name.to_owned(), Line { mailbox, pulse: Arc::clone(&pulse) });
+        let (name, line) = (Arc::from(name), Line { mailbox, pulse: Arc::clone(&pulse) });
         let thread =
             thread::Builder::new().name("iofair-disk".into()).spawn(move || {
-                match DiskThread::new(name, bell, messages, pulse) {
+                match DiskThread::new(name, scheduler, bell, messages, pulse) {
                     Ok(disk) => {
                         let _ = report.send(Ok(()));
                         disk.run();
@@ -121,7 +126,7 @@ struct Retirement {
 }
 
 struct DiskThread {
-    name: String,
+    name: Arc<str>,
     messages: Receiver<Message>,
     driver: Driver,
     path: DataPath,
@@ -139,7 +144,13 @@ struct DiskThread {
 }
 
 impl DiskThread {
-    fn new(name: String, bell: Bell, messages: Receiver<Message>, pulse: Arc<Pulse>) -> io::Result<Self> {
+    fn new(
+        name: Arc<str>,
+        scheduler: Box<Fair>,
+        bell: Bell,
+        messages: Receiver<Message>,
+        pulse: Arc<Pulse>,
+    ) -> io::Result<Self> {
         // A client on this machine may be writing out memory through us, so reclaim must not wait on it.
         // That takes a privilege; without it, the warning in the docs applies.
         let _ = rustix::process::configure_io_flusher_behavior(true);
@@ -155,7 +166,7 @@ impl DiskThread {
                 Box::new(ublk::Server::default()),
             ],
             driver,
-            path: DataPath::new(Box::new(Fair::new()))?,
+            path: DataPath::new(scheduler)?,
             pulse,
             retirement: None,
             deadlines: Vec::new(),
@@ -190,7 +201,9 @@ impl DiskThread {
                 self.fronts.iter_mut().for_each(|front| front.disconnect(&late, &mut turn));
             }
             self.fronts.iter_mut().for_each(|front| front.advance(&mut turn));
+            self.path.keep_wanted_decisions();
             self.path.dispatch(now, &mut self.driver);
+            self.path.trace_decisions(&self.name);
             self.fronts.iter_mut().for_each(|front| front.start_io(&mut self.driver));
             self.pulse.note(now, self.driver.on_disk() > 0, was_answered);
             self.end_retirement(now);
@@ -261,6 +274,9 @@ impl DiskThread {
             }
             Message::LiftLimits => self.path.lift_limits(now),
             Message::Snapshot(answer) => drop(answer.send(self.snapshot(now))),
+            Message::Learned(answer) => {
+                drop(answer.send((self.name.to_string(), self.path.scheduler.save())))
+            }
             Message::Trace(tracer) => self.path.tracer = Some(tracer),
             Message::AwaitCommands(callback) => self.awaited = Some((self.driver.tokens_on_disk(), callback)),
             Message::Pause(done) => (self.path.is_paused, self.pausing) = (true, Some(done)),
@@ -360,7 +376,7 @@ impl DiskThread {
             .iter()
             .map(|(name, &key)| (name.clone(), self.path.volume_snapshot(key, self.connections(key))));
         DiskSnapshot {
-            name: self.name.clone(),
+            name: self.name.to_string(),
             driver: self.driver.name().into(),
             status: self.path.disk_status(now),
             volumes: volumes.collect(),

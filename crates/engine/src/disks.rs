@@ -2,8 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
+use std::sync::mpsc::SyncSender;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
+
+use iofair_sched::{Fair, Schedule};
 
 use crate::client::{Client, Host, Seat};
 use crate::disk_thread::Message;
@@ -11,6 +14,9 @@ use crate::mailbox::Mailbox;
 use crate::pulse::{Alarm, Pulse};
 use crate::trace::Tracer;
 use crate::{DiskSnapshot, Trace};
+
+/// By disk: what its scheduler saves.
+pub type Learned = BTreeMap<String, Vec<u8>>;
 
 /// One disk's thread.
 #[derive(Clone)]
@@ -78,11 +84,17 @@ impl Disks {
 
     /// `None` if a disk's thread has not answered in time.
     pub fn snapshot(&self, patience: Duration) -> Option<Vec<DiskSnapshot>> {
-        let deadline = Instant::now() + patience;
-        let answers: Vec<_> =
-            self.lines().iter().map(|line| line.mailbox.try_ask(Message::Snapshot)).collect();
-        let left = || deadline.saturating_duration_since(Instant::now());
-        answers.iter().map(|answer| answer.recv_timeout(left()).ok()).collect()
+        self.ask_all(Message::Snapshot, patience).into_iter().collect()
+    }
+
+    /// It leaves out a disk of which nothing is known, and one whose thread has not answered in time.
+    pub fn learned(&self, patience: Duration) -> Learned {
+        let nothing = Fair::new().save();
+        self.ask_all(Message::Learned, patience)
+            .into_iter()
+            .flatten()
+            .filter(|(_, it)| *it != nothing)
+            .collect()
     }
 
     /// Calls back once the disks have finished all the commands that they hold now, unless the layout changes first.
@@ -136,6 +148,13 @@ impl Disks {
 
     pub(crate) fn take_waiting(&self) -> Vec<(u64, Client)> {
         std::mem::take(&mut self.lock().waiting)
+    }
+
+    fn ask_all<A>(&self, question: fn(SyncSender<A>) -> Message, patience: Duration) -> Vec<Option<A>> {
+        let deadline = Instant::now() + patience;
+        let answers: Vec<_> = self.lines().iter().map(|line| line.mailbox.try_ask(question)).collect();
+        let left = || deadline.saturating_duration_since(Instant::now());
+        answers.iter().map(|answer| answer.recv_timeout(left()).ok()).collect()
     }
 
     fn lines(&self) -> Vec<Line> {

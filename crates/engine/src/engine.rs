@@ -20,7 +20,7 @@ use crate::disk_thread::{DiskHandle, Knowledge, Message, ParkedDisk};
 use crate::layout::same_file;
 use crate::mailbox::Mailbox;
 use crate::pulse::Pulse;
-use crate::{DiskSnapshot, Disks, Error, Group, Layout, Volume, ublk};
+use crate::{DiskSnapshot, Disks, Error, Group, Layout, Learned, Volume, ublk};
 
 /// How long the clients of a volume that goes away have to get their answers. Then they are cut off.
 pub(crate) const RELOAD_GRACE: Duration = Duration::from_millis(800);
@@ -76,12 +76,14 @@ pub struct Engine {
     layout: Layout,
     cache_folder: Folder,
     devices: ublk::Devices,
+    /// What a disk that is not yet served will start from.
+    pub recalled: Learned,
 }
 
 impl Engine {
     pub fn new(disks: Arc<Disks>, cache_folder: PathBuf, search: CacheSearch) -> Self {
-        let (threads, layout, devices) = Default::default();
-        Self { disks, threads, layout, cache_folder: Folder::new(cache_folder, search), devices }
+        let (threads, layout, devices, recalled) = Default::default();
+        Self { disks, threads, layout, cache_folder: Folder::new(cache_folder, search), devices, recalled }
     }
 
     pub fn volumes(&self) -> &[Volume] {
@@ -262,7 +264,8 @@ impl Engine {
 
     fn start_thread(&mut self, disk: &str) -> Result<(), Error> {
         if !self.threads.contains_key(disk) {
-            let thread = DiskHandle::start(disk, Pulse::new(&self.disks.alarm));
+            let learned = self.recalled.remove(disk).unwrap_or_default();
+            let thread = DiskHandle::start(disk, &learned, Pulse::new(&self.disks.alarm));
             self.threads
                 .insert(disk.to_owned(), thread.map_err(Error::system("start a thread for its disk"))?);
         }

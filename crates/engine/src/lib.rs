@@ -40,7 +40,7 @@ pub use activity::{Activity, Counters, Latencies};
 pub use cache::{CacheSearch, divide_cache, report_unclaimed_caches};
 pub use client::{Client, Host, Ticket};
 pub use clock::since_boot;
-pub use disks::Disks;
+pub use disks::{Disks, Learned};
 pub use engine::{Change, Engine, Grow, Handover, Shortfalls};
 pub use layout::{Group, Layout, Volume};
 pub use local::{Completion, LocalDisk};
@@ -48,7 +48,7 @@ pub use mailbox::Bell;
 pub use pulse::{Alarm, Pulse};
 pub use request::Failure;
 pub use snapshot::{DiskSnapshot, GroupSnapshot, VolumeSnapshot};
-pub use trace::{Place, Trace, TraceRecord};
+pub use trace::{Decided, DecisionRecord, HeldFor, Place, Records, Trace, TraceRecord};
 pub use ublk::{opened_devices, remove_orphaned_devices, ublk_obstacle};
 
 #[derive(Debug, thiserror::Error)]

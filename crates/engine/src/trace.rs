@@ -1,7 +1,7 @@
-//! A record of each finished request, for as long as someone reads them.
+//! A record of each finished request, and of the scheduler's decisions, for as long as someone reads them.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::mpsc::{Receiver, SyncSender, TrySendError, sync_channel};
 use std::time::Duration;
 
@@ -36,17 +36,94 @@ pub struct TraceRecord {
     pub failed: bool,
 }
 
+/// Something that a disk's scheduler decided.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DecisionRecord {
+    pub disk: Arc<str>,
+    /// On the same clock as a request's arrival.
+    pub at: Duration,
+    /// How long the wait, the probe or a round is.
+    pub time: Duration,
+    pub what: Decided,
+}
+
+/// A [`Decision`](iofair_sched::Decision), with its groups by name.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Decided {
+    /// A request has waited, for the sake of a group if there is one.
+    Held {
+        group: Arc<str>,
+        reason: HeldFor,
+        sake: Option<Arc<str>>,
+    },
+    Probed {
+        group: Arc<str>,
+    },
+    Round,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum HeldFor {
+    Order,
+    Cap,
+    Share,
+    Turn,
+    Probe,
+    Pace,
+}
+
 /// The reading end. Tracing stops when it is dropped.
 pub struct Trace {
-    records: Receiver<TraceRecord>,
-    lost: Arc<AtomicU64>,
+    pub requests: Records<TraceRecord>,
+    /// Apart, so that they crowd out no request.
+    pub decisions: Records<DecisionRecord>,
+    wants_decisions: Arc<AtomicBool>,
 }
 
 impl Trace {
-    /// Adds the records that have come, without waiting. Returns how many were lost since the last call.
-    pub fn drain(&self, records: &mut Vec<TraceRecord>) -> u64 {
-        records.extend(self.records.try_iter().take(MOST_RECORDS));
-        self.lost.swap(0, Ordering::Relaxed)
+    pub fn keep_decisions(&self, keep: bool) {
+        self.wants_decisions.store(keep, Ordering::Relaxed);
+    }
+}
+
+impl Drop for Trace {
+    fn drop(&mut self) {
+        self.keep_decisions(false);
+    }
+}
+
+pub struct Records<T> {
+    receiver: Receiver<T>,
+    lost: Arc<AtomicU64>,
+}
+
+impl<T> Records<T> {
+    /// Those that have come, without waiting, and how many were lost since the last call.
+    pub fn drain(&self) -> (Vec<T>, u64) {
+        (self.receiver.try_iter().take(MOST_RECORDS).collect(), self.lost.swap(0, Ordering::Relaxed))
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Recorder<T> {
+    sender: SyncSender<T>,
+    lost: Arc<AtomicU64>,
+}
+
+impl<T> Recorder<T> {
+    fn new() -> (Self, Records<T>) {
+        let ((sender, receiver), lost) = (sync_channel(MOST_RECORDS), Arc::default());
+        (Self { sender, lost: Arc::clone(&lost) }, Records { receiver, lost })
+    }
+
+    /// Returns false if the reader has gone.
+    pub(crate) fn send(&self, record: T) -> bool {
+        match self.sender.try_send(record) {
+            Err(TrySendError::Disconnected(_)) => return false,
+            Err(TrySendError::Full(_)) => _ = self.lost.fetch_add(1, Ordering::Relaxed),
+            Ok(()) => {}
+        }
+        true
     }
 }
 
@@ -55,29 +132,28 @@ impl Trace {
 pub(crate) struct Tracer {
     /// When the scheduler's clock began.
     origin: Duration,
-    records: SyncSender<TraceRecord>,
-    lost: Arc<AtomicU64>,
+    pub requests: Recorder<TraceRecord>,
+    pub decisions: Recorder<DecisionRecord>,
+    wants_decisions: Arc<AtomicBool>,
 }
 
 impl Tracer {
     pub(crate) fn new() -> (Self, Trace) {
         let origin = clock::since_boot().saturating_sub(clock::now().since(Instant::default()));
-        let (sender, records) = sync_channel(MOST_RECORDS);
-        let lost = Arc::new(AtomicU64::new(0));
-        (Self { origin, records: sender, lost: Arc::clone(&lost) }, Trace { records, lost })
+        let (requests, decisions, wants_decisions) = (Recorder::new(), Recorder::new(), Arc::default());
+        let trace = Trace {
+            requests: requests.1,
+            decisions: decisions.1,
+            wants_decisions: Arc::clone(&wants_decisions),
+        };
+        (Self { origin, requests: requests.0, decisions: decisions.0, wants_decisions }, trace)
     }
 
     pub(crate) fn time_of(&self, moment: Instant) -> Duration {
         self.origin + moment.since(Instant::default())
     }
 
-    /// Returns false if the reader has gone.
-    pub(crate) fn send(&self, record: TraceRecord) -> bool {
-        match self.records.try_send(record) {
-            Err(TrySendError::Disconnected(_)) => return false,
-            Err(TrySendError::Full(_)) => _ = self.lost.fetch_add(1, Ordering::Relaxed),
-            Ok(()) => {}
-        }
-        true
+    pub(crate) fn wants_decisions(&self) -> bool {
+        self.wants_decisions.load(Ordering::Relaxed)
     }
 }

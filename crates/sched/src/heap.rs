@@ -1,49 +1,49 @@
-//! A priority queue of groups in which any member can be moved or removed in O(log n).
+//! A priority queue in which any member can be moved or removed in O(log n).
 
 use alloc::vec::Vec;
+use core::marker::PhantomData;
+
+use crate::units::Ranked;
 
 const ABSENT: u32 = u32::MAX;
 
-/// Where each group sits in its heap. Heaps with no member in common may share one.
+/// Where each member sits in its heap. Heaps with no member in common may share one.
 #[derive(Debug, Default)]
 pub(crate) struct Places(Vec<u32>);
 
 impl Places {
-    pub fn make_room(&mut self, groups: usize) {
-        self.0.resize(groups.max(self.0.len()), ABSENT);
+    pub fn make_room(&mut self, members: usize) {
+        self.0.resize(members.max(self.0.len()), ABSENT);
     }
 }
 
-/// Smallest key first.
+/// Smallest key first, and of equal keys the smallest member.
 #[derive(Debug, Default)]
-pub(crate) struct Heap {
-    entries: Vec<(u64, u32)>,
+pub(crate) struct Heap<K> {
+    /// A key's rank and then a member, so that one comparison orders two.
+    entries: Vec<u128>,
+    keys: PhantomData<K>,
 }
 
-impl Heap {
-    #[inline]
-    pub fn first(&self) -> Option<(u64, usize)> {
-        self.entries.first().map(|&(key, group)| (key, group as usize))
+impl<K: Ranked> Heap<K> {
+    pub fn first(&self) -> Option<(K, usize)> {
+        self.entries.first().map(|&entry| (K::with_rank((entry >> 64) as u64), entry as usize))
     }
 
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.entries.is_empty()
-    }
-
-    /// Inserts or moves `group`, or removes it if `key` is `None`.
-    #[inline]
-    pub fn set(&mut self, places: &mut Places, group: usize, key: Option<u64>) {
-        match (places.0[group], key) {
+    /// Inserts or moves `member`, or removes it if `key` is `None`.
+    #[inline(always)]
+    pub fn set(&mut self, places: &mut Places, member: usize, key: Option<K>) {
+        match (places.0[member], key.map(|key| u128::from(key.rank()) << 64 | member as u128)) {
             (ABSENT, None) => {}
-            (ABSENT, Some(key)) => {
-                self.entries.push((key, group as u32));
-                self.settle(places, self.entries.len() - 1, (key, group as u32));
+            (ABSENT, Some(entry)) => {
+                self.entries.push(entry);
+                self.settle(places, self.entries.len() - 1, entry);
             }
-            (place, Some(key)) => self.settle(places, place as usize, (key, group as u32)),
+            (place, Some(entry)) if self.entries[place as usize] == entry => {}
+            (place, Some(entry)) => self.settle(places, place as usize, entry),
             (place, None) => {
-                places.0[group] = ABSENT;
-                if let Some(last) = self.entries.pop().filter(|last| last.1 != group as u32) {
+                places.0[member] = ABSENT;
+                if let Some(last) = self.entries.pop().filter(|&last| last as usize != member) {
                     self.settle(places, place as usize, last);
                 }
             }
@@ -51,25 +51,24 @@ impl Heap {
     }
 
     /// Fills the hole at `place` with `entry`, moving it up or down as far as its key asks.
-    fn settle(&mut self, places: &mut Places, mut place: usize, entry: (u64, u32)) {
+    fn settle(&mut self, places: &mut Places, mut place: usize, entry: u128) {
         let entries = &mut self.entries[..];
-        while place > 0 && entries[(place - 1) / 2].0 > entry.0 {
+        while place > 0 && entries[(place - 1) / 2] > entry {
             entries[place] = entries[(place - 1) / 2];
-            places.0[entries[place].1 as usize] = place as u32;
+            places.0[entries[place] as usize] = place as u32;
             place = (place - 1) / 2;
         }
         while 2 * place + 1 < entries.len() {
             let left = 2 * place + 1;
-            let right = (left + 1).min(entries.len() - 1);
-            let child = if entries[right].0 < entries[left].0 { right } else { left };
-            if entries[child].0 >= entry.0 {
+            let child = left + usize::from(entries[(left + 1).min(entries.len() - 1)] < entries[left]);
+            if entries[child] >= entry {
                 break;
             }
             entries[place] = entries[child];
-            places.0[entries[place].1 as usize] = place as u32;
+            places.0[entries[place] as usize] = place as u32;
             place = child;
         }
         entries[place] = entry;
-        places.0[entry.1 as usize] = place as u32;
+        places.0[entry as usize] = place as u32;
     }
 }

@@ -51,32 +51,33 @@
 
 extern crate alloc;
 
-mod caps;
-mod costs;
+mod admit;
+mod control;
+mod decision;
 mod fair;
-mod floor;
-mod governor;
+mod flights;
+mod groups;
 mod heap;
-mod latency;
-mod profiles;
+mod model;
+mod order;
+mod planner;
+mod presence;
+mod probe;
 mod queue;
 mod request;
-mod rounds;
-mod saved;
 mod schedule;
 mod settings;
-mod shape;
-mod shares;
+mod standing;
 mod status;
 mod tenant;
 mod time;
-mod tree;
-mod turn;
-mod watermark;
+mod tuning;
+mod units;
 
+pub use decision::{Decision, Reason};
 pub use fair::Fair;
 pub use request::{Dispatch, Op, Part, Request, Ticket};
 pub use schedule::{Error, GroupId, Schedule};
 pub use settings::{GroupSettings, Priority, Rate, Rates};
-pub use status::{DiskStatus, GroupStatus, Hold, Learned};
+pub use status::{DiskStatus, GaveWay, GroupStatus, Hold, Learned};
 pub use time::Instant;

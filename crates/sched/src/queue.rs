@@ -3,22 +3,16 @@
 use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 
+use crate::model::{Class, PAGE, units};
 use crate::request::Side;
-use crate::shape::units;
+use crate::tuning::{READ_PREFERENCE, SMALLEST_PIECE, WINDOW_COMMANDS};
+use crate::units::Time;
 use crate::{Dispatch, Op, Part, Request};
-
-const PAGE: u64 = 4096;
-/// Reads go first, but writes get one unit of work for each this many of theirs.
-const PREFERENCE: i64 = 3;
-/// Beyond this size the cost of a command is small beside that of its bytes, so merging gains little.
-const MERGED_BYTES: u64 = 128 << 10;
-/// A merged command takes no more than one in this many of a client's requests, to keep its pipeline full.
-const PIPELINE_COMMANDS: usize = 4;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Queued {
     pub request: Request,
-    pub arrived: u64,
+    pub arrived: Time,
     pub sequential: bool,
     /// It is what is left after a cut.
     pub is_rest: bool,
@@ -28,12 +22,13 @@ pub(crate) struct Queued {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Taken {
     pub op: Op,
+    pub offset: u64,
     /// The length of the range, even where no data moves.
     pub len: u64,
-    pub units: u64,
-    pub sequential: bool,
+    pub units: f64,
+    pub class: Class,
     /// When the first of its requests came.
-    pub arrived: u64,
+    pub arrived: Time,
     /// The client's requests that start with it.
     pub started: u32,
     /// The queued requests that end with it.
@@ -52,23 +47,25 @@ pub(crate) struct Queue {
     /// How many at the front of each side are sorted. They keep their places, so none starves.
     sorted: [usize; 2],
     /// Above zero, it is the writes' turn.
-    balance: i64,
+    balance: f64,
     /// A floor on writes is behind.
     pub prefers_writes: bool,
 }
 
 impl Queue {
-    #[inline]
     pub fn len(&self) -> usize {
         self.sides[0].len() + self.sides[1].len()
     }
 
-    #[inline]
     pub fn waits(&self) -> [bool; 2] {
         [!self.sides[0].is_empty(), !self.sides[1].is_empty()]
     }
 
-    #[inline]
+    /// Whether the next write is a trim or zeroing.
+    pub fn trims(&self) -> bool {
+        self.sides[1].front().is_some_and(|first| matches!(first.request.op, Op::Trim | Op::Zero))
+    }
+
     pub fn push(&mut self, queued: Queued) {
         self.sides[queued.request.op.side() as usize].push_back(queued);
     }
@@ -78,36 +75,43 @@ impl Queue {
         self.sorted = [0; 2];
     }
 
-    pub fn has_sorted(&self) -> bool {
-        self.sorted != [0; 2]
-    }
-
-    /// Puts the oldest `count` of each side in order of offset.
-    pub fn sort(&mut self, count: usize) {
-        for (side, sorted) in self.sides.iter_mut().zip(&mut self.sorted) {
-            let end = count.min(side.len()).max(*sorted);
-            side.make_contiguous()[*sorted..end].sort_unstable_by_key(|q| (q.request.offset, q.arrived));
-            *sorted = end;
+    /// Puts each side in order of offset, unless some of its last batch are left. Test: the lab's `hdd` deep-deep.
+    pub fn sort(&mut self) {
+        for (side, sorted) in self.sides.iter_mut().zip(&mut self.sorted).filter(|(_, sorted)| **sorted == 0)
+        {
+            *sorted = side.len().min(Dispatch::MAX_PARTS * WINDOW_COMMANDS as usize);
+            side.make_contiguous()[..*sorted].sort_unstable_by_key(|queued| queued.request.offset);
         }
     }
 
-    /// Fills `parts` with the next command, of at most `allowance` bytes for its side (zero closes a
-    /// side). Merging draws on `mergeable` of the client's requests.
-    #[inline]
-    pub fn take(&mut self, allowance: [u64; 2], mergeable: usize, parts: &mut Vec<Part>) -> Option<Taken> {
+    /// Fills `parts` with the next command, of at most `allowance` bytes for its side (zero closes a side), or
+    /// `trim_bytes` of a trim or zeroing. Merging draws on `mergeable` of the client's requests.
+    #[inline(always)]
+    pub fn take(
+        &mut self,
+        allowance: [u64; 2],
+        trim_bytes: impl FnOnce(Op) -> u64,
+        mergeable: usize,
+        parts: &mut Vec<Part>,
+    ) -> Option<Taken> {
         let open = |side: usize| allowance[side] > 0 && !self.sides[side].is_empty();
         let contested = open(0) && open(1);
-        let streaming = if contested { self.streaming_side() } else { None };
-        let contested = contested && streaming.is_none();
-        let preferred = if open(0) && !(contested && self.balance > 0) { Side::Read } else { Side::Write };
-        let side = streaming.unwrap_or(preferred);
+        let older = if contested { self.older_side() } else { None };
+        let contested = contested && older.is_none();
+        let preferred = if open(0) && !(contested && self.balance > 0.0) { Side::Read } else { Side::Write };
+        let side = older.unwrap_or(preferred);
         let (queue, limit) = (&mut self.sides[side as usize], allowance[side as usize]);
         let first = queue.front_mut().filter(|_| limit > 0)?;
         let Queued { request, arrived, sequential, is_rest } = *first;
         let limit = (limit.min(Dispatch::MAX_BYTES) / PAGE).max(1) * PAGE;
-        let len = if request.op.moves_data() { request.len.min(limit) } else { request.len };
+        let len = match request.op {
+            Op::Read | Op::Write => request.len.min(limit),
+            Op::Flush => request.len,
+            Op::Trim | Op::Zero => trim_len(&request, trim_bytes(request.op)),
+        };
         let (started, units) = (u32::from(!request.continues), units(request.op, len, !is_rest));
-        let mut taken = Taken { op: request.op, len, units, sequential, arrived, started, ended: 0 };
+        let (Request { op, offset, .. }, class) = (request, Class::default());
+        let mut taken = Taken { op, offset, len, units, class, arrived, started, ended: 0 };
         parts.clear();
         parts.push(Part::new(request.tag, request.offset, len));
         if len < request.len {
@@ -117,40 +121,42 @@ impl Queue {
         } else {
             queue.pop_front();
             if request.merge_key.is_some() && request.op.moves_data() {
-                let most_parts = (mergeable / PIPELINE_COMMANDS).min(Dispatch::MAX_PARTS);
-                merge(queue, &request, (most_parts, limit.min(MERGED_BYTES)), &mut taken, parts);
+                let most_parts = (mergeable / WINDOW_COMMANDS as usize).min(Dispatch::MAX_PARTS);
+                merge(queue, &request, (most_parts, limit.min(SMALLEST_PIECE)), &mut taken, parts);
             }
             taken.ended = parts.len() as u32;
             self.sorted[side as usize] = self.sorted[side as usize].saturating_sub(parts.len());
         }
         if contested {
             let preferred = self.prefers_writes == (side == Side::Write);
-            let cost = taken.units as i64 * if preferred { 1 } else { PREFERENCE };
+            let cost = taken.units * if preferred { 1.0 } else { READ_PREFERENCE };
             self.balance += if side == Side::Read { cost } else { -cost };
         }
-        Some(taken)
+        Some(Taken { class: Class::of(op, taken.len, sequential), ..taken })
     }
 
-    /// The side whose first request comes first, if the two sides' requests are parts of one stream.
-    /// Preferring reads would make a disk seek to and fro in it.
-    fn streaming_side(&self) -> Option<Side> {
-        let (read, write) = (self.sides[0].front()?, self.sides[1].front()?);
-        let (first, other, side) = if read.request.offset < write.request.offset {
-            (read, write, Side::Read)
-        } else {
-            (write, read, Side::Write)
-        };
-        let span = first.request.len.saturating_mul(self.len() as u64);
-        let is_one_stream = first.sequential
-            && other.sequential
-            && first.arrived <= other.arrived
-            && other.request.offset - first.request.offset <= span;
-        is_one_stream.then_some(side)
+    /// Reads are preferred only so that they do not wait behind a backlog of writes. Without one, age decides.
+    /// Test: seed 239.
+    fn older_side(&self) -> Option<Side> {
+        let [reads, writes] = &self.sides;
+        let side = if reads.front()?.arrived <= writes.front()?.arrived { Side::Read } else { Side::Write };
+        (writes.len() as f64 <= reads.len() as f64 * READ_PREFERENCE && !self.prefers_writes).then_some(side)
+    }
+}
+
+/// A disk frees only whole blocks of its own size, so a cut falls on a multiple of the piece where it can.
+fn trim_len(request: &Request, piece: u64) -> u64 {
+    let to_boundary = piece - request.offset % piece;
+    if request.len <= piece {
+        request.len
+    } else if to_boundary.is_multiple_of(PAGE) {
+        to_boundary
+    } else {
+        piece
     }
 }
 
 /// Moves to `parts` the requests that carry on where `first` ends.
-#[inline]
 fn merge(
     queue: &mut VecDeque<Queued>,
     first: &Request,

@@ -33,6 +33,11 @@ impl Op {
         if self == Self::Read { Side::Read } else { Side::Write }
     }
 
+    /// Whether its reply waits for the writes that the disk has answered but not yet stored.
+    pub(crate) fn reveals(self) -> bool {
+        matches!(self, Self::Read | Self::Flush)
+    }
+
     pub(crate) fn moves_data(self) -> bool {
         matches!(self, Self::Read | Self::Write)
     }

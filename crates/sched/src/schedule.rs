@@ -1,7 +1,7 @@
 use alloc::vec::Vec;
 use core::fmt;
 
-use crate::{DiskStatus, Dispatch, GroupSettings, GroupStatus, Instant, Request, Ticket};
+use crate::{Decision, DiskStatus, Dispatch, GroupSettings, GroupStatus, Instant, Request, Ticket};
 
 /// Names a group. Ids are small, so they can index a table, and are reused after removal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -87,6 +87,14 @@ pub trait Schedule {
 
     /// What is known of the disk.
     fn disk_status(&self, now: Instant) -> DiskStatus;
+
+    /// Starts or stops keeping its latest decisions for [`take_decision`](Self::take_decision).
+    fn keep_decisions(&mut self, _keep: bool) {}
+
+    /// The oldest decision that it has kept, and when it was taken. It keeps no more than 4,096.
+    fn take_decision(&mut self) -> Option<(Instant, Decision)> {
+        None
+    }
 
     /// What it has learned of the disk, for [`load`](Self::load).
     fn save(&self) -> Vec<u8> {

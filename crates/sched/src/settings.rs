@@ -52,6 +52,9 @@ pub struct GroupSettings {
     pub max: Rates,
     /// How much unused cap is saved up. Zero makes the caps smooth.
     pub burst: Duration,
+    /// The most that it may reach while it spends its `burst`, in both directions together.
+    #[cfg_attr(feature = "serde", serde(default))]
+    pub burst_max: Rate,
     /// The caps may be exceeded while the disk is less busy than this, from 0 to 1.
     pub watermark: f64,
     /// Floors.
@@ -68,6 +71,7 @@ impl Default for GroupSettings {
             weight: 100,
             max: Rates::default(),
             burst: Duration::ZERO,
+            burst_max: Rate::default(),
             watermark: 0.0,
             min: Rates::default(),
             latency: None,

@@ -18,6 +18,17 @@ pub enum Hold {
     OtherPromise,
 }
 
+/// The stronger promise, of another group, for which a share was not kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[non_exhaustive]
+pub enum GaveWay {
+    /// A floor.
+    Floor,
+    /// A latency target.
+    Latency,
+}
+
 /// How a group is doing.
 #[derive(Clone, Copy, Debug, Default)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
@@ -35,9 +46,11 @@ pub struct GroupStatus {
     /// Its speed of late, as a part of what it would get with the disk to itself. `None` while it is not
     /// active.
     pub progress: Option<f64>,
-    /// Whether it has lately had its share, or all that it asked for, or all that a cap or another
-    /// group's stronger promise allows. `None` while it is not active.
+    /// Whether it has lately had its share, or all that it asked for, or all that a cap allows. `None` while
+    /// it is not active, or too little is known of its speed alone.
     pub share_kept: Option<bool>,
+    /// Why its share is not kept, if the policy asks for that.
+    pub gave_way: Option<GaveWay>,
     /// The part of its floors that the disk can meet: 1, or less when they have shrunk. `None` without a
     /// floor.
     pub floor_scale: Option<f64>,

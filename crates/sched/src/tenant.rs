@@ -1,394 +1,181 @@
 //! A group's own requests, and what is known of the client behind them.
 
-use crate::latency::Guard;
-use crate::queue::{Queue, Queued};
-use crate::rounds::Rounds;
-use crate::shape::Observer;
-use crate::time::{MICROSECOND, MILLISECOND, blend, weight};
-use crate::{Op, Request};
+use alloc::vec::Vec;
 
-/// What "a moment" means: for how long a cap or a gap still counts.
-pub(crate) const ACTIVE_NS: u64 = 100 * MILLISECOND;
-/// A tenant that has had nothing outstanding for this long no longer counts in the shares. Were it shorter,
-/// those who come and go would keep raising a synchronous neighbour's share, for which the disk must idle.
-const PRESENT_NS: u64 = 2 * ACTIVE_NS;
-/// Beyond its usual pause, a client is awaited for this long: about one wait for a CPU.
-const GRACE_NS: f64 = 2.0 * MILLISECOND as f64;
-/// On a crowded host a shallow one comes back later than that now and then. It is then awaited for as long, up to
-/// this, until it has been prompt for a few seconds.
-const LONGEST_GRACE_NS: f64 = 16.0 * MILLISECOND as f64;
-const GRACE_SPAN_NS: u64 = 2_000 * MILLISECOND;
-/// Up to this part of a command's time, and up to this long, a pause is taken for the way to the scheduler and
-/// back, which the client would not have on a disk of its own.
-const OVERHEAD: f64 = 0.08;
-const LONGEST_OVERHEAD_NS: f64 = 250.0 * MICROSECOND as f64;
-/// A surplus comes at nobody's cost, so it begins only above the speed that a longer way would explain.
-const MOST_OVERHEAD: f64 = 0.25;
-/// A client that pauses for longer is not awaited at all.
-const LONGEST_PAUSE_NS: f64 = 40.0 * MILLISECOND as f64;
-/// A command that hangs in the disk holds the others back for no longer.
-pub(crate) const HUNG_NS: u64 = 500 * MILLISECOND;
-/// The span of the means that say how much a tenant wants.
-const DEMAND_SPAN_NS: u64 = 400 * MILLISECOND;
-/// A tenant is held to its share times this, which leaves room for error in its solo speed.
-const SHARE_MARGIN: f64 = 1.04;
-/// Each this much of surplus adds one to the root of the leeway: slow beside a round trip, and quick
-/// beside the 5 s over which weights hold.
-const SURPLUS_SCALE_NS: f64 = 80.0 * MILLISECOND as f64;
-const MOST_SURPLUS_NS: f64 = 4.0 * SURPLUS_SCALE_NS;
-/// What it lost by waiting for a probe or a turn is made good, up to this.
-const MOST_DEBT_NS: f64 = 800.0 * MILLISECOND as f64;
-/// Mixing is given up if it leaves a tenant this far behind this part of its promise.
-const MOST_LAG_NS: f64 = 200.0 * MILLISECOND as f64;
-const LEAST_KEPT: f64 = 0.92;
-/// Whatever the policy, a waiting tenant gets this part of its weight's share over this time. 1% is promised.
-const LIFELINE: f64 = 0.015;
-const LIFELINE_SPAN_NS: f64 = 3_000.0 * MILLISECOND as f64;
-/// The neighbours' use of the CPUs can stretch a client's pauses by more than they stretch its latency. Pauses
-/// that are shorter than this, or than two commands, are therefore measured too.
-const QUICK_NS: f64 = MILLISECOND as f64;
-/// That is done this often, or after this many commands' time, and trusted for three times as long.
-const PAUSES_DUE_NS: u64 = 1_000 * MILLISECOND;
-const PAUSES_DUE_COMMANDS: f64 = 3_000.0;
-/// A light tenant uses less than this part of its share.
-const LIGHT: f64 = 0.75;
-/// It also rests, for at least this long at a time and this part of the time.
-const REST_NS: u64 = MILLISECOND;
-const LEAST_REST: f64 = 0.08;
-const CAUGHT_UP_NS: f64 = 6.0 * MILLISECOND as f64;
-/// A tenant that is not generous gives up only what it gets beyond this part of its solo speed.
-const NEARLY_SOLO: f64 = 0.9;
+use crate::Request;
+use crate::control::{Account, Guard, Share, Usage};
+use crate::model::{Command, Costs, Load, Model, Price, Shape};
+use crate::order::{State, Terms};
+use crate::presence::Presence;
+use crate::queue::{Queue, Queued, Taken};
+use crate::tuning::{BULK_MARGIN, DEMAND_SPAN, PATIENCE, PERIOD, PRESENT, RATE_SPAN, RECENT, SHARE_MARGIN};
+use crate::units::Time;
 
-/// What a tenant did between two reviews.
+/// What the last review decided for a tenant.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Usage {
-    pub solo_ns: f64,
-    pub device_ns: f64,
-    /// By side.
-    pub bytes: [u64; 2],
-    pub requests: [u64; 2],
-    /// Time with nothing outstanding, while it was awaited.
-    pub paused_ns: u64,
-    /// Other time with nothing outstanding.
-    pub absent_ns: u64,
-    /// How often it came to have something outstanding.
-    pub bursts: u32,
-    /// A request had to wait.
-    pub waited: bool,
+pub(crate) struct Plan {
+    pub share: Share,
+    pub terms: Terms,
+    /// The solo time of its usual request.
+    pub request: Time,
+    /// Its requests are cut to this size, if any.
+    pub piece: Option<u64>,
+    /// It may go ahead of the order while its allowance lasts.
+    pub goes_first: bool,
+    /// It rests much, and has lately asked for no more than its due.
+    pub is_light: bool,
+    /// It wants more than it gets, and no cap is the cause.
+    pub is_hungry: bool,
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct Tenant {
-    pub node: usize,
     pub queue: Queue,
-    pub observer: Observer,
+    pub load: Load,
+    pub presence: Presence,
     pub usage: Usage,
-    /// Commands in the disk.
-    pub in_flight: u32,
-    pub sides_in_flight: [u32; 2],
-    /// Requests that are queued or in the disk.
-    pub outstanding: usize,
-    /// Until when it is awaited while it has nothing queued.
-    pub awaited_until: u64,
-    pub last_event: u64,
-    /// When idle time was last added to `usage`.
-    counted_until: u64,
-    /// The time for which it has had nothing outstanding, ever.
-    pub idle_ns: u64,
-    /// Its usual pause between a reply and its next request.
-    pub pause_ns: f64,
-    /// The most by which it has lately been late.
-    lateness_ns: f64,
-    /// Its pauses over its solo time, as they were with the disk to itself, and when that was.
-    solo_pauses: Option<(f64, u64)>,
-    /// When it last had had nothing outstanding for longer than a hiccup.
-    last_rest: u64,
-    /// Its latest spell with nothing outstanding.
-    pub last_gap_ns: u64,
-    pub active: bool,
-    pub activated: u64,
-    /// It is on the list of those that are reviewed.
-    pub listed: bool,
-    pub profile: Option<usize>,
-    /// Solo time for a unit of work, if it has been measured.
-    pub ns_per_unit: Option<f64>,
-    /// Solo time of a recent command.
-    pub command_ns: f64,
-    /// Its requests are cut to this size.
-    pub piece_bytes: u64,
-    pub share: f64,
-    /// Its charges are multiplied by this: below 1 for a floor, above 1 while it has a surplus.
-    pub leeway: f64,
-    surplus_ns: f64,
-    /// Solo time from a measurement, still to be charged.
-    pub owes_ns: f64,
-    /// By how much it overran its last turn, or fell short of it, and when that was.
-    pub overran_ns: f64,
-    pub last_turn: u64,
-    /// How far it has fallen behind its promise while tenants mix.
-    pub lag_ns: f64,
-    /// Above zero, the solo time that it lacks of the least that anybody gets.
-    pub starved_ns: f64,
-    /// Decaying sums.
-    recent_solo_ns: f64,
-    recent_ns: f64,
-    recent_idle_ns: f64,
-    /// The part of that in spells too long to be a client's round trip.
-    recent_rest_ns: f64,
-    /// What its commands would cost in seeks, if each broke into another's turn.
-    recent_seek_ns: f64,
-    /// It uses well under its share, and is idle for longer than it is busy.
-    pub light: bool,
-    /// It is light, and waits so little that it has more than its share of its solo speed.
-    pub content: bool,
-    /// What it gets beyond its promise would move more data in another tenant's hands.
-    pub generous: bool,
-    /// It has lately wanted more than it got,
-    pub wanting: bool,
-    /// and no cap is the cause.
-    pub hungry: bool,
-    pub throttled: bool,
-    pub throttled_ns: u64,
-    /// It may go ahead of the order while this clock, which runs at its share, is not far ahead.
-    pub express_clock: u64,
-    pub in_express: bool,
-    pub guard: Guard,
+    pub account: Account,
+    pub guard: Option<Guard>,
+    pub plan: Plan,
+    /// It is in the line of those that go ahead of the order.
+    pub is_express: bool,
+    /// Its last command that counted in the order.
+    pub charged: Option<Taken>,
 }
 
 impl Tenant {
-    pub fn new(node: usize) -> Self {
-        Self { node, piece_bytes: u64::MAX, share: 1.0, leeway: 1.0, ..Self::default() }
+    pub fn state(&self) -> State {
+        self.presence.state
     }
 
-    /// Whether it holds its gate.
-    #[inline]
-    pub fn holds(&self, now: u64) -> bool {
-        now < self.awaited_until && self.queue.len() == 0
+    pub fn shape(&self) -> &Shape {
+        self.load.shape()
     }
 
-    /// Whether it has nothing queued or in the disk. The pieces of a request may end in any order.
-    #[inline]
-    pub fn is_idle(&self) -> bool {
-        self.outstanding == 0 && self.in_flight == 0
+    /// Starts a spell of activity. Until the next review it has this `part` of the disk.
+    pub fn join(&mut self, now: Time, part: f64, target: Option<Time>, costs: &Costs) {
+        self.presence.join(now);
+        (self.account, self.usage) = (Account::rested(PERIOD.alone() * part), Usage::default());
+        self.plan.request = self.load.request_time(costs).wall();
+        self.plan.share = Share { nominal: part, due: part, offered: part };
+        self.plan.terms =
+            Terms { share: part, defended: part, patience: PATIENCE, last: self.plan.request.alone() };
+        (self.guard, self.plan.goes_first) = (self.guard.or(target.map(Guard::stated)), true);
+    }
+
+    /// Whether it has been idle for so long that it no longer counts. One that comes rarely is expected for longer.
+    pub fn has_left(&self, now: Time) -> bool {
+        let expected = Some(self.presence.last_pause).filter(|&pause| self.plan.goes_first && pause < RECENT);
+        self.presence.is_idle() && now > self.presence.since + PRESENT + expected.unwrap_or_default() * 2.0
+    }
+
+    /// Settles its account for the time since the last review. A `round` of turns is how long it may have to wait.
+    pub fn review(
+        &mut self,
+        (now, elapsed): (Time, Time),
+        round: Time,
+        target: Option<Time>,
+        is_capped: bool,
+        model: &mut Model,
+    ) {
+        self.presence.count_pause(now, self.plan.terms.patience, &mut self.usage);
+        self.load.review(now, model);
+        if self.usage.latency == Time::ZERO {
+            self.usage.latency = elapsed * self.presence.outstanding.into();
+        }
+        if self.guard.map(|guard| guard.target()) != target {
+            self.guard = target.map(Guard::stated);
+        }
+        let (is_bulk, margin) = (self.shape().is_bulk(), self.margin());
+        // A small tenant may catch up after a delay.
+        let saving = if is_bulk { PERIOD } else { target.map_or(DEMAND_SPAN, |_| RATE_SPAN) };
+        self.account.review(elapsed, &mut self.usage, self.plan.share.due, margin, round, saving);
+        self.usage.waited |= self.queue.len() > 0;
+        self.plan.goes_first = target.is_some() || self.account.rests(is_bulk);
+        self.plan.is_light = self.account.rests(is_bulk) && self.account.is_modest();
+        self.plan.is_hungry = !is_capped && !self.plan.is_light;
+    }
+
+    /// How many times its due it keeps before the others get leeway.
+    fn margin(&self) -> f64 {
+        let (shape, share, (progress, least)) = (self.shape(), self.plan.share, self.account.progress());
+        // Those who can fill the disk share what is left by their weights, and large requests move the most with it.
+        let bulk = if self.plan.is_hungry && shape.is_large() { BULK_MARGIN } else { 0.0 };
+        let margin =
+            if shape.is_bulk() { bulk.max(share.offered / share.due * SHARE_MARGIN) } else { SHARE_MARGIN };
+        // Nothing is given away on the word of a speed that is hardly known. Test: seed 310.
+        margin * if self.load.is_sure() || progress == least { 1.0 } else { progress / least }
     }
 
     /// The sides on which it wants more. Only a deep queue's reads and writes do not wait for each other.
-    pub fn waiting_sides(&self) -> [bool; 2] {
-        let is_both = self.observer.depth() < 2.0 || self.is_idle();
-        [0, 1].map(|side| {
-            self.wanting && (is_both || self.queue.waits()[side] || self.sides_in_flight[side] > 0)
-        })
+    pub fn waiting_sides(&self, now: Time) -> [bool; 2] {
+        let (shape, waits, presence) = (self.shape(), self.queue.waits(), &self.presence);
+        let uses = [shape.reads, 1.0 - shape.reads].map(|part| part * shape.depth.max(16.0) > 1.0);
+        let is_awaited = now < presence.since + self.plan.terms.patience;
+        let is_both = if presence.is_idle() { is_awaited } else { shape.depth < 2.0 };
+        [0, 1].map(|side| waits[side] || presence.in_disk[side] > 0 || is_both && uses[side])
     }
 
-    pub fn hides_work(&self) -> bool {
-        self.observer.shape.is_some_and(|shape| shape.hides_work())
+    /// Notes whether it has a request that its caps allow, and returns its state.
+    pub fn settle(&mut self, now: Time, is_ready: bool) -> State {
+        let state = self.presence.state_with(self.queue.waits(), is_ready);
+        self.presence.enter(now, state, self.plan.terms.patience, &mut self.usage);
+        state
     }
 
-    /// The solo time of a usual request, before any cut.
-    pub fn request_ns(&self) -> f64 {
-        self.ns_per_unit.zip(self.observer.shape).map_or(self.command_ns, |(ns, shape)| ns * shape.units)
+    pub fn may_go_first(&self) -> bool {
+        self.plan.goes_first && self.state() == State::Ready && self.account.has_allowance()
     }
 
-    /// The part of each pause that is not charged to it.
-    #[inline]
-    pub fn overhead_ns(&self) -> f64 {
-        (OVERHEAD * self.command_ns).min(LONGEST_OVERHEAD_NS)
-    }
-
-    /// Starts a spell of activity, in which it counts as light until it shows otherwise.
-    pub fn activate(&mut self, now: u64) {
-        let away_ns = now.saturating_sub(self.counted_until) as f64;
-        self.fade(away_ns);
-        self.observer.on_return(now.saturating_sub(self.last_event));
-        self.recent_idle_ns += ACTIVE_NS as f64;
-        self.recent_rest_ns += ACTIVE_NS as f64;
-        self.recent_ns += ACTIVE_NS as f64;
-        (self.active, self.counted_until, self.usage) = (true, now, Usage::default());
-        (self.activated, self.starved_ns, self.solo_pauses) = (now, f64::MIN, None);
-        (self.overran_ns, self.lag_ns) = (0.0, 0.0);
-        self.weigh_demand(false);
-    }
-
-    #[inline]
-    pub fn on_arrival(&mut self, now: u64, request: Request) {
-        if self.is_idle() {
-            self.count_idle(now);
-            self.usage.bursts += 1;
-            self.last_gap_ns = now.saturating_sub(self.last_event);
-            let late_ns = self.last_gap_ns as i64 as f64 - 2.0 * self.pause_ns;
-            if late_ns < LONGEST_GRACE_NS && !self.is_bulk() {
-                self.lateness_ns = self.lateness_ns.max(late_ns);
-            }
-            // One long pause is the end of a burst, so it moves the mean little.
-            let longest_ns = 3.0 * self.pause_ns + (200 * MICROSECOND) as f64;
-            blend(&mut self.pause_ns, (self.last_gap_ns as i64 as f64).min(longest_ns), 0.125);
-        }
-        if request.op != Op::Read {
-            self.guard.on_write(now, request.op, self.outstanding == 0 && now < self.awaited_until);
-        }
-        self.outstanding += 1;
-        let sequential = self.observer.on_arrival(&request, self.outstanding);
+    pub fn on_arrival(&mut self, now: Time, request: Request) {
+        self.presence.outstanding += 1;
+        let sequential = self.load.observer.on_arrival(&request, self.presence.outstanding);
         self.queue.push(Queued { request, arrived: now, sequential, is_rest: false });
     }
 
-    /// Notes that it has just come to have nothing outstanding, and returns the pause to expect.
-    /// It is awaited for `stake_ns` longer where giving it up would cost something.
-    #[inline]
-    pub fn on_idle(&mut self, now: u64, stake_ns: f64) -> f64 {
-        let awaited = self.pause_ns < LONGEST_PAUSE_NS && !self.content;
-        let patience_ns =
-            if awaited { 2.0 * self.pause_ns + GRACE_NS + self.lateness_ns + stake_ns } else { 0.0 };
-        (self.counted_until, self.awaited_until) = (now, now + patience_ns as i64 as u64);
-        if awaited {
-            (self.own_pause_ns(self.pause_ns, self.command_ns) - self.overhead_ns()).max(0.0)
-        } else {
-            0.0
+    /// Returns how many requests it forgot.
+    pub fn withdraw(&mut self, take: &mut dyn FnMut(&Request) -> bool) -> usize {
+        let before = self.queue.len();
+        self.queue.withdraw(take);
+        self.presence.outstanding -= (before - self.queue.len()) as u32;
+        before - self.queue.len()
+    }
+
+    pub fn on_dispatch(&mut self, Command { taken, dispatched, .. }: &Command) {
+        self.presence.in_disk[taken.op.side() as usize] += 1;
+        self.usage.waited |= taken.arrived < *dispatched;
+    }
+
+    #[inline(always)]
+    pub fn on_end(&mut self, now: Time, Command { taken, .. }: &Command, price: Price, costs: &Costs) {
+        let (usage, side, latency) = (&mut self.usage, taken.op.side() as usize, now - taken.arrived);
+        self.presence.on_end(taken);
+        (usage.work, usage.least) = (usage.work + price.work, usage.least + price.least.min(price.work));
+        (usage.device, usage.slowest) =
+            (usage.device + costs.device_time(taken.class), usage.slowest.max(latency));
+        usage.bytes[side] += taken.bytes() as i64 as f64;
+        usage.requests[side] += f64::from(taken.started);
+        if taken.ended > 0 {
+            let (unloaded, is_trusted) = costs.latency(taken.class);
+            usage.latency += latency;
+            // A disk that has just served others is slow to wake, so a measured speed knows better.
+            let most =
+                if self.load.is_sure() { price.work.wall() * self.load.shape().depth } else { unloaded };
+            // On a disk that seeks, an empty disk's latency includes the way from other tenants.
+            usage.unloaded += if is_trusted && !costs.may_seek() { unloaded.min(most) } else { Time::ZERO };
         }
     }
+}
 
-    /// A deep queue runs dry for a moment only when its client is short of CPU time. That is part of its
-    /// solo speed, so it is measured with the work and not counted apart.
-    #[inline]
-    pub fn pauses_are_work(&self) -> bool {
-        self.is_bulk() && self.pause_ns < QUICK_NS
-    }
+/// By group, with a list of those that are active.
+#[derive(Debug, Default)]
+pub(crate) struct Tenants {
+    pub all: Vec<Tenant>,
+    pub active: Vec<usize>,
+}
 
-    /// The part of `paused_ns`, beside `solo_ns` of work, that it would also have spent alone.
-    #[inline]
-    pub fn own_pause_ns(&self, paused_ns: f64, solo_ns: f64) -> f64 {
-        if self.pauses_are_work() {
-            return 0.0;
-        }
-        self.solo_pauses.map_or(paused_ns, |(ratio, _)| paused_ns.min(ratio * solo_ns))
-    }
-
-    /// Whether its promise rests on pauses that have not lately been measured.
-    pub fn pauses_are_due(&self, now: u64) -> bool {
-        let rests_on_pauses = self.recent_solo_ns < 1.2 * self.share * self.recent_ns
-            && self.recent_idle_ns > 0.1 * self.recent_solo_ns;
-        let is_stale = self.solo_pauses.is_none_or(|(_, measured)| now >= measured + self.pauses_due_ns());
-        self.has_short_pauses(1.0) && rests_on_pauses && is_stale
-    }
-
-    fn has_short_pauses(&self, tolerance: f64) -> bool {
-        !self.is_bulk() && self.pause_ns < tolerance * QUICK_NS.max(2.0 * self.command_ns)
-    }
-
-    fn pauses_due_ns(&self) -> u64 {
-        PAUSES_DUE_NS.max((PAUSES_DUE_COMMANDS * self.command_ns.min(100.0 * QUICK_NS)) as u64)
-    }
-
-    /// Learns from a turn in which it paused for `paused_ns` beside `solo_ns` of work.
-    pub fn on_pauses_alone(&mut self, now: u64, paused_ns: f64, solo_ns: f64) {
-        if self.has_short_pauses(1.0) {
-            let ratio = paused_ns / solo_ns;
-            let mean = self.solo_pauses.map_or(ratio, |(old, _)| (old + ratio) / 2.0);
-            self.solo_pauses = Some((mean, now));
-        }
-    }
-
-    #[inline]
-    fn count_idle(&mut self, now: u64) {
-        let idle_ns = now.saturating_sub(self.counted_until);
-        let paused_ns = self.awaited_until.saturating_sub(self.counted_until).min(idle_ns);
-        self.usage.paused_ns += paused_ns;
-        self.usage.absent_ns += idle_ns - paused_ns;
-        self.idle_ns += idle_ns;
-        if now >= self.last_event + REST_NS {
-            self.recent_rest_ns += idle_ns as f64;
-        }
-        if (now - self.last_event.min(now)) as f64 >= CAUGHT_UP_NS.max(3.0 * self.command_ns) {
-            self.last_rest = now;
-        }
-        self.counted_until = now;
-    }
-
-    fn fade(&mut self, elapsed_ns: f64) {
-        let kept = 1.0 - weight(elapsed_ns, DEMAND_SPAN_NS);
-        self.recent_solo_ns *= kept;
-        self.recent_ns *= kept;
-        self.recent_idle_ns *= kept;
-        self.recent_rest_ns *= kept;
-        self.recent_seek_ns *= kept;
-    }
-
-    fn weigh_demand(&mut self, has_caught_up: bool) {
-        let idle_ns = self.own_pause_ns(self.recent_idle_ns, self.recent_solo_ns);
-        let progress_ns = self.recent_solo_ns + idle_ns;
-        let rests = self.own_pause_ns(self.recent_rest_ns, self.recent_solo_ns / 2.0)
-            > self.recent_solo_ns.max(LEAST_REST * self.recent_ns);
-        let fits = self.recent_solo_ns < LIGHT * self.share * self.recent_ns;
-        let free_ns = if has_caught_up { self.recent_ns - self.recent_solo_ns } else { self.recent_rest_ns };
-        self.light = (rests || has_caught_up) && fits && self.recent_seek_ns < self.share * free_ns;
-        self.content = self.light && progress_ns >= (2.0 * self.share).min(NEARLY_SOLO) * self.recent_ns;
-    }
-
-    pub fn is_bulk(&self) -> bool {
-        self.observer.shape.is_some_and(|shape| shape.is_bulk())
-    }
-
-    /// Bytes a nanosecond with the disk to itself, if measured.
-    pub fn solo_speed(&self) -> Option<f64> {
-        Some(self.observer.shape?.bytes_per_unit() / self.ns_per_unit?)
-    }
-
-    /// Brings `usage` up to now and draws conclusions from it. There are `rounds` while tenants take turns.
-    pub fn review(&mut self, now: u64, elapsed_ns: f64, rounds: Option<&Rounds>) {
-        if self.is_idle() {
-            self.count_idle(now);
-        }
-        self.fade(elapsed_ns);
-        let (valid_ns, are_short) = (3 * self.pauses_due_ns(), self.has_short_pauses(2.0));
-        self.solo_pauses.take_if(|(_, measured)| now >= *measured + valid_ns || !are_short);
-        self.lateness_ns *= 1.0 - weight(elapsed_ns, GRACE_SPAN_NS);
-        self.recent_solo_ns += self.usage.solo_ns;
-        self.recent_ns += elapsed_ns;
-        self.recent_seek_ns += rounds.map_or(0.0, |rounds| rounds.break_in_ns) * f64::from(self.usage.bursts);
-        self.recent_idle_ns += (self.usage.paused_ns + self.usage.absent_ns) as f64;
-        // One that waits for turns can rest only in its own, when it has caught up.
-        let has_caught_up = rounds.is_some_and(|rounds| now < self.last_rest + 2 * rounds.length_ns() as u64);
-        self.weigh_demand(has_caught_up && !self.is_bulk());
-        self.usage.waited |= self.queue.len() > 0;
-        self.wanting = !self.content && (self.usage.absent_ns as f64) < elapsed_ns / 4.0;
-        self.hungry = self.wanting && !self.throttled;
-        self.active = !self.is_idle() || now < self.last_event + PRESENT_NS;
-    }
-
-    /// The pauses since the last review that count as progress.
-    pub fn counted_pause_ns(&self) -> f64 {
-        self.own_pause_ns(self.usage.paused_ns as f64, self.usage.solo_ns)
-    }
-
-    /// Integrates its progress beyond its promise. Waiting for its own cap counts as progress.
-    pub fn count_surplus(&mut self, elapsed_ns: f64, capped_ns: u64, in_turns: bool) {
-        let way_ns = (MOST_OVERHEAD * self.usage.solo_ns)
-            .min(LONGEST_OVERHEAD_NS / 2.0 * f64::from(self.usage.bursts));
-        let paused_ns = (self.counted_pause_ns() - way_ns).max(0.0);
-        let progress_ns = self.usage.solo_ns + paused_ns + capped_ns as f64;
-        let present_ns = elapsed_ns - self.usage.absent_ns as f64;
-        let least = if self.generous || capped_ns > 0 { 0.0 } else { NEARLY_SOLO };
-        let gain_ns = progress_ns / (self.share * SHARE_MARGIN).max(least) - present_ns;
-        self.surplus_ns =
-            (self.surplus_ns + gain_ns).clamp(-MOST_DEBT_NS, if in_turns { 0.0 } else { MOST_SURPLUS_NS });
-    }
-
-    /// Integrates what it lacks of its promise, and returns whether that has grown too much.
-    pub fn count_lag(&mut self, elapsed_ns: f64) -> bool {
-        let progress_ns = self.usage.solo_ns + self.counted_pause_ns() + self.usage.absent_ns as f64;
-        self.lag_ns = (self.lag_ns + LEAST_KEPT * elapsed_ns - progress_ns / self.share).max(0.0);
-        self.lag_ns > MOST_LAG_NS + 2.0 * self.command_ns * self.observer.depth().min(4.0) / self.share
-    }
-
-    pub fn count_starvation(&mut self, elapsed_ns: f64, weight_share: f64) {
-        let rate = LIFELINE * weight_share;
-        let lack_ns = if self.queue.len() > 0 && !self.throttled { rate * elapsed_ns } else { 0.0 };
-        let most_ns = rate * LIFELINE_SPAN_NS;
-        self.starved_ns = (self.starved_ns + lack_ns).clamp(-most_ns - self.command_ns, most_ns);
-    }
-
-    /// How many times their share of work the others may do for each step of its own.
-    pub fn earned_leeway(&self) -> f64 {
-        let root = 1.0 + self.surplus_ns.max(0.0) / SURPLUS_SCALE_NS;
-        root * root
+impl Tenants {
+    pub fn iter(&self) -> impl Iterator<Item = (usize, &Tenant)> + Clone {
+        self.active.iter().map(|&index| (index, &self.all[index]))
     }
 }

@@ -31,22 +31,3 @@ impl Add<Duration> for Instant {
         Self(self.0.saturating_add(u64::try_from(duration.as_nanos()).unwrap_or(u64::MAX)))
     }
 }
-
-pub(crate) const MICROSECOND: u64 = 1_000;
-pub(crate) const MILLISECOND: u64 = 1_000_000;
-pub(crate) const SECOND: u64 = 1_000_000_000;
-
-pub(crate) fn nanos(duration: Duration) -> u64 {
-    u64::try_from(duration.as_nanos()).unwrap_or(u64::MAX)
-}
-
-/// Moves `mean` towards `value` by the part `weight` of the way.
-#[inline]
-pub(crate) fn blend(mean: &mut f64, value: f64, weight: f64) {
-    *mean += (value - *mean) * weight;
-}
-
-/// The weight with which `elapsed_ns` of news enters a mean over about `span_ns`.
-pub(crate) fn weight(elapsed_ns: f64, span_ns: u64) -> f64 {
-    elapsed_ns / (elapsed_ns + span_ns as f64)
-}

@@ -279,9 +279,10 @@ proptest! {
             world.keep_busy(group, depth);
         }
         // Newcomers count as light at first, and that is a promise.
-world.run_until(SECOND);
-world.idle_ns = 0;
-world.run_until(5 * SECOND); prop_assert_eq!(world.idle_ns, 0);
+        world.run_until(SECOND);
+        world.idle_ns = 0;
+        world.run_until(5 * SECOND);
+        prop_assert_eq!(world.idle_ns, 0);
     }
 
     #[test]

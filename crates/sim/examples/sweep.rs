@@ -1,74 +1,92 @@
-//! Judges the scheduler in virtual time: `sweep` on the lab's 24 cases, `sweep FIRST LAST` on random ones.
+//! Judges the scheduler in virtual time.
+//!
+//! `sweep` runs the lab's cases and mixes, `sweep FIRST LAST` random scenarios, and `sweep SEED` one in detail.
+
+use std::ops::RangeInclusive;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use iofair_sched::{Error, Fair};
-use iofair_sim::{Client, DeviceModel, Scenario, Verdict};
+use iofair_sim::{Outcome, Scenario, Verdict, lab};
 
-const WORKLOADS: [&str; 8] =
-    ["rand-seq", "rand-write", "seq-seq", "seq-write", "rand-rand", "seq-rand", "rand-deep", "deep-deep"];
-
-fn pattern(name: &str) -> Client {
-    match name {
-        "rand" => Client::RAND,
-        "seq" => Client::SEQ,
-        "write" => Client::WRITE,
-        _ => Client::DEEP,
-    }
+fn judge(scenario: &Scenario) -> Result<(Verdict, Outcome), Error> {
+    let outcome = scenario.run(Box::<Fair>::default(), scenario.measured().end)?;
+    Ok((scenario.judge(&outcome, &scenario.measured())?, outcome))
 }
 
-fn judge(scenario: &Scenario) -> Result<(Verdict, bool), Error> {
-    let end = if scenario.device.seek_us > 0.0 { 27.0 } else { 15.0 };
-    let outcome = scenario.run(Box::<Fair>::default(), end)?;
-    Ok((scenario.judge(&outcome, &(3.0..end))?, outcome.disk.taking_turns))
+fn line(verdict: &Verdict, outcome: &Outcome) -> String {
+    let kept: Vec<f64> = verdict.tenants.iter().take(8).map(|tenant| tenant.kept).collect();
+    let way = if outcome.disk.taking_turns { "turns" } else { "mixed" };
+    let (least, wait) = (verdict.least_kept(), verdict.worst_wait());
+    let unharmed = verdict.unharmed().map(|part| format!(", unharmed {part:.2}")).unwrap_or_default();
+    format!("{way}, kept {least:.2} {kept:.2?}, wait {wait:.2} of bearable{unharmed}")
 }
 
 fn lab() -> Result<(), Error> {
-    for (name, device, reach) in [
-        ("ssd", DeviceModel::SLOW_SSD, [47.7, 24.1, 49.6, 47.6, 9.0, 44.4, 16.4, 16.6]),
-        ("cloud", DeviceModel::CLOUD, [54.3, 54.3, 62.5, 62.5, 6.15, 45.0, 6.15, 6.15]),
-        ("hdd", DeviceModel::HDD, [82.5, 83.7, 143.4, 143.2, 0.69, 62.8, 0.8, 0.88]),
-    ] {
-        for (workload, reach) in WORKLOADS.into_iter().zip(reach) {
-            let (target, others) = workload.split_once('-').unwrap_or_default();
-            let neighbours = std::iter::repeat_n((100, pattern(others)), 4);
-            let scenario = Scenario::flat(device, [(300, pattern(target))].into_iter().chain(neighbours));
-            let (verdict, turns) = judge(&scenario)?;
-            let (total, way) = (verdict.total_mbps, if turns { "turns" } else { "mixed" });
-            let percent = 100.0 * total / reach;
+    for (disk, device, reach) in lab::DISKS {
+        for ((name, target, neighbour), reach) in lab::WORKLOADS.into_iter().zip(reach) {
+            let (verdict, outcome) = judge(&lab::among(device, 300, target, neighbour))?;
             println!(
-                "{name:6}{workload:11}{total:7.2} MB/s {percent:4.0}% of reach, {way}, kept {:.2?}",
-                verdict.kept
+                "{disk:6}{name:11}{:4.0}% of reach, {}",
+                100.0 * verdict.total_mbps / reach,
+                line(&verdict, &outcome)
             );
+        }
+        for (name, clients) in lab::MIXES {
+            let (verdict, outcome) = judge(&lab::mix(device, clients))?;
+            println!("{disk:6}{name:11}{}", line(&verdict, &outcome));
         }
     }
     Ok(())
 }
 
-fn random(seeds: std::ops::RangeInclusive<u64>) -> Result<(), Error> {
-    let (mut worst, mut slow) = (Vec::new(), 0);
-    for seed in seeds.clone() {
-        let scenario = Scenario::random(seed);
-        let (verdict, turns) = judge(&scenario)?;
-        let speed = verdict.total_mbps / verdict.turns_mbps;
-        if verdict.worst() < 0.9 || speed < 0.9 || seeds.start() == seeds.end() {
-            let (seeks, way) = (scenario.device.seek_us > 0.0, if turns { "turns" } else { "mixed" });
-            println!(
-                "seed {seed}: seeks {seeks}, {way}, total {speed:.2} of turns', kept {:.2?}",
-                verdict.kept
-            );
-        }
-        if seeds.start() == seeds.end() {
-            println!("{:?}", scenario.device);
-            for group in &scenario.groups {
-                println!("under {:?}, weight {}: {:?}", group.parent, group.settings.weight, group.client);
-            }
-        }
-        worst.push(verdict.worst());
-        slow += usize::from(speed < 0.9);
+fn one(seed: u64) -> Result<(), Error> {
+    let scenario = Scenario::random(seed)?;
+    let (verdict, outcome) = judge(&scenario)?;
+    println!("{:?}\n{}", scenario.device, line(&verdict, &outcome));
+    for (index, group) in scenario.groups.iter().enumerate() {
+        let judged = verdict.tenants.iter().find(|tenant| tenant.group == index);
+        println!("{group:?}\n  {:.3?}\n  {judged:.3?}", outcome.groups[index]);
     }
-    worst.sort_by(f64::total_cmp);
-    let (runs, short) = (worst.len(), worst.partition_point(|&kept| kept < 0.9));
-    println!("{runs} runs: kept under 0.90 in {short}, least {:.2}, median {:.2}", worst[0], worst[runs / 2]);
-    println!("total under 90% of turns' in {slow}");
+    Ok(())
+}
+
+fn random(seeds: RangeInclusive<u64>) -> Result<(), Error> {
+    let next = AtomicU64::new(*seeds.start());
+    let work = || {
+        let own = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+        let judged = own.take_while(|seed| seeds.contains(seed)).map(|seed| {
+            let (verdict, outcome) = judge(&Scenario::random(seed)?)?;
+            if verdict.least_kept() < 0.9
+                || verdict.worst_wait() > 1.0
+                || verdict.unharmed().is_some_and(|part| part < 0.95)
+            {
+                println!("seed {seed}: {} tenants, {}", verdict.tenants.len(), line(&verdict, &outcome));
+            }
+            Ok(verdict)
+        });
+        judged.collect::<Result<Vec<_>, Error>>()
+    };
+    let mut verdicts = Vec::new();
+    std::thread::scope(|scope| {
+        let count = std::thread::available_parallelism().map_or(1, usize::from);
+        let threads: Vec<_> = (0..count).map(|_| scope.spawn(work)).collect();
+        threads
+            .into_iter()
+            .try_for_each(|thread| thread.join().expect("no panic").map(|own| verdicts.extend(own)))
+    })?;
+    let count = |is_so: &dyn Fn(&Verdict) -> bool| verdicts.iter().filter(|verdict| is_so(verdict)).count();
+    let least = verdicts.iter().map(Verdict::least_kept).fold(f64::INFINITY, f64::min);
+    let [short, far] = [0.9, 0.8].map(|bar| count(&|verdict| verdict.least_kept() < bar));
+    println!("{} runs: kept under 0.90 in {short}, under 0.80 in {far}, least {least:.2}", verdicts.len());
+    let [slow, stalled] = [1.0, 2.0].map(|bar| count(&|verdict| verdict.worst_wait() > bar));
+    println!("a wait beyond what is bearable in {slow}, beyond twice that in {stalled}");
+    let [needless, harmed] =
+        [f64::INFINITY, 0.95].map(|bar| count(&|it| it.unharmed().is_some_and(|part| part < bar)));
+    println!("under 95% of the throughput in {harmed} of the {needless} that need no control");
+    let reports: Vec<bool> =
+        verdicts.iter().flat_map(|it| &it.tenants).filter_map(|it| it.is_reported).collect();
+    let agreed = reports.iter().filter(|agrees| **agrees).count() as f64 / reports.len() as f64;
+    println!("share_kept agrees for {:.1}% of {} tenants", 100.0 * agreed, reports.len());
     Ok(())
 }
 
@@ -76,7 +94,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let seeds: Vec<u64> = std::env::args().skip(1).map(|seed| seed.parse()).collect::<Result<_, _>>()?;
     match seeds[..] {
         [] => Ok(lab()?),
+        [seed] => Ok(one(seed)?),
         [first, last] if first <= last => Ok(random(first..=last)?),
-        _ => Err("usage: sweep [FIRST_SEED LAST_SEED]".into()),
+        _ => Err("usage: sweep [SEED | FIRST_SEED LAST_SEED]".into()),
     }
 }

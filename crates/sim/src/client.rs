@@ -25,13 +25,21 @@ pub enum Arrivals {
 pub struct Client {
     pub arrivals: Arrivals,
     pub request_bytes: u64,
+    /// Each request is this many times larger, by an even choice.
+    pub size_factors: &'static [u64],
     pub sequential: bool,
+    /// Its writes are trims.
+    pub trims: bool,
     /// The chance that a request is a write.
     pub writes: f64,
     /// Each write is followed by a flush, and is done only when that is.
     pub flushes: bool,
     /// The mean seconds of work and of rest, if it comes and goes.
     pub on_off: Option<(f64, f64)>,
+    /// After this many requests it rests for this many seconds.
+    pub bursts: Option<(u32, f64)>,
+    /// From this second on it sends the requests of another client, though still at its own moments.
+    pub becomes: Option<(f64, &'static Self)>,
     /// The seconds of the run during which it is there.
     pub present: Range<f64>,
 }
@@ -41,10 +49,14 @@ impl Client {
     pub const RAND: Self = Self {
         arrivals: Arrivals::Closed { depth: 1, think_us: 0.0 },
         request_bytes: 4096,
+        size_factors: &[1],
         sequential: false,
+        trims: false,
         writes: 0.0,
         flushes: false,
         on_off: None,
+        bursts: None,
+        becomes: None,
         present: 0.0..1e9,
     };
     /// The lab's `deep`.
@@ -68,6 +80,7 @@ struct Running {
     region: Range<u64>,
     position: u64,
     out: u32,
+    sent: u32,
     /// Its current or next spell of work.
     spell: Range<u64>,
     next_tick: u64,
@@ -106,6 +119,7 @@ impl Clients {
             region,
             position,
             out: 0,
+            sent: 0,
             spell: start..end,
             next_tick: start,
         });
@@ -133,7 +147,17 @@ impl Clients {
                 return None;
             }
         }
-        let (len, region) = (client.request_bytes, &running.region);
+        running.sent += 1;
+        if let Some((_, rest)) = client.bursts.filter(|(count, _)| running.sent % count == 0) {
+            running.spell.start = now + (rest * 1e9) as u64;
+        }
+        let client =
+            client.becomes.filter(|(second, _)| now as f64 >= second * 1e9).map_or(client, |it| it.1);
+        let factor = match client.size_factors {
+            [factor] => *factor,
+            factors => noise.one_of(factors),
+        };
+        let (len, region) = (client.request_bytes * factor, &running.region);
         if !client.sequential {
             running.position =
                 region.start + (noise.unit() * ((region.end - region.start) / len) as f64) as u64 * len;
@@ -141,7 +165,7 @@ impl Clients {
             running.position = region.start;
         }
         let writes = client.writes > 0.0 && noise.unit() < client.writes;
-        let op = if writes { Op::Write } else { Op::Read };
+        let op = [Op::Read, if client.trims { Op::Trim } else { Op::Write }][usize::from(writes)];
         let mut request = Request::new(index as u64, running.group, op, running.position, len);
         request.merge_key = Some(index as u32);
         running.position += len;
@@ -157,7 +181,8 @@ impl Clients {
             return self.due.push(Reverse((ready, index, Some(submitted.as_nanos()))));
         }
         let sent = if request.op == Op::Flush { request.tag >> PLACE_BITS } else { submitted.as_nanos() };
-        self.served[index].record(now, now - sent, running.client.request_bytes);
+        let bytes = if request.op == Op::Flush { running.client.request_bytes } else { request.len };
+        self.served[index].record(now, now - sent, bytes);
         running.out -= 1;
         let next = match running.client.arrivals {
             Arrivals::Closed { think_us, .. } => ready + (think_us * 1e3) as u64,

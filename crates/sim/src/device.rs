@@ -2,21 +2,22 @@
 //!
 //! The link and each lane serve first come, first served, so a command's end is known when it arrives.
 //! A read goes lanes then link. A write goes link then lanes and is answered early, and later reads
-//! queue behind that hidden work. Only a disk that reorders keeps reads waiting unbooked.
+//! queue behind that hidden work. Only a disk that reorders, or favours some, keeps commands waiting unbooked.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use iofair_sched::Op;
 
-use crate::DeviceModel;
 use crate::model::STRIPE_BYTES;
 use crate::noise::Noise;
+use crate::{DeviceModel, Favour};
 
 /// How many waiting reads a reordering disk chooses among, as for SATA.
 const REORDER_DEPTH: usize = 32;
 /// A reordering disk passes over no read for longer.
 const REORDER_PATIENCE_NS: f64 = 500e6;
+const FAVOUR_PATIENCE_NS: f64 = 100e6;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Command {
@@ -36,6 +37,7 @@ pub(crate) struct Device {
     bytes_until_stall: f64,
     /// When the balance of burst credits will be full again.
     credits_full: f64,
+    next_freeze: f64,
     unbooked: Vec<(f64, Command)>,
     /// The end, the order of booking and the id of each booked command.
     booked: BinaryHeap<Reverse<(u64, u64, usize)>>,
@@ -52,6 +54,7 @@ impl Device {
             head: 0,
             bytes_until_stall: model.stalls.map_or(0.0, |stalls| stalls.every_mib * 1048576.0),
             credits_full: 0.0,
+            next_freeze: 0.0,
             unbooked: Vec::new(),
             booked: BinaryHeap::new(),
             bookings: 0,
@@ -64,7 +67,7 @@ impl Device {
     }
 
     pub fn submit(&mut self, now: u64, command: Command) {
-        if self.model.reorders && command.op == Op::Read {
+        if self.model.reorders && command.op == Op::Read || self.model.favours.is_some() {
             self.unbooked.push((now as f64, command));
             self.book_nearest(now as f64);
         } else {
@@ -75,7 +78,7 @@ impl Device {
     /// When [`finished`](Self::finished) must next be called.
     pub fn next_event(&self) -> Option<u64> {
         let end = self.booked.peek().map(|Reverse((end, ..))| *end);
-        let head_free = (!self.unbooked.is_empty()).then(|| self.lane_free[0].ceil() as u64);
+        let head_free = (!self.unbooked.is_empty()).then(|| self.free().ceil() as u64);
         end.into_iter().chain(head_free).min()
     }
 
@@ -86,15 +89,27 @@ impl Device {
         self.booked.pop().map(|Reverse((.., id))| id)
     }
 
+    /// When the next waiting command is chosen.
+    fn free(&self) -> f64 {
+        if self.model.favours.is_some() { self.link_free } else { self.lane_free[0] }
+    }
+
     fn book_nearest(&mut self, now: f64) {
-        while !self.unbooked.is_empty() && self.lane_free[0] <= now {
-            let overdue = now - self.unbooked[0].0 > REORDER_PATIENCE_NS;
+        let patience = self.model.favours.map_or(REORDER_PATIENCE_NS, |_| FAVOUR_PATIENCE_NS);
+        while let Some(overdue) = self.unbooked.first().map(|(arrived, _)| now - arrived > patience)
+            && (overdue || self.free() <= now)
+        {
             let mut best = (f64::INFINITY, 0, 0.0);
             for index in 0..self.unbooked.len().min(if overdue { 1 } else { REORDER_DEPTH }) {
-                let rotation = self.noise.unit();
-                let access_us = self.access_us(self.unbooked[index].1.offset, rotation);
-                if access_us < best.0 {
-                    best = (access_us, index, rotation);
+                let (rotation, command) = (self.noise.unit(), self.unbooked[index].1);
+                let rank = match self.model.favours {
+                    None => self.access_us(command.offset, rotation),
+                    Some(Favour::Reads) => f64::from(command.op != Op::Read),
+                    Some(Favour::Large) => -(command.len as f64),
+                    Some(Favour::LowOffsets) => command.offset as f64,
+                };
+                if rank < best.0 {
+                    best = (rank, index, rotation);
                 }
             }
             let (_, command) = self.unbooked.remove(best.1);
@@ -111,6 +126,7 @@ impl Device {
     }
 
     fn book(&mut self, now: f64, command: Command, rotation: f64) {
+        self.freeze(now);
         let end = match command.op {
             Op::Read => {
                 let found = self.use_lanes(now, command, rotation);
@@ -122,8 +138,8 @@ impl Device {
                 self.lane_free.iter().copied().fold(self.link_free, f64::max)
             }
             op => {
-                // Trimming and zeroing change only the disk's map: one small write.
-                let len = if op == Op::Write { command.len } else { command.len.min(4096) };
+                // Trimming and zeroing change only the disk's map, which has a byte for each 256.
+                let len = if op == Op::Write { command.len } else { (command.len / 256).max(4096) };
                 self.use_link(now, len);
                 let stored = self.use_lanes(self.link_free, Command { len, ..command }, rotation);
                 self.collect_garbage(now, len);
@@ -146,7 +162,11 @@ impl Device {
         self.link_free = self.link_free.max(now) + cost;
         if let Some(credits) = self.model.credits {
             self.credits_full = self.credits_full.max(now) + cost / credits.baseline;
-            self.link_free = self.link_free.max(self.credits_full - credits.seconds * 1e9 / credits.baseline);
+            let (paid, tick) =
+                (self.credits_full - credits.seconds * 1e9 / credits.baseline, credits.refill_seconds * 1e9);
+            if paid > self.link_free {
+                self.link_free = if tick > 0.0 { (paid / tick).ceil() * tick } else { paid };
+            }
         }
         cost
     }
@@ -177,6 +197,15 @@ impl Device {
             (offset, access_us) = (offset + bytes, 0.0);
         }
         done
+    }
+
+    fn freeze(&mut self, now: f64) {
+        let Some(freezes) = self.model.freezes.filter(|_| now >= self.next_freeze) else { return };
+        let length = if self.next_freeze > 0.0 { freezes.length_seconds * 1e9 } else { 0.0 };
+        self.next_freeze = now + freezes.every_seconds * 1e9 * self.noise.factor(0.5);
+        for free in self.lane_free.iter_mut().chain([&mut self.link_free]) {
+            *free = free.max(now) + length;
+        }
     }
 
     fn collect_garbage(&mut self, now: f64, written: u64) {

@@ -6,6 +6,7 @@
 mod bare;
 mod client;
 mod device;
+pub mod lab;
 mod model;
 mod noise;
 mod random;
@@ -15,8 +16,8 @@ mod verdict;
 
 pub use bare::Bare;
 pub use client::{Arrivals, Client};
-pub use model::{Credits, DeviceModel, Figures, Stalls};
+pub use model::{Credits, DeviceModel, Favour, Figures, Freezes, Stalls};
 pub use noise::Host;
 pub use scenario::{Group, Outcome, Scenario, Served};
 pub use simulation::{Finished, Simulation, Workload};
-pub use verdict::Verdict;
+pub use verdict::{Judged, Verdict};

@@ -29,6 +29,23 @@ pub struct DeviceModel {
     pub noise: f64,
     pub stalls: Option<Stalls>,
     pub credits: Option<Credits>,
+    pub favours: Option<Favour>,
+    pub freezes: Option<Freezes>,
+}
+
+/// Which waiting command an unfair disk gives its link to. It passes over none for longer than 100 ms.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Favour {
+    Reads,
+    Large,
+    LowOffsets,
+}
+
+/// The host of a virtual disk stops it now and then, whatever it is doing.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Freezes {
+    pub every_seconds: f64,
+    pub length_seconds: f64,
 }
 
 /// Garbage collection: now and then, writing stops every lane.
@@ -46,6 +63,8 @@ pub struct Credits {
     pub seconds: f64,
     /// The part of the full speed at which credits are earned, and so the speed without them.
     pub baseline: f64,
+    /// Without credits, the link waits for the next multiple of this, as behind a token bucket with a timer.
+    pub refill_seconds: f64,
 }
 
 /// A few measurements of a real disk.
@@ -84,6 +103,8 @@ impl DeviceModel {
         noise: 0.0,
         stalls: None,
         credits: None,
+        favours: None,
+        freezes: None,
     };
 
     /// The lab's `ssd`.

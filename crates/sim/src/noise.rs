@@ -18,6 +18,15 @@ impl Noise {
         self.0.random::<f32>().into()
     }
 
+    pub fn one_of<T: Clone>(&mut self, choices: &[T]) -> T {
+        choices[(self.unit() * choices.len() as f64) as usize].clone()
+    }
+
+    /// From `1 / most` to `most`, evenly in its logarithm.
+    pub fn scale(&mut self, most: f64) -> f64 {
+        most.powf(2.0 * self.unit() - 1.0)
+    }
+
     pub fn exponential(&mut self, mean: f64) -> f64 {
         -mean * (1.0 - self.unit()).ln()
     }

@@ -31,19 +31,17 @@ pub struct Scenario {
 /// The requests that one client has had answered.
 #[derive(Clone, Debug, Default)]
 pub struct Served {
-    /// The end and the latency of each, in nanoseconds.
-    requests: Vec<(u64, u64)>,
-    request_bytes: u64,
+    /// The end of each in nanoseconds, its latency in milliseconds, and its bytes.
+    requests: Vec<(u64, f32, f32)>,
 }
 
 impl Served {
     pub(crate) fn record(&mut self, now: u64, latency_ns: u64, bytes: u64) {
-        self.requests.push((now, latency_ns));
-        self.request_bytes = bytes;
+        self.requests.push((now, latency_ns as f32 / 1e6, bytes as f32));
     }
 
-    fn within(&self, seconds: &Range<f64>) -> &[(u64, u64)] {
-        let place = |second: f64| self.requests.partition_point(|&(end, _)| (end as f64) < second * 1e9);
+    fn within(&self, seconds: &Range<f64>) -> &[(u64, f32, f32)] {
+        let place = |second: f64| self.requests.partition_point(|&(end, ..)| (end as f64) < second * 1e9);
         &self.requests[place(seconds.start)..place(seconds.end)]
     }
 
@@ -52,14 +50,24 @@ impl Served {
     }
 
     pub fn mbps(&self, seconds: &Range<f64>) -> f64 {
-        self.iops(seconds) * self.request_bytes as f64 / 1e6
+        let bytes: f64 = self.within(seconds).iter().map(|&(.., bytes)| f64::from(bytes)).sum();
+        bytes / 1e6 / (seconds.end - seconds.start)
     }
 
     /// Infinite if nothing was answered.
     pub fn p99_ms(&self, seconds: &Range<f64>) -> f64 {
-        let mut latencies: Vec<u64> = self.within(seconds).iter().map(|&(_, latency)| latency).collect();
-        latencies.sort_unstable();
-        latencies.get(latencies.len() * 99 / 100).map_or(f64::INFINITY, |&latency| latency as f64 / 1e6)
+        let mut latencies: Vec<f32> = self.within(seconds).iter().map(|&(_, latency, _)| latency).collect();
+        match latencies.len() {
+            0 => f64::INFINITY,
+            count => f64::from(*latencies.select_nth_unstable_by(count * 99 / 100, f32::total_cmp).1),
+        }
+    }
+
+    /// Of the requests that began and ended within these seconds.
+    pub fn worst_ms(&self, seconds: &Range<f64>) -> f64 {
+        let all =
+            self.within(seconds).iter().map(|&(end, latency, _)| (end as f64 / 1e6, f64::from(latency)));
+        all.filter(|(end, latency)| end - latency >= seconds.start * 1e3).map(|it| it.1).fold(0.0, f64::max)
     }
 }
 
@@ -70,6 +78,7 @@ pub struct Outcome {
     /// As at the end of the run.
     pub groups: Vec<GroupStatus>,
     pub disk: DiskStatus,
+    pub saved: Vec<u8>,
 }
 
 impl Outcome {
@@ -120,6 +129,7 @@ impl Scenario {
             served: self.groups.iter().map(served).collect(),
             groups: ids.iter().filter_map(|&id| scheduler.group_status(moment(seconds), id)).collect(),
             disk: scheduler.disk_status(moment(seconds)),
+            saved: scheduler.save(),
         })
     }
 }

@@ -40,8 +40,10 @@ fn reordering_speeds_up_a_deep_queue() {
 
 #[test]
 fn burst_credits_run_out() {
-    let device =
-        DeviceModel { credits: Some(Credits { seconds: 2.0, baseline: 0.25 }), ..DeviceModel::CLOUD };
+    let device = DeviceModel {
+        credits: Some(Credits { seconds: 2.0, baseline: 0.25, refill_seconds: 0.0 }),
+        ..DeviceModel::CLOUD
+    };
     let outcome = alone(device, Client::DEEP, 8.0);
     assert_near(outcome.total_mbps(&(0.0..2.0)), 6.15, 0.02);
     assert_near(outcome.total_mbps(&(4.0..8.0)), 6.15 / 4.0, 0.02);

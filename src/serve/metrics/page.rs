@@ -131,6 +131,11 @@ impl Page {
         self.split("group_promise_kept", "1 if the promise is kept, 0 if broken.", groups, "promise", |g| {
             g.treatment.promises().map(|(promise, kept)| (promise.name(), kept.map(f64::from)))
         });
+        let help = "1 while its share gives way to another group's promise.";
+        self.split("group_share_gave_way", help, groups, "to", |g| {
+            let cause = g.treatment.share_gave_way_to.as_deref();
+            ["floor", "latency"].map(|promise| (promise, Some(f64::from(cause == Some(promise)))))
+        });
         let held = groups.iter().filter_map(|(labels, g)| {
             Some((format!("{labels},{}", label("by", g.treatment.held_by.as_ref()?)), &()))
         });
@@ -217,6 +222,7 @@ mod tests {
         let group = snapshot.groups.entry("a\"} 1\n\\é\x1b[2J".into()).or_default();
         let here = group.disks.entry("sda".into()).or_default();
         (here.traffic.write_bytes, here.treatment.latency_met) = (4096, Some(false));
+        here.treatment.share_gave_way_to = Some("latency".into());
         let page = render(&snapshot);
         let labels = r#"group="a\"} 1\n\\é//x1b[2J",disk="sda""#;
         assert!(
@@ -224,6 +230,8 @@ mod tests {
             "{page}"
         );
         assert!(page.contains(&format!("\niofair_group_promise_kept{{{labels},promise=\"latency\"}} 0\n")));
+        assert!(page.contains(&format!("\niofair_group_share_gave_way{{{labels},to=\"latency\"}} 1\n")));
+        assert!(page.contains(&format!("\niofair_group_share_gave_way{{{labels},to=\"floor\"}} 0\n")));
         assert!(!page.contains("promise=\"floor\"") && !page.contains("p99"));
     }
 }

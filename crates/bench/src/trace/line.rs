@@ -10,7 +10,8 @@ use crate::fio::excerpt;
 use crate::job::{MAX_BLOCK_BYTES, MAX_FILE_BYTES, MAX_TIME};
 
 const SECTOR_BYTES: u64 = 512;
-const IOFAIR_VERSION: u64 = 1;
+/// Version 2 adds lines for the scheduler's decisions.
+const IOFAIR_VERSION: u64 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -198,6 +199,8 @@ fn iofair(line: &str) -> Result<Line<'_>, String> {
     struct Fields {
         iofair_trace: Option<u64>,
         lost: Option<u64>,
+        decision: Option<String>,
+        lost_decisions: Option<u64>,
         time_seconds: Option<f64>,
         group: Option<String>,
         volume: Option<String>,
@@ -210,11 +213,16 @@ fn iofair(line: &str) -> Result<Line<'_>, String> {
         format!("expected a line of `iofair trace --json`: {}", excerpt(&cause))
     })?;
     match (fields.iofair_trace, fields.lost) {
-        (Some(IOFAIR_VERSION), _) => return Ok(Line::Other),
+        (Some(1..=IOFAIR_VERSION), _) => return Ok(Line::Other),
         (Some(version), _) => {
-            return Err(format!("the trace has version {version}, not {IOFAIR_VERSION}; upgrade iofair"));
+            return Err(format!(
+                "the trace has version {version}, not 1 or {IOFAIR_VERSION}; upgrade iofair"
+            ));
         }
         (None, Some(lost)) => return Ok(Line::Lost(lost)),
+        (None, None) if fields.decision.is_some() || fields.lost_decisions.is_some() => {
+            return Ok(Line::Other);
+        }
         (None, None) => {}
     }
     let missing = |field: &str| format!("{field} is missing");

@@ -58,6 +58,20 @@ fn a_cap_lowers_the_promise_and_is_judged_itself() {
 }
 
 #[test]
+fn burst_max_is_judged_apart_from_the_cap_that_a_burst_may_pass() {
+    for (scheduler, kept) in [("none", false), ("fair", true)] {
+        let groups = policy(&[("a", |group| {
+            (group.max.total.bytes_per_second, group.burst) =
+                (NonZeroU64::new(4_960_000), Duration::from_secs(60));
+            group.burst_max.iops = NonZeroU64::new(19);
+        })]);
+        let report = run("[a] [b]", groups, scheduler);
+        assert_near(owed(&report, "a"), 0.05, 0.01);
+        assert_eq!([verdict(&report, "a", "max"), verdict(&report, "a", "burst-max")], [true, kept]);
+    }
+}
+
+#[test]
 fn stronger_promises_come_out_of_the_weights() {
     let floor = policy(&[("a", |group| group.min.total.bytes_per_second = NonZeroU64::new(39_680_000))]);
     let latency = policy(&[("a", |group| group.latency = Some(Duration::from_millis(5)))]);

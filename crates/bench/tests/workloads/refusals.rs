@@ -28,7 +28,7 @@ fn an_error_gives_the_line_and_the_cause() {
         ("8,0 1 1 0.0 7 Q R 8 + 8 [a]\n8,0 1 2 soon 7 Q R 8 + 8 [a]", ":2", "\"soon\""),
         ("8,0 1 1 0.0 7 Q R 8 + 8 [a]\r8,0 1 2 0.1 7 Q R 8 + 8 [a]", ":1", "carriage return"),
         ("[a]\nuri=${NOPE}\nioengine=nbd", ":3", "ioengine=nbd"),
-        ("{\"iofair_trace\":2}", ":1", "version 2"),
+        ("{\"iofair_trace\":3}", ":1", "version 3"),
         ("{\"iofair_trace\":1}\n{\"op\":\"read\"}", ":2", "time_seconds is missing"),
         ("{\"iofair_trace\":1}\n{\"op\":", ":2", "iofair trace --json"),
     ] {

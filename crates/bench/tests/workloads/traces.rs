@@ -58,3 +58,15 @@ fn iofair_traces_keep_their_groups_and_may_step_back_in_time() {
     assert_near(report.runs[0].total.seconds, 1.0, 0.01);
     assert!(report.notes[0].starts_with("12 requests were lost"));
 }
+
+#[test]
+fn decisions_in_a_trace_are_passed_over() {
+    let text = br#"{"iofair_trace":2}
+        {"decision":"round","time_seconds":0.0,"disk":"sda","group":null,"seconds":0.2,"reason":null,"for_group":null}
+        {"decision":"held","time_seconds":1.0,"group":"web","seconds":0.1,"reason":"turn","for_group":"db"}
+        {"lost_decisions":12}
+        {"time_seconds":6.0,"group":"db","volume":"db","op":"read","offset_bytes":0,"size_bytes":4096}"#;
+    let report = replay(&[("trace.json", text)]);
+    assert_eq!((totals(&report, "db"), report.runs[0].jobs.len()), ((4096, 1), 1));
+    assert!(report.notes.iter().all(|note| !note.contains("lost")));
+}

@@ -12,6 +12,8 @@ const SPARE_SECONDS: f64 = 30.0;
 #[derive(Clone, Debug)]
 pub struct Bucket {
     pub bound: Bound,
+    /// It bounds the speed of a burst, so it saves nothing up.
+    pub is_ceiling: bool,
     /// The most that can be saved.
     pub depth_seconds: f64,
     /// Negative in debt.
@@ -57,16 +59,19 @@ pub struct Allowance {
 
 impl Allowance {
     /// A cap that stays keeps its credit or debt. A new one starts with its burst saved up.
-    pub fn set(&mut self, bounds: &[Bound], burst_seconds: f64) {
-        let depth_seconds = burst_seconds.max(SMOOTH_SECONDS);
-        let bucket = |&bound: &Bound| match self.buckets.iter().find(|it| it.bound.flows == bound.flows) {
-            Some(earlier) => Bucket { bound, depth_seconds, ..*earlier },
-            None => {
-                let credit = bound.per_second * burst_seconds;
-                Bucket { bound, depth_seconds, credit, spare: 0.0, is_holding: false }
+    pub fn set(&mut self, caps: &[Bound], burst_seconds: f64, ceilings: &[Bound]) {
+        let bucket = |bound: Bound, is_ceiling: bool| {
+            let burst_seconds = if is_ceiling { 0.0 } else { burst_seconds };
+            let (depth_seconds, credit) =
+                (burst_seconds.max(SMOOTH_SECONDS), bound.per_second * burst_seconds);
+            match self.buckets.iter().find(|it| (it.bound.flows, it.is_ceiling) == (bound.flows, is_ceiling))
+            {
+                Some(earlier) => Bucket { bound, depth_seconds, ..*earlier },
+                None => Bucket { bound, is_ceiling, depth_seconds, credit, spare: 0.0, is_holding: false },
             }
         };
-        self.buckets = bounds.iter().map(bucket).collect();
+        let caps = caps.iter().map(|&bound| bucket(bound, false));
+        self.buckets = caps.chain(ceilings.iter().map(|&bound| bucket(bound, true))).collect();
     }
 
     /// `deleted` had been paid for, and will never reach the disk.

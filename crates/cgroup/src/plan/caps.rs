@@ -16,6 +16,7 @@ const MAX_DEBT_SECONDS: f64 = 5.0;
 
 struct Cap {
     bound: Bound,
+    burst_seconds: f64,
     credit: f64,
     /// A task that reads and writes in turn waits for both limits, so together they may exceed the cap.
     stretch: f64,
@@ -33,15 +34,14 @@ pub struct Caps {
 impl Caps {
     /// Keeps what `earlier` has saved up or owes, if the caps are the same.
     pub fn new(node: &Node, earlier: Option<Caps>) -> Option<Caps> {
-        let key = |node: &Node| (node.settings.max, node.settings.burst, node.settings.watermark);
+        let key = |Node { settings: it, .. }: &Node| (it.max, it.burst, it.burst_max, it.watermark);
         if let Some(earlier) = earlier.filter(|earlier| key(&earlier.node) == key(node)) {
             return Some(Caps { members: Vec::new(), ..earlier });
         }
-        let cap = |bound: Bound| {
-            let credit = bound.per_second * node.settings.burst.as_secs_f64();
-            Cap { bound, credit, stretch: 1.0, given: BTreeMap::new() }
-        };
-        let caps: Vec<_> = Bound::all(&node.settings.max).into_iter().map(cap).collect();
+        // The ceiling of a burst is one more cap, which saves nothing up.
+        let ceilings = Bound::of_total(node.settings.burst_max).into_iter().map(|bound| Cap::new(bound, 0.0));
+        let cap = |bound| Cap::new(bound, node.settings.burst.as_secs_f64());
+        let caps: Vec<_> = ceilings.chain(Bound::all(&node.settings.max).into_iter().map(cap)).collect();
         (!caps.is_empty()).then(|| Caps {
             node: node.clone(),
             caps,
@@ -83,7 +83,7 @@ impl Caps {
         for cap in &mut self.caps {
             let active: Vec<_> = active.iter().map(|id| (*id, &members[id])).collect();
             let rate = cap.bound.per_second * self.boost.factor();
-            let total = cap.budget(seconds, rate, settings.burst.as_secs_f64(), &active);
+            let total = cap.budget(seconds, rate, &active);
             cap.given = cap.divide(total, id, tree, &active);
             for id in &self.members {
                 let Some(member) = members.get_mut(id) else { continue };
@@ -97,20 +97,25 @@ impl Caps {
 }
 
 impl Cap {
+    fn new(bound: Bound, burst_seconds: f64) -> Cap {
+        let credit = bound.per_second * burst_seconds;
+        Cap { bound, burst_seconds, credit, stretch: 1.0, given: BTreeMap::new() }
+    }
+
     fn flows_in_use(&self, member: &Member) -> impl Iterator<Item = Flow> {
         let least = 0.02 * member.mix.sum(self.bound.flows);
         self.bound.flows.iter().copied().filter(move |&flow| member.mix[flow] > least)
     }
 
     /// What may be spent in the next second.
-    fn budget(&mut self, seconds: f64, rate: f64, burst_seconds: f64, active: &[(Id, &Member)]) -> f64 {
+    fn budget(&mut self, seconds: f64, rate: f64, active: &[(Id, &Member)]) -> f64 {
         let sum =
             |speed: fn(&Member) -> Speed| active.iter().map(|(_, it)| speed(it).sum(self.bound.flows)).sum();
         let (spent, speed): (f64, f64) = (sum(|member| member.fresh.per(1.0)), sum(|member| member.mix));
-        let depth = rate * burst_seconds.max(TOLERATED_SECONDS);
+        let depth = rate * self.burst_seconds.max(TOLERATED_SECONDS);
         self.credit = (self.credit + rate * seconds - spent).clamp(-rate * MAX_DEBT_SECONDS, depth);
         let ways: usize = active.iter().map(|(_, member)| self.flows_in_use(member).count()).sum();
-        if ways <= 1 && burst_seconds == 0.0 {
+        if ways <= 1 && self.burst_seconds == 0.0 {
             // The kernel keeps this cap exactly.
             (self.credit, self.stretch) = (self.credit.max(0.0), 1.0);
             return rate;
@@ -126,7 +131,7 @@ impl Cap {
         };
         self.stretch += (goal - self.stretch) * recency(seconds, 1.5);
         let credit_seconds = self.credit / rate;
-        if burst_seconds > 0.0 && credit_seconds > 0.0 {
+        if self.burst_seconds > 0.0 && credit_seconds > 0.0 {
             // Saved credit is let out over a few steps, so that little more than it can be spent.
             return rate + self.credit / TOLERATED_SECONDS;
         }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use iofair_sched::{GroupStatus, Hold};
+use iofair_sched::{GaveWay, GroupStatus, Hold};
 
 use super::caps::Caps;
 use super::member::Due;
@@ -212,6 +212,15 @@ impl DiskPlan {
         }
     }
 
+    /// The promise for which these members are held below their shares, if they are.
+    fn stronger_promise(&self, own: &[Id]) -> Option<GaveWay> {
+        self.sharing.level().filter(|level| *level < 0.85)?;
+        let active = || self.active.iter().filter(|id| !own.contains(id)).map(|id| &self.members[id]);
+        let has_high_floor = active().any(|it| it.floor_goal_work > it.due.part() * it.solo_work());
+        let has_target = active().any(|it| it.due.latency_seconds.is_some());
+        has_high_floor.then_some(GaveWay::Floor).or(has_target.then_some(GaveWay::Latency))
+    }
+
     /// How a group's promises stand. Its counters are left at zero.
     pub fn status(&self, group: Id) -> GroupStatus {
         let mut status = GroupStatus::default();
@@ -228,10 +237,15 @@ impl DiskPlan {
         status.share = self.shares.get(&group).copied();
         let progress = members().map(|it| Some(it.steady_work / it.solo.as_ref()?.work)).sum::<Option<f64>>();
         status.progress = progress.filter(|_| !ids.is_empty()).map(|progress| progress.min(1.0));
-        let slack = if self.is_taking_turns() { 0.65 } else { 0.8 };
-        let is_short = |it: &Member| it.promised_work(1.0).is_some_and(|due| it.steady_work < slack * due);
-        let is_excused = self.sharing.level().is_some_and(|level| level < 0.85);
-        status.share_kept = is_settled.then(|| is_excused || !members().any(is_short));
+        let has = |part: f64| {
+            members().all(|it| it.promised_work(1.0).is_none_or(|due| it.steady_work >= part * due))
+        };
+        // Its figures are too coarse to call a near miss either way.
+        let is_kept = has(if self.is_taking_turns() { 0.65 } else { 0.8 });
+        let is_known =
+            !is_kept || self.active.len() == 1 || has(0.9) && members().all(|it| it.solo.is_some());
+        status.share_kept = (is_settled && is_known).then_some(is_kept);
+        status.gave_way = self.stronger_promise(&ids).filter(|_| status.share_kept == Some(false));
         let mut speed = Speed::default();
         members().for_each(|member| speed += member.mix);
         // Between two rescues its speed says little.

@@ -75,8 +75,9 @@ impl Pace {
 
     /// Gives the allowance the present caps.
     pub fn apply(&mut self, allowance: &mut Allowance, has_company: bool) {
-        let mut bounds = Bound::all(&self.settings.max);
-        bounds.iter_mut().for_each(|bound| bound.per_second *= self.boost.factor());
+        let (mut bounds, mut ceilings) =
+            (Bound::all(&self.settings.max), Bound::of_total(self.settings.burst_max));
+        bounds.iter_mut().chain(&mut ceilings).for_each(|bound| bound.per_second *= self.boost.factor());
         self.is_yielding = self.is_idle() && has_company;
         if self.is_yielding {
             let part = (IDLE_PART * self.best_work).max(IDLE_MIN_BYTES_PER_SECOND);
@@ -84,7 +85,7 @@ impl Pace {
             let per_second = caps.map(|cap| cap.per_second).fold(part, f64::min);
             bounds.push(Bound { flows: &Flow::BYTES, per_second });
         }
-        allowance.set(&bounds, self.burst_seconds());
+        allowance.set(&bounds, self.burst_seconds(), &ceilings);
     }
 
     fn burst_seconds(&self) -> f64 {
@@ -109,7 +110,10 @@ impl Pace {
             let is_exact = ways <= 1
                 && rate <= 1.01 * per_second
                 && (0..2).all(|side| is_seen[side] || !bucket.bound.sides()[side]);
-            if burst_seconds > SMOOTH_SECONDS && bucket.credit_seconds() > SMOOTH_SECONDS {
+            if !bucket.is_ceiling
+                && burst_seconds > SMOOTH_SECONDS
+                && bucket.credit_seconds() > SMOOTH_SECONDS
+            {
                 // Saved credit is let out over a few looks, so that little more than it can be spent.
                 rate *= 1.0 + bucket.credit_seconds() / SMOOTH_SECONDS;
             } else if is_exact {

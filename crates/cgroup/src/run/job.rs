@@ -78,7 +78,8 @@ impl Job {
         let devices = if are_chosen { options.disks.clone() } else { all() };
         let enclosure = Enclosure::around(options, &devices).inspect_err(|why| {
             log::debug!("holding tasks only: {why}");
-            if Bound::all(&options.settings.max).iter().any(|bound| !bound.is_bytes()) {
+            let GroupSettings { max, burst_max, .. } = options.settings;
+            if burst_max.iops.is_some() || Bound::all(&max).iter().any(|bound| !bound.is_bytes()) {
                 log::warn!("requests are estimated from read and write calls, for want of a cgroup: {why}");
             }
         });

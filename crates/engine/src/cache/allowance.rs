@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use iofair_sched::{Rate, Rates};
+use iofair_sched::{GroupSettings, Rate, Rates};
 
 use crate::layout::lineage;
 use crate::memory::PAGE;
@@ -42,7 +42,7 @@ pub fn divide_cache(total_bytes: u64, groups: &[&str]) -> Result<Vec<u64>, (usiz
 pub(crate) fn allowances(layout: &Layout) -> BTreeMap<String, Allowance> {
     let volumes = || layout.volumes.iter().filter_map(|volume| Some((volume, volume.cache_bytes?)));
     let caps: BTreeMap<_, _> =
-        layout.groups.iter().map(|group| (group.name.as_str(), group.settings.max)).collect();
+        layout.groups.iter().map(|group| (group.name.as_str(), &group.settings)).collect();
     let mut sharers = BTreeMap::new();
     for (volume, _) in volumes() {
         for group in lineage(&volume.group) {
@@ -52,8 +52,8 @@ pub(crate) fn allowances(layout: &Layout) -> BTreeMap<String, Allowance> {
     let allowance = |volume: &Volume, bytes: u64| {
         let tightest = |side: fn(&Rates) -> Rate, unit: fn(Rate) -> Option<u64>| {
             let parts = lineage(&volume.group).filter_map(|group| {
-                let rates = caps.get(group)?;
-                let cap = [rates.total, side(rates)].into_iter().filter_map(unit).min()?;
+                let GroupSettings { max, burst_max, .. } = caps.get(group)?;
+                let cap = [max.total, side(max), *burst_max].into_iter().filter_map(unit).min()?;
                 Some(cap as f64 / sharers[&(group, volume.image.disk.as_str())])
             });
             parts.min_by(f64::total_cmp)
@@ -67,4 +67,26 @@ pub(crate) fn allowances(layout: &Layout) -> BTreeMap<String, Allowance> {
         }
     };
     volumes().map(|(volume, bytes)| (volume.name.clone(), allowance(volume, bytes))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::num::NonZeroU64;
+
+    use iofair_disk::Image;
+
+    use super::*;
+    use crate::Group;
+
+    #[test]
+    fn burst_max_counts_only_where_no_cap_is_tighter() {
+        let mut settings = GroupSettings::default();
+        settings.max.read.bytes_per_second = NonZeroU64::new(1000);
+        settings.burst_max.bytes_per_second = NonZeroU64::new(5000);
+        let image = Image::scratch(tempfile::tempfile().unwrap(), 0, 0).unwrap();
+        let volumes = vec![Volume { cache_bytes: Some(1 << 20), ..Volume::new("v", "g", image) }];
+        let groups = vec![Group { name: "g".into(), settings }];
+        let found = allowances(&Layout { groups, volumes, ..Layout::default() })["v"];
+        assert_eq!([found.read_bytes_per_second, found.write_bytes_per_second], [Some(1000.0), Some(5000.0)]);
+    }
 }

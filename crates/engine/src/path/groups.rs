@@ -1,6 +1,7 @@
 //! The groups on one disk: their names, their place in the scheduler, and their meters.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use iofair_sched::{GroupId, GroupSettings, Instant, Schedule};
 
@@ -9,6 +10,7 @@ use crate::layout::{lineage, parent_name};
 use crate::{Error, Group, GroupSnapshot};
 
 struct Node {
+    name: Arc<str>,
     parent: Option<GroupId>,
     settings: GroupSettings,
     meter: Meter,
@@ -47,7 +49,8 @@ impl Groups {
         if self.nodes.len() <= id.0 as usize {
             self.nodes.resize_with(id.0 as usize + 1, || None);
         }
-        self.nodes[id.0 as usize] = Some(Node { parent, settings, meter: Meter::default() });
+        self.nodes[id.0 as usize] =
+            Some(Node { name: name.into(), parent, settings, meter: Meter::default() });
         self.ids.insert(name.to_owned(), id);
         Ok(id)
     }
@@ -83,6 +86,10 @@ impl Groups {
             // The group exists and the defaults are in range.
             let _ = scheduler.reconfigure(now, id, &GroupSettings::default());
         }
+    }
+
+    pub(super) fn name(&self, id: GroupId) -> Option<Arc<str>> {
+        Some(Arc::clone(&self.nodes.get(id.0 as usize)?.as_ref()?.name))
     }
 
     /// Records in a group and in all above it.

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use iofair_sched::{Instant, Op};
+use iofair_sched::{Dispatch, Instant, Op};
 
 use crate::activity::Counters;
 use crate::backing::{Backing, Clearing};
-use crate::memory::{Lease, Span};
+use crate::memory::{Lease, PAGE, Span};
 use crate::request::{Failure, Front, Kind, Request};
 
 /// One pass through the scheduler.
@@ -16,6 +16,23 @@ pub(super) struct Step {
     pub clearing: Option<Clearing>,
     pub offset: u64,
     pub len: u64,
+    /// Bytes that follow in one more step of the same kind.
+    rest: u64,
+}
+
+impl Step {
+    fn new(op: Op, clearing: Option<Clearing>, offset: u64, len: u64) -> Self {
+        Self { op, clearing, offset, len, rest: 0 }
+    }
+
+    /// The scheduler cuts at whole pages from a step's start, and a block that is cut in two is never freed. So a
+    /// long trim or zeroing first goes as far as the next page of the file.
+    fn up_to_a_page(self, volume: &dyn Backing) -> Self {
+        let start = volume.locate(self.offset);
+        let head = start.next_multiple_of(PAGE as u64) - start;
+        let is_cut_badly = self.clearing.is_some() && head > 0 && self.len > Dispatch::MAX_BYTES;
+        if is_cut_badly { Self { len: head, rest: self.len - head, ..self } } else { self }
+    }
 }
 
 pub(super) struct Job {
@@ -67,14 +84,18 @@ impl Job {
         if self.failure.is_some() {
             return None;
         }
-        let flush = Step { op: Op::Flush, clearing: None, offset: 0, len: 0 };
+        let flush = Step::new(Op::Flush, None, 0, 0);
         let step = match self.step {
             None if op == Op::Flush => (!volume.is_read_only()).then_some(flush),
             None => self.main_step(op, volume),
             Some(_) if std::mem::take(&mut self.turned_down) => self.main_step(op, volume),
             Some(Step { op: Op::Flush, .. }) => None,
+            Some(Step { op, clearing, offset, len, rest: rest @ 1.. }) => {
+                Some(Step::new(op, clearing, offset + len, rest))
+            }
             Some(_) => (self.request.fua && self.request.kind.changes_data()).then_some(flush),
-        }?;
+        };
+        let step = step?.up_to_a_page(volume);
         self.wrote |= step.op == Op::Write;
         (self.step, self.queued) = (Some(step), Some(step.len));
         Some(step)
@@ -88,7 +109,7 @@ impl Job {
             Kind::Trim => {
                 let (start, end) = (offset.next_multiple_of(unit), (offset + len) / unit * unit);
                 let clearing = volume.clearing(op, false).filter(|_| start < end)?;
-                Some(Step { op, clearing: Some(clearing), offset: start, len: end - start })
+                Some(Step::new(op, Some(clearing), start, end - start))
             }
             Kind::Zero { keep_allocated, fast } => {
                 let clearing = volume.clearing(op, keep_allocated).filter(|_| (offset | len) % unit == 0);
@@ -96,9 +117,9 @@ impl Job {
                     self.failure = Some(Failure::Unsupported);
                     return None;
                 }
-                Some(Step { op: if clearing.is_some() { op } else { Op::Write }, clearing, offset, len })
+                Some(Step::new(if clearing.is_some() { op } else { Op::Write }, clearing, offset, len))
             }
-            _ => Some(Step { op, clearing: None, offset, len }),
+            _ => Some(Step::new(op, None, offset, len)),
         }
     }
 

@@ -6,6 +6,7 @@
 
 mod bounce;
 mod command;
+mod decisions;
 mod files;
 mod groups;
 mod job;
@@ -63,6 +64,7 @@ pub(crate) struct DataPath {
     zeroes: Span,
     pub caches: Caches,
     pub tracer: Option<Tracer>,
+    keeps_decisions: bool,
     /// Nothing more goes to the disk.
     pub is_paused: bool,
 }
@@ -81,6 +83,7 @@ impl DataPath {
             zeroes: Region::anonymous(PATTERN_BYTES)?,
             caches: Caches::default(),
             tracer: None,
+            keeps_decisions: false,
             is_paused: false,
         })
     }
@@ -302,9 +305,21 @@ impl DataPath {
             job.turned_down |= turned_down;
             // A cancelled request may be repeated, which must not hide the disk's error.
             job.failure = job.failure.filter(|it| *it != Failure::Cancelled).or(failure).or(job.failure);
+            if result.is_err() {
+                self.drop_queued_parts(now, key);
+            }
             self.advance(now, key);
         }
         self.commands.release(slot, driver);
+    }
+
+    /// Once a part has failed or been turned down, the thousands that may follow it would only waste the disk.
+    fn drop_queued_parts(&mut self, now: Instant, key: usize) {
+        let job = &mut self.jobs[key];
+        if job.queued.take().is_some() {
+            let group = self.volumes[job.request.volume].group;
+            self.scheduler.withdraw(now, group, &mut |request| request.tag == key as u64);
+        }
     }
 
     pub(crate) fn on_extents(&mut self, now: Instant, key: usize, outcome: Outcome) {
@@ -458,7 +473,7 @@ impl DataPath {
             hold: status.map_or(Hold::Nothing, |status| status.hold),
             failed: job.failure.is_some(),
         };
-        if !tracer.send(record) {
+        if !tracer.requests.send(record) {
             self.tracer = None;
         }
     }

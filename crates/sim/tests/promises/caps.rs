@@ -1,4 +1,5 @@
 use std::num::NonZeroU64;
+use std::time::Duration;
 
 use iofair_sched::Fair;
 use iofair_sim::{Client, DeviceModel, Group, Scenario};
@@ -92,4 +93,15 @@ fn a_smooth_cap_holds_in_every_second() {
     scenario.groups[0].settings.max.read = mbps(1.0);
     let outcome = run(&scenario);
     assert_in("best second", seconds().map(|s| outcome.served[0].mbps(&s)).fold(0.0, f64::max), ..1.04);
+}
+
+#[test]
+fn a_burst_is_no_faster_than_burst_max() {
+    let mut scenario = Scenario::flat(SSD, [(100, Client::SEQ)]);
+    let settings = &mut scenario.groups[0].settings;
+    (settings.max.total, settings.burst_max, settings.burst) =
+        (mbps(5.0), mbps(15.0), Duration::from_secs(8));
+    let served = &run(&scenario).served[0];
+    assert_in("the burst", served.mbps(&(0.0..3.9)), 14.7..15.3);
+    assert_in("after it", served.mbps(&(4.2..15.0)), 4.9..5.1);
 }

@@ -78,6 +78,14 @@ fn a_light_reader_needs_no_settings() {
 }
 
 #[test]
+fn a_busy_group_with_a_target_waits_for_its_turn_on_a_disk_that_seeks() {
+    let mut scenario = among(DeviceModel::HDD, 900, Client::RAND, Client::SEQ);
+    scenario.groups[0].settings.latency = Some(Duration::from_millis(30));
+    // This is short of its share. Breaking into the others' turns leaves it 0.6.
+    assert_in("kept", crate::judge(&scenario).tenants[0].kept, 0.85..);
+}
+
+#[test]
 fn a_light_reader_runs_up_no_debt_for_its_parent() {
     let late = |from: f64| Client { present: from..1e9, ..Client::SEQ };
     let mut scenario = Scenario::flat(SSD, [(100, LIGHT), (100, late(301.0)), (100, late(300.0))]);

@@ -4,7 +4,10 @@
 mod caps;
 mod floors;
 mod latency;
+mod learning;
 mod priorities;
+mod seeds;
+mod stalls;
 mod status;
 mod weights;
 
@@ -12,7 +15,8 @@ use std::num::NonZeroU64;
 use std::ops::{Range, RangeBounds};
 
 use iofair_sched::{Fair, Rate};
-use iofair_sim::{Client, DeviceModel, Outcome, Scenario};
+use iofair_sim::lab::among;
+use iofair_sim::{DeviceModel, Outcome, Scenario, Verdict};
 
 const SSD: DeviceModel = DeviceModel::SLOW_SSD;
 /// Results count after 3 s of learning.
@@ -22,9 +26,9 @@ fn run(scenario: &Scenario) -> Outcome {
     scenario.run(Box::<Fair>::default(), MEASURED.end).unwrap()
 }
 
-/// A target, which is group 0, and four neighbours of weight 100.
-fn among(device: DeviceModel, weight: u32, target: Client, neighbour: Client) -> Scenario {
-    Scenario::flat(device, [(weight, target)].into_iter().chain(std::iter::repeat_n((100, neighbour), 4)))
+fn judge(scenario: &Scenario) -> Verdict {
+    let seconds = scenario.measured();
+    scenario.judge(&scenario.run(Box::<Fair>::default(), seconds.end).unwrap(), &seconds).unwrap()
 }
 
 fn mbps(megabytes: f64) -> Rate {

@@ -1,4 +1,4 @@
-use iofair_sched::Hold;
+use iofair_sched::{GaveWay, Hold};
 use iofair_sim::{Arrivals, Client, DeviceModel, Group, Scenario};
 
 use crate::{SSD, among, assert_in, mbps, run};
@@ -55,4 +55,25 @@ fn a_request_counts_as_throttled_once_even_if_its_first_piece_went_at_once() {
 fn turns_are_taken_only_where_they_pay() {
     assert!(run(&among(DeviceModel::HDD, 300, Client::SEQ, Client::SEQ)).disk.taking_turns);
     assert!(!run(&among(SSD, 300, Client::SEQ, Client::SEQ)).disk.taking_turns);
+}
+
+#[test]
+fn a_parents_cap_does_not_hide_that_a_share_gives_way() {
+    let mut scenario = Scenario::flat(SSD, [(100, Client::SEQ), (100, Client::SEQ)]);
+    scenario.groups.iter_mut().for_each(|group| group.parent = Some(0));
+    scenario.groups.insert(0, Group::default());
+    (scenario.groups[0].settings.max.total, scenario.groups[1].settings.min.total) = (mbps(10.0), mbps(8.0));
+    let groups = run(&scenario).groups;
+    assert_eq!([0, 1, 2].map(|group| groups[group].share_kept), [Some(true), Some(true), Some(false)]);
+    assert_eq!(groups[2].gave_way, Some(GaveWay::Floor));
+}
+
+#[test]
+fn a_share_is_not_kept_where_it_gives_way_to_a_floor() {
+    for (floor, kept, gave_way) in [(1.0, true, None), (45.0, false, Some(GaveWay::Floor))] {
+        let mut scenario = Scenario::flat(SSD, [(100, Client::SEQ), (100, Client::SEQ)]);
+        scenario.groups[0].settings.min.total = mbps(floor);
+        let other = run(&scenario).groups[1];
+        assert_eq!((other.share_kept, other.gave_way), (Some(kept), gave_way));
+    }
 }

@@ -139,7 +139,7 @@ impl Crew {
             let is_followed = account.is_active(now) && !is_root;
             let mut bounds = Bound::of_limits(&limits);
             bounds.retain(|bound| is_root || bound.sides()[1]);
-            account.lane.allowance.set(&bounds, 0.0);
+            account.lane.allowance.set(&bounds, 0.0, &[]);
             let reading = Reading {
                 seconds,
                 disk: samples.get(&disk).copied().flatten(),

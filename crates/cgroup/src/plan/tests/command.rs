@@ -94,6 +94,17 @@ fn the_kernel_takes_over_once_a_burst_is_spent() {
 }
 
 #[test]
+fn burst_max_bounds_both_the_kernels_limit_and_the_holding() {
+    let mut settings = capped(4e6);
+    (settings.burst, settings.burst_max.bytes_per_second) = (Duration::from_secs(5), rate(8e6));
+    let (mut command, reads) = (Command::new(settings), PerFlow([100_000, 0, 1, 0]));
+    assert_eq!(command.pace.limits(&mut command.allowance, 1, [true; 2])[Flow::ReadBytes], Some(8_000_000));
+    assert_near(command.speed(reads, 4.0), 8e6, 0.05);
+    command.speed(reads, 2.0);
+    assert_near(command.speed(reads, 10.0), 4e6, 0.05);
+}
+
+#[test]
 fn its_journal_counts_against_its_cap() {
     let mut command = Command { journal: COMMIT, ..Command::new(capped(4e6)) };
     assert_near(command.speed(PAGE, 60.0), 4e6, 0.05);

@@ -4,7 +4,7 @@ mod command;
 use std::num::NonZeroU64;
 use std::time::Duration;
 
-use iofair_sched::{GroupSettings, Hold, Priority};
+use iofair_sched::{GaveWay, GroupSettings, Hold, Priority};
 use iofair_sim::DeviceModel;
 
 use self::bench::{PARENT, Tenant, alone, run};
@@ -120,6 +120,8 @@ fn floors_that_the_disk_cannot_meet_shrink_in_proportion() {
     assert_near(speeds[0] / speeds[1], 2.0, 0.2);
     assert!(speeds[0] + speeds[1] > 44e6 && speeds[2] > 0.0, "{speeds:?}");
     assert!(outcome.plan.status(0).floor_scale.unwrap() < 0.85);
+    let third = outcome.plan.status(2);
+    assert_eq!((third.share_kept, third.gave_way), (Some(false), Some(GaveWay::Floor)));
 }
 
 #[test]
@@ -157,6 +159,8 @@ fn a_latency_target_is_approached_and_one_out_of_reach_is_reported() {
     assert!(outcome.p99_seconds(0, 10.0) < 0.013, "{}", outcome.p99_seconds(0, 10.0));
     let outcome = run(SSD, free(), &crowd(aiming(1), Tenant::new("seq", 100)), 25.0);
     assert_eq!(outcome.plan.status(0).latency_met, Some(false));
+    let neighbour = outcome.plan.status(1);
+    assert_eq!((neighbour.share_kept, neighbour.gave_way), (Some(false), Some(GaveWay::Latency)));
     assert!(outcome.speeds(5.0, 25.0)[1..].iter().all(|speed| *speed > 0.25 * 49e6 / 5.0));
 }
 
@@ -187,6 +191,18 @@ fn a_burst_is_spent_once() {
     let outcome = run(SSD, free(), &[Tenant::new("seq", 100).with(|it| it.settings = settings)], 10.0);
     assert!(outcome.speeds(0.0, 1.0)[0] > 18e6);
     assert_near(outcome.speeds(0.0, 10.0)[0], 6e6, 0.05);
+}
+
+#[test]
+fn a_burst_goes_no_faster_than_burst_max_and_lasts_longer_for_it() {
+    let mut settings = capped(4e6);
+    (settings.burst, settings.burst_max.bytes_per_second) = (Duration::from_secs(5), rate(8e6));
+    let child = |pattern| Tenant::new(pattern, 100).with(|it| it.has_parent = true);
+    for tenants in [&[child("seq")][..], &[child("copy")], &[child("seq"), child("write")]] {
+        let outcome = run(SSD, settings, tenants, 15.0);
+        assert_near(outcome.speeds(1.0, 4.0).iter().sum(), 8e6, 0.1);
+        assert_near(outcome.speeds(8.0, 15.0).iter().sum(), 4e6, 0.1);
+    }
 }
 
 #[test]

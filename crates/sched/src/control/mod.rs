@@ -1,0 +1,17 @@
+//! Policy, model and use in; shares, paces and a quantum out. Nothing here sees a request or a clock.
+
+mod account;
+mod floor;
+mod guard;
+mod limits;
+mod quantum;
+mod shares;
+mod watermark;
+
+pub(crate) use self::account::{Account, Usage};
+pub(crate) use self::floor::{Floor, Want};
+pub(crate) use self::guard::Guard;
+pub(crate) use self::limits::{Limits, Pressure};
+pub(crate) use self::quantum::{Harvest, Quantum, Rivals};
+pub(crate) use self::shares::{Claim, Divider, Share};
+pub(crate) use self::watermark::Watermarks;
