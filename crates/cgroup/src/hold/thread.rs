@@ -6,7 +6,7 @@ use super::calls::{Activity, Call, Places};
 use super::remainder::Remainder;
 use super::tracee::{Registers, Stop, Tracee};
 use super::{Cause, Evidence, TRACER_NAME, Target};
-use crate::tasks::{Identity, SignalState};
+use crate::tasks::{FINAL_SIGNALS, Identity, SignalState};
 
 /// A thread that makes this many calls without coming to file I/O has turned to other work.
 const MAX_FOLLOWED_CALLS: u32 = 200;
@@ -173,7 +173,13 @@ impl Thread {
             Stop::Signal(signal) if SignalState::of(self.tracee.0).is_some_and(|it| it.ignores(signal)) => {
                 self.on_interrupt(signal, is_holding)
             }
-            Stop::Signal(signal) => self.end_remainder().and_then(|()| self.go_on(signal)),
+            Stop::Signal(signal) => {
+                // It came while the thread ran, so no review has seen it wait.
+                if FINAL_SIGNALS.contains(&signal) {
+                    self.clean_up_bytes = CLEAN_UP_BYTES;
+                }
+                self.end_remainder().and_then(|()| self.go_on(signal))
+            }
             Stop::Group => self.end_remainder().and_then(|()| self.detach()),
         };
         self.forget_if_dead(outcome);

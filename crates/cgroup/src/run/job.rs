@@ -129,7 +129,10 @@ impl Job {
 
     /// The command has been told to end.
     pub fn excuse(&mut self, signal: i32) {
-        self.grace.grant(Instant::now(), signal);
+        // What it did before the signal must not use the grace up.
+        let now = Instant::now();
+        self.count(now);
+        self.grace.grant(now, signal);
     }
 
     pub fn has_been_told_to_end(&self) -> bool {
