@@ -235,15 +235,8 @@ impl Fair {
         )
     }
 
-    /// Charges a command to its tenant's account, place and caps. Returns the group whose cap held it back.
-    fn charge(
-        &mut self,
-        now: Time,
-        index: usize,
-        lane: Lane,
-        taken: &Taken,
-        work: SoloTime,
-    ) -> Option<usize> {
+    /// Charges a command to its tenant's account, place and caps.
+    fn charge(&mut self, now: Time, index: usize, lane: Lane, taken: &Taken, work: SoloTime) {
         let tenant = &mut self.tenants.all[index];
         // Breaking into a turn costs a switch there and one back. Test: seed 230.
         let is_detour = lane == Lane::Express && self.model.meter.sender() != Some(index);
@@ -258,16 +251,14 @@ impl Fair {
         if lane == Lane::Probe {
             self.prober.on_dispatch(work);
         }
-        self.caps
-            .covers(index)
-            .then(|| self.caps.pay(now, index, taken, work.at_share(tenant.plan.terms.share)))?;
-        self.groups.path(index).find(|&group| self.caps.has_held_since(group, taken.arrived))
+        self.caps.pay(now, index, taken, work.at_share(tenant.plan.terms.share));
     }
 
     #[inline(always)]
     fn dispatch(&mut self, now: Time, index: usize, lane: Lane, taken: Taken) -> Ticket {
         let price = self.tenants.all[index].load.price(&self.model.costs, &taken);
-        let cap = self.charge(now, index, lane, &taken, price.work);
+        self.charge(now, index, lane, &taken, price.work);
+        let cap = self.caps.holder_since(index, taken.arrived);
         if taken.arrived < now {
             self.log.note(|| {
                 let (latest, waited) = (self.recent.held, (now - taken.arrived).into());
@@ -290,7 +281,7 @@ impl Fair {
     /// Ends a command. Its timing counts only if it `succeeded`.
     fn land(&mut self, now: Time, ticket: Ticket, succeeded: bool) {
         let Some(flight) = self.flights.remove(ticket) else { return };
-        let (Flight { command, marks, mut price, .. }, Model { costs, profiles, meter }) =
+        let (Flight { command, marks, price, .. }, Model { costs, profiles, meter }) =
             (flight, &mut self.model);
         let had_writes = meter.hides_writes(command.dispatched);
         let is_switch = core::mem::replace(&mut self.recent.ended, flight.tenant) != flight.tenant;
@@ -301,13 +292,6 @@ impl Fair {
         meter.on_end(now, (&command, &marks), owner, (costs, profiles));
         let Some(index) = flight.tenant else { return };
         let tenant = &mut self.tenants.all[index];
-        // In its turn, a request that follows one of its own and has the disk to itself needs no estimate.
-        let is_timed = marks.was_alone && !is_switch && succeeded && command.taken.op.reveals();
-        if is_timed && tenant.shape().commands() < 2.0 && self.order.owner() == Some(index) {
-            let work =
-                (now - command.dispatched).min(tenant.plan.request.max(price.work.wall()) * 2.0).alone();
-            self.order.correct(index, work - core::mem::replace(&mut price.work, work));
-        }
         tenant.on_end(now, &command, price, costs);
         if tenant.plan.goes_first && succeeded && command.taken.ended > 0 {
             self.time_reply(now, index, &flight, had_writes);
@@ -449,7 +433,7 @@ impl Schedule for Fair {
 
     fn group_status(&self, now: Instant, group: GroupId) -> Option<GroupStatus> {
         let (now, index) = (self.clock.read(now), self.groups.find(group).ok()?);
-        let (group, lately) = (&self.groups[index], now - PRESENT);
+        let (group, lately) = (&self.groups.all[index], now - PRESENT);
         let is_active = group.standing.is_reviewed_since(self.planner.reviewed) && !self.is_idle(now);
         let (has_waited, (reason, at)) = (group.standing.has_waited(now), self.recent.held);
         // Bulk loads that wait for each other only share a full disk.
@@ -504,7 +488,7 @@ impl Schedule for Fair {
 
     fn load(&mut self, now: Instant, saved: &[u8]) -> bool {
         let model = Model::load(self.clock.start(now), saved)
-            .filter(|_| self.queued == 0 && !self.flights.was_used());
+            .filter(|_| self.queued == 0 && self.model.meter.sender().is_none());
         model.map(|model| self.model = model).is_some()
     }
 }

@@ -53,8 +53,4 @@ impl Flights {
             flight.tenant.take_if(|own| *own == tenant);
         }
     }
-
-    pub fn was_used(&self) -> bool {
-        self.issued > 0
-    }
 }

@@ -22,21 +22,7 @@ pub(crate) struct Group {
 
 #[derive(Debug, Default)]
 pub(crate) struct Groups {
-    all: Slab<Group>,
-}
-
-impl core::ops::Index<usize> for Groups {
-    type Output = Group;
-
-    fn index(&self, index: usize) -> &Group {
-        &self.all[index]
-    }
-}
-
-impl core::ops::IndexMut<usize> for Groups {
-    fn index_mut(&mut self, index: usize) -> &mut Group {
-        &mut self.all[index]
-    }
+    pub all: Slab<Group>,
 }
 
 impl Groups {

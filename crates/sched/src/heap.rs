@@ -11,12 +11,6 @@ const ABSENT: u32 = u32::MAX;
 #[derive(Debug, Default)]
 pub(crate) struct Places(Vec<u32>);
 
-impl Places {
-    pub fn make_room(&mut self, members: usize) {
-        self.0.resize(members.max(self.0.len()), ABSENT);
-    }
-}
-
 /// Smallest key first, and of equal keys the smallest member.
 #[derive(Debug, Default)]
 pub(crate) struct Heap<K> {
@@ -33,6 +27,9 @@ impl<K: Ranked> Heap<K> {
     /// Inserts or moves `member`, or removes it if `key` is `None`.
     #[inline(always)]
     pub fn set(&mut self, places: &mut Places, member: usize, key: Option<K>) {
+        if member >= places.0.len() {
+            places.0.resize(member + 1, ABSENT);
+        }
         match (places.0[member], key.map(|key| u128::from(key.rank()) << 64 | member as u128)) {
             (ABSENT, None) => {}
             (ABSENT, Some(entry)) => {

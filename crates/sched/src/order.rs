@@ -43,6 +43,8 @@ pub(crate) struct Terms {
     pub share: f64,
     /// The part that its gate defends.
     pub defended: f64,
+    /// The part of its pauses that is progress.
+    pub own_part: f64,
     /// How long its next request is awaited in its turn.
     pub patience: Time,
     /// What its last command is now thought to have been worth.
@@ -108,8 +110,6 @@ pub(crate) struct Order {
 impl Order {
     pub fn make_room(&mut self, tenants: usize) {
         self.places.resize(tenants, Place::default());
-        self.ready_places.make_room(tenants);
-        self.holder_places.make_room(tenants);
     }
 
     pub fn owner(&self) -> Option<usize> {
@@ -268,7 +268,7 @@ impl Order {
     fn open_gate(&mut self, now: Time, tenant: usize) -> (Time, f64) {
         let place = &mut self.places[tenant];
         let (from, speed) = match place.state {
-            State::Pausing | State::Capped => (place.counted, place.terms.defended),
+            State::Pausing | State::Capped => (place.counted, place.terms.defended / place.terms.own_part),
             _ => {
                 let patience = LONGEST_HOLD + place.terms.patience + self.quantum.earns(1.0).wall();
                 (place.counted.max(place.moved + patience), 2.0)
@@ -279,12 +279,6 @@ impl Order {
             place.counted = now;
         }
         (from.max(now), speed)
-    }
-
-    /// Adds to the last charge of the tenant whose turn it is, or takes from it. Test: the lab's `hdd` rand-write.
-    pub fn correct(&mut self, tenant: usize, work: SoloTime) {
-        let place = &mut self.places[tenant];
-        place.start += work.at_share(place.terms.share);
     }
 
     /// Counts work that a tenant was given. Work out of order opens its gate, but costs it no place.

@@ -11,7 +11,7 @@ use crate::model::{Costs, Model};
 use crate::order::Terms;
 use crate::standing::Outcome;
 use crate::tenant::{Tenant, Tenants};
-use crate::tuning::{DEMAND_SPAN, FREE_PACE, KEPT, PATIENCE, PERIOD, RECENT};
+use crate::tuning::{DEMAND_SPAN, FREE_PACE, KEPT, PATIENCE, PERIOD, RECENT, SMOOTHING};
 use crate::units::{SoloTime, Time, blend};
 use crate::{GroupSettings, Op};
 
@@ -52,8 +52,9 @@ pub(crate) struct Planner {
     pub plan: Plan,
     /// While there are light tenants and writers.
     pub implied: Option<Guard>,
-    /// When the last review was.
+    /// When the last review was, and how long after the one before.
     pub reviewed: Time,
+    elapsed: Time,
     /// Changes of tenant since then, unless a probe has disturbed them.
     pub switches: Option<f64>,
     /// By what part rounds take longer than planned.
@@ -70,32 +71,26 @@ impl Planner {
         model: &mut Model,
     ) {
         let elapsed = (now - core::mem::replace(&mut self.reviewed, now)).max(Time::TICK);
+        self.elapsed = elapsed;
         model.costs.review(now);
         self.claims.clear();
         self.tallies.clear();
         for &index in &tenants.active {
             let tenant = &mut tenants.all[index];
-            let cap = groups.path(index).find(|&group| caps.has_held_since(group, now - PERIOD));
+            let cap = caps.holder_since(index, now - PERIOD);
             tenant.review((now, elapsed), self.plan.quantum, groups.target(index), cap.is_some(), model);
-            self.claim(elapsed, index, tenant, cap, groups);
+            self.claim(index, tenant, cap, groups);
         }
         self.review_groups(now, elapsed, groups, caps);
         self.review_quantum(now, elapsed, tenants, model);
-        self.divide(now, elapsed, groups, tenants, &model.costs);
+        self.divide(groups, tenants, &model.costs);
         self.limit(tenants, &model.costs);
         caps.least_credit = self.plan.quantum;
     }
 
     /// Adds a tenant's claim, after those of the groups above it. `cap` is the nearest group whose cap binds.
-    fn claim(
-        &mut self,
-        elapsed: Time,
-        index: usize,
-        tenant: &Tenant,
-        cap: Option<usize>,
-        groups: &mut Groups,
-    ) {
-        let is_capped = cap.is_some();
+    fn claim(&mut self, index: usize, tenant: &Tenant, cap: Option<usize>, groups: &mut Groups) {
+        let (elapsed, is_capped) = (self.elapsed, cap.is_some());
         let (usage, plan, is_light) = (tenant.usage, &tenant.plan, tenant.plan.is_light && !is_capped);
         let parent = Some(self.claim_group(index, groups));
         let appetite = if is_light { tenant.account.work() } else { f64::INFINITY };
@@ -121,15 +116,15 @@ impl Planner {
 
     fn claim_group(&mut self, index: usize, groups: &mut Groups) -> usize {
         let first = self.claims.len();
-        let new = groups.path(index).take_while(|&group| groups[group].claim.is_none());
+        let new = groups.path(index).take_while(|&group| groups.all[group].claim.is_none());
         self.tallies.extend(new.map(|group| Tally { group, ..Tally::default() }));
         self.tallies[first..].reverse();
         for tally in &self.tallies[first..] {
-            let parent = groups[tally.group].parent.and_then(|parent| groups[parent].claim);
-            groups[tally.group].claim = Some(self.claims.len());
-            self.claims.push(claim(parent, &groups[tally.group].settings, f64::INFINITY));
+            let parent = groups.all[tally.group].parent.and_then(|parent| groups.all[parent].claim);
+            groups.all[tally.group].claim = Some(self.claims.len());
+            self.claims.push(claim(parent, &groups.all[tally.group].settings, f64::INFINITY));
         }
-        groups[index].claim.unwrap_or(first)
+        groups.all[index].claim.unwrap_or(first)
     }
 
     /// Adds up the tallies from the leaves, and steers floors and soft caps by them.
@@ -137,7 +132,7 @@ impl Planner {
         let mut whole = Tally::default();
         for index in (0..self.claims.len()).rev() {
             let (mut tally, claim) = (self.tallies[index], &mut self.claims[index]);
-            let group = &mut groups[tally.group];
+            let group = &mut groups.all[tally.group];
             if !tally.is_tenant {
                 group.claim = None;
                 if caps.has_held_since(tally.group, now - PERIOD) {
@@ -164,14 +159,9 @@ impl Planner {
         let costs = &model.costs;
         let switches = self.switches.replace(0.0);
         let mut harvest = Harvest { elapsed, switches: switches.unwrap_or(0.0), ..Harvest::default() };
-        let mut rivals = Rivals {
-            count: 0.0,
-            least_share: 1.0,
-            overrun: self.overrun,
-            has_floor: self.plan.limits.has_floor,
-            backlog: SoloTime::ZERO,
-            seek: costs.seek(),
-        };
+        let (overrun, has_floor, seek) = (self.overrun, self.plan.limits.has_floor, costs.seek());
+        let mut rivals =
+            Rivals { least_share: 1.0, is_sure: true, overrun, has_floor, seek, ..Rivals::default() };
         let (mut is_known, mut hungry) = (true, 0);
         for (_, tenant) in tenants.iter().filter(|(_, tenant)| !tenant.plan.is_light) {
             let (usage, present) = (&tenant.usage, (elapsed - tenant.usage.rested).alone());
@@ -181,7 +171,8 @@ impl Planner {
             let requests = f64::from(tenant.presence.outstanding) * (1.0 - tenant.shape().trims);
             rivals.backlog += tenant.load.request_time(costs) * requests + self.plan.switch.alone();
             if tenant.plan.is_hungry {
-                hungry += 1;
+                (hungry, rivals.is_sure) = (hungry + 1, rivals.is_sure && tenant.load.is_sure());
+                rivals.hides_work |= tenant.shape().hides_work();
                 // With more than a turn's worth queued, it also waits for itself.
                 let backlog = tenant.load.request_time(costs).wall() * tenant.shape().depth;
                 if backlog < self.plan.quantum * tenant.plan.share.offered {
@@ -197,12 +188,8 @@ impl Planner {
                     || tenant.account.progress().1 >= tenant.plan.share.due;
             }
         }
-        harvest.offered *= self.plan.limits.room.pace.map_or(1.0, |pace| pace.min(1.0));
-        // A pace leaves the disk idle on purpose, which turns cannot mend.
-        let is_paced =
-            self.plan.limits.room.pace.is_some() && !costs.may_seek() && self.plan.quantum == Time::ZERO;
+        harvest.offered = harvest.offered * self.plan.limits.room.pace.map_or(1.0, |pace| pace.min(1.0));
         if switches.is_some()
-            && !is_paced
             && is_known
             && harvest.offered > SoloTime::ZERO
             && (hungry > 1 || self.plan.quantum > Time::ZERO)
@@ -213,14 +200,7 @@ impl Planner {
         (self.plan.switch, self.plan.seeks) = (self.quantum.switch(), self.quantum.seeks());
     }
 
-    fn divide(
-        &mut self,
-        now: Time,
-        elapsed: Time,
-        groups: &mut Groups,
-        tenants: &mut Tenants,
-        costs: &Costs,
-    ) {
+    fn divide(&mut self, groups: &mut Groups, tenants: &mut Tenants, costs: &Costs) {
         let pace = self.plan.limits.room.pace.map_or(1.0, |pace| pace.min(1.0));
         // Probes, seeks and those who go first cost some tenants more than others. The loss is spread evenly.
         // Test: a floor against bulk writers.
@@ -233,7 +213,13 @@ impl Planner {
             if !tally.is_tenant {
                 let yields = self.plan.limits.target.is_some() && groups.target(tally.group).is_none();
                 let pace = if yields { pace } else { 1.0 };
-                groups[tally.group].standing.review(now, elapsed, share, tally.outcome, pace);
+                groups.all[tally.group].standing.review(
+                    self.reviewed,
+                    self.elapsed,
+                    share,
+                    tally.outcome,
+                    pace,
+                );
                 continue;
             }
             let tenant = &mut tenants.all[tally.group];
@@ -243,12 +229,17 @@ impl Planner {
             let terms = Terms {
                 share: share.offered * boost,
                 defended: share.due * boost / tenant.account.leeway(),
+                own_part: if tenant.usage.rested > Time::ZERO {
+                    1.0
+                } else {
+                    tenant.account.own_part().max(SMOOTHING)
+                },
                 patience: PATIENCE + self.plan.switch * 2.0 + request,
                 last: tenant.charged.map_or(request.alone(), |last| tenant.load.price(costs, &last).work),
             };
             (tenant.plan.share, tenant.plan.terms, tenant.plan.request) = (share, terms, request);
             tenant.usage = Usage::default();
-            let mut floors = groups.path(tally.group).filter_map(|group| groups[group].floor.as_ref());
+            let mut floors = groups.path(tally.group).filter_map(|group| groups.all[group].floor.as_ref());
             tenant.queue.prefers_writes = floors.any(|floor| floor.lacks_writes());
         }
     }

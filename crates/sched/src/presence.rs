@@ -1,9 +1,10 @@
 //! What a tenant has outstanding, and how it spends its time.
 
 use crate::control::Usage;
+use crate::model::{Access, Command};
 use crate::order::State;
-use crate::queue::Taken;
-use crate::units::Time;
+use crate::tuning::{BATCH, SHAPE_ARRIVALS};
+use crate::units::{Time, blend};
 
 #[derive(Debug, Default)]
 pub(crate) struct Presence {
@@ -20,6 +21,10 @@ pub(crate) struct Presence {
     /// All its pauses so far, and the latest.
     paused: Time,
     pub last_pause: Time,
+    /// Its usual pause with the disk to itself, and how many that rests on. Until there are any, its shortest.
+    own_pause: Option<Time>,
+    own_pauses: f64,
+    was_alone: bool,
 }
 
 impl Presence {
@@ -57,7 +62,22 @@ impl Presence {
             self.last_pause = now - self.since;
             self.paused += self.last_pause;
         }
+        if self.state == State::Pausing && self.last_pause <= patience {
+            usage.delayed += self.last_pause - self.learn_pause();
+        }
         (self.state, self.since, self.counted) = (state, now, now);
+    }
+
+    /// Beside others, a client also waits for a CPU. Test: a host that is short of CPU time.
+    fn learn_pause(&mut self) -> Time {
+        let own = self.own_pause.get_or_insert(self.last_pause);
+        if self.was_alone {
+            self.own_pauses = (self.own_pauses + 1.0).min(SHAPE_ARRIVALS);
+            blend(own, self.last_pause.min(*own * 4.0 + BATCH.wall()), 1.0 / self.own_pauses);
+        } else if self.own_pauses == 0.0 {
+            *own = self.last_pause.min(*own);
+        }
+        *own
     }
 
     /// Brings `usage` up to now.
@@ -69,7 +89,8 @@ impl Presence {
         }
     }
 
-    pub fn on_end(&mut self, taken: &Taken) {
+    pub fn on_end(&mut self, Command { taken, access, .. }: &Command) {
+        self.was_alone = *access != Access::Shared;
         self.in_disk[taken.op.side() as usize] -= 1;
         self.outstanding -= taken.ended;
     }

@@ -105,9 +105,9 @@ impl Queue {
         let Queued { request, arrived, sequential, is_rest } = *first;
         let limit = (limit.min(Dispatch::MAX_BYTES) / PAGE).max(1) * PAGE;
         let len = match request.op {
-            Op::Read | Op::Write => request.len.min(limit),
+            Op::Read | Op::Write => piece_len(&request, limit, SMALLEST_PIECE),
             Op::Flush => request.len,
-            Op::Trim | Op::Zero => trim_len(&request, trim_bytes(request.op)),
+            Op::Trim | Op::Zero => piece_len(&request, trim_bytes(request.op), u64::MAX),
         };
         let (started, units) = (u32::from(!request.continues), units(request.op, len, !is_rest));
         let (Request { op, offset, .. }, class) = (request, Class::default());
@@ -144,16 +144,12 @@ impl Queue {
     }
 }
 
-/// A disk frees only whole blocks of its own size, so a cut falls on a multiple of the piece where it can.
-fn trim_len(request: &Request, piece: u64) -> u64 {
-    let to_boundary = piece - request.offset % piece;
+/// A disk works in whole blocks of its own size, so a cut falls on a multiple of `block`, or of the piece, where it can.
+fn piece_len(request: &Request, piece: u64, block: u64) -> u64 {
     if request.len <= piece {
-        request.len
-    } else if to_boundary.is_multiple_of(PAGE) {
-        to_boundary
-    } else {
-        piece
+        return request.len;
     }
+    piece - if request.offset.is_multiple_of(PAGE) { request.offset % block.min(piece) } else { 0 }
 }
 
 /// Moves to `parts` the requests that carry on where `first` ends.

@@ -58,8 +58,13 @@ impl Tenant {
         (self.account, self.usage) = (Account::rested(PERIOD.alone() * part), Usage::default());
         self.plan.request = self.load.request_time(costs).wall();
         self.plan.share = Share { nominal: part, due: part, offered: part };
-        self.plan.terms =
-            Terms { share: part, defended: part, patience: PATIENCE, last: self.plan.request.alone() };
+        self.plan.terms = Terms {
+            share: part,
+            defended: part,
+            own_part: 1.0,
+            patience: PATIENCE,
+            last: self.plan.request.alone(),
+        };
         (self.guard, self.plan.goes_first) = (self.guard.or(target.map(Guard::stated)), true);
     }
 
@@ -89,7 +94,7 @@ impl Tenant {
         let (is_bulk, margin) = (self.shape().is_bulk(), self.margin());
         // A small tenant may catch up after a delay.
         let saving = if is_bulk { PERIOD } else { target.map_or(DEMAND_SPAN, |_| RATE_SPAN) };
-        self.account.review(elapsed, &mut self.usage, self.plan.share.due, margin, round, saving);
+        self.account.review(&mut self.usage, [self.plan.share.due, margin], [elapsed, round, saving]);
         self.usage.waited |= self.queue.len() > 0;
         self.plan.goes_first = target.is_some() || self.account.rests(is_bulk);
         self.plan.is_light = self.account.rests(is_bulk) && self.account.is_modest();
@@ -147,9 +152,10 @@ impl Tenant {
     }
 
     #[inline(always)]
-    pub fn on_end(&mut self, now: Time, Command { taken, .. }: &Command, price: Price, costs: &Costs) {
-        let (usage, side, latency) = (&mut self.usage, taken.op.side() as usize, now - taken.arrived);
-        self.presence.on_end(taken);
+    pub fn on_end(&mut self, now: Time, command: &Command, price: Price, costs: &Costs) {
+        let (usage, taken) = (&mut self.usage, &command.taken);
+        let (side, latency) = (taken.op.side() as usize, now - taken.arrived);
+        self.presence.on_end(command);
         (usage.work, usage.least) = (usage.work + price.work, usage.least + price.least.min(price.work));
         (usage.device, usage.slowest) =
             (usage.device + costs.device_time(taken.class), usage.slowest.max(latency));

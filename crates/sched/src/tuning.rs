@@ -111,7 +111,7 @@ pub const FREE_PACE: f64 = 1.3;
 /// A late request cuts the pace by this part. In balance, that part of the requests are late.
 pub const PACE_CUT: f64 = 0.14;
 pub const LATE_PART: f64 = 0.002;
-/// The part of a latency target that is left for the time outside the scheduler.
-pub const TARGET_MARGIN: f64 = 0.08;
+/// The part of a request's time, and of a latency target, that is left for the way to the scheduler and back.
+pub const WAY: f64 = 0.08;
 /// The lateness of a timer that a pace makes good.
 pub const PACE_CREDIT: Time = Time::millis(0.5);

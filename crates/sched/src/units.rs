@@ -1,7 +1,7 @@
 //! The kinds of time that the scheduler counts in. They do not mix without a named conversion.
 
 use core::iter::Sum;
-use core::ops::{Add, AddAssign, Div, Mul, MulAssign, Sub, SubAssign};
+use core::ops::{Add, AddAssign, Div, Mul, Sub, SubAssign};
 use core::time::Duration;
 
 use crate::Instant;
@@ -51,12 +51,6 @@ macro_rules! unit {
             type Output = Self;
             fn mul(self, factor: f64) -> Self {
                 Self(self.0 * factor)
-            }
-        }
-
-        impl MulAssign<f64> for $name {
-            fn mul_assign(&mut self, factor: f64) {
-                self.0 *= factor;
             }
         }
 

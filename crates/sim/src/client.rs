@@ -84,6 +84,8 @@ struct Running {
     /// Its current or next spell of work.
     spell: Range<u64>,
     next_tick: u64,
+    /// When it will have had the CPU time for its replies.
+    busy_until: u64,
 }
 
 /// Runs clients and records what each gets.
@@ -122,6 +124,7 @@ impl Clients {
             sent: 0,
             spell: start..end,
             next_tick: start,
+            busy_until: 0,
         });
         self.served.push(Served::default());
     }
@@ -175,8 +178,11 @@ impl Clients {
 
     fn receive(&mut self, now: u64, Finished { request, submitted, .. }: &Finished) {
         let index = (request.tag % (1 << PLACE_BITS)) as usize;
+        let others = self.running.iter().enumerate().take_while(|_| self.host.reply_us > 0.0);
+        let sharers = 1 + others.filter(|(other, it)| *other != index && it.busy_until > now).count() as u64;
         let running = &mut self.running[index];
-        let ready = now + self.host.delay_ns(self.host.turnaround_us, &mut self.noise);
+        running.busy_until = running.busy_until.max(now) + (self.host.reply_us * 1e3) as u64 * sharers;
+        let ready = running.busy_until + self.host.delay_ns(self.host.turnaround_us, &mut self.noise);
         if request.op == Op::Write && running.client.flushes {
             return self.due.push(Reverse((ready, index, Some(submitted.as_nanos()))));
         }

@@ -44,6 +44,8 @@ pub struct Host {
     pub timer_late_us: f64,
     /// The mean time from a reply to the arrival of the client's next request.
     pub turnaround_us: f64,
+    /// What each reply takes of one CPU, which all clients share.
+    pub reply_us: f64,
     /// The chance that either takes up to `hiccup_us` longer, as when a process waits for a CPU.
     pub hiccup_chance: f64,
     pub hiccup_us: f64,
@@ -51,8 +53,13 @@ pub struct Host {
 
 impl Host {
     /// A small virtual machine whose clients are other processes.
-    pub const BUSY: Self =
-        Self { timer_late_us: 60.0, turnaround_us: 50.0, hiccup_chance: 0.002, hiccup_us: 3000.0 };
+    pub const BUSY: Self = Self {
+        timer_late_us: 60.0,
+        turnaround_us: 50.0,
+        reply_us: 0.0,
+        hiccup_chance: 0.002,
+        hiccup_us: 3000.0,
+    };
 
     pub(crate) fn delay_ns(&self, mean_us: f64, noise: &mut Noise) -> u64 {
         if mean_us == 0.0 {

@@ -92,8 +92,6 @@ impl Caps {
     pub fn make_room(&mut self, groups: usize) {
         self.caps.resize_with(groups, || None);
         self.members.resize_with(groups, Member::default);
-        self.line_places.make_room(2 * groups);
-        self.timer_places.make_room(LIMITS * groups);
     }
 
     pub fn configure(&mut self, now: Time, group: usize, settings: &GroupSettings) {
@@ -206,6 +204,7 @@ impl Caps {
     }
 
     /// Pays the caps over a tenant. A request counts as held once, whichever of its pieces waits.
+    #[inline]
     pub fn pay(&mut self, now: Time, tenant: usize, taken: &Taken, stride: VirtualTime) {
         let side = taken.op.side() as usize;
         for index in 0..self.members[tenant].seats.len() {
@@ -236,6 +235,11 @@ impl Caps {
     /// Whether the group's own caps have held anybody back since `moment`.
     pub fn has_held_since(&self, group: usize, moment: Time) -> bool {
         self.caps[group].as_ref().is_some_and(|cap| cap.held_until(0..LIMITS) >= moment)
+    }
+
+    /// The nearest group over a tenant whose caps have.
+    pub fn holder_since(&self, tenant: usize, moment: Time) -> Option<usize> {
+        self.members[tenant].seats.iter().map(|seat| seat.group).find(|&it| self.has_held_since(it, moment))
     }
 
     /// The requests that the group's own caps have held back, and for how long any was.

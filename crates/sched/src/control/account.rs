@@ -2,7 +2,7 @@
 
 use core::ops::AddAssign;
 
-use crate::tuning::{DEMAND_SPAN, LEEWAY_SCALE, RATE_SPAN, SMOOTHING};
+use crate::tuning::{DEMAND_SPAN, LEEWAY_SCALE, RATE_SPAN, SMOOTHING, WAY};
 use crate::units::{DeviceTime, SoloTime, Time, blend};
 
 /// What a tenant, or all those under a group, did between two reviews.
@@ -17,6 +17,8 @@ pub(crate) struct Usage {
     pub capped: Time,
     /// The part of both that came in spells too long to wait for.
     pub rested: Time,
+    /// By how much its pauses were longer than with the disk to itself.
+    pub delayed: Time,
     /// What the requests took, and what they are known to take on an empty disk.
     pub latency: Time,
     pub unloaded: Time,
@@ -53,6 +55,7 @@ pub(crate) struct Account {
     least: f64,
     idle: f64,
     rest: f64,
+    delay: f64,
     /// How far it has lately fallen short of its due, as a part of that.
     lack: f64,
     latency: f64,
@@ -68,30 +71,25 @@ impl Account {
     /// `round` is how long it may have to wait for its turn, and `saving` how much of its due it may save.
     pub fn review(
         &mut self,
-        elapsed: Time,
         usage: &mut Usage,
-        due: f64,
-        margin: f64,
-        round: Time,
-        saving: Time,
+        [due, margin]: [f64; 2],
+        [elapsed, round, saving]: [Time; 3],
     ) {
         let (idle, news) = (usage.paused + usage.capped, elapsed.weight_in(DEMAND_SPAN + round * 2.0));
         blend(&mut self.work, usage.work.wall() / elapsed, news);
         blend(&mut self.least, usage.least.wall() / elapsed, news);
         blend(&mut self.idle, idle / elapsed, news);
         blend(&mut self.rest, usage.rested / elapsed, news);
+        blend(&mut self.delay, usage.delayed / elapsed, news);
         blend(&mut self.latency, usage.latency / elapsed, news);
         blend(&mut self.unloaded, usage.unloaded / elapsed, news);
-        // What a deep queue lacks of its bound is its own pauses, though it always has something out.
+        // A deep queue pauses though it always has something out, and a client that waits for a CPU does not.
         let unseen = elapsed * (self.progress().0 - self.work - self.idle);
         usage.paused += unseen;
-        blend(
-            &mut self.lack,
-            1.0 - (usage.work.wall() + idle + unseen) / (elapsed * due),
-            elapsed.weight_in(RATE_SPAN * 2.0 + round * 4.0),
-        );
+        let worth = (usage.work.wall() + idle + unseen) / due;
+        blend(&mut self.lack, 1.0 - worth / elapsed, elapsed.weight_in(RATE_SPAN * 2.0 + round * 4.0));
         self.lack = self.lack.clamp(-1.0, 1.0);
-        let gain = (usage.work.wall() + idle + unseen) / (due * margin) - elapsed;
+        let gain = worth / margin - elapsed;
         self.surplus = (self.surplus + gain).min(LEEWAY_SCALE * 8.0).max(LEEWAY_SCALE * -4.0);
         self.most_allowance = (saving + round).alone() * due;
         self.allowance += elapsed.alone() * due;
@@ -126,7 +124,14 @@ impl Account {
         // No client is slowed by more than its requests are. Test: seed 36.
         let ease = if self.latency > 0.0 { (self.unloaded / self.latency).min(1.0) } else { 0.0 };
         let bound = (1.0 - self.idle) * ease;
-        (self.work.max(bound) + self.idle, self.least.max(bound) + self.idle)
+        let idle = self.idle * self.own_part();
+        (self.work.max(bound) + idle, self.least.max(bound) + idle)
+    }
+
+    /// The part of its pauses that it would also make on a disk of its own, with no way to the scheduler and back.
+    pub fn own_part(&self) -> f64 {
+        let delay = self.delay.max(0.0) + (self.work * WAY).min((self.idle - self.rest).max(0.0));
+        (1.0 - delay / (self.idle + f64::EPSILON)).max(0.0)
     }
 
     pub fn lack(&self) -> f64 {

@@ -4,9 +4,7 @@
 //! by the clock instead, in small pieces, so that the disk holds little whenever it arrives.
 
 use crate::Op;
-use crate::tuning::{
-    FREE_PACE, KEPT, LATE_PART, PACE_CUT, SLOWEST_PACE, SMOOTHING, SURPRISE, TARGET_MARGIN, WINDOW,
-};
+use crate::tuning::{FREE_PACE, KEPT, LATE_PART, PACE_CUT, SLOWEST_PACE, SMOOTHING, SURPRISE, WAY, WINDOW};
 use crate::units::{Time, blend};
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -65,7 +63,7 @@ impl Guard {
         blend(&mut self.commits, f64::from(is_commit), SMOOTHING);
         self.commits = self.commits.min(1.0 / 2.0);
 
-        let load = (now - began) / (self.target * (1.0 - TARGET_MARGIN * if is_commit { 2.0 } else { 1.0 }));
+        let load = (now - began) / (self.target * (1.0 - WAY * if is_commit { 2.0 } else { 1.0 }));
         let before = core::mem::replace(&mut self.load, load);
         self.peak = (self.peak * (1.0 - LATE_PART * 2.0)).max(load.min(SURPRISE));
         if load <= 1.0 {

@@ -22,11 +22,14 @@ pub(crate) struct Harvest {
 }
 
 /// Those who would take turns.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Rivals {
     pub count: f64,
     pub least_share: f64,
     pub has_floor: bool,
+    /// All their solo speeds are well known.
+    pub is_sure: bool,
+    pub hides_work: bool,
     /// By what part their rounds take longer than planned.
     pub overrun: f64,
     /// All that they have outstanding, which is what each would wait for with no scheduler.
@@ -60,6 +63,7 @@ struct Trial {
     shortfall: f64,
     /// What it lost on each switch in the period before.
     loss: Time,
+    shows_seeks: bool,
 }
 
 /// How long a request takes at worst, for each second of a round. Test: turns stay within the longest wait.
@@ -117,7 +121,9 @@ impl Quantum {
             let longest = LONGEST_WAIT.max(rivals.backlog.wall()) / self.waits.peak;
             self.length = on_beat(self.wanted.min(longest), rivals.overrun);
         }
-        if takes_turns && now > self.changed + self.spell {
+        // A load that is new, or was wrongly priced, may mix well.
+        let spell = if rivals.is_sure || self.seeks { self.spell } else { RATE_SPAN };
+        if takes_turns && now > self.changed + spell {
             self.mix(now);
         } else if takes_turns && period.elapsed >= PERIOD * 2.0 + self.length * 4.0 {
             let Harvest { offered, got, .. } = core::mem::take(period);
@@ -145,8 +151,11 @@ impl Quantum {
         let (length, loss) =
             (loss * rivals.count / SWITCHING_LOSS, loss.min(rivals.seek.unwrap_or(SEEK * 2.0)));
         let is_again = now < self.changed + RATE_SPAN;
-        self.switch = loss;
-        self.seeks = self.seek(rivals) > SEEK / 2.0;
+        self.switch = rivals.seek.filter(|&seek| seek > SEEK / 2.0).unwrap_or(loss).min(SEEK * 2.0);
+        // A quick seek is like a slow flash read, but on flash only hidden writes cost so much. Test: quick seeks.
+        let least = if rivals.is_sure && !rivals.hides_work { SEEK * SMOOTHING } else { SEEK / 2.0 };
+        trial.shows_seeks = loss > least && trial.mean < 3.0 / 4.0;
+        self.seeks = self.is_seeking(rivals);
         let shortest = if self.seeks { LONGEST_SPELL } else { RATE_SPAN };
         self.spell = (if is_again { self.spell * 8.0 } else { Time::ZERO }).max(shortest).min(LONGEST_SPELL);
         self.changed = now;
@@ -158,15 +167,14 @@ impl Quantum {
 
     fn judge_turns(&mut self, part: f64, rivals: Rivals) {
         // Turns that fail end with an empty disk, which shows whether it seeks. Test: the lab's `hdd` seq-seq.
-        self.seeks = self.seek(rivals) > SEEK / 2.0 || part < KEPT - SMOOTHING / 2.0;
+        self.seeks = self.is_seeking(rivals) || part < KEPT - SMOOTHING / 2.0;
         let factor = (1.0 + (1.0 - part) / SWITCHING_LOSS) / 2.0;
         self.wanted =
             (self.wanted * factor.clamp(4.0 / 5.0, 4.0)).max(UNNOTICED_WAIT / 2.0).min(self.longest(rivals));
     }
 
-    /// Until a seek has been timed, only a loss of most of the disk says that there are any.
-    fn seek(&self, rivals: Rivals) -> Time {
-        rivals.seek.unwrap_or(if self.trial.mean < 1.0 / 2.0 { self.switch } else { Time::ZERO })
+    fn is_seeking(&self, rivals: Rivals) -> bool {
+        self.trial.shows_seeks || rivals.seek.is_some_and(|seek| seek > SEEK / 2.0)
     }
 
     /// A stall is worse than a missed share, but a wait that no scheduler would save is none. Test: come and go.
@@ -175,7 +183,7 @@ impl Quantum {
         let bearable =
             if rivals.has_floor { RATE_SPAN * (FLOOR_MARGIN - 1.0) * 1.5 } else { LONGEST_WAIT / 2.0 };
         let wait = match rivals.backlog.wall() {
-            backlog if self.seek(rivals) > SEEK / 2.0 => backlog.max(LONGEST_WAIT),
+            backlog if self.is_seeking(rivals) => backlog.max(LONGEST_WAIT),
             backlog => backlog.min(bearable).max(UNNOTICED_WAIT),
         };
         wait * (if wait < LONGEST_WAIT { 1.0 / (1.0 + rivals.overrun) } else { 1.0 })

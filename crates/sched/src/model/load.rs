@@ -21,6 +21,8 @@ pub(crate) struct Price {
 pub(crate) struct Load {
     pub observer: Observer,
     profile: Option<usize>,
+    /// When it became what it is. Older requests may still be queued, and say nothing of it.
+    since: Time,
     /// Solo time for a unit of work, if it has been measured.
     per_unit: Option<SoloTime>,
     /// That rests on more than one sample.
@@ -32,8 +34,8 @@ impl Load {
         self.observer.shape()
     }
 
-    pub fn profile(&self) -> Option<usize> {
-        self.profile
+    pub fn profile(&self, arrived: Time) -> Option<usize> {
+        self.profile.filter(|_| arrived >= self.since)
     }
 
     pub fn is_measured(&self) -> bool {
@@ -45,7 +47,7 @@ impl Load {
     }
 
     pub fn review(&mut self, now: Time, model: &mut Model) {
-        self.observer.digest();
+        self.since = if self.observer.digest() { now } else { self.since };
         let index = model.profiles.choose(now, self.profile, self.shape());
         let profile = &model.profiles.all[index];
         (self.profile, self.is_sure) = (Some(index), profile.doubt(now, false) < FIRST_DOUBT);
@@ -79,7 +81,7 @@ impl Load {
     }
 
     /// For a load that has not been measured. The table blurs small requests with large, and so overstates them.
-    /// Test: seed 416.
+    /// Test: seed 187.
     fn guess(&self, listed: DeviceTime, least: SoloTime) -> SoloTime {
         let is_bound = least > SoloTime::ZERO && !self.shape().hides_work() && !self.shape().is_large();
         least.max(if is_bound { listed.wall().alone().halfway_to(least) } else { listed.wall().alone() })
@@ -95,7 +97,7 @@ impl Load {
             None => costs.fitting_bytes(op, smallest, budget),
         };
         let thrifty = costs.thrifty_bytes(op, fitting(SMALLEST_PIECE, budget));
-        target.map_or(thrifty, |target| thrifty.min(fitting(SMALLEST_PIECE / 4, target.full() / 3.0)))
+        target.map_or(thrifty, |target| thrifty.min(fitting(SMALLEST_PIECE / 4, target.full() / 2.5)))
     }
 
     fn usual_class(&self) -> Class {

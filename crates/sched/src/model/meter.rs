@@ -42,7 +42,7 @@ pub(crate) struct Marks {
     stretch: u64,
     switches: u64,
     /// No other command's work was in the disk, not even in its cache.
-    pub was_alone: bool,
+    was_alone: bool,
     /// It began where the command before it ended.
     follows: bool,
     witnesses: Option<Visit>,
@@ -100,7 +100,8 @@ impl Meter {
         let witnesses = self.visit.take_if(|_| taken.op.reveals());
         // Another tenant's write that is about to be flushed does not spoil a visit.
         if !taken.op.reveals() && load.shape().hides_work() {
-            let profile = load.profile().filter(|_| !matches!(access, Access::Shared | Access::Alone));
+            let profile =
+                load.profile(taken.arrived).filter(|_| !matches!(access, Access::Shared | Access::Alone));
             self.visit = profile.and_then(|profile| match self.visit {
                 Some(visit) => {
                     (!is_switch || visit.profile == profile && !costs.may_seek()).then_some(Visit {
@@ -150,7 +151,8 @@ impl Meter {
             (taken.units, taken.ended, (was_alone && is_probe).then_some(latency));
         let reply =
             |profile| Reply { stretch, profile, worked, units, requests, reveals, is_probe, alone_for };
-        let reply = load.profile().filter(|_| is_timed).map(|profile| (reply(profile), load.shape()));
+        let reply =
+            load.profile(taken.arrived).filter(|_| is_timed).map(|profile| (reply(profile), load.shape()));
         self.follow(now, stretch, reply, profiles);
     }
 

@@ -29,28 +29,20 @@ pub(crate) struct Profile {
 impl Profile {
     /// The solo time of a unit of work, once it has been measured.
     pub fn per_unit(&self) -> Option<SoloTime> {
-        let Some(answered) = self.replied() else { return self.stored.per_unit() };
-        Some(self.hidden(answered).unwrap_or(answered))
-    }
-
-    fn replied(&self) -> Option<SoloTime> {
-        if self.shape.hides_work() { self.answered.median() } else { self.answered.per_unit() }
-    }
-
-    /// What storing a unit takes, if that is longer than `answered` by more than its error.
-    fn hidden(&self, answered: SoloTime) -> Option<SoloTime> {
-        let stored = self.stored.per_unit().filter(|&stored| self.shape.hides_work() && stored > answered)?;
+        let replied = if self.shape.hides_work() { self.answered.median() } else { self.answered.per_unit() };
+        let Some(answered) = replied else { return self.stored.per_unit() };
+        // What storing takes counts if it is longer by more than its error.
+        let stored =
+            self.stored.per_unit().filter(|_| self.shape.hides_work()).unwrap_or_default().max(answered);
         let (excess, doubt) = (1.0 - answered / stored, self.stored.doubt(self.stored.taken()));
-        (excess * excess > doubt.min(FIRST_DOUBT * FIRST_DOUBT) * 2.0).then_some(stored)
+        Some(if excess * excess > doubt.min(FIRST_DOUBT * FIRST_DOUBT) * 2.0 { stored } else { answered })
     }
 
     /// The square of the likely error in [`per_unit`](Self::per_unit), as a part of it.
     pub fn doubt(&self, now: Time, has_witness: bool) -> f64 {
         let (answered, stored) = (self.answered.doubt(now), self.stored.doubt(now));
-        // Where replies tell the truth, it is enough to know that they do.
-        let are_true = stored < FIRST_DOUBT * FIRST_DOUBT && self.per_unit() == self.replied();
         match self.shape.hides_work() {
-            true if are_true || !has_witness => answered.min(stored),
+            true if !has_witness => answered.min(stored),
             true => stored,
             false => answered,
         }
@@ -124,7 +116,10 @@ impl Profiles {
 
     /// The profile for a tenant that had `current` and now has this shape.
     pub fn choose(&mut self, now: Time, current: Option<usize>, shape: &Shape) -> usize {
-        let distance = |index: usize| self.all[index].shape.distance(shape);
+        // Those who hide work are measured in another way.
+        let like = |it: &&Profile| it.shape.hides_work() == shape.hides_work();
+        let distance =
+            |index: usize| self.all.get(index).filter(like).map_or(f64::MAX, |it| it.shape.distance(shape));
         // The first that fits, so that like loads that began differently come together.
         let fitting = (0..self.all.len()).find(|&index| distance(index) < 1.0);
         // It leaves only one that it is well away from, so that noise does not move it about.

@@ -61,7 +61,8 @@ impl Run {
             f64::from(PROBE_COMMANDS).min(if is_probe { 2.0 * shape.depth - 2.5 } else { f64::INFINITY });
         let run = Self { stretch, profile, began: at.worked, only, lacks, is_probe, ..Self::default() };
         let run = Self { first: at, second: at, last: at, whole: at, ..run };
-        (reply.reveals || shape.hides_work()).then_some(run)
+        // The pieces of a lone request end together, so a part of it says nothing.
+        ((reply.reveals || shape.hides_work()) && (reply.requests > 0 || shape.depth >= 2.0)).then_some(run)
     }
 
     pub fn stretch(&self) -> u64 {

@@ -1,8 +1,8 @@
 //! What a tenant's load looks like, so that one measurement can serve every tenant with a like load.
 
 use crate::tuning::{
-    BULK_UNITS, REQUEST_UNITS, SHAPE_ARRIVALS, SHAPE_TOLERANCE, SMALLEST_PIECE, STREAMS, TRIMMED_PER_UNIT,
-    WINDOW_COMMANDS,
+    BULK_UNITS, REQUEST_UNITS, SHAPE_ARRIVALS, SHAPE_TOLERANCE, SMALLEST_PIECE, SMOOTHING, STREAMS,
+    TRIMMED_PER_UNIT, WINDOW_COMMANDS,
 };
 use crate::units::blend;
 use crate::{Dispatch, Op, Request};
@@ -48,7 +48,8 @@ impl Shape {
 
     /// Whether it neither reads nor flushes enough to notice what it leaves in the disk's cache.
     pub fn hides_work(&self) -> bool {
-        self.reads + self.flushes < SHAPE_TOLERANCE / 2.0
+        let reveals = self.reads + self.flushes;
+        reveals < SHAPE_TOLERANCE / 2.0 || self.units * (1.0 - reveals) > reveals * BULK_UNITS * 4.0
     }
 
     /// Whether it sends many small requests that adjoin.
@@ -103,6 +104,8 @@ pub(crate) struct Observer {
     /// The arrivals that the shape rests on.
     seen: f64,
     shape: Shape,
+    /// The same over far fewer.
+    latest: Shape,
 }
 
 impl Observer {
@@ -138,19 +141,30 @@ impl Observer {
         &self.shape
     }
 
-    /// Takes recent arrivals into the shape.
-    pub fn digest(&mut self) {
+    /// Takes recent arrivals into the shape. Returns whether the load has become another.
+    pub fn digest(&mut self) -> bool {
         if self.arrivals == 0.0 {
-            return;
+            return false;
         }
         let (sums, arrivals) = (core::mem::take(&mut self.sums), core::mem::take(&mut self.arrivals));
-        let (weight, mut numbers) = (arrivals / (arrivals + self.seen), self.shape.numbers());
-        for (mean, sum) in numbers.iter_mut().zip(Shape { depth: sums.depth * arrivals, ..sums }.numbers()) {
-            blend(mean, sum / arrivals, weight);
+        let few = self.seen.min(SHAPE_ARRIVALS * SMOOTHING);
+        for (shape, seen) in [(&mut self.shape, self.seen), (&mut self.latest, few)] {
+            let mut numbers = shape.numbers();
+            for (mean, sum) in
+                numbers.iter_mut().zip(Shape { depth: sums.depth * arrivals, ..sums }.numbers())
+            {
+                blend(mean, sum / arrivals, arrivals / (arrivals + seen));
+            }
+            *shape = Shape::from_numbers(numbers);
         }
-        self.shape = Shape::from_numbers(numbers);
+        // A load that has changed must not be priced as the old one for long. Test: a reader that turns to writing.
+        let is_new = self.shape.distance(&Shape { depth: self.shape.depth, ..self.latest }) > 2.0;
+        if is_new {
+            (self.shape, self.seen) = (self.latest, 1.0);
+        }
         // A depth that is too low would overstate its progress.
         self.shape.depth = self.shape.depth.max(sums.depth);
         self.seen = (self.seen + arrivals).min(SHAPE_ARRIVALS);
+        is_new
     }
 }

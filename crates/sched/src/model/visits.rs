@@ -3,7 +3,7 @@
 //! Each visit also pays for coming and going, which is where the line meets its axis.
 
 use super::samples::Sample;
-use crate::tuning::{DOUBT_GROWS, FIRST_DOUBT, LONGEST_PROBE, PROFILE_SAMPLES, SURPRISE};
+use crate::tuning::{DOUBT_GROWS, LONGEST_PROBE, PROFILE_SAMPLES, SURPRISE};
 use crate::units::{SoloTime, Time};
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -21,13 +21,14 @@ impl Line {
             samples.clone().map(|it| term(it.units, it.time.in_seconds())).sum::<f64>()
         };
         let (count, units, time) = (sum(&|_, _| 1.0), sum(&|units, _| units), sum(&|_, time| time));
-        let weight = count + 1.0 / count;
+        let weight = count + 1.0 / (4.0 * count);
         let spread = sum(&|units, _| units * units) - units * units / weight;
         let slope = ((sum(&|units, time| units * time) - units * time / weight) / spread)
             .clamp(time / units / 4.0, time / units);
         let cost = (time - slope * units) / weight;
         let errors = sum(&|units, time| (time - cost - slope * units) * (time - cost - slope * units));
-        let doubt = errors / count / (spread * slope * slope) + 1.0 / (count * count * count * count);
+        let scatter = errors / (count - 2.0).max(1.0 / 2.0);
+        let doubt = scatter / (spread * slope * slope) + 1.0 / (count * count * count * count);
         Self { per_unit: SoloTime::seconds(slope), cost: SoloTime::seconds(cost), doubt }
     }
 
@@ -62,8 +63,7 @@ impl Visits {
     /// The square of the likely error, which grows with age.
     pub fn doubt(&self, now: Time) -> f64 {
         let drift = (now - self.taken) / DOUBT_GROWS;
-        let surprise = if self.surprises > 1 { FIRST_DOUBT * FIRST_DOUBT } else { 0.0 };
-        self.line.map_or(f64::INFINITY, |line| line.doubt + drift * drift + surprise)
+        self.line.map_or(f64::INFINITY, |line| line.doubt + drift * drift)
     }
 
     /// Starts from a saved line, which a few new visits confirm or outvote.
@@ -87,6 +87,11 @@ impl Visits {
         let all = self.ring[..self.added.min(self.ring.len())].iter().copied();
         let rough = Line::through(all.clone());
         let near = all.filter(|sample| rough.is_near(sample));
-        self.line = Some(if near.clone().next().is_some() { Line::through(near) } else { rough });
+        let count = near.clone().count();
+        let whole = if count > 0 { Line::through(near.clone()) } else { rough };
+        // A long visit that a stall has spoiled pulls the line so near that it passes for sound. Test: seed 416.
+        let without = |skip| Line::through(near.clone().take(skip).chain(near.clone().skip(skip + 1)));
+        let is_better = |it: &Line| it.per_unit < whole.per_unit && it.doubt * SURPRISE < whole.doubt;
+        self.line = (0..count).filter(|_| count > 4).map(without).find(is_better).or(Some(whole));
     }
 }

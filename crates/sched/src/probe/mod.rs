@@ -76,7 +76,8 @@ impl Prober {
         let seek = model.costs.seek().unwrap_or(plan.switch).min(SEEK * 2.0);
         let longest = LONGEST_PROBE.max(seek * PROBE_COMMANDS.into());
         let need = |(index, tenant): (usize, &Tenant)| {
-            let (key, tolerance) = (tenant.load.profile()?, tolerance(tenant, tenants.active.len() as f64)?);
+            let (key, tolerance) =
+                (tenant.load.profile(now)?, tolerance(tenant, tenants.active.len() as f64)?);
             let profile = &model.profiles.all[key];
             let may = now > tenant.presence.joined + PERIOD && profile.may_probe(now);
             let (doubt, lead) =

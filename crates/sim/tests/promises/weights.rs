@@ -74,6 +74,34 @@ fn deep_readers_go_on_mixing_on_a_host_that_stalls() {
 }
 
 #[test]
+fn a_host_that_is_short_of_cpu_time() {
+    let mut scenario = among(SSD, 300, Client::RAND, Client::SEQ);
+    scenario.host.reply_us = 500.0;
+    assert_in("kept", judge(&scenario).least_kept(), 0.95..);
+}
+
+#[test]
+fn quick_seeks() {
+    let device = DeviceModel { seek_us: 3500.0, cache_us: 10_000.0, ..DeviceModel::HDD };
+    for (target, neighbour) in [(Client::RAND, Client::SEQ), (Client::SEQ, Client::RAND)] {
+        assert_in("kept", judge(&among(device, 300, target, neighbour)).least_kept(), 0.93..);
+    }
+}
+
+#[test]
+fn a_reader_that_turns_to_writing() {
+    for (device, reader) in [
+        (DeviceModel::CLOUD, Client::RAND),
+        (DeviceModel::CLOUD, Client::DEEP),
+        (SSD, Client::RAND.at_depth(4)),
+    ] {
+        let job = Client { becomes: Some((4.0, &Client::WRITE)), ..reader };
+        let scenario = among(device, 300, Client::SEQ, job);
+        assert_in("kept", scenario.judge(&run(&scenario), &(7.0..15.0)).unwrap().least_kept(), 0.9..);
+    }
+}
+
+#[test]
 fn a_volume_that_charges_small_pieces_in_full_is_sent_large_ones() {
     let device = DeviceModel { command_us: 4000.0, ..DeviceModel::CLOUD };
     let large = Client { request_bytes: 512 << 10, ..Client::SEQ.at_depth(4) };
