@@ -113,6 +113,7 @@ impl Front {
             if self.link.is_none() {
                 self.reap_command();
             }
+            self.relay.iter_mut().for_each(Relay::follow_stop);
             let is_overdue = self.told_to_end_at.is_some_and(|time| time.elapsed() > END_PATIENCE);
             if self.relay.is_none() && (self.link.is_none() || is_overdue) {
                 return Ok(self.exit());
@@ -122,11 +123,6 @@ impl Front {
 
     fn take_signals(&mut self) {
         while let Some(signal) = self.signals.next() {
-            if let Some(link) = self.link.as_ref().filter(|_| signal.is_final()) {
-                link.send(&Request::End(signal.number));
-                let is_over = !self.has_command || self.status.is_some();
-                self.told_to_end_at = self.told_to_end_at.or(is_over.then(Instant::now));
-            }
             match (&mut self.relay, signal.number) {
                 (_, libc::SIGCHLD) => {}
                 (Some(relay), _) => relay.pass_on(&signal),
@@ -135,6 +131,12 @@ impl Front {
                 }
                 (None, number) if !self.early.contains(&number) => self.early.push(number),
                 (None, _) => {}
+            }
+            // Afterwards, or the command could use up its grace before it has the signal.
+            if let Some(link) = self.link.as_ref().filter(|_| signal.is_final()) {
+                link.send(&Request::End(signal.number));
+                let is_over = !self.has_command || self.status.is_some();
+                self.told_to_end_at = self.told_to_end_at.or(is_over.then(Instant::now));
             }
         }
     }
@@ -151,7 +153,7 @@ impl Front {
                 let _ = writeln!(io::stderr(), "iofair: error: {}", printable(&message));
                 return Some(status.into());
             }
-            News::Stopped(signal) => self.relay.iter().for_each(|relay| relay.follow_stop(signal)),
+            News::Stopped(signal) => self.relay.iter_mut().for_each(|relay| relay.stop = Some(signal)),
             News::Ended(status) => (self.relay, self.status) = (None, Some(ExitStatus::from_raw(status))),
             News::Done(summary) => {
                 log::info!("{}", describe(&summary));

@@ -13,6 +13,8 @@ use crate::signals::{self, Signal};
 
 pub struct Relay {
     pub command: i32,
+    /// The signal that the command is said to have stopped by.
+    pub stop: Option<i32>,
     /// The kernel does not say whether a signal was sent to one process or to its whole group. So an idle
     /// process in the group, with all signals blocked, shows which were. It is another program, lest
     /// `killall iofair` reach it. It ends with its input.
@@ -25,7 +27,7 @@ pub struct Relay {
 
 impl Relay {
     pub fn new(command: i32) -> Relay {
-        Relay { command, witness: start_witness(), vouched: 0, was_signalled: false }
+        Relay { command, stop: None, witness: start_witness(), vouched: 0, was_signalled: false }
     }
 
     fn witness(&self) -> Option<i32> {
@@ -78,12 +80,13 @@ impl Relay {
         getpgid(Pid::from_raw(self.command)).ok().filter(|group| *group != getpgrp())
     }
 
-    /// The command has stopped. Stops too, so that the shell gets the terminal back, until either goes on.
-    pub fn follow_stop(&self, signal: i32) {
-        // The news may have waited while we were stopped ourselves.
-        if Identity::of(self.command).is_none_or(|command| command.state != 'T') {
+    /// If the command has stopped, stops too, so that the shell gets the terminal back, until either goes on.
+    pub fn follow_stop(&mut self) {
+        // The news may have waited while we were stopped ourselves. While a tracer has the command, nothing tells.
+        let state = self.stop.and_then(|_| Identity::of(self.command)).map(|command| command.state);
+        let Some(signal) = self.stop.take_if(|_| state != Some('t')).filter(|_| state == Some('T')) else {
             return;
-        }
+        };
         let terminal = File::open("/dev/tty").ok();
         // SAFETY: these calls take no memory, and `terminal` owns the descriptor.
         let foreground = || Pid::from_raw(unsafe { libc::tcgetpgrp(terminal.as_ref()?.as_raw_fd()) }.max(0));
