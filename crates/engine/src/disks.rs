@@ -139,11 +139,18 @@ impl Disks {
 
     /// A layout has come into force.
     pub(crate) fn route(&self, number: u64, volumes: BTreeMap<String, Mailbox<Message>>) {
-        let mut state = self.lock();
-        (state.number, state.volumes) = (number, volumes);
-        let waiting = std::mem::take(&mut state.waiting);
-        drop(state);
-        waiting.into_iter().for_each(|(since, client)| self.adopt(since, client));
+        self.lock().volumes = volumes;
+        // Newcomers keep waiting meanwhile, since one may have come in place of a client that has hung up.
+        loop {
+            let mut state = self.lock();
+            let due: Vec<_> = state.waiting.extract_if(.., |(since, _)| *since <= number).collect();
+            if due.is_empty() {
+                state.number = number;
+                return;
+            }
+            drop(state);
+            due.into_iter().for_each(|(_, client)| self.adopt(0, client));
+        }
     }
 
     pub(crate) fn take_waiting(&self) -> Vec<(u64, Client)> {

@@ -6,6 +6,7 @@ use std::num::NonZeroU64;
 use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::mpsc::{Sender, channel};
 use std::time::{Duration, Instant};
 
 use iofair_disk::Image;
@@ -34,11 +35,12 @@ impl Host for Between<Catalog> {
     }
 }
 
-impl Destination for Between<Disks> {
+/// It keeps the clients in order.
+type Link = Sender<(u64, iofair_engine::Client)>;
+
+impl Destination for Between<Link> {
     fn adopt(&self, since: u64, client: iofair_engine::Client) -> bool {
-        let disks = Arc::clone(&self.0);
-        std::thread::spawn(move || disks.adopt(since, client));
-        true
+        self.0.send((since, client)).is_ok()
     }
 }
 
@@ -46,6 +48,7 @@ pub struct Fixture {
     pub engine: Engine,
     pub layout: Layout,
     disks: Arc<Disks>,
+    link: Arc<Link>,
     catalog: Arc<Catalog>,
     acceptor: Acceptor,
     folder: TempDir,
@@ -58,7 +61,10 @@ impl Fixture {
         let folder = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         let catalog = Arc::<Catalog>::default();
         let disks = Disks::new(Arc::new(Between(Arc::clone(&catalog)))).unwrap();
+        let ((link, clients), worker) = (channel(), Arc::clone(&disks));
+        std::thread::spawn(move || clients.iter().for_each(|(since, client)| worker.adopt(since, client)));
         let mut fixture = Self {
+            link: Arc::new(link),
             engine: Engine::new(Arc::clone(&disks), Default::default(), |_| Vec::new()),
             acceptor: Acceptor::start(Arc::clone(&catalog)).unwrap(),
             disks,
@@ -96,7 +102,7 @@ impl Fixture {
         assert_eq!(self.engine.commit(change, &mut |_| BTreeMap::new()).failures, BTreeMap::new());
         let offer = |Volume { name, image, .. }: &Volume| {
             let (size, read_only, allowed) = (image.size, image.read_only, Default::default());
-            let destination = Some(Arc::new(Between(Arc::clone(&self.disks))) as _);
+            let destination = Some(Arc::new(Between(Arc::clone(&self.link))) as _);
             (name.clone(), Offer { size, read_only, allowed, takes_vms: false, since: 0, destination })
         };
         self.catalog.update(self.layout.volumes.iter().map(offer).collect(), None);
