@@ -11,6 +11,9 @@ use rustix::process::{Pid, getpgid, getpgrp};
 
 use crate::signals::{self, Signal};
 
+/// A stopped process seems to run for a moment when a tracer lets it go, so one look is not enough.
+const WAKING_LOOKS: u32 = 5;
+
 pub struct Relay {
     pub command: i32,
     /// The signal that the command is said to have stopped by.
@@ -82,11 +85,11 @@ impl Relay {
 
     /// If the command has stopped, stops too, so that the shell gets the terminal back, until either goes on.
     pub fn follow_stop(&mut self) {
-        // The news may have waited while we were stopped ourselves. While a tracer has the command, nothing tells.
+        // The news may have waited while we were stopped ourselves. But a stopped process also looks held
+        // or running while a tracer takes it and lets it go.
         let state = self.stop.and_then(|_| Identity::of(self.command)).map(|command| command.state);
-        let Some(signal) = self.stop.take_if(|_| state != Some('t')).filter(|_| state == Some('T')) else {
-            return;
-        };
+        let settled = self.stop.take_if(|_| !matches!(state, Some('t' | 'R')));
+        let Some(signal) = settled.filter(|_| state == Some('T')) else { return };
         let terminal = File::open("/dev/tty").ok();
         // SAFETY: these calls take no memory, and `terminal` owns the descriptor.
         let foreground = || Pid::from_raw(unsafe { libc::tcgetpgrp(terminal.as_ref()?.as_raw_fd()) }.max(0));
@@ -150,9 +153,11 @@ fn start_waker(command: i32) -> Option<i32> {
     // SAFETY: the child only makes system calls, on its copies of `path` and a stack buffer, and never returns.
     match unsafe { libc::fork() } {
         0 => {
+            let mut looks = 0;
             while rustix::process::getppid() == Some(parent) {
                 std::thread::sleep(std::time::Duration::from_millis(20));
-                if !is_stopped(&path) {
+                looks = if is_stopped(&path) { 0 } else { looks + 1 };
+                if looks >= WAKING_LOOKS {
                     let _ = rustix::process::kill_process(parent, rustix::process::Signal::CONT);
                 }
             }
