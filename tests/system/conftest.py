@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -14,6 +15,9 @@ from serving import Daemon
 def pytest_sessionstart():
     if os.geteuid() != 0:
         pytest.exit("the system tests need root: run scripts/test system", 1)
+    # A script's background job inherits these as ignored, and would pass that on to the programs that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 
 
 @pytest.fixture

@@ -29,7 +29,7 @@ def workplace():
         yield Path(folder), unflushable
 
 
-@pytest.fixture(scope="module", params=FRONTS)
+@pytest.fixture(scope="class", params=FRONTS)
 def subject(request):
     with workplace() as (folder, unflushable), rig.mounted("small", "-t", "tmpfs", "-o", "size=1m") as small:
         front = FRONTS[request.param]
@@ -40,9 +40,12 @@ def subject(request):
         subject.close()
 
 
-@pytest.mark.parametrize("check", conformance.CHECKS)
-def test_conformance(subject, check):
-    check(subject)
+class TestConformance:
+    """A class, so that the daemon ends with its checks. Left until the guest is done, it would meet its watchdog."""
+
+    @pytest.mark.parametrize("check", conformance.CHECKS)
+    def test_conformance(self, subject, check):
+        check(subject)
 
 
 @pytest.fixture(scope="module")
