@@ -136,7 +136,8 @@ impl Scratch {
             Layout { groups, volumes: members.enumerate().map(volume).collect(), ..Layout::default() };
         let depth = fs::read_to_string(format!("/sys/block/{}/device/queue_depth", self.image.disk));
         let depth = depth.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(DEEP_QUEUE_DEPTH);
-        Ok(RealDisk { disk: LocalDisk::new(scheduler.build(depth, plan), layout)?, completions: Vec::new() })
+        let disk = LocalDisk::new(scheduler.build(depth, plan), layout, bytes_in_flight(plan) as usize)?;
+        Ok(RealDisk { disk, completions: Vec::new() })
     }
 }
 
@@ -148,13 +149,18 @@ fn fit(plan: &mut Plan, usable_bytes: u64) -> Result<(), InputError> {
         plan.workload
             .note(format!("A trace's offsets wrap round in a file of {} MiB", TRACE_FILE_BYTES / MIB));
     }
-    let bytes = plan.workload.most_in_a_stage(|job| job.requests_at_once() * job.largest_read());
+    let bytes = bytes_in_flight(plan);
     if bytes > MAX_BYTES_IN_FLIGHT {
         let cause =
             format!("numjobs times iodepth times bs is {} MiB, past the limit of 2048 MiB", bytes / MIB);
         return Err(InputError::new(&plan.workload.name, cause));
     }
     Ok(())
+}
+
+/// The memory that all jobs together can be reading into.
+fn bytes_in_flight(plan: &Plan) -> u64 {
+    plan.workload.most_in_a_stage(|job| job.requests_at_once() * job.largest_read())
 }
 
 /// The largest size for each file that keeps them all within `bytes`, or else the smallest allowed.

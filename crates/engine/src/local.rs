@@ -10,7 +10,7 @@ use slab::Slab;
 use crate::clock;
 use crate::driver::{Driver, FileOp, Outcome, Token};
 use crate::mailbox::Bell;
-use crate::memory::{Buffer, Lease, PAGE, PATTERN_BYTES, Pool, Region, Span};
+use crate::memory::{Buffer, Lease, PAGE, PATTERN_BYTES, Region, Rotation, Span};
 use crate::path::{DataPath, FileDriver};
 use crate::request::{Front, Kind, Request};
 use crate::{Error, Failure, Layout};
@@ -37,14 +37,15 @@ pub struct LocalDisk {
     path: DataPath,
     volumes: Vec<LocalVolume>,
     requests: Slab<(u64, Option<Buffer>)>,
-    pool: Pool,
+    buffers: Rotation,
     noise: Span,
     batch: Vec<u64>,
     ended: Vec<(Token, Outcome)>,
 }
 
 impl LocalDisk {
-    pub fn new(scheduler: Box<dyn Schedule>, layout: Layout) -> Result<Self, Error> {
+    /// Reads go round `round_bytes` of memory. Runs that are to be compared need the same amount.
+    pub fn new(scheduler: Box<dyn Schedule>, layout: Layout, round_bytes: usize) -> Result<Self, Error> {
         let mut path = DataPath::new(scheduler).map_err(Error::system("reserve memory"))?;
         path.configure(clock::now(), &layout)?;
         let volumes = layout.volumes.iter().map(|volume| LocalVolume {
@@ -57,7 +58,7 @@ impl LocalDisk {
             driver: Bell::new().and_then(Driver::new).map_err(Error::system("prepare for I/O"))?,
             path,
             requests: Slab::new(),
-            pool: Pool::with_small_pages(MAX_READ_BYTES / PAGE).map_err(Error::system("reserve memory"))?,
+            buffers: Rotation::new(MAX_READ_BYTES, round_bytes).map_err(Error::system("reserve memory"))?,
             noise: noise().map_err(Error::system("prepare data to write"))?,
             batch: Vec::new(),
             ended: Vec::new(),
@@ -90,7 +91,7 @@ impl LocalDisk {
         let (mut memory, mut buffer) = (Lease::Pattern(self.noise.clone()), None);
         if kind == Kind::Read {
             let skew = self.path.skew(volume.key, offset);
-            let taken = self.pool.take((skew + len as usize).div_ceil(PAGE), usize::MAX);
+            let taken = self.buffers.take((skew + len as usize).div_ceil(PAGE));
             let taken =
                 taken.ok_or(Error::Request("reads under way would pass 4 GiB; lower the depth or size"))?;
             (memory, buffer) = (Lease::Whole(taken.span.part(skew, len as usize)), Some(taken));
@@ -123,7 +124,7 @@ impl LocalDisk {
         while let Some(finished) = self.path.pop_finished(Front::Local) {
             let (tag, buffer) = self.requests.remove(finished.owner);
             if let Some(buffer) = buffer {
-                self.pool.give_back(buffer);
+                self.buffers.give_back(buffer);
             }
             done.push(Completion { tag, result: finished.result.map(drop) });
         }

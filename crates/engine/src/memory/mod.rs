@@ -5,6 +5,7 @@ mod fault;
 mod lease;
 mod pool;
 mod region;
+mod rotation;
 mod span;
 
 pub(crate) use budget::{Budget, Holder};
@@ -12,6 +13,7 @@ pub(crate) use fault::losses;
 pub(crate) use lease::{Lease, PATTERN_BYTES};
 pub(crate) use pool::{Buffer, Pool};
 pub(crate) use region::{Region, foreign_bytes};
+pub(crate) use rotation::Rotation;
 pub(crate) use span::{Atomic, Span};
 
 /// The unit of allocation, and the largest alignment that `O_DIRECT` may need.
