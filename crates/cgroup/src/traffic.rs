@@ -210,6 +210,8 @@ pub struct DiskSample {
     /// The sum of the latencies of reads, and of writes.
     pub request_seconds: [f64; 2],
     pub in_flight: u64,
+    pub flushes: u64,
+    pub flush_seconds: f64,
 }
 
 impl AddAssign for DiskSample {
@@ -218,6 +220,8 @@ impl AddAssign for DiskSample {
         self.occupied_seconds += other.occupied_seconds;
         self.request_seconds = [0, 1].map(|side| self.request_seconds[side] + other.request_seconds[side]);
         self.in_flight += other.in_flight;
+        self.flushes += other.flushes;
+        self.flush_seconds += other.flush_seconds;
     }
 }
 
@@ -229,6 +233,8 @@ impl DiskSample {
             request_seconds: [0, 1]
                 .map(|side| (self.request_seconds[side] - earlier.request_seconds[side]).max(0.0)),
             in_flight: self.in_flight,
+            flushes: self.flushes.saturating_sub(earlier.flushes),
+            flush_seconds: (self.flush_seconds - earlier.flush_seconds).max(0.0),
         }
     }
 }

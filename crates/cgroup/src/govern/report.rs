@@ -43,6 +43,9 @@ pub struct Account {
     pub throttled_requests: u64,
     /// What went over a limit because its task could not be held safely.
     pub passed_bytes: u64,
+    /// The time in which some task of its cgroups waited for I/O, and the part of the last second or so.
+    pub stalled_seconds: f64,
+    pub stalled: f64,
 }
 
 impl Account {

@@ -38,6 +38,8 @@ fn parse(text: &str) -> DiskSample {
         occupied_seconds: seconds(9),
         request_seconds: [seconds(3), seconds(7)],
         in_flight: field(8),
+        flushes: field(15),
+        flush_seconds: seconds(16),
     }
 }
 
