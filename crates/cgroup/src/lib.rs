@@ -13,7 +13,7 @@ mod tasks;
 mod traffic;
 
 pub use kernel::record::{Restored, restore};
-pub use kernel::{Cgroup, Disk, Hierarchy, Version, children, covered_disks, has_word, processes};
+pub use kernel::{Cgroup, Disk, Hierarchy, Stall, Version, children, covered_disks, has_word, processes};
 pub use plan::Load;
 pub use tasks::{FINAL_SIGNALS, Identity, SignalState, TaskIo};
 pub use traffic::{DiskSample, Flow, PerFlow, Speed, Traffic};

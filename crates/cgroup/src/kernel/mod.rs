@@ -5,9 +5,11 @@ mod disk;
 mod gauge;
 mod hierarchy;
 pub mod record;
+mod stall;
 
 pub use cgroup::{Cgroup, limit_lines};
 pub use disk::{Disk, covered_disks};
 pub use gauge::{Gauge, is_gone, write_setting};
 pub use hierarchy::{Hierarchy, Version, children, has_word, is_root, processes};
 pub use record::Record;
+pub use stall::Stall;
