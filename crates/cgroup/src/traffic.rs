@@ -21,6 +21,11 @@ impl Flow {
     /// The bytes and the requests of each direction.
     pub const SIDES: [(Flow, Flow); 2] = [(Flow::ReadBytes, Flow::Reads), (Flow::WriteBytes, Flow::Writes)];
 
+    /// 0 for reads and 1 for writes.
+    pub fn side(self) -> usize {
+        self as usize % 2
+    }
+
     pub fn is_bytes(self) -> bool {
         Flow::BYTES.contains(&self)
     }
@@ -64,6 +69,12 @@ impl<T: AddAssign + Copy> AddAssign for PerFlow<T> {
     }
 }
 
+impl std::iter::Sum for Amount {
+    fn sum<I: Iterator<Item = Amount>>(all: I) -> Amount {
+        all.fold(Amount::default(), |sum, it| Amount::from_fn(|flow| sum[flow] + it[flow]))
+    }
+}
+
 impl Traffic {
     /// The growth of a counter. One that was reset has not grown.
     pub fn since(&self, earlier: &Traffic) -> Traffic {
@@ -92,7 +103,7 @@ impl Traffic {
 }
 
 /// What a request costs a disk beyond its data. SATA, NVMe and cloud volumes lie between 5 and 45 kB.
-const REQUEST_BYTES: f64 = 16384.0;
+pub const REQUEST_BYTES: f64 = 16384.0;
 
 impl Speed {
     pub fn sum(&self, flows: &[Flow]) -> f64 {

@@ -52,6 +52,7 @@
 extern crate alloc;
 
 mod admit;
+#[allow(missing_docs, reason = "public only through `internal`")]
 mod control;
 mod decision;
 mod fair;
@@ -72,6 +73,7 @@ mod status;
 mod tenant;
 mod time;
 mod tuning;
+#[allow(missing_docs, reason = "public only through `internal`")]
 mod units;
 
 pub use decision::{Decision, Reason};
@@ -81,3 +83,11 @@ pub use schedule::{Error, GroupId, Schedule};
 pub use settings::{GroupSettings, Priority, Rate, Rates};
 pub use status::{DiskStatus, GaveWay, GroupStatus, Hold, Learned};
 pub use time::Instant;
+
+/// For iofair's own cgroup agent. It is no part of the API, and may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::control::{Claim, Divider, Floor, Guard, Share, Usage, Want, Watermarks};
+    pub use crate::tuning::{SLOWEST_PACE, SURPRISE};
+    pub use crate::units::Time;
+}

@@ -16,7 +16,7 @@ macro_rules! unit {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
-        pub(crate) struct $name(f64);
+        pub struct $name(f64);
 
         #[allow(dead_code, reason = "no unit needs every one")]
         impl $name {

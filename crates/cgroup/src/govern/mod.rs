@@ -1,6 +1,7 @@
 //! Governs the cgroups that a policy names, on a thread of its own.
 
 mod canary;
+mod closeup;
 mod pattern;
 mod report;
 mod site;

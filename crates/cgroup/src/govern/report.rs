@@ -49,6 +49,11 @@ pub struct Account {
 }
 
 impl Account {
+    pub(crate) fn stall(&mut self, seconds: f64, part: f64) {
+        self.stalled_seconds += part * seconds;
+        self.stalled += (part - self.stalled) * recency(seconds, 1.0);
+    }
+
     pub(crate) fn add(&mut self, seconds: f64, traffic: &Traffic, is_throttled: bool) {
         self.total += *traffic;
         self.speed.blend(&traffic.per(seconds), recency(seconds, 1.0));

@@ -10,7 +10,7 @@ use super::canary::Canary;
 use super::unit::Applied;
 use super::{Account, DiskReport, GroupReport};
 use crate::kernel::Disk;
-use crate::plan::{DiskPlan, Id, Tree};
+use crate::plan::{DiskPlan, Id, Observed, Tree};
 use crate::traffic::{DiskSample, Traffic};
 
 /// The kernel hands out a limit's allowance at this interval, counted from when the limit was written.
@@ -26,6 +26,8 @@ pub struct Site {
     pub plan: DiskPlan,
     /// What each member did since the last step.
     pub fresh: BTreeMap<Id, Traffic>,
+    /// For how long each waited for I/O meanwhile.
+    pub stalls: BTreeMap<Id, f64>,
     /// The disk's bytes that no member accounts for. Negative while members are ahead.
     pub unexplained_bytes: f64,
     /// Its kernel counters have been switched on.
@@ -47,6 +49,7 @@ impl Site {
             device,
             plan: DiskPlan::default(),
             fresh: BTreeMap::new(),
+            stalls: BTreeMap::new(),
             unexplained_bytes: 0.0,
             is_counting: false,
             whole: Account::default(),
@@ -72,7 +75,7 @@ impl Site {
     /// Returns whether the plan may have changed. An error means that the disk has gone.
     pub fn step(&mut self, seconds: f64) -> io::Result<bool> {
         let sample = self.disk.sample()?;
-        let fresh = std::mem::take(&mut self.fresh);
+        let (fresh, stalls) = (std::mem::take(&mut self.fresh), std::mem::take(&mut self.stalls));
         if !sample.traffic.is_empty() || sample.in_flight > 0 || !fresh.is_empty() {
             self.busy_at = Instant::now();
         }
@@ -84,13 +87,16 @@ impl Site {
             self.plan.step(skipped, &DiskSample::default(), &BTreeMap::new(), &[]);
         }
         let reads = self.test_reads();
-        self.plan.step(seconds, &sample, &fresh, &reads);
+        let mut seen = BTreeMap::<Id, Observed>::new();
+        fresh.iter().for_each(|(id, traffic)| seen.entry(*id).or_default().traffic = *traffic);
+        stalls.iter().for_each(|(id, stall)| seen.entry(*id).or_default().stalled_seconds = *stall);
+        self.plan.step(seconds, &sample, &seen, &reads);
         let explained: u64 = fresh.values().map(Traffic::bytes).sum();
         self.unexplained_bytes += sample.traffic.bytes() as f64 - explained as f64;
         self.unexplained_bytes = self.unexplained_bytes.max(-MAX_LEAD_BYTES);
         self.in_flight = sample.in_flight;
         self.whole.add(seconds, &sample.traffic, false);
-        self.keep_accounts(seconds, &fresh);
+        self.keep_accounts(seconds, &fresh, &stalls);
         Ok(true)
     }
 
@@ -111,16 +117,21 @@ impl Site {
         }
     }
 
-    fn keep_accounts(&mut self, seconds: f64, fresh: &BTreeMap<Id, Traffic>) {
+    fn keep_accounts(&mut self, seconds: f64, fresh: &BTreeMap<Id, Traffic>, stalls: &BTreeMap<Id, f64>) {
         let (mut sums, mut throttled) = (BTreeMap::<Id, Traffic>::new(), BTreeSet::new());
-        for (&id, member) in self.plan.members().iter().filter(|(_, member)| member.is_active()) {
+        let mut stalled = BTreeMap::<Id, f64>::new();
+        for (id, member) in self.plan.active() {
             for (above, _) in self.plan.tree().lineage(id) {
                 *sums.entry(above).or_default() += fresh.get(&id).copied().unwrap_or_default();
                 self.accounts.entry(above).or_default();
+                // As if its cgroups' waits had nothing to do with each other.
+                let part = stalled.entry(above).or_default();
+                *part += (1.0 - *part) * stalls.get(&id).map_or(0.0, |stall| (stall / seconds).min(1.0));
                 throttled.extend(member.is_at_cap().then_some(above));
             }
         }
         for (id, account) in &mut self.accounts {
+            account.stall(seconds, stalled.get(id).copied().unwrap_or(0.0));
             account.add(seconds, &sums.get(id).copied().unwrap_or_default(), throttled.contains(id));
         }
     }
@@ -139,7 +150,7 @@ impl Site {
         let group = |id: &Id| GroupReport {
             account: self.accounts.get(id).copied().unwrap_or_default(),
             status: self.plan.status(*id),
-            p99_seconds: tree[id].settings.latency.and(self.plan.test_read_p99_seconds()),
+            p99_seconds: tree[id].settings.latency.and_then(|_| self.plan.p99_seconds(*id)),
         };
         let named = names.iter().filter(|(id, _)| tree.contains_key(id));
         let mut groups: BTreeMap<_, _> = named.map(|(id, name)| (name.clone(), group(id))).collect();
@@ -159,7 +170,7 @@ impl Site {
             name: self.device.name.clone(),
             busy: self.plan.load.busy(),
             in_flight: self.in_flight,
-            taking_turns: self.plan.is_taking_turns(),
+            taking_turns: false,
             account: self.whole,
             groups,
         }

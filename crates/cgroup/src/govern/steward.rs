@@ -39,6 +39,7 @@ pub struct Steward {
     sites: BTreeMap<DeviceNumber, Site>,
     units: BTreeMap<Id, Unit>,
     workers: Workers,
+    closeups: Option<super::closeup::Closeups>,
     /// Limits that wait for their place in the kernel's slice.
     pending: BTreeMap<(Id, DeviceNumber), Instant>,
     born: Instant,
@@ -65,6 +66,7 @@ impl Steward {
             sites: BTreeMap::new(),
             units: BTreeMap::new(),
             workers: Workers::new(holder),
+            closeups: None,
             pending: BTreeMap::new(),
             born: now,
             stepped_at: now,
@@ -80,6 +82,7 @@ impl Steward {
     }
 
     pub fn apply(&mut self, rules: Rules) {
+        self.closeups = Some(super::closeup::Closeups::new(&rules.hierarchy));
         self.rules = Some(rules);
         self.complaints.clear();
         self.find_disks();
@@ -96,7 +99,11 @@ impl Steward {
         }
         let due: Vec<_> = self.pending.iter().filter(|(_, at)| **at <= now).map(|(key, _)| *key).collect();
         due.into_iter().for_each(|(id, disk)| self.write(id, disk));
-        let terms = |id, disk| self.sites.get(&disk).map(|site| (&site.device, site.plan.limits(id)));
+        let terms = |id, disk| {
+            self.sites
+                .get(&disk)
+                .map(|site| (&site.device, site.plan.limits(id), site.plan.write_ration(id).is_some()))
+        };
         let tasks_due = self.workers.poll(&terms, self.suspects_root);
         self.workers.take_widened().into_iter().for_each(|(id, disk)| self.write(id, disk));
         self.pending.values().copied().chain(tasks_due).fold(self.step_due, Instant::min)
@@ -113,6 +120,9 @@ impl Steward {
         let cpu_before = crate::cpu_time();
         let read = self.count(now, is_sweep);
         let mut changes = Vec::new();
+        if let Some(it) = &mut self.closeups {
+            it.look(seconds, &mut self.sites, |id| Some(&self.units.get(&id)?.path));
+        }
         self.sites.retain(|&disk, site| {
             let stepped = site.step(seconds);
             if matches!(stepped, Ok(true)) {
@@ -141,8 +151,7 @@ impl Steward {
             self.suspects_root = self.sites.values().any(is_suspect);
             self.sites.values_mut().for_each(|site| site.unexplained_bytes = site.unexplained_bytes.min(0.0));
         }
-        let wanted = self.sites.values().map(|site| Duration::from_secs_f64(site.plan.step_seconds()));
-        let wanted = wanted.min().unwrap_or(STEP);
+        let wanted = STEP;
         let rest = if read > FEW_CGROUPS { rest.min(LONGEST_STEP) } else { Duration::ZERO };
         self.step_due = now + wanted.max(rest.mul_f64(wanted.div_duration_f64(STEP)));
     }

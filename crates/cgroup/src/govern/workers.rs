@@ -27,8 +27,8 @@ const SEARCH_GAP: Duration = Duration::from_secs(1);
 /// Following known writers takes at most a twentieth of the time.
 const REST_PER_WORK: u32 = 19;
 
-/// A governed disk, and a cgroup's limits on it.
-pub type Terms<'a> = Option<(&'a Device, Limits)>;
+/// A governed disk, a cgroup's limits on it, and whether its writes are slowed for another's sake.
+pub type Terms<'a> = Option<(&'a Device, Limits, bool)>;
 
 pub struct Workers {
     crews: BTreeMap<Id, Crew>,

@@ -5,9 +5,10 @@
 
 use std::collections::BTreeMap;
 
-use super::member::UNLIMITED;
-use super::tree::divide;
-use super::{Boost, Claim, Id, Load, Member, Node, Tree};
+use iofair_sched::GroupSettings;
+
+use super::tree::Demand;
+use super::{Id, Member, Tree};
 use crate::traffic::{Bound, Flow, Speed, recency};
 
 /// v1 counts requests that still wait for the limit, so this much debt is only apparent.
@@ -19,79 +20,63 @@ struct Cap {
     burst_seconds: f64,
     credit: f64,
     /// A task that reads and writes in turn waits for both limits, so together they may exceed the cap.
-    stretch: f64,
+    overlap: f64,
+    /// The limits of the active members, and of any other.
     given: BTreeMap<Id, Speed>,
+    open: f64,
 }
 
 /// The caps of one group on one disk.
 pub struct Caps {
-    node: Node,
+    pub settings: GroupSettings,
+    /// The watermark's factor on them.
+    pub stretch: f64,
     caps: Vec<Cap>,
-    boost: Boost,
-    pub members: Vec<Id>,
 }
 
 impl Caps {
     /// Keeps what `earlier` has saved up or owes, if the caps are the same.
-    pub fn new(node: &Node, earlier: Option<Caps>) -> Option<Caps> {
-        let key = |Node { settings: it, .. }: &Node| (it.max, it.burst, it.burst_max, it.watermark);
-        if let Some(earlier) = earlier.filter(|earlier| key(&earlier.node) == key(node)) {
-            return Some(Caps { members: Vec::new(), ..earlier });
+    pub fn new(settings: GroupSettings, earlier: Option<Caps>) -> Option<Caps> {
+        let key = |it: &GroupSettings| (it.max, it.burst, it.burst_max, it.watermark);
+        if let Some(earlier) = earlier.filter(|earlier| key(&earlier.settings) == key(&settings)) {
+            return Some(earlier);
         }
         // The ceiling of a burst is one more cap, which saves nothing up.
-        let ceilings = Bound::of_total(node.settings.burst_max).into_iter().map(|bound| Cap::new(bound, 0.0));
-        let cap = |bound| Cap::new(bound, node.settings.burst.as_secs_f64());
-        let caps: Vec<_> = ceilings.chain(Bound::all(&node.settings.max).into_iter().map(cap)).collect();
-        (!caps.is_empty()).then(|| Caps {
-            node: node.clone(),
-            caps,
-            boost: Boost::default(),
-            members: Vec::new(),
-        })
+        let ceilings = Bound::of_total(settings.burst_max).into_iter().map(|bound| Cap::new(bound, 0.0));
+        let cap = |bound| Cap::new(bound, settings.burst.as_secs_f64());
+        let caps: Vec<_> = ceilings.chain(Bound::all(&settings.max).into_iter().map(cap)).collect();
+        (!caps.is_empty()).then_some(Caps { settings, stretch: 1.0, caps })
     }
 
-    pub fn clear(members: &mut BTreeMap<Id, Member>) {
-        members.values_mut().for_each(|member| member.cap = UNLIMITED);
+    /// Whether these members are together using up a cap.
+    pub fn is_reached<'a>(&self, members: impl Iterator<Item = &'a Member>) -> bool {
+        let speed: Speed = members.map(|it| it.mix).sum();
+        self.caps.iter().any(|cap| speed.sum(cap.bound.flows) >= 0.7 * self.stretch * cap.bound.per_second)
     }
 
-    /// Whether its members are together using up a cap.
-    pub fn is_reached(&self, members: &BTreeMap<Id, Member>) -> bool {
-        self.usage(members) >= 0.75 * self.boost.factor()
+    /// Whether steps would change nothing while its members do nothing.
+    pub fn is_at_rest(&self) -> bool {
+        self.stretch == 1.0
+            && self.caps.iter().all(|it| it.given.is_empty() && it.credit >= it.depth(it.bound.per_second))
     }
 
-    fn usage(&self, members: &BTreeMap<Id, Member>) -> f64 {
-        let mut speed = Speed::default();
-        self.members.iter().for_each(|id| speed += members[id].speed);
-        self.caps.iter().map(|cap| speed.sum(cap.bound.flows) / cap.bound.per_second).fold(0.0, f64::max)
-    }
-
-    /// Lowers each member's `cap` to its part of these. Groups further down must have had their turn.
-    pub fn apply(
-        &mut self,
-        seconds: f64,
-        id: Id,
-        tree: &Tree,
-        load: &Load,
-        members: &mut BTreeMap<Id, Member>,
-    ) {
-        let settings = self.node.settings;
-        let active: Vec<Id> = self.members.iter().copied().filter(|id| members[id].is_active()).collect();
-        if settings.watermark > 0.0 {
-            let work = active.iter().map(|id| members[id].work()).sum();
-            self.boost.update(seconds, settings.watermark, load, self.usage(members), work);
-        }
+    /// Divides them among the group's active members, whose `cap` has the groups further down in it already.
+    pub fn step(&mut self, seconds: f64, id: Id, tree: &Tree, active: &[(Id, &Member)]) {
         for cap in &mut self.caps {
-            let active: Vec<_> = active.iter().map(|id| (*id, &members[id])).collect();
-            let rate = cap.bound.per_second * self.boost.factor();
-            let total = cap.budget(seconds, rate, &active);
-            cap.given = cap.divide(total, id, tree, &active);
-            for id in &self.members {
-                let Some(member) = members.get_mut(id) else { continue };
-                for &flow in cap.bound.flows {
-                    let given = cap.given.get(id).map_or(total.max(rate), |given| given[flow]);
-                    member.cap[flow] = member.cap[flow].min(given);
-                }
-            }
+            let rate = cap.bound.per_second * self.stretch;
+            cap.spend(seconds, rate, active);
+            let total = cap.budget(rate);
+            (cap.given, cap.open) = (cap.divide(total, id, tree, active), total.max(rate));
+        }
+    }
+
+    /// Lowers a member's rates to its part. With `None`, it is one that has been doing nothing.
+    pub fn lower(&self, member: Option<Id>, rates: &mut Speed) {
+        for (cap, &flow) in
+            self.caps.iter().flat_map(|cap| cap.bound.flows.iter().map(move |flow| (cap, flow)))
+        {
+            let given = member.and_then(|id| cap.given.get(&id));
+            rates[flow] = rates[flow].min(given.map_or(cap.open, |given| given[flow]));
         }
     }
 }
@@ -99,7 +84,13 @@ impl Caps {
 impl Cap {
     fn new(bound: Bound, burst_seconds: f64) -> Cap {
         let credit = bound.per_second * burst_seconds;
-        Cap { bound, burst_seconds, credit, stretch: 1.0, given: BTreeMap::new() }
+        let mut cap = Cap { bound, burst_seconds, credit, overlap: 1.0, given: BTreeMap::new(), open: 0.0 };
+        cap.open = cap.budget(bound.per_second);
+        cap
+    }
+
+    fn depth(&self, rate: f64) -> f64 {
+        rate * self.burst_seconds.max(TOLERATED_SECONDS)
     }
 
     fn flows_in_use(&self, member: &Member) -> impl Iterator<Item = Flow> {
@@ -107,61 +98,66 @@ impl Cap {
         self.bound.flows.iter().copied().filter(move |&flow| member.mix[flow] > least)
     }
 
-    /// What may be spent in the next second.
-    fn budget(&mut self, seconds: f64, rate: f64, active: &[(Id, &Member)]) -> f64 {
-        let sum =
-            |speed: fn(&Member) -> Speed| active.iter().map(|(_, it)| speed(it).sum(self.bound.flows)).sum();
-        let (spent, speed): (f64, f64) = (sum(|member| member.fresh.per(1.0)), sum(|member| member.mix));
-        let depth = rate * self.burst_seconds.max(TOLERATED_SECONDS);
-        self.credit = (self.credit + rate * seconds - spent).clamp(-rate * MAX_DEBT_SECONDS, depth);
+    fn spend(&mut self, seconds: f64, rate: f64, active: &[(Id, &Member)]) {
+        let sum = |of: fn(&Member) -> Speed| {
+            active.iter().map(|(_, it)| of(it)).sum::<Speed>().sum(self.bound.flows)
+        };
+        let (spent, speed) = (sum(|member| member.fresh), sum(|member| member.mix));
+        self.credit =
+            (self.credit + rate * seconds - spent).clamp(-rate * MAX_DEBT_SECONDS, self.depth(rate));
         let ways: usize = active.iter().map(|(_, member)| self.flows_in_use(member).count()).sum();
         if ways <= 1 && self.burst_seconds == 0.0 {
             // The kernel keeps this cap exactly.
-            (self.credit, self.stretch) = (self.credit.max(0.0), 1.0);
-            return rate;
-        }
-        let is_starved =
-            ways > active.len() && speed > 0.4 * rate && self.credit > 0.5 * rate * TOLERATED_SECONDS;
-        let goal = if is_starved {
-            2.0
+            (self.credit, self.overlap) = (self.credit.max(0.0), 1.0);
         } else if self.credit < 0.0 {
-            1.0
-        } else {
-            self.stretch
-        };
-        self.stretch += (goal - self.stretch) * recency(seconds, 1.5);
-        let credit_seconds = self.credit / rate;
-        if self.burst_seconds > 0.0 && credit_seconds > 0.0 {
+            self.overlap += (1.0 - self.overlap) * recency(seconds, 1.5);
+        } else if ways > active.len() && speed > 0.4 * rate && self.credit > 0.5 * rate * TOLERATED_SECONDS {
+            self.overlap += (2.0 - self.overlap) * recency(seconds, 1.5);
+        }
+    }
+
+    /// What may be spent in the next second.
+    fn budget(&self, rate: f64) -> f64 {
+        if self.burst_seconds > 0.0 && self.credit > 0.0 {
             // Saved credit is let out over a few steps, so that little more than it can be spent.
             return rate + self.credit / TOLERATED_SECONDS;
         }
-        rate * self.stretch * (1.0 + (credit_seconds + TOLERATED_SECONDS).min(0.0) / 2.0).max(0.3)
+        rate * self.overlap * (1.0 + (self.credit / rate + TOLERATED_SECONDS).min(0.0) / 2.0).max(0.3)
     }
 
     fn divide(&self, total: f64, id: Id, tree: &Tree, active: &[(Id, &Member)]) -> BTreeMap<Id, Speed> {
-        let flows = self.bound.flows;
         let want = |id: Id, member: &Member, flow: Flow| {
             let given = self.given.get(&id).map_or(0.0, |given| given[flow]);
             let speed = member.speed[flow].max(member.mix[flow]);
-            if speed > 0.7 * given { total.min(member.cap[flow]) } else { speed }
+            if speed > 0.7 * given { member.cap.map_or(total, |cap| total.min(cap[flow])) } else { speed }
         };
-        let claim = |&(id, member): &(Id, &Member)| {
-            let most = self.flows_in_use(member).map(|flow| want(id, member, flow)).sum();
-            (id, Claim { least: member.due.floor_work * member.per_work(flows), most })
+        let wanted = |id: Id, member: &Member| {
+            self.flows_in_use(member).map(|flow| want(id, member, flow)).sum::<f64>()
         };
-        let amounts = tree.apportion(Some(id), total, &active.iter().map(claim).collect::<Vec<_>>());
-        let spare = total - active.iter().map(|(id, _)| amounts[id]).sum::<f64>();
-        let shares = active.iter().map(|&(id, _)| (id, Claim::up_to(total))).collect::<Vec<_>>();
-        let shares = tree.apportion(Some(id), total, &shares);
-        let one_way = total / self.stretch;
+        let floor = |settings: &GroupSettings| {
+            let inside = |it: &Bound| it.flows.iter().all(|flow| self.bound.flows.contains(flow));
+            Bound::all(&settings.min)
+                .into_iter()
+                .filter(inside)
+                .map(|it| it.per_second / total)
+                .fold(0.0, f64::max)
+        };
+        let groups = active.iter().flat_map(|(id, _)| tree.lineage(*id));
+        let floors = groups.map(|(id, node)| (id, floor(&node.settings))).collect();
+        let appetites = active.iter().map(|&(id, member)| (id, wanted(id, member) / total)).collect();
+        let demand = Demand { appetites, floors, is_flat: false };
+        let shares = tree.divide(Some(id), &demand);
+        let amount = |id: &Id| total * shares[id].offered.min(demand.appetites[id]);
+        let spare = (total - active.iter().map(|(id, _)| amount(id)).sum::<f64>()).max(0.0);
+        let one_way = total / self.overlap;
         let part = |&(id, member): &(Id, &Member)| {
-            let used: Vec<_> = self.flows_in_use(member).collect();
-            let claims: Vec<_> =
-                used.iter().map(|&flow| (1.0, Claim::up_to(want(id, member, flow)))).collect();
-            let parts = divide(amounts[&id], &claims);
-            let mut given = Speed::from_fn(|_| (amounts[&id] + spare).max(shares[&id]).min(one_way));
-            for ((&flow, part), (_, claim)) in used.iter().zip(parts).zip(claims) {
-                let room = if part < 0.99 * claim.most { part } else { (2.0 * part).min(given[flow]) };
+            let amount = amount(&id);
+            let mut given = Speed::from_fn(|_| (amount + spare).max(total * shares[&id].due).min(one_way));
+            for flow in self.flows_in_use(member) {
+                let own = want(id, member, flow);
+                // Each direction gets half, and what the other leaves.
+                let part = own.min((amount - (wanted(id, member) - own)).max(amount / 2.0));
+                let room = if part < 0.99 * own { part } else { (2.0 * part).min(given[flow]) };
                 given[flow] = room.max(part + spare).min(one_way);
             }
             (id, given)

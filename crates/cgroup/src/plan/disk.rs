@@ -1,49 +1,65 @@
 //! The plan for one disk: from what its cgroups did, the limits that they get.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use iofair_sched::{GaveWay, GroupStatus, Hold};
+use iofair_sched::internal::{Time, Watermarks};
+use iofair_sched::{GaveWay, GroupStatus, Hold, Rates};
 
 use super::caps::Caps;
-use super::member::Due;
-use super::sharing::{STEP_SECONDS, Sharing};
-use super::{Claim, Id, Load, Member, Role, Tree};
-use crate::traffic::{Bound, DiskSample, Flow, Limits, Speed, Traffic};
+use super::latency::Latency;
+use super::member::{UNLIMITED, observe};
+use super::promises::Promises;
+use super::sharing::Sharing;
+use super::{Id, Load, Member, Members, Observed, Role, Tree};
+use crate::traffic::{DiskSample, Flow, Limits, Speed, recency};
 
-/// A promise is judged once a member has been active for this long.
-const JUDGE_AFTER_SECONDS: f64 = 3.0;
+/// A promise is judged over this long, and is kept with this part. The figures are too coarse for more.
+const JUDGE_SECONDS: f64 = 3.0;
+const KEPT: f64 = 0.85;
 /// A disk stays guarded this long after a member with a floor or a latency target was active.
 const GUARD_SECONDS: f64 = 3.0;
+/// Soft caps are stretched this often, so that the last change has shown.
+const WATERMARK_SECONDS: f64 = 0.45;
+/// Each write of a limit restarts the kernel's slice, which leaks allowance and starts a large request's wait
+/// afresh. As logarithms: a change that is written at once, and one that is written after a pause.
+const STEEP_CHANGE: f64 = 0.5;
+const NOTABLE_CHANGE: f64 = 0.025;
+const LEAST_PAUSE_SECONDS: f64 = 0.25;
 
 #[derive(Default)]
 pub struct DiskPlan {
     pub load: Load,
     tree: Tree,
-    members: BTreeMap<Id, Member>,
-    /// The deepest groups first.
-    caps: Vec<(Id, Caps)>,
+    /// The active ones only, so that the others cost nothing.
+    members: Members,
+    caps: BTreeMap<Id, Caps>,
+    /// The groups whose caps need steps.
+    restless: BTreeSet<Id>,
+    watermarks: Watermarks,
+    promises: Promises,
     sharing: Sharing,
-    /// Those that take part in sharing.
-    active: Vec<Id>,
-    shares: BTreeMap<Id, f64>,
-    guarded_seconds: f64,
+    latency: Latency,
+    /// Each member's progress, over long enough to judge it.
+    progress: BTreeMap<Id, f64>,
+    /// Those whose limits may not be as they were last written.
+    changed: BTreeSet<Id>,
+    is_paced: bool,
+    now_seconds: f64,
+    stretched_at_seconds: f64,
+    guarded_until_seconds: f64,
 }
 
 impl DiskPlan {
     pub fn set_tree(&mut self, tree: Tree) {
-        let mut earlier: BTreeMap<_, _> = std::mem::take(&mut self.caps).into_iter().collect();
+        let mut earlier = std::mem::take(&mut self.caps);
         let capped =
-            tree.0.iter().filter_map(|(&id, node)| Some((id, Caps::new(node, earlier.remove(&id))?)));
-        let mut caps: BTreeMap<_, _> = capped.collect();
+            |(&id, node): (&Id, &super::Node)| Some((id, Caps::new(node.settings, earlier.remove(&id))?));
+        self.caps = tree.0.iter().filter_map(capped).collect();
         self.members.retain(|id, _| tree.0.contains_key(id));
-        self.active.retain(|id| tree.0.contains_key(id));
-        for (&id, _) in tree.0.iter().filter(|(_, node)| node.role != Role::Group) {
-            self.members.entry(id).or_default();
-            tree.lineage(id)
-                .for_each(|(above, _)| caps.get_mut(&above).into_iter().for_each(|it| it.members.push(id)));
-        }
-        self.caps = caps.into_iter().collect();
-        self.caps.sort_by_cached_key(|(id, _)| std::cmp::Reverse(tree.lineage(*id).count()));
+        self.sharing.standings.retain(|id, _| tree.0.contains_key(id));
+        self.restless = self.caps.keys().copied().collect();
+        self.changed =
+            tree.0.iter().filter(|(_, node)| node.role != Role::Group).map(|(id, _)| *id).collect();
         self.tree = tree;
     }
 
@@ -52,214 +68,231 @@ impl DiskPlan {
     }
 
     /// Takes in what the disk and its members did in the last `seconds`, and how long test reads took.
-    pub fn step(&mut self, seconds: f64, disk: &DiskSample, traffic: &BTreeMap<Id, Traffic>, reads: &[f64]) {
-        let is_probing = self.sharing.is_probing();
+    pub fn step(&mut self, seconds: f64, disk: &DiskSample, seen: &BTreeMap<Id, Observed>, reads: &[f64]) {
+        self.now_seconds += seconds;
         self.load.update(seconds, disk);
-        self.load.update_backlog(seconds, disk, traffic.values().map(|it| it[Flow::WriteBytes]).sum());
-        self.sharing.latency.observe(seconds, if is_probing { &[] } else { reads });
-        for (id, member) in &mut self.members {
-            let (was_waiting, idle_seconds) = (self.sharing.makes_wait(*id, member), member.idle_seconds);
-            member.observe(seconds, traffic.get(id).copied().unwrap_or_default(), &self.load, is_probing);
-            if was_waiting {
-                member.idle_seconds = member.idle_seconds.min(idle_seconds);
+        self.latency.observe(seconds, disk, reads);
+        for (id, _) in seen.iter().filter(|(id, it)| !it.traffic.is_empty() && self.tree.0.contains_key(id)) {
+            self.members.entry(*id).or_default();
+        }
+        self.changed.extend(self.members.keys().chain(self.sharing.standings.keys()));
+        observe(&mut self.members, seconds, disk, &self.load, seen);
+        self.members.retain(|_, member| member.is_active());
+        self.apply_caps(seconds);
+        self.share(seconds, disk);
+    }
+
+    fn below(&self, group: Id) -> impl Iterator<Item = (Id, &Member)> + Clone {
+        self.members.iter().map(|(id, it)| (*id, it)).filter(move |(id, _)| self.tree.is_below(*id, group))
+    }
+
+    fn apply_caps(&mut self, seconds: f64) {
+        let mut groups: BTreeMap<_, _> = self.restless.iter().map(|group| (*group, Vec::new())).collect();
+        for (&id, member) in &mut self.members {
+            member.cap = None;
+            for (group, _) in self.tree.lineage(id).filter(|(group, _)| self.caps.contains_key(group)) {
+                groups.entry(group).or_default().push(id);
             }
         }
-        Caps::clear(&mut self.members);
-        for (id, caps) in &mut self.caps {
-            caps.apply(seconds, *id, &self.tree, &self.load, &mut self.members);
+        let mut groups: Vec<_> = groups.into_iter().collect();
+        groups.sort_by_cached_key(|(group, _)| std::cmp::Reverse(self.tree.lineage(*group).count()));
+        let stretched_seconds = self.now_seconds - self.stretched_at_seconds;
+        let (is_stretch, elapsed) = (stretched_seconds > WATERMARK_SECONDS, Time::seconds(stretched_seconds));
+        let (used, mut soft) = (elapsed.full() * self.load.busy(), 0.0);
+        self.restless.clear();
+        for (group, ids) in groups {
+            let Some(caps) = self.caps.get_mut(&group) else { continue };
+            let active: Vec<_> = ids.iter().map(|id| (*id, &self.members[id])).collect();
+            let open = |caps: &Caps| lowered(None, [caps].into_iter());
+            let open_before = open(caps);
+            if is_stretch && caps.settings.watermark > 0.0 {
+                let members = || active.iter().map(|(_, member)| *member);
+                let part = members().map(|it| it.served.total_work()).sum::<f64>()
+                    / self.load.speed.total_work().max(1.0);
+                let stretch = self.watermarks.note(
+                    caps.settings.watermark,
+                    used * part,
+                    caps.is_reached(members()),
+                    false,
+                );
+                (caps.stretch, soft) = (if ids.is_empty() { 1.0 } else { stretch }, soft + part);
+            }
+            caps.step(seconds, group, &self.tree, &active);
+            for id in ids {
+                let cap = self.members.get_mut(&id).map(|member| member.cap.get_or_insert(UNLIMITED));
+                cap.into_iter().for_each(|cap| caps.lower(Some(id), cap));
+            }
+            if open(caps) != open_before {
+                let members = self.tree.0.iter().filter(|(_, node)| node.role != Role::Group);
+                self.changed.extend(members.map(|(id, _)| *id).filter(|id| self.tree.is_below(*id, group)));
+            }
+            self.restless.extend((!caps.is_at_rest()).then_some(group));
         }
-        self.find_active(seconds);
-        self.assign_dues();
-        let active = self.members.iter_mut().filter(|(id, _)| self.active.binary_search(id).is_ok());
-        let mut active: Vec<_> = active.map(|(id, member)| (*id, member)).collect();
-        self.sharing.step(seconds, disk, &self.load, &mut active);
-        // Writeback would otherwise fill the disk's queue for seconds, before any limit could follow.
-        let ceiling = self.load.write_ceiling();
-        let is_engaged = self.sharing.is_switching() || self.sharing.level().is_some();
-        let is_guarded = self.guarded_seconds > 0.0;
-        if log::log_enabled!(log::Level::Trace) && !active.is_empty() {
-            let show = |(id, it): &(Id, &mut Member)| {
-                let [did, allowed] =
-                    [it.fresh.per(1.0).total_work(), it.allowed_work.unwrap_or(f64::INFINITY)];
-                let behind = it.share_debt.seconds() + it.floor_debt.seconds();
-                format!("{id}: {:.2} at {:.2} behind {behind:.2}", did / 1e6, allowed / 1e6)
-            };
-            log::trace!(
-                "{seconds:.3} s, level {:.2?}, {:?}",
-                self.sharing.level(),
-                active.iter().map(show).collect::<Vec<_>>()
-            );
-        }
-        for (id, member) in &mut self.members {
-            let is_guard = is_guarded && self.tree.is_guard(*id);
-            let applies = !is_guard && (is_guarded || is_engaged && member.is_active());
-            // A limit for the sake of a turn may have to admit a whole lump at once.
-            member.write_ceiling = applies.then(|| ceiling.max(member.allowed_work.unwrap_or(0.0)));
-        }
-    }
-
-    fn find_active(&mut self, seconds: f64) {
-        self.active = self.members.iter().filter(|(_, it)| it.is_active()).map(|(id, _)| *id).collect();
-        let has_guard = self.active.iter().any(|&id| self.tree.is_guard(id));
-        self.guarded_seconds = if has_guard { GUARD_SECONDS } else { self.guarded_seconds - seconds };
-        if !has_guard {
-            self.active.retain(|id| self.tree.0[id].role != Role::Outsider);
-        }
-        for (_, member) in self.members.iter_mut().filter(|(id, _)| self.active.binary_search(id).is_err()) {
-            member.release();
-            member.due = Due::default();
+        if is_stretch {
+            let is_claimed = self.load.busy() > 0.95 && soft < 0.5;
+            self.watermarks.review(Time::seconds(self.now_seconds), used, elapsed * f64::from(is_claimed));
+            self.stretched_at_seconds = self.now_seconds;
         }
     }
 
-    fn assign_dues(&mut self) {
-        let claims = |most: &dyn Fn(&Member) -> f64, among: &[Id]| -> Vec<_> {
-            among.iter().map(|id| (*id, Claim::up_to(most(&self.members[id])))).collect()
-        };
-        self.shares = self.tree.apportion(None, 1.0, &claims(&|_| 1.0, &self.active));
-        let need = |member: &Member| match &member.solo {
-            Some(solo) => solo.usage * (member.cap_work() / solo.work).min(1.0),
-            None => (member.cap_work() / self.load.best_work()).min(1.0),
-        };
-        let portions = self.tree.apportion(None, 1.0, &claims(&need, &self.active));
-        let mut floors = BTreeMap::<Id, f64>::new();
-        for (&group, bound) in self
-            .shares
+    fn share(&mut self, seconds: f64, disk: &DiskSample) {
+        if self.members.keys().any(|id| self.tree.is_guard(*id)) {
+            self.guarded_until_seconds = self.now_seconds + GUARD_SECONDS;
+        }
+        self.sharing.measure(seconds, disk, &self.load, &self.members);
+        let progress = |id: &Id| self.sharing.standings[id].progress;
+        let sharers =
+            self.members.iter().filter(|(id, _)| self.is_guarded() || self.tree.0[id].role == Role::Member);
+        let sharers: Vec<_> = sharers.map(|(id, member)| (*id, member, progress(id))).collect();
+        self.promises.review(seconds, &self.tree, &sharers);
+        self.progress.retain(|id, _| self.members.contains_key(id));
+        for (id, member, now) in sharers {
+            let mean = self.progress.entry(id).or_default();
+            *mean += (now - *mean) * recency(seconds, JUDGE_SECONDS).max(seconds / member.active_seconds);
+        }
+        let tightest = self
+            .members
             .keys()
-            .flat_map(|id| Bound::all(&self.tree.0[id].settings.min).into_iter().map(move |it| (id, it)))
-        {
-            let below: Vec<_> =
-                self.below(group).filter(|id| self.members[id].per_work(bound.flows) > 0.0).collect();
-            let most = |it: &Member| {
-                it.solo.as_ref().map_or(f64::INFINITY, |solo| 1.2 * solo.work) * it.per_work(bound.flows)
-            };
-            let amounts = self.tree.apportion(Some(group), bound.per_second, &claims(&most, &below));
-            for id in below {
-                let floor = floors.entry(id).or_default();
-                *floor = floor.max(amounts[&id] / self.members[&id].per_work(bound.flows));
-            }
-        }
-        for id in &self.active {
-            let targets = self.tree.lineage(*id).filter_map(|(_, node)| node.settings.latency);
-            let due = Due {
-                share: self.shares[id],
-                portion: portions[id],
-                floor_work: floors.get(id).copied().unwrap_or(0.0),
-                latency_seconds: targets.min().map(|target| target.as_secs_f64()),
-                is_outsider: self.tree.0[id].role == Role::Outsider,
-            };
-            self.members.entry(*id).or_default().due = due;
-        }
+            .filter_map(|&id| Some((id, self.target_seconds(id)?)))
+            .min_by(|a, b| a.1.total_cmp(&b.1));
+        let pace = self.latency.steer(tightest.map(|(id, target)| (target, &self.members[&id])));
+        self.is_paced = pace.is_some();
+        self.sharing.steer(
+            seconds,
+            &self.tree,
+            &self.promises,
+            tightest.map(|(id, _)| id).zip(pace),
+            &mut self.members,
+        );
+        log::trace!("{:.2} s, pace {pace:.2?}, {}", self.now_seconds, self.sharing);
     }
 
-    /// The active members of a group.
-    fn below(&self, group: Id) -> impl Iterator<Item = Id> {
-        self.active.iter().copied().filter(move |&id| self.tree.lineage(id).any(|(above, _)| above == group))
+    fn target_seconds(&self, id: Id) -> Option<f64> {
+        self.tree.lineage(id).filter_map(|(_, node)| node.settings.latency).min().map(|it| it.as_secs_f64())
     }
 
     /// Whether a member with a floor or a latency target has lately been active.
     pub fn is_guarded(&self) -> bool {
-        self.guarded_seconds > 0.0
+        self.now_seconds < self.guarded_until_seconds
     }
 
     pub fn wants_test_reads(&self) -> bool {
-        self.active.iter().any(|id| self.members[id].due.latency_seconds.is_some())
+        self.members.keys().any(|id| self.target_seconds(*id).is_some())
     }
 
-    pub fn test_read_p99_seconds(&self) -> Option<f64> {
-        self.sharing.latency.p99_seconds()
+    /// What the test reads say of a group's requests.
+    pub fn p99_seconds(&self, group: Id) -> Option<f64> {
+        self.below(group).filter_map(|(_, member)| self.latency.p99_seconds(member)).reduce(f64::max)
     }
 
-    /// How soon it wants its next step.
-    pub fn step_seconds(&self) -> f64 {
-        self.sharing.step_seconds.unwrap_or(STEP_SECONDS.1)
-    }
-
-    pub(super) fn is_switching(&self) -> bool {
-        self.sharing.is_switching()
-    }
-
-    pub fn is_taking_turns(&self) -> bool {
-        self.sharing.is_taking_turns()
-    }
-
-    pub fn members(&self) -> &BTreeMap<Id, Member> {
-        &self.members
+    pub fn active(&self) -> impl Iterator<Item = (Id, &Member)> {
+        self.members.iter().map(|(id, member)| (*id, member))
     }
 
     pub fn limits(&self, id: Id) -> Limits {
-        self.members.get(&id).map(Member::limits).unwrap_or_default()
+        let cap = || lowered(None, self.tree.lineage(id).filter_map(|(group, _)| self.caps.get(&group)));
+        let cap = self.members.get(&id).and_then(|it| it.cap).unwrap_or_else(cap);
+        Limits::of(&cap).tightest(&self.rationed(id))
+    }
+
+    /// Those of its limits that are for another's sake.
+    fn rationed(&self, id: Id) -> Limits {
+        self.sharing.standings.get(&id).and_then(|it| it.ration).map(|it| Limits::of(&it)).unwrap_or_default()
+    }
+
+    /// The bytes a second to which its writes are slowed for another's sake, while it writes.
+    pub fn write_ration(&self, id: Id) -> Option<f64> {
+        let member = self.members.get(&id)?;
+        Some(member.ration?[Flow::WriteBytes]).filter(|rate| member.mix[Flow::WriteBytes] > 1e-4 * rate)
+    }
+
+    /// `written` gives a member's limits as last written, and their age in seconds. Returns the members to
+    /// rewrite. Rationed ones come with a phase in the slice, from 0 to 1: otherwise all would burst at once.
+    pub fn rewrites(&mut self, written: impl Fn(Id) -> Option<(Limits, f64)>) -> Vec<(Id, Option<f64>)> {
+        let rationed = self.active().filter(|(_, it)| it.ration.is_some());
+        let (writers, readers): (Vec<_>, Vec<_>) =
+            rationed.partition(|(_, it)| it.is_bulk_writer() && !self.is_paced);
+        let [writers, readers] =
+            [writers, readers].map(|it| it.into_iter().map(|(id, _)| id).collect::<Vec<_>>());
+        let places = (readers.len() + writers.len().min(1)) as f64;
+        let phase = |id| {
+            let place =
+                readers.binary_search(&id).ok().or(writers.binary_search(&id).ok().map(|_| readers.len()));
+            place.map(|place| place as f64 / places)
+        };
+        let (mut due, mut changed) = (Vec::new(), std::mem::take(&mut self.changed));
+        changed.retain(|&id| {
+            let (old, age_seconds) = written(id).unwrap_or_default();
+            let requests = self.members.get(&id).map_or(0.0, |it| it.mix.requests());
+            let pause_seconds = (2.0 / requests.max(1.0)).max(LEAST_PAUSE_SECONDS);
+            let change = self.limits(id).change_from(&old);
+            let pauses = if change >= NOTABLE_CHANGE { 1.0 } else { 8.0 };
+            if change >= STEEP_CHANGE || change > 0.0 && age_seconds > pauses * pause_seconds {
+                due.push((id, phase(id)));
+            }
+            change > 0.0
+        });
+        self.changed = changed;
+        due
     }
 
     /// What holds a member back, as seen from the group `from`.
-    pub fn hold(&self, id: Id, from: Id) -> Hold {
-        let member = &self.members[&id];
+    fn hold(&self, id: Id, member: &Member, from: Id) -> Hold {
         if member.is_at_cap() {
-            let reached = |(group, caps): &&(Id, Caps)| {
-                self.tree.lineage(id).any(|(above, _)| above == *group) && caps.is_reached(&self.members)
+            let is_reached = |group: &Id| {
+                self.caps.get(group).is_some_and(|it| it.is_reached(self.below(*group).map(|it| it.1)))
             };
-            let capped = self.caps.iter().find(reached).map(|(group, _)| *group);
-            let is_above =
-                capped.is_some_and(|group| self.tree.lineage(from).skip(1).any(|(above, _)| above == group));
-            return if is_above { Hold::ParentCap } else { Hold::Cap };
+            let capped = self.tree.lineage(id).map(|(group, _)| group).find(is_reached);
+            return if capped.is_some_and(|it| it != from && self.tree.is_below(from, it)) {
+                Hold::ParentCap
+            } else {
+                Hold::Cap
+            };
         }
-        match self.sharing.level() {
-            _ if self.is_taking_turns() && self.active.contains(&id) => Hold::Share,
-            Some(level) if member.allowed_work.is_some() && (level < 0.85 || member.due.is_outsider) => {
-                Hold::OtherPromise
+        let allowed = self.sharing.standings.get(&id).and_then(|it| it.allowed);
+        match allowed.zip(self.promises.shares.get(&id)) {
+            None => Hold::Nothing,
+            Some((allowed, share))
+                if allowed >= KEPT * share.nominal && self.tree.0[&id].role == Role::Member =>
+            {
+                Hold::Share
             }
-            _ if member.allowed_work.is_some() => Hold::Share,
-            _ => Hold::Nothing,
+            Some(_) => Hold::OtherPromise,
         }
     }
 
-    /// The promise for which these members are held below their shares, if they are.
-    fn stronger_promise(&self, own: &[Id]) -> Option<GaveWay> {
-        self.sharing.level().filter(|level| *level < 0.85)?;
-        let active = || self.active.iter().filter(|id| !own.contains(id)).map(|id| &self.members[id]);
-        let has_high_floor = active().any(|it| it.floor_goal_work > it.due.part() * it.solo_work());
-        let has_target = active().any(|it| it.due.latency_seconds.is_some());
-        has_high_floor.then_some(GaveWay::Floor).or(has_target.then_some(GaveWay::Latency))
-    }
-
-    /// How a group's promises stand. Its counters are left at zero.
+    /// How a group's promises stand. Its counters are left at zero. One that does nothing has no verdict.
     pub fn status(&self, group: Id) -> GroupStatus {
         let mut status = GroupStatus::default();
-        let Some(settings) = self.tree.0.get(&group).map(|node| node.settings) else { return status };
-        let ids: Vec<_> =
-            if self.shares.contains_key(&group) { self.below(group).collect() } else { Vec::new() };
-        let members = || ids.iter().map(|id| &self.members[id]);
-        let is_settled = members().any(|member| member.active_seconds > JUDGE_AFTER_SECONDS);
-        status.hold = ids
-            .iter()
-            .map(|&id| self.hold(id, group))
-            .find(|hold| *hold != Hold::Nothing)
-            .unwrap_or_default();
-        status.share = self.shares.get(&group).copied();
-        let progress = members().map(|it| Some(it.steady_work / it.solo.as_ref()?.work)).sum::<Option<f64>>();
-        status.progress = progress.filter(|_| !ids.is_empty()).map(|progress| progress.min(1.0));
-        let has = |part: f64| {
-            members().all(|it| it.promised_work(1.0).is_none_or(|due| it.steady_work >= part * due))
+        let Some((node, share)) = self.tree.0.get(&group).zip(self.promises.shares.get(&group)) else {
+            return status;
         };
-        // Its figures are too coarse to call a near miss either way.
-        let is_kept = has(if self.is_taking_turns() { 0.65 } else { 0.8 });
-        let is_known =
-            !is_kept || self.active.len() == 1 || has(0.9) && members().all(|it| it.solo.is_some());
-        status.share_kept = (is_settled && is_known).then_some(is_kept);
-        status.gave_way = self.stronger_promise(&ids).filter(|_| status.share_kept == Some(false));
-        let mut speed = Speed::default();
-        members().for_each(|member| speed += member.mix);
-        // Between two rescues its speed says little.
-        let is_short = |it: &Member| it.floor_goal_work < it.due.floor_work || it.floor_debt.seconds() > 1.5;
-        let wants_more = members().any(|it| {
-            is_short(it) && !it.is_at_cap() && it.solo.as_ref().is_some_and(|solo| solo.usage > 0.7)
-        });
-        let attained =
-            Bound::all(&settings.min).into_iter().map(|bound| speed.sum(bound.flows) / bound.per_second);
-        let scale =
-            |part: f64| if is_settled && wants_more && part > 0.0 && part < 0.85 { part } else { 1.0 };
-        status.floor_scale = attained.map(scale).reduce(f64::min);
-        let p99 = self.test_read_p99_seconds().filter(|_| is_settled);
-        status.latency_met = settings.latency.zip(p99).map(|(target, p99)| p99 <= target.as_secs_f64());
+        let members = self.below(group).filter(|(id, _)| self.promises.shares.contains_key(id));
+        let progress = |id| self.progress.get(&id).copied().unwrap_or(0.0);
+        let mut holds = members.clone().map(|(id, member)| self.hold(id, member, group));
+        status.hold = holds.find(|hold| *hold != Hold::Nothing).unwrap_or_default();
+        status.share = Some(share.nominal);
+        status.progress = Some(members.clone().map(|(id, _)| progress(id)).sum::<f64>().min(1.0));
+        if members.clone().all(|(_, member)| member.active_seconds < JUDGE_SECONDS) {
+            return status;
+        }
+        let is_kept = members
+            .clone()
+            .all(|(id, it)| it.is_at_cap() || progress(id) >= KEPT * self.promises.shares[&id].nominal);
+        let cause = if self.is_paced { GaveWay::Latency } else { GaveWay::Floor };
+        status.share_kept = Some(is_kept);
+        status.gave_way = (!is_kept && status.hold == Hold::OtherPromise).then_some(cause);
+        if node.settings.min != Rates::default() {
+            status.floor_scale = self.promises.floors.get(&group).map(|floor| floor.scale());
+        }
+        status.latency_met =
+            node.settings.latency.and_then(|it| Some(self.p99_seconds(group)? <= it.as_secs_f64()));
         status
     }
+}
+
+fn lowered<'a>(member: Option<Id>, caps: impl Iterator<Item = &'a Caps>) -> Speed {
+    let mut rates = UNLIMITED;
+    caps.for_each(|caps| caps.lower(member, &mut rates));
+    rates
 }

@@ -2,71 +2,76 @@
 
 use std::collections::VecDeque;
 
+use iofair_sched::Op;
+use iofair_sched::internal::{Guard, Time};
+
+use super::Member;
+use crate::traffic::{DiskSample, Flow, recency};
+
 const WINDOW_SECONDS: f64 = 10.0;
-/// Steering looks at a shorter time than the promise does.
-const RECENT_SECONDS: f64 = 1.5;
-/// Holding others back as far as allowed must cut the tail by a fifth within this long.
-const TRIAL_SECONDS: f64 = 3.0;
-const REST_SECONDS: f64 = 30.0;
+/// A new limit takes this long to show, so what is late meanwhile is no news.
+const LAG_SECONDS: f64 = 0.25;
+const NEAR: f64 = 0.75;
+/// A commit waits behind others' work for its data and again for its journal, and flushes after each.
+const COMMIT_TRIPS: f64 = 2.0;
 
 #[derive(Debug, Default)]
 pub struct Latency {
     now_seconds: f64,
     /// When each read ended, and how long it took.
     samples: VecDeque<(f64, f64)>,
-    /// The tail when others were first held back for it.
-    tail_before: Option<f64>,
-    tightest_seconds: f64,
-    resting_until: f64,
-    wary_until: f64,
+    /// Those of the latest step.
+    fresh: Vec<f64>,
+    /// Recent sums of the disk's flushes, and of their times.
+    flushes: (f64, f64),
+    guard: Option<Guard>,
+    late_at_seconds: f64,
 }
 
 impl Latency {
-    pub fn observe(&mut self, seconds: f64, reads: &[f64]) {
+    pub fn observe(&mut self, seconds: f64, disk: &DiskSample, reads: &[f64]) {
         self.now_seconds += seconds;
+        self.fresh = reads.into();
         self.samples.extend(reads.iter().map(|&latency| (self.now_seconds, latency)));
         while self.samples.front().is_some_and(|(at, _)| self.now_seconds - at > WINDOW_SECONDS) {
             self.samples.pop_front();
         }
+        let kept = 1.0 - recency(seconds, WINDOW_SECONDS / 4.0);
+        self.flushes =
+            (self.flushes.0 * kept + disk.flushes as f64, self.flushes.1 * kept + disk.flush_seconds);
     }
 
-    pub fn p99_seconds(&self) -> Option<f64> {
-        self.tail(WINDOW_SECONDS, 0.01)
+    /// What a member's request takes when a test read takes `read`. One that writes is taken to commit.
+    fn of(&self, member: &Member, read: f64) -> f64 {
+        let commits = member.mix[Flow::Writes] > 0.01 * member.mix.requests() && self.flushes.0 > 1.0;
+        if commits { COMMIT_TRIPS * (read + self.flushes.1 / self.flushes.0) } else { read }
     }
 
-    fn tail(&self, seconds: f64, part: f64) -> Option<f64> {
-        let recent = self.samples.iter().filter(|(at, _)| self.now_seconds - at <= seconds);
-        let mut latencies: Vec<f64> = recent.map(|(_, latency)| *latency).collect();
+    pub fn p99_seconds(&self, member: &Member) -> Option<f64> {
+        let mut latencies: Vec<f64> = self.samples.iter().map(|(_, latency)| *latency).collect();
         latencies.sort_by(|a, b| b.total_cmp(a));
-        latencies.get((latencies.len() as f64 * part) as usize).copied()
+        latencies.get(latencies.len() / 100).map(|read| self.of(member, *read))
     }
 
-    /// The target over the recent tail: under 1 asks for others to be held back. `is_tightest` says that
-    /// they already are, as far as a target may.
-    pub fn attainment(&mut self, seconds: f64, target_seconds: Option<f64>, is_tightest: bool) -> f64 {
-        let tail = self.tail(RECENT_SECONDS, 0.02).filter(|_| self.now_seconds >= self.resting_until);
-        let (Some(target), Some(tail)) = (target_seconds, tail) else {
-            (self.tail_before, self.wary_until) = (None, 0.0);
-            return f64::INFINITY;
+    /// The pace for the others, if the tightest target, which is this member's, needs one.
+    pub fn steer(&mut self, tightest: Option<(f64, &Member)>) -> Option<f64> {
+        let Some((target, member)) = tightest else {
+            self.guard = None;
+            return None;
         };
-        let mut attained = 0.85 * target / tail;
-        if attained < 1.0 {
-            self.wary_until = self.now_seconds + REST_SECONDS;
-        } else if self.now_seconds < self.wary_until {
-            // A tail turns up suddenly, so the others are let back slowly.
-            attained = attained.min(1.03);
+        let (now, target) = (Time::seconds(self.now_seconds), Time::seconds(target));
+        let mut guard = self.guard.filter(|it| it.target() == target).unwrap_or(Guard::stated(target));
+        let fastest = self.samples.iter().map(|(_, latency)| *latency).fold(f64::INFINITY, f64::min);
+        for &read in &self.fresh {
+            // The guard hurries up when it is far from the target, which limits that lag would overshoot.
+            let took = Time::seconds(self.of(member, read)).max(target * NEAR);
+            let (mut next, is_news) = (guard, self.now_seconds > self.late_at_seconds + LAG_SECONDS);
+            next.on_reply(now, Op::Read, now - took, Time::seconds(fastest));
+            if next.pace() < guard.pace() && is_news {
+                self.late_at_seconds = self.now_seconds;
+            }
+            guard = if next.pace() >= guard.pace() || is_news { next } else { guard };
         }
-        self.tightest_seconds =
-            if is_tightest && attained < 1.0 { self.tightest_seconds + seconds } else { 0.0 };
-        if attained < 1.0 {
-            self.tail_before = Some(
-                self.tail_before.map_or(tail, |before| if is_tightest { before } else { before.max(tail) }),
-            );
-        }
-        if self.tightest_seconds > TRIAL_SECONDS && self.tail_before.is_some_and(|before| tail > 0.8 * before)
-        {
-            self.resting_until = self.now_seconds + REST_SECONDS;
-        }
-        attained
+        self.guard.insert(guard).demand().map(|(_, pace)| pace).filter(|pace| *pace < 1.0)
     }
 }

@@ -1,261 +1,151 @@
-//! What is known of one cgroup on one disk.
+//! What is known of one cgroup on one disk while it uses it.
 
-use super::{Debt, Id, Load, Solo};
-use crate::traffic::{Flow, Limits, PerFlow, Speed, Traffic, recency};
+use std::collections::BTreeMap;
 
-/// The kernel lets a limited cgroup go in bursts 100 ms apart, so speeds are averaged over a few of them.
-const SPEED_SECONDS: f64 = 0.35;
+use super::load::MEMORY_SECONDS;
+use super::{Id, Load};
+use crate::traffic::{Amount, DiskSample, Flow, PerFlow, Speed, Traffic, recency};
+
 const MIX_SECONDS: f64 = 1.0;
-const STEADY_SECONDS: f64 = 5.0;
+/// A member that is silent for longer has left, unless it may be waiting for its limit.
 const ACTIVE_SECONDS: f64 = 0.6;
-/// Writeback pauses while its writer makes the next lump, which must not find the limit gone.
-const LUMPY_ACTIVE_SECONDS: f64 = 4.0;
-const LUMP_WORK: f64 = (3 << 20) as f64;
-/// After a pause this long, it may be doing another job.
-const FORGET_SECONDS: f64 = 1.5;
-/// It aims this much above a floor, since any stretch of time may end just before it catches up.
-const FLOOR_MARGIN: f64 = 1.05;
-const MAX_GULP_WORK: f64 = (16 << 20) as f64;
-const BULK_REQUEST_WORK: f64 = (256 << 10) as f64;
+/// Write-back asks for about this much at a time, and a limit admits it whole or not at all.
+const LUMP_BYTES: f64 = (8 << 20) as f64;
+const BULK_REQUEST_BYTES: f64 = (256 << 10) as f64;
+/// What was counted and never reaches the disk, such as a deleted file, is forgotten in this time.
+const BACKLOG_SECONDS: f64 = 10.0;
 pub const UNLIMITED: Speed = PerFlow([f64::INFINITY; 4]);
 
-/// The members that take part in sharing a disk.
-pub type Active<'a> = [(Id, &'a mut Member)];
+pub type Members = BTreeMap<Id, Member>;
 
-/// What the policy gives a member while it is active. Amounts of work are for a second.
+/// What a cgroup did in one step.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Due {
-    /// The part of its speed alone that priorities and weights promise.
-    pub share: f64,
-    /// The part of the disk's time that is left for it, given what the others need.
-    pub portion: f64,
-    pub floor_work: f64,
-    pub latency_seconds: Option<f64>,
-    pub is_outsider: bool,
+pub struct Observed {
+    pub traffic: Traffic,
+    /// The time in which some task of its waited for I/O, on any disk.
+    pub stalled_seconds: f64,
 }
 
-impl Due {
-    /// The part of the disk's time that it may use when everybody gets just their due.
-    pub fn part(&self) -> f64 {
-        self.share.max(self.portion)
-    }
-}
-
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Member {
-    /// Its I/O in the latest step.
-    pub fresh: Traffic,
+    /// What it has asked for: in the latest step, of late, and over long enough to show its kind of requests.
+    pub fresh: Amount,
     pub speed: Speed,
-    /// A longer average, for its kind of requests and for reports.
     pub mix: Speed,
-    /// Its work over several rounds of turns, by which its promises are judged.
-    pub steady_work: f64,
-    pub idle_seconds: f64,
+    /// What the disk has done for it: in the latest step, and of late.
+    pub done: Amount,
+    pub served: Speed,
+    backlog: Amount,
+    /// For how long it waited in the latest step.
+    pub stalled_seconds: f64,
+    /// Its recent reads and writes in flight, and its stalls, which include waits for the journal.
+    waiting: [f64; 3],
     pub active_seconds: f64,
-    /// How long a request of its may be on the disk, during which it shows no I/O.
-    wait_seconds: f64,
-    /// The most work that it has lately done in one step, and what it has left of its limits' allowance.
-    gulp_work: f64,
-    unspent_work: Option<f64>,
-    /// The largest write that it has lately got through a limit in one piece. The kernel admits a whole
-    /// `bio` or nothing and splits it afterwards, and writeback builds them of many megabytes.
-    pub lump_work: f64,
-    pub solo: Option<Solo>,
-    /// The most that the disk has done of its kind of work.
-    disk_work: f64,
-    pub due: Due,
-    /// What its caps allow, and its part of its groups' caps.
-    pub cap: Speed,
-    /// The work that sharing allows it, if it is held back.
-    pub allowed_work: Option<f64>,
-    /// A bound on its written bytes that is well above what the disk takes.
-    pub write_ceiling: Option<f64>,
-    /// The part of its floor that it is to get.
-    pub floor_goal_work: f64,
-    pub floor_debt: Debt,
-    pub share_debt: Debt,
-    /// What it has left of the level's allowance, and whether that allowance is its limit.
-    pub unused: Debt,
-    pub is_held: bool,
+    idle_seconds: f64,
+    largest_bytes: f64,
+    /// What its caps allow, with its part of its groups' caps; and what sharing allows.
+    pub cap: Option<Speed>,
+    pub ration: Option<Speed>,
 }
 
-impl Default for Member {
-    fn default() -> Member {
-        Member {
-            fresh: Traffic::default(),
-            speed: Speed::default(),
-            mix: Speed::default(),
-            steady_work: 0.0,
-            idle_seconds: f64::INFINITY,
-            active_seconds: 0.0,
-            wait_seconds: 0.0,
-            gulp_work: 0.0,
-            unspent_work: None,
-            lump_work: 0.0,
-            solo: None,
-            disk_work: 1.0,
-            due: Due::default(),
-            cap: UNLIMITED,
-            allowed_work: None,
-            write_ceiling: None,
-            floor_goal_work: 0.0,
-            floor_debt: Debt::default(),
-            share_debt: Debt::default(),
-            unused: Debt::default(),
-            is_held: false,
-        }
+/// Takes in a step. Cgroups count requests when they are made, which for buffered writes can be long before
+/// the disk does them, so the disk's own count is divided by what each has outstanding.
+pub fn observe(
+    members: &mut Members,
+    seconds: f64,
+    disk: &DiskSample,
+    load: &Load,
+    seen: &BTreeMap<Id, Observed>,
+) {
+    for (id, member) in members.iter_mut() {
+        member.ask(seconds, seen.get(id).copied().unwrap_or_default());
     }
+    let backlog: Amount = members.values().map(|it| it.backlog).sum();
+    let parts = Flow::BYTES.map(|flow| (disk.traffic[flow] as f64 / backlog[flow].max(1.0)).min(1.0));
+    let mix: Speed = members.values().map(|it| it.mix).sum();
+    // By Little's law, the requests in flight are the time that is spent waiting for them.
+    let latencies = [0, 1].map(|side| {
+        let requests = Flow::REQUESTS[side];
+        load.depth[side] / mix[requests].max(load.speed[requests]).max(1e-3)
+    });
+    members.values_mut().for_each(|member| member.serve(seconds, parts, latencies));
 }
 
 impl Member {
-    /// Takes in a step's I/O. `is_probing` says that its speed is not what it usually gets.
-    pub fn observe(&mut self, seconds: f64, fresh: Traffic, load: &Load, is_probing: bool) {
-        self.fresh = fresh;
-        let was_active = self.is_active();
-        if was_active {
-            self.wait_seconds = load.latency_seconds();
-        }
-        let (work, limit) =
-            (fresh.per(1.0).total_work(), self.allowed_work.unwrap_or(f64::INFINITY).min(self.cap_work()));
-        let unspent =
-            (self.unspent_work.unwrap_or(0.0) + limit * seconds - work).clamp(0.0, 2.5 * self.gulp_work);
-        self.unspent_work = limit.is_finite().then_some(unspent);
-        if work > 0.0 {
-            // Writeback's next request can be far larger than its last.
-            let least = if fresh[Flow::WriteBytes] >= 1 << 19 { MAX_GULP_WORK / 4.0 } else { 0.0 };
-            self.gulp_work = work.clamp(least, MAX_GULP_WORK).max(0.9 * self.gulp_work);
-        }
-        let written = fresh[Flow::WriteBytes] as f64;
-        // A limit gives out a slice's allowance ahead.
-        if written > 2.0 * limit * (seconds + 0.1) || !was_active && written >= MAX_GULP_WORK / 4.0 {
-            self.lump_work = written.min(MAX_GULP_WORK).max(0.97 * self.lump_work);
-        } else if fresh[Flow::Reads] > 0 && written == 0.0 {
-            self.lump_work *= 0.93;
-        } else if written < 0.5 * self.lump_work {
-            self.lump_work -= written / 4.0;
-        }
-        if let Some(solo) = &mut self.solo {
-            solo.age_seconds += seconds;
-        }
-        if fresh.is_empty() && !self.is_active() {
-            let idle_seconds = self.idle_seconds + seconds;
-            let solo = self.solo.take().filter(|solo| solo.gains);
-            let solo = solo.map(|solo| solo.doubted_if(idle_seconds > FORGET_SECONDS));
-            let lump_work = self.lump_work * (1.0 - recency(seconds, 5.0));
-            *self = Member { idle_seconds, solo, lump_work, cap: self.cap, ..Member::default() };
-            return;
-        }
-        if !fresh.is_empty() {
-            self.idle_seconds = 0.0;
-        } else if !is_probing || self.allowed_work.is_none() {
-            self.idle_seconds += seconds;
-        }
-        self.disk_work = if self.is_bulk_writer() { load.best_write_work() } else { load.best_work() };
-        if is_probing && self.active_seconds > 0.0 {
-            return;
-        }
+    fn ask(&mut self, seconds: f64, seen: Observed) {
+        (self.fresh, self.stalled_seconds) = (seen.traffic.amount(), seen.stalled_seconds);
+        self.backlog = self.backlog.times(1.0 - recency(seconds, BACKLOG_SECONDS));
+        self.backlog += self.fresh;
         self.active_seconds += seconds;
         let part = |memory| recency(seconds, memory).max(seconds / self.active_seconds);
-        self.speed.blend(&fresh.per(seconds), part(SPEED_SECONDS));
-        self.mix.blend(&fresh.per(seconds), part(MIX_SECONDS));
-        self.steady_work += (work / seconds - self.steady_work) * part(STEADY_SECONDS);
-        self.solo.take_if(|solo| !fresh.is_empty() && !solo.is_about(&self.mix));
+        self.speed.blend(&seen.traffic.per(seconds), part(MEMORY_SECONDS));
+        self.mix.blend(&seen.traffic.per(seconds), part(MIX_SECONDS));
+        self.idle_seconds += seconds;
+        if !seen.traffic.is_empty() {
+            let next = if self.is_bulk_writer() { LUMP_BYTES } else { self.fresh.bytes().min(LUMP_BYTES) };
+            (self.idle_seconds, self.largest_bytes) = (0.0, next.max(0.9 * self.largest_bytes));
+        }
     }
 
+    fn serve(&mut self, seconds: f64, parts: [f64; 2], latencies: [f64; 2]) {
+        self.done = Amount::from_fn(|flow| self.backlog[flow] * parts[flow.side()]);
+        self.backlog += self.done.times(-1.0);
+        self.served.blend(&self.done.times(1.0 / seconds), recency(seconds, MEMORY_SECONDS));
+        let mut waits = [0, 1].map(|side| self.mix[Flow::REQUESTS[side]] * latencies[side]);
+        // The disk times a read only when it ends, which can take seconds.
+        waits[0] = waits[0].max(self.backlog[Flow::Reads].min(1.0));
+        for (mean, wait) in self.waiting.iter_mut().zip([waits[0], waits[1], self.stalled_seconds / seconds])
+        {
+            *mean += (wait - *mean) * recency(seconds, MEMORY_SECONDS);
+        }
+        // The kernel sees no stall in a wait for asynchronous reads.
+        self.stalled_seconds =
+            self.stalled_seconds.max((self.mix[Flow::Reads] * latencies[0]).min(1.0) * seconds);
+    }
+
+    /// Whether it still takes part. One that the disk keeps waiting asks for nothing new.
     pub fn is_active(&self) -> bool {
-        let patience_seconds = if self.is_lumpy() { LUMPY_ACTIVE_SECONDS } else { ACTIVE_SECONDS };
-        self.idle_seconds < patience_seconds + 1.5 * self.wait_seconds || self.may_be_waiting()
+        let is_waiting = self.waiting() > 0.5 && self.idle_seconds < BACKLOG_SECONDS;
+        is_waiting || self.idle_seconds < ACTIVE_SECONDS + self.limit_wait_seconds()
     }
 
-    /// Whether its limit may have yet to admit its next request. Writeback's are many megabytes.
-    pub fn may_be_waiting(&self) -> bool {
-        self.unspent_work.is_some_and(|unspent| unspent < 2.0 * self.gulp_work)
+    /// How long its limits may keep its next request waiting.
+    pub fn limit_wait_seconds(&self) -> f64 {
+        let side = usize::from(self.mix[Flow::WriteBytes] > self.mix[Flow::ReadBytes]);
+        let rates = self.rates();
+        (self.largest_bytes / rates[Flow::BYTES[side]]).max(1.0 / rates[Flow::REQUESTS[side]]) * 1.5
     }
 
-    pub fn request_work(&self) -> f64 {
-        self.mix.total_work() / self.mix.requests().max(1e-9)
+    pub fn in_flight(&self) -> f64 {
+        self.waiting[0] + self.waiting[1]
     }
 
-    /// The least that it can get at a time.
-    pub fn grain_work(&self) -> f64 {
-        self.request_work().max(self.lump_work)
+    /// The most of its time that it can lately have spent waiting.
+    pub fn waiting(&self) -> f64 {
+        self.in_flight().max(self.waiting[2]).min(1.0)
     }
 
-    pub fn is_lumpy(&self) -> bool {
-        self.lump_work > LUMP_WORK
+    /// Whether a good part of its waits are for reads, or for writes.
+    pub fn waits_for(&self, side: usize) -> bool {
+        self.waiting[side] > 0.25 * self.waiting[1 - side].min(1.0)
+    }
+
+    /// The mean size of its reads or writes. Until it has made some, they are taken to be large.
+    pub fn request_bytes(&self, side: usize) -> f64 {
+        let (bytes, requests) = Flow::SIDES[side];
+        if self.mix[requests] > 1e-3 { (self.mix[bytes] / self.mix[requests]).max(512.0) } else { LUMP_BYTES }
     }
 
     pub fn is_bulk_writer(&self) -> bool {
-        self.per_work(&[Flow::WriteBytes]) > 0.7 && self.request_work() > BULK_REQUEST_WORK
-    }
-
-    /// Its speed alone, if it is known and holding others back brings it nearer.
-    pub fn sure_solo(&self) -> Option<&Solo> {
-        self.solo.as_ref().filter(|solo| solo.gains)
-    }
-
-    /// Its speed alone. Until that is known, it is taken to fill the disk as well as anybody.
-    pub fn solo_work(&self) -> f64 {
-        self.sure_solo().map_or(self.disk_work, |solo| solo.work)
-    }
-
-    pub fn work(&self) -> f64 {
-        self.speed.total_work()
-    }
-
-    /// How much of some flows there is in one unit of its work.
-    pub fn per_work(&self, flows: &[Flow]) -> f64 {
-        self.mix.sum(flows) / self.mix.total_work().max(1e-9)
-    }
-
-    pub fn cap_work(&self) -> f64 {
-        Flow::ALL
-            .map(|flow| self.cap[flow] / self.per_work(&[flow]))
-            .into_iter()
-            .fold(f64::INFINITY, f64::min)
+        self.mix[Flow::Writes] > 1e-3 && self.request_bytes(1) > BULK_REQUEST_BYTES
     }
 
     pub fn is_at_cap(&self) -> bool {
-        Flow::ALL.into_iter().any(|flow| self.mix[flow] >= 0.75 * self.cap[flow])
+        self.cap.is_some_and(|cap| Flow::ALL.into_iter().any(|flow| self.mix[flow] >= 0.8 * cap[flow]))
     }
 
-    /// The work that `times` its share comes to, as far as it has a use for that.
-    pub fn promised_work(&self, times: f64) -> Option<f64> {
-        let solo = self.sure_solo().filter(|_| !self.due.is_outsider)?;
-        Some((times * self.due.part() * solo.work).min(times.min(1.0) * self.reach(solo)))
-    }
-
-    /// The part of its floor that it has a use for.
-    pub fn wanted_floor_work(&self) -> f64 {
-        self.sure_solo().map_or(0.0, |solo| (FLOOR_MARGIN * self.due.floor_work).min(self.reach(solo)))
-    }
-
-    fn reach(&self, solo: &Solo) -> f64 {
-        (solo.work * solo.confidence()).min(0.9 * self.cap_work())
-    }
-
-    /// Its latest step's work and its grain, as the time that each would take at this much work a second.
-    pub fn step_in_seconds_of(&self, work: f64) -> (f64, f64) {
-        (self.fresh.per(1.0).total_work() / work, self.grain_work() / work)
-    }
-
-    /// It no longer competes with anybody.
-    pub fn release(&mut self) {
-        (self.allowed_work, self.is_held, self.floor_goal_work) = (None, false, 0.0);
-        (self.floor_debt, self.share_debt, self.unused) = Default::default();
-    }
-
-    pub fn limits(&self) -> Limits {
-        let mut rates = self.cap;
-        rates[Flow::WriteBytes] = rates[Flow::WriteBytes].min(self.write_ceiling.unwrap_or(f64::INFINITY));
-        if let Some(allowed) = self.allowed_work {
-            for ((bytes, _), work) in Flow::SIDES.into_iter().zip(self.mix.work()) {
-                // Each direction has room to grow, and repayment keeps their sum.
-                let part = (1.15 * work / self.mix.total_work().max(1e-9)).clamp(0.3, 1.0);
-                let bytes_per_work = if self.mix[bytes] > 1.0 { self.mix[bytes] / work } else { 1.0 };
-                rates[bytes] = rates[bytes].min((allowed * part * bytes_per_work).max(2048.0));
-            }
-        }
-        Limits::of(&rates)
+    fn rates(&self) -> Speed {
+        let [cap, ration] = [self.cap, self.ration].map(|it| it.unwrap_or(UNLIMITED));
+        Speed::from_fn(|flow| cap[flow].min(ration[flow]))
     }
 }

@@ -1,42 +1,22 @@
-//! Planning: samples in, settings out. Nothing here reads a clock or a file.
+//! Planning for the cgroups on one disk: samples in, limits out. Nothing here reads a clock or a file.
 //!
-//! [`Pace`] plans for one command, and [`DiskPlan`] for all the cgroups on one disk. [`Ledger`] and
-//! [`Allowance`] keep the account of tasks that have to be held.
+//! The scheduler's `control` says what each cgroup is due. This module measures what they get, and turns the
+//! difference into the kernel's limits. `docs/algorithm.md` explains how.
 
-mod allowance;
-mod attribution;
-mod boost;
 mod caps;
-mod company;
-mod debt;
 mod disk;
-mod floors;
 mod latency;
-mod ledger;
-mod level;
 mod load;
 mod member;
-mod pace;
-mod probe;
-mod probing;
-mod rewrite;
+mod promises;
 mod sharing;
-mod solo;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 mod tree;
-mod turns;
+mod window;
 
-pub use allowance::{Allowance, SMOOTH_SECONDS};
-use boost::Boost;
-pub use company::Company;
-use debt::Debt;
 pub use disk::DiskPlan;
-use latency::Latency;
-pub use ledger::{Entry, Ledger, Reading, TaskUse};
 pub use load::Load;
-use member::{Active, Member};
-pub use pace::Pace;
-use solo::Solo;
-use tree::Claim;
+pub use member::Observed;
+use member::{Member, Members};
 pub use tree::{Id, Node, Role, Tree};

@@ -1,319 +1,291 @@
-//! Keeps shares, floors and latency targets on one disk.
+//! Slows those who take more than their share of a disk, for as long as somebody else would lack theirs.
 //!
-//! Members are paced, or take turns where pacing fails. Either is interrupted while one member has the disk
-//! for a probe, or to catch up with its floor.
+//! Others cannot cost a member more than the disk's time that they take, nor more than the time that it waits.
+//! While that bound leaves everybody their share, nothing is limited. Otherwise the others are held to their
+//! shares, and what the member gains by that shows how much more they can be given.
 
-use super::floors::Floors;
-use super::level::{LOWEST_FOR_LATENCY, Level, TURN_YIELD, level_of_turns, modest_work};
-use super::probing::Probing;
-use super::tree::LEAST_PART;
-use super::turns::{SHORTEST_TURN_SECONDS, Turns, limit_in_turn, solo_seconds, takes_turns};
-use super::{Active, Id, Latency, Load, Member, Solo};
-use crate::traffic::{DiskSample, Flow, Speed, recency};
+use std::collections::BTreeMap;
 
-/// Mixing is tried again after this long. Turns that did worse are not tried for a quarter of it.
-const TURNS_SECONDS: f64 = 60.0;
-/// Pacing has failed when somebody is this far behind, after the level has been low for twice as long.
-const FAILURE_SECONDS: f64 = 0.22;
-/// Each member waits for a whole round, which would be too long with more of them.
-const MAX_TURN_TAKERS: usize = 16;
-/// A slice of the kernel's, and the shortest step while the disk changes hands.
-pub const STEP_SECONDS: (f64, f64) = (0.025, 0.1);
+use iofair_sched::internal::{SLOWEST_PACE, SURPRISE};
 
-/// What pacing has lately got done at a low level, in the time that the work would have taken alone.
+use super::promises::Promises;
+use super::tree::Demand;
+use super::window::{Price, Response, STALL_NOISE, Trial, Window};
+use super::{Id, Load, Member, Members, Role, Tree};
+use crate::traffic::{DiskSample, Flow, Speed};
+
+/// Limits begin once somebody is this far behind so much of their due.
+const BEHIND_SECONDS: f64 = 0.5;
+const TOLERANCE: f64 = 0.95;
+/// Speeds alone are estimates, so a member is left more than its due. For that, the others keep this much of theirs.
+const MARGIN: f64 = 1.15;
+const KEPT: (f64, f64) = (0.93, 0.98);
+/// For a floor or a latency target they keep this much. The kernel's rounding must not take it below a quarter.
+const LEAST_PART: f64 = SLOWEST_PACE * 1.1;
+/// Limits rise by at most so many disks a second, and go when they add up to `FREE` disks.
+const RISE: f64 = 1.0;
+const FREE: f64 = 1.5;
+/// A member that uses this much of its limit wants more. One that has not for so long loses the limit.
+const PRESSING: f64 = 0.7;
+const LINGER_SECONDS: f64 = 10.0;
+/// A response is trusted for this long after it was measured.
+const TRUST_SECONDS: f64 = 30.0;
+/// Disks and loads change, so limits are now and then lifted to twice the disk. That takes this long, and may
+/// cost a member this part of its time.
+const TEST_SECONDS: f64 = 0.6;
+const LIFT_PART: f64 = 0.01;
+const SHORTEST_SPELL_SECONDS: f64 = 4.0;
+const WINDOW_SECONDS: f64 = 2.0;
+/// A limit admits a lump of write-back whole, and only a limit on requests spreads its pieces out.
+const SPREAD: f64 = 1.5;
+
+/// How a member stands. It outlasts the member's pauses.
 #[derive(Debug, Default)]
-struct Mixing {
-    seconds: f64,
-    solo_seconds: f64,
+pub struct Standing {
+    /// Its speed as a part of its speed alone, at the least.
+    pub progress: f64,
+    /// The part of the disk's time that it may use.
+    pub allowed: Option<f64>,
+    /// The same in bytes and requests, as of when it was last active.
+    pub ration: Option<Speed>,
+    behind_seconds: f64,
+    /// The latest, and how long ago it was measured.
+    response: Option<(Response, f64)>,
+    /// The bound on its sensitivity that its waits gave while nobody was limited.
+    bound: Option<f64>,
+    /// Since it last used up its limit, and last was active.
+    slack_seconds: f64,
+    away_seconds: f64,
+    is_pressing: bool,
 }
 
-impl Mixing {
-    fn add(&mut self, seconds: f64, solo_seconds: f64) {
-        let kept = 1.0 - recency(seconds, 1.5);
-        *self = Mixing {
-            seconds: kept * self.seconds + seconds,
-            solo_seconds: kept * self.solo_seconds + solo_seconds,
-        };
-    }
-
-    /// About 1 if it is as good as taking turns. `None` until there is enough to go by.
-    fn efficiency(&self) -> Option<f64> {
-        (self.seconds > 2.0 * FAILURE_SECONDS).then(|| self.solo_seconds / self.seconds)
+impl Standing {
+    fn sensitivity(&self) -> f64 {
+        self.response.map_or(self.bound.unwrap_or(1.0), |(it, _)| it.sensitivity).max(1e-3)
     }
 }
 
 #[derive(Debug, Default)]
 pub struct Sharing {
-    pub latency: Latency,
-    /// How soon the next step is wanted, if that is sooner than usual.
-    pub step_seconds: Option<f64>,
-    level: Level,
-    floors: Floors,
-    probing: Probing,
-    turns: Option<Turns>,
-    /// Those that were there when turns began.
-    founders: Vec<Id>,
-    mixing: Mixing,
-    /// Turns are not tried for this long.
-    barred_seconds: f64,
-    alone_seconds: f64,
+    pub standings: BTreeMap<Id, Standing>,
+    /// The disk's time that is divided among the members, while any is limited.
+    whole: Option<f64>,
+    price: Price,
+    trial: Trial,
+    /// Since limits began or were last lifted. Negative during a lift.
+    spell_seconds: f64,
+    is_dipping: bool,
 }
 
 impl Sharing {
-    pub fn is_probing(&self) -> bool {
-        self.probing.owner().is_some()
-    }
-
-    pub fn is_taking_turns(&self) -> bool {
-        self.turns.is_some()
-    }
-
-    /// Whether the disk goes to one member at a time.
-    pub fn is_switching(&self) -> bool {
-        self.is_taking_turns() || self.owner().is_some()
-    }
-
-    fn owner(&self) -> Option<Id> {
-        self.probing.owner().or(self.floors.rescued).or_else(|| self.turns.as_ref()?.owner())
-    }
-
-    /// Whether a member shows no I/O only because it waits for another's turn to end.
-    pub fn makes_wait(&self, id: Id, member: &Member) -> bool {
-        self.is_switching()
-            && self.owner() != Some(id)
-            && member.allowed_work.is_some()
-            && !self.floors.is_long()
-    }
-
-    pub fn level(&self) -> Option<f64> {
-        self.level.value
-    }
-
-    /// Sets each member's `allowed_work`.
-    pub fn step(&mut self, seconds: f64, disk: &DiskSample, load: &Load, members: &mut Active) {
-        self.probing.refill(seconds, members.len() >= 2 && (load.is_contended() || self.is_switching()));
-        self.barred_seconds -= seconds;
-        if members.len() < 2 {
-            return self.step_alone(seconds, disk, load, members);
-        }
-        self.alone_seconds = 0.0;
-        let best_work = load.best_work();
-        // The part of this step that counts for pacing or for the current turn.
-        let own_seconds = if self.is_probing() || self.floors.rescued.is_some() { 0.0 } else { seconds };
-        self.floors.settle(seconds, members, load.is_contended() || self.level.value.is_some());
-        if let Some(turns) = &mut self.turns {
-            turns.account(seconds, members);
-        } else if own_seconds > 0.0 {
-            self.level.settle(seconds, members, best_work);
-            let done: f64 = members.iter().map(|(_, member)| solo_seconds(member)).sum();
-            if self.level.is_low(members) {
-                self.mixing.add(seconds, done);
-            } else {
-                self.mixing = Mixing::default();
+    /// Finds each member's progress.
+    pub fn measure(&mut self, seconds: f64, disk: &DiskSample, load: &Load, members: &Members) {
+        if self.whole.is_none() {
+            if self.standings.values().all(|it| it.behind_seconds <= 0.0) {
+                self.trial.free = Window::default();
+            }
+            self.trial.free.note(seconds, disk, members, WINDOW_SECONDS / 2.0);
+            self.price =
+                Price::new(load.occupied.min(1.0), &load.speed, &members.values().map(|it| it.served).sum());
+        } else if self.is_dipping {
+            self.trial.low.note(seconds, disk, members, f64::INFINITY);
+        } else {
+            self.trial.held.note(seconds, disk, members, WINDOW_SECONDS);
+            let taken = |window: &Window| self.price.of(&window.speed(|id| self.is_limited(id)));
+            // What was queued before a limit came, or passes in a lift, shows more of the disk's speed.
+            if self.spell_seconds < 0.0 || taken(&self.trial.held) > TOLERANCE * taken(&self.trial.free) {
+                let held = std::mem::take(&mut self.trial.held);
+                self.trial.free.add(&held, 1.0);
+                self.price = self.trial.free.price();
             }
         }
-        let change = self.probing.follow(seconds, disk, load, members, &self.floors);
-        let is_outdated = |level: f64| change < 0.4 && level <= 1.0 || change > 1.5 && level > 1.0;
-        if self.level.value.is_some_and(is_outdated) {
-            self.mix_again(load, members);
+        self.standings.retain(|id, it| {
+            it.response = it.response.map(|(it, age)| (it, age + seconds)).filter(|it| it.1 < TRUST_SECONDS);
+            it.away_seconds = if members.contains_key(id) { 0.0 } else { it.away_seconds + seconds };
+            it.slack_seconds += seconds;
+            it.allowed = it.allowed.filter(|_| it.slack_seconds < LINGER_SECONDS);
+            it.away_seconds == 0.0 || it.allowed.is_some() || it.response.is_some()
+        });
+        for (id, member) in members {
+            let it = self.standings.entry(*id).or_default();
+            let (own, others) = (
+                self.price.of(&member.served),
+                self.price.of_others(load.speed.total_work(), &member.served),
+            );
+            if self.whole.is_none() || it.bound.is_none() {
+                it.bound = (member.active_seconds > BEHIND_SECONDS || self.whole.is_none())
+                    .then(|| (member.waiting() / others.max(1e-3)).min(1.0));
+            }
+            let response = self.trial.response(*id, &self.price).filter(|_| it.allowed.is_none());
+            it.response = response.map(|it| (it, 0.0)).or(it.response);
+            if it.response.take_if(|(it, _)| member.mix.total_work() > SURPRISE * it.alone).is_some() {
+                // It is doing something else now.
+                self.trial.forget(*id);
+            }
+            if it.allowed.is_none_or(|allowed| own.max(self.price.of(&member.speed)) > PRESSING * allowed) {
+                it.slack_seconds = 0.0;
+            }
+            it.is_pressing =
+                it.allowed.is_some() && it.slack_seconds < BEHIND_SECONDS + member.limit_wait_seconds();
+            it.progress = if it.is_pressing { own } else { own.max(1.0 - it.sensitivity() * others) };
         }
-        if !self.is_probing() {
-            self.follow(seconds, own_seconds, disk, load, members);
-        }
-        self.probing.watch(self.owner(), disk, load, members);
-        self.step_seconds = self.is_switching().then(|| self.next_look(members));
-        let allowed: Vec<_> =
-            members.iter().map(|(id, it)| self.allowed_work(*id, it, load, members)).collect();
-        members.iter_mut().zip(allowed).for_each(|((_, member), allowed)| member.allowed_work = allowed);
     }
 
-    fn follow(
+    fn is_limited(&self, id: &Id) -> bool {
+        self.standings.get(id).is_some_and(|it| it.allowed.is_some())
+    }
+
+    /// Sets each member's `ration`. `paced` is a member with a latency target, and the pace that it needs.
+    pub fn steer(
         &mut self,
         seconds: f64,
-        own_seconds: f64,
-        disk: &DiskSample,
-        load: &Load,
-        members: &mut Active,
+        tree: &Tree,
+        promises: &Promises,
+        paced: Option<(Id, f64)>,
+        members: &mut Members,
     ) {
-        if self.floors.follow(seconds, members) && self.turns.is_none() {
-            self.level.give_way(members);
+        match self.room(seconds, tree, promises, paced, members) {
+            Some((whole, protected)) => self.divide(whole, protected, tree, promises, members),
+            None => self.standings.values_mut().for_each(|it| it.allowed = None),
         }
-        match &mut self.turns {
-            Some(_) if self.floors.rescued.is_some() => {}
-            Some(turns) => {
-                if own_seconds > 0.0 {
-                    turns.follow(own_seconds, members, load, disk.in_flight);
-                }
-                self.level.value = Some(level_of_turns(members));
-                self.review_turns(load, members);
-            }
-            None => self.pace(own_seconds, disk, load, members),
+        if self.standings.values().all(|it| it.allowed.is_none()) && self.whole.take().is_some() {
+            (self.trial, self.spell_seconds) = Default::default();
         }
-        if self.floors.rescued.is_none() {
-            self.probing.start_if_due(disk, load, members, &self.level, self.turns.is_some());
-        }
-    }
-
-    fn next_look(&self, members: &Active) -> f64 {
-        let turns = self.turns.as_ref().filter(|_| !self.is_probing() && self.floors.rescued.is_none());
-        let seconds = match turns {
-            // The probe that watches a turn is not worth a look of its own.
-            Some(turns) => turns.step_seconds(members),
-            None if self.is_probing() => self.probing.step_seconds(),
-            None => STEP_SECONDS.1,
-        };
-        seconds.clamp(STEP_SECONDS.0, STEP_SECONDS.1)
-    }
-
-    fn allowed_work(&self, id: Id, member: &Member, load: &Load, members: &Active) -> Option<f64> {
-        let paced = || {
-            let allowance = self.level.allowance(member, load.best_work())?;
-            Some(allowance * member.unused.repayment())
-        };
-        if !self.is_switching() {
-            return paced().filter(|_| member.is_held);
-        }
-        let is_turn = !self.is_probing() && self.floors.rescued.is_none();
-        if self.owner() == Some(id) {
-            return limit_in_turn(member).filter(|_| is_turn);
-        }
-        let trickle = trickle(member, &load.speed, members.len())?;
-        if is_turn && !takes_turns(member) {
-            return paced();
-        }
-        let owner = members.iter().find(|(other, _)| Some(*other) == self.owner()).map(|(_, it)| &**it);
-        let floor_work = if self.floors.rescued.is_some() && !self.is_probing() {
-            let least =
-                if self.floors.is_long() { LEAST_PART * member.due.share * load.best_work() } else { 0.0 };
-            least.max(1.05 * member.floor_goal_work * member.floor_debt.repayment().min(1.2))
-        } else if self.turns.is_none() {
-            // Floors hold through a probe that only confirms a result.
-            let is_confirming = owner.is_some_and(|it| it.sure_solo().is_some_and(|solo| !solo.is_doubted()));
-            if is_confirming { 1.1 * member.floor_goal_work } else { 0.0 }
-        } else {
-            // One request at a time takes nothing from a lump, and fills the gaps between two.
-            let is_shallow = member.sure_solo().is_some_and(|solo| !solo.is_deep) && !member.is_bulk_writer();
-            if is_turn && is_shallow && member.floor_goal_work > 0.0 && is_lumpy(load, members) {
-                return None;
-            }
-            0.0
-        };
-        Some(trickle.max(floor_work))
-    }
-
-    /// A member that has the disk to itself needs no probe.
-    fn step_alone(&mut self, seconds: f64, disk: &DiskSample, load: &Load, members: &mut Active) {
-        (self.level, self.floors, self.turns, self.step_seconds) = Default::default();
-        self.probing.watch(None, disk, load, members);
-        self.barred_seconds = 0.0;
-        self.alone_seconds = if members.is_empty() { 0.0 } else { self.alone_seconds + seconds };
-        for (_, member) in members {
-            member.release();
-            let is_steady = (member.work() / member.mix.total_work()).ln().abs() < 0.1;
-            let is_most = member.speed.bytes() > 0.8 * load.speed.bytes();
-            if self.alone_seconds > 1.5 && is_steady && is_most {
-                let work = member.work() * (load.speed.bytes() / member.speed.bytes()).min(1.0);
-                let mut solo =
-                    Solo::new(member, work, load.occupied.min(load.depth()), member.mix.requests());
-                solo.is_deep = load.is_deep();
-                member.solo = Some(solo);
+        let factor = self.test(seconds, paced.is_some(), members);
+        for (id, it) in &mut self.standings {
+            it.ration = it.allowed.and(it.ration);
+            if let Some(member) = members.get_mut(id) {
+                let least = promises.flat.get(id).map_or(0.0, |share| LEAST_PART * share.nominal);
+                it.ration = it
+                    .allowed
+                    .map(|allowed| ration((allowed * factor).clamp(least, 2.0), least, member, &self.price));
+                member.ration = it.ration;
             }
         }
     }
 
-    fn pace(&mut self, seconds: f64, disk: &DiskSample, load: &Load, members: &mut Active) {
-        let best_work = load.best_work();
-        for (_, member) in members.iter_mut() {
-            let work = member.mix.total_work().min(load.speed.total_work());
-            // One step can show that a shallow reader has deepened its queue, before a limit hides that.
-            let is_burst = member.fresh[Flow::Reads] > 50 && member.fresh[Flow::Writes] == 0;
-            let burst_work =
-                if is_burst { member.fresh.per(seconds.max(STEP_SECONDS.1)).total_work() } else { 0.0 };
-            member.solo = member.solo.take().map(|solo| {
-                let has_deepened = !solo.is_deep && burst_work > 1.8 * solo.work;
-                solo.doubted_if(has_deepened)
+    /// How much of the disk's time there is to divide, and the member that sets that with its part of it.
+    fn room(
+        &mut self,
+        seconds: f64,
+        tree: &Tree,
+        promises: &Promises,
+        paced: Option<(Id, f64)>,
+        members: &Members,
+    ) -> Option<(f64, Option<(Id, f64)>)> {
+        let (mut needs, mut is_behind) = (Vec::new(), paced.is_some());
+        for (&id, it) in self.standings.iter_mut() {
+            let promised = members.get(&id).zip(promises.shares.get(&id)).filter(|(member, _)| {
+                tree.0[&id].role == Role::Member && !member.is_at_cap() && !it.is_pressing
             });
-            if let Some(solo) = member.solo.take_if(|solo| work * solo.confidence() > 1.25 * solo.work) {
-                let mut solo = solo.doubted_if(true);
-                solo.work = work;
-                member.solo = Some(solo);
+            let Some((member, share)) = promised else {
+                it.behind_seconds = 0.0;
+                continue;
+            };
+            let lack = 1.0 - it.progress / (TOLERANCE * share.due);
+            it.behind_seconds = (it.behind_seconds + lack.max(-1.0) * seconds).clamp(0.0, BEHIND_SECONDS);
+            is_behind |= it.behind_seconds >= BEHIND_SECONDS;
+            let rest = 1.0 - share.due;
+            let goal = (MARGIN * share.nominal).min(0.5 + share.nominal / 2.0).max(share.due);
+            // Where mixing costs the disk time, both sides bear that.
+            let kept = (1.0 / (share.due + it.sensitivity() * rest)).clamp(KEPT.0, KEPT.1);
+            let mut room = ((1.0 - goal) / it.sensitivity()).max(kept * rest);
+            if let Some((_, pace)) = paced.filter(|(paced, _)| *paced == id) {
+                room = room.min(pace * (1.0 - share.due * (1.0 - pace) / (1.0 - SLOWEST_PACE)));
+            }
+            needs.push((room + self.price.of(&member.served), room, id, share.due));
+        }
+        if self.whole.is_none() && is_behind {
+            self.price = self.trial.free.price();
+        }
+        let most = self.whole.map(|whole| whole + RISE * seconds).or(is_behind.then_some(f64::INFINITY))?;
+        let tightest = needs.into_iter().min_by(|a, b| a.0.total_cmp(&b.0));
+        let whole = tightest.map_or(most, |(_, room, _, due)| most.min(room + due));
+        let protected = tightest.map(|(_, _, id, due)| (id, due));
+        (whole - protected.map_or(0.0, |(_, due)| due) < FREE).then_some((whole, protected))
+    }
+
+    fn divide(
+        &mut self,
+        whole: f64,
+        protected: Option<(Id, f64)>,
+        tree: &Tree,
+        promises: &Promises,
+        members: &Members,
+    ) {
+        let sharers = || members.iter().filter(|(id, _)| promises.shares.contains_key(id));
+        let mut demand = Demand { floors: promises.needs(whole), ..Demand::default() };
+        for (id, member) in sharers() {
+            let used =
+                if self.standings[id].is_pressing { f64::INFINITY } else { self.price.of(&member.served) };
+            demand.appetites.insert(*id, used / whole);
+        }
+        // The time that is left free for it is its own, however little it does in it.
+        let others = protected.map_or(whole, |(_, due)| whole - due);
+        demand.appetites.extend(protected.map(|(id, due)| (id, due / whole)));
+        let shares = tree.divide(None, &demand);
+        let taken = |id: &Id| shares[id].offered.min(demand.appetites[id]) * whole;
+        let is_other = |id: &&Id| protected.is_none_or(|(protected, _)| protected != **id);
+        let scale = (others / demand.appetites.keys().filter(is_other).map(taken).sum::<f64>()).min(1.0);
+        for (id, it) in self.standings.iter_mut().filter(|(id, _)| members.contains_key(id)) {
+            let Some(share) = shares.get(id) else {
+                it.allowed = None;
+                continue;
+            };
+            let allowed = (share.offered * whole * scale).max(LEAST_PART * promises.flat[id].nominal);
+            if it.allowed.is_some() || is_other(&id) && demand.appetites[id] * whole * TOLERANCE > allowed {
+                it.allowed = Some(allowed);
             }
         }
-        // A target holds for a member that stays within its floor or share.
-        let is_modest = |it: &Member| it.work() <= modest_work(it, best_work);
-        let targets =
-            members.iter().filter(|(_, it)| is_modest(it)).filter_map(|(_, it)| it.due.latency_seconds);
-        let is_tightest = self.level.value.is_some_and(|level| level <= 1.01 * LOWEST_FOR_LATENCY);
-        let latency = self.latency.attainment(seconds, targets.reduce(f64::min), is_tightest);
-        let may_take_turns = self.barred_seconds <= 0.0 && can_take_turns(members);
-        if self.level.value.is_some() || load.is_contended() {
-            self.level.steer(seconds, members, best_work, latency, may_take_turns);
-        }
-        if self.level.value.is_none() {
-            return members.iter_mut().for_each(|(_, member)| member.is_held = false);
-        }
-        let is_behind = members.iter().any(|(_, it)| !it.is_held && self.level.attainment(it) < 0.85);
-        self.probing.behind_seconds = if is_behind { self.probing.behind_seconds + seconds } else { 0.0 };
-        let is_lumpy = is_lumpy(load, members);
-        let debts = members.iter().map(|(_, it)| it.share_debt.seconds().max(it.floor_debt.seconds()));
-        let debt_seconds = debts.fold(0.0, f64::max);
-        // Turns make everybody wait, so a near miss has to last.
-        let enough = TURN_YIELD + if debt_seconds > 2.5 * FAILURE_SECONDS { 0.02 } else { -0.05 };
-        let is_poor = load.is_contended() && self.mixing.efficiency().is_some_and(|it| it < enough);
-        // No level helps against lumps that outlast a turn.
-        if may_take_turns && (is_lumpy || is_poor) && debt_seconds > FAILURE_SECONDS {
-            log::debug!("taking turns, as mixing does {:.2?} of a second's work", self.mixing.efficiency());
-            self.level.value = Some(level_of_turns(members));
-            self.founders = members.iter().filter(|(_, it)| takes_turns(it)).map(|(id, _)| *id).collect();
-            self.turns.insert(Turns::default()).follow(0.0, members, load, disk.in_flight);
-        }
+        self.whole = Some(whole);
     }
 
-    /// Goes back to mixing if turns are no better, if the work has changed, and now and then to compare.
-    fn review_turns(&mut self, load: &Load, members: &mut Active) {
-        let Some(turns) = &self.turns else { return };
-        let (is_settled, done) = (turns.seconds > 3.0, turns.solo_seconds / turns.seconds);
-        let is_lumpy = is_lumpy(load, members);
-        let is_worse = is_settled
-            && !is_lumpy
-            && self.mixing.efficiency().is_some_and(|it| done < 0.9 * it.min(TURN_YIELD));
-        let has_left = |id: &Id| members.iter().all(|(other, _)| other != id);
-        // Writeback comes and goes.
-        let has_changed = is_settled && !is_lumpy && self.founders.iter().any(has_left);
-        let is_over = turns.seconds > TURNS_SECONDS || turns.seconds > 1.0 && load.occupied < 0.1;
-        if is_worse || has_changed || is_over || !can_take_turns(members) {
-            log::debug!("mixing again; turns did {done:.2}");
-            self.barred_seconds = if is_worse { TURNS_SECONDS / 4.0 } else { 0.0 };
-            self.mix_again(load, members);
+    /// Puts the limits to the test, and returns a factor on them. Once they are known to help, they dip, which shows
+    /// how much is left to gain. The less they help, the sooner they are lifted.
+    fn test(&mut self, seconds: f64, is_paced: bool, members: &Members) -> f64 {
+        let present = || self.standings.iter().filter(|(id, _)| members.contains_key(id)).map(|(_, it)| it);
+        let responses = present().filter_map(|it| it.response).filter(|(_, age)| *age == 0.0);
+        let benefit = responses.map(|(it, _)| it.benefit).reduce(f64::max);
+        let spell_seconds = (TEST_SECONDS / LIFT_PART * benefit.unwrap_or(1.0)).max(SHORTEST_SPELL_SECONDS);
+        let is_pressed = present().any(|it| it.is_pressing && it.slack_seconds == 0.0);
+        self.spell_seconds += if self.whole.is_some() { seconds } else { 0.0 };
+        if is_pressed && !is_paced && self.spell_seconds > spell_seconds {
+            (self.trial, self.spell_seconds) = (Trial::default(), -TEST_SECONDS);
         }
-    }
-
-    fn mix_again(&mut self, load: &Load, members: &mut Active) {
-        (self.turns, self.mixing) = Default::default();
-        self.level.engage(level_of_turns(members), members, load.best_work());
+        let is_wanted = self.trial.low.seconds > 0.0 || benefit.is_some_and(|it| it > STALL_NOISE);
+        self.is_dipping = is_wanted && self.trial.low.seconds < TEST_SECONDS;
+        if self.spell_seconds < 0.0 {
+            f64::INFINITY
+        } else if self.is_dipping {
+            0.5
+        } else {
+            1.0
+        }
     }
 }
 
-fn can_take_turns(members: &Active) -> bool {
-    members.len() <= MAX_TURN_TAKERS && members.iter().all(|(_, it)| it.due.latency_seconds.is_none())
+/// The rates at which a member's kind of requests take `allowed` of the disk's time.
+fn ration(allowed: f64, least: f64, member: &Member, price: &Price) -> Speed {
+    let mut rates = super::member::UNLIMITED;
+    for (side, (bytes, _)) in Flow::SIDES.into_iter().enumerate() {
+        let (other_bytes, other_requests) = Flow::SIDES[1 - side];
+        let other = price.of_side(1 - side, member.mix[other_bytes], member.mix[other_requests]);
+        let size = member.request_bytes(side);
+        rates[bytes] =
+            (allowed - other).max(allowed / 2.0).max(least) * size / price.of_side(side, size, 1.0);
+    }
+    if member.is_bulk_writer() {
+        rates[Flow::Writes] = (SPREAD * rates[Flow::WriteBytes] / member.request_bytes(1)).ceil();
+    }
+    rates
 }
 
-/// Whether somebody's writes pass their limit in pieces that take the disk as long as a turn.
-fn is_lumpy(load: &Load, members: &Active) -> bool {
-    members.iter().any(|(_, member)| {
-        member.is_lumpy() && member.lump_work > SHORTEST_TURN_SECONDS * load.best_write_work()
-    })
-}
-
-/// The work left to a member while another has the disk. If iofair is killed just then, it crawls on.
-fn trickle(member: &Member, disk: &Speed, crowd: usize) -> Option<f64> {
-    let is_small = |flows: &[Flow]| member.mix.sum(flows) < 0.03 * disk.sum(flows);
-    let is_light = match &member.solo {
-        Some(solo) => solo.is_light(),
-        None => is_small(&Flow::BYTES) && is_small(&Flow::REQUESTS) && !member.is_bulk_writer(),
-    };
-    let work = member.sure_solo().map_or(disk.total_work().min(8.0 * member.mix.total_work()), |it| it.work);
-    // On a rotating disk each stray request costs two seeks, however small a part of the work it is.
-    let most = member.request_work() * (0.002 * disk.requests()).max(0.4);
-    (!is_light && member.due.latency_seconds.is_none()).then(|| most.min(0.03 * work / crowd.max(3) as f64))
+impl std::fmt::Display for Sharing {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "whole {:.2?}, {:.1} MB/s", self.whole, 1e-6 / self.price.of_side(0, 1.0, 0.0))?;
+        self.standings.iter().try_for_each(|(id, it)| {
+            let (progress, sensitivity, allowed) = (it.progress, it.sensitivity(), it.allowed);
+            write!(f, "; {id} has {progress:.2} by {sensitivity:.2} of {allowed:.2?}")
+        })
+    }
 }

@@ -1,14 +1,12 @@
-//! The tree of groups, and how an amount is divided down it.
+//! The tree of groups, and how the scheduler's `control` divides a whole down it.
 
 use std::collections::BTreeMap;
 
+use iofair_sched::internal::{Claim, Divider, Share};
 use iofair_sched::{GroupSettings, Priority, Rates};
 
 /// Names a node for as long as it exists.
 pub type Id = u32;
-
-/// However priorities are set, a claim keeps this part of what its weight alone would give it.
-pub const LEAST_PART: f64 = 0.01;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -29,17 +27,15 @@ pub struct Node {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Tree(pub BTreeMap<Id, Node>);
 
-/// The least and the most that somebody is to get.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Claim {
-    pub least: f64,
-    pub most: f64,
-}
-
-impl Claim {
-    pub fn up_to(most: f64) -> Claim {
-        Claim { least: 0.0, most }
-    }
+/// What is asked of a whole, in parts of it.
+#[derive(Default)]
+pub struct Demand {
+    /// The most that each member would use.
+    pub appetites: BTreeMap<Id, f64>,
+    /// What the floors of groups need.
+    pub floors: BTreeMap<Id, f64>,
+    /// `realtime` counts as no more than `best-effort`.
+    pub is_flat: bool,
 }
 
 impl Tree {
@@ -49,57 +45,37 @@ impl Tree {
         std::iter::successors(find(id), move |(_, node)| find(node.parent?))
     }
 
+    pub fn is_below(&self, id: Id, group: Id) -> bool {
+        self.lineage(id).any(|(above, _)| above == group)
+    }
+
     /// Whether it comes under a floor or a latency target, for which outsiders are held back too.
     pub fn is_guard(&self, id: Id) -> bool {
         self.lineage(id).any(|(_, it)| it.settings.latency.is_some() || it.settings.min != Rates::default())
     }
 
-    /// Divides `total` among members below `top`, by priority and weight at each level. What one does not
-    /// claim goes to its siblings first. The result has the groups in between too.
-    pub fn apportion(&self, top: Option<Id>, total: f64, members: &[(Id, Claim)]) -> BTreeMap<Id, f64> {
-        let mut families = BTreeMap::<Option<Id>, BTreeMap<Id, Claim>>::new();
-        for (member, claim) in members {
-            for (id, node) in self.lineage(*member).take_while(|(id, _)| Some(*id) != top) {
-                let sum = families.entry(node.parent).or_default().entry(id).or_default();
-                sum.least += claim.least.min(claim.most);
-                sum.most += claim.most;
+    /// The parts of the members below `top`, and of the groups in between.
+    pub fn divide(&self, top: Option<Id>, demand: &Demand) -> BTreeMap<Id, Share> {
+        let (mut places, mut claims) = (BTreeMap::new(), Vec::new());
+        for &member in demand.appetites.keys() {
+            let line =
+                self.lineage(member).take_while(|(id, _)| Some(*id) != top && !places.contains_key(id));
+            for (id, Node { parent, settings, .. }) in line.collect::<Vec<_>>().into_iter().rev() {
+                claims.push(Claim {
+                    parent: parent.and_then(|parent| places.get(&parent).copied()),
+                    weight: settings.weight.into(),
+                    priority: match settings.priority {
+                        Priority::Realtime if demand.is_flat => Priority::BestEffort,
+                        priority => priority,
+                    },
+                    floor: demand.floors.get(&id).copied().unwrap_or(0.0),
+                    appetite: demand.appetites.get(&id).copied().unwrap_or(f64::INFINITY),
+                });
+                places.insert(id, claims.len() - 1);
             }
         }
-        let (mut amounts, mut pending) = (BTreeMap::new(), vec![(top, total)]);
-        while let Some((parent, total)) = pending.pop() {
-            let Some(family) = families.get(&parent) else { continue };
-            let settings = |id| &self.0[id].settings;
-            let weights: f64 = family.keys().map(|id| f64::from(settings(id).weight)).sum();
-            let ranked = family.iter().map(|(id, claim)| {
-                let weight = f64::from(settings(id).weight);
-                let least = claim.least.max(LEAST_PART * total * weight / weights).min(claim.most);
-                let rank = match settings(id).priority {
-                    Priority::Realtime => 1e8,
-                    Priority::Idle => 1e-8,
-                    _ => 1.0,
-                };
-                (weight * rank, Claim { least, most: claim.most })
-            });
-            for (&id, amount) in family.keys().zip(divide(total, &ranked.collect::<Vec<_>>())) {
-                amounts.insert(id, amount);
-                pending.push((Some(id), amount));
-            }
-        }
-        amounts
+        let mut divider = Divider::default();
+        let shares = divider.divide(&claims, 1.0);
+        places.into_iter().map(|(id, place)| (id, shares[place])).collect()
     }
-}
-
-/// Gives each weight the same multiple, within its claim. If `total` is short, the least amounts shrink.
-pub fn divide(total: f64, claims: &[(f64, Claim)]) -> Vec<f64> {
-    if let [(_, only)] = claims {
-        return vec![total.min(only.most)];
-    }
-    let at = |level: f64| claims.iter().map(move |(weight, it)| (level * weight).max(it.least).min(it.most));
-    let (mut low, mut high) = (total * 1e-18, total * 1e9);
-    for _ in 0..28 {
-        let middle = (low * high).sqrt();
-        if at(middle).sum::<f64>() > total { high = middle } else { low = middle }
-    }
-    let scale = (total / at(low).sum::<f64>()).min(1.0);
-    at(low).map(|amount| amount * scale).collect()
 }

@@ -11,14 +11,17 @@ use iofair_sched::{GroupSettings, GroupStatus, Hold as HeldBy};
 use super::disks::Disks;
 use super::enclosure::Enclosure;
 use super::grace::Grace;
+use super::neighbours::Neighbours;
+use super::pace::Pace;
 use super::tail::Tail;
 use super::{Options, Summary};
 use crate::budget::Budget;
 use crate::govern::{Account, DiskReport, GroupReport, Report};
 use crate::hold::{Cause, Hold, Holder};
 use crate::kernel::{Version, covered_disks, is_gone};
-use crate::plan::{Company, Load, Pace, Reading, SMOOTH_SECONDS};
+use crate::plan::Load;
 use crate::tasks::{Family, Host, Identity, Kind, Lane, Meter, SignalState, Storage, Wait};
+use crate::tasks::{Reading, SMOOTH_SECONDS};
 use crate::traffic::{Bound, Flow, Limits, PerFlow, Traffic};
 
 /// The part of a core that watching takes at most. Holding takes some more.
@@ -44,7 +47,7 @@ pub struct Job {
     meter: Meter,
     host: Host,
     disks: Disks,
-    company: Company,
+    neighbours: Neighbours,
     load: Load,
     grace: Grace,
     budget: Budget,
@@ -95,7 +98,7 @@ impl Job {
             meter: Meter::new(family, true),
             disks: Disks::watch(&devices, are_chosen, &host, options.pid.unwrap_or(own_pid)),
             host,
-            company: Company::default(),
+            neighbours: Neighbours::default(),
             load: Load::default(),
             grace: Grace::default(),
             budget: Budget::new(CPU_PART),
@@ -146,7 +149,7 @@ impl Job {
     pub fn set(&mut self, settings: GroupSettings) {
         let before = self.lane.allowance.debt_seconds();
         self.pace.settings = settings;
-        self.pace.apply(&mut self.lane.allowance, self.company.is_present());
+        self.pace.apply(&mut self.lane.allowance, self.neighbours.is_present());
         // A debt from a high cap must not become a stall under a low one.
         for bucket in &mut self.lane.allowance.buckets {
             bucket.set_credit_seconds(bucket.credit_seconds().max(-before));
@@ -165,10 +168,10 @@ impl Job {
             self.load = self.disks.busiest(seconds);
             self.pace.steer(seconds, &self.load);
         }
-        self.pace.apply(&mut self.lane.allowance, self.company.is_present() && self.tail.is_none());
-        let is_paused = self.lane.pauses(self.pace.is_idle() && self.company.is_in_doubt());
+        self.pace.apply(&mut self.lane.allowance, self.neighbours.is_present() && self.tail.is_none());
+        let is_paused = self.lane.pauses(self.pace.is_idle() && self.neighbours.is_in_doubt());
         if !is_paused {
-            self.company.end_doubt();
+            self.neighbours.end_doubt();
         }
         self.limit(now, is_paused);
         self.hold(now);
@@ -227,7 +230,7 @@ impl Job {
         let mut entry = self.lane.enter(now, reading);
         entry.unexplained += elsewhere.traffic.amount();
         self.pace.observe(seconds, &entry.charged);
-        self.company.update(seconds, &entry);
+        self.neighbours.update(seconds, &entry);
         let is_ahead = self.lane.allowance.debt_seconds() > 0.0;
         self.grace.spend(now, entry.charged.bytes().max(0.0) as u64, !is_ahead && !self.meter.is_holding());
         let is_held = was_ahead || self.is_at_cap();

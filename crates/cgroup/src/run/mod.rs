@@ -1,11 +1,16 @@
 //! Keeps one job, a process and its descendants, under caps, a watermark or idle priority, with no daemon.
 
+mod boost;
 mod disks;
 mod enclosure;
 mod grace;
 mod job;
+mod neighbours;
+mod pace;
 mod placement;
 mod tail;
+#[cfg(test)]
+mod tests;
 
 use std::path::PathBuf;
 

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use crate::plan::SMOOTH_SECONDS;
 use crate::tasks::Lane;
+use crate::tasks::SMOOTH_SECONDS;
 use crate::traffic::{Bound, Flow};
 
 /// Data that has been sent is waited for until the disk has done nothing for this long, or for the second.

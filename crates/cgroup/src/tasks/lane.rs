@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::Use;
 use super::worker::WRITEBACK_BYTES;
 use super::writeout::Writeout;
-use crate::plan::{Allowance, Entry, Ledger, Reading, TaskUse};
+use super::{Allowance, Entry, Ledger, Reading, TaskUse};
 use crate::traffic::{Amount, Bound, Flow, Limits, PerFlow, Speed, recency};
 
 /// A tenant that has not stood still after so many polls, so far apart, cannot be made to.
@@ -27,6 +27,8 @@ const ESCAPE_SECONDS: (f64, f64) = (1.0, 5.0);
 const SLIGHT_PART: f64 = 0.02;
 /// The kernel's allowance for a limit comes in slices of this length.
 const SLICE_SECONDS: f64 = 0.1;
+/// An eager write-out is this much faster than the writer, so that little stays dirty.
+const CATCHING_UP: f64 = 1.2;
 /// So much dirty data in nameless files is free for now: it seldom lasts until the kernel writes it.
 const MAX_LENT_BYTES: f64 = (64 << 20) as f64;
 
@@ -108,7 +110,8 @@ impl Lane {
     /// Closes an interval. `reading` lacks what has been added, and what has been sent.
     pub fn enter(&mut self, now: Instant, reading: Reading) -> Entry {
         let (seconds, is_waiting) = (reading.seconds, self.allowance.wait_seconds() != [0.0; 2]);
-        let rate = self.allowance.write_rate(WRITEBACK_BYTES).filter(|_| self.is_bound());
+        let rate = self.allowance.write_rate(WRITEBACK_BYTES).filter(|_| self.is_written_out());
+        let rate = rate.map(|rate| if self.writeout.is_eager { rate * CATCHING_UP } else { rate });
         let sent_bytes = self.writeout.send(now, seconds, rate) as f64;
         let entry =
             self.ledger.enter(&Reading { tasks: std::mem::take(&mut self.tasks), sent_bytes, ..reading });
@@ -152,8 +155,12 @@ impl Lane {
         self.wait_age_seconds < LINGER_SECONDS
     }
 
+    fn is_written_out(&self) -> bool {
+        self.is_bound() || self.writeout.is_eager
+    }
+
     pub fn is_sending(&self) -> bool {
-        self.is_bound() && self.writeout.has_pieces()
+        self.is_written_out() && self.writeout.has_pieces()
     }
 
     /// Whether its cgroup's limits cover all its reads, and all its writes.
@@ -219,6 +226,12 @@ impl Lane {
             self.allowance.debt_seconds() * self.allowance.write_rate(WRITEBACK_BYTES).unwrap_or(0.0);
         let buffered = self.ledger.buffered();
         let paid_part = 1.0 - unpaid / buffered[Flow::WriteBytes].max(1.0);
+        // A flush of all that was dirty before it was slowed would be in the other's way.
+        let is_much =
+            |limit| self.writeout.is_eager && buffered[Flow::WriteBytes] > limit as f64 * LINGER_SECONDS;
+        if limits[Flow::WriteBytes].is_some_and(is_much) {
+            return limits;
+        }
         for flow in [Flow::WriteBytes, Flow::Writes] {
             let paid = buffered[flow] * paid_part / SLICE_SECONDS;
             // In coarse steps, since each change of a limit lets some more through.
@@ -248,6 +261,9 @@ impl Lane {
         let seconds = match self.wait() {
             _ if self.paused_polls > 0 => return PAUSE_POLLS.1,
             // One that has been caught needs no watching until just after its release.
+            Some(wait) if self.writeout.is_eager && self.is_sending() => {
+                POLLS.1.min(wait.time.as_secs_f64() + POLLS.0)
+            }
             Some(wait) => (4.0 * self.quiet_seconds).min(wait.time.as_secs_f64() + POLLS.0),
             None => self
                 .allowance

@@ -2,20 +2,25 @@
 //!
 //! A [`Meter`] follows one tenant's processes, and a [`Lane`] is its account on some storage.
 
+mod allowance;
+mod attribution;
 mod census;
 mod culprit;
 mod files;
 mod host;
 mod lane;
+mod ledger;
 mod meter;
 mod process;
 mod storage;
 mod worker;
 mod writeout;
 
+pub use allowance::{Allowance, SMOOTH_SECONDS};
 pub use census::Family;
 pub use host::Host;
 pub use lane::{Lane, Wait};
+pub use ledger::{Entry, Ledger, Reading, TaskUse};
 pub use meter::Meter;
 pub use process::{
     FINAL_SIGNALS, Identity, SignalState, TaskIo, children_of_thread, descendants, is_dying, is_native,
@@ -23,3 +28,4 @@ pub use process::{
 };
 pub use storage::{Kind, Storage};
 pub use worker::Use;
+pub use writeout::Writeout;

@@ -5,8 +5,8 @@ use std::time::Instant;
 use super::TaskIo;
 use super::census::Growth;
 use super::files::{OpenFile, OpenFiles};
+use super::ledger::TaskUse;
 use super::storage::{Filesystems, Kind, Storage};
-use crate::plan::TaskUse;
 use crate::traffic::{Flow, recency};
 
 /// Looking at a process's files takes at most this part of the time, however many there are.

@@ -4,6 +4,9 @@
 //! that is deleted or rewritten in that time costs the disk nothing, so only what was written in sequence and
 //! has lasted a while is sent. The write-back is started and never waited for: a wait would take an error that
 //! the file's owner must get. No file stays open, since that would keep its mount busy.
+//!
+//! A writer that is slowed for another's sake is written out *eagerly* instead: what it had dirty would reach
+//! the disk all at once, in that other's way.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fs::File;
@@ -23,8 +26,8 @@ const AGES: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(
 /// Beyond these, the oldest are left to the kernel.
 const MAX_FILES: usize = 4096;
 const MAX_PIECES: usize = 8192;
-/// A pass sends this much time's allowance, and at least this many bytes, so that requests stay large.
-const PASS_SECONDS: f64 = 0.1;
+/// A pass sends this much time's allowance, or if eager that much, and at least this many bytes, so that requests stay large.
+const PASS_SECONDS: [f64; 2] = [0.1, 0.025];
 const PASS_BYTES: f64 = (256 << 10) as f64;
 /// A renamed file is looked for among so many entries of its folder.
 const MAX_SIBLINGS: usize = 20_000;
@@ -56,6 +59,7 @@ pub struct Writeout {
     files: BTreeMap<FileId, Written>,
     pieces: VecDeque<Piece>,
     age: Duration,
+    pub is_eager: bool,
     allowance_bytes: f64,
     /// At most one runs. It returns the bytes that it has sent, and the files that have gone.
     pass: Option<JoinHandle<(u64, Vec<FileId>)>>,
@@ -67,6 +71,7 @@ impl Default for Writeout {
             files: BTreeMap::new(),
             pieces: VecDeque::new(),
             age: AGES.0,
+            is_eager: false,
             allowance_bytes: 0.0,
             pass: None,
         }
@@ -74,6 +79,14 @@ impl Default for Writeout {
 }
 
 impl Writeout {
+    pub fn eager() -> Writeout {
+        Writeout { is_eager: true, ..Writeout::default() }
+    }
+
+    fn ripe(&self, now: Instant) -> usize {
+        self.pieces.partition_point(|piece| self.is_eager || now - piece.written_at >= self.age)
+    }
+
     /// Takes in a look at a file that a process may have written through the cache.
     pub fn note(&mut self, now: Instant, file: &OpenFile) {
         if file.is_leased || self.files.get(&file.id).is_some_and(|known| file.size < known.size) {
@@ -97,7 +110,10 @@ impl Writeout {
         let new = || Written { trail: trail.clone(), first_seen: now, size: 0, queued_end, sent_bytes: 0 };
         let known = self.files.entry(file.id).or_insert_with(new);
         (known.trail, known.size) = (trail, file.size);
-        if file.is_rewound {
+        if self.is_eager && file.end < known.queued_end {
+            known.queued_end = queued_end;
+        }
+        if file.is_rewound && !self.is_eager {
             known.queued_end = known.queued_end.max(file.size);
             self.pieces.retain(|piece| piece.file != file.id);
         } else if file.moved_bytes > 0 && file.end > known.queued_end {
@@ -124,31 +140,48 @@ impl Writeout {
             .and_then(|pass| pass.join().ok())
             .unwrap_or_default();
         gone.into_iter().for_each(|id| self.give_up(now, id));
-        let ripe = self.pieces.partition_point(|piece| now - piece.written_at >= self.age);
+        let ripe = self.ripe(now);
         let Some(rate) = bytes_per_second.filter(|_| ripe > 0) else {
             self.pieces.drain(..ripe);
             return sent;
         };
-        let batch = (rate * PASS_SECONDS).max(PASS_BYTES);
+        let batch = (rate * PASS_SECONDS[usize::from(self.is_eager)]).max(PASS_BYTES);
         self.allowance_bytes = (self.allowance_bytes + rate * seconds).min(4.0 * batch);
         if self.pass.is_none() && self.allowance_bytes >= batch {
-            let ranges = self.take_ranges(now);
+            let ranges = self.take_ranges(now, batch);
             self.start_pass(ranges);
         }
         sent
     }
 
-    fn take_ranges(&mut self, now: Instant) -> Vec<(Trail, Range<u64>)> {
-        let mut ranges = Vec::<(Trail, Range<u64>)>::new();
-        while let Some(piece) = self.pieces.front_mut().filter(|piece| now - piece.written_at >= self.age)
+    /// Sends everything, in pieces for a cgroup's limit of this rate to pace.
+    pub fn send_all(&mut self, now: Instant, bytes_per_second: f64) {
+        self.pass.take_if(|pass| pass.is_finished());
+        if self.pass.is_none() {
+            let batch = (bytes_per_second * PASS_SECONDS[0]).max(PASS_BYTES);
+            self.allowance_bytes = batch * MAX_PIECES as f64;
+            let ranges = self.take_ranges(now, batch);
+            self.start_pass(ranges);
+        }
+    }
+
+    /// None is longer than `batch`.
+    fn take_ranges(&mut self, now: Instant, batch: f64) -> Vec<(Trail, Range<u64>)> {
+        let (mut ranges, unripe) = (Vec::<(Trail, Range<u64>)>::new(), self.pieces.len() - self.ripe(now));
+        while self.pieces.len() > unripe
             && self.allowance_bytes >= 1.0
+            && let Some(piece) = self.pieces.front_mut()
         {
             let Range { start, end } = piece.range;
-            piece.range.start = end.min(start.saturating_add(self.allowance_bytes as u64));
+            piece.range.start = end.min(start.saturating_add(self.allowance_bytes.min(batch) as u64));
             if let Some(known) = self.files.get_mut(&piece.file) {
                 self.allowance_bytes -= (piece.range.start - start) as f64;
                 known.sent_bytes += piece.range.start - start;
-                match ranges.iter_mut().rfind(|(trail, range)| trail.id == piece.file && range.end == start) {
+                match ranges.iter_mut().rfind(|(trail, range)| {
+                    trail.id == piece.file
+                        && range.end == start
+                        && piece.range.start - range.start <= batch as u64
+                }) {
                     Some((_, range)) => range.end = piece.range.start,
                     None => ranges.push((known.trail.clone(), start..piece.range.start)),
                 }

@@ -7,7 +7,7 @@ use crate::units::{DeviceTime, SoloTime, Time, blend};
 
 /// What a tenant, or all those under a group, did between two reviews.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Usage {
+pub struct Usage {
     pub work: SoloTime,
     /// What the work is sure to have been worth.
     pub least: SoloTime,

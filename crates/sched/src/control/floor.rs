@@ -11,7 +11,7 @@ use crate::{Rate, Rates};
 
 /// What the hungry tenants at and below a group want.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Want {
+pub struct Want {
     /// Their work, and their pauses.
     pub progress: Time,
     /// By side.
@@ -19,7 +19,7 @@ pub(crate) struct Want {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Floor {
+pub struct Floor {
     /// Recent means, as parts of the time: its progress, how long its work would last at the floor on
     /// reads, on writes and on both, and for how long each of these has been wanted.
     progress: f64,

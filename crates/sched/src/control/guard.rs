@@ -8,7 +8,7 @@ use crate::tuning::{FREE_PACE, KEPT, LATE_PART, PACE_CUT, SLOWEST_PACE, SMOOTHIN
 use crate::units::{Time, blend};
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Guard {
+pub struct Guard {
     target: Time,
     pace: f64,
     slowest: f64,

@@ -8,10 +8,11 @@ mod quantum;
 mod shares;
 mod watermark;
 
-pub(crate) use self::account::{Account, Usage};
-pub(crate) use self::floor::{Floor, Want};
-pub(crate) use self::guard::Guard;
+pub(crate) use self::account::Account;
+pub use self::account::Usage;
+pub use self::floor::{Floor, Want};
+pub use self::guard::Guard;
 pub(crate) use self::limits::{Limits, Pressure};
 pub(crate) use self::quantum::{Harvest, Quantum, Rivals};
-pub(crate) use self::shares::{Claim, Divider, Share};
-pub(crate) use self::watermark::Watermarks;
+pub use self::shares::{Claim, Divider, Share};
+pub use self::watermark::Watermarks;

@@ -11,7 +11,7 @@ const CLASSES: [Priority; 3] = [Priority::Realtime, Priority::BestEffort, Priori
 
 /// A node of the tree: a group, or a tenant as the leaf under its group. All parts are of one second of solo time.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Claim {
+pub struct Claim {
     /// An earlier claim.
     pub parent: Option<usize>,
     pub weight: f64,
@@ -24,7 +24,7 @@ pub(crate) struct Claim {
 
 /// What a node is given. Those who want little are still given their whole share, so shares can add up to more than 1.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Share {
+pub struct Share {
     /// By weights and priorities alone.
     pub nominal: f64,
     /// With floors.
@@ -65,7 +65,7 @@ impl Rival {
 
 /// Room for the work, kept so that dividing allocates nothing.
 #[derive(Debug, Default)]
-pub(crate) struct Divider {
+pub struct Divider {
     /// By claim, then the root.
     nodes: Vec<Node>,
     rivals: Vec<Rival>,

@@ -21,7 +21,7 @@ struct Level {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Watermarks {
+pub struct Watermarks {
     levels: Vec<Level>,
     began: Time,
     used: DeviceTime,

@@ -9,8 +9,7 @@ use iofair_disk::DeviceNumber;
 use super::Terms;
 use crate::hold::Order;
 use crate::kernel::Disk;
-use crate::plan::Reading;
-use crate::tasks::{Family, Host, Lane, Meter, Storage, Use, Wait};
+use crate::tasks::{Family, Host, Lane, Meter, Reading, Storage, Use, Wait};
 use crate::traffic::{Amount, Bound, Flow, Limits, Traffic};
 
 /// A cgroup is followed closely for this long after its last write or hold.
@@ -135,7 +134,8 @@ impl Crew {
             Crew::account(&mut self.accounts, disk, is_root).active_at = Some(now);
         }
         for (&disk, account) in &mut self.accounts {
-            let Some((device, limits)) = terms(disk) else { continue };
+            let Some((device, limits, is_rationed)) = terms(disk) else { continue };
+            account.lane.writeout.is_eager = is_rationed;
             let is_followed = account.is_active(now) && !is_root;
             let mut bounds = Bound::of_limits(&limits);
             bounds.retain(|bound| is_root || bound.sides()[1]);

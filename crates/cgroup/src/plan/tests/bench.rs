@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use iofair_sched::{GroupSettings, Instant, Op, Request};
 use iofair_sim::{Bare, DeviceModel, Host, Simulation};
 
-use crate::plan::{DiskPlan, Id, Node, Role, Tree};
+use crate::plan::{DiskPlan, Id, Node, Observed, Role, Tree};
 use crate::traffic::{DiskSample, Flow, Limits, Traffic};
 
 const SLICE_SECONDS: f64 = 0.1;
@@ -184,11 +184,12 @@ pub fn run(model: DeviceModel, parent: GroupSettings, tenants: &[Tenant], second
     };
     while now < seconds {
         if now >= step_due {
-            let fresh =
-                (FIRST_MEMBER..).zip(&mut cgroups).map(|(id, it)| (id, std::mem::take(&mut it.fresh)));
+            let fresh = (FIRST_MEMBER..).zip(&mut cgroups).map(|(id, it)| {
+                (id, Observed { traffic: std::mem::take(&mut it.fresh), stalled_seconds: 0.0 })
+            });
             plan.step(now - stepped_at, &sample, &fresh.collect(), &std::mem::take(&mut reads));
             sample = DiskSample { in_flight: sample.in_flight, ..DiskSample::default() };
-            (stepped_at, step_due) = (now, now + plan.step_seconds());
+            (stepped_at, step_due) = (now, now + SLICE_SECONDS);
             let written =
                 |id| Some(&cgroups[(id - FIRST_MEMBER) as usize]).map(|it| (it.limits, now - it.written_at));
             for (id, phase) in plan.rewrites(written) {

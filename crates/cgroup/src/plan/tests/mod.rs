@@ -1,5 +1,4 @@
 mod bench;
-mod command;
 
 use std::num::NonZeroU64;
 use std::time::Duration;
@@ -12,15 +11,15 @@ use super::Role;
 
 const SSD: DeviceModel = DeviceModel::SLOW_SSD;
 
-fn rate(per_second: f64) -> Option<NonZeroU64> {
+pub fn rate(per_second: f64) -> Option<NonZeroU64> {
     NonZeroU64::new(per_second as u64)
 }
 
-fn free() -> GroupSettings {
+pub fn free() -> GroupSettings {
     GroupSettings::default()
 }
 
-fn capped(bytes_per_second: f64) -> GroupSettings {
+pub fn capped(bytes_per_second: f64) -> GroupSettings {
     let mut settings = free();
     settings.max.total.bytes_per_second = rate(bytes_per_second);
     settings
@@ -31,7 +30,7 @@ fn crowd(first: Tenant, others: Tenant) -> [Tenant; 5] {
 }
 
 #[track_caller]
-fn assert_near(value: f64, wanted: f64, tolerance: f64) {
+pub fn assert_near(value: f64, wanted: f64, tolerance: f64) {
     assert!((value / wanted - 1.0).abs() <= tolerance, "{value} is not within {tolerance} of {wanted}");
 }
 

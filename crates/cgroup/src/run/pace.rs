@@ -2,8 +2,9 @@
 
 use iofair_sched::{GroupSettings, Priority};
 
-use super::allowance::SMOOTH_SECONDS;
-use super::{Allowance, Boost, Load};
+use super::boost::Boost;
+use crate::plan::Load;
+use crate::tasks::{Allowance, SMOOTH_SECONDS};
 use crate::traffic::{Amount, Bound, Flow, Limits, Speed, recency};
 
 /// An idle command's part of the disk while others use it: a hundredth of an even share between two.
@@ -74,11 +75,11 @@ impl Pace {
     }
 
     /// Gives the allowance the present caps.
-    pub fn apply(&mut self, allowance: &mut Allowance, has_company: bool) {
+    pub fn apply(&mut self, allowance: &mut Allowance, has_neighbours: bool) {
         let (mut bounds, mut ceilings) =
             (Bound::all(&self.settings.max), Bound::of_total(self.settings.burst_max));
         bounds.iter_mut().chain(&mut ceilings).for_each(|bound| bound.per_second *= self.boost.factor());
-        self.is_yielding = self.is_idle() && has_company;
+        self.is_yielding = self.is_idle() && has_neighbours;
         if self.is_yielding {
             let part = (IDLE_PART * self.best_work).max(IDLE_MIN_BYTES_PER_SECOND);
             let caps = bounds.extract_if(.., |bound| bound.flows == Flow::BYTES);

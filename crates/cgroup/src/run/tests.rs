@@ -4,8 +4,10 @@ use std::time::Duration;
 
 use iofair_sched::{GroupSettings, Priority};
 
-use super::{assert_near, capped, free, rate};
-use crate::plan::{Allowance, Company, Ledger, Pace, Reading, TaskUse};
+use super::neighbours::Neighbours;
+use super::pace::Pace;
+use crate::plan::tests::{assert_near, capped, free, rate};
+use crate::tasks::{Allowance, Ledger, Reading, TaskUse};
 use crate::traffic::{Amount, DiskSample, Flow, PerFlow, Traffic};
 
 const POLL_SECONDS: f64 = 0.002;
@@ -17,7 +19,7 @@ struct Command {
     pace: Pace,
     allowance: Allowance,
     ledger: Ledger,
-    company: Company,
+    neighbours: Neighbours,
     /// What the disk does at each poll: for it unseen, while it runs, and for others.
     journal: Traffic,
     neighbour: Traffic,
@@ -26,8 +28,9 @@ struct Command {
 impl Command {
     fn new(settings: GroupSettings) -> Command {
         let (pace, ledger) = (Pace::new(settings), Ledger::new(false));
-        let (allowance, company) = Default::default();
-        let mut command = Command { pace, allowance, ledger, company, journal: NOTHING, neighbour: NOTHING };
+        let (allowance, neighbours) = Default::default();
+        let mut command =
+            Command { pace, allowance, ledger, neighbours, journal: NOTHING, neighbour: NOTHING };
         command.pace.apply(&mut command.allowance, false);
         command
     }
@@ -38,15 +41,15 @@ impl Command {
         let entry = self.ledger.enter(&reading);
         self.allowance.spend(POLL_SECONDS, &entry.charged, &entry.deleted);
         self.pace.observe(POLL_SECONDS, &entry.charged);
-        self.company.update(POLL_SECONDS, &entry);
-        self.pace.apply(&mut self.allowance, self.company.is_present());
+        self.neighbours.update(POLL_SECONDS, &entry);
+        self.pace.apply(&mut self.allowance, self.neighbours.is_present());
     }
 
     /// The bytes a second that it causes, if it does `each_poll` directly while it is not held.
     fn speed(&mut self, each_poll: Traffic, seconds: f64) -> f64 {
         let mut bytes = 0;
         for _ in 0..(seconds / POLL_SECONDS) as u64 {
-            let is_paused = self.pace.is_idle() && self.company.is_in_doubt();
+            let is_paused = self.pace.is_idle() && self.neighbours.is_in_doubt();
             let runs = !is_paused && self.allowance.wait_seconds() == [0.0; 2];
             let [own, journal] = [each_poll, self.journal].map(|it| if runs { it } else { NOTHING });
             let traffic = Traffic::from_fn(|flow| own[flow] + journal[flow] + self.neighbour[flow]);

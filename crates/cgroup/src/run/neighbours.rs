@@ -3,10 +3,10 @@
 //! Reads that are not the tenant's are somebody else's. Writes may be its own journal's, so they count only if
 //! they go on while it stands still.
 
-use super::Entry;
+use crate::tasks::Entry;
 use crate::traffic::Flow;
 
-/// Company is assumed to stay this long for each sign of it, so that a stray request costs little.
+/// They are assumed to stay this long for each sign of them, so that a stray request costs little.
 const LINGER_SECONDS: f64 = 0.05;
 const MAX_LINGER_SECONDS: f64 = 0.4;
 /// Once a pause has shown the disk to be empty, unexplained writes are the tenant's for so long that pauses
@@ -15,7 +15,7 @@ const PAUSED_PART: f64 = 0.03;
 const TRUST_SECONDS: (f64, f64) = (0.4, 3.0);
 
 #[derive(Default)]
-pub struct Company {
+pub struct Neighbours {
     linger_seconds: f64,
     trust_seconds: f64,
     /// How long it has been in doubt.
@@ -24,7 +24,7 @@ pub struct Company {
     stray_bytes: f64,
 }
 
-impl Company {
+impl Neighbours {
     pub fn update(&mut self, seconds: f64, entry: &Entry) {
         let has_read = self.stray_bytes > entry.charged[Flow::ReadBytes];
         self.stray_bytes = entry.unexplained[Flow::ReadBytes];
