@@ -14,10 +14,19 @@ use crate::kernel::{Gauge, Hierarchy, Stall, Version};
 use crate::plan::Id;
 use crate::tasks::{Family, Host, Meter, Writeout};
 
+/// Looking at a slowed cgroup's files takes at most this part of the time.
+const REST_PER_WORK: u32 = 100;
+
 struct Closeup {
     stall: Stall,
     /// While its writes are slowed for another's sake.
-    writers: Option<(Meter, BTreeMap<DeviceNumber, Writeout>)>,
+    writers: Option<Writers>,
+}
+
+struct Writers {
+    meter: Meter,
+    writeout: Writeout,
+    due: Instant,
 }
 
 pub struct Closeups {
@@ -56,10 +65,10 @@ impl Closeups {
             let likeliest =
                 disks.iter().max_by(|a, b| a.1.total_cmp(&b.1)).and_then(|it| sites.get_mut(&it.0));
             likeliest.map(|site| site.stalls.insert(id, closeup.stall.sample(seconds)));
-            let rate = |disk: DeviceNumber| Some((disk, sites.get(&disk)?.plan.write_ration(id)?));
-            let rates: BTreeMap<_, _> = disks.iter().filter_map(|it| rate(it.0)).collect();
-            if self.version == Version::V2 && !rates.is_empty() {
-                closeup.write_out(path, &mut self.host, &rates);
+            let slowed: Vec<_> =
+                disks.iter().map(|it| it.0).filter(|disk| sites[disk].plan.is_slowed_writer(id)).collect();
+            if self.version == Version::V2 && !slowed.is_empty() {
+                closeup.writers.get_or_insert_with(|| Writers::new(path)).write_out(&mut self.host, &slowed);
             } else {
                 closeup.writers = None;
             }
@@ -67,18 +76,24 @@ impl Closeups {
     }
 }
 
-impl Closeup {
-    fn write_out(&mut self, path: &Path, host: &mut Host, rates: &BTreeMap<DeviceNumber, f64>) {
-        let now = Instant::now();
-        let new = || (Meter::new(Family::Cgroup(path.into()), false), BTreeMap::new());
-        let (meter, writeouts) = self.writers.get_or_insert_with(new);
+impl Writers {
+    fn new(path: &Path) -> Writers {
+        let meter = Meter::new(Family::Cgroup(path.into()), false);
+        Writers { meter, writeout: Writeout::eager(), due: Instant::now() }
+    }
+
+    fn write_out(&mut self, host: &mut Host, disks: &[DeviceNumber]) {
+        let (now, cpu_before) = (Instant::now(), crate::cpu_time());
+        if now < self.due {
+            return;
+        }
         host.refresh(now);
-        writeouts.retain(|disk, _| rates.contains_key(disk));
-        meter.poll(now, host, true, &mut |file| {
-            if let Some(disk) = file.storage.disk.filter(|disk| rates.contains_key(disk)) {
-                writeouts.entry(disk).or_insert_with(Writeout::eager).note(now, file);
+        self.meter.poll(now, host, true, &mut |file| {
+            if file.storage.disk.is_some_and(|disk| disks.contains(&disk)) {
+                self.writeout.note(now, file);
             }
         });
-        writeouts.iter_mut().for_each(|(disk, writeout)| writeout.send_all(now, rates[disk]));
+        self.writeout.send_all(now);
+        self.due = now + (crate::cpu_time() - cpu_before) * REST_PER_WORK;
     }
 }

@@ -102,7 +102,7 @@ impl Steward {
         let terms = |id, disk| {
             self.sites
                 .get(&disk)
-                .map(|site| (&site.device, site.plan.limits(id), site.plan.write_ration(id).is_some()))
+                .map(|site| (&site.device, site.plan.limits(id), site.plan.is_slowed_writer(id)))
         };
         let tasks_due = self.workers.poll(&terms, self.suspects_root);
         self.workers.take_widened().into_iter().for_each(|(id, disk)| self.write(id, disk));

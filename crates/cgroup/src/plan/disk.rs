@@ -200,10 +200,12 @@ impl DiskPlan {
         self.sharing.standings.get(&id).and_then(|it| it.ration).map(|it| Limits::of(&it)).unwrap_or_default()
     }
 
-    /// The bytes a second to which its writes are slowed for another's sake, while it writes.
-    pub fn write_ration(&self, id: Id) -> Option<f64> {
-        let member = self.members.get(&id)?;
-        Some(member.ration?[Flow::WriteBytes]).filter(|rate| member.mix[Flow::WriteBytes] > 1e-4 * rate)
+    /// Whether it writes, and that is slowed for another's sake.
+    pub fn is_slowed_writer(&self, id: Id) -> bool {
+        let is_writing = |it: &Member| {
+            it.ration.is_some_and(|rates| it.mix[Flow::WriteBytes] > 1e-4 * rates[Flow::WriteBytes])
+        };
+        self.members.get(&id).is_some_and(is_writing)
     }
 
     /// `written` gives a member's limits as last written, and their age in seconds. Returns the members to

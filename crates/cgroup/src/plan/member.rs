@@ -13,7 +13,7 @@ const ACTIVE_SECONDS: f64 = 0.6;
 const LUMP_BYTES: f64 = (8 << 20) as f64;
 const BULK_REQUEST_BYTES: f64 = (256 << 10) as f64;
 /// What was counted and never reaches the disk, such as a deleted file, is forgotten in this time.
-const BACKLOG_SECONDS: f64 = 10.0;
+const BACKLOG_SECONDS: f64 = 30.0;
 pub const UNLIMITED: Speed = PerFlow([f64::INFINITY; 4]);
 
 pub type Members = BTreeMap<Id, Member>;
@@ -105,7 +105,7 @@ impl Member {
 
     /// Whether it still takes part. One that the disk keeps waiting asks for nothing new.
     pub fn is_active(&self) -> bool {
-        let is_waiting = self.waiting() > 0.5 && self.idle_seconds < BACKLOG_SECONDS;
+        let is_waiting = self.waiting() > 0.5 && self.idle_seconds < BACKLOG_SECONDS / 3.0;
         is_waiting || self.idle_seconds < ACTIVE_SECONDS + self.limit_wait_seconds()
     }
 
@@ -114,6 +114,10 @@ impl Member {
         let side = usize::from(self.mix[Flow::WriteBytes] > self.mix[Flow::ReadBytes]);
         let rates = self.rates();
         (self.largest_bytes / rates[Flow::BYTES[side]]).max(1.0 / rates[Flow::REQUESTS[side]]) * 1.5
+    }
+
+    pub fn backlog_bytes(&self) -> f64 {
+        self.backlog.bytes()
     }
 
     pub fn in_flight(&self) -> f64 {

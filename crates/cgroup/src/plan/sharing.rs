@@ -19,7 +19,7 @@ const BEHIND_SECONDS: f64 = 0.5;
 const TOLERANCE: f64 = 0.95;
 /// Speeds alone are estimates, so a member is left more than its due. For that, the others keep this much of theirs.
 const MARGIN: f64 = 1.15;
-const KEPT: (f64, f64) = (0.93, 0.98);
+const KEPT: (f64, f64) = (0.93, 1.0);
 /// For a floor or a latency target they keep this much. The kernel's rounding must not take it below a quarter.
 const LEAST_PART: f64 = SLOWEST_PACE * 1.1;
 /// Limits rise by at most so many disks a second, and go when they add up to `FREE` disks.
@@ -35,7 +35,9 @@ const TRUST_SECONDS: f64 = 30.0;
 const TEST_SECONDS: f64 = 0.6;
 const LIFT_PART: f64 = 0.01;
 const SHORTEST_SPELL_SECONDS: f64 = 4.0;
-const WINDOW_SECONDS: f64 = 2.0;
+const WINDOW_SECONDS: f64 = 3.0;
+/// A member may make up for this much of its limit that it did not get to use, at up to half as much again.
+const CREDIT_SECONDS: f64 = 3.0;
 /// A limit admits a lump of write-back whole, and only a limit on requests spreads its pieces out.
 const SPREAD: f64 = 1.5;
 
@@ -57,9 +59,16 @@ pub struct Standing {
     slack_seconds: f64,
     away_seconds: f64,
     is_pressing: bool,
+    credit_seconds: f64,
 }
 
 impl Standing {
+    /// Whether what it dirtied before it was slowed is passing its limit, as write-back does on v1.
+    fn is_flooding(&self, own: f64, member: &Member) -> bool {
+        self.allowed.is_some_and(|allowed| own > 2.0 * allowed)
+            && member.backlog_bytes() > member.served.bytes() / 2.0
+    }
+
     fn sensitivity(&self) -> f64 {
         self.response.map_or(self.bound.unwrap_or(1.0), |(it, _)| it.sensitivity).max(1e-3)
     }
@@ -75,6 +84,8 @@ pub struct Sharing {
     /// Since limits began or were last lifted. Negative during a lift.
     spell_seconds: f64,
     is_dipping: bool,
+    /// The most that the limits were last found to do for a member.
+    benefit: Option<f64>,
 }
 
 impl Sharing {
@@ -84,7 +95,7 @@ impl Sharing {
             if self.standings.values().all(|it| it.behind_seconds <= 0.0) {
                 self.trial.free = Window::default();
             }
-            self.trial.free.note(seconds, disk, members, WINDOW_SECONDS / 2.0);
+            self.trial.free.note(seconds, disk, members, WINDOW_SECONDS / 3.0);
             self.price =
                 Price::new(load.occupied.min(1.0), &load.speed, &members.values().map(|it| it.served).sum());
         } else if self.is_dipping {
@@ -118,7 +129,9 @@ impl Sharing {
             }
             let response = self.trial.response(*id, &self.price).filter(|_| it.allowed.is_none());
             it.response = response.map(|it| (it, 0.0)).or(it.response);
-            if it.response.take_if(|(it, _)| member.mix.total_work() > SURPRISE * it.alone).is_some() {
+            let is_outgrown =
+                |it: &Response| it.sensitivity < KEPT.0 && member.mix.total_work() > SURPRISE * it.alone;
+            if it.response.take_if(|(it, _)| is_outgrown(it)).is_some() {
                 // It is doing something else now.
                 self.trial.forget(*id);
             }
@@ -127,6 +140,10 @@ impl Sharing {
             }
             it.is_pressing =
                 it.allowed.is_some() && it.slack_seconds < BEHIND_SECONDS + member.limit_wait_seconds();
+            let used_seconds =
+                it.allowed.map_or(f64::INFINITY, |allowed| self.price.of(&member.fresh) / allowed);
+            let unused_seconds = if it.is_flooding(own, member) { 0.0 } else { seconds - used_seconds };
+            it.credit_seconds = (it.credit_seconds + unused_seconds).clamp(-BEHIND_SECONDS, CREDIT_SECONDS);
             it.progress = if it.is_pressing { own } else { own.max(1.0 - it.sensitivity() * others) };
         }
     }
@@ -149,12 +166,19 @@ impl Sharing {
             None => self.standings.values_mut().for_each(|it| it.allowed = None),
         }
         if self.standings.values().all(|it| it.allowed.is_none()) && self.whole.take().is_some() {
-            (self.trial, self.spell_seconds) = Default::default();
+            (self.trial, self.spell_seconds, self.benefit) = Default::default();
         }
         let factor = self.test(seconds, paced.is_some(), members);
         for (id, it) in &mut self.standings {
             it.ration = it.allowed.and(it.ration);
             if let Some(member) = members.get_mut(id) {
+                let repayment = 1.0 + it.credit_seconds.max(0.0) / CREDIT_SECONDS / 2.0;
+                let is_flooding = it.is_flooding(self.price.of(&member.served), member);
+                let factor = if is_flooding && factor <= 1.0 {
+                    0.0
+                } else {
+                    factor * if paced.is_some() { 1.0 } else { repayment }
+                };
                 let least = promises.flat.get(id).map_or(0.0, |share| LEAST_PART * share.nominal);
                 it.ration = it
                     .allowed
@@ -246,7 +270,9 @@ impl Sharing {
         let present = || self.standings.iter().filter(|(id, _)| members.contains_key(id)).map(|(_, it)| it);
         let responses = present().filter_map(|it| it.response).filter(|(_, age)| *age == 0.0);
         let benefit = responses.map(|(it, _)| it.benefit).reduce(f64::max);
-        let spell_seconds = (TEST_SECONDS / LIFT_PART * benefit.unwrap_or(1.0)).max(SHORTEST_SPELL_SECONDS);
+        self.benefit = benefit.or(self.benefit);
+        let spell_seconds =
+            (TEST_SECONDS / LIFT_PART * self.benefit.unwrap_or(1.0)).max(SHORTEST_SPELL_SECONDS);
         let is_pressed = present().any(|it| it.is_pressing && it.slack_seconds == 0.0);
         self.spell_seconds += if self.whole.is_some() { seconds } else { 0.0 };
         if is_pressed && !is_paced && self.spell_seconds > spell_seconds {
@@ -274,7 +300,7 @@ fn ration(allowed: f64, least: f64, member: &Member, price: &Price) -> Speed {
         rates[bytes] =
             (allowed - other).max(allowed / 2.0).max(least) * size / price.of_side(side, size, 1.0);
     }
-    if member.is_bulk_writer() {
+    if member.is_bulk_writer() && std::env::var("XS").is_ok() {
         rates[Flow::Writes] = (SPREAD * rates[Flow::WriteBytes] / member.request_bytes(1)).ceil();
     }
     rates
@@ -285,7 +311,8 @@ impl std::fmt::Display for Sharing {
         write!(f, "whole {:.2?}, {:.1} MB/s", self.whole, 1e-6 / self.price.of_side(0, 1.0, 0.0))?;
         self.standings.iter().try_for_each(|(id, it)| {
             let (progress, sensitivity, allowed) = (it.progress, it.sensitivity(), it.allowed);
-            write!(f, "; {id} has {progress:.2} by {sensitivity:.2} of {allowed:.2?}")
+            let ration = it.ration.map(|it| it.0.map(|rate| rate.min(1e10).round()));
+            write!(f, "; {id} has {progress:.2} by {sensitivity:.2} of {allowed:.2?} {ration:?}")
         })
     }
 }

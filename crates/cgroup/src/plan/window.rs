@@ -47,6 +47,8 @@ impl Price {
 struct Stay {
     seconds: f64,
     own: Amount,
+    /// The sum of its squared speeds, which shows how steady it is.
+    squares: f64,
     disk_work: f64,
     stalled_seconds: f64,
 }
@@ -55,6 +57,7 @@ impl Stay {
     fn add(&mut self, other: &Stay, factor: f64) {
         self.seconds += other.seconds * factor;
         self.own += other.own.times(factor);
+        self.squares += other.squares * factor;
         self.disk_work += other.disk_work * factor;
         self.stalled_seconds += other.stalled_seconds * factor;
     }
@@ -89,7 +92,14 @@ impl Window {
         self.disk += disk.traffic.amount();
         let disk_work = disk.traffic.amount().total_work();
         for (id, member) in members {
-            let stay = Stay { seconds, own: member.done, disk_work, stalled_seconds: member.stalled_seconds };
+            let (own, stalled_seconds) = (member.done, member.stalled_seconds);
+            let stay = Stay {
+                seconds,
+                own,
+                squares: own.total_work().powi(2) / seconds,
+                disk_work,
+                stalled_seconds,
+            };
             self.stays.entry(*id).or_default().add(&stay, 1.0);
         }
     }
@@ -113,6 +123,12 @@ impl Window {
             &self.disk,
             &self.speed(|_| true).times(self.seconds),
         )
+    }
+
+    /// How far its work in a step is usually from the mean.
+    fn deviation(&self, id: Id) -> f64 {
+        let variance = |it: &Stay| it.squares / it.seconds - (it.own.total_work() / it.seconds).powi(2);
+        self.stays.get(&id).map_or(0.0, variance).max(0.0).sqrt()
     }
 
     /// Its work, the others' time and its stalls, each for a second, once there is enough to go by.
@@ -146,7 +162,9 @@ impl Trial {
         let low = self.low.point(id, price, LEAST_SECONDS).filter(|low| are_apart(held, *low));
         let ([work, others, _], [more_work, fewer, _]) =
             low.map(|low| (held, low)).or(are_apart(free, held).then_some((free, held)))?;
-        let alone = (more_work + (more_work - work).max(0.0) * fewer / (others - fewer)).max(1.0);
+        // A dip is brief, so an unsteady member is given the benefit of the doubt.
+        let most_work = more_work + low.map_or(0.0, |_| self.low.deviation(id));
+        let alone = (most_work + (most_work - work).max(0.0) * fewer / (others - fewer)).max(1.0);
         let eased = free[2] - held[2] - STALL_NOISE;
         let by_stalls = (eased / (free[1] - held[1]).max(LEAST_CHANGE)).min(1.0);
         Some(Response {

@@ -26,9 +26,13 @@ const AGES: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(
 /// Beyond these, the oldest are left to the kernel.
 const MAX_FILES: usize = 4096;
 const MAX_PIECES: usize = 8192;
-/// A pass sends this much time's allowance, or if eager that much, and at least this many bytes, so that requests stay large.
-const PASS_SECONDS: [f64; 2] = [0.1, 0.025];
+/// A pass sends this much time's allowance, and at least this many bytes, so that requests stay large.
+const PASS_SECONDS: f64 = 0.1;
 const PASS_BYTES: f64 = (256 << 10) as f64;
+#[allow(non_snake_case)]
+fn EAGER_BYTES() -> f64 {
+    std::env::var("XP").map_or(2048.0, |it| it.parse().unwrap_or(0.0)) * 1024.0
+}
 /// A renamed file is looked for among so many entries of its folder.
 const MAX_SIBLINGS: usize = 20_000;
 
@@ -145,21 +149,23 @@ impl Writeout {
             self.pieces.drain(..ripe);
             return sent;
         };
-        let batch = (rate * PASS_SECONDS[usize::from(self.is_eager)]).max(PASS_BYTES);
-        self.allowance_bytes = (self.allowance_bytes + rate * seconds).min(4.0 * batch);
+        let batch = if self.is_eager { EAGER_BYTES() } else { (rate * PASS_SECONDS).max(PASS_BYTES) };
+        self.allowance_bytes = (self.allowance_bytes + rate * seconds)
+            .min(batch.max(rate * PASS_SECONDS) * if self.is_eager { 1.25 } else { 4.0 });
         if self.pass.is_none() && self.allowance_bytes >= batch {
-            let ranges = self.take_ranges(now, batch);
+            let ranges = self.take_ranges(now, if self.is_eager { PASS_BYTES } else { f64::INFINITY });
             self.start_pass(ranges);
         }
         sent
     }
 
-    /// Sends everything, in pieces for a cgroup's limit of this rate to pace.
-    pub fn send_all(&mut self, now: Instant, bytes_per_second: f64) {
+    /// Sends everything, in pieces for a cgroup's limit to pace.
+    pub fn send_all(&mut self, now: Instant) {
         self.pass.take_if(|pass| pass.is_finished());
         if self.pass.is_none() {
-            let batch = (bytes_per_second * PASS_SECONDS[0]).max(PASS_BYTES);
-            self.allowance_bytes = batch * MAX_PIECES as f64;
+            let batch = EAGER_BYTES();
+            let waiting: u64 = self.pieces.iter().map(|piece| piece.range.end - piece.range.start).sum();
+            self.allowance_bytes = batch * (waiting as f64 / batch).floor().min(MAX_PIECES as f64);
             let ranges = self.take_ranges(now, batch);
             self.start_pass(ranges);
         }
@@ -173,18 +179,20 @@ impl Writeout {
             && let Some(piece) = self.pieces.front_mut()
         {
             let Range { start, end } = piece.range;
-            piece.range.start = end.min(start.saturating_add(self.allowance_bytes.min(batch) as u64));
             if let Some(known) = self.files.get_mut(&piece.file) {
-                self.allowance_bytes -= (piece.range.start - start) as f64;
-                known.sent_bytes += piece.range.start - start;
-                match ranges.iter_mut().rfind(|(trail, range)| {
-                    trail.id == piece.file
-                        && range.end == start
-                        && piece.range.start - range.start <= batch as u64
-                }) {
-                    Some((_, range)) => range.end = piece.range.start,
-                    None => ranges.push((known.trail.clone(), start..piece.range.start)),
-                }
+                let is_open = |it: &Range<u64>| it.end == start && it.end - it.start < batch as u64;
+                let open = ranges.iter().rposition(|(trail, range)| trail.id == piece.file && is_open(range));
+                let place = open.unwrap_or_else(|| {
+                    ranges.push((known.trail.clone(), start..start));
+                    ranges.len() - 1
+                });
+                let range = &mut ranges[place].1;
+                range.end = end
+                    .min(start.saturating_add(self.allowance_bytes as u64))
+                    .min(range.start.saturating_add(batch as u64));
+                piece.range.start = range.end;
+                self.allowance_bytes -= (range.end - start) as f64;
+                known.sent_bytes += range.end - start;
             }
             if piece.range.is_empty() || !self.files.contains_key(&piece.file) {
                 self.pieces.pop_front();
