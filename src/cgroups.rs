@@ -1,5 +1,7 @@
 //! A policy's `cgroup` keys, held against what this machine can enforce.
 
+mod reach;
+
 use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -8,10 +10,12 @@ use std::time::Duration;
 use iofair_cgroup::govern::{Match, OUTSIDERS, Pattern, Rule, Rules, Survey, open_for_test_reads};
 use iofair_cgroup::{Hierarchy, Version, covered_disks};
 use iofair_disk::{Device, Location, Lookers, Topology, look_at};
-use iofair_sched::Rates;
+use iofair_sched::{GroupSettings, Rates};
 use rustix::fs::Access;
 use serde_json::{Map, Value, json};
 
+use self::reach::{Escapes, caps_writes, is_steered};
+pub use self::reach::{steered_key, uncounted};
 use crate::Usage;
 use crate::policy::{Cgroups, Group, GroupKey, Policy, has_cap, lineage};
 use crate::snapshot::Settings;
@@ -75,6 +79,7 @@ impl Governing {
             hierarchy,
         };
         let survey = Survey::take(&rules, &mut |_| {});
+        let (escapes, mut told) = (Escapes::find(&Topology::system(), rules.hierarchy.version), Vec::new());
         for (index, (named, rule)) in named.iter().zip(&rules.rules).enumerate() {
             let matches: Vec<_> = survey.matches.iter().filter(|found| found.rule == index).collect();
             named.check_matches(&rules, &survey, &matches, &mut warnings)?;
@@ -82,6 +87,15 @@ impl Governing {
             let disks = if rule.disks.is_empty() { every() } else { rule.disks.clone() };
             named.check_disks(&disks)?;
             named.check_volumes(&disks, locations, &mut warnings)?;
+            // What is true of the machine is said once, for the first group that it concerns.
+            for sentence in
+                [named.check_counters(&disks)?, escapes.of_group(&named.settings(), &rule.disks)].concat()
+            {
+                if !told.contains(&sentence) {
+                    warnings.push(named.at("cgroup", &sentence));
+                    told.push(sentence);
+                }
+            }
         }
         Ok(Some(Self { rules, matches: survey.matches, warnings }))
     }
@@ -140,6 +154,12 @@ impl Named<'_> {
 
     fn refuse(&self, key: &str, message: impl std::fmt::Display) -> Usage {
         Usage(self.at(key, message))
+    }
+
+    /// All that apply to one of its cgroups.
+    fn settings(&self) -> Vec<GroupSettings> {
+        let above = lineage(self.name).filter_map(|name| Some(self.policy.groups.get(name)?.settings));
+        above.chain([self.cgroups.each]).collect()
     }
 
     fn rule(&self, hierarchy: &Hierarchy) -> Result<Rule, Usage> {
@@ -219,10 +239,7 @@ impl Named<'_> {
             && !iofair_cgroup::has_word(&root.join("cgroup.controllers"), "memory")
         {
             let why = "the kernel cannot charge buffered writes to its cgroups; enable the memory controller";
-            let above = lineage(self.name).filter_map(|name| Some(self.policy.groups.get(name)?.settings));
-            let mut all = above.chain([self.cgroups.each]);
-            if all.any(|it| [it.max.total, it.max.write, it.burst_max] != [iofair_sched::Rate::default(); 3])
-            {
+            if caps_writes(&self.settings()) {
                 return Err(self.refuse("cgroup", format!("{why}, or cap only reads")));
             }
             warnings.push(self.at("cgroup", why));
@@ -240,8 +257,7 @@ impl Named<'_> {
         if disks.is_empty() {
             return Err(self.refuse("cgroup", "no block device shows in /sys/block; mount sysfs"));
         }
-        let mut above = lineage(self.name).filter_map(|name| self.policy.groups.get(name));
-        if self.cgroups.each.latency.is_none() && above.all(|group| group.settings.latency.is_none()) {
+        if self.settings().iter().all(|settings| settings.latency.is_none()) {
             return Ok(());
         }
         let mut errors: Vec<_> = disks.iter().filter_map(|disk| open_for_test_reads(disk).err()).collect();
@@ -250,6 +266,18 @@ impl Named<'_> {
             let why = format!("a latency target needs test reads: {error}; allow them, or remove the target");
             Err(self.refuse("latency", why))
         })
+    }
+
+    /// Returns warnings, unless both the disk and a key that it cannot keep were asked for by name.
+    fn check_counters(&self, disks: &[Device]) -> Result<Vec<String>, Usage> {
+        let all = self.settings();
+        let key = all.iter().find_map(steered_key);
+        let faults =
+            if is_steered(&all) { uncounted(key.unwrap_or(GroupKey::Weight), disks) } else { Vec::new() };
+        match faults.first().zip(key).filter(|_| !self.cgroups.disks.is_empty()) {
+            Some((fault, key)) => Err(self.refuse(key.name(), fault)),
+            None => Ok(faults),
+        }
     }
 
     /// Volumes and cgroups are scheduled apart, so no cap or floor can cover both on one disk.

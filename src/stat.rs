@@ -12,7 +12,7 @@ use iofair::units::{rough_bytes, rough_time};
 
 use crate::machine::{Task, Tasks};
 
-const HEADINGS: [&str; 13] = [
+const HEADINGS: [&str; 14] = [
     "GROUP",
     ">READ/s",
     ">WRITE/s",
@@ -22,6 +22,7 @@ const HEADINGS: [&str; 13] = [
     ">WAIT",
     ">DISK",
     ">TOTAL",
+    ">STALLED",
     ">THROTTLED",
     "HELD BY",
     "KEPT",
@@ -169,6 +170,7 @@ fn row(name: &str, group: &Group, here: &GroupOnDisk) -> Vec<String> {
     let (traffic, treatment) = (&here.traffic, &here.treatment);
     let time = |seconds: Option<f64>| or_dash(seconds.map(rough_time));
     let throttled = format!("{}, {}", treatment.throttled_requests, rough_time(treatment.throttled_seconds));
+    let stalled = treatment.stalled.zip(treatment.stalled_seconds);
     vec![
         name.to_owned(),
         rough_bytes(traffic.read_bytes_per_second),
@@ -179,6 +181,7 @@ fn row(name: &str, group: &Group, here: &GroupOnDisk) -> Vec<String> {
         time(traffic.mean_wait_seconds),
         time(traffic.mean_disk_seconds),
         rough_bytes(traffic.read_bytes as f64 + traffic.write_bytes as f64),
+        or_dash(stalled.map(|(part, seconds)| format!("{:.0}%, {}", part * 100.0, rough_time(seconds)))),
         or_dash((treatment.throttled_requests > 0).then_some(throttled)),
         or_dash(treatment.held_by.clone()),
         treatment.verdict(&group.settings).to_owned(),

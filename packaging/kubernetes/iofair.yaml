@@ -12,16 +12,18 @@ data:
 
     # Each class has two patterns: for the kubelet's systemd driver, and for its cgroupfs driver.
     # A class's pods share its weight equally.
+    # Static pods, such as etcd and the API server, are left out: only other pods' UIDs have dashes, which the
+    # systemd driver writes as underscores. A `min` or `latency` here would hold them back too.
     [group.guaranteed]
-    cgroup = ["kubepods.slice/kubepods-pod*.slice", "kubepods/pod*"]
+    cgroup = ["kubepods.slice/kubepods-pod*_*.slice", "kubepods/pod*-*"]
     weight = 800
 
     [group.burstable]
-    cgroup = ["kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod*.slice", "kubepods/burstable/pod*"]
+    cgroup = ["kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod*_*.slice", "kubepods/burstable/pod*-*"]
     weight = 200
 
     [group.best-effort]
-    cgroup = ["kubepods.slice/kubepods-besteffort.slice/kubepods-besteffort-pod*.slice", "kubepods/besteffort/pod*"]
+    cgroup = ["kubepods.slice/kubepods-besteffort.slice/kubepods-besteffort-pod*_*.slice", "kubepods/besteffort/pod*-*"]
     weight = 50
 ---
 apiVersion: apps/v1

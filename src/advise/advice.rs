@@ -1,6 +1,7 @@
 //! What to change, for which goal, and how.
 
 use iofair::units::show_size;
+use iofair_disk::Uncounted;
 use serde::Serialize;
 
 use super::facts::{Cgroups, Facts, Queue};
@@ -32,12 +33,11 @@ pub fn recommend(facts: &Facts) -> Vec<Recommendation> {
         kernel_weights(&mut list, facts, disk);
         upkeep(&mut list, disk);
     }
-    // A filesystem takes its read-ahead from the device right under it.
-    facts
-        .devices
-        .iter()
-        .filter(|device| device.takes_limits)
-        .for_each(|device| read_ahead(&mut list, device));
+    // A filesystem takes its read-ahead from the device right under it, and iofair its statistics.
+    for device in facts.devices.iter().filter(|device| device.takes_limits) {
+        statistics(&mut list, device);
+        read_ahead(&mut list, device);
+    }
     if !facts.devices.is_empty() {
         cgroups(&mut list, facts.cgroups.as_ref());
     }
@@ -95,13 +95,6 @@ fn kernel_weights(list: &mut List, facts: &Facts, disk: &Queue) {
 
 fn upkeep(list: &mut List, disk: &Queue) {
     let name = &disk.name;
-    if !disk.keeps_statistics {
-        list.add(
-            format!("Turn on the statistics of {name}."),
-            "iofair needs them to see how busy the disk is, for watermarks and for groups of cgroups.",
-            [set(disk, "iostats", "1")],
-        );
-    }
     // bfq and iocost turn it off because they do its job.
     if disk.throttles_writeback == Some(false) && disk.scheduler() != "bfq" && !disk.iocost {
         list.add(
@@ -116,6 +109,22 @@ fn upkeep(list: &mut List, disk: &Queue) {
             "Its requests now end in memory, and the real disk sees them later, in bursts that nobody schedules.",
             [format!("losetup --direct-io=on {}", quoted(&format!("/dev/{name}")))],
         );
+    }
+}
+
+fn statistics(list: &mut List, device: &Queue) {
+    let reason =
+        "Without statistics iofair cannot see how busy it is, and can only cap cgroups and commands.";
+    match &device.uncounted {
+        Some(Uncounted::SwitchedOff { disk }) => {
+            list.add(format!("Turn on the statistics of {disk}."), reason, [set(device, "iostats", "1")]);
+        }
+        Some(Uncounted::MultipathHead { disk }) => list.add(
+            format!("For statistics of {disk}, use Linux 6.2 or later, or boot with nvme_core.multipath=N."),
+            reason,
+            [],
+        ),
+        None => {}
     }
 }
 

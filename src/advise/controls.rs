@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::facts::{Cgroups, Facts, Queue};
 
 /// The filesystems that charge writeback to the cgroup that dirtied the page.
-const CHARGES_WRITEBACK: [&str; 5] = ["btrfs", "ext2", "ext4", "f2fs", "xfs"];
+const CHARGES_WRITEBACK: [&str; 6] = ["btrfs", "ext2", "ext3", "ext4", "f2fs", "xfs"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]

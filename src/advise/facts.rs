@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use iofair_cgroup::{Hierarchy, Version};
-use iofair_disk::{Device, DeviceKind, Location};
+use iofair_disk::{Device, DeviceKind, Location, Topology, Uncounted};
 use serde::Serialize;
 
 #[derive(Serialize)]
@@ -56,7 +56,7 @@ pub struct Queue {
     #[serde(skip)]
     pub throttles_writeback: Option<bool>,
     #[serde(skip)]
-    pub keeps_statistics: bool,
+    pub uncounted: Option<Uncounted>,
     /// A loop device that reaches its file through the page cache.
     #[serde(skip)]
     pub caches_twice: bool,
@@ -80,6 +80,7 @@ impl Facts {
     pub fn read(root: &Path, cgroups: Option<Hierarchy>, path: &Path, location: &Location) -> Self {
         let kernel = text(&root.join("proc/sys/kernel/osrelease"));
         let iocost = cgroups.as_ref().map(|tree| text(&tree.root.join("io.cost.qos"))).unwrap_or_default();
+        let topology = Topology::new(root.join("sys"), root.join("proc"));
         let mut devices: Vec<&Device> = location.limit_devices();
         let top = devices.len();
         let mut next = 0;
@@ -100,7 +101,7 @@ impl Facts {
             devices: devices
                 .iter()
                 .enumerate()
-                .map(|(n, device)| Queue::read(device, n < top, &iocost))
+                .map(|(n, device)| Queue::read(&topology, device, n < top, &iocost))
                 .collect(),
             cgroups: cgroups.as_ref().map(Cgroups::read),
             folder: folder.map(|folder| folder.to_string_lossy().into_owned()),
@@ -123,7 +124,7 @@ impl Facts {
 }
 
 impl Queue {
-    fn read(device: &Device, takes_limits: bool, iocost: &str) -> Self {
+    fn read(topology: &Topology, device: &Device, takes_limits: bool, iocost: &str) -> Self {
         let number = |name| device.attribute(name)?.parse::<u64>().ok();
         let listed = device.attribute("queue/scheduler").unwrap_or_default();
         let maker = ["device/vendor", "device/model"].map(|name| device.attribute(name).unwrap_or_default());
@@ -151,7 +152,7 @@ impl Queue {
                 || virtual_makers.iter().any(|name| maker.iter().any(|part| part.starts_with(name))),
             iocost: iocost_rows.any(|row| row.first() == Some(&id.as_str()) && row.contains(&"enable=1")),
             throttles_writeback: number("queue/wbt_lat_usec").map(|target| target != 0),
-            keeps_statistics: number("queue/iostats") != Some(0),
+            uncounted: topology.uncounted(device),
             caches_twice: device.kind == DeviceKind::Loop && number("loop/dio") == Some(0),
             number: id,
         }

@@ -56,6 +56,7 @@ impl Machine {
             ("size", "2097152"),
             ("queue/scheduler", "[none] mq-deadline"),
             ("queue/nr_requests", "64"),
+            ("mq/0/cpu_list", "0"),
             ("queue/read_ahead_kb", "128"),
             ("queue/write_cache", "write back"),
             ("queue/rotational", "0"),
@@ -172,8 +173,8 @@ fn harmful_settings_are_named() {
     machine.use_cgroup_v1().set("iostats", "0").set("wbt_lat_usec", "0").set("read_ahead_kb", "16384");
     machine.write("proc/sys/kernel/io_uring_disabled", "2");
     let expected = [
-        "echo 1 > /sys/block/sda/queue/iostats",
         "echo -1 > /sys/block/sda/queue/wbt_lat_usec",
+        "echo 1 > /sys/block/sda/queue/iostats",
         "echo 512 > /sys/block/sda/queue/read_ahead_kb",
         "sysctl kernel.io_uring_disabled=1",
     ];

@@ -1,6 +1,8 @@
 //! The machine as the kernel counts it, with no daemon: its disks, cgroups and processes.
 
+mod stalls;
 mod tasks;
+mod unwritten;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -11,7 +13,9 @@ use iofair::snapshot::{self, JSON_VERSION, Snapshot};
 use iofair_cgroup::{Cgroup, Disk, Flow, Hierarchy, Load, Speed, Traffic, Version, children, covered_disks};
 use iofair_disk::Topology;
 
+use stalls::Stalls;
 pub use tasks::{Task, Tasks};
+use unwritten::Unwritten;
 
 /// Stands for the processes that are in no cgroup but the top one.
 pub const TOP_CGROUP: &str = "(root)";
@@ -21,6 +25,8 @@ pub struct Machine {
     hierarchy: Option<Hierarchy>,
     disks: Vec<(Disk, Load)>,
     totals: BTreeMap<PathBuf, Traffic>,
+    unwritten: BTreeMap<String, Unwritten>,
+    stalls: Stalls,
     sampled: Instant,
 }
 
@@ -29,7 +35,19 @@ impl Machine {
         let devices = covered_disks(&Topology::system(), &[]).unwrap_or_default();
         let disks = devices.iter().filter_map(|device| Some((Disk::open(device).ok()?, Load::default())));
         let hierarchy = Hierarchy::find().ok();
-        Self { hierarchy, disks: disks.collect(), totals: BTreeMap::new(), sampled: Instant::now() }
+        Self {
+            hierarchy,
+            disks: disks.collect(),
+            totals: BTreeMap::new(),
+            unwritten: BTreeMap::new(),
+            stalls: Stalls::new(),
+            sampled: Instant::now(),
+        }
+    }
+
+    /// Call it several times between samples, which then tell how long each cgroup has waited.
+    pub fn look(&mut self) {
+        self.stalls.look();
     }
 
     /// Each cgroup that has done I/O becomes a group. The kernel charges some I/O to no cgroup, or to one
@@ -52,8 +70,12 @@ impl Machine {
         };
         // For each group, by the kernel's count and by its tasks'.
         let mut speeds = BTreeMap::<String, [Speed; 2]>::new();
+        let mut folders = BTreeMap::new();
+        // Before the counters, so that no write is missing from both.
+        let dirty_bytes = unwritten::dirty_bytes();
         for (folder, growth) in self.growth(&hierarchy) {
             let name = name(&folder);
+            folders.insert(name.clone(), folder);
             for (level, group) in lineage(&name).enumerate() {
                 let [counted, _] = speeds.entry(group.to_owned()).or_default();
                 // Only v2's counters include the children's.
@@ -64,15 +86,38 @@ impl Machine {
         }
         for task in tasks {
             task.group = task.folder.as_deref().map(name);
-            for group in task.group.iter().flat_map(|name| lineage(name)) {
+            let Some(folder) = task.speed_folder.as_ref().or(task.folder.as_ref()) else { continue };
+            let name = name(folder);
+            folders.insert(name.clone(), folder.clone());
+            for group in lineage(&name) {
                 speeds.entry(group.to_owned()).or_default()[1] += task.speed;
             }
         }
+        self.unwritten.retain(|name, _| speeds.contains_key(name));
         for (name, [counted, by_tasks]) in speeds {
-            let traffic = &mut snapshot.groups.entry(name).or_default().traffic;
-            set_speeds(traffic, &Speed::from_fn(|flow| counted[flow].max(by_tasks[flow])));
+            let mut speed = Speed::from_fn(|flow| counted[flow].max(by_tasks[flow]));
+            let [by_cgroup, by_tasks] = [counted, by_tasks].map(|it| it[Flow::WriteBytes] * seconds);
+            let unwritten = self.unwritten.entry(name.clone()).or_default();
+            speed[Flow::WriteBytes] = unwritten.news(by_tasks, by_cgroup, dirty_bytes) / seconds;
+            set_speeds(&mut snapshot.groups.entry(name).or_default().traffic, &speed);
         }
+        self.add_stalls(&mut snapshot, folders.into_iter().collect(), hierarchy.version);
         snapshot
+    }
+
+    /// Also chooses the cgroups to watch next: those that wait or work now, and then those that have done most.
+    fn add_stalls(&mut self, snapshot: &mut Snapshot, mut cgroups: Vec<(String, PathBuf)>, version: Version) {
+        let stalled = self.stalls.take();
+        for (name, group) in &mut snapshot.groups {
+            group.treatment.stalled = stalled.get(name).copied();
+        }
+        cgroups.sort_by_cached_key(|(name, folder)| {
+            let snapshot::Group { traffic, treatment, .. } = &snapshot.groups[name];
+            let works = traffic.read_bytes_per_second + traffic.write_bytes_per_second > 0.0;
+            let total = self.totals.get(folder).map(Traffic::bytes);
+            std::cmp::Reverse((treatment.stalled > Some(0.0), works, total))
+        });
+        self.stalls.watch(cgroups, version);
     }
 
     /// The I/O since the last sample of each cgroup below the top that has ever done any.

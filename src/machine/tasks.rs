@@ -27,28 +27,45 @@ pub struct Task {
     /// Bytes only, since the sample before.
     #[serde(skip)]
     pub speed: Speed,
+    /// The cgroup of a child that it has just reaped, if that is another. Its speed is taken to be that child's.
+    #[serde(skip)]
+    pub speed_folder: Option<PathBuf>,
 }
 
 pub struct Tasks {
     hierarchy: Option<Hierarchy>,
     known: BTreeMap<i32, (Identity, Traffic)>,
+    folders: BTreeMap<i32, PathBuf>,
     sampled: Option<Instant>,
 }
 
 impl Tasks {
     pub fn new() -> Self {
-        Self { hierarchy: Hierarchy::find().ok(), known: BTreeMap::new(), sampled: None }
+        Self {
+            hierarchy: Hierarchy::find().ok(),
+            known: BTreeMap::new(),
+            folders: BTreeMap::new(),
+            sampled: None,
+        }
     }
 
     /// Those with the most bytes come first. Speeds are zero in the first sample.
     pub fn sample(&mut self) -> Vec<Task> {
         let seconds = self.sampled.replace(Instant::now()).map(|last| last.elapsed().as_secs_f64());
         let before = std::mem::replace(&mut self.known, read_all());
-        let counted = already_counted(&before, &self.known);
         let folders = self.hierarchy.iter().flat_map(|hierarchy| descendants(&hierarchy.root));
-        let mut folders: BTreeMap<i32, PathBuf> = folders
+        let folders = folders
             .flat_map(|folder| processes(&folder).into_iter().map(move |pid| (pid, folder.clone())))
             .collect();
+        let folders_before = std::mem::replace(&mut self.folders, folders);
+        // What is old in each process's counters: its own earlier bytes, and those that it has inherited.
+        let (mut counted, mut speed_folders) = (BTreeMap::<_, Traffic>::new(), BTreeMap::new());
+        for (pid, heir) in heirs(&before, &self.known) {
+            *counted.entry(heir).or_default() += before[&pid].1;
+            let other =
+                folders_before.get(&pid).filter(|&it| pid != heir && self.folders.get(&heir) != Some(it));
+            speed_folders.extend(other.map(|folder| (heir, folder.clone())));
+        }
         let tasks = self.known.iter().map(|(&pid, (identity, total))| {
             let growth = total.since(&counted.get(&pid).copied().unwrap_or_default());
             Task {
@@ -56,7 +73,8 @@ impl Tasks {
                 name: identity.name.clone(),
                 read_bytes: total[Flow::ReadBytes],
                 write_bytes: total[Flow::WriteBytes],
-                folder: folders.remove(&pid),
+                folder: self.folders.get(&pid).cloned(),
+                speed_folder: speed_folders.remove(&pid),
                 speed: seconds.map(|seconds| growth.per(seconds)).unwrap_or_default(),
                 ..Task::default()
             }
@@ -90,26 +108,23 @@ fn read_all() -> BTreeMap<i32, (Identity, Traffic)> {
     entries.filter_map(read).collect()
 }
 
-/// What is old in each living process's counters: its own earlier bytes, and those of descendants that
-/// have ended since, which the kernel hands up to it.
-fn already_counted(
+/// Whose counters now hold each earlier process's bytes: its own, or those of the ancestor to which the kernel has
+/// handed them up.
+fn heirs(
     before: &BTreeMap<i32, (Identity, Traffic)>,
     now: &BTreeMap<i32, (Identity, Traffic)>,
-) -> BTreeMap<i32, Traffic> {
+) -> BTreeMap<i32, i32> {
     let has_ended = |pid: &i32| {
         let born =
             |all: &BTreeMap<i32, (Identity, _)>| all.get(pid).map(|(identity, _)| identity.born_seconds);
         born(before).is_some() && born(before) != born(now)
     };
-    let mut counted = BTreeMap::<_, Traffic>::new();
-    for (&pid, (_, bytes)) in before {
+    let heir = |&pid: &i32| {
         let line = std::iter::successors(Some(pid), |pid| Some(before.get(pid)?.0.parent));
         // The bound is for a loop of parents, which reused numbers could make.
-        if let Some(heir) = line.take(before.len() + 1).find(|pid| !has_ended(pid)) {
-            *counted.entry(heir).or_default() += *bytes;
-        }
-    }
-    counted
+        Some((pid, line.take(before.len() + 1).find(|pid| !has_ended(pid))?))
+    };
+    before.keys().filter_map(heir).collect()
 }
 
 #[cfg(test)]
@@ -124,6 +139,6 @@ mod tests {
         };
         let before = [process(2, 1, 1.0, 5), process(3, 2, 2.0, 70), process(4, 3, 3.0, 900)].into();
         let now = [process(2, 1, 1.0, 980), process(4, 1, 9.0, 1)].into();
-        assert_eq!(already_counted(&before, &now), [(2, PerFlow([0, 975, 0, 0]))].into());
+        assert_eq!(heirs(&before, &now), [(2, 2), (3, 2), (4, 2)].into());
     }
 }

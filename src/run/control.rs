@@ -10,9 +10,10 @@ use iofair::policy::{Change, Policy, Source};
 use iofair::snapshot::{Group, JSON_VERSION, Snapshot};
 use iofair::socket::SocketFile;
 use iofair_cgroup::run::Job;
+use iofair_disk::Device;
 use rustix::event::{PollFd, PollFlags};
 
-use super::beyond_a_job;
+use super::{beyond_a_job, check_counters};
 
 const GROUP: &str = "job";
 
@@ -20,15 +21,17 @@ pub struct Control {
     socket: SocketFile,
     server: Server,
     started: Instant,
+    /// Those of `--disk`.
+    disks: Vec<Device>,
 }
 
 impl Control {
-    pub fn bind(path: &Path) -> anyhow::Result<Control> {
+    pub fn bind(path: &Path, disks: Vec<Device>) -> anyhow::Result<Control> {
         let path = std::path::absolute(path)?;
         iofair::socket::holds_socket(&path).map_err(|error| Usage(format!("--control: {error:#}")))?;
         let socket = SocketFile::bind(&path)?;
         socket.listener().set_nonblocking(true)?;
-        Ok(Control { socket, server: Server::default(), started: Instant::now() })
+        Ok(Control { socket, server: Server::default(), started: Instant::now(), disks })
     }
 
     pub fn interests(&self) -> impl Iterator<Item = PollFd<'_>> {
@@ -42,7 +45,9 @@ impl Control {
         self.server.serve(|request, _| {
             let warnings = match request {
                 Request::Stat => return Some(Reply::Snapshot(snapshot(job, self.started))),
-                Request::Set { group, assignments, save: false } => set(job, &group, &assignments),
+                Request::Set { group, assignments, save: false } => {
+                    set(job, &self.disks, &group, &assignments)
+                }
                 Request::Set { .. } => {
                     Err(Usage("a job has no policy file to save to; leave --save out".into()).into())
                 }
@@ -69,7 +74,7 @@ fn snapshot(job: &Job, started: Instant) -> Snapshot {
     snapshot
 }
 
-fn set(job: &mut Job, group: &str, assignments: &[String]) -> anyhow::Result<Vec<String>> {
+fn set(job: &mut Job, disks: &[Device], group: &str, assignments: &[String]) -> anyhow::Result<Vec<String>> {
     let mut policy = Policy::parse(&Source::new(Path::new(GROUP), format!("[group.{GROUP}]"))?)?;
     policy.groups.values_mut().for_each(|group| group.settings = job.settings());
     let mut warnings = Vec::new();
@@ -77,6 +82,7 @@ fn set(job: &mut Job, group: &str, assignments: &[String]) -> anyhow::Result<Vec
     if let Some(why) = beyond_a_job(&settings) {
         bail!(Usage(why));
     }
+    warnings.extend(check_counters(&settings, disks)?);
     job.set(settings);
     Ok(warnings)
 }

@@ -98,8 +98,9 @@ pub fn keep(args: Keep) -> anyhow::Result<ExitCode> {
 fn start(brief: &Brief) -> anyhow::Result<(Job, Option<Control>, Leader)> {
     let Brief { args, front, .. } = brief;
     let adopted = args.pid.map(adopt).transpose()?;
-    let control = args.control.as_deref().map(|path| Control::bind(path.as_ref())).transpose()?;
     let (settings, disks) = (settings(args)?, disks(args)?);
+    let control =
+        args.control.as_deref().map(|path| Control::bind(path.as_ref(), disks.clone())).transpose()?;
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     let mut job =
         Job::new(&Options { settings, disks, records: runtime::records(), pid: args.pid, front: *front })?;

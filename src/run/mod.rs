@@ -17,6 +17,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use iofair::Usage;
+use iofair::cgroups::{steered_key, uncounted};
 use iofair::policy::{GroupKey, contradiction};
 use iofair::units::{rough_bytes, rough_time};
 use iofair_cgroup::covered_disks;
@@ -71,8 +72,7 @@ pub struct Args {
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     args.quieten();
     // What is wrong with them is said before anything is started.
-    settings(&args)?;
-    disks(&args)?;
+    check_counters(&settings(&args)?, &disks(&args)?)?.iter().for_each(|warning| log::warn!("{warning}"));
     front::run(args)
 }
 
@@ -133,6 +133,15 @@ fn disks(args: &Args) -> Result<Vec<iofair_disk::Device>, Usage> {
         io::ErrorKind::Unsupported => Usage(format!("--disk {error}; leave --disk out to cover all storage")),
         _ => Usage(format!("--disk {error}")),
     })
+}
+
+/// A disk without statistics is refused if it was named. Returns warnings of the others.
+fn check_counters(settings: &GroupSettings, named: &[iofair_disk::Device]) -> Result<Vec<String>, Usage> {
+    let Some(key) = steered_key(settings) else { return Ok(Vec::new()) };
+    if named.is_empty() {
+        return Ok(uncounted(key, &covered_disks(&Topology::system(), &[]).unwrap_or_default()));
+    }
+    uncounted(key, named).pop().map_or(Ok(Vec::new()), |fault| Err(Usage(fault)))
 }
 
 fn describe(summary: &Summary) -> String {

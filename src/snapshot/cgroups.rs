@@ -1,18 +1,21 @@
 //! Adds the governor's figures to a [`Snapshot`].
 
+use std::collections::BTreeSet;
+
 use iofair_cgroup::Flow;
-use iofair_cgroup::govern::{Account, Report};
+use iofair_cgroup::govern::{Account, GroupReport, Report};
 use iofair_sched::GroupSettings;
 
 use super::gather::treatment;
 use super::{Disk, Snapshot, Traffic, Treatment};
+use crate::policy::lineage;
 
 impl Snapshot {
     pub fn add_cgroups(&mut self, report: Report, mechanism: &str) {
         self.held_tasks = report.held_tasks;
-        for (name, (path, settings)) in report.cgroups {
-            let group = self.groups.entry(name).or_default();
-            (group.settings, group.cgroup) = ((&settings).into(), Some(path));
+        for (name, (path, settings)) in &report.cgroups {
+            let group = self.groups.entry(name.clone()).or_default();
+            (group.settings, group.cgroup) = (settings.into(), Some(path.clone()));
         }
         for disk in report.disks {
             let entry = self.disks.entry(disk.name.clone()).or_insert_with(|| Disk {
@@ -28,17 +31,13 @@ impl Snapshot {
             } else {
                 format!("{}, {mechanism}", entry.driver)
             };
-            for (name, here) in disk.groups {
-                let Account { throttled_requests, throttled_seconds, passed_bytes, .. } = here.account;
-                let treated = Treatment {
-                    throttled_requests,
-                    throttled_seconds,
-                    passed_bytes,
-                    ..treatment(&here.status)
-                };
+            let members = disk.groups.keys().filter(|name| report.cgroups.contains_key(*name));
+            let with_members: BTreeSet<_> = members.flat_map(|name| lineage(name)).collect();
+            for (name, here) in &disk.groups {
+                let treated = treated(here, with_members.contains(name.as_str()));
                 let defaults =
                     || super::Group { settings: (&GroupSettings::default()).into(), ..Default::default() };
-                let group = self.groups.entry(name).or_insert_with(defaults);
+                let group = self.groups.entry(name.clone()).or_insert_with(defaults);
                 let on_disk = group.disks.entry(disk.name.clone()).or_default();
                 on_disk.share = on_disk.share.or(here.status.share);
                 on_disk.progress = on_disk.progress.or(here.status.progress);
@@ -53,6 +52,24 @@ impl Snapshot {
                 }
             }
         }
+    }
+}
+
+fn treated(here: &GroupReport, has_members: bool) -> Treatment {
+    let Account { throttled_requests, throttled_seconds, passed_bytes, stalled_seconds, stalled, .. } =
+        here.account;
+    let judged = treatment(&here.status);
+    // A group without members keeps its counters, and has no promise to keep.
+    let judged =
+        if has_members { judged } else { Treatment { held_by: judged.held_by, ..Treatment::default() } };
+    let is_watched = has_members || stalled_seconds > 0.0;
+    Treatment {
+        throttled_requests,
+        throttled_seconds,
+        passed_bytes,
+        stalled_seconds: is_watched.then_some(stalled_seconds),
+        stalled: is_watched.then_some(stalled),
+        ..judged
     }
 }
 

@@ -137,6 +137,8 @@ pub(super) fn treatment(status: &GroupStatus) -> Treatment {
         throttled_requests: status.throttled_requests,
         throttled_seconds: status.throttled_time.as_secs_f64(),
         passed_bytes: 0,
+        stalled_seconds: None,
+        stalled: None,
         share_kept: status.share_kept,
         share_gave_way_to: status.gave_way.map(|promise| promise_name(promise).to_owned()),
         is_share_unknown: status.share.is_some() && status.share_kept.is_none(),
@@ -154,6 +156,9 @@ impl Treatment {
         self.throttled_requests += other.throttled_requests;
         self.throttled_seconds += other.throttled_seconds;
         self.passed_bytes += other.passed_bytes;
+        // The kernel does not tell which disk a task waits for, so a sum could count a wait twice.
+        self.stalled_seconds = self.stalled_seconds.into_iter().chain(other.stalled_seconds).reduce(f64::max);
+        self.stalled = self.stalled.into_iter().chain(other.stalled).reduce(f64::max);
         self.is_share_unknown |= other.is_share_unknown;
         self.share_kept =
             both(self.share_kept, other.share_kept).filter(|kept| !(*kept && self.is_share_unknown));

@@ -130,6 +130,9 @@ pub struct Treatment {
     /// What went over a limit because its task could not be held safely.
     #[serde(default)]
     pub passed_bytes: u64,
+    /// The time in which some task of its cgroups waited for I/O, and of late its part, from 0 to 1.
+    pub stalled_seconds: Option<f64>,
+    pub stalled: Option<f64>,
     pub share_kept: Option<bool>,
     /// `floor` or `latency`: the promise of another group for which its share is not kept.
     pub share_gave_way_to: Option<String>,

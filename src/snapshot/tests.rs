@@ -1,7 +1,8 @@
+use iofair_cgroup::govern::{Account, DiskReport, GroupReport, Report};
 use iofair_sched::{GaveWay, GroupStatus};
 
 use super::gather::treatment;
-use super::{GroupOnDisk, Settings, Treatment};
+use super::{GroupOnDisk, Settings, Snapshot, Treatment};
 
 fn active(share_kept: Option<bool>) -> GroupStatus {
     let mut status = GroupStatus::default();
@@ -45,5 +46,30 @@ fn a_share_that_gave_way_says_to_what() {
         let json = serde_json::to_value(&here).unwrap();
         assert_eq!((&json["share_kept"], &json["share_gave_way_to"]), (&false.into(), &name.into()));
         assert!(here.broken_promises(&Settings::default())[0].1.ends_with(ending));
+    }
+}
+
+#[test]
+fn only_a_group_with_members_has_a_verdict_and_a_wait_counts_once_over_disks() {
+    let group = |name: &str, stalled_seconds| {
+        let account = Account { stalled_seconds, ..Account::default() };
+        (name.to_owned(), GroupReport { account, status: active(Some(true)), p99_seconds: None })
+    };
+    let disk = |name: &str, stalled_seconds| DiskReport {
+        name: name.into(),
+        busy: 0.0,
+        in_flight: 0,
+        taking_turns: false,
+        account: Account::default(),
+        groups: [group("db", stalled_seconds), group("db/main", stalled_seconds), group("empty", 0.0)].into(),
+    };
+    let (disks, cgroups) =
+        (vec![disk("sda", 3.0), disk("sdb", 2.0)], [("db/main".into(), Default::default())]);
+    let mut snapshot = Snapshot::default();
+    snapshot.add_cgroups(Report { disks, cgroups: cgroups.into(), ..Report::default() }, "cgroups");
+    let (db, empty) = (&snapshot.groups["db"], &snapshot.groups["empty"]);
+    assert_eq!((db.treatment.verdict(&db.settings), db.treatment.stalled_seconds), ("yes", Some(3.0)));
+    for treatment in [&empty.treatment, &empty.disks["sda"].treatment] {
+        assert_eq!(treatment.promises().map(|(_, kept)| kept), [None; 3]);
     }
 }

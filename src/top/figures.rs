@@ -17,6 +17,8 @@ pub enum Sort {
     Iops,
     /// For tasks, time held.
     P99,
+    /// Only for groups.
+    Stall,
 }
 
 #[derive(Default)]
@@ -50,6 +52,11 @@ impl Figures {
         (self.snapshot, self.no_daemon) = (snapshot, no_daemon);
     }
 
+    /// Only cgroups have them.
+    pub fn has_stalls(&self) -> bool {
+        self.snapshot.groups.values().any(|group| group.treatment.stalled.is_some())
+    }
+
     /// The tree from the top down, with siblings in the order asked for.
     pub fn groups(&self, sort: Sort) -> Vec<(&str, &Group)> {
         let all = &self.snapshot.groups;
@@ -58,11 +65,12 @@ impl Figures {
             let parent = lineage(name).skip(1).find(|ancestor| all.contains_key(*ancestor));
             children.entry(parent).or_default().push((name.as_str(), group));
         }
-        let figure = |Group { traffic, .. }: &Group| match sort {
+        let figure = |Group { traffic, treatment, .. }: &Group| match sort {
             Sort::Name => 0.0,
             Sort::Rate => rate(traffic),
             Sort::Iops => iops(traffic),
             Sort::P99 => traffic.p99_seconds.unwrap_or(0.0),
+            Sort::Stall => treatment.stalled.unwrap_or(0.0),
         };
         let mut last_first = |parent| {
             let mut siblings = children.remove(&parent).unwrap_or_default();
@@ -84,7 +92,7 @@ impl Figures {
             Sort::Rate => tasks.sort_by(|a, b| b.speed.bytes().total_cmp(&a.speed.bytes())),
             // They come in this order.
             Sort::Iops => {}
-            Sort::P99 => {
+            Sort::P99 | Sort::Stall => {
                 tasks.sort_by(|a, b| b.held_seconds.unwrap_or(0.0).total_cmp(&a.held_seconds.unwrap_or(0.0)))
             }
         }

@@ -12,6 +12,7 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
+use crossterm::event::KeyEvent;
 use iofair::control::{Control, NoDaemon, Request};
 use iofair::text::{print, print_json};
 
@@ -23,6 +24,8 @@ use view::{Action, View};
 const INTERVAL: Duration = Duration::from_secs(1);
 /// Speeds need two samples, and the first screen should not wait long for the second.
 const FIRST_INTERVAL: Duration = Duration::from_millis(300);
+/// With no daemon, the machine's cgroups are looked at this often between samples, to see whether they wait.
+const LOOKS_PER_SAMPLE: u32 = 10;
 const STALE: &str = "these figures are old";
 const PIPE_COLUMNS: usize = 120;
 
@@ -48,7 +51,10 @@ pub fn run(Args { json, control }: Args) -> anyhow::Result<ExitCode> {
         bail!("{reason}");
     }
     if figures.no_daemon.is_some() {
-        std::thread::sleep(FIRST_INTERVAL);
+        for _ in 0..LOOKS_PER_SAMPLE {
+            std::thread::sleep(FIRST_INTERVAL / LOOKS_PER_SAMPLE);
+            sampler.machine.look();
+        }
         figures = Figures::default();
         sampler.sample(&mut figures)?;
     }
@@ -78,9 +84,8 @@ fn interact(sampler: &mut Sampler, figures: &mut Figures, view: &mut View) -> io
         }
         let (columns, rows) = terminal.size();
         terminal.show(&screen::draw(figures, view, columns, Some(rows)))?;
-        let Some(key) = terminal.key(next_sample.saturating_duration_since(Instant::now()))? else {
-            continue;
-        };
+        let machine = figures.no_daemon.is_some().then_some(&mut sampler.machine);
+        let Some(key) = await_key(&mut terminal, next_sample, machine)? else { continue };
         match view.on_key(key, figures) {
             None => {}
             Some(Action::Quit) => break,
@@ -102,6 +107,26 @@ fn interact(sampler: &mut Sampler, figures: &mut Figures, view: &mut View) -> io
         }
     }
     Ok(())
+}
+
+/// Looks at the machine meanwhile. `None` also if the screen has to be drawn again.
+fn await_key(
+    terminal: &mut Terminal,
+    until: Instant,
+    machine: Option<&mut Machine>,
+) -> io::Result<Option<KeyEvent>> {
+    let left = || until.saturating_duration_since(Instant::now());
+    if let Some(machine) = machine {
+        let (gap, size) = (INTERVAL / LOOKS_PER_SAMPLE, terminal.size());
+        while left() > gap {
+            let key = terminal.key(gap)?;
+            if key.is_some() || terminal.size() != size || terminal.is_told_to_stop() {
+                return Ok(key);
+            }
+            machine.look();
+        }
+    }
+    terminal.key(left())
 }
 
 struct Sampler {

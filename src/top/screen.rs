@@ -71,6 +71,7 @@ fn title(figures: &Figures, view: &View) -> String {
         (Sort::Iops, true) => "total",
         (Sort::P99, false) => "p99",
         (Sort::P99, true) => "time held",
+        (Sort::Stall, _) => "time stalled",
     };
     let broken = figures.snapshot.groups.values().filter(|group| group.treatment.has_broken_promise());
     let state = match (&figures.no_daemon, broken.count()) {
@@ -123,13 +124,19 @@ fn table(figures: &Figures, view: &View, chosen: usize, width: usize) -> (Column
         return (columns, tasks.into_iter().map(|task| (task_cells(task), Style::Plain)).collect(), details);
     }
     let is_machine = figures.no_daemon.is_some();
-    let (mut columns, history_cells) = if is_machine {
+    let (mut columns, mut history_cells) = if is_machine {
         (vec![("CGROUP", 43 + spare), (">READ/s", 7), (">WRITE/s", 7), (">IOPS", 5)], 14 + spare)
     } else {
         let promise = [("PROMISE", 14), (">P99", 6), ("HELD BY", 10), ("KEPT", 4)];
         ([&[("GROUP", 18 + spare), (">BYTES/s", 7), (">IOPS", 5)], &promise[..]].concat(), 9 + spare)
     };
-    columns.push(("HISTORY", history_cells));
+    let has_stalls = figures.has_stalls();
+    if has_stalls {
+        // With its gap, it takes two cells from the names and four from the history.
+        columns.push((">STALL", 5));
+        (columns[0].1, history_cells) = (columns[0].1 - 2, history_cells - 4);
+    }
+    columns.push((if history_cells < "HISTORY".len() { "HIST" } else { "HISTORY" }, history_cells));
     let groups = figures.groups(view.sort());
     match groups.get(chosen) {
         Some((TOP_CGROUP, _)) if is_machine => details[0] = "processes in no cgroup; t shows them".to_owned(),
@@ -143,6 +150,8 @@ fn table(figures: &Figures, view: &View, chosen: usize, width: usize) -> (Column
         let mut cells =
             vec!["  ".repeat(name.matches('/').count()) + name.rsplit('/').next().unwrap_or(name)];
         cells.extend(if is_machine { cgroup_cells(group) } else { group_cells(group) });
+        let stalled = group.treatment.stalled.map(|part| format!("{:.0}%", part * 100.0));
+        cells.extend(has_stalls.then(|| or_dash(stalled)));
         cells.extend(figures.history.get(name).map(|history| sparkline(history, history_cells)));
         (cells, if group.treatment.has_broken_promise() { Style::Strong } else { Style::Plain })
     };

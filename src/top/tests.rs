@@ -59,6 +59,17 @@ fn a_share_that_gives_way_to_a_floor_says_so_in_its_row_and_below() {
 }
 
 #[test]
+fn the_cgroup_that_stalls_most_can_be_put_first() {
+    let mut figures = figures(&[("backup", 4e6), ("db", 1.0)]);
+    figures.snapshot.groups.get_mut("db").unwrap().treatment.stalled = Some(0.87);
+    let mut view = View::new(&figures);
+    press(&mut view, &figures, "ssss");
+    let lines = draw(&figures, &view, 80, Some(24));
+    assert!(lines[3].text.ends_with("STALL HIST ") && lines[5].text.ends_with("     -     █"));
+    assert!(lines[4].text.starts_with("db ") && lines[4].text.ends_with(" 87%     █"));
+}
+
+#[test]
 fn every_size_of_screen_is_filled_exactly_and_names_stay_text() {
     let names: Vec<_> =
         (0..50).map(|index| format!("{index:02}日本\x1b[2J\n{}", "é".repeat(index))).collect();

@@ -81,7 +81,8 @@ impl View {
                     Sort::Name => Sort::Rate,
                     Sort::Rate => Sort::Iops,
                     Sort::Iops if figures.no_daemon.is_none() => Sort::P99,
-                    Sort::Iops | Sort::P99 => Sort::Name,
+                    Sort::Iops | Sort::P99 if !self.shows_tasks && figures.has_stalls() => Sort::Stall,
+                    Sort::Iops | Sort::P99 | Sort::Stall => Sort::Name,
                 };
             }
             KeyCode::Char('t') | KeyCode::Tab => self.shows_tasks = !self.shows_tasks,

@@ -25,6 +25,8 @@ mkfs.ext4 -q -E nodiscard,lazy_journal_init=1 /dev/vda
 mkdir /run/disk
 mount -o noinit_itable /dev/vda /run/disk
 cd /run/disk
+"$(</proc/sys/kernel/modprobe)" zram
+echo 16M >/sys/block/zram0/disksize
 mkdir -p $cg/apps/web-1 $cg/apps/heavy $cg/busy/child
 settings >"$out/before"
 
@@ -37,6 +39,13 @@ echo $! >$cg/busy/cgroup.procs
 echo 'group.a.cgroup = "busy/child"' >/run/policy.toml
 $iofair check /run/policy.toml 2>"$out/refusal" || true
 kill $!
+
+mkfs.ext4 -q -E nodiscard,lazy_journal_init=1 /dev/vdb 16M
+mkdir /run/journalled
+mount -o data=journal /dev/vdb /run/journalled
+echo 'group.a = { cgroup = "apps", max = "1MB/s" }
+group.b = { cgroup = "busy", disk = "/dev/zram0", weight = 300 }' >/run/policy.toml
+$iofair check --json /run/policy.toml >"$out/check"
 
 echo 'group.web = { cgroup = "apps/web-*", each = { max = "4MiB/s" } }
 group.heavy = { cgroup = "apps/heavy", max = "20MiB/s" }' >/run/policy.toml
@@ -63,3 +72,12 @@ serve
 kill $daemon
 wait $daemon
 settings >"$out/after-serve"
+
+echo +io | tee $cg/cgroup.subtree_control >$cg/apps/cgroup.subtree_control
+echo "$(</sys/block/vda/dev) rbps=100000" >$cg/apps/web-1/io.max
+inside apps/web-1 dd if=old of=/dev/null bs=16k iflag=direct &
+await grep -q 'rios=[1-9]' $cg/apps/web-1/io.stat
+$iofair top --json >"$out/top-pressure"
+echo 0 >$cg/apps/web-1/cgroup.pressure
+$iofair top --json >"$out/top-threads"
+xargs kill -9 <$cg/apps/web-1/cgroup.procs

@@ -139,6 +139,21 @@ serve() {
   wait $!
 }
 
+# The manual's groups, on units that are named and placed as Debian's PostgreSQL, Docker and Podman have theirs.
+examples() {
+  local place
+  # shellcheck disable=SC2016 # Markdown's fences
+  sed -n '/^```toml/,/^```$/p' "$(dirname "$0")/../../docs/cgroups.md" | grep -v '^```\|^disk' >/run/examples.toml
+  printf '[Service]\nType=oneshot\nExecStart=true\nRemainAfterExit=on\n' >/run/systemd/system/postgresql.service
+  printf '[Service]\nExecStart=sleep 1000\n' >/run/systemd/system/postgresql@.service
+  systemctl start postgresql postgresql@15-main
+  systemctl show --value --property=ControlGroup postgresql@15-main >"$out/examples.server"
+  for place in system/docker-c0 machine/libpod-{conmon-,}c1 machine-libpod_pod_1f/libpod-{conmon-,}c2; do
+    systemd-run --quiet --scope --slice="${place%/*}" --unit="${place#*/}" sh -c 'sleep 1000 &'
+  done
+  iofair check --json /run/examples.toml >"$out/examples.check"
+}
+
 prepare() {
   # Read once, so that no later start waits for the host's files. Also, other users may not reach the originals.
   install "${IOFAIR:?}" /usr/bin/iofair
@@ -177,5 +192,6 @@ echo 0 >/proc/sys/kernel/yama/ptrace_scope
 systemd-run --quiet --wait --unit=limited --property=MemoryMax=300M $self held_beside_another service
 attach_in_service
 serve
+examples
 journalctl --quiet >journal
 cp $out/* .

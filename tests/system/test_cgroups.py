@@ -1,12 +1,18 @@
 """`cgroup =` groups on this kernel, inside a cgroup and on a loop device that each test makes."""
 
 import contextlib
+import itertools
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
+import textwrap
 import time
+import tomllib
+import urllib.request
+from pathlib import Path
 
 import pytest
 
@@ -16,6 +22,7 @@ from cgrouping import NOBODY, has_ended, state
 from serving import MIB, run, sparse_file, volume, wait_until
 
 disk, top, policy = cgrouping.disk, cgrouping.top, cgrouping.policy
+PROJECT = Path(__file__).parents[2]
 
 
 @contextlib.contextmanager
@@ -178,3 +185,124 @@ def test_check_refuses_what_cannot_be_enforced(daemon, policy, top, disk, folder
     assert "separate groups" in said(policy('max = "1MB/s"') + image + 'group = "web"')
     assert "also holds volume" in said(policy('max = "1MB/s"') + image, status=0)
     assert "matches yet" in said(policy("").replace("web-*", "db"), status=0)
+
+
+@pytest.fixture
+def uncounted_disk(disk):
+    """A loop device keeps the setting when it is detached, so it is put back."""
+    switch = Path(f"/sys/block/{disk.device.name}/queue/iostats")
+    switch.write_text("0")
+    yield disk
+    switch.write_text("1")
+
+
+def test_a_disk_without_statistics_takes_only_plain_caps(daemon, policy, top, uncounted_disk):
+    disk, fix = uncounted_disk, f"/sys/block/{uncounted_disk.device.name}/queue/iostats"
+    for keys in ("weight = 300", "each.min = '1MB/s'", "latency = '9ms'", "priority = 'idle'"):
+        assert fix in daemon(policy(keys)).refusal()
+    unnamed = daemon(f'cgroup-root = "{top}"\ngroup.web = {{ cgroup = "web-*", weight = 300 }}')
+    assert fix in run("sh", "-c", '"$0" check "$1" 2>&1', rig.IOFAIR, unnamed.policy_file)
+    job = run(rig.IOFAIR, "run", "--disk", disk.folder, "--priority", "idle", "true", check=False)
+    assert job.returncode == 2 and fix in job.stderr
+
+    served = daemon(policy('max = "8MiB/s"')).start()
+    assert fix in served.ask("set", "web", "watermark=50%", check=False).stderr
+    began = time.monotonic()
+    run(*rig.inside(top / "web-1"), *read_old(disk).split())
+    assert time.monotonic() - began > 0.6
+
+
+def test_check_names_a_filesystem_on_which_nothing_holds(daemon, top, disk, cleanup):
+    fuse = cleanup(rig.mounted(disk.folder, "-t", "fuse.bindfs"))
+    shown = run(rig.IOFAIR, "check", "--json", daemon(f'cgroup-root = "{top}"\ngroup.web.cgroup = "*"').policy_file)
+    named = [warning for warning in json.loads(shown)["warnings"] if "no setting holds" in warning]
+    assert any(f'"{fuse}"' in warning for warning in named) and str(disk.folder) not in str(named)
+
+
+def test_stat_and_the_metrics_show_who_is_stalled(daemon, policy, top, disk):
+    served = daemon("metrics = '127.0.0.1:0'\n" + policy('each = { max = "1MB/s" }')).start()
+    writes = f"dd if=/dev/zero of={disk.folder}/new bs=64k count=2000"
+    with started(top / "web-1", read_old(disk)), started(top / "web-2", writes):
+        for name in ("web/web-1", "web/web-2", "web"):
+            wait_until(lambda name=name: served.stat()["groups"][name]["stalled"] > 0.5)
+        assert re.search(r"^web/web-1 .* [1-9]\d+%, \S+s ", served.ask("stat"), re.MULTILINE)
+        assert re.search(r"^  web-1 .* [1-9]\d+% ", served.ask("top"), re.MULTILINE)
+    stat = served.stat()
+    assert 0.3 < stat["groups"]["web"]["stalled_seconds"] <= stat["uptime_seconds"]
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    page = direct.open(f"http://{stat['metrics'][0]}/metrics").read().decode()
+    assert float(re.search(r'^iofair_group_stalled_seconds_total{group="web",.* (.*)', page, re.MULTILINE)[1]) > 0.3
+
+
+def test_a_group_with_no_members_has_no_verdict(daemon, policy):
+    served = daemon(policy('min = "1MB/s"\nmax = "9MB/s"\nlatency = "1s"').replace("web-*", "absent")).start()
+    group = served.stat()["groups"]["web"]
+    assert [group[key] for key in ("share_kept", "floor_scale", "latency_met")] == [None] * 3
+    assert " yes " not in served.ask("stat") + served.ask("top")
+
+
+def test_top_shows_who_is_stalled_with_no_daemon(top, disk):
+    def stalled(cgroup):
+        groups = json.loads(run(rig.IOFAIR, "top", "--json"))["groups"]
+        return groups.get(str(cgroup.relative_to(top.parent)), {}).get("stalled")
+
+    run(*rig.inside(top / "web-2"), *read_old(disk).split())
+    disk.set_read_limit(top / "web-1", 300_000)
+    with started(top / "web-1", read_old(disk)):
+        wait_until(lambda: (stalled(top / "web-1") or 0) > 0.5 and (stalled(top) or 0) > 0.5)
+        assert not stalled(top / "web-2")
+
+
+def example_patterns(file):
+    """The `cgroup` key of each group in a page's policies, a commented policy or a manifest."""
+    text = (PROJECT / file).read_text()
+    if file.endswith(".md"):
+        policies = re.findall(r"```toml\n(.*?)```", text, re.DOTALL)
+    elif file.endswith(".toml"):
+        policies = ["\n".join(re.findall(r"^# (\[.*|\S+ = .*)", text, re.MULTILINE))]
+    else:
+        policies = [textwrap.dedent(re.search(r"iofair.toml: \|\n(.*?)^---", text, re.DOTALL | re.MULTILINE)[1])]
+    groups = [group for policy in policies for group in tomllib.loads(policy).get("group", {}).items()]
+    return {name: keys["cgroup"] for name, keys in groups if "cgroup" in keys}
+
+
+ID, UID = "c0" * 32, "0a1b2c3d-1111-2222-3333-444455556666"
+POSTGRESQL = ["system.slice/system-postgresql.slice", "system.slice/postgresql-16.service"]
+DOCKER = [f"system.slice/docker-{ID}.scope", f"docker/{ID}"]
+PODMAN = [
+    *(f"machine.slice/{pod}libpod-{ID}.scope" for pod in ("", f"machine-libpod_pod_{ID}.slice/")),
+    *(f"system.slice/{unit}/libpod-payload-{ID}" for unit in ("a.service", "system-b.slice/b@1.service")),
+    *(f"libpod_parent/{pod}libpod-{ID}" for pod in ("", f"{ID}/")),
+]
+CONMON = [
+    *(f"machine.slice/{pod}libpod-conmon-{ID}.scope" for pod in ("", f"machine-libpod_pod_{ID}.slice/")),
+    *("system.slice/a.service/runtime", "libpod_parent/conmon", f"libpod_parent/{ID}/conmon"),
+]
+
+
+def pods(qos, uid):
+    """Under each of the kubelet's drivers. Guaranteed pods have no folder for their class."""
+    parent = f"kubepods-{qos}.slice/kubepods-{qos}" if qos else "kubepods"
+    return [f"kubepods.slice/{parent}-pod{uid.replace('-', '_')}.slice", os.path.normpath(f"kubepods/{qos}/pod{uid}")]
+
+
+def test_the_examples_match_what_they_name_and_neither_conmon_nor_etcd(daemon, top, disk):
+    classes = {"guaranteed": "", "burstable": "burstable", "best-effort": "besteffort"}
+    ordinary = {name: pods(qos, UID) for name, qos in classes.items()}
+    # A static pod's UID is a hash of its manifest.
+    static = pods("burstable", UID.replace("-", "")) + pods("", UID.replace("-", ""))
+    for path in itertools.chain(POSTGRESQL, DOCKER, PODMAN, CONMON, static, *ordinary.values()):
+        (top / path).mkdir(parents=True)
+    for file, expected in {
+        "docs/cgroups.md": {"db": POSTGRESQL, "docker": DOCKER, "podman": PODMAN, "pods": ordinary["best-effort"][:1]},
+        "docs/start.md": {"db": POSTGRESQL, "containers": DOCKER},
+        "docs/policy.md": {"web": DOCKER},
+        "packaging/iofair.toml": {"postgresql": POSTGRESQL, "containers": DOCKER},
+        "packaging/kubernetes/iofair.yaml": ordinary,
+    }.items():
+        text = f'cgroup-root = "{top}"\n'
+        for name, patterns in example_patterns(file).items():
+            text += f'group.{name} = {{ cgroup = {json.dumps(patterns)}, disk = "{disk.folder}" }}\n'
+        groups = json.loads(run(rig.IOFAIR, "check", "--json", daemon(text).policy_file))["cgroups"]["groups"]
+        found = {name: {os.path.relpath(path, top) for path in group["matches"]} for name, group in groups.items()}
+        assert found == {name: set(paths) for name, paths in expected.items()}, file

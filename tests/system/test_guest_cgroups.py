@@ -31,7 +31,7 @@ def test_every_setting_is_as_it_was(results, moment):
     assert (results / moment).read_text() == (results / "before").read_text()
 
 
-def test_a_new_cgroup_is_limited_on_every_disk(results):
+def test_a_new_cgroup_is_limited_on_every_disk_but_zram(results):
     assert (results / "limits").read_text().count("rbps=4194304 wbps=4194304") == 2
 
 
@@ -42,3 +42,21 @@ def test_writeback_is_charged_to_the_writer_which_is_not_killed_for_memory(resul
 
 def test_a_cgroup_that_cannot_have_the_controller_is_refused(results):
     assert "has processes of its own" in (results / "refusal").read_text()
+
+
+def test_check_names_the_filesystems_that_escape_and_takes_zram_by_name(results):
+    shown = json.loads((results / "check").read_text())
+    everything, writeback = [warning for warning in shown["warnings"] if "no setting holds" in warning]
+    assert f'holds on 9p at "/", "{results}", whose' in everything
+    assert 'buffered writes to ext4 at "/run/journalled", which' in writeback
+    assert shown["cgroups"]["groups"]["b"]["disks"] == ["zram0"]
+
+
+@pytest.mark.parametrize("source", ["pressure", "threads"])
+def test_top_shows_a_throttled_reader_as_stalled(results, source):
+    groups = json.loads((results / f"top-{source}").read_text())["groups"]
+    assert groups["apps/web-1"]["stalled"] > 0.3 and groups["apps"]["stalled"] > 0.3
+
+
+def test_the_daemon_shows_a_capped_writer_as_stalled(results):
+    assert json.loads((results / "stat").read_text())["groups"]["heavy"]["stalled_seconds"] > 0

@@ -1,5 +1,6 @@
 """`run`, `cgroup =` groups and iofair's own unit under real systemd. One boot serves every test."""
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -122,6 +123,15 @@ def test_a_running_writer_goes_on_as_before_when_run_is_stopped(found, case):
     assert re.fullmatch({"shared": SESSION, "alone": "/system.slice/alone.service"}[case], found(f"{case}.before"))
     assert found(f"{case}.after") == found(f"{case}.before")
     assert found(f"{case}.limits") == ""
+
+
+def test_the_manuals_groups_match_postgresql_and_containers_but_not_conmon(found):
+    groups = json.loads(found("examples.check"))["cgroups"]["groups"]
+    matches = {name: {path.removeprefix("/sys/fs/cgroup") for path in it["matches"]} for name, it in groups.items()}
+    assert str(Path(found("examples.server")).parent) in matches["db"]
+    assert matches["docker"] == {"/system.slice/docker-c0.scope"}
+    pod = "/machine.slice/machine-libpod_pod_1f.slice"
+    assert matches["podman"] == {"/machine.slice/libpod-c1.scope", f"{pod}/libpod-c2.scope"}
 
 
 def test_the_service_mounts_from_fstab_and_keeps_the_mount_through_a_restart(findings, found):

@@ -15,7 +15,7 @@ mod traffic;
 pub use kernel::record::{Restored, restore};
 pub use kernel::{Cgroup, Disk, Hierarchy, Stall, Version, children, covered_disks, has_word, processes};
 pub use plan::Load;
-pub use tasks::{FINAL_SIGNALS, Identity, SignalState, TaskIo};
+pub use tasks::{Escape, FINAL_SIGNALS, Identity, SignalState, TaskIo, number_after};
 pub use traffic::{DiskSample, Flow, PerFlow, Speed, Traffic};
 
 /// The CPU time that this thread has used.

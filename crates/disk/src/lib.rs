@@ -18,6 +18,7 @@ mod plan;
 mod signature;
 mod spec;
 mod topology;
+mod uncounted;
 
 pub use device::{Device, DeviceKind, DeviceNumber};
 pub use history::History;
@@ -30,6 +31,7 @@ pub use plan::{Change, Plan, inspect, sharing_disks};
 pub use signature::format_notice;
 pub use spec::{Cause, ImageError, ImageSpec};
 pub use topology::Topology;
+pub use uncounted::Uncounted;
 
 /// The unit of sysfs, of device-mapper tables and of volumes, whatever a disk's own sector size.
 const SECTOR_BYTES: u64 = 512;

@@ -49,6 +49,10 @@ impl Mount {
         })
     }
 
+    pub fn has_option(&self, option: &str) -> bool {
+        self.options.split(',').any(|each| each == option)
+    }
+
     /// The mount that holds a path with no links in it, by the table alone.
     pub fn deepest<'a>(mounts: &'a [Mount], path: &Path) -> Option<&'a Mount> {
         let above = mounts.iter().filter(|mount| path.starts_with(&mount.point));

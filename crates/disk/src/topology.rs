@@ -6,7 +6,7 @@ use std::{fs, io};
 
 use crate::device::entries;
 use crate::mounts::{self, Mount};
-use crate::{Device, DeviceNumber, Filesystem, Location};
+use crate::{Device, DeviceNumber, Filesystem, Location, Uncounted};
 
 /// The kernel stacks at most this many overlays.
 const MAX_OVERLAY_DEPTH: usize = 2;
@@ -23,7 +23,7 @@ impl Topology {
         Self::new("/sys", "/proc")
     }
 
-    /// Of `proc_root`, only `mountinfo` and `swaps` are read.
+    /// Of `proc_root`, only `mountinfo`, `swaps` and the kernel's release are read.
     pub fn new(sysfs_root: impl Into<PathBuf>, proc_root: impl Into<PathBuf>) -> Self {
         Self { sysfs: sysfs_root.into(), proc: proc_root.into() }
     }
@@ -54,6 +54,11 @@ impl Topology {
     /// Every device in use that is built on no other, loop devices included.
     pub fn disks(&self) -> io::Result<Vec<Device>> {
         Ok(self.whole_devices()?.into_iter().filter(|device| device.below.is_empty()).collect())
+    }
+
+    /// Why a whole device's counters do not move, if they do not.
+    pub fn uncounted(&self, device: &Device) -> Option<Uncounted> {
+        Uncounted::of(device, &fs::read_to_string(self.proc.join("sys/kernel/osrelease")).unwrap_or_default())
     }
 
     pub fn mounts(&self) -> Vec<Mount> {

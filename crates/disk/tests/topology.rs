@@ -172,6 +172,26 @@ fn the_list_of_disks_leaves_out_what_is_stacked_empty_or_hidden() {
 }
 
 #[test]
+fn a_disk_is_uncounted_only_where_its_driver_heeds_the_switch_or_never_counts() {
+    let machine = Machine::new();
+    let off = ("queue/iostats", "0");
+    machine.device("sdc", "8:32", &[off, ("mq/0/nr_tags", "32")]);
+    machine.device("dm-1", "253:1", &[off, ("dm/name", "vg-other")]);
+    machine.device("zram0", "252:0", &[off]);
+    machine.device("nvme-subsystem/nvme0n1", "259:0", &[off, ("stat", "   0    0    0")]);
+    machine.device("nvme-subsystem/nvme1n1", "259:1", &[("queue/iostats", "1"), ("stat", "  47    0  2096")]);
+    let uncounted = |number: &str, release| {
+        machine.write("proc/sys/kernel/osrelease", release);
+        let topology = machine.topology();
+        topology.uncounted(&topology.device(number.parse().unwrap()).unwrap()).map(|it| it.to_string())
+    };
+    assert!(uncounted("8:32", "6.1.0-9").unwrap().contains("/sys/block/sdc/queue/iostats"));
+    assert!(uncounted("253:1", "6.12.9").is_some());
+    assert!(uncounted("259:0", "6.1.0-9").unwrap().contains("multipath=N"));
+    assert_eq!(["8:0", "253:1", "252:0", "259:1"].map(|it| uncounted(it, "6.1.0-9")), [const { None }; 4]);
+}
+
+#[test]
 fn a_cycle_or_a_missing_path_is_an_error() {
     let machine = Machine::new();
     machine.link("sys/devices/md0/slaves/dm-0", "dm-0");

@@ -153,6 +153,9 @@ impl Page {
             "Bytes that went over a limit, from tasks that cannot be held.",
             |g| count(g.treatment.passed_bytes),
         );
+        add("group_stalled_seconds_total", "Time in which some task of its cgroups waited for I/O.", |g| {
+            g.treatment.stalled_seconds
+        });
         add("group_late_requests_total", "Requests over its latency target.", |g| {
             count(g.treatment.late_requests)
         });

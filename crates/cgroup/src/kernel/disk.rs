@@ -44,7 +44,8 @@ fn parse(text: &str) -> DiskSample {
 }
 
 /// The devices that take the limits for some paths, or for every disk if there are none: the topmost of
-/// each stack, where a request still belongs to the cgroup that made it.
+/// each stack, where a request still belongs to the cgroup that made it. zram is memory, and
+/// mostly swap, so it has to be named.
 pub fn covered_disks(topology: &Topology, paths: &[PathBuf]) -> io::Result<Vec<Device>> {
     let mut devices = Vec::new();
     if paths.is_empty() {
@@ -54,7 +55,9 @@ pub fn covered_disks(topology: &Topology, paths: &[PathBuf]) -> io::Result<Vec<D
             all.iter().any(|upper| upper.below.iter().any(|lower| lower.number == device.number))
                 && std::fs::read_dir(device.sysfs.join("holders")).is_ok_and(|mut all| all.next().is_some())
         };
-        devices.extend(all.iter().filter(|device| !is_inside(device)).cloned());
+        devices.extend(
+            all.iter().filter(|device| !is_inside(device) && !device.name.starts_with("zram")).cloned(),
+        );
     }
     for path in paths {
         let location = topology.locate(path)?;

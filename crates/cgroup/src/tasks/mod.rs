@@ -21,5 +21,5 @@ pub use process::{
     FINAL_SIGNALS, Identity, SignalState, TaskIo, children_of_thread, descendants, is_dying, is_native,
     number_after, threads,
 };
-pub use storage::{Kind, Storage};
+pub use storage::{Escape, Kind, Storage};
 pub use worker::Use;

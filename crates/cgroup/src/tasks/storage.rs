@@ -6,6 +6,8 @@ use std::rc::Rc;
 
 use iofair_disk::{DeviceNumber, Mount, Topology};
 
+use crate::kernel::Version;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     /// A block device, or a filesystem whose write-back cgroup v2 charges to the writer.
@@ -29,6 +31,24 @@ impl Storage {
     /// Whether a cgroup counts the requests that the process itself makes.
     pub fn is_local(&self) -> bool {
         matches!(self.kind, Kind::Charged | Kind::Local)
+    }
+}
+
+/// The I/O on a filesystem that no limit of the daemon's reaches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Escape {
+    Everything,
+    Writeback,
+}
+
+impl Escape {
+    pub fn of(topology: &Topology, mount: &Mount, version: Version) -> Option<Escape> {
+        match storage(topology, mount)?.kind {
+            Kind::Remote | Kind::Fuse => Some(Escape::Everything),
+            // On v1 the daemon holds the writers.
+            Kind::Local if version == Version::V2 && !mount.has_option("ro") => Some(Escape::Writeback),
+            Kind::Local | Kind::Charged => None,
+        }
     }
 }
 
@@ -60,7 +80,7 @@ pub struct Filesystems {
     devices: BTreeMap<DeviceNumber, Option<DeviceNumber>>,
 }
 
-const IN_MEMORY: [&str; 16] = [
+const IN_MEMORY: [&str; 28] = [
     "tmpfs",
     "devtmpfs",
     "ramfs",
@@ -77,6 +97,18 @@ const IN_MEMORY: [&str; 16] = [
     "bpf",
     "nsfs",
     "autofs",
+    "binfmt_misc",
+    "configfs",
+    "cpuset",
+    "efivarfs",
+    "fuse.lxcfs",
+    "fusectl",
+    "nfsd",
+    "pstore",
+    "resctrl",
+    "rootfs",
+    "rpc_pipefs",
+    "selinuxfs",
 ];
 
 impl Filesystems {
@@ -128,6 +160,7 @@ fn storage(topology: &Topology, mount: &Mount) -> Option<Storage> {
         kind if kind.starts_with("fuse") || kind == "virtiofs" => Kind::Fuse,
         // Its layers are out of sight, as inside a container.
         "overlay" => Kind::Charged,
+        "ext3" | "ext4" if mount.has_option("data=journal") => Kind::Local,
         "ext2" | "ext3" | "ext4" | "xfs" | "btrfs" | "f2fs" => Kind::Charged,
         _ if disk.is_some() => Kind::Local,
         _ => Kind::Remote,
