@@ -73,7 +73,8 @@ kill $daemon
 wait $daemon
 settings >"$out/after-serve"
 
-echo +io | tee $cg/cgroup.subtree_control >$cg/apps/cgroup.subtree_control
+echo +io >$cg/cgroup.subtree_control
+echo +io >$cg/apps/cgroup.subtree_control
 echo "$(</sys/block/vda/dev) rbps=100000" >$cg/apps/web-1/io.max
 inside apps/web-1 dd if=old of=/dev/null bs=16k iflag=direct &
 await grep -q 'rios=[1-9]' $cg/apps/web-1/io.stat
