@@ -234,6 +234,14 @@ def test_stat_and_the_metrics_show_who_is_stalled(daemon, policy, top, disk):
     assert float(re.search(r'^iofair_group_stalled_seconds_total{group="web",.* (.*)', page, re.MULTILINE)[1]) > 0.3
 
 
+def test_the_daemon_counts_a_buffered_write_once(daemon, policy, top, disk):
+    served = daemon(policy("")).start()
+    script = cgrouping.trickle(disk.folder / "new", 12, first="import atexit; atexit.register(lambda: os.fsync(file))")
+    run(*rig.inside(top / "web-1"), "sh", "-c", script)
+    time.sleep(0.5)
+    assert 11 * MIB < served.stat()["groups"]["web"]["write_bytes"] < 14 * MIB
+
+
 def test_a_group_with_no_members_has_no_verdict(daemon, policy):
     served = daemon(policy('min = "1MB/s"\nmax = "9MB/s"\nlatency = "1s"').replace("web-*", "absent")).start()
     group = served.stat()["groups"]["web"]

@@ -9,6 +9,8 @@ use crate::hold::TRACER_NAME;
 
 /// A look reads this many threads at most. Up to half are those that were last found waiting.
 const THREADS_PER_LOOK: usize = 12;
+/// Reading a thread takes up to 30 µs, so a look at many stands for several calls.
+const REST_SECONDS_PER_THREAD: f64 = 0.022;
 /// On v2 a cgroup covers those below it, and the threads of this many are listed.
 const MAX_CGROUPS_LISTED: usize = 16;
 
@@ -17,6 +19,9 @@ pub struct Stall {
     /// `io.pressure`, and its last total in microseconds.
     pressure: Option<(Gauge, u64)>,
     threads: Threads,
+    /// The last look's answer, and for how much longer it stands.
+    is_waiting: bool,
+    rest_seconds: f64,
 }
 
 impl Stall {
@@ -29,14 +34,16 @@ impl Stall {
             cgroup: cgroup.into(),
             list: if version == Version::V1 { "tasks" } else { "cgroup.threads" },
             covers_children,
+            count: 0,
             unvisited: Vec::new(),
             waiters: VecDeque::new(),
         };
-        Stall { pressure: gauge.and_then(|gauge| total_microseconds(&gauge).map(|it| (gauge, it))), threads }
+        let pressure = gauge.and_then(|gauge| total_microseconds(&gauge).map(|it| (gauge, it)));
+        Stall { pressure, threads, is_waiting: false, rest_seconds: 0.0 }
     }
 
     /// For how much of the `seconds` since the last call some task waited. Without the kernel's count it is all or
-    /// nothing, by this moment's states, so only a mean over many calls tells anything.
+    /// nothing, by the threads' latest states, so only a mean over many calls tells anything.
     pub fn sample(&mut self, seconds: f64) -> f64 {
         if let Some((gauge, last)) = &mut self.pressure
             && let Some(total) = total_microseconds(gauge)
@@ -44,7 +51,13 @@ impl Stall {
             return (total.saturating_sub(std::mem::replace(last, total)) as f64 / 1e6).min(seconds);
         }
         self.pressure = None;
-        if self.threads.any(waits) { seconds } else { 0.0 }
+        self.rest_seconds -= seconds;
+        if self.rest_seconds <= 0.0 {
+            self.is_waiting = self.threads.any(waits);
+            // Not by how many were read: a wait is found early, and would then stand for less time than no wait.
+            self.rest_seconds = self.threads.count.min(THREADS_PER_LOOK) as f64 * REST_SECONDS_PER_THREAD;
+        }
+        if self.is_waiting { seconds } else { 0.0 }
     }
 }
 
@@ -58,6 +71,7 @@ struct Threads {
     cgroup: PathBuf,
     list: &'static str,
     covers_children: bool,
+    count: usize,
     unvisited: Vec<i32>,
     /// The latest first. Of many threads, the same few usually do the I/O.
     waiters: VecDeque<i32>,
@@ -67,6 +81,7 @@ impl Threads {
     fn any(&mut self, waits: impl Fn(i32) -> bool) -> bool {
         if self.unvisited.is_empty() {
             let mut all = self.listed();
+            self.count = all.len();
             self.waiters.retain(|thread| all.contains(thread));
             all.retain(|thread| !self.waiters.contains(thread));
             self.unvisited = all;
