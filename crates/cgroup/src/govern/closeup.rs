@@ -15,7 +15,7 @@ use crate::plan::Id;
 use crate::tasks::{Family, Host, Meter, Writeout};
 
 /// Looking at a slowed cgroup's files takes at most this part of the time.
-const REST_PER_WORK: u32 = 100;
+const REST_PER_WORK: u32 = 40;
 
 struct Closeup {
     stall: Stall,
@@ -88,12 +88,14 @@ impl Writers {
             return;
         }
         host.refresh(now);
+        self.meter.hurry(now);
         self.meter.poll(now, host, true, &mut |file| {
             if file.storage.disk.is_some_and(|disk| disks.contains(&disk)) {
                 self.writeout.note(now, file);
             }
         });
         self.writeout.send_all(now);
+        log::trace!("look took {:?}", crate::cpu_time() - cpu_before);
         self.due = now + (crate::cpu_time() - cpu_before) * REST_PER_WORK;
     }
 }

@@ -26,9 +26,33 @@ const STEEP_CHANGE: f64 = 0.5;
 const NOTABLE_CHANGE: f64 = 0.025;
 const LEAST_PAUSE_SECONDS: f64 = 0.25;
 
+const LONGEST_STEP_SECONDS: f64 = 5.0;
+
+#[derive(Default)]
+struct Step {
+    seconds: f64,
+    disk: DiskSample,
+    seen: BTreeMap<Id, Observed>,
+    reads: Vec<f64>,
+}
+
+impl Step {
+    fn add(&mut self, seconds: f64, disk: &DiskSample, seen: &BTreeMap<Id, Observed>, reads: &[f64]) {
+        self.seconds += seconds;
+        self.disk += *disk;
+        self.reads.extend(reads);
+        for (id, it) in seen {
+            let sum = self.seen.entry(*id).or_default();
+            sum.traffic += it.traffic;
+            sum.stalled_seconds += it.stalled_seconds;
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct DiskPlan {
     pub load: Load,
+    unfinished: Option<Step>,
     tree: Tree,
     /// The active ones only, so that the others cost nothing.
     members: Members,
@@ -69,6 +93,14 @@ impl DiskPlan {
 
     /// Takes in what the disk and its members did in the last `seconds`, and how long test reads took.
     pub fn step(&mut self, seconds: f64, disk: &DiskSample, seen: &BTreeMap<Id, Observed>, reads: &[f64]) {
+        let mut step = self.unfinished.take().unwrap_or_default();
+        step.add(seconds, disk, seen, reads);
+        // A disk that finishes its requests in batches shows its speed only when one ends.
+        if disk.in_flight > 0 && disk.traffic.is_empty() && step.seconds < LONGEST_STEP_SECONDS {
+            self.unfinished = Some(step);
+            return;
+        }
+        let Step { seconds, ref disk, ref seen, ref reads } = step;
         self.now_seconds += seconds;
         self.load.update(seconds, disk);
         self.latency.observe(seconds, disk, reads);

@@ -38,6 +38,7 @@ const SHORTEST_SPELL_SECONDS: f64 = 4.0;
 const WINDOW_SECONDS: f64 = 3.0;
 /// A member may make up for this much of its limit that it did not get to use, at up to half as much again.
 const CREDIT_SECONDS: f64 = 3.0;
+
 /// A limit admits a lump of write-back whole, and only a limit on requests spreads its pieces out.
 const SPREAD: f64 = 1.5;
 
@@ -300,7 +301,7 @@ fn ration(allowed: f64, least: f64, member: &Member, price: &Price) -> Speed {
         rates[bytes] =
             (allowed - other).max(allowed / 2.0).max(least) * size / price.of_side(side, size, 1.0);
     }
-    if member.is_bulk_writer() && std::env::var("XS").is_ok() {
+    if member.is_bulk_writer() {
         rates[Flow::Writes] = (SPREAD * rates[Flow::WriteBytes] / member.request_bytes(1)).ceil();
     }
     rates

@@ -167,10 +167,8 @@ impl Trial {
         let alone = (most_work + (most_work - work).max(0.0) * fewer / (others - fewer)).max(1.0);
         let eased = free[2] - held[2] - STALL_NOISE;
         let by_stalls = (eased / (free[1] - held[1]).max(LEAST_CHANGE)).min(1.0);
-        Some(Response {
-            sensitivity: ((1.0 - held[0] / alone).max(0.0) / held[1].max(1e-3)).max(by_stalls),
-            benefit: ((held[0] - free[0]) / alone).max(eased).max(0.0),
-            alone,
-        })
+        let sensitivity = ((1.0 - held[0] / alone).max(0.0) / held[1].max(1e-3)).max(by_stalls);
+        let benefit = ((held[0] - free[0]) / alone).max(sensitivity * (free[1] - held[1])).clamp(0.0, 1.0);
+        Some(Response { sensitivity, benefit, alone })
     }
 }

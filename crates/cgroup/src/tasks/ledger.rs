@@ -72,6 +72,8 @@ pub struct Ledger {
     fresh: Amount,
     /// How far the processes' count of writes is ahead of the cgroup's.
     lead: Amount,
+    /// What has just left the machine's dirty data, and how long ago. Its cgroup may yet turn out to have sent it.
+    vanished: (Amount, f64),
     /// What its cgroup has counted and the disk has not shown, as it waits for a limit; and the part of that
     /// which had been dirty data.
     queued: Amount,
@@ -103,8 +105,10 @@ impl Ledger {
     pub fn count_kernel(&mut self, counted: &Amount) -> Amount {
         let mut news = *counted;
         for flow in WRITES {
-            news[flow] -= counted[flow].min(self.lead[flow].max(0.0));
-            self.lead[flow] -= counted[flow];
+            let known = counted[flow].min(self.vanished.0[flow]);
+            self.vanished.0[flow] -= known;
+            news[flow] -= known + (counted[flow] - known).min(self.lead[flow].max(0.0));
+            self.lead[flow] -= counted[flow] - known;
         }
         self.note_flushed();
         self.queued += *counted;
@@ -219,9 +223,15 @@ impl Ledger {
         if !is_still && !self.has_cgroup {
             self.clean(unsent);
         }
+        self.vanished.1 += reading.seconds;
+        if self.vanished.1 > SKEW_SECONDS {
+            self.vanished = Default::default();
+        }
         if let Some(most) = reading.machine_dirty_bytes {
             let flushed = self.clean(self.dirty[Flow::WriteBytes] - most - DRIFT_BYTES);
             self.leave_unseen(&flushed);
+            self.vanished.0 += flushed;
+            self.vanished.1 *= f64::from(flushed.bytes() == 0.0);
         }
         if disk.traffic[Flow::Writes] > 0 {
             let latency = disk.request_seconds[1] / disk.traffic[Flow::Writes] as f64;

@@ -135,6 +135,11 @@ impl Meter {
         uses
     }
 
+    /// The next poll looks at the files of all who have written.
+    pub fn hurry(&mut self, now: Instant) {
+        self.processes.values_mut().for_each(|it| it.worker.hurry(now));
+    }
+
     fn keep_time(&mut self, now: Instant) {
         let elapsed = now.saturating_duration_since(std::mem::replace(&mut self.polled_at, now));
         let began = hold::clock().saturating_sub(elapsed);

@@ -71,6 +71,11 @@ impl Worker {
         self.unlooked = self.unlooked.plus(io);
     }
 
+    /// Its next look is not put off to save CPU time.
+    pub fn hurry(&mut self, now: Instant) {
+        self.look_due = now;
+    }
+
     pub fn has_unseen_writes(&self) -> bool {
         self.unlooked.bytes[1] > 0
     }

@@ -29,10 +29,8 @@ const MAX_PIECES: usize = 8192;
 /// A pass sends this much time's allowance, and at least this many bytes, so that requests stay large.
 const PASS_SECONDS: f64 = 0.1;
 const PASS_BYTES: f64 = (256 << 10) as f64;
-#[allow(non_snake_case)]
-fn EAGER_BYTES() -> f64 {
-    std::env::var("XP").map_or(2048.0, |it| it.parse().unwrap_or(0.0)) * 1024.0
-}
+/// An eager pass is sent in pieces, so many at most, since others wait for a large request to end.
+const EAGER_PIECES: f64 = 256.0;
 /// A renamed file is looked for among so many entries of its folder.
 const MAX_SIBLINGS: usize = 20_000;
 
@@ -149,11 +147,11 @@ impl Writeout {
             self.pieces.drain(..ripe);
             return sent;
         };
-        let batch = if self.is_eager { EAGER_BYTES() } else { (rate * PASS_SECONDS).max(PASS_BYTES) };
-        self.allowance_bytes = (self.allowance_bytes + rate * seconds)
-            .min(batch.max(rate * PASS_SECONDS) * if self.is_eager { 1.25 } else { 4.0 });
+        let batch = (rate * PASS_SECONDS).max(PASS_BYTES);
+        let most_bytes = batch * if self.is_eager { 1.25 } else { 4.0 };
+        self.allowance_bytes = (self.allowance_bytes + rate * seconds).min(most_bytes);
         if self.pass.is_none() && self.allowance_bytes >= batch {
-            let ranges = self.take_ranges(now, if self.is_eager { PASS_BYTES } else { f64::INFINITY });
+            let ranges = self.take_ranges(now);
             self.start_pass(ranges);
         }
         sent
@@ -163,16 +161,16 @@ impl Writeout {
     pub fn send_all(&mut self, now: Instant) {
         self.pass.take_if(|pass| pass.is_finished());
         if self.pass.is_none() {
-            let batch = EAGER_BYTES();
             let waiting: u64 = self.pieces.iter().map(|piece| piece.range.end - piece.range.start).sum();
-            self.allowance_bytes = batch * (waiting as f64 / batch).floor().min(MAX_PIECES as f64);
-            let ranges = self.take_ranges(now, batch);
+            self.allowance_bytes = waiting as f64;
+            let ranges = self.take_ranges(now);
             self.start_pass(ranges);
         }
     }
 
-    /// None is longer than `batch`.
-    fn take_ranges(&mut self, now: Instant, batch: f64) -> Vec<(Trail, Range<u64>)> {
+    fn take_ranges(&mut self, now: Instant) -> Vec<(Trail, Range<u64>)> {
+        let batch =
+            if self.is_eager { (self.allowance_bytes / EAGER_PIECES).max(PASS_BYTES) } else { f64::INFINITY };
         let (mut ranges, unripe) = (Vec::<(Trail, Range<u64>)>::new(), self.pieces.len() - self.ripe(now));
         while self.pieces.len() > unripe
             && self.allowance_bytes >= 1.0
@@ -235,6 +233,7 @@ impl Writeout {
 
     /// An empty range stands for the whole file.
     fn start_pass(&mut self, ranges: Vec<(Trail, Range<u64>)>) {
+        log::trace!("pass {:?}", ranges.iter().map(|it| (it.1.end - it.1.start) >> 10).collect::<Vec<_>>());
         let is_needed = !ranges.is_empty();
         let work = move || {
             let (mut sent, mut gone) = (0, Vec::new());
