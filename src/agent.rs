@@ -1,9 +1,12 @@
 //! `iofair agent`: the daemon's process that governs cgroups. It is not for users.
 
+pub mod heartbeat;
+
+use std::os::unix::net::UnixStream;
 use std::process::ExitCode;
 
 use iofair::runtime;
-use iofair_cgroup::govern::{Governor, Report, Rules};
+use iofair_cgroup::govern::{Claims, Governor, Report, Rules};
 use iofair_link::Passed;
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +16,13 @@ use crate::{hold, privileges, process};
 pub enum Order {
     /// The first. The agent keeps the daemon's control socket open until it has restored the kernel's settings,
     /// so that the next daemon waits for that.
-    Start(Passed),
+    Start {
+        control_socket: Passed,
+        claims: Claims,
+        heartbeat: Passed<UnixStream>,
+    },
+    /// Before rules that may name other cgroups are applied.
+    Claim(Rules),
     Apply(Rules),
     Report,
     Stop,
@@ -24,15 +33,19 @@ pub enum Order {
 pub enum News {
     Done,
     Failed(String),
+    Refused(String),
     Report(Report),
 }
 
 pub fn run() -> anyhow::Result<ExitCode> {
     let link = process::begin(c"iofair-agent", privileges::AGENT, false)?;
-    let Order::Start(control_socket) = link.receive()? else {
+    // Whatever stops or kills the supervisor's process group must leave this one to lift the limits.
+    let _ = rustix::process::setsid();
+    let Order::Start { control_socket, claims, heartbeat: Passed(stream) } = link.receive()? else {
         anyhow::bail!("the agent was not told to start")
     };
-    let governor = match Governor::start(&runtime::records(), hold::command()) {
+    let health = heartbeat::start(stream)?;
+    let governor = match Governor::start(&runtime::records(), claims, hold::command(), health) {
         Ok(governor) => governor,
         Err(error) => return Ok(link.send(&News::Failed(error.to_string())).map(|()| ExitCode::FAILURE)?),
     };
@@ -43,8 +56,9 @@ pub fn run() -> anyhow::Result<ExitCode> {
                 governor.apply(rules);
                 News::Done
             }
+            Ok(Order::Claim(rules)) => governor.claim(rules).map_or_else(News::Refused, |()| News::Done),
             Ok(Order::Report) => News::Report(governor.report()),
-            Ok(Order::Start(_) | Order::Stop) | Err(_) => break,
+            Ok(Order::Start { .. } | Order::Stop) | Err(_) => break,
         };
     }
     drop((governor, control_socket));

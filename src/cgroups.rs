@@ -74,7 +74,7 @@ impl Governing {
             spares_own_cgroup: !policy.volumes.is_empty(),
             hierarchy,
         };
-        let survey = Survey::take(&rules, &mut |_| {});
+        let survey = Survey::take(&rules);
         for (index, (named, rule)) in named.iter().zip(&rules.rules).enumerate() {
             let matches: Vec<_> = survey.matches.iter().filter(|found| found.rule == index).collect();
             named.check_matches(&rules, &survey, &matches, &mut warnings)?;

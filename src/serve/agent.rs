@@ -1,6 +1,7 @@
 //! The cgroup agent as the supervisor sees it. It runs only while the policy names cgroups.
 
 use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -8,12 +9,12 @@ use anyhow::{Context, bail};
 use iofair::runtime;
 use iofair::snapshot::Snapshot;
 use iofair::socket::SocketFile;
-use iofair_cgroup::Version;
-use iofair_cgroup::govern::{Report, Rules};
+use iofair_cgroup::govern::{Claims, Report, Rules};
+use iofair_cgroup::{Restored, Version};
 use iofair_link::Passed;
 
 use super::lock;
-use crate::agent::{News, Order};
+use crate::agent::{News, Order, heartbeat};
 use crate::process::{OWN_PROGRAM, Outbox, Process};
 use crate::signals;
 
@@ -22,26 +23,49 @@ const REPORT_PATIENCE: Duration = Duration::from_millis(400);
 const CHANGE_PATIENCE: Duration = Duration::from_secs(4);
 const START_PAUSE: Duration = Duration::from_secs(1);
 
+/// The supervisor's end.
+pub type Heartbeat = Arc<Passed<UnixStream>>;
+
 #[derive(Default)]
 struct State {
     running: Option<(Process, Outbox<Order>)>,
+    heartbeat: Option<Heartbeat>,
+    /// Kept here, so that each agent has those of the one before.
+    claims: Option<Claims>,
+    is_busy: bool,
     /// Orders that it has yet to answer.
     unanswered: usize,
     /// With the daemon's control socket.
     rules: Option<(Rules, Arc<SocketFile>)>,
     report: Report,
     failure: Option<String>,
+    refusal: Option<String>,
 }
 
 #[derive(Default)]
 pub struct Agent {
     state: Mutex<State>,
     answered: Condvar,
+    /// Held while one is started or killed, so that there are never two.
+    replacing: Mutex<()>,
 }
 
 /// Undoes what a killed iofair left.
 pub fn restore() {
-    match iofair_cgroup::restore(&runtime::records()) {
+    log_restored(iofair_cgroup::restore(&runtime::records()));
+}
+
+/// Does not wait for its end, as a thread that is stuck in the kernel can put that off for good.
+fn kill(pid: i32) {
+    let _ = signals::send(pid, libc::SIGKILL);
+    // The log may be what it was stuck on, so that comes last.
+    let restored = iofair_cgroup::restore_killed(&runtime::records(), pid, std::process::id() as i32);
+    log::error!("the cgroup agent is stopped or stuck, and has been killed");
+    log_restored(restored);
+}
+
+fn log_restored(restored: std::io::Result<Restored>) {
+    match restored {
         Ok(restored) if restored.undone == 0 => {}
         Ok(restored) => log::info!("restored {} cgroup settings left by a killed iofair", restored.undone),
         Err(error) => log::warn!("cannot restore settings from {:?}: {error}", runtime::records()),
@@ -57,25 +81,72 @@ impl Agent {
         lock(&self.state).rules.as_ref().map(|(rules, _)| rules.clone())
     }
 
-    /// Takes a process that is running.
-    pub fn adopt(self: &Arc<Self>, process: Process) -> std::io::Result<()> {
+    pub fn heartbeat(&self) -> Option<Heartbeat> {
+        lock(&self.state).heartbeat.clone()
+    }
+
+    /// Whether a cgroup of some group has lately done I/O.
+    pub fn is_busy(&self) -> bool {
+        lock(&self.state).is_busy
+    }
+
+    /// Takes a process that is running. One of an earlier release has no heartbeat.
+    pub fn adopt(self: &Arc<Self>, process: Process, heartbeat: Option<Heartbeat>) -> std::io::Result<()> {
         let (mut state, agent, pid) = (lock(&self.state), Arc::clone(self), process.pid);
         process.listen(move |news| agent.hear(pid, news))?;
         (state.running, state.unanswered) = (Some((process.clone(), Outbox::new(&process.link)?)), 0);
+        state.heartbeat.clone_from(&heartbeat);
+        if let Some((heartbeat, agent)) = heartbeat.zip(Some(Arc::clone(self))) {
+            std::thread::Builder::new()
+                .name("iofair-watch".into())
+                .spawn(move || agent.watch(pid, &heartbeat))?;
+        }
         Ok(())
+    }
+
+    fn watch(self: &Arc<Self>, pid: i32, heartbeat: &Heartbeat) {
+        if !heartbeat::falls_silent(&heartbeat.0, |is_busy| lock(&self.state).is_busy = is_busy) {
+            return;
+        }
+        // Whoever waits for its answer may hold the other lock.
+        if lock(&self.state).running.take_if(|(process, _)| process.pid == pid).is_some() {
+            self.answered.notify_all();
+            let replacing = lock(&self.replacing);
+            kill(pid);
+            drop(replacing);
+            self.revive();
+        }
     }
 
     /// Starts it with nothing to govern, unless it runs.
     pub fn start(self: &Arc<Self>, control: &SocketFile) -> anyhow::Result<()> {
+        let _replacing = lock(&self.replacing);
         if self.process().is_some() {
             return Ok(());
         }
-        self.adopt(Process::start(OWN_PROGRAM, &["agent"]).context("cannot start the cgroup agent")?)?;
-        let order = Order::Start(Passed(control.listener().as_fd().try_clone_to_owned()?));
+        let claims = match &mut lock(&self.state).claims {
+            Some(claims) => claims.share()?,
+            none => {
+                none.insert(Claims::open(&runtime::records()).context("cannot govern cgroups")?).share()?
+            }
+        };
+        let (ours, theirs) = UnixStream::pair()?;
+        let process = Process::start(OWN_PROGRAM, &["agent"]).context("cannot start the cgroup agent")?;
+        self.adopt(process, Some(Arc::new(Passed(ours))))?;
+        let control_socket = Passed(control.listener().as_fd().try_clone_to_owned()?);
+        let order = Order::Start { control_socket, claims, heartbeat: Passed(theirs) };
         match self.ask(lock(&self.state), order, CHANGE_PATIENCE).failure.take() {
             Some(failure) => bail!("cannot govern cgroups: {failure}"),
             None => Ok(()),
         }
+    }
+
+    /// Fails if another daemon governs some of these cgroups.
+    pub fn claim(&self, rules: &Rules) -> anyhow::Result<()> {
+        let mut state = lock(&self.state);
+        state.refusal = None;
+        let refusal = self.ask(state, Order::Claim(rules.clone()), CHANGE_PATIENCE).refusal.take();
+        refusal.map_or(Ok(()), |refusal| bail!(refusal))
     }
 
     /// Returns a warning if the rules may not be in force yet. With none, it is stopped.
@@ -104,13 +175,11 @@ impl Agent {
         let mut state = lock(&self.state);
         (state.rules, state.report) = Default::default();
         let mut state = self.ask(state, Order::Stop, CHANGE_PATIENCE);
-        if let Some((process, _)) = state.running.take().filter(|_| state.unanswered > 0) {
-            log::error!("the cgroup agent does not answer, and is killed");
-            let _ = signals::send(process.pid, libc::SIGKILL);
-            // Its record is locked until it has gone.
-            drop(self.answered.wait_timeout(state, START_PAUSE));
-            restore();
-        }
+        let silent = state.running.take().filter(|_| state.unanswered > 0);
+        let _claims = state.claims.take();
+        drop(state);
+        let _replacing = lock(&self.replacing);
+        silent.into_iter().for_each(|(process, _)| kill(process.pid));
     }
 
     pub fn add_to(&self, snapshot: &mut Snapshot) {
@@ -148,17 +217,18 @@ impl Agent {
         match news {
             Some(News::Done) => {}
             Some(News::Failed(failure)) => (state.failure, state.running) = (Some(failure), None),
+            Some(News::Refused(refusal)) => state.refusal = Some(refusal),
             Some(News::Report(report)) => state.report = report,
             None => {
                 state.running = None;
                 drop(state);
+                restore();
                 self.revive();
             }
         }
     }
 
     fn revive(self: &Arc<Self>) {
-        restore();
         let wanted = || lock(&self.state).rules.clone();
         while let Some((_, control)) = wanted() {
             log::error!("the cgroup agent has died, and is started again");

@@ -222,8 +222,9 @@ impl Parts<'_> {
         if policy.uses_cache() {
             cache_folders::prepare()?;
         }
-        if rules.is_some() {
+        if let Some(rules) = &rules {
             self.agent.start(&claim.control)?;
+            self.agent.claim(rules)?;
         }
         let (vm_sockets, failures) = self.vm_sockets.bind_for(policy, self.late)?;
         let patient_until = Instant::now() + attempt.disk_patience;

@@ -22,7 +22,7 @@ use iofair_link::Link;
 use rustix::io::{FdFlags, fcntl_setfd};
 use serde::{Deserialize, Serialize};
 
-use super::agent::Agent;
+use super::agent::{Agent, Heartbeat};
 use super::changes::Job;
 use super::daemon::{Daemon, LOOK_PATIENCE, Shortfalls};
 use super::late::LateAnswers;
@@ -59,6 +59,8 @@ struct Estate {
     places: BTreeMap<String, (Result<Place, String>, u64)>,
     past: Past,
     agent: Option<Process>,
+    #[serde(default)]
+    heartbeat: Option<Heartbeat>,
     /// With those that are ending, and have yet to be reaped.
     children: BTreeSet<i32>,
     handshakes: Vec<ParkedHandshake>,
@@ -92,6 +94,7 @@ impl Estate {
                 .collect(),
             past: state.past.clone(),
             agent: agent.process(),
+            heartbeat: agent.heartbeat(),
             children: process::children().clone(),
             handshakes: Vec::new(),
             pending,
@@ -232,7 +235,7 @@ fn settle(mut estate: Estate) -> anyhow::Result<(Daemon, Pending)> {
         state.all.iter().filter(|(_, it)| it.current.is_none()).map(|(name, _)| name.clone()).collect();
     workers.publish(&state);
     drop(state);
-    estate.agent.map(|process| agent.adopt(process)).transpose()?;
+    estate.agent.map(|process| agent.adopt(process, estate.heartbeat)).transpose()?;
     workers.acceptor.resume(estate.handshakes);
     estate.sockets.accept(&workers.acceptor)?;
     estate.children.into_iter().filter(|pid| !heard.contains(pid)).for_each(process::reap_later);

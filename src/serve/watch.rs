@@ -18,6 +18,7 @@ const MENDED_AFTER: Duration = Duration::from_secs(10);
 pub struct Watch {
     /// `None` while it waits for such a sign.
     next_look: Option<Instant>,
+    was_woken: bool,
     /// When each group's promise on each disk was last seen broken.
     broken: BTreeMap<(String, String, Promise), Instant>,
 }
@@ -37,13 +38,17 @@ impl Watch {
 
     pub fn look(&mut self, view: &View) {
         let now = Instant::now();
-        // The kernel carries the traffic of cgroups, and gives no sign of it.
+        // The kernel carries the traffic of cgroups, so only the agent can tell of it.
         let governs = view.policy.names_cgroups();
         if self.time_to_next_look(&view.policy) == Some(Duration::ZERO) {
-            self.news(now, &view.snapshot()).iter().for_each(|(level, line)| log::log!(*level, "{line}"));
+            // A snapshot of many cgroups is costly.
+            if std::mem::take(&mut self.was_woken) || view.agent.is_busy() || !self.broken.is_empty() {
+                self.news(now, &view.snapshot()).iter().for_each(|(level, line)| log::log!(*level, "{line}"));
+            }
             self.next_look = None;
         }
         let woken = view.workers.busy.silence();
+        self.was_woken |= woken;
         if woken || governs || !self.broken.is_empty() {
             self.next_look.get_or_insert(now + LOOK_INTERVAL);
         }

@@ -12,7 +12,7 @@ pub mod run;
 mod tasks;
 mod traffic;
 
-pub use kernel::record::{Restored, restore};
+pub use kernel::record::{Restored, restore, restore_killed};
 pub use kernel::{Cgroup, Disk, Hierarchy, Version, children, covered_disks, has_word, processes};
 pub use plan::Load;
 pub use tasks::{FINAL_SIGNALS, Identity, SignalState, TaskIo};

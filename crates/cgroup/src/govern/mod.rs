@@ -1,83 +1,115 @@
 //! Governs the cgroups that a policy names, on a thread of its own.
 
+mod births;
 mod canary;
+mod cgroup_tree;
+mod control_loop;
+mod disks;
+mod groups;
+mod health;
+mod layout;
+mod lost_traffic;
 mod pattern;
 mod report;
+mod rules;
 mod site;
-mod steward;
 mod survey;
 mod unit;
+mod units;
+mod watcher;
 mod workers;
 
-use std::collections::BTreeMap;
 use std::io;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::process::Command;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread::JoinHandle;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use iofair_disk::Device;
-use iofair_sched::GroupSettings;
-use serde::{Deserialize, Serialize};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 pub use self::canary::open_for_test_reads;
+use self::cgroup_tree::CgroupTree;
+pub use self::cgroup_tree::Match;
+use self::control_loop::{ControlLoop, STEP};
+pub use self::health::Health;
+use self::layout::Layout;
 pub use self::pattern::Pattern;
 pub use self::report::{Account, DiskReport, GroupReport, Report};
-use self::steward::Steward;
-pub use self::survey::{Match, Survey};
-use crate::kernel::{Hierarchy, Record};
+pub use self::rules::{Rule, Rules};
+pub use self::survey::Survey;
+use self::units::Units;
+use self::watcher::Watcher;
+use self::workers::Workers;
+pub use crate::kernel::Claims;
+use crate::kernel::{Folder, Record};
 
 /// The group under which cgroups that are in no rule are reported.
 pub const OUTSIDERS: &str = "(other)";
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Rules {
-    pub hierarchy: Hierarchy,
-    /// Every group of the policy, by its full name.
-    pub groups: BTreeMap<String, GroupSettings>,
-    pub rules: Vec<Rule>,
-    /// The daemon serves volumes, so its own cgroup must not be limited.
-    pub spares_own_cgroup: bool,
-}
-
-/// One group's cgroups.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Rule {
-    pub group: String,
-    pub patterns: Vec<Pattern>,
-    pub each: GroupSettings,
-    /// Empty for every disk.
-    pub disks: Vec<Device>,
-}
+/// Work that grows with the number of cgroups is spaced so that each kind takes this part of a core.
+const REST_PER_WORK: u32 = 150;
+/// A daemon that is ending lets go of its cgroups just after its record.
+const CLAIM_PATIENCE: Duration = Duration::from_millis(200);
 
 enum Request {
-    Apply(Rules, SyncSender<()>),
+    Apply(Arc<Rules>, SyncSender<()>),
     Report(SyncSender<Report>),
+    Stop,
 }
 
 /// Dropping it restores every setting and releases every task.
 pub struct Governor {
     /// Each request waits for its answer, so there is never more than one.
-    requests: Option<SyncSender<Request>>,
+    requests: SyncSender<Request>,
+    /// Rung for each request.
+    bell: OwnedFd,
+    claims: Claims,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Governor {
     /// Starts with nothing to govern. Old settings are recorded in the folder `records`. `holder` is started
     /// if tasks may have to be held, and must call [`hold::serve`](crate::hold::serve).
-    pub fn start(records: &Path, holder: Command) -> io::Result<Governor> {
-        let record = Record::start_for_parent(records)?;
-        let (requests, inbox) = mpsc::sync_channel(1);
+    pub fn start(
+        records: &Path,
+        claims: Claims,
+        holder: Command,
+        health: Arc<Health>,
+    ) -> io::Result<Governor> {
+        let units = Units::new(Record::start_for_parent(records)?, claims.share()?);
+        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let ((requests, inbox), its_bell) = (mpsc::sync_channel(1), bell.try_clone()?);
         let thread = std::thread::Builder::new()
             .name("governor".into())
-            .spawn(move || work(record, holder, &inbox))?;
-        Ok(Governor { requests: Some(requests), thread: Some(thread) })
+            .spawn(move || work(units, holder, &health, &inbox, &its_bell))?;
+        Ok(Governor { requests, bell, claims, thread: Some(thread) })
+    }
+
+    /// Takes the cgroups that these rules would govern, or says which of them another daemon has.
+    pub fn claim(&self, rules: Rules) -> Result<(), String> {
+        let mut tree = CgroupTree::new(Arc::new(rules), Watcher::default());
+        tree.scan();
+        let governed = tree.branches.values().filter(|branch| !branch.matches.is_empty());
+        let governed = governed.map(|branch| &branch.folder).inspect(|_| health::note_progress());
+        let is_taken = |folder: &&Folder| !self.claims.is_free(folder);
+        let taken = governed.clone().filter(is_taken).find(|folder| {
+            std::thread::sleep(CLAIM_PATIENCE);
+            is_taken(folder)
+        });
+        match taken.or_else(|| governed.clone().find(|folder| self.claims.take(folder).is_err())) {
+            Some(Folder { path, .. }) => Err(format!(
+                "another iofair daemon governs the cgroup {path:?}; stop that daemon, or name other cgroups"
+            )),
+            None => Ok(()),
+        }
     }
 
     /// Returns once the caps are in force.
     pub fn apply(&self, rules: Rules) {
-        self.ask(|done| Request::Apply(rules, done));
+        self.ask(|done| Request::Apply(Arc::new(rules), done));
     }
 
     pub fn report(&self) -> Report {
@@ -86,31 +118,51 @@ impl Governor {
 
     fn ask<T>(&self, request: impl FnOnce(SyncSender<T>) -> Request) -> Option<T> {
         let (reply, answer) = mpsc::sync_channel(1);
-        self.requests.as_ref()?.send(request(reply)).ok()?;
+        self.send(request(reply));
         answer.recv().ok()
+    }
+
+    fn send(&self, request: Request) {
+        let _ = self.requests.send(request);
+        let _ = rustix::io::write(&self.bell, &1_u64.to_ne_bytes());
     }
 }
 
 impl Drop for Governor {
     fn drop(&mut self) {
-        self.requests = None;
+        self.send(Request::Stop);
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }
 
-fn work(record: Record, holder: Command, inbox: &Receiver<Request>) {
+fn work(units: Units, holder: Command, health: &Arc<Health>, inbox: &Receiver<Request>, bell: &OwnedFd) {
     crate::wake_promptly(0);
-    let mut steward = Steward::new(record, holder);
+    let (mut parts, mut running) = (Some((units, Workers::new(holder))), None::<ControlLoop>);
     loop {
-        let pause = steward.work().saturating_duration_since(Instant::now());
-        match inbox.recv_timeout(pause) {
+        health::note_progress();
+        let pause = running.as_mut().map_or(STEP, |it| it.work().saturating_duration_since(Instant::now()));
+        let sources = [bell.as_fd()].into_iter().chain(running.as_ref().and_then(ControlLoop::source));
+        let mut waits: Vec<_> =
+            sources.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN)).collect();
+        let _ = poll(&mut waits, Timespec::try_from(pause.min(STEP)).ok().as_ref());
+        if !waits[0].revents().is_empty() {
+            let _ = rustix::io::read(bell, &mut [0; 8]);
+        }
+        match inbox.try_recv() {
             Ok(Request::Apply(rules, done)) => {
-                steward.apply(rules);
+                if let Some((units, workers)) = parts.take() {
+                    let layout = Layout::new(Arc::clone(&rules), units, workers);
+                    running = Some(ControlLoop::new(layout, Arc::clone(health)));
+                }
+                running.iter_mut().for_each(|it| it.apply(Arc::clone(&rules)));
                 let _ = done.send(());
             }
-            Ok(Request::Report(reply)) => drop(reply.send(steward.report())),
-            Err(RecvTimeoutError::Timeout) => {}
-            Err(RecvTimeoutError::Disconnected) => return,
+            Ok(Request::Report(reply)) => {
+                drop(reply.send(running.as_mut().map(ControlLoop::report).unwrap_or_default()))
+            }
+            // Restoring many cgroups takes time, which must not be mistaken for being stuck.
+            Ok(Request::Stop) => return health.is_sharing.store(false, Relaxed),
+            Err(_) => {}
         }
     }
 }

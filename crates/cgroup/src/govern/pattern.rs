@@ -1,5 +1,6 @@
 //! A cgroup path or glob, as typed in a policy.
 
+use std::collections::BTreeSet;
 use std::path::{Component, Path};
 
 use serde::{Deserialize, Serialize};
@@ -14,8 +15,12 @@ const WILDCARDS: [char; 3] = ['*', '?', '['];
 pub struct Pattern {
     /// Relative to the root.
     text: String,
-    glob: glob::Pattern,
+    /// One for each level. `None` stands for any number of levels.
+    parts: Vec<Option<glob::Pattern>>,
 }
+
+/// How many of a pattern's parts a path can have used up. A path is matched name by name, so depth costs nothing.
+pub(super) type Positions = BTreeSet<usize>;
 
 impl From<Pattern> for String {
     fn from(pattern: Pattern) -> String {
@@ -27,7 +32,11 @@ impl TryFrom<String> for Pattern {
     type Error = glob::PatternError;
 
     fn try_from(text: String) -> Result<Pattern, Self::Error> {
-        Ok(Pattern { glob: glob::Pattern::new(&text)?, text })
+        let mut names: Vec<_> = text.split('/').collect();
+        // At the end it takes one level at least.
+        names.extend((names.last() == Some(&"**")).then_some("*"));
+        let part = |name| (name != "**").then(|| glob::Pattern::new(name)).transpose();
+        Ok(Pattern { parts: names.into_iter().map(part).collect::<Result<_, _>>()?, text })
     }
 }
 
@@ -54,9 +63,27 @@ impl Pattern {
             .map_err(|error| format!("{typed:?} is not a valid glob: {}; write [[] for a bracket", error.msg))
     }
 
-    pub fn matches(&self, cgroup: &str) -> bool {
-        let options = glob::MatchOptions { require_literal_separator: true, ..glob::MatchOptions::new() };
-        self.text == cgroup || self.glob.matches_with(cgroup, options)
+    /// At the root.
+    pub(super) fn start(&self) -> Positions {
+        self.onward(0).collect()
+    }
+
+    /// At a child of this name.
+    pub(super) fn descend(&self, positions: &Positions, name: &str) -> Positions {
+        let next = positions.iter().filter_map(|&at| match self.parts.get(at)? {
+            Some(glob) => (glob.as_str() == name || glob.matches(name)).then_some(at + 1),
+            None => Some(at),
+        });
+        next.flat_map(|at| self.onward(at)).collect()
+    }
+
+    pub(super) fn is_complete(&self, positions: &Positions) -> bool {
+        positions.contains(&self.parts.len())
+    }
+
+    /// `**` may take no level.
+    fn onward(&self, at: usize) -> impl Iterator<Item = usize> {
+        at..=at + self.parts[at..].iter().take_while(|part| part.is_none()).count()
     }
 
     /// Of two patterns that match a cgroup, the more exact one has it.
@@ -85,6 +112,20 @@ mod tests {
 
     fn parse(typed: &str) -> Result<Pattern, String> {
         Pattern::parse(typed, &Hierarchy { root: "/cg".into(), version: Version::V2 })
+    }
+
+    impl Pattern {
+        fn matches(&self, cgroup: &str) -> bool {
+            self.is_complete(&cgroup.split('/').fold(self.start(), |at, name| self.descend(&at, name)))
+        }
+    }
+
+    #[test]
+    fn two_stars_match_any_depth_and_a_name_is_never_a_glob() {
+        let matches = |typed, cgroup: &str| parse(typed).unwrap().matches(cgroup);
+        assert!(matches("a/**/b", "a/b") && matches("a/**/b", &format!("a/{}b", "b/".repeat(100_000))));
+        assert!(matches("a/**", "a/b/c") && !matches("a/**", "a") && !matches("**/b", "b/c"));
+        assert!(matches("a[1]", "a[1]") && matches("a*", "a[") && !matches("ab", "a*"));
     }
 
     #[test]

@@ -1,106 +1,90 @@
-//! Walks the cgroup tree, and finds the cgroups to count and limit and the rules that they come under.
+//! Picks from the cgroup tree the cgroups to count and limit.
 
-use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use super::Rules;
-use crate::kernel::{Hierarchy, Version, children, has_word, is_root, processes};
+use super::cgroup_tree::CgroupTree;
+use super::watcher::Watcher;
+use super::{Match, Rules, health};
+use crate::kernel::{Hierarchy, Version, has_word, is_root, processes};
 
-/// A cgroup that a rule names.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Match {
-    /// An index into [`Rules::rules`].
-    pub rule: usize,
-    pub path: PathBuf,
-    /// As a child of the rule's group.
-    pub name: String,
-}
-
+/// Cgroups are given by their inodes.
 #[derive(Default)]
 pub struct Survey {
     pub matches: Vec<Match>,
-    /// Cgroups whose counters and limits do not overlap, each with the matches at or above it, best first.
-    pub(super) units: Vec<(PathBuf, Vec<Match>)>,
-    pub(super) folders: Vec<PathBuf>,
     /// The daemon's own cgroup, if it would have come under a rule.
     pub spared: Option<PathBuf>,
-    own: Option<PathBuf>,
-    names: BTreeSet<String>,
+    /// Cgroups whose counters and limits do not overlap. Parents come first.
+    pub(super) units: Vec<u64>,
+    /// On v2, those whose children need a controller for the sake of the matches, from the top down.
+    pub(super) parents: Vec<u64>,
 }
 
 impl Survey {
-    /// Changes nothing. `visit` sees each folder before it is listed.
-    pub fn take(rules: &Rules, visit: &mut dyn FnMut(&Path)) -> Survey {
-        let own = rules.spares_own_cgroup.then(Hierarchy::own).and_then(Result::ok).map(|own| own.root);
-        let mut survey = Survey { own, names: rules.groups.keys().cloned().collect(), ..Survey::default() };
-        survey.walk(rules, &rules.hierarchy.root, &[], visit);
-        survey
+    /// Changes nothing.
+    pub fn take(rules: &Rules) -> Survey {
+        let mut tree = CgroupTree::new(Arc::new(rules.clone()), Watcher::default());
+        tree.scan();
+        Survey::of(&tree)
     }
 
-    /// Returns whether the cgroup is, or holds, one that must be told from its neighbours.
-    fn walk(&mut self, rules: &Rules, path: &Path, above: &[Match], visit: &mut dyn FnMut(&Path)) -> bool {
-        visit(path);
-        self.folders.push(path.into());
-        let here = self.match_here(rules, path);
-        let matches = [&here[..], above].concat();
-        let units_before = self.units.len();
-        let below = children(path);
-        let holds_distinct =
-            below.iter().fold(false, |any, child| self.walk(rules, child, &matches, visit) | any);
-        let is_own = self.own.as_deref() == Some(path);
-        let is_unit = match rules.hierarchy.version {
-            Version::V1 => true,
-            Version::V2 if is_root(path) => true,
-            Version::V2 if holds_distinct => false,
+    pub(super) fn of(tree: &CgroupTree) -> Survey {
+        let (mut survey, is_v1) = (Survey::default(), tree.rules.hierarchy.version == Version::V1);
+        let is_distinct =
+            |inode: &u64| tree.spared == Some(*inode) || tree.branches[inode].own_matches().count() > 0;
+        let must_split =
+            ancestors(tree, tree.branches.keys().copied().filter(|it| !is_v1 && is_distinct(it)));
+        let (mut order, mut waiting) = (Vec::new(), Vec::from_iter(tree.top));
+        while let Some(inode) = waiting.pop() {
+            health::note_progress();
+            let Some(branch) = tree.branches.get(&inode) else { continue };
+            survey.matches.extend(branch.own_matches().map(|found| Match::clone(found)));
+            let is_flat = is_v1 || tree.kernel_root == Some(inode);
             // On v2 a cgroup covers all below it. Outsiders are told apart as far as the kernel counts them.
-            Version::V2 if !matches.is_empty() || !has_word(&path.join("cgroup.subtree_control"), "io") => {
-                self.units.truncate(units_before);
-                true
+            let is_whole = !is_flat
+                && !must_split.contains(&inode)
+                && (branch.children.is_empty()
+                    || !branch.matches.is_empty()
+                    || !has_word(&branch.folder.handle().join("cgroup.subtree_control"), "io"));
+            if tree.spared == Some(inode) {
+                survey.spared = (!branch.matches.is_empty()).then(|| branch.folder.path.clone());
+            } else if is_flat || is_whole {
+                survey.units.push(inode);
             }
-            Version::V2 => below.is_empty(),
-        };
-        if is_own && !is_root(path) {
-            self.spared = (!matches.is_empty()).then(|| path.into());
-        } else if is_unit {
-            self.units.push((path.into(), matches));
-        }
-        is_own || holds_distinct || !here.is_empty()
-    }
-
-    fn match_here(&mut self, rules: &Rules, path: &Path) -> Vec<Match> {
-        let inside = path.strip_prefix(&rules.hierarchy.root).unwrap_or(path).to_string_lossy();
-        let mut found = Vec::new();
-        for (index, rule) in rules.rules.iter().enumerate().filter(|_| !inside.is_empty()) {
-            let patterns = rule.patterns.iter().filter(|pattern| pattern.matches(&inside));
-            let Some(pattern) = patterns.max_by_key(|pattern| pattern.exactness()) else { continue };
-            let mut name = format!("{}/{}", rule.group, pattern.label(&inside));
-            if self.names.contains(&name) {
-                name = format!("{}/:{}", rule.group, inside.replace('/', ":"));
+            if !is_whole {
+                order.push(inode);
+                waiting.extend(branch.children.values().rev());
             }
-            self.names.insert(name.clone());
-            found.push((Reverse(pattern.exactness()), Match { rule: index, path: path.into(), name }));
         }
-        found.sort_by_key(|(exactness, _)| *exactness);
-        self.matches.extend(found.iter().map(|(_, found)| found.clone()));
-        found.into_iter().map(|(_, found)| found).collect()
-    }
-
-    /// The cgroups whose children need a controller for the sake of the matches, from the top down.
-    pub(super) fn parents(&self, root: &Path) -> BTreeSet<PathBuf> {
-        let governed = self.units.iter().filter(|(_, matches)| !matches.is_empty());
-        let above = governed.flat_map(|(path, _)| path.ancestors().skip(1));
-        above.filter(|path| path.starts_with(root)).map(Path::to_owned).collect()
+        let governed =
+            survey.units.iter().copied().filter(|it| !is_v1 && !tree.branches[it].matches.is_empty());
+        let parents = ancestors(tree, governed);
+        order.retain(|inode| parents.contains(inode));
+        Survey { parents: order, ..survey }
     }
 
     /// A cgroup above a match that has processes, so that v2 gives its children no I/O controller.
     pub fn obstacle(&self, hierarchy: &Hierarchy, found: &Match) -> Option<PathBuf> {
         let mut above = found.path.ancestors().skip(1).filter(|path| path.starts_with(&hierarchy.root));
         let is_stuck = |path: &&Path| {
-            !is_root(path)
+            hierarchy.version == Version::V2
+                && !is_root(path)
                 && !has_word(&path.join("cgroup.subtree_control"), "io")
                 && !processes(path).is_empty()
         };
-        above.find(is_stuck).filter(|_| hierarchy.version == Version::V2).map(Path::to_owned)
+        above.find(is_stuck).map(Path::to_owned)
     }
+}
+
+fn ancestors(tree: &CgroupTree, inodes: impl Iterator<Item = u64>) -> BTreeSet<u64> {
+    let mut found = BTreeSet::new();
+    for mut inode in inodes {
+        while let Some(parent) =
+            tree.branches.get(&inode).and_then(|it| it.parent).filter(|it| found.insert(*it))
+        {
+            inode = parent;
+        }
+    }
+    found
 }

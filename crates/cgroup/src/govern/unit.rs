@@ -1,15 +1,17 @@
 //! One cgroup that is counted and limited, and the limits that it was given.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Instant;
 
 use iofair_disk::DeviceNumber;
 
 use super::Match;
-use crate::kernel::{Cgroup, Record, Version, is_root, limit_lines, processes};
+use super::cgroup_tree::Branch;
+use crate::kernel::{Cgroup, Claims, Folder, Record, Version, is_gone, limit_lines, processes};
 use crate::tasks::is_dying;
 use crate::traffic::{Flow, Limits, Traffic};
 
@@ -18,46 +20,45 @@ const MAX_PROCESSES_ASKED: usize = 64;
 
 /// What a cgroup has on one disk while iofair limits it there.
 pub struct Applied {
-    /// Its own limits, which stay in force where they are tighter.
+    /// Its own limits, which are on record, and stay in force where they are tighter.
     original: Limits,
     pub planned: Limits,
     /// The same, with room for data that has been paid for.
     ours: Limits,
+    in_force: Limits,
     pub written_at: Instant,
 }
 
 pub struct Unit {
-    pub path: PathBuf,
+    pub folder: Folder,
     /// Best first. Empty for an outsider.
-    pub matches: Vec<Match>,
+    pub matches: Vec<Arc<Match>>,
     pub applied: BTreeMap<DeviceNumber, Applied>,
-    pub active_at: Option<Instant>,
+    /// No other daemon may limit it. An outsider is claimed only while it is limited.
+    pub is_claimed: bool,
     /// A process in it has been killed and cannot go, for this many looks in a row.
-    pub dying_looks: u8,
+    dying_looks: u8,
     /// `None` for the kernel's root, whose tasks are held instead.
     cgroup: Option<Cgroup>,
     version: Version,
-    inode: u64,
+    /// v2 makes `io.max` anew when the controller is switched off and on.
+    limit_inode: Option<u64>,
     totals: BTreeMap<DeviceNumber, Traffic>,
-    /// The old limits that are on record.
-    recorded: BTreeMap<DeviceNumber, Limits>,
 }
 
 impl Unit {
     /// Its I/O counts from now on, or if `is_newborn` from its birth.
-    pub fn open(path: &Path, version: Version, is_newborn: bool) -> io::Result<Unit> {
-        let is_root = is_root(path);
+    pub fn open(folder: &Folder, version: Version, is_root: bool, is_newborn: bool) -> io::Result<Unit> {
         let mut unit = Unit {
-            path: path.into(),
+            folder: folder.clone(),
             matches: Vec::new(),
             applied: BTreeMap::new(),
-            active_at: None,
+            is_claimed: false,
             dying_looks: 0,
-            cgroup: (!is_root).then(|| Cgroup::open(path, version)).transpose()?,
+            cgroup: (!is_root).then(|| Cgroup::open(folder.handle(), version)).transpose()?,
             version,
-            inode: if is_root { path.metadata() } else { limit_file(path, version).metadata() }?.ino(),
+            limit_inode: limit_inode(folder, version),
             totals: BTreeMap::new(),
-            recorded: BTreeMap::new(),
         };
         if !is_newborn {
             unit.new_traffic()?;
@@ -65,19 +66,38 @@ impl Unit {
         Ok(unit)
     }
 
+    /// Takes over its present name and rules.
+    pub fn follow(&mut self, branch: &Branch, claims: &Claims) {
+        if self.cgroup.as_ref().is_some_and(|cgroup| cgroup.path() != branch.folder.handle()) {
+            let Ok(cgroup) = Cgroup::open(branch.folder.handle(), self.version) else { return };
+            self.cgroup = Some(cgroup);
+        }
+        self.folder.clone_from(&branch.folder);
+        self.matches.clone_from(&branch.matches);
+        self.update_claim(claims);
+    }
+
+    fn update_claim(&mut self, claims: &Claims) {
+        if !self.matches.is_empty() || !self.applied.is_empty() {
+            self.is_claimed = self.is_claimed || claims.take(&self.folder).is_ok();
+        } else if std::mem::take(&mut self.is_claimed) {
+            claims.release(&self.folder);
+        }
+    }
+
     pub fn is_root(&self) -> bool {
         self.cgroup.is_none()
     }
 
-    /// Whether its path still names it, and it still has the controller.
+    /// Whether it still has the controller that it had.
     pub fn is_there(&self) -> bool {
-        let file = if self.is_root() { self.path.clone() } else { limit_file(&self.path, self.version) };
-        file.metadata().is_ok_and(|file| file.ino() == self.inode)
+        limit_inode(&self.folder, self.version) == self.limit_inode
     }
 
     /// Its I/O on each disk since the last call.
     pub fn new_traffic(&mut self) -> io::Result<Vec<(DeviceNumber, Traffic)>> {
-        let Some(totals) = self.cgroup.as_mut().map(Cgroup::new_traffic).transpose()?.flatten() else {
+        let cgroup = self.cgroup.as_mut().filter(|_| self.folder.is_in_reach());
+        let Some(totals) = cgroup.map(Cgroup::new_traffic).transpose()?.flatten() else {
             return Ok(Vec::new());
         };
         let before = std::mem::replace(&mut self.totals, totals);
@@ -88,12 +108,36 @@ impl Unit {
         Ok(grown.filter(|(_, traffic)| !traffic.is_empty()).collect())
     }
 
-    pub fn start_counting(&mut self, disk: DeviceNumber) -> io::Result<()> {
-        self.cgroup.as_mut().map_or(Err(io::ErrorKind::Unsupported.into()), |it| it.start_counting(disk))
+    pub fn start_counting(&mut self, disk: DeviceNumber) -> bool {
+        self.is_claimed && self.cgroup.as_mut().is_some_and(|it| it.start_counting(disk).is_ok())
     }
 
-    /// Puts `ours` in force on a disk, for the sake of `planned`. No limits give it back its own.
+    /// What it does not get to stays as it was, so the plan asks again.
     pub fn limit(
+        &mut self,
+        disk: DeviceNumber,
+        planned: Limits,
+        ours: Limits,
+        record: &mut Record,
+        claims: &Claims,
+    ) -> io::Result<()> {
+        let is_lifted = planned == Limits::default();
+        if is_lifted && !self.applied.contains_key(&disk) || self.is_root() || !self.folder.is_in_reach() {
+            return Ok(());
+        } else if !self.is_claimed {
+            claims.take(&self.folder)?;
+            self.is_claimed = true;
+        }
+        let written = self.write(disk, planned, ours, record);
+        let has_gone = written.as_ref().is_err_and(is_gone) && self.folder.is_in_reach();
+        if (has_gone || is_lifted && written.is_ok()) && self.applied.remove(&disk).is_some() {
+            record.forget_limits(&self.folder, disk);
+        }
+        self.update_claim(claims);
+        written.or_else(|error| if is_gone(&error) { Ok(()) } else { Err(error) })
+    }
+
+    fn write(
         &mut self,
         disk: DeviceNumber,
         planned: Limits,
@@ -101,36 +145,53 @@ impl Unit {
         record: &mut Record,
     ) -> io::Result<()> {
         let Some(cgroup) = &mut self.cgroup else { return Ok(()) };
-        let (original, in_force) = match self.applied.get(&disk) {
-            Some(applied) => (applied.original, applied.ours.tightest(&applied.original)),
-            None => {
+        let applied = match self.applied.entry(disk) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => {
                 let original = cgroup.limits(disk, &Flow::ALL)?;
-                if self.recorded.insert(disk, original).is_some_and(|earlier| earlier != original) {
-                    record.forget_settings(&self.path, disk)?;
-                }
-                for (file, line) in limit_lines(self.version, disk, &original, &Flow::ALL) {
-                    record.note_setting(&self.path, file, line)?;
-                }
-                (original, original)
+                record
+                    .note_limits(&self.folder, disk, limit_lines(self.version, disk, &original, &Flow::ALL))
+                    .inspect_err(|_| record.forget_limits(&self.folder, disk))?;
+                let (planned, ours) = Default::default();
+                entry.insert(Applied {
+                    original,
+                    planned,
+                    ours,
+                    in_force: original,
+                    written_at: Instant::now(),
+                })
             }
         };
-        self.applied.insert(disk, Applied { original, planned, ours, written_at: Instant::now() });
-        cgroup.set_limits(disk, &in_force, &ours.tightest(&original))?;
-        if planned == Limits::default() {
-            self.applied.remove(&disk);
+        let wanted = ours.tightest(&applied.original);
+        if let Err(error) = cgroup.set_limits(disk, &applied.in_force, &wanted) {
+            applied.in_force = cgroup.limits(disk, &Flow::ALL).unwrap_or(applied.in_force);
+            return Err(error);
         }
+        *applied = Applied { planned, ours, in_force: wanted, written_at: Instant::now(), ..*applied };
         Ok(())
+    }
+
+    /// What cannot be put back now stays on record.
+    pub fn give_back(&mut self, record: &mut Record, claims: &Claims) {
+        let is_there = self.folder.is_there() && self.is_there();
+        for disk in self.applied.keys().copied().collect::<Vec<_>>() {
+            if !is_there || self.write(disk, Limits::default(), Limits::default(), record).is_ok() {
+                record.forget_limits(&self.folder, disk);
+            }
+        }
+        if self.is_claimed {
+            claims.release(&self.folder);
+        }
     }
 
     /// Answers somebody else's write to its limits, as systemd makes when it reloads.
     pub fn verify(&mut self, record: &mut Record) -> io::Result<()> {
-        let Some(cgroup) = &mut self.cgroup else { return Ok(()) };
+        let Some(cgroup) = self.cgroup.as_mut().filter(|_| self.folder.is_in_reach()) else { return Ok(()) };
         for (&disk, applied) in &mut self.applied {
-            let (found, wanted) =
-                (cgroup.limits(disk, &Flow::ALL)?, applied.ours.tightest(&applied.original));
+            let found = cgroup.limits(disk, &Flow::ALL)?;
             // A limit that does not weaken ours, or replaces a tighter one of its own, is its own from now on.
             let mut original = applied.original;
-            for flow in Flow::ALL.into_iter().filter(|&flow| found[flow] != wanted[flow]) {
+            for flow in Flow::ALL.into_iter().filter(|&flow| found[flow] != applied.in_force[flow]) {
                 let is_tighter = |limit: Option<u64>| {
                     applied.ours[flow].is_none_or(|ours| limit.is_some_and(|theirs| theirs < ours))
                 };
@@ -139,38 +200,31 @@ impl Unit {
                 }
             }
             if original != std::mem::replace(&mut applied.original, original) {
-                record.forget_settings(&self.path, disk)?;
-                self.recorded.insert(disk, original);
-                for (file, line) in limit_lines(self.version, disk, &original, &Flow::ALL) {
-                    record.note_setting(&self.path, file, line)?;
-                }
+                record.note_limits(
+                    &self.folder,
+                    disk,
+                    limit_lines(self.version, disk, &original, &Flow::ALL),
+                )?;
             }
-            let wanted = applied.ours.tightest(&original);
-            if found != wanted {
-                log::warn!(
-                    "the limits of {} on {disk} were changed by somebody else; restored",
-                    self.path.display()
-                );
-                cgroup.set_limits(disk, &found, &wanted)?;
-            }
-        }
-        // Limits that were changed while it had its own are not ours to put back.
-        for (disk, original) in self.recorded.clone() {
-            if !self.applied.contains_key(&disk) && cgroup.limits(disk, &Flow::ALL)? != original {
-                record.forget_settings(&self.path, disk)?;
-                self.recorded.remove(&disk);
+            applied.in_force = applied.ours.tightest(&original);
+            if found != applied.in_force {
+                let path = &self.folder.path;
+                log::warn!("the limits of {path:?} on {disk} were changed by somebody else; restored");
+                cgroup.set_limits(disk, &found, &applied.in_force)?;
             }
         }
         Ok(())
     }
 
-    pub fn look_for_dying(&mut self) {
-        let is_dying = processes(&self.path).into_iter().take(MAX_PROCESSES_ASKED).any(is_dying);
+    /// Whether a killed process has now been seen twice. Only once: it may be stuck for another reason.
+    pub fn has_newly_dying(&mut self) -> bool {
+        let is_dying = processes(self.folder.handle()).into_iter().take(MAX_PROCESSES_ASKED).any(is_dying);
         self.dying_looks = if is_dying { self.dying_looks.saturating_add(1) } else { 0 };
+        self.dying_looks == 2
     }
 }
 
-/// v2 makes it anew when the controller is switched off and on.
-fn limit_file(cgroup: &Path, version: Version) -> PathBuf {
-    cgroup.join(if version == Version::V1 { "blkio.throttle.read_bps_device" } else { "io.max" })
+fn limit_inode(folder: &Folder, version: Version) -> Option<u64> {
+    let file = (version == Version::V2).then(|| folder.handle().join("io.max"))?;
+    Some(file.metadata().ok()?.ino())
 }

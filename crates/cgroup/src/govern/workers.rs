@@ -3,14 +3,15 @@
 mod crew;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 use iofair_disk::{Device, DeviceNumber};
 
 use self::crew::Crew;
-use crate::hold::{Cause, Hold, Remote};
+use super::health;
+use crate::hold::{Cause, Hold, Refusal, Remote};
+use crate::kernel::Folder;
 use crate::plan::Id;
 use crate::tasks::{Host, Identity};
 use crate::traffic::{Limits, Traffic};
@@ -18,7 +19,7 @@ use crate::traffic::{Limits, Traffic};
 /// How often the machine's count of dirtied pages is read, to catch a new writer: with few cgroups, and many.
 const LOOKOUT: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(50)];
 const FEW_CGROUPS: usize = 32;
-/// A search lists every cgroup. It may take this long at once, and this part of the time.
+/// A search looks at every process. It may take this long at once, and this part of the time.
 const SEARCH_BUDGET: Duration = Duration::from_millis(60);
 const SEARCH_PART: f64 = 0.005;
 /// Dirtying that no known writer explains starts a search: at once from this many bytes, else in a second.
@@ -31,7 +32,15 @@ const REST_PER_WORK: u32 = 19;
 pub type Terms<'a> = Option<(&'a Device, Limits)>;
 
 pub struct Workers {
+    /// Every move of a process into a cgroup is told, so an idle cgroup need not be listed.
+    pub hears_of_entries: bool,
     crews: BTreeMap<Id, Crew>,
+    /// Each cgroup that is followed, and the one that its processes are counted with.
+    cgroups: BTreeMap<Id, (Folder, Id)>,
+    /// Those that are followed closely, or have something to tell.
+    active: BTreeSet<Id>,
+    entered: BTreeSet<Id>,
+    widened: Vec<(Id, DeviceNumber)>,
     holder: Remote,
     host: Host,
     /// The machine's, when they were last read.
@@ -43,7 +52,9 @@ pub struct Workers {
     searched_at: Instant,
     looked_out_at: Instant,
     polled_at: Instant,
+    poll_due: Option<Instant>,
     mean_work: Duration,
+    refusals: Vec<Refusal>,
     reported: BTreeSet<Cause>,
 }
 
@@ -51,7 +62,12 @@ impl Workers {
     pub fn new(holder: Command) -> Workers {
         let now = Instant::now();
         Workers {
+            hears_of_entries: false,
             crews: BTreeMap::new(),
+            cgroups: BTreeMap::new(),
+            active: BTreeSet::new(),
+            entered: BTreeSet::new(),
+            widened: Vec::new(),
             holder: Remote::new(holder),
             host: Host::new(),
             dirtied_bytes: 0.0,
@@ -62,20 +78,55 @@ impl Workers {
             searched_at: now,
             looked_out_at: now,
             polled_at: now,
+            poll_due: None,
             mean_work: Duration::ZERO,
+            refusals: Vec::new(),
             reported: BTreeSet::new(),
         }
     }
 
-    /// Follows exactly these cgroups. Of a root cgroup, reads are followed too.
-    pub fn follow<'a>(&mut self, cgroups: impl Iterator<Item = (Id, &'a Path, bool)>) {
-        let mut earlier = std::mem::take(&mut self.crews);
-        let crew =
-            |(id, path, is_root)| (id, earlier.remove(&id).unwrap_or_else(|| Crew::new(path, is_root)));
-        self.crews = cgroups.map(crew).collect();
-        if self.crews.values().any(|crew| !crew.is_root) {
+    /// Follows a cgroup by itself, or as part of another. Of a root cgroup, reads are followed too.
+    pub fn follow(&mut self, id: Id, folder: &Folder, is_root: bool, with: Option<Id>) {
+        let head = with.and_then(|with| self.head(with)).unwrap_or(id);
+        if self.cgroups.get(&id).is_some_and(|it| (it.0.handle(), it.1) == (folder.handle(), head)) {
+            return;
+        }
+        health::note_progress();
+        self.forget(id);
+        match self.crews.get_mut(&head) {
+            Some(crew) => drop(crew.meter.census.annexes.insert(folder.handle().into())),
+            None => drop(self.crews.insert(id, Crew::new(folder.handle(), is_root))),
+        }
+        self.cgroups.insert(id, (folder.clone(), head));
+        if head != id {
+            self.entered.insert(head);
+        } else if !is_root {
             self.holder.prepare();
         }
+    }
+
+    pub fn is_following(&self, id: Id) -> bool {
+        self.head(id).is_some()
+    }
+
+    pub fn retain(&mut self, is_kept: impl Fn(Id) -> bool) {
+        let unwanted: Vec<_> = self.cgroups.keys().copied().filter(|id| !is_kept(*id)).collect();
+        unwanted.into_iter().for_each(|id| self.forget(id));
+    }
+
+    fn forget(&mut self, id: Id) {
+        let Some((folder, head)) = self.cgroups.remove(&id) else { return };
+        self.crews.remove(&id);
+        self.crews.entry(head).and_modify(|crew| _ = crew.meter.census.annexes.remove(folder.handle()));
+    }
+
+    fn head(&self, id: Id) -> Option<Id> {
+        self.cgroups.get(&id).map(|(_, head)| *head).filter(|head| self.crews.contains_key(head))
+    }
+
+    /// A process has been moved into the cgroup.
+    pub fn note_entry(&mut self, id: Id) {
+        self.entered.extend(self.head(id));
     }
 
     pub fn held_seconds(&self) -> BTreeMap<i32, f64> {
@@ -84,25 +135,33 @@ impl Workers {
 
     /// Takes in what the kernel counted for a cgroup, and returns the part that is news.
     pub fn reconcile(&mut self, id: Id, disk: DeviceNumber, counted: Traffic) -> Traffic {
-        self.crews.get_mut(&id).map_or(counted, |crew| crew.reconcile(disk, counted))
+        let Some(head) = self.head(id) else { return counted };
+        self.active.insert(head);
+        self.crews.get_mut(&head).map_or(counted, |crew| crew.reconcile(disk, counted))
     }
 
     /// Since the last call: the I/O that the kernel's counters have not shown, and the bytes that passed a limit.
     pub fn take_traffic(&mut self) -> Vec<(Id, DeviceNumber, Traffic, u64)> {
-        let of = |(id, crew): (&Id, &mut Crew)| -> Vec<_> {
-            crew.take_traffic().map(|(disk, traffic, passed)| (*id, disk, traffic, passed)).collect()
-        };
-        self.crews.iter_mut().flat_map(of).collect()
+        let (now, mut taken) = (Instant::now(), Vec::new());
+        self.active.retain(|&id| {
+            let Some(crew) = self.crews.get_mut(&id) else { return false };
+            taken.extend(crew.take_traffic().map(|(disk, traffic, passed)| (id, disk, traffic, passed)));
+            crew.is_active(now)
+        });
+        taken
     }
 
     /// A cgroup's limits, with room for data that has been paid for.
     pub fn widen(&self, id: Id, disk: DeviceNumber, limits: Limits) -> Limits {
-        self.crews.get(&id).map_or(limits, |crew| crew.widen(disk, limits))
+        self.head(id).and_then(|head| self.crews.get(&head)).map_or(limits, |crew| crew.widen(disk, limits))
     }
 
     /// Those for which that room has changed since the last call.
     pub fn take_widened(&mut self) -> Vec<(Id, DeviceNumber)> {
-        self.crews.iter_mut().flat_map(|(id, crew)| crew.widened.drain(..).map(|disk| (*id, disk))).collect()
+        let with_annexes = |(head, disk): (Id, DeviceNumber)| {
+            self.cgroups.iter().filter(move |(_, it)| it.1 == head).map(move |(id, _)| (*id, disk))
+        };
+        self.widened.drain(..).flat_map(with_annexes).collect()
     }
 
     /// Counts and holds. `suspect_root` says that a disk has traffic from no cgroup. Returns when to be called again.
@@ -112,6 +171,10 @@ impl Workers {
         suspect_root: bool,
     ) -> Option<Instant> {
         let (now, cpu_before) = (Instant::now(), crate::cpu_time());
+        // Most calls come for an event that has nothing to do with tasks.
+        if self.entered.is_empty() && self.poll_due.is_some_and(|due| now < due) {
+            return self.poll_due;
+        }
         let elapsed = now - std::mem::replace(&mut self.polled_at, now);
         self.budget_seconds =
             (self.budget_seconds + SEARCH_PART * elapsed.as_secs_f64()).min(SEARCH_BUDGET.as_secs_f64());
@@ -126,14 +189,27 @@ impl Workers {
         let is_search = self.budget_seconds > 0.0 && (is_due || suspect_root);
         self.hear_refusals(now);
         let (mut orders, mut pause) = (Vec::new(), None::<Duration>);
-        for (&id, crew) in &mut self.crews {
-            if crew.is_active(now) || (is_search && (is_due || crew.is_root)) {
-                let terms = |disk| terms(id, disk);
-                crew.count(now, &mut self.host, &terms, is_search, self.dirty_bytes);
-                self.unexplained_bytes -= crew.meter.counted_write_bytes as f64;
-                orders.extend(crew.orders(now));
-                pause = pause.into_iter().chain(crew.next_poll(now)).min();
+        let mut listed = std::mem::take(&mut self.entered);
+        if is_search {
+            for (&id, crew) in self.crews.iter_mut().filter(|(_, crew)| is_due || crew.is_root) {
+                if !(self.hears_of_entries && !listed.contains(&id) && crew.meter.census.confirm_idle()) {
+                    listed.insert(id);
+                }
             }
+        }
+        self.active.extend(&listed);
+        for &id in &self.active {
+            let is_listed = listed.contains(&id);
+            let Some(crew) = self.crews.get_mut(&id).filter(|it| is_listed || it.is_active(now)) else {
+                continue;
+            };
+            health::note_progress();
+            crew.count(now, &mut self.host, &|disk| terms(id, disk), is_listed, self.dirty_bytes);
+            self.unexplained_bytes -= crew.meter.counted_write_bytes as f64;
+            orders.extend(crew.orders(now));
+            pause = pause.into_iter().chain(crew.next_poll(now)).min();
+            self.widened.extend(crew.widened.drain(..).map(|disk| (id, disk)));
+            self.refusals.append(&mut crew.meter.refusals);
         }
         self.holder.order(orders);
         let work = crate::cpu_time() - cpu_before;
@@ -145,13 +221,12 @@ impl Workers {
             self.mean_work = (self.mean_work * 15 + work) / 16;
         }
         let pause = pause.map(|pause| pause.max(self.mean_work * REST_PER_WORK));
-        pause.into_iter().chain(lookout).min().map(|pause| now + pause)
+        self.poll_due = pause.into_iter().chain(lookout).min().map(|pause| now + pause);
+        self.poll_due
     }
 
     fn hear_refusals(&mut self, now: Instant) {
-        let mut refusals = self.holder.refusals();
-        self.crews.values_mut().for_each(|crew| refusals.append(&mut crew.meter.refusals));
-        for refusal in refusals {
+        for refusal in self.holder.refusals().into_iter().chain(self.refusals.drain(..)) {
             let is_known = self.crews.values_mut().any(|crew| crew.meter.refuse(now, &refusal));
             if let Some(process) =
                 Identity::of(refusal.process).filter(|_| is_known && self.reported.insert(refusal.cause))

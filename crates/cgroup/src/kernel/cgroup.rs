@@ -22,25 +22,16 @@ pub struct Cgroup {
     path: PathBuf,
     version: Version,
     /// On v1, of bytes only.
-    counters: Gauge,
+    counters: Option<Gauge>,
     v1_requests: Option<Gauge>,
     /// The text of `counters` when it was last read.
     seen: String,
-    /// Opened on first use. On v2 the first serves all flows.
-    limit_files: PerFlow<Option<Gauge>>,
 }
 
 impl Cgroup {
     pub fn open(path: &Path, version: Version) -> io::Result<Cgroup> {
-        let open = |name| Gauge::open(path.join(name));
-        let (counters, v1_requests) = match version {
-            Version::V1 => {
-                (open("blkio.throttle.io_service_bytes")?, Some(open("blkio.throttle.io_serviced")?))
-            }
-            Version::V2 => (open("io.stat")?, None),
-        };
-        let limit_files = PerFlow::default();
-        Ok(Cgroup { path: path.into(), version, counters, v1_requests, seen: String::new(), limit_files })
+        path.join(counter_file(version)).metadata()?;
+        Ok(Cgroup { path: path.into(), version, counters: None, v1_requests: None, seen: String::new() })
     }
 
     pub fn path(&self) -> &Path {
@@ -50,13 +41,16 @@ impl Cgroup {
     /// The totals for each disk, unless they are as at the last call. v1 counts a request before it is
     /// throttled and v2 after.
     pub fn new_traffic(&mut self) -> io::Result<Option<BTreeMap<DeviceNumber, Traffic>>> {
-        let text = self.counters.read()?;
+        let text = Gauge::read_in(&mut self.counters, || self.path.join(counter_file(self.version)))?;
         if text == self.seen {
             return Ok(None);
         }
-        let traffic = match &self.v1_requests {
-            Some(requests) => v1_traffic(&text, &requests.read()?),
-            None => v2_table(&text, V2_COUNTER_KEYS)
+        let traffic = match self.version {
+            Version::V1 => {
+                let requests = || self.path.join("blkio.throttle.io_serviced");
+                v1_traffic(&text, &Gauge::read_in(&mut self.v1_requests, requests)?)
+            }
+            Version::V2 => v2_table(&text, V2_COUNTER_KEYS)
                 .map(|(disk, values)| (disk, Traffic::from_fn(|flow| values[flow].unwrap_or(0))))
                 .collect(),
         };
@@ -67,13 +61,13 @@ impl Cgroup {
     /// The limits in force on a disk. Only `flows` are sure to be read.
     pub fn limits(&mut self, disk: DeviceNumber, flows: &[Flow]) -> io::Result<Limits> {
         if self.version == Version::V2 {
-            let text = self.read_limit_file(Flow::ReadBytes, "io.max")?;
+            let text = self.read("io.max")?;
             let line = v2_table(&text, V2_LIMIT_KEYS).find(|(each, _)| *each == disk);
             return Ok(line.map(|(_, limits)| limits).unwrap_or_default());
         }
         let mut limits = Limits::default();
         for &flow in flows {
-            let text = self.read_limit_file(flow, V1_LIMIT_FILES[flow])?;
+            let text = self.read(V1_LIMIT_FILES[flow])?;
             limits[flow] =
                 rows(&text).find(|(each, _)| *each == disk).and_then(|(_, rest)| rest.parse().ok());
         }
@@ -103,12 +97,13 @@ impl Cgroup {
         Ok(())
     }
 
-    fn read_limit_file(&mut self, slot: Flow, name: &str) -> io::Result<String> {
-        match &mut self.limit_files[slot] {
-            Some(gauge) => gauge.read(),
-            empty => empty.insert(Gauge::open(self.path.join(name))?).read(),
-        }
+    fn read(&self, name: &str) -> io::Result<String> {
+        Gauge::open(self.path.join(name))?.read()
     }
+}
+
+fn counter_file(version: Version) -> &'static str {
+    if version == Version::V1 { "blkio.throttle.io_service_bytes" } else { "io.stat" }
 }
 
 /// The files and lines that set some flows' limits.

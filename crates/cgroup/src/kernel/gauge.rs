@@ -2,8 +2,12 @@
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use rustix::process::{Resource, getrlimit};
 
 /// A file that is read again and again. Keeping it open makes that several times cheaper, and ties it to
 /// one process or cgroup even if the name is reused.
@@ -12,6 +16,14 @@ pub struct Gauge(File);
 impl Gauge {
     pub fn open(path: impl AsRef<Path>) -> io::Result<Gauge> {
         File::open(path).map(Gauge)
+    }
+
+    /// Reads the file in `slot`, or else opens it, and leaves it there if descriptors are plentiful.
+    pub fn read_in(slot: &mut Option<Gauge>, path: impl FnOnce() -> PathBuf) -> io::Result<String> {
+        let gauge = slot.take().map_or_else(|| Gauge::open(path()), Ok)?;
+        let text = gauge.read();
+        *slot = may_stay_open(&gauge.0).then_some(gauge);
+        text
     }
 
     pub fn read(&self) -> io::Result<String> {
@@ -27,6 +39,14 @@ impl Gauge {
             }
         }
     }
+}
+
+/// There can be more cgroups and processes than descriptors, so files that are merely handy get only half of them.
+/// The kernel gives out the lowest free number.
+pub(super) fn may_stay_open(file: &impl AsRawFd) -> bool {
+    static HALF: LazyLock<u64> =
+        LazyLock::new(|| getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 2);
+    (file.as_raw_fd() as u64) < *HALF
 }
 
 /// Writes one value to a control file. The error keeps its number, for [`is_gone`].

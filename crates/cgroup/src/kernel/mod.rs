@@ -1,13 +1,17 @@
 //! The kernel's files: cgroups, their counters and limits, and the record that undoes our changes.
 
 mod cgroup;
+mod claims;
 mod disk;
+mod folder;
 mod gauge;
 mod hierarchy;
 pub mod record;
 
 pub use cgroup::{Cgroup, limit_lines};
+pub use claims::Claims;
 pub use disk::{Disk, covered_disks};
+pub use folder::Folder;
 pub use gauge::{Gauge, is_gone, write_setting};
 pub use hierarchy::{Hierarchy, Version, children, has_word, is_root, processes};
 pub use record::Record;

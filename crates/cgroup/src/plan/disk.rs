@@ -170,6 +170,7 @@ impl DiskPlan {
     }
 
     /// How soon it wants its next step.
+    #[allow(dead_code)]
     pub fn step_seconds(&self) -> f64 {
         self.sharing.step_seconds.unwrap_or(STEP_SECONDS.1)
     }
@@ -188,6 +189,11 @@ impl DiskPlan {
 
     pub fn limits(&self, id: Id) -> Limits {
         self.members.get(&id).map(Member::limits).unwrap_or_default()
+    }
+
+    /// Its limits without those for the sake of sharing.
+    pub fn caps(&self, id: Id) -> Limits {
+        self.members.get(&id).map(|member| Limits::of(&member.cap)).unwrap_or_default()
     }
 
     /// What holds a member back, as seen from the group `from`.

@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use super::process::{Pages, children_of_thread, cpu_nanoseconds, has_memory, threads, uptime_seconds};
@@ -34,7 +34,7 @@ pub enum Family {
 
 struct Member {
     identity: Identity,
-    /// `None` while it runs with other privileges.
+    /// `None` while it runs with other privileges, or descriptors are scarce.
     counters: Option<Gauge>,
     total: TaskIo,
     /// `None` until it has been read.
@@ -80,7 +80,11 @@ pub struct Growth {
 
 pub struct Census {
     family: Family,
+    /// Further cgroups whose processes count as the family's.
+    pub annexes: BTreeSet<PathBuf>,
     members: BTreeMap<i32, Member>,
+    /// Nobody had run or gone at the last poll, so its listing was complete.
+    is_settled: bool,
     warm: BTreeSet<i32>,
     /// The cold member that was looked at last.
     cursor: i32,
@@ -102,7 +106,9 @@ impl Census {
     pub fn new(family: Family) -> Census {
         let mut census = Census {
             family,
+            annexes: BTreeSet::new(),
             members: BTreeMap::new(),
+            is_settled: false,
             warm: BTreeSet::new(),
             cursor: 0,
             estates: Vec::new(),
@@ -139,6 +145,17 @@ impl Census {
         self.own_read_at = None;
     }
 
+    /// Stands in for a thorough poll, at a tenth of the cost, if it returns true: nobody has run since the last.
+    /// The caller must know that no process has been moved in.
+    pub fn confirm_idle(&mut self) -> bool {
+        let is_still = |(pid, member): (&i32, &Member)| cpu_nanoseconds(*pid) == Some(member.cpu_nanoseconds);
+        let is_idle = self.is_settled && self.members.iter().all(is_still);
+        if is_idle {
+            self.listed_uptime_seconds = uptime_seconds() - BIRTH_SECONDS;
+        }
+        is_idle
+    }
+
     /// `newest_pid` is the machine's. If `is_thorough`, every process is looked at, and the cgroup is listed.
     pub fn poll(&mut self, now: Instant, newest_pid: u64, is_thorough: bool) -> Vec<Growth> {
         let seconds = (now - std::mem::replace(&mut self.polled_at, now)).as_secs_f64();
@@ -157,7 +174,7 @@ impl Census {
         } else {
             self.own_read_at = Some(now);
         }
-        let mut grown = Vec::new();
+        let (mut grown, members_before) = (Vec::new(), self.members.len());
         while let Some(pid) = due.pop() {
             let mut growth = self.read(pid, now);
             let is_cooling =
@@ -171,6 +188,11 @@ impl Census {
         if grown.iter().any(|growth| growth.has_reaped && growth.io.has_used_storage()) {
             self.bury_the_reaped(now);
         }
+        self.is_settled = is_thorough
+            && grown.is_empty()
+            && self.members.len() == members_before
+            && self.starting.is_empty()
+            && self.exempt.is_empty();
         let is_heir =
             |pid| self.members.get(&pid).and_then(|it| it.reaped_at).is_some_and(|time| now - time < WARM);
         self.estates
@@ -178,9 +200,13 @@ impl Census {
         grown
     }
 
+    fn listing(&self, cgroup: &Path) -> BTreeSet<i32> {
+        self.annexes.iter().flat_map(|annex| processes(annex)).chain(processes(cgroup)).collect()
+    }
+
     fn list_cgroup(&mut self, now: Instant) {
         let Family::Cgroup(path) = &self.family else { return };
-        let (uptime_seconds, listing) = (uptime_seconds(), BTreeSet::from_iter(processes(path)));
+        let (uptime_seconds, listing) = (uptime_seconds(), self.listing(path));
         // One that is ending is no longer listed, but its parent has yet to inherit its counters.
         for pid in self.pids().filter(|pid| !listing.contains(pid) && has_memory(*pid)).collect::<Vec<_>>() {
             let parent = self.members.remove(&pid).map_or(0, |member| member.identity.parent);
@@ -197,7 +223,7 @@ impl Census {
             _ if children.is_empty() => {}
             Family::Tree { except, .. } => children.retain(|child| !except.contains(child)),
             Family::Cgroup(path) => {
-                let listing = BTreeSet::from_iter(processes(path));
+                let listing = self.listing(path);
                 let strangers =
                     children.extract_if(.., |child| !listing.contains(child) && has_memory(*child));
                 self.members.entry(parent).and_modify(|parent| parent.strangers.extend(strangers));
@@ -221,6 +247,7 @@ impl Census {
             self.exempt.insert(pid);
             return;
         }
+        self.members.entry(identity.parent).and_modify(|parent| parent.strangers.retain(|it| *it != pid));
         let mut member = Member {
             counters: None,
             total: TaskIo::default(),
@@ -373,11 +400,8 @@ impl Census {
 
 impl Member {
     fn read_counters(&mut self, pid: i32) -> io::Result<TaskIo> {
-        let counters = match &mut self.counters {
-            Some(counters) => counters,
-            hidden => hidden.insert(Gauge::open(format!("/proc/{pid}/io"))?),
-        };
-        counters.read().map(|text| TaskIo::parse(&text))
+        Gauge::read_in(&mut self.counters, || format!("/proc/{pid}/io").into())
+            .map(|text| TaskIo::parse(&text))
     }
 }
 

@@ -1,3 +1,11 @@
+use std::ffi::OsStr;
+use std::fs::{DirBuilder, OpenOptions};
+use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+
+use super::file::Header;
+use super::restore::PATIENCE;
 use super::*;
 
 /// Plain folders stand in for cgroups.
@@ -30,10 +38,7 @@ impl Scene {
 }
 
 fn kill(mut record: Record) -> PathBuf {
-    record.file = None;
-    let path = record.path.clone();
-    std::mem::forget(record);
-    path
+    record.file.take().unwrap().path
 }
 
 #[test]
@@ -68,6 +73,33 @@ fn a_new_cgroup_of_the_same_name_is_left_alone() {
     fs::write(scene.cgroup.join("io.max"), "theirs").unwrap();
     drop(record);
     assert_eq!(scene.read("io.max"), "theirs");
+}
+
+#[test]
+fn a_cgroup_is_found_under_any_new_name() {
+    let scene = Scene::new();
+    let (old, new) = (scene.cgroup.join(OsStr::from_bytes(b"caf\xe9")), scene.cgroup.join("renamed"));
+    fs::write(scene.cgroup.join("cgroup.procs"), "").unwrap();
+    fs::create_dir_all(old.join("inner")).unwrap();
+    fs::write(old.join("inner/io.max"), "new").unwrap();
+    let mut record = Record::start(&scene.records).unwrap();
+    record.note_setting(&old.join("inner"), "io.max", "old".into()).unwrap();
+    fs::rename(old, new).unwrap();
+    kill(record);
+    restore(&scene.records).unwrap();
+    assert_eq!(scene.read("renamed/inner/io.max"), "old");
+}
+
+#[test]
+fn limits_that_were_put_back_are_not_put_back_again() {
+    let (scene, disk) = (Scene::new(), DeviceNumber { major: 7, minor: 1 });
+    let (mut record, cgroup) = (Record::start(&scene.records).unwrap(), Folder::open(&scene.cgroup).unwrap());
+    for _ in 0..1000 {
+        record.note_limits(&cgroup, disk, vec![("io.max", "7:1 rbps=max".into())]).unwrap();
+        record.forget_limits(&cgroup, disk);
+    }
+    assert!(fs::read_to_string(kill(record)).unwrap().lines().count() < 300);
+    assert_eq!(restore(&scene.records).unwrap(), Restored::default());
 }
 
 #[test]
@@ -115,7 +147,7 @@ fn the_record_does_not_grow_as_cgroups_come_and_go() {
         record.create_cgroup(&passing, &scene.cgroup).unwrap();
         fs::remove_dir(passing).unwrap();
     }
-    assert!(fs::read_to_string(&record.path).unwrap().lines().count() < 300);
+    assert!(fs::read_to_string(&record.file.as_ref().unwrap().path).unwrap().lines().count() < 300);
     kill(record);
     assert_eq!(restore(&scene.records).unwrap().undone, 1);
 }
@@ -149,7 +181,7 @@ fn a_record_is_undone_though_its_dead_owner_is_slow_to_let_go() {
     fs::write(scene.cgroup.join("io.max"), "new").unwrap();
     std::thread::scope(|scope| {
         scope.spawn(|| {
-            std::thread::sleep(ORPHAN_PATIENCE / 20);
+            std::thread::sleep(PATIENCE / 20);
             kill(record);
         });
         restore(&scene.records).unwrap();

@@ -1,0 +1,43 @@
+//! Keeps the governed disks in line with the machine and the rules.
+
+use std::collections::BTreeMap;
+
+use iofair_disk::{Device, DeviceNumber, Topology};
+
+use super::Rules;
+use super::site::Site;
+use crate::kernel::covered_disks;
+
+#[derive(Default)]
+pub struct Disks {
+    pub sites: BTreeMap<DeviceNumber, Site>,
+    /// A short description of the machine's disks, which is cheaper to get than their topology.
+    seen: String,
+}
+
+impl Disks {
+    pub fn may_have_changed(&mut self) -> bool {
+        // The file lists every disk that has a size.
+        let text = std::fs::read_to_string("/proc/partitions").unwrap_or_default();
+        std::mem::replace(&mut self.seen, text) != self.seen
+    }
+
+    /// Returns whether the governed disks have changed.
+    pub fn find(&mut self, rules: &Rules) -> bool {
+        let topology = Topology::system();
+        let named =
+            rules.rules.iter().flat_map(|rule| &rule.disks).filter_map(|it| topology.device(it.number).ok());
+        let mut devices: Vec<Device> = named.filter(|device| device.size_bytes > 0).collect();
+        if rules.rules.iter().any(|rule| rule.disks.is_empty()) {
+            devices.extend(covered_disks(&topology, &[]).unwrap_or_default());
+        }
+        let before: Vec<_> = self.sites.keys().copied().collect();
+        self.sites.retain(|number, _| devices.iter().any(|device| device.number == *number));
+        for device in devices {
+            if !self.sites.contains_key(&device.number) {
+                self.sites.extend(Some(device.number).zip(Site::open(device).ok()));
+            }
+        }
+        !self.sites.keys().eq(&before)
+    }
+}

@@ -1,0 +1,196 @@
+//! Keeps the units, their workers and each disk's plan in line with the cgroup tree and the rules.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use iofair_sched::{GroupSettings, Rates};
+
+use super::births::Births;
+use super::cgroup_tree::CgroupTree;
+use super::disks::Disks;
+use super::groups::Groups;
+use super::units::Units;
+use super::watcher::Watcher;
+use super::workers::Workers;
+use super::{REST_PER_WORK, Rules, Survey, health};
+use crate::kernel::{Version, processes};
+use crate::plan::{Id, Role};
+use crate::traffic::Limits;
+
+/// However fast cgroups come and go, the plans know of a new one within this long and a step.
+const LONGEST_SURVEY_GAP: Duration = Duration::from_millis(700);
+/// Disks have no inotify.
+const DISK_SEARCH: Duration = Duration::from_secs(2);
+/// Limits are read back at most this often, since our own writes look like anybody's.
+const VERIFY: Duration = Duration::from_millis(800);
+
+pub struct Layout {
+    pub tree: CgroupTree,
+    pub disks: Disks,
+    pub groups: Groups,
+    pub births: Births,
+    // Before the units, so that tasks are released before the settings are restored.
+    pub workers: Workers,
+    pub units: Units,
+    /// Those on v1 that have gone since the last step, which has yet to charge them.
+    pub removed: Vec<Id>,
+    /// The inodes that are new since the last survey.
+    born: BTreeSet<u64>,
+    rewritten: BTreeSet<u64>,
+    is_reshaped: bool,
+    survey_not_before: Instant,
+    searched_disks_at: Instant,
+    verified_at: Instant,
+}
+
+impl Layout {
+    /// It is empty until [`apply`](Self::apply).
+    pub fn new(rules: Arc<Rules>, units: Units, workers: Workers) -> Layout {
+        let (now, (disks, groups, births, removed, born, rewritten)) = (Instant::now(), Default::default());
+        Layout {
+            tree: CgroupTree::new(rules, Watcher::new()),
+            disks,
+            groups,
+            births,
+            workers,
+            units,
+            removed,
+            born,
+            rewritten,
+            is_reshaped: false,
+            survey_not_before: now,
+            searched_disks_at: now,
+            verified_at: now,
+        }
+    }
+
+    /// A step must follow.
+    pub fn apply(&mut self, rules: Arc<Rules>) {
+        self.disks.find(&rules);
+        (self.tree.rules, self.tree.needs_scan) = (rules, true);
+        self.removed.clear();
+        self.survey();
+        self.units.start_afresh();
+    }
+
+    pub fn is_v1(&self) -> bool {
+        self.tree.rules.hierarchy.version == Version::V1
+    }
+
+    /// Takes in the kernel's events. Returns the units that no plan knows yet, and that need limits at once, each
+    /// with its parent if it is under the same matches.
+    pub fn hear(&mut self, now: Instant) -> Vec<(Id, Option<Id>)> {
+        let (news, mut urgent) = (self.tree.news(), Vec::new());
+        self.is_reshaped |= news.is_reshaped;
+        self.rewritten.extend(news.rewritten);
+        self.born.extend(&news.born);
+        if !self.is_v1() {
+            return urgent;
+        }
+        self.removed.extend(news.removed.iter().filter_map(|inode| self.units.id_of(*inode)));
+        for branch in news.born.iter().filter_map(|inode| self.tree.branches.get(inode)) {
+            let Some(best) = branch.matches.first() else { continue };
+            let Some(id) = self.units.add(&self.tree, branch, true) else { continue };
+            self.units.note_active(id, now);
+            let is_match = best.inode == branch.folder.inode;
+            let parent = branch.parent.filter(|_| !is_match).and_then(|inode| self.units.id_of(inode));
+            self.workers.follow(id, &branch.folder, false, parent);
+            if !is_match {
+                self.births.add(id, best.inode, now);
+            }
+            // A runtime gives a new container limits of its own just now, and a write of ours could cross them.
+            if !is_match || !processes(branch.folder.handle()).is_empty() {
+                urgent.push((id, parent));
+            }
+        }
+        for inode in news.entered {
+            let Some(id) = self.units.id_of(inode) else { continue };
+            self.workers.note_entry(id);
+            if self.units.get(id).is_some_and(|unit| !unit.matches.is_empty()) {
+                self.units.note_active(id, now);
+                let is_waiting = self.born.contains(&inode) && !self.births.is_young(id);
+                urgent.extend(is_waiting.then_some((id, None)));
+            }
+        }
+        urgent
+    }
+
+    /// Does what is due. A step must follow. `is_urgent` says that a unit which no plan knows has done I/O.
+    pub fn catch_up(&mut self, now: Instant, is_urgent: bool) {
+        if now - self.searched_disks_at >= DISK_SEARCH {
+            self.searched_disks_at = now;
+            self.is_reshaped |= self.disks.may_have_changed() && self.disks.find(&self.tree.rules);
+            self.tree.needs_scan |= self.tree.has_new_top();
+        }
+        let is_blind = self.tree.watcher.is_blind();
+        self.workers.hears_of_entries = !is_blind;
+        self.tree.needs_scan |= is_blind;
+        self.is_reshaped |= self.births.age(now);
+        if is_urgent || (self.is_reshaped || self.tree.needs_scan) && now >= self.survey_not_before {
+            self.survey();
+        }
+        if now - self.verified_at >= VERIFY {
+            self.verified_at = now;
+            if is_blind {
+                self.rewritten.extend(self.tree.branches.keys());
+            }
+            std::mem::take(&mut self.rewritten).into_iter().for_each(|inode| self.units.verify(inode));
+        }
+    }
+
+    fn survey(&mut self) {
+        let (cpu_before, rules) = (crate::cpu_time(), Arc::clone(&self.tree.rules));
+        if self.tree.needs_scan {
+            self.born.extend(self.tree.scan());
+        }
+        let mut survey = Survey::of(&self.tree);
+        self.units.renew(&self.tree, &survey, &std::mem::take(&mut self.born), &self.removed);
+        // A match that has gone is charged under its name once more.
+        let lingering = self.removed.iter().filter_map(|id| self.units.get(*id)).flat_map(|it| &it.matches);
+        survey.matches.splice(..0, lingering.map(|found| (**found).clone()));
+        self.groups.renew(&rules, survey.matches, || self.units.new_id());
+        self.renew_plans(&rules);
+        self.renew_workers(&rules);
+        let rest = ((crate::cpu_time() - cpu_before) * REST_PER_WORK).min(LONGEST_SURVEY_GAP);
+        (self.is_reshaped, self.survey_not_before) = (!self.removed.is_empty(), Instant::now() + rest);
+    }
+
+    fn renew_plans(&mut self, rules: &Rules) {
+        let applied =
+            self.units.iter().flat_map(|(id, unit)| unit.applied.keys().map(move |disk| (id, *disk)));
+        for (id, disk) in applied.filter(|(_, disk)| !self.disks.sites.contains_key(disk)).collect::<Vec<_>>()
+        {
+            self.units.limit(id, disk, Limits::default(), Limits::default());
+        }
+        for (&disk, site) in &mut self.disks.sites {
+            health::note_progress();
+            let tree = self.groups.tree(rules, &self.units, disk);
+            if !site.is_counting && rules.hierarchy.version == Version::V1 {
+                let mut members = tree.0.iter().filter(|(_, node)| node.role == Role::Member);
+                site.is_counting =
+                    members.any(|(id, _)| self.units.get_mut(*id).is_some_and(|it| it.start_counting(disk)));
+            }
+            if *site.plan.tree() != tree {
+                site.set_tree(tree);
+            }
+        }
+    }
+
+    fn renew_workers(&mut self, rules: &Rules) {
+        let guards =
+            |settings: &GroupSettings| settings.latency.is_some() || settings.min != Rates::default();
+        let has_guards = rules.groups.values().chain(rules.rules.iter().map(|rule| &rule.each)).any(guards);
+        let followed = self.units.iter().filter(|(_, unit)| {
+            (unit.is_root() || rules.hierarchy.version == Version::V1)
+                && (has_guards || !unit.matches.is_empty())
+        });
+        let followed: Vec<_> = followed.collect();
+        self.workers.retain(|id| followed.binary_search_by_key(&id, |(id, _)| *id).is_ok());
+        for (id, unit) in followed {
+            if !self.births.is_young(id) || !self.workers.is_following(id) {
+                self.workers.follow(id, &unit.folder, unit.is_root(), None);
+            }
+        }
+    }
+}
