@@ -108,7 +108,7 @@ impl Agent {
         if !heartbeat::falls_silent(&heartbeat.0, |is_busy| lock(&self.state).is_busy = is_busy) {
             return;
         }
-        // Whoever waits for its answer may hold the other lock.
+        // First of all, since a start that waits for its answer holds `replacing`.
         if lock(&self.state).running.take_if(|(process, _)| process.pid == pid).is_some() {
             self.answered.notify_all();
             let replacing = lock(&self.replacing);

@@ -38,7 +38,7 @@ echo 'group.a.cgroup = "busy/child"' >/run/policy.toml
 $iofair check /run/policy.toml 2>"$out/refusal" || true
 kill $!
 
-echo 'group.web = { cgroup = "apps/web-*", each = { max = "4MiB/s" } }
+echo 'group.web = { cgroup = "apps/**/web-*", each = { max = "4MiB/s" } }
 group.heavy = { cgroup = "apps/heavy", max = "20MiB/s" }' >/run/policy.toml
 serve
 mkdir $cg/apps/web-2
@@ -46,6 +46,16 @@ await grep -q rbps $cg/apps/web-2/io.max
 cat $cg/apps/web-2/io.max >"$out/limits"
 timed governed inside apps/web-2 dd if=/dev/zero of=two bs=256k count=16 conv=fsync
 rmdir $cg/apps/web-2
+
+odd=$cg/apps/caf$'\xe9'
+mkdir -p "$odd/web-3"
+await grep -qs rbps "$odd/web-3/io.max"
+agent=$(cat /proc/$daemon/task/*/children)
+kill -STOP "${agent% }"
+await test ! -e "/proc/${agent% }"
+await grep -qs rbps "$odd/web-3/io.max"
+cat "$odd/web-3/io.max" >"$out/revived"
+rmdir "$odd/web-3" "$odd"
 
 echo 128M >$cg/apps/heavy/memory.max
 inside apps/heavy dd if=/dev/zero of=one bs=1M count=900 &

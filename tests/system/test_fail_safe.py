@@ -34,12 +34,12 @@ def kill_both(served):
     served.wait()
 
 
-def end(served, how, *prefix):
+def end(served, how):
     if how == "stop":
         served.stop()
     else:
         kill_both(served)
-        run(*prefix, rig.IOFAIR, "restore")
+        run(rig.IOFAIR, "restore")
 
 
 @contextlib.contextmanager
@@ -115,8 +115,10 @@ def test_a_second_daemon_is_refused_the_same_cgroups_and_given_others(daemon, po
 def test_renamed_cgroups_get_their_own_limits_back(daemon, policy, top, disk, how):
     (top / "web-1/inner").mkdir()
     if not rig.BLKIO.exists():
-        # There is nothing more to check on v2.
-        return pytest.raises(PermissionError, (top / "web-1").rename, top / "web-9") and None
+        # On v2 the kernel refuses.
+        with pytest.raises(PermissionError):
+            (top / "web-1").rename(top / "web-9")
+        return
     disk.set_read_limit(top / "web-1/inner", 9_000_000)
     served = daemon(policy(CAPPED)).start()
     (top / "web-2").rename(top / "free")
@@ -188,15 +190,12 @@ def test_a_cap_holds_and_is_undone_under_any_name_and_depth(daemon, policy, top,
 
 
 def test_more_cgroups_than_open_files_are_all_capped(daemon, policy, top, disk):
-    served = daemon(policy(CAPPED))
     names = [top / f"web-{number}" for number in range(3, 400)]
     for name in names:
         name.mkdir()
-    served.write_policy(policy(CAPPED).replace("web-*", "web-1"))
-    served.start()
-    # The next agent inherits it.
+    served = daemon("").start()
+    # The agent inherits it.
     resource.prlimit(served.process.pid, resource.RLIMIT_NOFILE, (128, 128))
-    served.reload("")
     served.reload(policy(CAPPED))
     wait_until(lambda: all(map(disk.read_limit, names)))
     served.stop()

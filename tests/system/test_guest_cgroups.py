@@ -35,6 +35,11 @@ def test_a_new_cgroup_is_limited_on_every_disk(results):
     assert (results / "limits").read_text().count("rbps=4194304 wbps=4194304") == 2
 
 
+def test_only_an_agent_that_was_stopped_is_replaced_and_caps_come_back_under_any_name(results):
+    assert (results / "log").read_text().count("stopped or stuck") == 1
+    assert "rbps=4194304" in (results / "revived").read_text()
+
+
 def test_writeback_is_charged_to_the_writer_which_is_not_killed_for_memory(results):
     assert json.loads((results / "stat").read_text())["groups"]["heavy"]["write_bytes"] > MIB
     assert "oom_kill 0" in (results / "memory").read_text()

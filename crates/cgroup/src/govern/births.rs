@@ -3,34 +3,65 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use super::site::SLICE;
 use crate::plan::Id;
 use crate::traffic::{Limits, Speed};
 
 /// So many children of one match may start at its whole limit in a second. More divide that many limits.
-const WHOLE_STARTS: f64 = 3.0;
+const WHOLE_STARTS: f64 = 8.0;
 /// A child has its whole limit once it has been seen to do I/O, or is this old.
 const TRIAL: Duration = Duration::from_secs(1);
 /// Up to this age a child's processes are followed with its parent's, so that their debts outlast it.
 const YOUTH: Duration = Duration::from_secs(5);
 
+/// A child can be made, used and removed before any limit is written. The next ones that are caught wait for that,
+/// at this part of their limits, for so long at most.
+const DEBTOR_PART: f64 = 0.001;
+const LONGEST_DEBT: Duration = Duration::from_secs(5);
+
 struct Child {
     born_at: Instant,
     /// Of its limits.
     part: f64,
+    /// When its match will have paid for what earlier children got away with.
+    paid_at: Instant,
+}
+
+/// One match's history.
+struct Parent {
+    /// About how many children it had in the second before its last.
+    count: f64,
+    last_birth: Instant,
+    paid_at: Instant,
 }
 
 #[derive(Default)]
 pub struct Births {
     children: BTreeMap<Id, Child>,
-    /// By the match's inode: about how many children it has had in the second before its last, and when that was.
-    rates: BTreeMap<u64, (f64, Instant)>,
+    /// By the match's inode.
+    parents: BTreeMap<u64, Parent>,
 }
 
 impl Births {
+    fn parent(&mut self, match_inode: u64, now: Instant) -> &mut Parent {
+        self.parents.entry(match_inode).or_insert(Parent { count: 0.0, last_birth: now, paid_at: now })
+    }
+
     pub fn add(&mut self, id: Id, match_inode: u64, now: Instant) {
-        let (count, at) = self.rates.entry(match_inode).or_insert((0.0, now));
-        (*count, *at) = (*count * (-(now - *at).as_secs_f64()).exp() + 1.0, now);
-        self.children.insert(id, Child { born_at: now, part: (WHOLE_STARTS / *count).min(1.0) });
+        let parent = self.parent(match_inode, now);
+        let gap = now - std::mem::replace(&mut parent.last_birth, now);
+        parent.count = parent.count * (-gap.as_secs_f64()).exp() + 1.0;
+        let part = if parent.paid_at > now { DEBTOR_PART } else { (WHOLE_STARTS / parent.count).min(1.0) };
+        let child = Child { born_at: now, part, paid_at: parent.paid_at };
+        self.children.insert(id, child);
+    }
+
+    /// `seconds` is what a removed child's uncounted I/O should have taken.
+    pub fn add_debt(&mut self, match_inode: u64, seconds: f64, now: Instant) {
+        let (parent, debt) = (self.parent(match_inode, now), Duration::try_from_secs_f64(seconds));
+        // It was run up during the last step, which has paid for some.
+        let start = parent.paid_at.max(now - SLICE);
+        parent.paid_at = (start + debt.unwrap_or_default().min(LONGEST_DEBT)).min(now + LONGEST_DEBT);
     }
 
     pub fn is_young(&self, id: Id) -> bool {
@@ -45,7 +76,8 @@ impl Births {
     /// Returns those that get their whole limits from now on.
     pub fn end_trials(&mut self, now: Instant, has_done_io: impl Fn(Id) -> bool) -> Vec<Id> {
         let on_trial = self.children.iter_mut().filter(|(_, child)| child.part < 1.0);
-        let done = on_trial.filter(|(id, child)| now - child.born_at > TRIAL || has_done_io(**id));
+        let done =
+            on_trial.filter(|(id, it)| now >= it.paid_at && (now - it.born_at > TRIAL || has_done_io(**id)));
         done.map(|(id, child)| {
             child.part = 1.0;
             *id
@@ -57,7 +89,7 @@ impl Births {
     pub fn age(&mut self, now: Instant) -> bool {
         let before = self.children.len();
         self.children.retain(|_, child| now - child.born_at < YOUTH || child.part < 1.0);
-        self.rates.retain(|_, (_, at)| now - *at < YOUTH);
+        self.parents.retain(|_, parent| now - parent.last_birth < YOUTH || now < parent.paid_at);
         self.children.len() < before
     }
 }
@@ -73,8 +105,17 @@ mod tests {
         (0..5000).for_each(|id| births.add(id, 7, start + Duration::from_millis(id.into())));
         let given = |id| births.part_of(id, limits)[Flow::ReadBytes].unwrap();
         assert_eq!(given(0), 1_000_000);
-        assert!((4000..5000).map(given).sum::<u64>() < 3_100_000);
+        assert!((4000..5000).map(given).sum::<u64>() < 8_100_000);
         births.add(5000, 8, start + YOUTH);
         assert_eq!(births.part_of(5000, limits), limits);
+    }
+
+    #[test]
+    fn a_child_waits_for_what_its_elders_got_away_with() {
+        let (mut births, start) = (Births::default(), Instant::now());
+        births.add_debt(7, 2.0, start);
+        births.add(1, 7, start);
+        assert!(births.end_trials(start + Duration::from_millis(1500), |_| true).is_empty());
+        assert_eq!(births.end_trials(start + Duration::from_secs(2), |_| true), [1]);
     }
 }

@@ -13,7 +13,7 @@ use super::lost_traffic::{LostTraffic, chargeable};
 use super::site::{SLICE, Site};
 use super::{Health, OUTSIDERS, REST_PER_WORK, Report, Rules, health};
 use crate::plan::Id;
-use crate::traffic::{Limits, Traffic};
+use crate::traffic::{Flow, Limits, Traffic};
 
 pub const STEP: Duration = SLICE;
 /// With more cgroups than this, steps and sweeps are spaced by what they cost.
@@ -170,9 +170,28 @@ impl ControlLoop {
                 let traffic = chargeable(&left_over.times(1.0 / limited.len() as f64), limits);
                 if !traffic.is_empty() {
                     self.charge(*id, disk, traffic, now);
+                    self.note_debt(*id, disk, &traffic, limits, now);
                 }
             }
         }
+    }
+
+    fn note_debt(&mut self, id: Id, disk: DeviceNumber, traffic: &Traffic, limits: &Limits, now: Instant) {
+        let Layout { units, tree, births, .. } = &mut self.layout;
+        let Some(matches) = units.get(id).map(|unit| &unit.matches).filter(|it| !it.is_empty()) else {
+            return;
+        };
+        let seconds_at = |limits: &Limits| {
+            let each =
+                Flow::ALL.into_iter().filter_map(|flow| Some(traffic[flow] as f64 / limits[flow]? as f64));
+            each.fold(0.0, f64::max)
+        };
+        // Only a cap is worth a wait, and a burst or a watermark may have raised it.
+        births.add_debt(
+            matches[0].inode,
+            seconds_at(&tree.rules.caps(matches, disk)).min(seconds_at(limits)),
+            now,
+        );
     }
 
     fn step_plans(&mut self, now: Instant, seconds: f64) {
