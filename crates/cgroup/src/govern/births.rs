@@ -23,8 +23,7 @@ struct Child {
     born_at: Instant,
     /// Of its limits.
     part: f64,
-    /// When its match will have paid for what earlier children got away with.
-    paid_at: Instant,
+    match_inode: u64,
 }
 
 /// One match's history.
@@ -32,6 +31,7 @@ struct Parent {
     /// About how many children it had in the second before its last.
     count: f64,
     last_birth: Instant,
+    /// When it will have paid for what its children got away with.
     paid_at: Instant,
 }
 
@@ -52,8 +52,7 @@ impl Births {
         let gap = now - std::mem::replace(&mut parent.last_birth, now);
         parent.count = parent.count * (-gap.as_secs_f64()).exp() + 1.0;
         let part = if parent.paid_at > now { DEBTOR_PART } else { (WHOLE_STARTS / parent.count).min(1.0) };
-        let child = Child { born_at: now, part, paid_at: parent.paid_at };
-        self.children.insert(id, child);
+        self.children.insert(id, Child { born_at: now, part, match_inode });
     }
 
     /// `seconds` is what a removed child's uncounted I/O should have taken.
@@ -75,14 +74,16 @@ impl Births {
 
     /// Returns those that get their whole limits from now on.
     pub fn end_trials(&mut self, now: Instant, has_done_io: impl Fn(Id) -> bool) -> Vec<Id> {
-        let on_trial = self.children.iter_mut().filter(|(_, child)| child.part < 1.0);
-        let done =
-            on_trial.filter(|(id, it)| now >= it.paid_at && (now - it.born_at > TRIAL || has_done_io(**id)));
-        done.map(|(id, child)| {
-            child.part = 1.0;
-            *id
-        })
-        .collect()
+        let mut done = Vec::new();
+        for (&id, child) in self.children.iter_mut().filter(|(_, child)| child.part < 1.0) {
+            let age = now - child.born_at;
+            let is_paid = self.parents.get(&child.match_inode).is_none_or(|parent| now >= parent.paid_at);
+            if age > LONGEST_DEBT || is_paid && (age > TRIAL || has_done_io(id)) {
+                child.part = 1.0;
+                done.push(id);
+            }
+        }
+        done
     }
 
     /// Returns whether any has come of age.

@@ -83,7 +83,7 @@ pub struct Census {
     /// Further cgroups whose processes count as the family's.
     pub annexes: BTreeSet<PathBuf>,
     members: BTreeMap<i32, Member>,
-    /// Nobody had run or gone at the last poll, so its listing was complete.
+    /// The members were complete when their CPU times were last read.
     is_settled: bool,
     warm: BTreeSet<i32>,
     /// The cold member that was looked at last.
@@ -123,6 +123,9 @@ impl Census {
             census.admit(root, Instant::now());
         }
         census.poll(Instant::now(), 0, true);
+        if let Family::Cgroup(path) = &census.family {
+            census.is_settled = census.listing(path).into_iter().eq(census.pids());
+        }
         census.listed_uptime_seconds = uptime_seconds() - BIRTH_SECONDS;
         census
     }
