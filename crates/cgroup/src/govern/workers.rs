@@ -20,7 +20,7 @@ use crate::traffic::{Limits, Traffic};
 const LOOKOUT: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(50)];
 const FEW_CGROUPS: usize = 32;
 /// A search looks at every process. It may take this long at once, and this part of the time.
-const SEARCH_BUDGET: Duration = Duration::from_millis(60);
+const SEARCH_BUDGET: Duration = Duration::from_millis(20);
 const SEARCH_PART: f64 = 0.005;
 /// Dirtying that no known writer explains starts a search: at once from this many bytes, else in a second.
 const SEARCH_BYTES: f64 = (1 << 20) as f64;
