@@ -49,9 +49,12 @@ pub struct Account {
 }
 
 impl Account {
-    pub(crate) fn stall(&mut self, seconds: f64, part: f64) {
-        self.stalled_seconds += part * seconds;
-        self.stalled += (part - self.stalled) * recency(seconds, 1.0);
+    pub(crate) fn stall(&mut self, seconds: f64, stalled_seconds: f64) {
+        self.stalled_seconds += stalled_seconds;
+        self.stalled += (stalled_seconds / seconds - self.stalled) * recency(seconds, 1.0);
+        if self.stalled < 1e-3 {
+            self.stalled = 0.0;
+        }
     }
 
     pub(crate) fn add(&mut self, seconds: f64, traffic: &Traffic, is_throttled: bool) {

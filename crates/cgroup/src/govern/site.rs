@@ -26,8 +26,8 @@ pub struct Site {
     pub plan: DiskPlan,
     /// What each member did since the last step.
     pub fresh: BTreeMap<Id, Traffic>,
-    /// For how long each waited for I/O meanwhile.
-    pub stalls: BTreeMap<Id, f64>,
+    /// What else has been seen of each meanwhile.
+    pub seen: BTreeMap<Id, Observed>,
     /// The disk's bytes that no member accounts for. Negative while members are ahead.
     pub unexplained_bytes: f64,
     /// Its kernel counters have been switched on.
@@ -36,6 +36,8 @@ pub struct Site {
     whole: Account,
     in_flight: u64,
     accounts: BTreeMap<Id, Account>,
+    /// Those whose means have yet to come to rest.
+    moving: BTreeSet<Id>,
     canary: Option<io::Result<Canary>>,
     busy_at: Instant,
     skipped_seconds: f64,
@@ -49,12 +51,13 @@ impl Site {
             device,
             plan: DiskPlan::default(),
             fresh: BTreeMap::new(),
-            stalls: BTreeMap::new(),
+            seen: BTreeMap::new(),
             unexplained_bytes: 0.0,
             is_counting: false,
             whole: Account::default(),
             in_flight: 0,
             accounts: BTreeMap::new(),
+            moving: BTreeSet::new(),
             canary: None,
             busy_at: Instant::now(),
             skipped_seconds: 0.0,
@@ -64,6 +67,7 @@ impl Site {
 
     pub fn set_tree(&mut self, tree: Tree) {
         self.accounts.retain(|id, _| tree.0.contains_key(id));
+        self.moving.retain(|id| tree.0.contains_key(id));
         self.plan.set_tree(tree);
         (self.busy_at, self.is_new_tree) = (Instant::now(), true);
     }
@@ -75,7 +79,7 @@ impl Site {
     /// Returns whether the plan may have changed. An error means that the disk has gone.
     pub fn step(&mut self, seconds: f64) -> io::Result<bool> {
         let sample = self.disk.sample()?;
-        let (fresh, stalls) = (std::mem::take(&mut self.fresh), std::mem::take(&mut self.stalls));
+        let (fresh, mut seen) = (std::mem::take(&mut self.fresh), std::mem::take(&mut self.seen));
         if !sample.traffic.is_empty() || sample.in_flight > 0 || !fresh.is_empty() {
             self.busy_at = Instant::now();
         }
@@ -87,16 +91,14 @@ impl Site {
             self.plan.step(skipped, &DiskSample::default(), &BTreeMap::new(), &[]);
         }
         let reads = self.test_reads();
-        let mut seen = BTreeMap::<Id, Observed>::new();
         fresh.iter().for_each(|(id, traffic)| seen.entry(*id).or_default().traffic = *traffic);
-        stalls.iter().for_each(|(id, stall)| seen.entry(*id).or_default().stalled_seconds = *stall);
         self.plan.step(seconds, &sample, &seen, &reads);
         let explained: u64 = fresh.values().map(Traffic::bytes).sum();
         self.unexplained_bytes += sample.traffic.bytes() as f64 - explained as f64;
         self.unexplained_bytes = self.unexplained_bytes.max(-MAX_LEAD_BYTES);
         self.in_flight = sample.in_flight;
         self.whole.add(seconds, &sample.traffic, false);
-        self.keep_accounts(seconds, &fresh, &stalls);
+        self.keep_accounts(seconds, &seen);
         Ok(true)
     }
 
@@ -117,23 +119,26 @@ impl Site {
         }
     }
 
-    fn keep_accounts(&mut self, seconds: f64, fresh: &BTreeMap<Id, Traffic>, stalls: &BTreeMap<Id, f64>) {
-        let (mut sums, mut throttled) = (BTreeMap::<Id, Traffic>::new(), BTreeSet::new());
-        let mut stalled = BTreeMap::<Id, f64>::new();
-        for (id, member) in self.plan.active() {
-            for (above, _) in self.plan.tree().lineage(id) {
-                *sums.entry(above).or_default() += fresh.get(&id).copied().unwrap_or_default();
-                self.accounts.entry(above).or_default();
-                // As if its cgroups' waits had nothing to do with each other.
-                let part = stalled.entry(above).or_default();
-                *part += (1.0 - *part) * stalls.get(&id).map_or(0.0, |stall| (stall / seconds).min(1.0));
-                throttled.extend(member.is_at_cap().then_some(above));
+    fn keep_accounts(&mut self, seconds: f64, seen: &BTreeMap<Id, Observed>) {
+        let (mut sums, mut throttled) = (BTreeMap::<Id, Observed>::new(), BTreeSet::new());
+        for (id, it) in seen {
+            for (above, _) in self.plan.tree().lineage(*id) {
+                let sum = sums.entry(above).or_default();
+                sum.traffic += it.traffic;
+                sum.stalled_seconds = sum.stalled_seconds.max(it.stalled_seconds);
             }
         }
-        for (id, account) in &mut self.accounts {
-            account.stall(seconds, stalled.get(id).copied().unwrap_or(0.0));
-            account.add(seconds, &sums.get(id).copied().unwrap_or_default(), throttled.contains(id));
+        for (id, _) in self.plan.active().filter(|(_, member)| member.is_at_cap()) {
+            throttled.extend(self.plan.tree().lineage(id).map(|(above, _)| above));
         }
+        self.moving.extend(sums.keys());
+        self.moving.retain(|id| {
+            let (account, sum) =
+                (self.accounts.entry(*id).or_default(), sums.get(id).copied().unwrap_or_default());
+            account.add(seconds, &sum.traffic, throttled.contains(id));
+            account.stall(seconds, sum.stalled_seconds);
+            account.speed.bytes() + account.stalled > 0.0
+        });
     }
 
     /// The members whose limits should be written, each with its phase in the kernel's slice.
@@ -164,6 +169,8 @@ impl Site {
             let all = &mut groups.entry(super::OUTSIDERS.into()).or_insert_with(empty).account;
             all.total += report.account.total;
             all.speed += report.account.speed;
+            all.stalled_seconds = all.stalled_seconds.max(report.account.stalled_seconds);
+            all.stalled = all.stalled.max(report.account.stalled);
             groups.insert(name.clone(), report);
         }
         DiskReport {

@@ -11,7 +11,7 @@ use super::member::{UNLIMITED, observe};
 use super::promises::Promises;
 use super::sharing::Sharing;
 use super::{Id, Load, Member, Members, Observed, Role, Tree};
-use crate::traffic::{DiskSample, Flow, Limits, Speed, recency};
+use crate::traffic::{DiskSample, Limits, Speed, recency};
 
 /// A promise is judged over this long, and is kept with this part. The figures are too coarse for more.
 const JUDGE_SECONDS: f64 = 3.0;
@@ -45,6 +45,7 @@ impl Step {
             let sum = self.seen.entry(*id).or_default();
             sum.traffic += it.traffic;
             sum.stalled_seconds += it.stalled_seconds;
+            sum.is_held |= it.is_held;
         }
     }
 }
@@ -135,7 +136,7 @@ impl DiskPlan {
         for (group, ids) in groups {
             let Some(caps) = self.caps.get_mut(&group) else { continue };
             let active: Vec<_> = ids.iter().map(|id| (*id, &self.members[id])).collect();
-            let open = |caps: &Caps| lowered(None, [caps].into_iter());
+            let open = |caps: &Caps| lowered([caps].into_iter());
             let open_before = open(caps);
             if is_stretch && caps.settings.watermark > 0.0 {
                 let members = || active.iter().map(|(_, member)| *member);
@@ -222,22 +223,23 @@ impl DiskPlan {
     }
 
     pub fn limits(&self, id: Id) -> Limits {
-        let cap = || lowered(None, self.tree.lineage(id).filter_map(|(group, _)| self.caps.get(&group)));
-        let cap = self.members.get(&id).and_then(|it| it.cap).unwrap_or_else(cap);
-        Limits::of(&cap).tightest(&self.rationed(id))
+        let ration = self.sharing.standings.get(&id).and_then(|it| it.ration);
+        self.caps(id).tightest(&ration.map(|it| Limits::of(&it)).unwrap_or_default())
     }
 
-    /// Those of its limits that are for another's sake.
-    fn rationed(&self, id: Id) -> Limits {
-        self.sharing.standings.get(&id).and_then(|it| it.ration).map(|it| Limits::of(&it)).unwrap_or_default()
+    /// Its limits without those for the sake of sharing.
+    pub fn caps(&self, id: Id) -> Limits {
+        let idle = || lowered(self.tree.lineage(id).filter_map(|(group, _)| self.caps.get(&group)));
+        Limits::of(&self.members.get(&id).and_then(|it| it.cap).unwrap_or_else(idle))
     }
 
-    /// Whether it writes, and that is slowed for another's sake.
-    pub fn is_slowed_writer(&self, id: Id) -> bool {
-        let is_writing = |it: &Member| {
-            it.ration.is_some_and(|rates| it.mix[Flow::WriteBytes] > 1e-4 * rates[Flow::WriteBytes])
-        };
-        self.members.get(&id).is_some_and(is_writing)
+    /// The bytes a second that it may dirty, while that is slowed for another's sake.
+    pub fn dirtying_rate(&self, id: Id) -> Option<f64> {
+        self.sharing.standings.get(&id)?.dirtying_rate
+    }
+
+    pub fn is_sharing(&self) -> bool {
+        self.sharing.standings.values().any(|it| it.ration.is_some())
     }
 
     /// `written` gives a member's limits as last written, and their age in seconds. Returns the members to
@@ -325,8 +327,8 @@ impl DiskPlan {
     }
 }
 
-fn lowered<'a>(member: Option<Id>, caps: impl Iterator<Item = &'a Caps>) -> Speed {
+fn lowered<'a>(caps: impl Iterator<Item = &'a Caps>) -> Speed {
     let mut rates = UNLIMITED;
-    caps.for_each(|caps| caps.lower(member, &mut rates));
+    caps.for_each(|caps| caps.lower(None, &mut rates));
     rates
 }

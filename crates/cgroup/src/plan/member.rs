@@ -24,6 +24,8 @@ pub struct Observed {
     pub traffic: Traffic,
     /// The time in which some task of its waited for I/O, on any disk.
     pub stalled_seconds: f64,
+    /// Its buffered writes are slowed where they are made.
+    pub is_held: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -41,6 +43,8 @@ pub struct Member {
     /// Its recent reads and writes in flight, and its stalls, which include waits for the journal.
     waiting: [f64; 3],
     pub active_seconds: f64,
+    /// For how long its buffered writes have been slowed where they are made.
+    pub held_seconds: f64,
     idle_seconds: f64,
     largest_bytes: f64,
     /// What its caps allow, with its part of its groups' caps; and what sharing allows.
@@ -77,6 +81,7 @@ impl Member {
         self.backlog = self.backlog.times(1.0 - recency(seconds, BACKLOG_SECONDS));
         self.backlog += self.fresh;
         self.active_seconds += seconds;
+        self.held_seconds = if seen.is_held { self.held_seconds + seconds } else { 0.0 };
         let part = |memory| recency(seconds, memory).max(seconds / self.active_seconds);
         self.speed.blend(&seen.traffic.per(seconds), part(MEMORY_SECONDS));
         self.mix.blend(&seen.traffic.per(seconds), part(MIX_SECONDS));

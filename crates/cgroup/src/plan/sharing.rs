@@ -42,6 +42,11 @@ const CREDIT_SECONDS: f64 = 3.0;
 /// A limit admits a lump of write-back whole, and only a limit on requests spreads its pieces out.
 const SPREAD: f64 = 1.5;
 
+/// Write-back that waits for a limit holds up the journal, and so everybody's commits. So a writer that is slowed where
+/// it dirties has a wider limit, and at first none, to be rid of what it had dirty.
+const BACKSTOP: f64 = 1.5;
+const DRAIN_SECONDS: f64 = 3.0;
+
 /// How a member stands. It outlasts the member's pauses.
 #[derive(Debug, Default)]
 pub struct Standing {
@@ -51,6 +56,7 @@ pub struct Standing {
     pub allowed: Option<f64>,
     /// The same in bytes and requests, as of when it was last active.
     pub ration: Option<Speed>,
+    pub dirtying_rate: Option<f64>,
     behind_seconds: f64,
     /// The latest, and how long ago it was measured.
     response: Option<(Response, f64)>,
@@ -171,7 +177,7 @@ impl Sharing {
         }
         let factor = self.test(seconds, paced.is_some(), members);
         for (id, it) in &mut self.standings {
-            it.ration = it.allowed.and(it.ration);
+            (it.ration, it.dirtying_rate) = (it.allowed.and(it.ration), it.allowed.and(it.dirtying_rate));
             if let Some(member) = members.get_mut(id) {
                 let repayment = 1.0 + it.credit_seconds.max(0.0) / CREDIT_SECONDS / 2.0;
                 let is_flooding = it.is_flooding(self.price.of(&member.served), member);
@@ -184,6 +190,11 @@ impl Sharing {
                 it.ration = it
                     .allowed
                     .map(|allowed| ration((allowed * factor).clamp(least, 2.0), least, member, &self.price));
+                it.dirtying_rate = it.ration.map(|rates| rates[Flow::WriteBytes]);
+                if let Some(rates) = it.ration.as_mut().filter(|_| member.held_seconds > 0.0) {
+                    let room = if member.held_seconds < DRAIN_SECONDS { f64::INFINITY } else { BACKSTOP };
+                    [Flow::WriteBytes, Flow::Writes].into_iter().for_each(|flow| rates[flow] *= room);
+                }
                 member.ration = it.ration;
             }
         }

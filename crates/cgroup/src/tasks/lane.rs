@@ -111,7 +111,7 @@ impl Lane {
     pub fn enter(&mut self, now: Instant, reading: Reading) -> Entry {
         let (seconds, is_waiting) = (reading.seconds, self.allowance.wait_seconds() != [0.0; 2]);
         let rate = self.allowance.write_rate(WRITEBACK_BYTES).filter(|_| self.is_written_out());
-        let rate = rate.map(|rate| if self.writeout.is_eager { rate * CATCHING_UP } else { rate });
+        let rate = rate.map(|rate| if self.writeout.is_eager() { rate * CATCHING_UP } else { rate });
         let sent_bytes = self.writeout.send(now, seconds, rate) as f64;
         let entry =
             self.ledger.enter(&Reading { tasks: std::mem::take(&mut self.tasks), sent_bytes, ..reading });
@@ -155,8 +155,13 @@ impl Lane {
         self.wait_age_seconds < LINGER_SECONDS
     }
 
+    /// Whether it is slowed for another's sake, and has files that can be written out as they grow.
+    pub fn is_writing_out_eagerly(&self) -> bool {
+        self.writeout.is_eager() && self.writeout.has_lately_grown()
+    }
+
     fn is_written_out(&self) -> bool {
-        self.is_bound() || self.writeout.is_eager
+        self.is_bound() || self.writeout.is_eager()
     }
 
     pub fn is_sending(&self) -> bool {
@@ -228,7 +233,7 @@ impl Lane {
         let paid_part = 1.0 - unpaid / buffered[Flow::WriteBytes].max(1.0);
         // A flush of all that was dirty before it was slowed would be in the other's way.
         let is_much =
-            |limit| self.writeout.is_eager && buffered[Flow::WriteBytes] > limit as f64 * LINGER_SECONDS;
+            |limit| self.writeout.is_eager() && buffered[Flow::WriteBytes] > limit as f64 * LINGER_SECONDS;
         if limits[Flow::WriteBytes].is_some_and(is_much) {
             return limits;
         }
@@ -261,9 +266,6 @@ impl Lane {
         let seconds = match self.wait() {
             _ if self.paused_polls > 0 => return PAUSE_POLLS.1,
             // One that has been caught needs no watching until just after its release.
-            Some(wait) if self.writeout.is_eager && self.is_sending() => {
-                POLLS.1.min(wait.time.as_secs_f64() + POLLS.0)
-            }
             Some(wait) => (4.0 * self.quiet_seconds).min(wait.time.as_secs_f64() + POLLS.0),
             None => self
                 .allowance

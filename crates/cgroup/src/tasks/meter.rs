@@ -31,6 +31,8 @@ pub struct Meter {
     /// Where the tenant's latest reads and writes went that could be placed.
     latest_storage: [Option<Storage>; 2],
     counts_fuse: bool,
+    /// What its processes write is to be written out at once, so their files are looked at for each megabyte.
+    pub is_eager: bool,
     /// Counted for processes that died inside a write, whose call shows only in their heir's counters.
     bequeathed_bytes: f64,
     /// The machine's count of dirtied bytes, while the tenant has children whose counters are thrown away.
@@ -54,6 +56,7 @@ impl Meter {
             processes: BTreeMap::new(),
             latest_storage: [None; 2],
             counts_fuse,
+            is_eager: false,
             bequeathed_bytes: 0.0,
             dirtied_bytes: None,
             careless_parent: None,
@@ -102,7 +105,7 @@ impl Meter {
             processes.filter(|(pid, it)| it.worker.has_unseen_writes() || has_grown(pid))
         {
             worker
-                .look(pid, now, &mut host.filesystems, self.counts_fuse)
+                .look(pid, now, &mut host.filesystems, self.counts_fuse, self.is_eager)
                 .into_iter()
                 .for_each(&mut *on_file);
             let has_reaped = grown.iter().any(|growth| growth.pid == pid && growth.has_reaped);
@@ -133,11 +136,6 @@ impl Meter {
             uses.append(&mut its);
         }
         uses
-    }
-
-    /// The next poll looks at the files of all who have written.
-    pub fn hurry(&mut self, now: Instant) {
-        self.processes.values_mut().for_each(|it| it.worker.hurry(now));
     }
 
     fn keep_time(&mut self, now: Instant) {

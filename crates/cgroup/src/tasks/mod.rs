@@ -28,4 +28,3 @@ pub use process::{
 };
 pub use storage::{Escape, Kind, Storage};
 pub use worker::Use;
-pub use writeout::Writeout;

@@ -71,11 +71,6 @@ impl Worker {
         self.unlooked = self.unlooked.plus(io);
     }
 
-    /// Its next look is not put off to save CPU time.
-    pub fn hurry(&mut self, now: Instant) {
-        self.look_due = now;
-    }
-
     pub fn has_unseen_writes(&self) -> bool {
         self.unlooked.bytes[1] > 0
     }
@@ -88,11 +83,14 @@ impl Worker {
         now: Instant,
         filesystems: &mut Filesystems,
         counts_fuse: bool,
+        is_eager: bool,
     ) -> Vec<&OpenFile> {
         let may_use_fuse = counts_fuse && self.unlooked.called_bytes.iter().sum::<u64>() >= UNEXPLAINED_BYTES;
         let bytes = self.unlooked.bytes[0].saturating_add(self.unlooked.bytes[1]);
         // A glimpse of its start must not decide where much more I/O went.
-        let is_due = now >= self.look_due || bytes / 4 > self.looked_bytes;
+        let is_due = now >= self.look_due
+            || bytes / 4 > self.looked_bytes
+            || is_eager && self.unlooked.bytes[1] as f64 >= WRITEBACK_BYTES;
         if !is_due || bytes == 0 && !may_use_fuse {
             return Vec::new();
         }

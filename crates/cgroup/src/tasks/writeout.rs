@@ -61,7 +61,9 @@ pub struct Writeout {
     files: BTreeMap<FileId, Written>,
     pieces: VecDeque<Piece>,
     age: Duration,
-    pub is_eager: bool,
+    is_eager: bool,
+    is_overdue: bool,
+    streamed_at: Option<Instant>,
     allowance_bytes: f64,
     /// At most one runs. It returns the bytes that it has sent, and the files that have gone.
     pass: Option<JoinHandle<(u64, Vec<FileId>)>>,
@@ -74,6 +76,8 @@ impl Default for Writeout {
             pieces: VecDeque::new(),
             age: AGES.0,
             is_eager: false,
+            is_overdue: false,
+            streamed_at: None,
             allowance_bytes: 0.0,
             pass: None,
         }
@@ -81,8 +85,19 @@ impl Default for Writeout {
 }
 
 impl Writeout {
-    pub fn eager() -> Writeout {
-        Writeout { is_eager: true, ..Writeout::default() }
+    /// What is dirty when that begins is sent at once.
+    pub fn set_eager(&mut self, is_eager: bool) {
+        self.is_overdue = is_eager && (self.is_overdue || !self.is_eager);
+        self.is_eager = is_eager;
+    }
+
+    pub fn is_eager(&self) -> bool {
+        self.is_eager
+    }
+
+    /// Whether some file that is worth a pass has lately been written in sequence.
+    pub fn has_lately_grown(&self) -> bool {
+        self.streamed_at.is_some_and(|time| time.elapsed() < AGES.0 * 2)
     }
 
     fn ripe(&self, now: Instant) -> usize {
@@ -120,6 +135,7 @@ impl Writeout {
             self.pieces.retain(|piece| piece.file != file.id);
         } else if file.moved_bytes > 0 && file.end > known.queued_end {
             let range = std::mem::replace(&mut known.queued_end, file.end)..file.end;
+            self.streamed_at = if file.end as f64 > PASS_BYTES { Some(now) } else { self.streamed_at };
             self.pieces.push_back(Piece { file: file.id, range, written_at: now });
             self.pieces.drain(..self.pieces.len().saturating_sub(MAX_PIECES));
         }
@@ -150,22 +166,14 @@ impl Writeout {
         let batch = (rate * PASS_SECONDS).max(PASS_BYTES);
         let most_bytes = batch * if self.is_eager { 1.25 } else { 4.0 };
         self.allowance_bytes = (self.allowance_bytes + rate * seconds).min(most_bytes);
+        if self.pass.is_none() && std::mem::take(&mut self.is_overdue) {
+            self.allowance_bytes = self.pieces.iter().map(|it| (it.range.end - it.range.start) as f64).sum();
+        }
         if self.pass.is_none() && self.allowance_bytes >= batch {
             let ranges = self.take_ranges(now);
             self.start_pass(ranges);
         }
         sent
-    }
-
-    /// Sends everything, in pieces for a cgroup's limit to pace.
-    pub fn send_all(&mut self, now: Instant) {
-        self.pass.take_if(|pass| pass.is_finished());
-        if self.pass.is_none() {
-            let waiting: u64 = self.pieces.iter().map(|piece| piece.range.end - piece.range.start).sum();
-            self.allowance_bytes = waiting as f64;
-            let ranges = self.take_ranges(now);
-            self.start_pass(ranges);
-        }
     }
 
     fn take_ranges(&mut self, now: Instant) -> Vec<(Trail, Range<u64>)> {
@@ -233,7 +241,6 @@ impl Writeout {
 
     /// An empty range stands for the whole file.
     fn start_pass(&mut self, ranges: Vec<(Trail, Range<u64>)>) {
-        log::trace!("pass {:?}", ranges.iter().map(|it| (it.1.end - it.1.start) >> 10).collect::<Vec<_>>());
         let is_needed = !ranges.is_empty();
         let work = move || {
             let (mut sent, mut gone) = (0, Vec::new());

@@ -185,7 +185,7 @@ pub fn run(model: DeviceModel, parent: GroupSettings, tenants: &[Tenant], second
     while now < seconds {
         if now >= step_due {
             let fresh = (FIRST_MEMBER..).zip(&mut cgroups).map(|(id, it)| {
-                (id, Observed { traffic: std::mem::take(&mut it.fresh), stalled_seconds: 0.0 })
+                (id, Observed { traffic: std::mem::take(&mut it.fresh), ..Observed::default() })
             });
             plan.step(now - stepped_at, &sample, &fresh.collect(), &std::mem::take(&mut reads));
             sample = DiskSample { in_flight: sample.in_flight, ..DiskSample::default() };

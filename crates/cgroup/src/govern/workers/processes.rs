@@ -10,13 +10,30 @@ use super::Terms;
 use crate::hold::Order;
 use crate::kernel::Disk;
 use crate::tasks::{Family, Host, Lane, Meter, Reading, Storage, Use, Wait};
-use crate::traffic::{Amount, Bound, Flow, Limits, Traffic};
+use crate::traffic::{Amount, Bound, Flow, Limits, PerFlow, Traffic};
 
 /// A cgroup is followed closely for this long after its last write or hold.
 const ACTIVE: Duration = Duration::from_secs(2);
 /// It is listed this often meanwhile, for processes whose parents are outside it.
 const RELIST: Duration = Duration::from_millis(50);
 const UNLIMITED_POLL: Duration = Duration::from_millis(50);
+
+/// What a cgroup's processes are held for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Scope {
+    /// No limit covers the root cgroup.
+    All,
+    /// On v1 none covers write-back.
+    Writes,
+    /// On v2 the kernel counts and limits it all, but not where a buffered write is made.
+    Dirtying,
+}
+
+impl Scope {
+    fn covers(self, it: &Use) -> bool {
+        self == Scope::All || it.side == 1 && (self == Scope::Writes || it.tasks.direct.bytes() == 0.0)
+    }
+}
 
 /// A cgroup's I/O on one disk.
 struct Account {
@@ -29,8 +46,8 @@ struct Account {
     active_at: Option<Instant>,
 }
 
-pub struct Crew {
-    pub is_root: bool,
+pub struct Processes {
+    pub scope: Scope,
     pub meter: Meter,
     /// The disks on which its limits need writing anew.
     pub widened: Vec<DeviceNumber>,
@@ -39,11 +56,11 @@ pub struct Crew {
     listed_at: Instant,
 }
 
-impl Crew {
-    pub fn new(path: &Path, is_root: bool) -> Crew {
+impl Processes {
+    pub fn new(path: &Path, scope: Scope) -> Processes {
         let (meter, now) = (Meter::new(Family::Cgroup(path.into()), false), Instant::now());
-        Crew {
-            is_root,
+        Processes {
+            scope,
             meter,
             widened: Vec::new(),
             accounts: BTreeMap::new(),
@@ -56,12 +73,17 @@ impl Crew {
         self.accounts.values().any(|account| account.is_active(now))
     }
 
+    pub fn is_holding(&self, disk: DeviceNumber) -> bool {
+        let is_held = |it: &Account| it.is_active(Instant::now()) && it.lane.is_writing_out_eagerly();
+        self.accounts.get(&disk).is_some_and(is_held)
+    }
+
     fn account(
         accounts: &mut BTreeMap<DeviceNumber, Account>,
         disk: DeviceNumber,
-        is_root: bool,
+        scope: Scope,
     ) -> &mut Account {
-        let lane = || Lane::new(!is_root);
+        let lane = || Lane::new(scope == Scope::Writes);
         let new = || Account {
             lane: lane(),
             disk: None,
@@ -73,7 +95,10 @@ impl Crew {
     }
 
     pub fn reconcile(&mut self, disk: DeviceNumber, counted: Traffic) -> Traffic {
-        let account = Crew::account(&mut self.accounts, disk, self.is_root);
+        if self.scope == Scope::Dirtying {
+            return counted;
+        }
+        let account = Processes::account(&mut self.accounts, disk, self.scope);
         let news = account.lane.ledger.count_kernel(&counted.amount());
         account.told.0 += news;
         // It may be flushing small writes, and so filling the journal.
@@ -84,16 +109,26 @@ impl Crew {
     }
 
     pub fn take_traffic(&mut self) -> impl Iterator<Item = (DeviceNumber, Traffic, u64)> {
-        let taken = self.accounts.iter_mut().map(|(disk, Account { lane, told, .. })| {
-            let traffic = Traffic::from_fn(|flow| (lane.ledger.total[flow] - told.0[flow]) as u64);
-            told.0 += traffic.amount();
-            (*disk, traffic, (lane.passed_bytes - std::mem::replace(&mut told.1, lane.passed_bytes)) as u64)
-        });
+        let is_counted = self.scope == Scope::Dirtying;
+        let taken = self.accounts.iter_mut().filter(move |_| !is_counted).map(
+            |(disk, Account { lane, told, .. })| {
+                let traffic = Traffic::from_fn(|flow| (lane.ledger.total[flow] - told.0[flow]) as u64);
+                told.0 += traffic.amount();
+                (
+                    *disk,
+                    traffic,
+                    (lane.passed_bytes - std::mem::replace(&mut told.1, lane.passed_bytes)) as u64,
+                )
+            },
+        );
         taken.filter(|(_, traffic, passed)| !traffic.is_empty() || *passed > 0)
     }
 
     pub fn widen(&self, disk: DeviceNumber, limits: Limits) -> Limits {
-        self.accounts.get(&disk).map_or(limits, |account| account.lane.widen(limits))
+        self.accounts
+            .get(&disk)
+            .filter(|_| self.scope != Scope::Dirtying)
+            .map_or(limits, |account| account.lane.widen(limits))
     }
 
     /// Reads the processes' counters, and charges them.
@@ -101,7 +136,7 @@ impl Crew {
         &mut self,
         now: Instant,
         host: &mut Host,
-        terms: &dyn Fn(DeviceNumber) -> Terms<'a>,
+        terms: &dyn Fn(DeviceNumber) -> Option<Terms<'a>>,
         is_search: bool,
         machine_dirty_bytes: Option<f64>,
     ) {
@@ -112,33 +147,37 @@ impl Crew {
         let sample = |account: &mut Account| account.disk.as_mut()?.sample().ok();
         let samples: BTreeMap<_, _> =
             self.accounts.iter_mut().map(|(disk, it)| (*disk, sample(it))).collect();
-        let (accounts, is_root) = (&mut self.accounts, self.is_root);
+        self.meter.is_eager = self.accounts.values().any(|it| it.lane.writeout.is_eager());
+        let (accounts, scope) = (&mut self.accounts, self.scope);
         let uses = self.meter.poll(now, host, is_thorough, &mut |file| {
             if let Some(disk) = file.storage.disk.filter(|disk| terms(*disk).is_some()) {
-                Crew::account(accounts, disk, is_root).lane.writeout.note(now, file);
+                Processes::account(accounts, disk, scope).lane.writeout.note(now, file);
             }
         });
         // The kernel counts and limits every other cgroup's reads.
-        for it in uses.iter().filter(|it| is_root || it.side == 1) {
+        for it in uses.iter().filter(|it| scope.covers(it)) {
             let Some(disk) = self.place(now, it, host).filter(|disk| terms(*disk).is_some()) else {
                 continue;
             };
-            let account = Crew::account(&mut self.accounts, disk, is_root);
+            let account = Processes::account(&mut self.accounts, disk, scope);
             account.lane.add(it, self.meter.is_refused(now, it));
             account.active_at = Some(now);
         }
-        let mut ownerless_bytes = self.meter.ownerless_bytes.filter(|_| !is_root);
+        let mut ownerless_bytes = self.meter.ownerless_bytes.filter(|_| scope == Scope::Writes);
         if let Some(disk) =
             ownerless_bytes.and_then(|_| self.likely_disk(now, host)).filter(|it| terms(*it).is_some())
         {
-            Crew::account(&mut self.accounts, disk, is_root).active_at = Some(now);
+            Processes::account(&mut self.accounts, disk, scope).active_at = Some(now);
         }
         for (&disk, account) in &mut self.accounts {
-            let Some((device, limits, is_rationed)) = terms(disk) else { continue };
-            account.lane.writeout.is_eager = is_rationed;
-            let is_followed = account.is_active(now) && !is_root;
-            let mut bounds = Bound::of_limits(&limits);
-            bounds.retain(|bound| is_root || bound.sides()[1]);
+            let Some(Terms { device, limits, dirtying_rate }) = terms(disk) else { continue };
+            account.lane.writeout.set_eager(dirtying_rate.is_some());
+            let is_followed = account.is_active(now) && scope == Scope::Writes;
+            let mut held = if scope == Scope::Dirtying { Limits::default() } else { limits };
+            held =
+                held.tightest(&PerFlow([None, dirtying_rate.map(|rate| (rate as u64).max(1)), None, None]));
+            let mut bounds = Bound::of_limits(&held);
+            bounds.retain(|bound| scope == Scope::All || bound.sides()[1]);
             account.lane.allowance.set(&bounds, 0.0, &[]);
             let reading = Reading {
                 seconds,
@@ -158,7 +197,7 @@ impl Crew {
             account.disk = is_charged_for_overhead
                 .then(|| account.disk.take().or_else(|| Disk::open(device).ok()))
                 .flatten();
-            let widened = account.lane.widen(limits);
+            let widened = if scope == Scope::Dirtying { limits } else { account.lane.widen(limits) };
             let widened = if widened == limits { Limits::default() } else { widened };
             if std::mem::replace(&mut account.widened, widened).change_from(&widened) > 2_f64.ln() {
                 self.widened.push(disk);
@@ -170,7 +209,7 @@ impl Crew {
         match it.storage {
             Some(storage) => storage.disk,
             // A process of the root cgroup is held only on the evidence of an open file.
-            None if self.is_root => None,
+            None if self.scope == Scope::All => None,
             None => self.busy_disk(now).or_else(|| host.filesystems.working_disk(it.pid)),
         }
     }
@@ -185,7 +224,7 @@ impl Crew {
     }
 
     pub fn orders(&mut self, now: Instant) -> Vec<Order> {
-        let unplaced = self.busy_disk(now).filter(|_| !self.is_root);
+        let unplaced = self.busy_disk(now).filter(|_| self.scope != Scope::All);
         let wait_on = |storage: Option<Storage>| {
             self.accounts.get(&storage.map_or(unplaced, |storage| storage.disk)?)?.lane.wait()
         };
