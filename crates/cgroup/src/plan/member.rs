@@ -43,8 +43,7 @@ pub struct Member {
     /// Its recent reads and writes in flight, and its stalls, which include waits for the journal.
     waiting: [f64; 3],
     pub active_seconds: f64,
-    /// For how long its buffered writes have been slowed where they are made.
-    pub held_seconds: f64,
+    pub is_held: bool,
     idle_seconds: f64,
     largest_bytes: f64,
     /// What its caps allow, with its part of its groups' caps; and what sharing allows.
@@ -81,7 +80,7 @@ impl Member {
         self.backlog = self.backlog.times(1.0 - recency(seconds, BACKLOG_SECONDS));
         self.backlog += self.fresh;
         self.active_seconds += seconds;
-        self.held_seconds = if seen.is_held { self.held_seconds + seconds } else { 0.0 };
+        self.is_held = seen.is_held;
         let part = |memory| recency(seconds, memory).max(seconds / self.active_seconds);
         self.speed.blend(&seen.traffic.per(seconds), part(MEMORY_SECONDS));
         self.mix.blend(&seen.traffic.per(seconds), part(MIX_SECONDS));
@@ -111,7 +110,7 @@ impl Member {
     /// Whether it still takes part. One that the disk keeps waiting asks for nothing new.
     pub fn is_active(&self) -> bool {
         let is_waiting = self.waiting() > 0.5 && self.idle_seconds < BACKLOG_SECONDS / 3.0;
-        is_waiting || self.idle_seconds < ACTIVE_SECONDS + self.limit_wait_seconds()
+        is_waiting || self.is_held || self.idle_seconds < ACTIVE_SECONDS + self.limit_wait_seconds()
     }
 
     /// How long its limits may keep its next request waiting.

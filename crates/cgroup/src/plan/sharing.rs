@@ -67,6 +67,8 @@ pub struct Standing {
     away_seconds: f64,
     is_pressing: bool,
     credit_seconds: f64,
+    /// For how much of the time with this limit its buffered writes have been slowed where they are made.
+    held_seconds: f64,
 }
 
 impl Standing {
@@ -121,6 +123,7 @@ impl Sharing {
             it.response = it.response.map(|(it, age)| (it, age + seconds)).filter(|it| it.1 < TRUST_SECONDS);
             it.away_seconds = if members.contains_key(id) { 0.0 } else { it.away_seconds + seconds };
             it.slack_seconds += seconds;
+            it.held_seconds = if it.allowed.is_some() { it.held_seconds } else { 0.0 };
             it.allowed = it.allowed.filter(|_| it.slack_seconds < LINGER_SECONDS);
             it.away_seconds == 0.0 || it.allowed.is_some() || it.response.is_some()
         });
@@ -191,8 +194,9 @@ impl Sharing {
                     .allowed
                     .map(|allowed| ration((allowed * factor).clamp(least, 2.0), least, member, &self.price));
                 it.dirtying_rate = it.ration.map(|rates| rates[Flow::WriteBytes]);
-                if let Some(rates) = it.ration.as_mut().filter(|_| member.held_seconds > 0.0) {
-                    let room = if member.held_seconds < DRAIN_SECONDS { f64::INFINITY } else { BACKSTOP };
+                if let Some(rates) = it.ration.as_mut().filter(|_| member.is_held) {
+                    it.held_seconds += seconds;
+                    let room = if it.held_seconds < DRAIN_SECONDS { f64::INFINITY } else { BACKSTOP };
                     [Flow::WriteBytes, Flow::Writes].into_iter().for_each(|flow| rates[flow] *= room);
                 }
                 member.ration = it.ration;

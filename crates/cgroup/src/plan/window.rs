@@ -162,9 +162,10 @@ impl Trial {
         let low = self.low.point(id, price, LEAST_SECONDS).filter(|low| are_apart(held, *low));
         let ([work, others, _], [more_work, fewer, _]) =
             low.map(|low| (held, low)).or(are_apart(free, held).then_some((free, held)))?;
-        // A dip is brief, so an unsteady member is given the benefit of the doubt.
-        let most_work = more_work + low.map_or(0.0, |_| self.low.deviation(id));
-        let alone = (most_work + (most_work - work).max(0.0) * fewer / (others - fewer)).max(1.0);
+        let alone = (more_work + (more_work - work).max(0.0) * fewer / (others - fewer)).max(1.0);
+        // A dip is too brief to show that an unsteady member could do no better.
+        let doubt = low.map_or(0.0, |_| self.low.deviation(id).max(self.held.deviation(id)));
+        let alone = (alone.max(held[0]) + doubt).min(alone.max(held[0] / (1.0 - held[1]).max(1e-3)));
         let eased = free[2] - held[2] - STALL_NOISE;
         let by_stalls = (eased / (free[1] - held[1]).max(LEAST_CHANGE)).min(1.0);
         let sensitivity = ((1.0 - held[0] / alone).max(0.0) / held[1].max(1e-3)).max(by_stalls);

@@ -30,7 +30,7 @@ const MAX_PIECES: usize = 8192;
 const PASS_SECONDS: f64 = 0.1;
 const PASS_BYTES: f64 = (256 << 10) as f64;
 /// An eager pass is sent in pieces, so many at most, since others wait for a large request to end.
-const EAGER_PIECES: f64 = 256.0;
+const EAGER_PIECES: f64 = 16.0;
 /// A renamed file is looked for among so many entries of its folder.
 const MAX_SIBLINGS: usize = 20_000;
 
@@ -164,41 +164,37 @@ impl Writeout {
             return sent;
         };
         let batch = (rate * PASS_SECONDS).max(PASS_BYTES);
-        let most_bytes = batch * if self.is_eager { 1.25 } else { 4.0 };
-        self.allowance_bytes = (self.allowance_bytes + rate * seconds).min(most_bytes);
+        self.allowance_bytes = (self.allowance_bytes + rate * seconds).min(4.0 * batch);
         if self.pass.is_none() && std::mem::take(&mut self.is_overdue) {
-            self.allowance_bytes = self.pieces.iter().map(|it| (it.range.end - it.range.start) as f64).sum();
-        }
-        if self.pass.is_none() && self.allowance_bytes >= batch {
+            self.allowance_bytes = f64::INFINITY;
             let ranges = self.take_ranges(now);
-            self.start_pass(ranges);
+            self.allowance_bytes = 0.0;
+            self.start_pass(ranges, u64::MAX);
+        } else if self.pass.is_none() && self.allowance_bytes >= batch {
+            let ranges = self.take_ranges(now);
+            self.start_pass(
+                ranges,
+                if self.is_eager { (batch / EAGER_PIECES).max(PASS_BYTES) as u64 } else { u64::MAX },
+            );
         }
         sent
     }
 
     fn take_ranges(&mut self, now: Instant) -> Vec<(Trail, Range<u64>)> {
-        let batch =
-            if self.is_eager { (self.allowance_bytes / EAGER_PIECES).max(PASS_BYTES) } else { f64::INFINITY };
         let (mut ranges, unripe) = (Vec::<(Trail, Range<u64>)>::new(), self.pieces.len() - self.ripe(now));
         while self.pieces.len() > unripe
             && self.allowance_bytes >= 1.0
             && let Some(piece) = self.pieces.front_mut()
         {
             let Range { start, end } = piece.range;
+            piece.range.start = end.min(start.saturating_add(self.allowance_bytes as u64));
             if let Some(known) = self.files.get_mut(&piece.file) {
-                let is_open = |it: &Range<u64>| it.end == start && it.end - it.start < batch as u64;
-                let open = ranges.iter().rposition(|(trail, range)| trail.id == piece.file && is_open(range));
-                let place = open.unwrap_or_else(|| {
-                    ranges.push((known.trail.clone(), start..start));
-                    ranges.len() - 1
-                });
-                let range = &mut ranges[place].1;
-                range.end = end
-                    .min(start.saturating_add(self.allowance_bytes as u64))
-                    .min(range.start.saturating_add(batch as u64));
-                piece.range.start = range.end;
-                self.allowance_bytes -= (range.end - start) as f64;
-                known.sent_bytes += range.end - start;
+                self.allowance_bytes -= (piece.range.start - start) as f64;
+                known.sent_bytes += piece.range.start - start;
+                match ranges.iter_mut().rfind(|(trail, range)| trail.id == piece.file && range.end == start) {
+                    Some((_, range)) => range.end = piece.range.start,
+                    None => ranges.push((known.trail.clone(), start..piece.range.start)),
+                }
             }
             if piece.range.is_empty() || !self.files.contains_key(&piece.file) {
                 self.pieces.pop_front();
@@ -235,19 +231,20 @@ impl Writeout {
         }
         self.pieces.clear();
         let files = std::mem::take(&mut self.files).into_values();
-        self.start_pass(files.map(|known| (known.trail, 0..0)).collect());
+        self.start_pass(files.map(|known| (known.trail, 0..0)).collect(), u64::MAX);
         self.pass.is_some()
     }
 
     /// An empty range stands for the whole file.
-    fn start_pass(&mut self, ranges: Vec<(Trail, Range<u64>)>) {
+    fn start_pass(&mut self, ranges: Vec<(Trail, Range<u64>)>, piece_bytes: u64) {
         let is_needed = !ranges.is_empty();
         let work = move || {
             let (mut sent, mut gone) = (0, Vec::new());
             for (trail, range) in ranges {
                 match trail.find() {
                     Some(file) => {
-                        sent += start_writing(&file, &range).map_or(0, |()| range.end - range.start)
+                        sent +=
+                            start_writing(&file, &range, piece_bytes).map_or(0, |()| range.end - range.start)
                     }
                     None => gone.push(trail.id),
                 }
@@ -293,13 +290,17 @@ fn reopen(handle: &OwnedFd, flags: OFlags) -> io::Result<File> {
     Ok(rustix::fs::open(path, flags, Mode::empty())?.into())
 }
 
-fn start_writing(handle: &OwnedFd, range: &Range<u64>) -> io::Result<()> {
-    let (file, length) = (reopen(handle, OFlags::empty())?, range.end - range.start);
-    // SAFETY: the call takes no memory, and `file` owns the descriptor until this function returns.
-    match unsafe {
-        libc::sync_file_range(file.as_raw_fd(), range.start as _, length as _, libc::SYNC_FILE_RANGE_WRITE)
-    } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
+fn start_writing(handle: &OwnedFd, range: &Range<u64>, piece_bytes: u64) -> io::Result<()> {
+    let file = reopen(handle, OFlags::empty())?;
+    for start in (range.start..range.end.max(range.start + 1)).step_by(piece_bytes as usize) {
+        let length = (range.end - start).min(piece_bytes);
+        // SAFETY: the call takes no memory, and `file` owns the descriptor until this function returns.
+        if unsafe {
+            libc::sync_file_range(file.as_raw_fd(), start as _, length as _, libc::SYNC_FILE_RANGE_WRITE)
+        } != 0
+        {
+            return Err(io::Error::last_os_error());
+        }
     }
+    Ok(())
 }
