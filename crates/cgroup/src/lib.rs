@@ -7,6 +7,7 @@ mod budget;
 pub mod govern;
 pub mod hold;
 mod kernel;
+mod load;
 mod plan;
 pub mod run;
 mod tasks;
@@ -14,7 +15,7 @@ mod traffic;
 
 pub use kernel::record::{Restored, restore, restore_killed};
 pub use kernel::{Cgroup, Disk, Hierarchy, Stall, Version, children, covered_disks, has_word, processes};
-pub use plan::Load;
+pub use load::Load;
 pub use tasks::{Escape, FINAL_SIGNALS, Identity, SignalState, TaskIo, number_after};
 pub use traffic::{DiskSample, Flow, PerFlow, Speed, Traffic};
 

@@ -94,10 +94,13 @@ impl ControlLoop {
         let due: Vec<_> = self.pending.iter().filter(|(_, at)| **at <= now).map(|(key, _)| *key).collect();
         due.into_iter().for_each(|(id, disk)| self.write(id, disk));
         let (sites, only_caps) = (&self.layout.disks.sites, self.sets_only_caps);
+        let is_v1 = self.layout.is_v1();
         let terms = |id, disk| {
             let site: &Site = sites.get(&disk)?;
             let dirtying_rate = site.plan.dirtying_rate(id).filter(|_| !only_caps);
-            Some(Terms { device: &site.device, limits: planned(site, id, only_caps), dirtying_rate })
+            let is_outranked = is_v1 && !only_caps && dirtying_rate.is_none() && site.plan.is_outranked(id);
+            let ceiling = is_outranked.then(|| site.plan.load.write_ceiling());
+            Some(Terms { ceiling, device: &site.device, limits: planned(site, id, only_caps), dirtying_rate })
         };
         let tasks_due = self.layout.workers.poll(&terms, self.suspects_root);
         self.layout.workers.take_widened().into_iter().for_each(|(id, disk)| self.write(id, disk));
@@ -248,7 +251,7 @@ impl ControlLoop {
     }
 
     fn show_health(&self, active: &[Id]) {
-        let is_sharing = |site: &Site| site.plan.is_sharing();
+        let is_sharing = |site: &Site| site.plan.sharing.is_limiting();
         self.health.is_sharing.store(self.layout.disks.sites.values().any(is_sharing), Relaxed);
         let is_member = |id: &Id| self.layout.units.get(*id).is_some_and(|unit| !unit.matches.is_empty());
         self.health.is_busy.store(active.iter().any(is_member), Relaxed);

@@ -146,7 +146,9 @@ impl Layout {
     pub fn follow_slowed_writers(&mut self, is_much_dirty: bool) {
         let mut slowed = BTreeSet::new();
         for (&disk, site) in &mut self.disks.sites {
-            for (id, member) in site.plan.active().filter(|(id, _)| site.plan.dirtying_rate(*id).is_some()) {
+            for (&id, member) in
+                site.plan.members.iter().filter(|(id, _)| site.plan.dirtying_rate(**id).is_some())
+            {
                 let is_held = self.workers.is_holding(id, disk);
                 site.seen.entry(id).or_default().is_held = is_held;
                 let is_reached = self.workers.is_following(id) && !self.slowed.contains(&id);
@@ -210,6 +212,9 @@ impl Layout {
                 && (has_guards || !unit.matches.is_empty())
         });
         let followed: Vec<_> = followed.collect();
+        if self.is_v1() || has_guards || self.groups.matches.len() > 1 {
+            self.workers.prepare();
+        }
         self.workers.retain(|id| {
             self.slowed.contains(&id) || followed.binary_search_by_key(&id, |(id, _)| *id).is_ok()
         });

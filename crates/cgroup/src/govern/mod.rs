@@ -11,12 +11,14 @@ mod layout;
 mod lost_traffic;
 mod pattern;
 mod report;
+pub(crate) mod rewrites;
 mod rules;
 mod site;
 mod stalls;
 mod survey;
 mod unit;
 mod units;
+pub(crate) mod verdict;
 mod watcher;
 mod workers;
 

@@ -51,7 +51,7 @@ pub struct Account {
 impl Account {
     pub(crate) fn stall(&mut self, seconds: f64, stalled_seconds: f64) {
         self.stalled_seconds += stalled_seconds;
-        self.stalled += (stalled_seconds / seconds - self.stalled) * recency(seconds, 1.0);
+        self.stalled += (stalled_seconds / seconds.max(1e-6) - self.stalled) * recency(seconds, 1.0);
         if self.stalled < 1e-3 {
             self.stalled = 0.0;
         }

@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 use iofair_disk::Device;
 
 use super::canary::Canary;
+use super::rewrites::rewrites;
 use super::unit::Applied;
-use super::{Account, DiskReport, GroupReport};
+use super::{Account, DiskReport, GroupReport, verdict};
 use crate::kernel::Disk;
 use crate::plan::{DiskPlan, Id, Observed, Tree};
 use crate::traffic::{DiskSample, Traffic};
@@ -18,6 +19,7 @@ pub const SLICE: Duration = Duration::from_millis(100);
 /// A plan has settled this long after the last request, and needs a step only now and then.
 const SETTLED: Duration = Duration::from_secs(4);
 const SETTLED_STEP_SECONDS: f64 = 1.0;
+const LONGEST_STEP_SECONDS: f64 = 5.0;
 /// Members count requests as they are made and the disk when they are done, so members run ahead.
 const MAX_LEAD_BYTES: f64 = (4 << 20) as f64;
 
@@ -41,6 +43,9 @@ pub struct Site {
     canary: Option<io::Result<Canary>>,
     busy_at: Instant,
     skipped_seconds: f64,
+    /// The time in which the disk has had requests and finished none.
+    unfinished: (f64, DiskSample),
+    is_rotating: bool,
     is_new_tree: bool,
 }
 
@@ -48,7 +53,9 @@ impl Site {
     pub fn open(device: Device) -> io::Result<Site> {
         Ok(Site {
             disk: Disk::open(&device)?,
+            is_rotating: device.attribute("queue/rotational").is_some_and(|it| it == "1"),
             device,
+            unfinished: Default::default(),
             plan: DiskPlan::default(),
             fresh: BTreeMap::new(),
             seen: BTreeMap::new(),
@@ -78,7 +85,17 @@ impl Site {
 
     /// Returns whether the plan may have changed. An error means that the disk has gone.
     pub fn step(&mut self, seconds: f64) -> io::Result<bool> {
-        let sample = self.disk.sample()?;
+        let (mut sample, seconds) = (self.disk.sample()?, seconds + self.unfinished.0);
+        sample += std::mem::take(&mut self.unfinished).1;
+        // A disk that finishes its requests in batches shows its speed only when one ends.
+        if sample.in_flight > 0
+            && sample.traffic.is_empty()
+            && seconds < LONGEST_STEP_SECONDS
+            && !self.is_new_tree
+        {
+            self.unfinished = (seconds, DiskSample { in_flight: 0, ..sample });
+            return Ok(false);
+        }
         let (fresh, mut seen) = (std::mem::take(&mut self.fresh), std::mem::take(&mut self.seen));
         if !sample.traffic.is_empty() || sample.in_flight > 0 || !fresh.is_empty() {
             self.busy_at = Instant::now();
@@ -103,7 +120,7 @@ impl Site {
     }
 
     fn test_reads(&mut self) -> Vec<f64> {
-        if !self.plan.wants_test_reads() {
+        if !self.plan.latency.wants_test_reads() {
             self.canary.take_if(|canary| canary.is_ok());
             return Vec::new();
         }
@@ -128,8 +145,8 @@ impl Site {
                 sum.stalled_seconds = sum.stalled_seconds.max(it.stalled_seconds);
             }
         }
-        for (id, _) in self.plan.active().filter(|(_, member)| member.is_at_cap()) {
-            throttled.extend(self.plan.tree().lineage(id).map(|(above, _)| above));
+        for (id, _) in self.plan.members.iter().filter(|(_, member)| member.is_at_cap()) {
+            throttled.extend(self.plan.tree().lineage(*id).map(|(above, _)| above));
         }
         self.moving.extend(sums.keys());
         self.moving.retain(|id| {
@@ -146,7 +163,7 @@ impl Site {
         let is_new_tree = std::mem::take(&mut self.is_new_tree);
         let age =
             |it: &Applied| if is_new_tree { f64::INFINITY } else { it.written_at.elapsed().as_secs_f64() };
-        self.plan.rewrites(|id| applied(id).map(|applied| (applied.planned, age(applied))))
+        rewrites(&mut self.plan, |id| applied(id).map(|applied| (applied.planned, age(applied))))
     }
 
     /// `names` are those of the nodes to report. An outsider is reported once it has done any I/O.
@@ -154,8 +171,8 @@ impl Site {
         let tree = &self.plan.tree().0;
         let group = |id: &Id| GroupReport {
             account: self.accounts.get(id).copied().unwrap_or_default(),
-            status: self.plan.status(*id),
-            p99_seconds: tree[id].settings.latency.and_then(|_| self.plan.p99_seconds(*id)),
+            status: verdict::status(&self.plan, *id, self.is_rotating && self.plan.load.is_slow()),
+            p99_seconds: tree[id].settings.latency.and_then(|_| verdict::p99_seconds(&self.plan, *id)),
         };
         let named = names.iter().filter(|(id, _)| tree.contains_key(id));
         let mut groups: BTreeMap<_, _> = named.map(|(id, name)| (name.clone(), group(id))).collect();

@@ -25,7 +25,7 @@ impl Stalls {
         // A stall names no disk, so it goes to the one on which the cgroup has most in flight.
         let mut likeliest = BTreeMap::<Id, (f64, DeviceNumber)>::new();
         for (&disk, site) in sites.iter() {
-            for (id, member) in site.plan.active() {
+            for (&id, member) in &site.plan.members {
                 let best = likeliest.entry(id).or_insert((0.0, disk));
                 *best = if member.in_flight() > best.0 { (member.in_flight(), disk) } else { *best };
             }
@@ -34,7 +34,7 @@ impl Stalls {
         for (id, (_, disk)) in likeliest {
             let Some((unit, site)) = units.get(id).zip(sites.get_mut(&disk)) else { continue };
             let open = || (Stall::open(unit.folder.handle(), version), unit.folder.clone());
-            site.seen.entry(id).or_default().stalled_seconds =
+            site.seen.entry(id).or_default().stalled_seconds +=
                 self.0.entry(id).or_insert_with(open).0.sample(seconds);
         }
     }

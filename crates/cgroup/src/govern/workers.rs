@@ -37,6 +37,9 @@ pub struct Terms<'a> {
     pub limits: Limits,
     /// While its writes are slowed for another's sake.
     pub dirtying_rate: Option<f64>,
+    /// Until then, while the policy puts another first: a little more than the disk can write. No limit could slow
+    /// the write-back of what it dirtied beyond that.
+    pub ceiling: Option<f64>,
 }
 
 pub struct Workers {
@@ -108,9 +111,12 @@ impl Workers {
         self.cgroups.insert(id, (folder.clone(), head));
         if head != id {
             self.entered.insert(head);
-        } else if scope == Scope::Writes {
-            self.holder.prepare();
         }
+    }
+
+    /// On a disk that is in trouble, a program can take seconds to start.
+    pub fn prepare(&mut self) {
+        self.holder.prepare();
     }
 
     pub fn is_following(&self, id: Id) -> bool {

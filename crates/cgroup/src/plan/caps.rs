@@ -49,8 +49,8 @@ impl Caps {
     }
 
     /// Whether these members are together using up a cap.
-    pub fn is_reached<'a>(&self, members: impl Iterator<Item = &'a Member>) -> bool {
-        let speed: Speed = members.map(|it| it.mix).sum();
+    pub fn is_reached<'a>(&self, members: impl Iterator<Item = (Id, &'a Member)>) -> bool {
+        let speed: Speed = members.map(|(_, it)| it.mix).sum();
         self.caps.iter().any(|cap| speed.sum(cap.bound.flows) >= 0.7 * self.stretch * cap.bound.per_second)
     }
 
@@ -71,13 +71,14 @@ impl Caps {
     }
 
     /// Lowers a member's rates to its part. With `None`, it is one that has been doing nothing.
-    pub fn lower(&self, member: Option<Id>, rates: &mut Speed) {
+    pub fn lower(&self, member: Option<Id>, mut rates: Speed) -> Speed {
         for (cap, &flow) in
             self.caps.iter().flat_map(|cap| cap.bound.flows.iter().map(move |flow| (cap, flow)))
         {
             let given = member.and_then(|id| cap.given.get(&id));
             rates[flow] = rates[flow].min(given.map_or(cap.open, |given| given[flow]));
         }
+        rates
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use iofair_sched::Op;
 use iofair_sched::internal::{Guard, Time};
 
-use super::Member;
+use super::{Id, Member, Members, Tree};
 use crate::traffic::{DiskSample, Flow, recency};
 
 const WINDOW_SECONDS: f64 = 10.0;
@@ -17,11 +17,11 @@ const COMMIT_TRIPS: f64 = 2.0;
 
 #[derive(Debug, Default)]
 pub struct Latency {
+    /// The member with the tightest target, and the pace for the others, while it needs one.
+    pub paced: Option<(Id, f64)>,
     now_seconds: f64,
     /// When each read ended, and how long it took.
     samples: VecDeque<(f64, f64)>,
-    /// Those of the latest step.
-    fresh: Vec<f64>,
     /// Recent sums of the disk's flushes, and of their times.
     flushes: (f64, f64),
     guard: Option<Guard>,
@@ -29,9 +29,8 @@ pub struct Latency {
 }
 
 impl Latency {
-    pub fn observe(&mut self, seconds: f64, disk: &DiskSample, reads: &[f64]) {
+    pub fn step(&mut self, seconds: f64, disk: &DiskSample, reads: &[f64], tree: &Tree, members: &Members) {
         self.now_seconds += seconds;
-        self.fresh = reads.into();
         self.samples.extend(reads.iter().map(|&latency| (self.now_seconds, latency)));
         while self.samples.front().is_some_and(|(at, _)| self.now_seconds - at > WINDOW_SECONDS) {
             self.samples.pop_front();
@@ -39,6 +38,15 @@ impl Latency {
         let kept = 1.0 - recency(seconds, WINDOW_SECONDS / 4.0);
         self.flushes =
             (self.flushes.0 * kept + disk.flushes as f64, self.flushes.1 * kept + disk.flush_seconds);
+        let target = |id| tree.lineage(id).filter_map(|(_, node)| node.settings.latency).min();
+        let tightest = members.keys().filter_map(|&id| Some((target(id)?, id))).min();
+        self.guard = tightest.map(|(target, id)| self.steer(target.into(), &members[&id], reads));
+        let pace = self.guard.and_then(|it| it.demand()).map(|(_, pace)| pace).filter(|pace| *pace < 1.0);
+        self.paced = tightest.map(|(_, id)| id).zip(pace);
+    }
+
+    pub fn wants_test_reads(&self) -> bool {
+        self.guard.is_some()
     }
 
     /// What a member's request takes when a test read takes `read`. One that writes is taken to commit.
@@ -53,16 +61,11 @@ impl Latency {
         latencies.get(latencies.len() / 100).map(|read| self.of(member, *read))
     }
 
-    /// The pace for the others, if the tightest target, which is this member's, needs one.
-    pub fn steer(&mut self, tightest: Option<(f64, &Member)>) -> Option<f64> {
-        let Some((target, member)) = tightest else {
-            self.guard = None;
-            return None;
-        };
-        let (now, target) = (Time::seconds(self.now_seconds), Time::seconds(target));
+    fn steer(&mut self, target: Time, member: &Member, reads: &[f64]) -> Guard {
+        let now = Time::seconds(self.now_seconds);
         let mut guard = self.guard.filter(|it| it.target() == target).unwrap_or(Guard::stated(target));
         let fastest = self.samples.iter().map(|(_, latency)| *latency).fold(f64::INFINITY, f64::min);
-        for &read in &self.fresh {
+        for &read in reads {
             // The guard hurries up when it is far from the target, which limits that lag would overshoot.
             let took = Time::seconds(self.of(member, read)).max(target * NEAR);
             let (mut next, is_news) = (guard, self.now_seconds > self.late_at_seconds + LAG_SECONDS);
@@ -72,6 +75,6 @@ impl Latency {
             }
             guard = if next.pace() >= guard.pace() || is_news { next } else { guard };
         }
-        self.guard.insert(guard).demand().map(|(_, pace)| pace).filter(|pace| *pace < 1.0)
+        guard
     }
 }

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::load::MEMORY_SECONDS;
-use super::{Id, Load};
+use super::Id;
+use crate::load::{Load, MEMORY_SECONDS};
 use crate::traffic::{Amount, DiskSample, Flow, PerFlow, Speed, Traffic, recency};
 
 const MIX_SECONDS: f64 = 1.0;
@@ -146,6 +146,11 @@ impl Member {
 
     pub fn is_bulk_writer(&self) -> bool {
         self.mix[Flow::Writes] > 1e-3 && self.request_bytes(1) > BULK_REQUEST_BYTES
+    }
+
+    /// Whether its large writes pass its limit all the time. Any that had to save up for long would not survive rewrites.
+    pub fn is_streaming_writes(&self) -> bool {
+        self.is_bulk_writer() && !self.is_held && self.idle_seconds < ACTIVE_SECONDS
     }
 
     pub fn is_at_cap(&self) -> bool {

@@ -1,22 +1,24 @@
 //! Planning for the cgroups on one disk: samples in, limits out. Nothing here reads a clock or a file.
 //!
 //! The scheduler's `control` says what each cgroup is due. This module measures what they get, and turns the
-//! difference into the kernel's limits. `docs/algorithm.md` explains how.
+//! difference into the kernel's limits. `docs/cgroups.md` explains how.
 
+mod cap_table;
 mod caps;
 mod disk;
 mod latency;
-mod load;
 mod member;
 mod promises;
 mod sharing;
+mod standing;
 #[cfg(test)]
 pub mod tests;
 mod tree;
+mod trial;
 mod window;
 
 pub use disk::DiskPlan;
-pub use load::Load;
-pub use member::Observed;
-use member::{Member, Members};
+use member::Members;
+pub use member::{Member, Observed};
+pub use standing::JUDGE_SECONDS;
 pub use tree::{Id, Node, Role, Tree};

@@ -45,6 +45,10 @@ impl Tree {
         std::iter::successors(find(id), move |(_, node)| find(node.parent?))
     }
 
+    pub fn members(&self) -> impl Iterator<Item = Id> {
+        self.0.iter().filter(|(_, node)| node.role != Role::Group).map(|(id, _)| *id)
+    }
+
     pub fn is_below(&self, id: Id, group: Id) -> bool {
         self.lineage(id).any(|(above, _)| above == group)
     }

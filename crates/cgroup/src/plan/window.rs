@@ -1,15 +1,9 @@
-//! What a disk and its cgroups did over a stretch of time, and what two such stretches show together.
+//! What a disk and its cgroups did over a stretch of time, and what that makes I/O cost.
 
 use std::collections::BTreeMap;
 
 use super::{Id, Members};
 use crate::traffic::{Amount, DiskSample, Flow, REQUEST_BYTES, Speed, recency};
-
-/// Stalls are sampled, so a smaller change of them may be chance.
-pub const STALL_NOISE: f64 = 0.25;
-/// The others must have done this much less, for this long, before a member's gain says anything.
-const LEAST_CHANGE: f64 = 0.1;
-const LEAST_SECONDS: f64 = 0.55;
 
 /// What I/O costs in the disk's time.
 #[derive(Clone, Copy, Debug, Default)]
@@ -71,15 +65,16 @@ pub struct Window {
     stays: BTreeMap<Id, Stay>,
 }
 
-/// How a member answered when the others did less.
-#[derive(Clone, Copy, Debug)]
-pub struct Response {
-    /// The part of its speed alone that it would lose if others had all the disk's time.
-    pub sensitivity: f64,
-    /// The part of the time that it would lose if their limits went.
-    pub benefit: f64,
-    /// Its work in a second with the disk to itself.
-    pub alone: f64,
+/// One member in a window. All but `seconds` are for a second.
+#[derive(Clone, Copy)]
+pub struct Point {
+    pub seconds: f64,
+    pub work: f64,
+    /// How far its work in one step is usually from that.
+    pub deviation: f64,
+    /// The disk's time that others took.
+    pub others: f64,
+    pub stalled: f64,
 }
 
 impl Window {
@@ -125,51 +120,14 @@ impl Window {
         )
     }
 
-    /// How far its work in a step is usually from the mean.
-    fn deviation(&self, id: Id) -> f64 {
-        let variance = |it: &Stay| it.squares / it.seconds - (it.own.total_work() / it.seconds).powi(2);
-        self.stays.get(&id).map_or(0.0, variance).max(0.0).sqrt()
+    pub fn point(&self, id: Id, price: &Price) -> Option<Point> {
+        let &Stay { seconds, own, squares, disk_work, stalled_seconds } = self.stays.get(&id)?;
+        let (work, others) = (own.total_work() / seconds, price.of_others(disk_work, &own) / seconds);
+        let deviation = (squares / seconds - work * work).max(0.0).sqrt();
+        Some(Point { seconds, work, deviation, others, stalled: stalled_seconds / seconds })
     }
 
-    /// Its work, the others' time and its stalls, each for a second, once there is enough to go by.
-    fn point(&self, id: Id, price: &Price, least_seconds: f64) -> Option<[f64; 3]> {
-        let stay = self.stays.get(&id).filter(|it| it.seconds > least_seconds)?;
-        let others = price.of_others(stay.disk_work, &stay.own);
-        Some([stay.own.total_work(), others, stay.stalled_seconds].map(|sum| sum / stay.seconds))
-    }
-}
-
-/// The same members with no limits, with their usual limits, and with lower ones.
-#[derive(Debug, Default)]
-pub struct Trial {
-    pub free: Window,
-    pub held: Window,
-    pub low: Window,
-}
-
-impl Trial {
     pub fn forget(&mut self, id: Id) {
-        for window in [&mut self.free, &mut self.held, &mut self.low] {
-            window.stays.remove(&id);
-        }
-    }
-
-    /// A member's speed alone is where the line through its two best points would be if the others did nothing.
-    /// One that only keeps up with its clients gains in stalls instead.
-    pub fn response(&self, id: Id, price: &Price) -> Option<Response> {
-        let (free, held) = (self.free.point(id, price, 0.0)?, self.held.point(id, price, LEAST_SECONDS)?);
-        let are_apart = |high: [f64; 3], low: [f64; 3]| low[1] < (1.0 - LEAST_CHANGE) * high[1];
-        let low = self.low.point(id, price, LEAST_SECONDS).filter(|low| are_apart(held, *low));
-        let ([work, others, _], [more_work, fewer, _]) =
-            low.map(|low| (held, low)).or(are_apart(free, held).then_some((free, held)))?;
-        let alone = (more_work + (more_work - work).max(0.0) * fewer / (others - fewer)).max(1.0);
-        // A dip is too brief to show that an unsteady member could do no better.
-        let doubt = low.map_or(0.0, |_| self.low.deviation(id).max(self.held.deviation(id)));
-        let alone = (alone.max(held[0]) + doubt).min(alone.max(held[0] / (1.0 - held[1]).max(1e-3)));
-        let eased = free[2] - held[2] - STALL_NOISE;
-        let by_stalls = (eased / (free[1] - held[1]).max(LEAST_CHANGE)).min(1.0);
-        let sensitivity = ((1.0 - held[0] / alone).max(0.0) / held[1].max(1e-3)).max(by_stalls);
-        let benefit = ((held[0] - free[0]) / alone).max(sensitivity * (free[1] - held[1])).clamp(0.0, 1.0);
-        Some(Response { sensitivity, benefit, alone })
+        self.stays.remove(&id);
     }
 }

@@ -3,7 +3,7 @@
 //! Every group on a disk moves its factor by the same rule from the same signal, so spare capacity is
 //! shared in the ratio of the caps, even between processes that know nothing of each other.
 
-use crate::plan::Load;
+use crate::load::Load;
 
 /// A full disk reads a little under 1, so aiming higher would take from others.
 const HIGHEST_GOAL: f64 = 0.95;

@@ -6,7 +6,7 @@ use std::path::Path;
 use iofair_disk::{Device, DeviceNumber};
 
 use crate::kernel::Disk;
-use crate::plan::Load;
+use crate::load::Load;
 use crate::tasks::{Host, Storage};
 use crate::traffic::DiskSample;
 

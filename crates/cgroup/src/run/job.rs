@@ -19,7 +19,7 @@ use crate::budget::Budget;
 use crate::govern::{Account, DiskReport, GroupReport, Report};
 use crate::hold::{Cause, Hold, Holder};
 use crate::kernel::{Version, covered_disks, is_gone};
-use crate::plan::Load;
+use crate::load::Load;
 use crate::tasks::{Family, Host, Identity, Kind, Lane, Meter, SignalState, Storage, Wait};
 use crate::tasks::{Reading, SMOOTH_SECONDS};
 use crate::traffic::{Bound, Flow, Limits, PerFlow, Traffic};
@@ -237,6 +237,7 @@ impl Job {
         self.summary.held_seconds += if is_held { seconds } else { 0.0 };
         let total = Traffic::from_fn(|flow| self.lane.ledger.total[flow] as u64);
         self.accounts[0].add(seconds, &total.since(&self.accounts[0].total), is_held);
+        self.accounts[0].stall(seconds, if is_held { seconds } else { 0.0 });
         self.accounts[1].add(seconds, &disk.traffic, false);
         if !disk.traffic.is_empty() || disk.in_flight > 0 {
             self.disk_busy_at = now;

@@ -3,7 +3,7 @@
 use iofair_sched::{GroupSettings, Priority};
 
 use super::boost::Boost;
-use crate::plan::Load;
+use crate::load::Load;
 use crate::tasks::{Allowance, SMOOTH_SECONDS};
 use crate::traffic::{Amount, Bound, Flow, Limits, Speed, recency};
 

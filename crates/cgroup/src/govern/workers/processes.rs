@@ -16,6 +16,8 @@ use crate::traffic::{Amount, Bound, Flow, Limits, PerFlow, Traffic};
 const ACTIVE: Duration = Duration::from_secs(2);
 /// It is listed this often meanwhile, for processes whose parents are outside it.
 const RELIST: Duration = Duration::from_millis(50);
+/// So much of a ceiling can be written at once, which leaves most writers alone.
+const CEILING_BURST_SECONDS: f64 = 1.0;
 const UNLIMITED_POLL: Duration = Duration::from_millis(50);
 
 /// What a cgroup's processes are held for.
@@ -170,15 +172,18 @@ impl Processes {
             Processes::account(&mut self.accounts, disk, scope).active_at = Some(now);
         }
         for (&disk, account) in &mut self.accounts {
-            let Some(Terms { device, limits, dirtying_rate }) = terms(disk) else { continue };
-            account.lane.writeout.set_eager(dirtying_rate.is_some());
+            let Some(Terms { device, limits, dirtying_rate, ceiling }) = terms(disk) else { continue };
+            let ceiling = ceiling.map(|per_second| Bound { flows: &[Flow::WriteBytes], per_second });
+            let is_at_ceiling =
+                ceiling.is_some() && limits[Flow::WriteBytes].is_none() && account.lane.is_bound();
+            account.lane.writeout.set_eager(dirtying_rate.is_some() || is_at_ceiling);
             let is_followed = account.is_active(now) && scope == Scope::Writes;
             let mut held = if scope == Scope::Dirtying { Limits::default() } else { limits };
             held =
                 held.tightest(&PerFlow([None, dirtying_rate.map(|rate| (rate as u64).max(1)), None, None]));
             let mut bounds = Bound::of_limits(&held);
             bounds.retain(|bound| scope == Scope::All || bound.sides()[1]);
-            account.lane.allowance.set(&bounds, 0.0, &[]);
+            account.lane.allowance.set(ceiling.as_slice(), CEILING_BURST_SECONDS, &bounds);
             let reading = Reading {
                 seconds,
                 disk: samples.get(&disk).copied().flatten(),

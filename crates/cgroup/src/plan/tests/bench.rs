@@ -2,9 +2,11 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use iofair_sched::{GroupSettings, Instant, Op, Request};
+use iofair_sched::{GroupSettings, GroupStatus, Instant, Op, Request};
 use iofair_sim::{Bare, DeviceModel, Host, Simulation};
 
+use crate::govern::rewrites::rewrites;
+use crate::govern::verdict;
 use crate::plan::{DiskPlan, Id, Node, Observed, Role, Tree};
 use crate::traffic::{DiskSample, Flow, Limits, Traffic};
 
@@ -123,10 +125,17 @@ pub struct Outcome {
     /// Each tenant's completions: when, and how long each had taken since it passed the throttle.
     done: Vec<Vec<(f64, f64)>>,
     bytes: Vec<u64>,
+    /// Each tenant's lowest limit on bytes, and its longest wait for one.
+    pub lowest_limits: Vec<f64>,
+    pub longest_holds: Vec<f64>,
     pub plan: DiskPlan,
 }
 
 impl Outcome {
+    pub fn status(&self, group: Id) -> GroupStatus {
+        verdict::status(&self.plan, group, false)
+    }
+
     /// In bytes a second.
     pub fn speeds(&self, from: f64, to: f64) -> Vec<f64> {
         let count = |done: &Vec<(f64, f64)>| done.iter().filter(|(at, _)| (from..to).contains(at)).count();
@@ -169,7 +178,14 @@ pub fn run(model: DeviceModel, parent: GroupSettings, tenants: &[Tenant], second
     let mut disk = Simulation::new(Box::new(Bare::default()), model, Host::default(), 1);
     let group = disk.scheduler().add_group(Instant::from_nanos(0), None, &GroupSettings::default()).unwrap();
     let bytes = tenants.iter().map(|tenant| tenant.bytes).collect();
-    let mut outcome = Outcome { done: vec![Vec::new(); tenants.len()], bytes, plan: DiskPlan::default() };
+    let (lowest_limits, longest_holds) = (vec![f64::INFINITY; tenants.len()], vec![0.0; tenants.len()]);
+    let mut outcome = Outcome {
+        lowest_limits,
+        longest_holds,
+        done: vec![Vec::new(); tenants.len()],
+        bytes,
+        plan: DiskPlan::default(),
+    };
     let plan = &mut outcome.plan;
     plan.set_tree(tree(parent, tenants));
     let cgroup =
@@ -183,7 +199,10 @@ pub fn run(model: DeviceModel, parent: GroupSettings, tenants: &[Tenant], second
         ((random >> 40) % (768 << 8)) << 12
     };
     while now < seconds {
-        if now >= step_due {
+        let is_unfinished = sample.in_flight > 0 && sample.traffic.is_empty();
+        if now >= step_due && is_unfinished {
+            step_due = now + SLICE_SECONDS;
+        } else if now >= step_due {
             let fresh = (FIRST_MEMBER..).zip(&mut cgroups).map(|(id, it)| {
                 (id, Observed { traffic: std::mem::take(&mut it.fresh), ..Observed::default() })
             });
@@ -192,7 +211,7 @@ pub fn run(model: DeviceModel, parent: GroupSettings, tenants: &[Tenant], second
             (stepped_at, step_due) = (now, now + SLICE_SECONDS);
             let written =
                 |id| Some(&cgroups[(id - FIRST_MEMBER) as usize]).map(|it| (it.limits, now - it.written_at));
-            for (id, phase) in plan.rewrites(written) {
+            for (id, phase) in rewrites(plan, written) {
                 pending.insert(
                     id,
                     phase.map_or(now, |it| ((now / SLICE_SECONDS - it).ceil() + it) * SLICE_SECONDS),
@@ -202,6 +221,11 @@ pub fn run(model: DeviceModel, parent: GroupSettings, tenants: &[Tenant], second
         for (id, _) in pending.clone().into_iter().filter(|(_, due)| *due <= now) {
             cgroups[(id - FIRST_MEMBER) as usize].write(now, plan.limits(id));
             pending.remove(&id);
+            let lowest = &mut outcome.lowest_limits[(id - FIRST_MEMBER) as usize];
+            *lowest = Flow::BYTES
+                .iter()
+                .filter_map(|flow| plan.limits(id)[*flow])
+                .fold(*lowest, |a, b| a.min(b as f64));
         }
         for (tag, (tenant, cgroup)) in (0..).zip(tenants.iter().zip(&mut cgroups)) {
             if now >= tenant.deepens.0 && !std::mem::replace(&mut cgroup.has_deepened, true) {
@@ -224,12 +248,13 @@ pub fn run(model: DeviceModel, parent: GroupSettings, tenants: &[Tenant], second
                 };
                 disk.submit(Request::new(tag, group, op, tag % 5 * (768 << 20) + offset, tenant.bytes))
                     .unwrap();
-                cgroup.ready.pop_front();
+                let longest = &mut outcome.longest_holds[tag as usize];
+                *longest = longest.max(now - cgroup.ready.pop_front().unwrap());
                 cgroup.issued += 1;
                 sample.in_flight += 1;
             }
         }
-        if plan.wants_test_reads() && now >= test_read_due {
+        if plan.latency.wants_test_reads() && now >= test_read_due {
             disk.submit(Request::new(TEST_READ, group, Op::Read, somewhere(), 4096)).unwrap();
             (test_read_due, sample.in_flight) = (f64::INFINITY, sample.in_flight + 1);
         }

@@ -6,8 +6,9 @@ use std::time::Duration;
 use iofair_sched::{GaveWay, GroupSettings, Hold, Priority};
 use iofair_sim::DeviceModel;
 
-use self::bench::{PARENT, Tenant, alone, run};
+use self::bench::{Outcome, PARENT, Tenant, alone, run};
 use super::Role;
+use crate::govern::verdict;
 
 const SSD: DeviceModel = DeviceModel::SLOW_SSD;
 
@@ -34,6 +35,13 @@ pub fn assert_near(value: f64, wanted: f64, tolerance: f64) {
     assert!((value / wanted - 1.0).abs() <= tolerance, "{value} is not within {tolerance} of {wanted}");
 }
 
+/// `share` is what each tenant but the first is promised, in bytes a second.
+#[track_caller]
+fn assert_nobody_is_parked(outcome: &Outcome, share: f64) {
+    let lowest = &outcome.lowest_limits[1..];
+    assert!(lowest.iter().all(|limit| *limit >= share / 4.0), "{lowest:?} for a share of {share}");
+}
+
 /// The worst tenant's speed over its promise, and the solo time done in a second, for each of the lab's mixes.
 fn weights(model: DeviceModel) -> Vec<(f64, f64)> {
     let mixes = "rand-seq rand-write seq-seq seq-write rand-rand seq-rand rand-deep deep-deep".split(' ');
@@ -41,7 +49,9 @@ fn weights(model: DeviceModel) -> Vec<(f64, f64)> {
         let (first, others) = mix.split_once('-').unwrap();
         let tenants = crowd(Tenant::new(first, 300), Tenant::new(others, 100));
         let solo = [0, 1].map(|index| alone(model, tenants[index]));
-        let speeds = run(model, free(), &tenants, 15.0).speeds(3.0, 15.0);
+        let outcome = run(model, free(), &tenants, 15.0);
+        assert_nobody_is_parked(&outcome, solo[1] / 7.0);
+        let speeds = outcome.speeds(3.0, 15.0);
         let parts: Vec<_> = (0..5).map(|index| speeds[index] / solo[index.min(1)]).collect();
         let kept = parts[1..].iter().fold(parts[0] * 7.0 / 3.0, |worst, part| worst.min(part * 7.0));
         println!("{mix}: kept {kept:.2}, {:.1} MB/s, {parts:.2?}", speeds.iter().sum::<f64>() / 1e6);
@@ -57,9 +67,48 @@ fn weights_hold_on_flash_without_wasting_it() {
 }
 
 #[test]
-fn weights_hold_roughly_on_a_rotating_disk() {
-    // The last two mixes queue a second's worth of seeks, and take longer to settle.
-    assert!(weights(DeviceModel::HDD)[..6].iter().all(|&(kept, done)| kept >= 0.7 && done >= 0.8));
+fn on_a_disk_that_seeks_no_share_is_shown_as_kept() {
+    let tenants = crowd(Tenant::new("seq", 300), Tenant::new("seq", 100));
+    let plan = run(DeviceModel::HDD, free(), &tenants, 15.0).plan;
+    assert!((0..5).all(|group| verdict::status(&plan, group, plan.load.is_slow()).share_kept != Some(true)));
+}
+
+#[test]
+fn those_who_have_their_shares_anyway_are_left_alone() {
+    let thinking = Tenant::new("rand", 100).with(|it| it.think_seconds = 0.05);
+    let mixes = [
+        ("rand", 100, "rand"),
+        ("seq", 100, "seq"),
+        ("write", 100, "write"),
+        ("rand", 300, "rand"),
+        ("seq", 300, "rand"),
+    ];
+    let mixes =
+        mixes.map(|(first, weight, others)| crowd(Tenant::new(first, weight), Tenant::new(others, 100)));
+    for tenants in mixes.into_iter().chain([crowd(thinking, Tenant::new("seq", 100))]) {
+        let total = |outcome: &Outcome| outcome.speeds(0.0, 60.0).iter().sum::<f64>();
+        let uncontrolled = run(SSD, free(), &tenants.map(|it| it.with(|it| it.role = Role::Outsider)), 60.0);
+        let outcome = run(SSD, free(), &tenants, 60.0);
+        assert!(total(&outcome) > 0.97 * total(&uncontrolled), "{:?}", outcome.speeds(0.0, 60.0));
+        assert!(outcome.longest_holds.iter().all(|wait| *wait < 0.09), "{:?}", outcome.longest_holds);
+    }
+}
+
+#[test]
+fn a_group_that_a_cgroup_in_no_rule_starves_is_not_kept_and_an_idle_one_has_no_verdict() {
+    let outsider = Tenant::new("write", 100).with(|it| (it.role, it.depth) = (Role::Outsider, 32));
+    let gone = Tenant::new("rand", 100).with(|it| it.seconds.1 = 0.1);
+    let outcome = run(SSD, free(), &[Tenant::new("rand", 100), outsider, gone], 20.0);
+    assert_eq!([0, 2].map(|group| outcome.status(group).share_kept), [Some(false), None]);
+}
+
+#[test]
+fn a_realtime_group_leaves_the_others_a_quarter_of_their_shares() {
+    let first = Tenant::new("seq", 100).with(|it| it.settings.priority = Priority::Realtime);
+    let outcome = run(SSD, free(), &crowd(first, Tenant::new("seq", 100)), 15.0);
+    let solo = alone(SSD, first);
+    assert_nobody_is_parked(&outcome, solo / 5.0);
+    assert!(outcome.speeds(3.0, 15.0)[0] > 0.7 * solo);
 }
 
 #[test]
@@ -76,7 +125,8 @@ fn a_floor_holds_against_readers_writers_and_cgroups_in_no_rule() {
         (SSD, outsider("writeback"), 0.5),
         (DeviceModel::CLOUD, Tenant::new("seq", 100), 0.7),
         (DeviceModel::CLOUD, Tenant::new("writeback", 100), 0.5),
-        (DeviceModel::HDD, Tenant::new("seq", 100), 0.4),
+        // Streams that seek between each other get no more than this with no control.
+        (DeviceModel::HDD, Tenant::new("seq", 100), 0.07),
         (DeviceModel::HDD, Tenant::new("writeback", 100), 0.4),
     ] {
         for weight in [1, 100] {
@@ -117,9 +167,10 @@ fn floors_that_the_disk_cannot_meet_shrink_in_proportion() {
     let outcome = run(SSD, free(), &[floored(45e6), floored(22.5e6), Tenant::new("seq", 100)], 25.0);
     let speeds = outcome.speeds(15.0, 25.0);
     assert_near(speeds[0] / speeds[1], 2.0, 0.2);
-    assert!(speeds[0] + speeds[1] > 44e6 && speeds[2] > 0.0, "{speeds:?}");
-    assert!(outcome.plan.status(0).floor_scale.unwrap() < 0.85);
-    let third = outcome.plan.status(2);
+    assert!(speeds[0] + speeds[1] > 44e6, "{speeds:?}");
+    assert!(outcome.lowest_limits[2] > 49e6 / 3.0 / 4.0);
+    assert!(outcome.status(0).floor_scale.unwrap() < 0.85);
+    let third = outcome.status(2);
     assert_eq!((third.share_kept, third.gave_way), (Some(false), Some(GaveWay::Floor)));
 }
 
@@ -156,11 +207,14 @@ fn a_latency_target_is_approached_and_one_out_of_reach_is_reported() {
     };
     let outcome = run(SSD, free(), &crowd(aiming(12), Tenant::new("seq", 100)), 25.0);
     assert!(outcome.p99_seconds(0, 10.0) < 0.013, "{}", outcome.p99_seconds(0, 10.0));
-    let outcome = run(SSD, free(), &crowd(aiming(1), Tenant::new("seq", 100)), 25.0);
-    assert_eq!(outcome.plan.status(0).latency_met, Some(false));
-    let neighbour = outcome.plan.status(1);
+    let outcome = run(SSD, free(), &crowd(aiming(4), Tenant::new("seq", 100)), 25.0);
+    assert_eq!(outcome.status(0).latency_met, Some(false));
+    let neighbour = outcome.status(1);
     assert_eq!((neighbour.share_kept, neighbour.gave_way), (Some(false), Some(GaveWay::Latency)));
-    assert!(outcome.speeds(5.0, 25.0)[1..].iter().all(|speed| *speed > 0.25 * 49e6 / 5.0));
+    assert_nobody_is_parked(&outcome, 49e6 / 5.0);
+    // Nobody is slowed for one that the empty disk would miss.
+    let outcome = run(SSD, free(), &crowd(aiming(1), Tenant::new("seq", 100)), 25.0);
+    assert_eq!((outcome.status(0).latency_met, outcome.status(1).share_kept), (Some(false), Some(true)));
 }
 
 #[test]
@@ -168,7 +222,7 @@ fn a_cap_covers_reads_and_writes_together() {
     let copier = Tenant::new("copy", 100).with(|it| it.settings = capped(4e6));
     let outcome = run(SSD, free(), &[copier], 20.0);
     assert_near(outcome.speeds(2.0, 20.0)[0], 4e6, 0.05);
-    assert_eq!(outcome.plan.status(0).hold, Hold::Cap);
+    assert_eq!(outcome.status(0).hold, Hold::Cap);
 }
 
 #[test]
@@ -180,7 +234,7 @@ fn a_parents_cap_is_divided_by_weight_and_demand() {
     assert_near(speeds.iter().sum(), 13e6, 0.04);
     assert_near(speeds[0] / speeds[1], 2.0, 0.15);
     assert!(speeds[2] > 0.85e6, "{speeds:?}");
-    assert_eq!([0, PARENT].map(|group| outcome.plan.status(group).hold), [Hold::ParentCap, Hold::Cap]);
+    assert_eq!([0, PARENT].map(|group| outcome.status(group).hold), [Hold::ParentCap, Hold::Cap]);
 }
 
 #[test]

@@ -1,0 +1,106 @@
+//! Puts limits to the test: compares the members with none, with their usual ones, and with lower ones.
+
+use super::window::{Point, Price, Window};
+use super::{Id, Members};
+use crate::traffic::DiskSample;
+
+/// A dip or a lift takes this long.
+const TEST_SECONDS: f64 = 0.6;
+/// Lifts may cost a member this part of its time, and are at least this far apart.
+const LIFT_PART: f64 = 0.01;
+const SHORTEST_SPELL_SECONDS: f64 = 4.0;
+const MEMORY_SECONDS: f64 = 3.0;
+/// A smaller gain may be chance, as may a smaller change in the others' work.
+const LEAST_GAIN: f64 = 0.25;
+const LEAST_CHANGE: f64 = 0.1;
+
+/// How a member answered when the others did less.
+#[derive(Clone, Copy, Debug)]
+pub struct Response {
+    /// The part of its speed alone that it would lose if others had all the disk's time.
+    pub sensitivity: f64,
+    /// The part of the time that it would lose if their limits went.
+    pub benefit: f64,
+    /// Its work in a second with the disk to itself.
+    pub alone: f64,
+}
+
+#[derive(Debug, Default)]
+pub struct Trial {
+    pub free: Window,
+    held: Window,
+    low: Window,
+    /// Since limits began or were last lifted. Negative during a lift.
+    spell_seconds: f64,
+    is_dipping: bool,
+    /// The most that the limits were last found to do for a member.
+    benefit: Option<f64>,
+}
+
+impl Trial {
+    /// Takes in a step under limits. Returns a new price if it shows one.
+    pub fn note(
+        &mut self,
+        seconds: f64,
+        disk: &DiskSample,
+        members: &Members,
+        is_limited: impl Fn(&Id) -> bool,
+    ) -> Option<Price> {
+        if self.is_dipping {
+            self.low.note(seconds, disk, members, f64::INFINITY);
+            return None;
+        }
+        self.held.note(seconds, disk, members, MEMORY_SECONDS);
+        // What was queued before a limit came, or passes in a lift, shows more of the disk's speed.
+        let [held, free] = [&self.held, &self.free].map(|it| it.speed(&is_limited).total_work());
+        if self.spell_seconds < 0.0 || held > (1.0 - LEAST_CHANGE / 2.0) * free {
+            self.free.add(&std::mem::take(&mut self.held), 1.0);
+            // A lift that finds them resting shows nothing.
+            return Some(self.free.price()).filter(|it| it.of(&self.free.speed(&is_limited)) > LEAST_CHANGE);
+        }
+        None
+    }
+
+    /// A member's speed alone is where the line through its two best points would be if the others did nothing.
+    /// One that only keeps up with its clients gains in stalls instead.
+    pub fn response(&self, id: Id, price: &Price) -> Option<Response> {
+        let point = |window: &Window| window.point(id, price).filter(|it| it.seconds > 0.9 * TEST_SECONDS);
+        let (free, held) = (self.free.point(id, price)?, point(&self.held)?);
+        let are_apart = |high: Point, low: Point| low.others < (1.0 - LEAST_CHANGE) * high.others;
+        let dip = point(&self.low).filter(|low| are_apart(held, *low));
+        let (high, low) = dip.map(|low| (held, low)).or(are_apart(free, held).then_some((free, held)))?;
+        let line =
+            (low.work + (low.work - high.work).max(0.0) * low.others / (high.others - low.others)).max(1.0);
+        // A dip is too brief to show that an unsteady member could do no better.
+        let doubt = dip.map_or(0.0, |low| low.deviation.max(held.deviation));
+        let alone = (line.max(held.work) + doubt).min(line.max(held.work / (1.0 - held.others).max(1e-3)));
+        let change = free.others - held.others;
+        let by_stalls =
+            ((free.stalled - held.stalled - LEAST_GAIN) / change.max(LEAST_CHANGE)).clamp(0.0, 1.0);
+        let sensitivity = ((1.0 - held.work / alone) / held.others.max(1e-3)).max(by_stalls);
+        let benefit = ((held.work - free.work) / alone).max(sensitivity * change).clamp(0.0, 1.0);
+        Some(Response { sensitivity, benefit, alone })
+    }
+
+    pub fn forget(&mut self, id: Id) {
+        [&mut self.free, &mut self.held, &mut self.low].into_iter().for_each(|it| it.forget(id));
+    }
+
+    /// Returns a factor on the limits. Once they are known to help, they dip, which shows how much is left to gain.
+    /// Disks and loads change, so they are also lifted now and then: the less they help, the sooner.
+    pub fn factor(&mut self, seconds: f64, benefit: Option<f64>, may_lift: bool) -> f64 {
+        self.benefit = benefit.or(self.benefit);
+        self.spell_seconds += seconds;
+        let spell_seconds = TEST_SECONDS / LIFT_PART * self.benefit.unwrap_or(1.0);
+        if may_lift && self.spell_seconds > spell_seconds.max(SHORTEST_SPELL_SECONDS) {
+            *self = Trial { spell_seconds: -TEST_SECONDS, benefit: self.benefit, ..Trial::default() };
+        }
+        let is_wanted = self.low.seconds > 0.0 || benefit.is_some_and(|it| it > LEAST_GAIN);
+        self.is_dipping = is_wanted && self.low.seconds < TEST_SECONDS && self.spell_seconds >= 0.0;
+        match self.is_dipping {
+            true => 0.5,
+            false if self.spell_seconds < 0.0 => f64::INFINITY,
+            false => 1.0,
+        }
+    }
+}
