@@ -160,7 +160,7 @@ impl Layout {
         self.slowed.difference(&slowed).for_each(|id| self.workers.forget(*id));
         for (id, unit) in slowed.iter().filter_map(|id| Some((*id, self.units.get(*id)?))) {
             self.workers.follow(id, &unit.folder, Scope::Dirtying, None);
-            self.workers.note_entry(id);
+            self.workers.rouse(id);
         }
         self.slowed = slowed;
     }

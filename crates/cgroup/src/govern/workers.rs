@@ -150,6 +150,11 @@ impl Workers {
         self.entered.extend(self.head(id));
     }
 
+    /// Its processes are looked at, unless they are being followed closely anyway.
+    pub fn rouse(&mut self, id: Id) {
+        self.entered.extend(self.followed.get(&id).filter(|it| !it.is_active(Instant::now())).map(|_| id));
+    }
+
     pub fn held_seconds(&self) -> BTreeMap<i32, f64> {
         self.followed.values().flat_map(|processes| processes.meter.held_seconds()).collect()
     }

@@ -113,6 +113,11 @@ impl Member {
         is_waiting || self.is_held || self.idle_seconds < ACTIVE_SECONDS + self.limit_wait_seconds()
     }
 
+    /// Whether it asks for I/O or waits for some, rather than pausing by its own choice.
+    pub fn is_busy(&self) -> bool {
+        self.idle_seconds < ACTIVE_SECONDS / 2.0 || self.waiting[2] > 0.5 || self.done.bytes() > 0.0
+    }
+
     /// How long its limits may keep its next request waiting.
     pub fn limit_wait_seconds(&self) -> f64 {
         let side = usize::from(self.mix[Flow::WriteBytes] > self.mix[Flow::ReadBytes]);

@@ -13,7 +13,7 @@ use super::standing::{BEHIND_SECONDS, Standing};
 use super::tree::Demand;
 use super::trial::Trial;
 use super::window::{Price, Window};
-use super::{Id, Members, Role, Tree};
+use super::{Id, Member, Members, Role, Tree};
 use crate::load::Load;
 use crate::traffic::DiskSample;
 
@@ -21,15 +21,16 @@ use crate::traffic::DiskSample;
 const TOLERANCE: f64 = 0.95;
 /// Speeds alone are estimates, so a member is left this many times its share before others get more than theirs.
 const MARGIN: f64 = 1.15;
-/// The least of their shares that the others keep: for a share, and for anything. Rounding must leave a quarter.
-const LEAST_KEPT: f64 = 0.93;
+/// The least of its share that a member keeps, whatever others need. Rounding must leave a quarter.
 const LEAST_PART: f64 = SLOWEST_PACE * 1.1;
 /// Limits rise by at most one disk a second, and go when they add up to so many. A lift gives each a little more.
 const FREE: f64 = 1.5;
 const LIFTED: f64 = 2.0;
-/// Reads lose about one write's time to each batch of writes. Writes as slow as this go in every other slice.
+/// Reads lose about one write's time to each batch of writes. Writes as slow as this go in every third slice,
+/// and keep this much of their share, so that they bear half of what is still lost.
 const SLOW_WRITE_SECONDS: f64 = 0.005;
-const BATCH_SECONDS: f64 = 0.1;
+const BATCH_PART: f64 = 0.92;
+const BATCH_SECONDS: f64 = 0.3;
 
 /// A member that others are slowed for.
 #[derive(Clone, Copy)]
@@ -79,9 +80,7 @@ impl Sharing {
             }
             let response = self.trial.response(id, &self.price).filter(|_| it.allowed.is_none());
             it.response = response.map(|it| (it, 0.0)).or(it.response);
-            if it.outgrow(member, others) {
-                self.trial.forget(id);
-            }
+            self.trial.is_stale |= it.outgrow(member, others) && self.whole.is_some();
             it.measure(seconds, member, &self.price, others);
         }
     }
@@ -119,16 +118,14 @@ impl Sharing {
         let may_lift = paced.is_none() && present().any(|it| it.is_pressing && it.slack_seconds == 0.0);
         let benefit = responses.map(|(it, _)| it.benefit).reduce(f64::max);
         let factor = self.whole.map_or(1.0, |_| self.trial.factor(seconds, benefit, may_lift));
-        let swing = if self.swing_seconds > 0.0 { LEAST_PART } else { 2.0 - LEAST_PART };
+        let swing = if self.swing_seconds > 0.0 { LEAST_PART } else { 3.0 - 2.0 * LEAST_PART };
         self.swing_seconds =
             (self.swing_seconds + (swing - 1.0) * seconds).clamp(-BATCH_SECONDS, BATCH_SECONDS);
         for (id, member) in members {
             let Some(it) = self.standings.get_mut(id) else { continue };
             if let Some((allowed, share)) = it.allowed.zip(promises.flat.get(id)) {
                 let repayment = it.repayment().min(if paced.is_some() { 1.0 } else { LIFTED });
-                let is_slow = self.price.of_side(1, member.request_bytes(1), 1.0) > SLOW_WRITE_SECONDS;
-                let swing =
-                    if is_slow && paced.is_none() && member.is_streaming_writes() { swing } else { 1.0 };
+                let swing = if paced.is_none() && is_batched(member, &self.price) { swing } else { 1.0 };
                 let part = if factor.is_finite() { allowed * factor * repayment * swing } else { LIFTED };
                 it.ration(seconds, [part, LEAST_PART * share.nominal], member, &self.price, load);
             }
@@ -158,9 +155,7 @@ impl Sharing {
             let lack = (1.0 - it.progress / (TOLERANCE * due)).max(-1.0);
             it.behind_seconds = (it.behind_seconds + lack * seconds).clamp(0.0, BEHIND_SECONDS);
             let goal = (MARGIN * nominal).min((1.0 + nominal) / 2.0).max(due);
-            // Where mixing costs the disk time, both sides bear that.
-            let kept = (1.0 / (due + it.sensitivity() * (1.0 - due))).clamp(LEAST_KEPT, 1.0);
-            let mut room = ((1.0 - goal) / it.sensitivity()).max(kept * (1.0 - due));
+            let mut room = ((1.0 - goal) / it.sensitivity()).max(1.0 - due);
             if let Some((_, pace)) = paced.filter(|(paced, _)| *paced == id) {
                 // The slowest pace leaves the others that part of their shares.
                 room = room.min(pace * (1.0 - due * (1.0 - pace) / (1.0 - SLOWEST_PACE)));
@@ -191,16 +186,22 @@ impl Sharing {
         let taken: f64 = others.map(|(id, appetite)| shares[id].offered.min(*appetite)).sum();
         let scale = whole.min((whole - need.map_or(0.0, |it| it.due)) / taken);
         for (id, it) in self.standings.iter_mut().filter(|(id, _)| members.contains_key(id)) {
+            let kept = if is_batched(&members[id], &self.price) { BATCH_PART } else { 1.0 };
             let allowed = shares
                 .get(id)
-                .map(|share| (share.offered * scale).max(LEAST_PART * promises.flat[id].nominal));
-            let is_over = |allowed: &f64| is_other(id) && demand.appetites[id] * whole * TOLERANCE > *allowed;
+                .map(|share| (share.offered * scale * kept).max(LEAST_PART * promises.flat[id].nominal));
+            let is_over =
+                |allowed: &f64| is_other(id) && demand.appetites[id] * whole * TOLERANCE * kept > *allowed;
             it.allowed = allowed.filter(|allowed| it.allowed.is_some() || is_over(allowed));
             if it.allowed.is_none() {
                 it.release();
             }
         }
     }
+}
+
+fn is_batched(member: &Member, price: &Price) -> bool {
+    member.is_streaming_writes() && price.of_side(1, member.request_bytes(1), 1.0) > SLOW_WRITE_SECONDS
 }
 
 impl std::fmt::Display for Sharing {

@@ -91,13 +91,13 @@ impl Standing {
             self.slack_seconds = 0.0;
         }
         self.is_pressing = allowed > 0.0 && self.slack_seconds < BEHIND_SECONDS + member.limit_wait_seconds();
-        self.is_flooding = own > 2.0 * allowed && member.backlog_bytes() > member.served.bytes() / 2.0;
-        let unused_seconds = if self.is_flooding || allowed == 0.0 {
-            0.0
-        } else {
-            seconds - price.of(&member.fresh) / allowed
-        };
-        self.credit_seconds = (self.credit_seconds + unused_seconds).clamp(-CREDIT_SECONDS, CREDIT_SECONDS);
+        let is_over = own > 2.0 * allowed && member.backlog_bytes() > member.served.bytes() / 2.0;
+        self.is_flooding = is_over && (self.is_flooding || allowed == 0.0);
+        if allowed > 0.0 && !self.is_flooding && member.is_busy() {
+            let unused_seconds = seconds - price.of(&member.fresh) / allowed;
+            self.credit_seconds =
+                (self.credit_seconds + unused_seconds).clamp(-CREDIT_SECONDS, CREDIT_SECONDS);
+        }
         self.progress = if self.is_pressing { own } else { own.max(1.0 - self.sensitivity() * others) };
         let news = recency(seconds, JUDGE_SECONDS).max(seconds / member.active_seconds);
         self.mean_progress += (self.progress - self.mean_progress) * news;

@@ -126,8 +126,4 @@ impl Window {
         let deviation = (squares / seconds - work * work).max(0.0).sqrt();
         Some(Point { seconds, work, deviation, others, stalled: stalled_seconds / seconds })
     }
-
-    pub fn forget(&mut self, id: Id) {
-        self.stays.remove(&id);
-    }
 }
