@@ -170,8 +170,7 @@ impl ControlLoop {
         }
         for (id, disk, traffic, passed_bytes) in self.layout.workers.take_traffic() {
             let Some(site) = self.layout.disks.sites.get_mut(&disk) else { continue };
-            site.note_passed(id, passed_bytes);
-            *site.fresh.entry(id).or_default() += traffic;
+            site.note_tasks(id, traffic, passed_bytes);
             self.layout.units.note_active(id, now);
         }
     }

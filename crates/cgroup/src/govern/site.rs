@@ -12,7 +12,7 @@ use super::unit::Applied;
 use super::{Account, DiskReport, GroupReport, verdict};
 use crate::kernel::Disk;
 use crate::plan::{DiskPlan, Id, Observed, Tree};
-use crate::traffic::{DiskSample, Traffic};
+use crate::traffic::{DiskSample, Flow, Traffic};
 
 /// The kernel hands out a limit's allowance at this interval, counted from when the limit was written.
 pub const SLICE: Duration = Duration::from_millis(100);
@@ -20,6 +20,7 @@ pub const SLICE: Duration = Duration::from_millis(100);
 const SETTLED: Duration = Duration::from_secs(4);
 const SETTLED_STEP_SECONDS: f64 = 1.0;
 const LONGEST_STEP_SECONDS: f64 = 5.0;
+const MERGED_BYTES: u64 = 256 << 10;
 /// Members count requests as they are made and the disk when they are done, so members run ahead.
 const MAX_LEAD_BYTES: f64 = (4 << 20) as f64;
 
@@ -34,6 +35,7 @@ pub struct Site {
     pub unexplained_bytes: f64,
     /// Its kernel counters have been switched on.
     pub is_counting: bool,
+    merged_away: BTreeMap<Id, u64>,
     disk: Disk,
     whole: Account,
     in_flight: u64,
@@ -64,6 +66,7 @@ impl Site {
             whole: Account::default(),
             in_flight: 0,
             accounts: BTreeMap::new(),
+            merged_away: BTreeMap::new(),
             moving: BTreeSet::new(),
             canary: None,
             busy_at: Instant::now(),
@@ -109,13 +112,16 @@ impl Site {
         }
         let reads = self.test_reads();
         fresh.iter().for_each(|(id, traffic)| seen.entry(*id).or_default().traffic = *traffic);
+        self.keep_accounts(seconds, &seen);
+        for (id, writes) in std::mem::take(&mut self.merged_away) {
+            seen.entry(id).and_modify(|it| it.traffic[Flow::Writes] -= writes);
+        }
         self.plan.step(seconds, &sample, &seen, &reads);
         let explained: u64 = fresh.values().map(Traffic::bytes).sum();
         self.unexplained_bytes += sample.traffic.bytes() as f64 - explained as f64;
         self.unexplained_bytes = self.unexplained_bytes.max(-MAX_LEAD_BYTES);
         self.in_flight = sample.in_flight;
         self.whole.add(seconds, &sample.traffic, false);
-        self.keep_accounts(seconds, &seen);
         Ok(true)
     }
 
@@ -130,7 +136,14 @@ impl Site {
         canary.as_ref().map(Canary::samples).unwrap_or_default()
     }
 
-    pub fn note_passed(&mut self, id: Id, bytes: u64) {
+    /// Takes in what only a cgroup's processes have shown, and the bytes that passed a limit.
+    pub fn note_tasks(&mut self, id: Id, traffic: Traffic, bytes: u64) {
+        *self.fresh.entry(id).or_default() += traffic;
+        // Its writes are a guess from its calls. Only a cap on them needs that: the disk gets them merged.
+        if self.plan.caps(id)[Flow::Writes].is_none() {
+            let merged = traffic[Flow::WriteBytes].div_ceil(MERGED_BYTES);
+            *self.merged_away.entry(id).or_default() += traffic[Flow::Writes].saturating_sub(merged);
+        }
         for (above, _) in self.plan.tree().lineage(id) {
             self.accounts.entry(above).or_default().passed_bytes += bytes;
         }

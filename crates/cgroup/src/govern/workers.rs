@@ -27,8 +27,8 @@ const SEARCH_PART: f64 = 0.005;
 /// Dirtying that no known writer explains starts a search: at once from this many bytes, else in a second.
 const SEARCH_BYTES: f64 = (1 << 20) as f64;
 const SEARCH_GAP: Duration = Duration::from_secs(1);
-/// Following known writers takes at most a twentieth of the time.
-const REST_PER_WORK: u32 = 19;
+/// Following known writers takes at most a fortieth of the time, and more only when a hold ends.
+const REST_PER_WORK: u32 = 39;
 
 /// What a cgroup may do on a governed disk.
 #[derive(Clone, Copy)]
@@ -64,7 +64,6 @@ pub struct Workers {
     looked_out_at: Instant,
     polled_at: Instant,
     poll_due: Option<Instant>,
-    mean_work: Duration,
     refusals: Vec<Refusal>,
     reported: BTreeSet<Cause>,
 }
@@ -90,7 +89,6 @@ impl Workers {
             looked_out_at: now,
             polled_at: now,
             poll_due: None,
-            mean_work: Duration::ZERO,
             refusals: Vec::new(),
             reported: BTreeSet::new(),
         }
@@ -216,7 +214,7 @@ impl Workers {
         let suspect_root = suspect_root && now - self.searched_at > Duration::from_millis(300);
         let is_search = self.budget_seconds > 0.0 && (is_due || suspect_root);
         self.hear_refusals(now);
-        let (mut orders, mut pause) = (Vec::new(), None::<Duration>);
+        let (mut orders, mut next) = (Vec::new(), None::<Instant>);
         let mut listed = std::mem::take(&mut self.entered);
         if is_search {
             for (&id, processes) in
@@ -235,11 +233,18 @@ impl Workers {
             else {
                 continue;
             };
+            if !is_listed && processes.due.is_some_and(|due| now < due) {
+                next = next.into_iter().chain(processes.due).min();
+                continue;
+            }
             health::note_progress();
+            let cpu_before = crate::cpu_time();
             processes.count(now, &mut self.host, &|disk| terms(id, disk), is_listed, self.dirty_bytes);
             self.unexplained_bytes -= processes.meter.counted_write_bytes as f64;
             orders.extend(processes.orders(now));
-            pause = pause.into_iter().chain(processes.next_poll(now)).min();
+            processes.mean_work = (processes.mean_work * 15 + crate::cpu_time() - cpu_before) / 16;
+            processes.plan_poll(now, processes.mean_work * REST_PER_WORK * self.active.len() as u32);
+            next = next.into_iter().chain(processes.due).min();
             self.widened.extend(processes.widened.drain(..).map(|disk| (id, disk)));
             self.refusals.append(&mut processes.meter.refusals);
         }
@@ -249,11 +254,8 @@ impl Workers {
             self.budget_seconds -= work.as_secs_f64();
             (self.searched_at, self.unexplained_bytes, self.searched_newest_pid) =
                 (now, 0.0, self.host.newest_pid);
-        } else {
-            self.mean_work = (self.mean_work * 15 + work) / 16;
         }
-        let pause = pause.map(|pause| pause.max(self.mean_work * REST_PER_WORK));
-        self.poll_due = pause.into_iter().chain(lookout).min().map(|pause| now + pause);
+        self.poll_due = next.into_iter().chain(lookout.map(|pause| now + pause)).min();
         self.poll_due
     }
 

@@ -6,7 +6,7 @@ use super::cap_table::CapTable;
 use super::latency::Latency;
 use super::member::observe;
 use super::promises::Promises;
-use super::sharing::Sharing;
+use super::sharing::{Sharing, Terms};
 use super::tree::Demand;
 use super::{Id, Member, Members, Observed, Role, Tree};
 use crate::load::Load;
@@ -63,15 +63,11 @@ impl DiskPlan {
             sharers.map(|(id, it)| (*id, it, self.sharing.standings[id].progress)).collect();
         self.promises.review(seconds, &self.tree, &sharers);
         self.latency.step(seconds, disk, reads, &self.tree, &self.members);
-        self.sharing.steer(
-            seconds,
-            &self.tree,
-            &self.load,
-            &self.promises,
-            self.latency.paced,
-            &mut self.members,
-        );
-        log::trace!("{seconds:.2} s, pace {:.2?}, {}", self.latency.paced, self.sharing);
+        let terms = Terms { tree: &self.tree, promises: &self.promises, paced: self.latency.paced };
+        self.sharing.steer(seconds, terms, &self.load, &mut self.members);
+        let stand =
+            self.sharing.standings.iter().map(|(id, it)| (id, it.progress, it.sensitivity(), it.allowed));
+        log::trace!("{:.2?}, pace {:.2?}", Vec::from_iter(stand), self.latency.paced);
     }
 
     pub fn below(&self, group: Id) -> impl Iterator<Item = (Id, &Member)> + Clone {

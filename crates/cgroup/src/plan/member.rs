@@ -45,7 +45,7 @@ pub struct Member {
     pub active_seconds: f64,
     pub is_held: bool,
     idle_seconds: f64,
-    largest_bytes: f64,
+    last_bytes: f64,
     /// What its caps allow, with its part of its groups' caps; and what sharing allows.
     pub cap: Option<Speed>,
     pub ration: Option<Speed>,
@@ -86,8 +86,7 @@ impl Member {
         self.mix.blend(&seen.traffic.per(seconds), part(MIX_SECONDS));
         self.idle_seconds += seconds;
         if !seen.traffic.is_empty() {
-            let next = if self.is_bulk_writer() { LUMP_BYTES } else { self.fresh.bytes().min(LUMP_BYTES) };
-            (self.idle_seconds, self.largest_bytes) = (0.0, next.max(0.9 * self.largest_bytes));
+            (self.idle_seconds, self.last_bytes) = (0.0, self.fresh.bytes().min(LUMP_BYTES));
         }
     }
 
@@ -115,14 +114,20 @@ impl Member {
 
     /// Whether it asks for I/O or waits for some, rather than pausing by its own choice.
     pub fn is_busy(&self) -> bool {
-        self.idle_seconds < ACTIVE_SECONDS / 2.0 || self.waiting[2] > 0.5 || self.done.bytes() > 0.0
+        self.idle_seconds < ACTIVE_SECONDS / 2.0 + self.wait_seconds(self.last_bytes)
+            || self.waiting[2] > 0.5
+            || self.done.bytes() > 0.0
     }
 
     /// How long its limits may keep its next request waiting.
     pub fn limit_wait_seconds(&self) -> f64 {
+        self.wait_seconds(if self.is_bulk_writer() { LUMP_BYTES } else { self.last_bytes })
+    }
+
+    fn wait_seconds(&self, bytes: f64) -> f64 {
         let side = usize::from(self.mix[Flow::WriteBytes] > self.mix[Flow::ReadBytes]);
         let rates = self.rates();
-        (self.largest_bytes / rates[Flow::BYTES[side]]).max(1.0 / rates[Flow::REQUESTS[side]]) * 1.5
+        (bytes / rates[Flow::BYTES[side]]).max(1.0 / rates[Flow::REQUESTS[side]]) * 1.5
     }
 
     pub fn backlog_bytes(&self) -> f64 {

@@ -23,7 +23,7 @@ const TOLERANCE: f64 = 0.95;
 const MARGIN: f64 = 1.15;
 /// The least of its share that a member keeps, whatever others need. Rounding must leave a quarter.
 const LEAST_PART: f64 = SLOWEST_PACE * 1.1;
-/// Limits rise by at most one disk a second, and go when they add up to so many. A lift gives each a little more.
+/// Limits rise by at most one disk a second, and go when they add up to so many. A lift gives a little more.
 const FREE: f64 = 1.5;
 const LIFTED: f64 = 2.0;
 /// Reads lose about one write's time to each batch of writes. Writes as slow as this go in every third slice,
@@ -31,6 +31,14 @@ const LIFTED: f64 = 2.0;
 const SLOW_WRITE_SECONDS: f64 = 0.005;
 const BATCH_PART: f64 = 0.92;
 const BATCH_SECONDS: f64 = 0.3;
+
+#[derive(Clone, Copy)]
+pub struct Terms<'a> {
+    pub tree: &'a Tree,
+    pub promises: &'a Promises,
+    /// A member with a latency target, and the pace that it needs.
+    pub paced: Option<(Id, f64)>,
+}
 
 /// A member that others are slowed for.
 #[derive(Clone, Copy)]
@@ -85,17 +93,9 @@ impl Sharing {
         }
     }
 
-    /// Sets each member's `ration`. `paced` is a member with a latency target, and the pace that it needs.
-    pub fn steer(
-        &mut self,
-        seconds: f64,
-        tree: &Tree,
-        load: &Load,
-        promises: &Promises,
-        paced: Option<(Id, f64)>,
-        members: &mut Members,
-    ) {
-        let need = self.tightest_need(seconds, tree, promises, paced, members);
+    /// Sets each member's `ration`.
+    pub fn steer(&mut self, seconds: f64, terms: Terms, load: &Load, members: &mut Members) {
+        let (need, Terms { promises, paced, .. }) = (self.tightest_need(seconds, terms, members), terms);
         let is_behind =
             paced.is_some() || self.standings.values().any(|it| it.behind_seconds >= BEHIND_SECONDS);
         let was_limiting = self.is_limiting();
@@ -106,7 +106,7 @@ impl Sharing {
         let whole = most.map(|most| need.map_or(most, |it| most.min(it.room + it.due)));
         self.whole = whole.filter(|whole| whole - need.map_or(0.0, |it| it.due) < FREE);
         match self.whole {
-            Some(whole) => self.divide(whole, need, tree, promises, members),
+            Some(whole) => self.divide(whole, need, terms, members),
             None => self.standings.values_mut().for_each(Standing::release),
         }
         self.whole = self.whole.filter(|_| self.standings.values().any(|it| it.allowed.is_some()));
@@ -115,7 +115,10 @@ impl Sharing {
         }
         let present = || members.keys().map(|id| &self.standings[id]);
         let responses = present().filter_map(|it| it.response).filter(|(_, age)| *age == 0.0);
-        let may_lift = paced.is_none() && present().any(|it| it.is_pressing && it.slack_seconds == 0.0);
+        // Floors and latency targets are steered by their own results, and a lift would break them.
+        let is_steered = paced.is_some() || !promises.floors.is_empty() && !self.trial.is_stale;
+        let lift = LIFTED / present().filter_map(|it| it.allowed).sum::<f64>();
+        let may_lift = !is_steered && present().any(|it| it.is_pressing && it.slack_seconds == 0.0);
         let benefit = responses.map(|(it, _)| it.benefit).reduce(f64::max);
         let factor = self.whole.map_or(1.0, |_| self.trial.factor(seconds, benefit, may_lift));
         let swing = if self.swing_seconds > 0.0 { LEAST_PART } else { 3.0 - 2.0 * LEAST_PART };
@@ -124,9 +127,9 @@ impl Sharing {
         for (id, member) in members {
             let Some(it) = self.standings.get_mut(id) else { continue };
             if let Some((allowed, share)) = it.allowed.zip(promises.flat.get(id)) {
-                let repayment = it.repayment().min(if paced.is_some() { 1.0 } else { LIFTED });
+                let repayment = it.repayment(member).min(if paced.is_some() { 1.0 } else { LIFTED });
                 let swing = if paced.is_none() && is_batched(member, &self.price) { swing } else { 1.0 };
-                let part = if factor.is_finite() { allowed * factor * repayment * swing } else { LIFTED };
+                let part = allowed * if factor.is_finite() { factor * repayment * swing } else { lift };
                 it.ration(seconds, [part, LEAST_PART * share.nominal], member, &self.price, load);
             }
             member.ration = it.ration;
@@ -134,14 +137,8 @@ impl Sharing {
     }
 
     /// Notes who is behind, and finds the member that can spare least.
-    fn tightest_need(
-        &mut self,
-        seconds: f64,
-        tree: &Tree,
-        promises: &Promises,
-        paced: Option<(Id, f64)>,
-        members: &Members,
-    ) -> Option<Need> {
+    fn tightest_need(&mut self, seconds: f64, terms: Terms, members: &Members) -> Option<Need> {
+        let Terms { tree, promises, paced } = terms;
         let mut needs = Vec::new();
         for (&id, it) in &mut self.standings {
             let member =
@@ -165,14 +162,8 @@ impl Sharing {
         needs.into_iter().min_by(|a, b| (a.room + a.own).total_cmp(&(b.room + b.own)))
     }
 
-    fn divide(
-        &mut self,
-        whole: f64,
-        need: Option<Need>,
-        tree: &Tree,
-        promises: &Promises,
-        members: &Members,
-    ) {
+    fn divide(&mut self, whole: f64, need: Option<Need>, terms: Terms, members: &Members) {
+        let Terms { tree, promises, .. } = terms;
         let mut demand = Demand { floors: promises.needs(whole), ..Demand::default() };
         for (id, member) in members.iter().filter(|(id, _)| promises.shares.contains_key(id)) {
             let used =
@@ -186,7 +177,12 @@ impl Sharing {
         let taken: f64 = others.map(|(id, appetite)| shares[id].offered.min(*appetite)).sum();
         let scale = whole.min((whole - need.map_or(0.0, |it| it.due)) / taken);
         for (id, it) in self.standings.iter_mut().filter(|(id, _)| members.contains_key(id)) {
-            let kept = if is_batched(&members[id], &self.price) { BATCH_PART } else { 1.0 };
+            // A floor asks for what it loses by itself.
+            let kept = if promises.floors.is_empty() && is_batched(&members[id], &self.price) {
+                BATCH_PART
+            } else {
+                1.0
+            };
             let allowed = shares
                 .get(id)
                 .map(|share| (share.offered * scale * kept).max(LEAST_PART * promises.flat[id].nominal));
@@ -202,13 +198,4 @@ impl Sharing {
 
 fn is_batched(member: &Member, price: &Price) -> bool {
     member.is_streaming_writes() && price.of_side(1, member.request_bytes(1), 1.0) > SLOW_WRITE_SECONDS
-}
-
-impl std::fmt::Display for Sharing {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "whole {:.2?} of {:.1} MB/s", self.whole, 1e-6 / self.price.of_side(0, 1.0, 0.0))?;
-        self.standings.iter().try_for_each(|(id, it)| {
-            write!(f, "; {id} has {:.2} by {:.2} of {:.2?}", it.progress, it.sensitivity(), it.allowed)
-        })
-    }
 }

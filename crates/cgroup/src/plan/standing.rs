@@ -19,7 +19,7 @@ const LINGER_SECONDS: f64 = 10.0;
 /// A response is trusted for this long after it was measured.
 const TRUST_SECONDS: f64 = 30.0;
 /// So much of its limit that a member has missed or overdrawn is made up for, by up to half of the limit.
-const CREDIT_SECONDS: f64 = 3.0;
+const CREDIT_SECONDS: f64 = 6.0;
 /// With requests of this size, a member alone could reach the best speed that the disk has shown.
 const STREAM_BYTES: f64 = 65536.0;
 /// A limit admits a lump of write-back whole, and only a limit on requests spreads its pieces out.
@@ -96,7 +96,7 @@ impl Standing {
         if allowed > 0.0 && !self.is_flooding && member.is_busy() {
             let unused_seconds = seconds - price.of(&member.fresh) / allowed;
             self.credit_seconds =
-                (self.credit_seconds + unused_seconds).clamp(-CREDIT_SECONDS, CREDIT_SECONDS);
+                (self.credit_seconds + unused_seconds).clamp(-CREDIT_SECONDS / 2.0, CREDIT_SECONDS);
         }
         self.progress = if self.is_pressing { own } else { own.max(1.0 - self.sensitivity() * others) };
         let news = recency(seconds, JUDGE_SECONDS).max(seconds / member.active_seconds);
@@ -104,8 +104,10 @@ impl Standing {
     }
 
     /// The factor on its part that makes up for what it has lately missed or overdrawn.
-    pub fn repayment(&self) -> f64 {
-        if self.is_flooding { 0.0 } else { 1.0 + self.credit_seconds / CREDIT_SECONDS / 2.0 }
+    pub fn repayment(&self, member: &Member) -> f64 {
+        // One that is held pays for its overdrafts there.
+        let least = if member.is_held { 1.0 } else { 0.5 };
+        if self.is_flooding { 0.0 } else { (1.0 + self.credit_seconds / CREDIT_SECONDS).clamp(least, 1.5) }
     }
 
     /// Sets the rates at which its kind of requests take `part` of the disk's time, and no less than `least`.

@@ -27,6 +27,8 @@ const ESCAPE_SECONDS: (f64, f64) = (1.0, 5.0);
 const SLIGHT_PART: f64 = 0.02;
 /// The kernel's allowance for a limit comes in slices of this length.
 const SLICE_SECONDS: f64 = 0.1;
+/// A file is taken to be written in sequence for this long after that was last seen, not counting a hold.
+const STREAM_SECONDS: f64 = 4.0;
 /// An eager write-out is this much faster than the writer, so that little stays dirty.
 const CATCHING_UP: f64 = 1.2;
 /// So much dirty data in nameless files is free for now: it seldom lasts until the kernel writes it.
@@ -111,7 +113,7 @@ impl Lane {
     pub fn enter(&mut self, now: Instant, reading: Reading) -> Entry {
         let (seconds, is_waiting) = (reading.seconds, self.allowance.wait_seconds() != [0.0; 2]);
         let rate = self.allowance.write_rate(WRITEBACK_BYTES).filter(|_| self.is_written_out());
-        let rate = rate.map(|rate| if self.writeout.is_eager() { rate * CATCHING_UP } else { rate });
+        let rate = rate.map(|rate| if self.writeout.is_eager { rate * CATCHING_UP } else { rate });
         let sent_bytes = self.writeout.send(now, seconds, rate) as f64;
         let entry =
             self.ledger.enter(&Reading { tasks: std::mem::take(&mut self.tasks), sent_bytes, ..reading });
@@ -157,11 +159,15 @@ impl Lane {
 
     /// Whether it is slowed for another's sake, and has files that can be written out as they grow.
     pub fn is_writing_out_eagerly(&self) -> bool {
-        self.writeout.is_eager() && self.writeout.has_lately_grown()
+        self.writeout.is_eager
+            && self
+                .writeout
+                .streamed_at
+                .is_some_and(|time| time.elapsed().as_secs_f64() < STREAM_SECONDS + self.waited_seconds)
     }
 
     fn is_written_out(&self) -> bool {
-        self.is_bound() || self.writeout.is_eager()
+        self.is_bound() || self.writeout.is_eager
     }
 
     pub fn is_sending(&self) -> bool {
@@ -233,7 +239,7 @@ impl Lane {
         let paid_part = 1.0 - unpaid / buffered[Flow::WriteBytes].max(1.0);
         // A flush of all that was dirty before it was slowed would be in the other's way.
         let is_much =
-            |limit| self.writeout.is_eager() && buffered[Flow::WriteBytes] > limit as f64 * LINGER_SECONDS;
+            |limit| self.writeout.is_eager && buffered[Flow::WriteBytes] > limit as f64 * LINGER_SECONDS;
         if limits[Flow::WriteBytes].is_some_and(is_much) {
             return limits;
         }
@@ -248,14 +254,17 @@ impl Lane {
 
     /// The longest that it may go unwatched to save CPU time: it runs flat out when a hold ends.
     pub fn longest_rest(&self) -> Duration {
+        let release = if self.writeout.is_eager { Duration::ZERO } else { RELEASE.0 };
         match self.wait() {
             // Beyond its debt, a pause is the tenant's time.
             _ if self.paused_polls > 0 => {
                 Duration::try_from_secs_f64(self.allowance.debt_seconds()).unwrap_or(Duration::MAX)
             }
-            Some(wait) => wait.time.saturating_add(RELEASE.0),
-            None if self.wait_age_seconds < RELEASE.1.as_secs_f64() && self.is_seen() != [true; 2] => {
-                RELEASE.0
+            Some(wait) => wait.time.saturating_add(release),
+            None if self.wait_age_seconds < RELEASE.1.as_secs_f64()
+                && (self.writeout.is_eager || self.is_seen() != [true; 2]) =>
+            {
+                release
             }
             None => Duration::MAX,
         }

@@ -61,9 +61,10 @@ pub struct Writeout {
     files: BTreeMap<FileId, Written>,
     pieces: VecDeque<Piece>,
     age: Duration,
-    is_eager: bool,
+    pub is_eager: bool,
     is_overdue: bool,
-    streamed_at: Option<Instant>,
+    /// When a file that is worth a pass was last seen to be written in sequence.
+    pub streamed_at: Option<Instant>,
     allowance_bytes: f64,
     /// At most one runs. It returns the bytes that it has sent, and the files that have gone.
     pass: Option<JoinHandle<(u64, Vec<FileId>)>>,
@@ -85,19 +86,9 @@ impl Default for Writeout {
 }
 
 impl Writeout {
-    /// What is dirty when that begins is sent at once.
-    pub fn set_eager(&mut self, is_eager: bool) {
-        self.is_overdue = is_eager && (self.is_overdue || !self.is_eager);
-        self.is_eager = is_eager;
-    }
-
-    pub fn is_eager(&self) -> bool {
-        self.is_eager
-    }
-
-    /// Whether some file that is worth a pass has lately been written in sequence.
-    pub fn has_lately_grown(&self) -> bool {
-        self.streamed_at.is_some_and(|time| time.elapsed() < AGES.0 * 2)
+    /// The next pass sends all that is dirty in the files that it knows.
+    pub fn catch_up(&mut self) {
+        self.is_overdue = true;
     }
 
     fn ripe(&self, now: Instant) -> usize {
@@ -166,10 +157,11 @@ impl Writeout {
         let batch = (rate * PASS_SECONDS).max(PASS_BYTES);
         self.allowance_bytes = (self.allowance_bytes + rate * seconds).min(4.0 * batch);
         if self.pass.is_none() && std::mem::take(&mut self.is_overdue) {
-            self.allowance_bytes = f64::INFINITY;
-            let ranges = self.take_ranges(now);
-            self.allowance_bytes = 0.0;
-            self.start_pass(ranges, u64::MAX);
+            self.pieces.clear();
+            self.start_pass(
+                self.files.values().map(|known| (known.trail.clone(), 0..known.size)).collect(),
+                u64::MAX,
+            );
         } else if self.pass.is_none() && self.allowance_bytes >= batch {
             let ranges = self.take_ranges(now);
             self.start_pass(

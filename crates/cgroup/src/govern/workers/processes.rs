@@ -45,12 +45,16 @@ struct Account {
     /// What the plan has been told of the ledger's total, and of the bytes that passed.
     told: (Amount, f64),
     widened: Limits,
+    is_slowed: bool,
     active_at: Option<Instant>,
 }
 
 pub struct Processes {
     pub scope: Scope,
     pub meter: Meter,
+    pub due: Option<Instant>,
+    /// The CPU time that a look at it takes.
+    pub mean_work: Duration,
     /// The disks on which its limits need writing anew.
     pub widened: Vec<DeviceNumber>,
     accounts: BTreeMap<DeviceNumber, Account>,
@@ -64,6 +68,8 @@ impl Processes {
         Processes {
             scope,
             meter,
+            due: None,
+            mean_work: Duration::ZERO,
             widened: Vec::new(),
             accounts: BTreeMap::new(),
             counted_at: now,
@@ -91,6 +97,7 @@ impl Processes {
             disk: None,
             told: Default::default(),
             widened: Limits::default(),
+            is_slowed: false,
             active_at: None,
         };
         accounts.entry(disk).or_insert_with(new)
@@ -149,7 +156,7 @@ impl Processes {
         let sample = |account: &mut Account| account.disk.as_mut()?.sample().ok();
         let samples: BTreeMap<_, _> =
             self.accounts.iter_mut().map(|(disk, it)| (*disk, sample(it))).collect();
-        self.meter.is_eager = self.accounts.values().any(|it| it.lane.writeout.is_eager());
+        self.meter.is_eager = self.accounts.values().any(|it| it.lane.writeout.is_eager);
         let (accounts, scope) = (&mut self.accounts, self.scope);
         let uses = self.meter.poll(now, host, is_thorough, &mut |file| {
             if let Some(disk) = file.storage.disk.filter(|disk| terms(*disk).is_some()) {
@@ -176,7 +183,11 @@ impl Processes {
             let ceiling = ceiling.map(|per_second| Bound { flows: &[Flow::WriteBytes], per_second });
             let is_at_ceiling =
                 ceiling.is_some() && limits[Flow::WriteBytes].is_none() && account.lane.is_bound();
-            account.lane.writeout.set_eager(dirtying_rate.is_some() || is_at_ceiling);
+            account.lane.writeout.is_eager = dirtying_rate.is_some() || is_at_ceiling;
+            // The kernel would send it later, all at once and with more behind it.
+            if !std::mem::replace(&mut account.is_slowed, dirtying_rate.is_some()) && account.is_slowed {
+                account.lane.writeout.catch_up();
+            }
             let is_followed = account.is_active(now) && scope == Scope::Writes;
             let mut held = if scope == Scope::Dirtying { Limits::default() } else { limits };
             held =
@@ -240,11 +251,13 @@ impl Processes {
         })
     }
 
-    pub fn next_poll(&self, now: Instant) -> Option<Duration> {
-        let active = self.accounts.values().filter(|account| account.is_active(now));
-        active
-            .map(|it| if it.lane.allowance.buckets.is_empty() { UNLIMITED_POLL } else { it.lane.next_poll() })
-            .min()
+    /// Sets when it is next looked at: soon enough that it cannot get far ahead, but after `rest` if that can be.
+    pub fn plan_poll(&mut self, now: Instant, rest: Duration) {
+        let pause = |Account { lane, .. }: &Account| {
+            let wanted = if lane.allowance.buckets.is_empty() { UNLIMITED_POLL } else { lane.next_poll() };
+            wanted.max(rest.min(lane.longest_rest()))
+        };
+        self.due = self.accounts.values().filter(|it| it.is_active(now)).map(pause).min().map(|it| now + it);
     }
 }
 

@@ -133,7 +133,7 @@ fn a_floor_holds_against_readers_writers_and_cgroups_in_no_rule() {
             let reader = Tenant::new("rand", weight);
             let floor = 0.4 * alone(model, reader);
             let reader = reader.with(|it| it.settings.min.total.bytes_per_second = rate(floor));
-            let speeds = run(model, free(), &crowd(reader, others), 17.0).speeds(5.0, 17.0);
+            let speeds = run(model, free(), &crowd(reader, others), 65.0).speeds(5.0, 65.0);
             let total = speeds.iter().sum::<f64>() / alone(model, others.with(|it| it.depth = 32));
             println!("{:.2} of the floor, {total:.2} of the disk, {speeds:.0?}", speeds[0] / floor);
             is_kept &= speeds[0] >= 0.93 * floor && total >= least_total;
