@@ -12,7 +12,7 @@ use crate::traffic::Flow;
 /// A member that waits for less of its time asks for no more than it gets.
 const HUNGRY: f64 = 0.5;
 /// A new limit takes about this long to show in a floor.
-const LAG: Time = Time::millis(100.0);
+const LAG: Time = Time::millis(250.0);
 
 #[derive(Debug, Default)]
 pub struct Promises {
