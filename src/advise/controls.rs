@@ -4,9 +4,6 @@ use serde::Serialize;
 
 use super::facts::{Cgroups, Facts, Queue};
 
-/// The filesystems that charge writeback to the cgroup that dirtied the page.
-const CHARGES_WRITEBACK: [&str; 6] = ["btrfs", "ext2", "ext3", "ext4", "f2fs", "xfs"];
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Works {
@@ -106,8 +103,8 @@ fn buffered_writes(facts: &Facts, cgroups: &Cgroups) -> Verdict {
         Some("overlay") => {
             (Works::Unknown, "it depends on the filesystem of the overlay's upper layer".into())
         }
-        Some(kind) if !CHARGES_WRITEBACK.contains(&kind) => {
-            (Works::No, format!("{kind} charges writeback to the root cgroup"))
+        Some(kind) if facts.has_ownerless_writeback => {
+            (Works::No, format!("{kind}, as it is mounted here, charges writeback to the root cgroup"))
         }
         _ => (Works::Yes, "writeback is charged to the cgroup that dirtied the file".into()),
     }

@@ -3,8 +3,8 @@
 use std::fs;
 use std::path::Path;
 
-use iofair_cgroup::{Hierarchy, Version};
-use iofair_disk::{Device, DeviceKind, Location, Topology, Uncounted};
+use iofair_cgroup::{Escape, Hierarchy, Version};
+use iofair_disk::{Device, DeviceKind, Location, Mount, Topology, Uncounted};
 use serde::Serialize;
 
 #[derive(Serialize)]
@@ -23,6 +23,9 @@ pub struct Facts {
     /// The path, or the folder of the file that it names.
     #[serde(skip)]
     pub folder: Option<String>,
+    /// The filesystem charges its write-back to no cgroup, even on v2.
+    #[serde(skip)]
+    pub has_ownerless_writeback: bool,
     #[serde(skip)]
     pub has_bfq_module: bool,
     #[serde(skip)]
@@ -93,7 +96,10 @@ impl Facts {
             next += 1;
         }
         let folder = path.ancestors().find(|path| path.is_dir()).filter(|_| location.filesystem.is_some());
+        let mounts = topology.mounts();
+        let mount = folder.and_then(|_| Mount::deepest(&mounts, &path.canonicalize().ok()?));
         Self {
+            has_ownerless_writeback: mount.is_some_and(|it| Escape::of(&topology, it, Version::V2).is_some()),
             path: path.to_string_lossy().into_owned(),
             chain: location.to_string(),
             disk: location.disk_name(),

@@ -132,6 +132,9 @@ fn a_rotating_disk_gets_other_advice_unless_it_is_virtual() {
 fn buffered_writes_need_v2_memory_and_the_right_filesystem() {
     assert_eq!(Machine::new().use_cgroup_v1().works(), [No, No, Yes, No, No]);
     assert_eq!(Machine::new().mount("8:0", "vfat").works()[3], No);
+    let machine = Machine::new();
+    let journalled = format!("1 1 8:0 / {} rw - ext4 x rw,data=journal", machine.root.display());
+    assert_eq!(machine.write("proc/self/mountinfo", &journalled).works()[3], No);
     assert_eq!(Machine::new().write("cg/cgroup.controllers", "io").works()[3], No);
     assert_eq!(Machine::new().write("cg/cgroup.controllers", "cpu").works(), [No; 5]);
 }

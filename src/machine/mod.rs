@@ -10,7 +10,9 @@ use std::time::Instant;
 
 use iofair::policy::lineage;
 use iofair::snapshot::{self, JSON_VERSION, Snapshot};
-use iofair_cgroup::{Cgroup, Disk, Flow, Hierarchy, Load, Speed, Traffic, Version, children, covered_disks};
+use iofair_cgroup::{
+    Cgroup, Disk, Flow, Hierarchy, Load, PageCounts, Speed, Traffic, Version, children, covered_disks,
+};
 use iofair_disk::Topology;
 
 use stalls::Stalls;
@@ -72,7 +74,7 @@ impl Machine {
         let mut speeds = BTreeMap::<String, [Speed; 2]>::new();
         let mut folders = BTreeMap::new();
         // Before the counters, so that no write is missing from both.
-        let dirty_bytes = unwritten::dirty_bytes();
+        let dirty_bytes = PageCounts::now().map_or(f64::INFINITY, |it| it.dirty);
         for (folder, growth) in self.growth(&hierarchy) {
             let name = name(&folder);
             folders.insert(name.clone(), folder);

@@ -58,10 +58,9 @@ impl Tasks {
             .flat_map(|folder| processes(&folder).into_iter().map(move |pid| (pid, folder.clone())))
             .collect();
         let folders_before = std::mem::replace(&mut self.folders, folders);
-        // What is old in each process's counters: its own earlier bytes, and those that it has inherited.
-        let (mut counted, mut speed_folders) = (BTreeMap::<_, Traffic>::new(), BTreeMap::new());
-        for (pid, heir) in heirs(&before, &self.known) {
-            *counted.entry(heir).or_default() += before[&pid].1;
+        let heirs = heirs(&before, &self.known);
+        let (counted, mut speed_folders) = (already_counted(&before, &heirs), BTreeMap::new());
+        for (pid, heir) in heirs {
             let other =
                 folders_before.get(&pid).filter(|&it| pid != heir && self.folders.get(&heir) != Some(it));
             speed_folders.extend(other.map(|folder| (heir, folder.clone())));
@@ -127,6 +126,16 @@ fn heirs(
     before.keys().filter_map(heir).collect()
 }
 
+/// What is old in each process's counters: its own earlier bytes, and those that it has inherited.
+fn already_counted(
+    before: &BTreeMap<i32, (Identity, Traffic)>,
+    heirs: &BTreeMap<i32, i32>,
+) -> BTreeMap<i32, Traffic> {
+    let mut counted = BTreeMap::<_, Traffic>::new();
+    heirs.iter().for_each(|(pid, heir)| *counted.entry(*heir).or_default() += before[pid].1);
+    counted
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -139,6 +148,6 @@ mod tests {
         };
         let before = [process(2, 1, 1.0, 5), process(3, 2, 2.0, 70), process(4, 3, 3.0, 900)].into();
         let now = [process(2, 1, 1.0, 980), process(4, 1, 9.0, 1)].into();
-        assert_eq!(heirs(&before, &now), [(2, 2), (3, 2), (4, 2)].into());
+        assert_eq!(already_counted(&before, &heirs(&before, &now)), [(2, PerFlow([0, 975, 0, 0]))].into());
     }
 }

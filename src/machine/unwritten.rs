@@ -1,7 +1,5 @@
 //! A process counts a buffered write when it makes it, and its cgroup may count it again on its way to the disk.
 
-use std::fs;
-
 /// The bytes that a cgroup's processes have counted, and the cgroup has not.
 #[derive(Clone, Copy, Default)]
 pub struct Unwritten(f64);
@@ -14,13 +12,6 @@ impl Unwritten {
         self.0 = outstanding.max(0.0).min(dirty);
         by_tasks + (-outstanding).max(0.0)
     }
-}
-
-/// With what is being written back. Infinite if the kernel does not say.
-pub fn dirty_bytes() -> f64 {
-    let text = fs::read_to_string("/proc/vmstat").unwrap_or_default();
-    let pages = ["nr_dirty ", "nr_writeback "].into_iter().map(|key| iofair_cgroup::number_after(&text, key));
-    pages.sum::<Option<u64>>().map_or(f64::INFINITY, |pages| pages as f64 * rustix::param::page_size() as f64)
 }
 
 #[cfg(test)]

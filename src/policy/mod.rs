@@ -23,6 +23,7 @@ use iofair_sched::GroupSettings;
 
 pub use address::Address;
 pub use edit::Change;
+pub use iofair_link::group::lineage;
 pub use keys::{GroupKey, show_rate};
 pub use rules::{contradiction, has_cap};
 pub use running::Running;
@@ -163,9 +164,4 @@ impl Policy {
     pub fn names_cgroups(&self) -> bool {
         self.groups.values().any(|group| group.cgroups.is_some())
     }
-}
-
-/// `a/b/c`, `a/b`, `a`.
-pub fn lineage(group: &str) -> impl Iterator<Item = &str> {
-    std::iter::successors(Some(group), |name| name.rsplit_once('/').map(|(parent, _)| parent))
 }

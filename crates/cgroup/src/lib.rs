@@ -12,11 +12,12 @@ mod plan;
 pub mod run;
 mod tasks;
 mod traffic;
+mod tree;
 
 pub use kernel::record::{Restored, restore, restore_killed};
 pub use kernel::{Cgroup, Disk, Hierarchy, Stall, Version, children, covered_disks, has_word, processes};
 pub use load::Load;
-pub use tasks::{Escape, FINAL_SIGNALS, Identity, SignalState, TaskIo, number_after};
+pub use tasks::{Escape, FINAL_SIGNALS, Identity, PageCounts, SignalState, TaskIo, number_after};
 pub use traffic::{DiskSample, Flow, PerFlow, Speed, Traffic};
 
 /// The CPU time that this thread has used.

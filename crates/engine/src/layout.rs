@@ -5,6 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use iofair_disk::Image;
+use iofair_link::group::parent_name;
 use iofair_sched::{Fair, GroupSettings, Instant, Schedule};
 use serde::{Deserialize, Serialize};
 
@@ -82,13 +83,4 @@ impl Volume {
 pub(crate) fn same_file(one: &Image, other: &Image) -> bool {
     let identity = |image: &Image| image.file.metadata().ok().map(|status| (status.dev(), status.ino()));
     Arc::ptr_eq(&one.file, &other.file) || identity(one).is_some_and(|id| Some(id) == identity(other))
-}
-
-pub(crate) fn parent_name(group: &str) -> Option<&str> {
-    group.rsplit_once('/').map(|(parent, _)| parent)
-}
-
-/// The group, and each above it.
-pub(crate) fn lineage(group: &str) -> impl Iterator<Item = &str> {
-    std::iter::successors(Some(group), |name| parent_name(name))
 }

@@ -4,6 +4,7 @@
 //! it is never left half read. After an upgrade two releases talk to each other: a new field needs a default.
 
 mod enclosures;
+pub mod group;
 pub mod path;
 
 use std::fs::File;

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use super::site::SLICE;
-use crate::plan::Id;
 use crate::traffic::{Limits, Speed};
+use crate::tree::Id;
 
 /// So many children of one match may start at its whole limit in a second. More divide that many limits.
 const WHOLE_STARTS: f64 = 8.0;

@@ -15,9 +15,9 @@ use super::stalls::Stalls;
 use super::workers::Terms;
 use super::{Health, OUTSIDERS, REST_PER_WORK, Report, Rules, health};
 use crate::kernel::Gauge;
-use crate::plan::Id;
 use crate::tasks::number_after;
 use crate::traffic::{Flow, Limits, Traffic};
+use crate::tree::Id;
 
 pub const STEP: Duration = SLICE;
 /// With more cgroups than this, steps and sweeps are spaced by what they cost.
@@ -98,7 +98,7 @@ impl ControlLoop {
         let terms = |id, disk| {
             let site: &Site = sites.get(&disk)?;
             let dirtying_rate = site.plan.dirtying_rate(id).filter(|_| !only_caps);
-            let is_outranked = is_v1 && !only_caps && dirtying_rate.is_none() && site.plan.is_outranked(id);
+            let is_outranked = is_v1 && !only_caps && dirtying_rate.is_none() && site.is_outranked(id);
             let ceiling = is_outranked.then(|| site.plan.load.write_ceiling());
             Some(Terms { ceiling, device: &site.device, limits: planned(site, id, only_caps), dirtying_rate })
         };

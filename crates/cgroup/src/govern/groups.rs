@@ -8,7 +8,7 @@ use iofair_sched::GroupSettings;
 
 use super::units::Units;
 use super::{Match, Rules};
-use crate::plan::{Id, Node, Role, Tree};
+use crate::tree::{Id, Node, Role, Tree};
 
 #[derive(Default)]
 pub struct Groups {

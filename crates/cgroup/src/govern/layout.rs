@@ -4,8 +4,6 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use iofair_sched::{GroupSettings, Rates};
-
 use super::births::Births;
 use super::cgroup_tree::CgroupTree;
 use super::disks::Disks;
@@ -15,8 +13,9 @@ use super::watcher::Watcher;
 use super::workers::{Scope, Workers};
 use super::{REST_PER_WORK, Rules, Survey, health};
 use crate::kernel::{Version, processes};
-use crate::plan::{Id, Role};
+use crate::tasks::Lane;
 use crate::traffic::Limits;
+use crate::tree::{Id, Role, guards};
 
 /// However fast cgroups come and go, the plans know of a new one within this long and a step.
 const LONGEST_SURVEY_GAP: Duration = Duration::from_millis(700);
@@ -146,11 +145,14 @@ impl Layout {
     pub fn follow_slowed_writers(&mut self, is_much_dirty: bool) {
         let mut slowed = BTreeSet::new();
         for (&disk, site) in &mut self.disks.sites {
-            for (&id, member) in
-                site.plan.members.iter().filter(|(id, _)| site.plan.dirtying_rate(**id).is_some())
-            {
-                let is_held = self.workers.is_holding(id, disk);
-                site.seen.entry(id).or_default().is_held = is_held;
+            for (&id, member) in &site.plan.members {
+                let (lane, seen) = (self.workers.lane(id, disk), site.seen.entry(id).or_default());
+                (seen.is_bound, seen.may_buffer) = (lane.is_some_and(Lane::is_bound), is_much_dirty);
+                if site.plan.dirtying_rate(id).is_none() {
+                    continue;
+                }
+                let is_held = lane.is_some_and(Lane::is_writing_out_eagerly);
+                seen.is_held = is_held;
                 let is_reached = self.workers.is_following(id) && !self.slowed.contains(&id);
                 slowed.extend(
                     (!is_reached && (is_held || is_much_dirty && member.is_bulk_writer())).then_some(id),
@@ -204,8 +206,6 @@ impl Layout {
     }
 
     fn renew_workers(&mut self, rules: &Rules) {
-        let guards =
-            |settings: &GroupSettings| settings.latency.is_some() || settings.min != Rates::default();
         let has_guards = rules.groups.values().chain(rules.rules.iter().map(|rule| &rule.each)).any(guards);
         let followed = self.units.iter().filter(|(_, unit)| {
             (unit.is_root() || rules.hierarchy.version == Version::V1)

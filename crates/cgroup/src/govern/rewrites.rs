@@ -1,8 +1,9 @@
 //! When a limit is worth writing. Each write restarts the kernel's 100 ms slice, which leaks allowance and
 //! starts a large request's wait afresh.
 
-use crate::plan::{DiskPlan, Id, Member};
+use crate::plan::{DiskPlan, Member};
 use crate::traffic::Limits;
+use crate::tree::Id;
 
 /// Changes as logarithms: one that is written at once, and one that is written after a pause.
 const STEEP_CHANGE: f64 = 0.5;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use iofair_disk::{Device, DeviceNumber};
+use iofair_link::group::lineage;
 use iofair_sched::GroupSettings;
 use serde::{Deserialize, Serialize};
 
@@ -43,8 +44,7 @@ impl Rules {
         &'a self,
         rule: &'a Rule,
     ) -> impl Iterator<Item = (&'a String, &'a GroupSettings)> {
-        let names = std::iter::successors(Some(rule.group.as_str()), |name| Some(name.rsplit_once('/')?.0));
-        names.filter_map(|name| self.groups.get_key_value(name))
+        lineage(&rule.group).filter_map(|name| self.groups.get_key_value(name))
     }
 
     /// The one of a cgroup's matches that counts on a disk.

@@ -11,8 +11,9 @@ use super::rewrites::rewrites;
 use super::unit::Applied;
 use super::{Account, DiskReport, GroupReport, verdict};
 use crate::kernel::Disk;
-use crate::plan::{DiskPlan, Id, Observed, Tree};
+use crate::plan::{DiskPlan, Observed};
 use crate::traffic::{DiskSample, Flow, Traffic};
+use crate::tree::{Id, Tree};
 
 /// The kernel hands out a limit's allowance at this interval, counted from when the limit was written.
 pub const SLICE: Duration = Duration::from_millis(100);
@@ -49,6 +50,8 @@ pub struct Site {
     unfinished: (f64, DiskSample),
     is_rotating: bool,
     is_new_tree: bool,
+    /// The active member with the greatest share.
+    first: Option<Id>,
 }
 
 impl Site {
@@ -72,6 +75,7 @@ impl Site {
             busy_at: Instant::now(),
             skipped_seconds: 0.0,
             is_new_tree: true,
+            first: None,
         })
     }
 
@@ -84,6 +88,13 @@ impl Site {
 
     pub fn is_busy(&self) -> bool {
         self.busy_at.elapsed() < SETTLED
+    }
+
+    /// Whether the policy puts an active member before this one.
+    pub fn is_outranked(&self, id: Id) -> bool {
+        let tree = self.plan.tree();
+        let is_below = |first: Id| tree.is_member(id) && tree.is_member(first) && tree.outranks(first, id);
+        self.plan.is_guarded() && !tree.is_guard(id) || self.first.is_some_and(is_below)
     }
 
     /// Returns whether the plan may have changed. An error means that the disk has gone.
@@ -117,6 +128,8 @@ impl Site {
             seen.entry(id).and_modify(|it| it.traffic[Flow::Writes] -= writes);
         }
         self.plan.step(seconds, &sample, &seen, &reads);
+        let shares = self.plan.promises.shares.iter().filter(|(id, _)| self.plan.tree().is_member(**id));
+        self.first = shares.max_by(|a, b| a.1.nominal.total_cmp(&b.1.nominal)).map(|(id, _)| *id);
         let explained: u64 = fresh.values().map(Traffic::bytes).sum();
         self.unexplained_bytes += sample.traffic.bytes() as f64 - explained as f64;
         self.unexplained_bytes = self.unexplained_bytes.max(-MAX_LEAD_BYTES);

@@ -7,7 +7,7 @@ use iofair_disk::DeviceNumber;
 use super::site::Site;
 use super::units::Units;
 use crate::kernel::{Folder, Stall, Version};
-use crate::plan::Id;
+use crate::tree::Id;
 
 /// Of the active cgroups only. Each stays within reach for as long as its folder is kept.
 #[derive(Default)]

@@ -11,8 +11,8 @@ use super::cgroup_tree::{Branch, CgroupTree};
 use super::unit::Unit;
 use super::{Survey, health};
 use crate::kernel::{Claims, Record, Version, has_word, is_gone};
-use crate::plan::Id;
 use crate::traffic::Limits;
+use crate::tree::Id;
 
 /// A cgroup is read at every step until it has been idle this long, and then only in sweeps.
 const ACTIVE: Duration = Duration::from_secs(3);

@@ -2,7 +2,8 @@
 
 use iofair_sched::{GaveWay, GroupStatus, Hold};
 
-use crate::plan::{DiskPlan, Id, JUDGE_SECONDS, Member, Role};
+use crate::plan::{DiskPlan, JUDGE_SECONDS, Member};
+use crate::tree::Id;
 
 /// The figures are too coarse to call a nearer miss.
 const KEPT: f64 = 0.85;
@@ -51,8 +52,7 @@ fn hold(plan: &DiskPlan, id: Id, member: &Member, from: Id) -> Hold {
             Hold::Cap
         };
     }
-    let has_share =
-        |allowed| allowed >= KEPT * plan.promises.shares[&id].nominal && tree.0[&id].role == Role::Member;
+    let has_share = |allowed| allowed >= KEPT * plan.promises.shares[&id].nominal && tree.is_member(id);
     match plan.sharing.standings.get(&id).and_then(|it| it.allowed) {
         None => Hold::Nothing,
         Some(allowed) if has_share(allowed) => Hold::Share,

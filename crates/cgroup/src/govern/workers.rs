@@ -14,9 +14,9 @@ pub use self::processes::Scope;
 use super::health;
 use crate::hold::{Cause, Hold, Refusal, Remote};
 use crate::kernel::Folder;
-use crate::plan::Id;
-use crate::tasks::{Host, Identity};
+use crate::tasks::{Host, Identity, Lane};
 use crate::traffic::{Limits, Traffic};
+use crate::tree::Id;
 
 /// How often the machine's count of dirtied pages is read, to catch a new writer: with few cgroups, and many.
 const LOOKOUT: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(50)];
@@ -121,9 +121,8 @@ impl Workers {
         self.head(id).is_some()
     }
 
-    /// Whether its buffered writes are being slowed for another's sake.
-    pub fn is_holding(&self, id: Id, disk: DeviceNumber) -> bool {
-        self.followed.get(&id).is_some_and(|it| it.is_holding(disk))
+    pub fn lane(&self, id: Id, disk: DeviceNumber) -> Option<&Lane> {
+        self.followed.get(&id)?.lane(disk)
     }
 
     pub fn retain(&mut self, is_kept: impl Fn(Id) -> bool) {

@@ -59,6 +59,9 @@ const WAITS: [u64; 22] =
 const FRAGILE: [u64; 2] = [16, 42];
 /// execve and execveat drop set-user-ID rights under a tracer, and ptrace wants to be the only one.
 const UNTRACEABLE: [u64; 3] = [59, 322, 101];
+const PAGE_BYTES: u64 = 4096;
+/// A guess at the I/O that a call leaves to a queue or a child.
+const QUEUED_BYTES: u64 = 32 << 10;
 
 /// Where a thread is held.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -128,9 +131,13 @@ impl Call {
             || self.number == PRCTL && self.arguments[0] == libc::PR_SET_PTRACER as u64
     }
 
-    /// The bytes that it writes, if its arguments say so.
-    pub fn written_bytes(&self) -> Option<u64> {
-        matches!(self.number, WRITE | PWRITE).then_some(self.arguments[2])
+    /// About how many bytes it has cost, if it was made at one of the places and had this result.
+    pub fn cost_bytes(&self, result: i64) -> u64 {
+        match self.number {
+            number if QUEUES.contains(&number) => QUEUED_BYTES,
+            number if number == CLONE || CHILDREN.contains(&number) => QUEUED_BYTES,
+            _ => u64::try_from(result).unwrap_or(0).max(PAGE_BYTES),
+        }
     }
 }
 

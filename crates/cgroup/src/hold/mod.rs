@@ -54,6 +54,14 @@ pub struct Order {
     pub targets: Vec<Target>,
     /// On the [`clock`].
     pub until: Duration,
+    /// So much its threads may write meanwhile, and the call that passes that.
+    pub grant_bytes: u64,
+}
+
+impl Order {
+    pub fn release(process: i32) -> Order {
+        Order { process, targets: Vec::new(), until: Duration::ZERO, grant_bytes: 0 }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -136,7 +144,7 @@ impl Hold for Holder {
 impl Drop for Holder {
     fn drop(&mut self) {
         for (&process, tracer) in &self.tracers {
-            tracer.take(&Order { process, targets: Vec::new(), until: Duration::ZERO });
+            tracer.take(&Order::release(process));
         }
         // Leaving in the middle of a call would change its result. The call is the only thing waited for.
         std::mem::take(&mut self.tracers).into_values().for_each(Tracer::join);

@@ -69,7 +69,7 @@ impl Hold for Remote {
         let mut parts = Vec::new();
         for mut order in orders {
             while let Some(kept @ 1..) = order.targets.len().checked_sub(TARGETS_PER_ORDER) {
-                parts.push(Order { targets: order.targets.split_off(kept), ..order });
+                parts.push(Order { targets: order.targets.split_off(kept), grant_bytes: 0, ..order });
             }
             parts.push(order);
         }

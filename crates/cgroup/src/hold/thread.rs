@@ -12,8 +12,6 @@ use crate::tasks::{FINAL_SIGNALS, Identity, SignalState};
 const MAX_FOLLOWED_CALLS: u32 = 200;
 /// After a signal that it must act on, a thread may write this much, so that it can clean up and end.
 const CLEAN_UP_BYTES: u64 = 2 << 20;
-/// What a call of unknown size counts against that.
-const CALL_BYTES: u64 = 32 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum State {
@@ -37,7 +35,9 @@ pub struct Thread {
     /// It stays traced for as long as the hold lasts, for the signals that a held thread turns to it.
     is_guarded: bool,
     calls_left: u32,
-    clean_up_bytes: u64,
+    /// What it may write in spite of the hold, and the call that it is making on that account.
+    allowed_bytes: u64,
+    allowed_call: Option<Call>,
     remainder: Option<Remainder>,
     /// A fragile call: while it stands at the entry, and then while it is led around it, to make once it is free.
     fragile_entry: Option<(Registers, Call)>,
@@ -59,7 +59,8 @@ impl Thread {
             is_in_call: false,
             is_guarded: false,
             calls_left: 0,
-            clean_up_bytes: 0,
+            allowed_bytes: 0,
+            allowed_call: None,
             remainder: None,
             fragile_entry: None,
             postponed: None,
@@ -71,6 +72,11 @@ impl Thread {
         if matches!(self.state, State::Free | State::Seized) {
             self.wanted = self.wanted.max(Some(target.evidence));
         }
+    }
+
+    /// A review must follow.
+    pub fn grant(&mut self, bytes: u64) {
+        self.allowed_bytes = self.allowed_bytes.max(bytes);
     }
 
     pub fn is_wanted(&self) -> bool {
@@ -152,16 +158,25 @@ impl Thread {
         let outcome = match signals {
             None => Err(io::ErrorKind::NotFound.into()),
             Some(_) if self.state != State::Held => Ok(()),
-            // Its calls could not be counted against the allowance below, so it is caught anew.
-            Some(signals) if signals.has_urgent() && self.places.memory => self.release(),
-            Some(signals) if signals.has_urgent() => {
-                self.clean_up_bytes = CLEAN_UP_BYTES;
-                self.follow(0)
+            Some(signals) => {
+                self.grant(if signals.has_urgent() { CLEAN_UP_BYTES } else { 0 });
+                self.review_held(is_holding)
             }
-            Some(_) if is_holding => Ok(()),
-            Some(_) => self.release(),
         };
         self.forget_if_dead(outcome);
+    }
+
+    fn review_held(&mut self, is_holding: bool) -> io::Result<()> {
+        match self.allowed_bytes {
+            0 if is_holding => Ok(()),
+            0 => self.release(),
+            // What it writes to a mapped file cannot be counted, so it is caught anew.
+            _ if self.places.memory => {
+                self.allowed_bytes = 0;
+                self.release()
+            }
+            _ => self.follow(0),
+        }
     }
 
     pub fn on_stop(&mut self, stop: Stop, is_holding: bool) {
@@ -176,7 +191,7 @@ impl Thread {
             Stop::Signal(signal) => {
                 // It came while the thread ran, so no review has seen it wait.
                 if FINAL_SIGNALS.contains(&signal) {
-                    self.clean_up_bytes = CLEAN_UP_BYTES;
+                    self.grant(CLEAN_UP_BYTES);
                 }
                 self.end_remainder().and_then(|()| self.go_on(signal))
             }
@@ -226,17 +241,21 @@ impl Thread {
             || !(call.is_fragile() || call.is_at(self.places, self.tracee.0))
         {
             self.calls_left = self.calls_left.saturating_sub(1);
-        } else if self.clean_up_bytes == 0 {
-            self.state = State::Held;
-            return Ok(());
         } else {
-            let bytes = call.written_bytes().unwrap_or(0).max(CALL_BYTES);
-            self.clean_up_bytes = self.clean_up_bytes.saturating_sub(bytes);
+            (self.allowed_call, self.calls_left) = (Some(call), MAX_FOLLOWED_CALLS);
+            if self.allowed_bytes == 0 {
+                self.state = State::Held;
+                return Ok(());
+            }
         }
         self.follow(0)
     }
 
     fn on_exit(&mut self, is_holding: bool) -> io::Result<()> {
+        if let Some(call) = self.allowed_call.take() {
+            let cost_bytes = call.cost_bytes(self.tracee.registers()?.result());
+            self.allowed_bytes = self.allowed_bytes.saturating_sub(cost_bytes);
+        }
         if let Some(registers) = self.postponed.take() {
             return self.tracee.set_registers(&registers).and_then(|()| self.detach());
         }

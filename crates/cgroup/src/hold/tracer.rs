@@ -27,6 +27,7 @@ const STACK_BYTES: usize = 256 << 10;
 struct Inbox {
     targets: Vec<Target>,
     until: Duration,
+    grant_bytes: u64,
     alarm: Option<Alarm>,
     is_closed: bool,
 }
@@ -39,8 +40,9 @@ pub struct Tracer {
 impl Tracer {
     /// `earlier` is the process's last tracer, which is about to end.
     pub fn start(order: Order, earlier: Option<Tracer>, refusals: SyncSender<Refusal>) -> io::Result<Tracer> {
-        let Order { process, targets, until } = order;
-        let inbox = Arc::new(Mutex::new(Inbox { targets, until, alarm: None, is_closed: false }));
+        let Order { process, targets, until, grant_bytes } = order;
+        let inbox =
+            Arc::new(Mutex::new(Inbox { targets, until, grant_bytes, alarm: None, is_closed: false }));
         let mut hold = ProcessHold {
             process,
             inbox: inbox.clone(),
@@ -62,10 +64,10 @@ impl Tracer {
     /// Returns false if it is too late for this tracer.
     pub fn take(&self, order: &Order) -> bool {
         let mut inbox = lock(&self.inbox);
-        let is_urgent = !order.targets.is_empty() || order.until < inbox.until;
+        let is_urgent = !order.targets.is_empty() || order.until < inbox.until || order.grant_bytes > 0;
         inbox.targets.retain(|old| order.targets.iter().all(|new| new.thread != old.thread));
         inbox.targets.extend(&order.targets);
-        inbox.until = order.until;
+        (inbox.until, inbox.grant_bytes) = (order.until, order.grant_bytes);
         inbox.alarm.iter().filter(|_| is_urgent).for_each(|alarm| alarm.ring_in(Duration::ZERO));
         !inbox.is_closed
     }
@@ -101,15 +103,19 @@ impl ProcessHold {
         }
         let (mut due, mut retry, mut leave_at) = (Duration::ZERO, RETRY, Duration::ZERO);
         loop {
-            let (targets, until) = {
+            let (targets, until, grant_bytes) = {
                 let mut inbox = lock(&self.inbox);
-                (std::mem::take(&mut inbox.targets), inbox.until)
+                (std::mem::take(&mut inbox.targets), inbox.until, std::mem::take(&mut inbox.grant_bytes))
             };
             let now = clock();
             for target in &targets {
                 self.threads.entry(target.thread).or_insert_with(|| Thread::new(target.thread)).want(target);
             }
-            if now >= due || now >= until || !targets.is_empty() {
+            if grant_bytes > 0 {
+                let takers = self.threads.values().filter(|it| it.needs_us()).count().max(1);
+                self.threads.values_mut().for_each(|it| it.grant(grant_bytes.div_ceil(takers as u64)));
+            }
+            if now >= due || now >= until || !targets.is_empty() || grant_bytes > 0 {
                 self.review(now < until);
                 let is_chasing = self.threads.values().any(Thread::is_wanted);
                 retry =
@@ -153,7 +159,7 @@ impl ProcessHold {
 
     fn set_alarm(&self, time: Duration, until: Duration) {
         let inbox = lock(&self.inbox);
-        let has_news = !inbox.targets.is_empty() || inbox.until < until;
+        let has_news = !inbox.targets.is_empty() || inbox.until < until || inbox.grant_bytes > 0;
         let delay = if has_news { Duration::ZERO } else { time.saturating_sub(clock()) };
         inbox.alarm.iter().for_each(|alarm| alarm.ring_in(delay));
     }

@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use iofair_sched::internal::{Time, Watermarks};
 
+use super::Members;
 use super::caps::Caps;
 use super::member::UNLIMITED;
-use super::{Id, Members, Tree};
 use crate::load::Load;
 use crate::traffic::Speed;
+use crate::tree::{Id, Tree};
 
 /// Soft caps are stretched this often, so that the last change has shown.
 const WATERMARK_SECONDS: f64 = 0.45;

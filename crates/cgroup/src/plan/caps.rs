@@ -7,9 +7,9 @@ use std::collections::BTreeMap;
 
 use iofair_sched::GroupSettings;
 
-use super::tree::Demand;
-use super::{Id, Member, Tree};
+use super::Member;
 use crate::traffic::{Bound, Flow, Speed, recency};
+use crate::tree::{Demand, Id, Tree};
 
 /// v1 counts requests that still wait for the limit, so this much debt is only apparent.
 const TOLERATED_SECONDS: f64 = 0.3;

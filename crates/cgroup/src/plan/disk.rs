@@ -7,10 +7,10 @@ use super::latency::Latency;
 use super::member::observe;
 use super::promises::Promises;
 use super::sharing::{Sharing, Terms};
-use super::tree::Demand;
-use super::{Id, Member, Members, Observed, Role, Tree};
+use super::{Member, Members, Observed};
 use crate::load::Load;
 use crate::traffic::{DiskSample, Limits};
+use crate::tree::{Id, Tree};
 
 /// A disk stays guarded this long after a member with a floor or a latency target was active.
 const GUARD_SECONDS: f64 = 3.0;
@@ -57,7 +57,7 @@ impl DiskPlan {
         let has_guard = self.members.keys().any(|id| self.tree.is_guard(*id));
         self.guarded_seconds = if has_guard { GUARD_SECONDS } else { self.guarded_seconds - seconds };
         self.sharing.measure(seconds, disk, &self.load, &self.members);
-        let takes_part = |id: &Id| self.is_guarded() || self.tree.0[id].role == Role::Member;
+        let takes_part = |id: &Id| self.is_guarded() || self.tree.is_member(*id);
         let sharers = self.members.iter().filter(|(id, _)| takes_part(id));
         let sharers: Vec<_> =
             sharers.map(|(id, it)| (*id, it, self.sharing.standings[id].progress)).collect();
@@ -66,7 +66,7 @@ impl DiskPlan {
         let terms = Terms { tree: &self.tree, promises: &self.promises, paced: self.latency.paced };
         self.sharing.steer(seconds, terms, &self.load, &mut self.members);
         let stand =
-            self.sharing.standings.iter().map(|(id, it)| (id, it.progress, it.sensitivity(), it.allowed));
+            self.sharing.standings.iter().map(|(id, it)| (id, it.progress, it.sensitivity(), it.ration));
         log::trace!("{:.2?}, pace {:.2?}", Vec::from_iter(stand), self.latency.paced);
     }
 
@@ -93,19 +93,5 @@ impl DiskPlan {
     /// The bytes a second that it may dirty, while that is slowed for another's sake.
     pub fn dirtying_rate(&self, id: Id) -> Option<f64> {
         self.sharing.standings.get(&id)?.dirtying_rate
-    }
-
-    /// Whether the policy puts an active member before this one.
-    pub fn is_outranked(&self, id: Id) -> bool {
-        let is_member = |id: Id| self.tree.0.get(&id).is_some_and(|it| it.role == Role::Member);
-        let outranks = |other: Id| {
-            let demand =
-                Demand { appetites: [id, other].map(|it| (it, f64::INFINITY)).into(), ..Demand::default() };
-            let shares = self.tree.divide(None, &demand);
-            shares[&other].nominal > 1.01 * shares[&id].nominal
-        };
-        let members = self.promises.shares.iter().filter(|(id, _)| is_member(**id));
-        let first = members.max_by(|a, b| a.1.nominal.total_cmp(&b.1.nominal)).map(|(id, _)| *id);
-        self.is_guarded() && !self.tree.is_guard(id) || is_member(id) && first.is_some_and(outranks)
     }
 }

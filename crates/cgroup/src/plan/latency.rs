@@ -5,8 +5,9 @@ use std::collections::VecDeque;
 use iofair_sched::Op;
 use iofair_sched::internal::{Guard, Time};
 
-use super::{Id, Member, Members, Tree};
+use super::{Member, Members};
 use crate::traffic::{DiskSample, Flow, recency};
+use crate::tree::{Id, Tree};
 
 const WINDOW_SECONDS: f64 = 10.0;
 /// A new limit takes this long to show, so what is late meanwhile is no news.

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::Id;
 use crate::load::{Load, MEMORY_SECONDS};
 use crate::traffic::{Amount, DiskSample, Flow, PerFlow, Speed, Traffic, recency};
+use crate::tree::Id;
 
 const MIX_SECONDS: f64 = 1.0;
 /// A member that is silent for longer has left, unless it may be waiting for its limit.
@@ -26,6 +26,10 @@ pub struct Observed {
     pub stalled_seconds: f64,
     /// Its buffered writes are slowed where they are made.
     pub is_held: bool,
+    /// Its processes have lately had to wait for what they wrote.
+    pub is_bound: bool,
+    /// Much is dirty on the machine, which may be its doing.
+    pub may_buffer: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -44,6 +48,8 @@ pub struct Member {
     waiting: [f64; 3],
     pub active_seconds: f64,
     pub is_held: bool,
+    is_bound: bool,
+    pub is_buffering: bool,
     idle_seconds: f64,
     last_bytes: f64,
     /// What its caps allow, with its part of its groups' caps; and what sharing allows.
@@ -80,7 +86,8 @@ impl Member {
         self.backlog = self.backlog.times(1.0 - recency(seconds, BACKLOG_SECONDS));
         self.backlog += self.fresh;
         self.active_seconds += seconds;
-        self.is_held = seen.is_held;
+        (self.is_held, self.is_bound) = (seen.is_held, seen.is_bound);
+        self.is_buffering = seen.is_held || seen.is_bound || seen.may_buffer && self.waits_for(1);
         let part = |memory| recency(seconds, memory).max(seconds / self.active_seconds);
         self.speed.blend(&seen.traffic.per(seconds), part(MEMORY_SECONDS));
         self.mix.blend(&seen.traffic.per(seconds), part(MIX_SECONDS));
@@ -109,7 +116,10 @@ impl Member {
     /// Whether it still takes part. One that the disk keeps waiting asks for nothing new.
     pub fn is_active(&self) -> bool {
         let is_waiting = self.waiting() > 0.5 && self.idle_seconds < BACKLOG_SECONDS / 3.0;
-        is_waiting || self.is_held || self.idle_seconds < ACTIVE_SECONDS + self.limit_wait_seconds()
+        is_waiting
+            || self.is_held
+            || self.is_bound
+            || self.idle_seconds < ACTIVE_SECONDS + self.limit_wait_seconds()
     }
 
     /// Whether it asks for I/O or waits for some, rather than pausing by its own choice.
@@ -164,7 +174,9 @@ impl Member {
     }
 
     pub fn is_at_cap(&self) -> bool {
-        self.cap.is_some_and(|cap| Flow::ALL.into_iter().any(|flow| self.mix[flow] >= 0.8 * cap[flow]))
+        let (cap, ration) = (self.cap.unwrap_or(UNLIMITED), self.ration.unwrap_or(UNLIMITED));
+        let holds = |flow: Flow| self.is_bound && flow.side() == 1 && cap[flow] < ration[flow];
+        Flow::ALL.into_iter().any(|flow| self.mix[flow] >= 0.8 * cap[flow] || holds(flow))
     }
 
     fn rates(&self) -> Speed {

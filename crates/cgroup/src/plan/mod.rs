@@ -13,7 +13,6 @@ mod sharing;
 mod standing;
 #[cfg(test)]
 pub mod tests;
-mod tree;
 mod trial;
 mod window;
 
@@ -21,4 +20,3 @@ pub use disk::DiskPlan;
 use member::Members;
 pub use member::{Member, Observed};
 pub use standing::JUDGE_SECONDS;
-pub use tree::{Id, Node, Role, Tree};

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use iofair_sched::Rates;
 use iofair_sched::internal::{Floor, Share, Time, Usage, Want};
 
-use super::tree::Demand;
-use super::{Id, Member, Tree};
+use super::Member;
 use crate::traffic::Flow;
+use crate::tree::{Demand, Id, Tree};
 
 /// A member that waits for less of its time asks for no more than it gets.
 const HUNGRY: f64 = 0.5;

@@ -10,12 +10,12 @@ use iofair_sched::internal::{SLOWEST_PACE, Share};
 
 use super::promises::Promises;
 use super::standing::{BEHIND_SECONDS, Standing};
-use super::tree::Demand;
 use super::trial::Trial;
 use super::window::{Price, Window};
-use super::{Id, Member, Members, Role, Tree};
+use super::{Member, Members};
 use crate::load::Load;
 use crate::traffic::DiskSample;
+use crate::tree::{Demand, Id, Tree};
 
 /// So much of its due counts as all of it.
 const TOLERANCE: f64 = 0.95;
@@ -23,9 +23,10 @@ const TOLERANCE: f64 = 0.95;
 const MARGIN: f64 = 1.15;
 /// The least of its share that a member keeps, whatever others need. Rounding must leave a quarter.
 const LEAST_PART: f64 = SLOWEST_PACE * 1.1;
-/// Limits rise by at most one disk a second, and go when they add up to so many. A lift gives a little more.
+/// Limits rise by at most one disk a second, and go when they add up to so many.
 const FREE: f64 = 1.5;
-const LIFTED: f64 = 2.0;
+/// A lift gives so many disks. What is buffered beyond one would be in the way long after it.
+const LIFTED: [f64; 2] = [2.0, 1.2];
 /// Reads lose about one write's time to each batch of writes. Writes as slow as this go in every third slice,
 /// and keep this much of their share, so that they bear half of what is still lost.
 const SLOW_WRITE_SECONDS: f64 = 0.005;
@@ -87,7 +88,7 @@ impl Sharing {
                 it.bound = Some((member.waiting() / others.max(1e-3)).min(1.0));
             }
             let response = self.trial.response(id, &self.price).filter(|_| it.allowed.is_none());
-            it.response = response.map(|it| (it, 0.0)).or(it.response);
+            response.inspect(|response| it.learn(*response, self.trial.has_dipped()));
             self.trial.is_stale |= it.outgrow(member, others) && self.whole.is_some();
             it.measure(seconds, member, &self.price, others);
         }
@@ -117,17 +118,19 @@ impl Sharing {
         let responses = present().filter_map(|it| it.response).filter(|(_, age)| *age == 0.0);
         // Floors and latency targets are steered by their own results, and a lift would break them.
         let is_steered = paced.is_some() || !promises.floors.is_empty() && !self.trial.is_stale;
-        let lift = LIFTED / present().filter_map(|it| it.allowed).sum::<f64>();
+        let lags = members.values().any(|it| it.is_buffering && it.ration.is_some());
+        let lift = LIFTED[usize::from(lags)] / present().filter_map(|it| it.allowed).sum::<f64>();
         let may_lift = !is_steered && present().any(|it| it.is_pressing && it.slack_seconds == 0.0);
         let benefit = responses.map(|(it, _)| it.benefit).reduce(f64::max);
-        let factor = self.whole.map_or(1.0, |_| self.trial.factor(seconds, benefit, may_lift));
+        let factor = self.whole.map_or(1.0, |_| self.trial.factor(seconds, benefit, may_lift, lags));
         let swing = if self.swing_seconds > 0.0 { LEAST_PART } else { 3.0 - 2.0 * LEAST_PART };
         self.swing_seconds =
             (self.swing_seconds + (swing - 1.0) * seconds).clamp(-BATCH_SECONDS, BATCH_SECONDS);
         for (id, member) in members {
             let Some(it) = self.standings.get_mut(id) else { continue };
             if let Some((allowed, share)) = it.allowed.zip(promises.flat.get(id)) {
-                let repayment = it.repayment(member).min(if paced.is_some() { 1.0 } else { LIFTED });
+                let repayment =
+                    if paced.is_some() { it.repayment(member).min(1.0) } else { it.repayment(member) };
                 let swing = if paced.is_none() && is_batched(member, &self.price) { swing } else { 1.0 };
                 let part = allowed * if factor.is_finite() { factor * repayment * swing } else { lift };
                 it.ration(seconds, [part, LEAST_PART * share.nominal], member, &self.price, load);
@@ -141,8 +144,7 @@ impl Sharing {
         let Terms { tree, promises, paced } = terms;
         let mut needs = Vec::new();
         for (&id, it) in &mut self.standings {
-            let member =
-                members.get(&id).filter(|member| tree.0[&id].role == Role::Member && !member.is_at_cap());
+            let member = members.get(&id).filter(|member| tree.is_member(id) && !member.is_at_cap());
             let Some((member, &Share { nominal, due, .. })) =
                 member.zip(promises.shares.get(&id)).filter(|_| !it.is_pressing)
             else {

@@ -25,7 +25,7 @@ const STREAM_BYTES: f64 = 65536.0;
 /// A limit admits a lump of write-back whole, and only a limit on requests spreads its pieces out.
 const SPREAD: f64 = 1.5;
 /// Write-back that waits for a limit holds up the journal, and so everybody's commits. So a writer that is slowed
-/// where it dirties has a wider limit, and at first none, to be rid of what it had dirty.
+/// where it dirties has no limit, until it is rid of what it had dirty and still writes too much in other ways.
 const BACKSTOP: f64 = 1.5;
 const DRAIN_SECONDS: f64 = 3.0;
 
@@ -51,8 +51,9 @@ pub struct Standing {
     credit_seconds: f64,
     /// What it dirtied before it was slowed is passing its limit, as write-back does on v1.
     is_flooding: bool,
-    /// For how long it has been slowed where it dirties.
+    /// For how long it has been slowed where it dirties, and how far its writes have got ahead all the same.
     held_seconds: f64,
+    escaped_seconds: f64,
 }
 
 impl Standing {
@@ -68,6 +69,14 @@ impl Standing {
             self.release();
         }
         self.allowed.is_some() || self.response.is_some()
+    }
+
+    /// Without a new test, a member that seems less sensitive has more likely changed its work.
+    pub fn learn(&mut self, mut response: Response, is_retold: bool) {
+        if let Some((earlier, age)) = self.response.filter(|_| is_retold) {
+            response.sensitivity = response.sensitivity.max(earlier.sensitivity - age / TRUST_SECONDS);
+        }
+        self.response = Some((response, 0.0));
     }
 
     pub fn release(&mut self) {
@@ -135,8 +144,12 @@ impl Standing {
         self.dirtying_rate = Some(rates[Flow::WriteBytes]);
         if member.is_held {
             self.held_seconds += seconds;
+            let excess =
+                member.fresh[Flow::WriteBytes] / rates[Flow::WriteBytes] - seconds * (1.0 + BACKSTOP) / 2.0;
+            let most = if self.held_seconds < DRAIN_SECONDS { 0.0 } else { DRAIN_SECONDS };
+            self.escaped_seconds = (self.escaped_seconds + excess).clamp(0.0, most);
             rates[Flow::WriteBytes] *=
-                if self.held_seconds < DRAIN_SECONDS { f64::INFINITY } else { BACKSTOP };
+                if self.escaped_seconds > DRAIN_SECONDS / 2.0 { BACKSTOP } else { f64::INFINITY };
         }
         if member.is_bulk_writer() {
             rates[Flow::Writes] = (SPREAD * rates[Flow::WriteBytes] / member.request_bytes(1)).ceil();

@@ -1,8 +1,9 @@
 //! Puts limits to the test: compares the members with none, with their usual ones, and with lower ones.
 
+use super::Members;
 use super::window::{Point, Price, Window};
-use super::{Id, Members};
 use crate::traffic::{DiskSample, Speed};
+use crate::tree::Id;
 
 /// A dip or a lift takes this long.
 const TEST_SECONDS: f64 = 0.6;
@@ -33,7 +34,7 @@ pub struct Trial {
     pub free: Window,
     held: Window,
     low: Window,
-    /// Since limits began or were last lifted. Negative during a lift.
+    /// Since limits took effect. Negative during a lift.
     spell_seconds: f64,
     is_dipping: bool,
     /// The load is no longer the one that was measured.
@@ -64,6 +65,7 @@ impl Trial {
         let [held, free] = [&self.held, &self.free].map(|it| it.speed(&is_limited).total_work());
         if self.spell_seconds < 0.0 || held > (1.0 - LEAST_CHANGE / 4.0) * free {
             self.free.add(&std::mem::take(&mut self.held), 1.0);
+            self.spell_seconds = self.spell_seconds.min(0.0);
             // A lift that finds them resting shows nothing.
             return Some(self.free.price()).filter(|it| it.of(&self.free.speed(&is_limited)) > LEAST_CHANGE);
         }
@@ -93,9 +95,14 @@ impl Trial {
         Some(Response { sensitivity, benefit, alone: line })
     }
 
+    pub fn has_dipped(&self) -> bool {
+        self.low.seconds > 0.0 && !self.is_dipping
+    }
+
     /// Returns a factor on the limits. Unless they are known not to help, they dip, which shows what is left to gain.
     /// Disks and loads change, so they are also lifted now and then: the less they help, the sooner.
-    pub fn factor(&mut self, seconds: f64, benefit: Option<f64>, may_lift: bool) -> f64 {
+    /// A limit on buffered writes `lags` by longer than either: a dip would show nothing, and one lift proves little.
+    pub fn factor(&mut self, seconds: f64, benefit: Option<f64>, may_lift: bool, lags: bool) -> f64 {
         self.benefit = benefit.or(self.benefit);
         self.spell_seconds += seconds;
         let spell_seconds = TEST_SECONDS / LIFT_PART * self.benefit.unwrap_or(1.0);
@@ -103,11 +110,15 @@ impl Trial {
         let is_changed = self.is_stale && self.spent_seconds < CHANGE_SECONDS;
         if may_lift && (is_changed || self.spell_seconds > spell_seconds.max(SHORTEST_SPELL_SECONDS)) {
             let spent_seconds = self.spent_seconds + if is_changed { CHANGE_SECONDS } else { 0.0 };
-            *self = Trial { spell_seconds: -TEST_SECONDS, spent_seconds, ..Trial::default() };
+            let earlier = std::mem::replace(
+                self,
+                Trial { spell_seconds: -TEST_SECONDS, spent_seconds, ..Trial::default() },
+            );
+            self.free.add(&earlier.free, if lags { 0.5 } else { 0.0 });
         }
         let is_wanted =
             self.low.seconds > 0.0 || benefit.map_or(self.held.seconds > TEST_SECONDS, |it| it > LEAST_GAIN);
-        self.is_dipping = is_wanted && self.low.seconds < TEST_SECONDS && self.spell_seconds >= 0.0;
+        self.is_dipping = is_wanted && !lags && self.low.seconds < TEST_SECONDS && self.spell_seconds >= 0.0;
         match self.is_dipping {
             true => 0.5,
             false if self.spell_seconds < 0.0 => f64::INFINITY,

@@ -2,8 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use super::{Id, Members};
+use super::Members;
+use crate::load::MEMORY_SECONDS;
 use crate::traffic::{Amount, DiskSample, Flow, REQUEST_BYTES, Speed, recency};
+use crate::tree::Id;
+
+/// Flushes are taken to leave at least this much of a disk's speed: a cache that refills after one looks like more.
+const UNFLUSHED_PART: f64 = 0.75;
 
 /// What I/O costs in the disk's time.
 #[derive(Clone, Copy, Debug, Default)]
@@ -62,6 +67,8 @@ pub struct Window {
     pub seconds: f64,
     occupied_seconds: f64,
     disk: Amount,
+    /// The occupied time and the work of the steps without a flush, which empties the disk and hides its speed.
+    unflushed: [f64; 2],
     stays: BTreeMap<Id, Stay>,
 }
 
@@ -86,6 +93,9 @@ impl Window {
         self.occupied_seconds += disk.occupied_seconds;
         self.disk += disk.traffic.amount();
         let disk_work = disk.traffic.amount().total_work();
+        if disk.flushes == 0 {
+            self.unflushed = [self.unflushed[0] + disk.occupied_seconds, self.unflushed[1] + disk_work];
+        }
         for (id, member) in members {
             let (own, stalled_seconds) = (member.done, member.stalled_seconds);
             let stay = Stay {
@@ -103,6 +113,7 @@ impl Window {
         self.seconds += other.seconds * factor;
         self.occupied_seconds += other.occupied_seconds * factor;
         self.disk += other.disk.times(factor);
+        self.unflushed = [0, 1].map(|index| self.unflushed[index] + other.unflushed[index] * factor);
         other.stays.iter().for_each(|(id, stay)| self.stays.entry(*id).or_default().add(stay, factor));
     }
 
@@ -113,15 +124,16 @@ impl Window {
     }
 
     pub fn price(&self) -> Price {
-        Price::new(
-            self.occupied_seconds.min(self.seconds),
-            &self.disk,
-            &self.speed(|_| true).times(self.seconds),
-        )
+        let (mut occupied, [seconds, work]) = (self.occupied_seconds.min(self.seconds), self.unflushed);
+        if seconds > MEMORY_SECONDS {
+            occupied = occupied.min((self.disk.total_work() * seconds / work).max(UNFLUSHED_PART * occupied));
+        }
+        Price::new(occupied, &self.disk, &self.speed(|_| true).times(self.seconds))
     }
 
     pub fn point(&self, id: Id, price: &Price) -> Option<Point> {
-        let &Stay { seconds, own, squares, disk_work, stalled_seconds } = self.stays.get(&id)?;
+        let &Stay { seconds, own, squares, disk_work, stalled_seconds } =
+            self.stays.get(&id).filter(|it| it.seconds > 0.0)?;
         let (work, others) = (own.total_work() / seconds, price.of_others(disk_work, &own) / seconds);
         let deviation = (squares / seconds - work * work).max(0.0).sqrt();
         Some(Point { seconds, work, deviation, others, stalled: stalled_seconds / seconds })

@@ -111,10 +111,7 @@ impl Pace {
             let is_exact = ways <= 1
                 && rate <= 1.01 * per_second
                 && (0..2).all(|side| is_seen[side] || !bucket.bound.sides()[side]);
-            if !bucket.is_ceiling
-                && burst_seconds > SMOOTH_SECONDS
-                && bucket.credit_seconds() > SMOOTH_SECONDS
-            {
+            if bucket.saves_up && burst_seconds > SMOOTH_SECONDS && bucket.credit_seconds() > SMOOTH_SECONDS {
                 // Saved credit is let out over a few looks, so that little more than it can be spent.
                 rate *= 1.0 + bucket.credit_seconds() / SMOOTH_SECONDS;
             } else if is_exact {

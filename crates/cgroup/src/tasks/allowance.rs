@@ -12,8 +12,8 @@ const SPARE_SECONDS: f64 = 30.0;
 #[derive(Clone, Debug)]
 pub struct Bucket {
     pub bound: Bound,
-    /// It bounds the speed of a burst, so it saves nothing up.
-    pub is_ceiling: bool,
+    /// It was given a burst.
+    pub saves_up: bool,
     /// The most that can be saved.
     pub depth_seconds: f64,
     /// Negative in debt.
@@ -58,20 +58,24 @@ pub struct Allowance {
 }
 
 impl Allowance {
-    /// A cap that stays keeps its credit or debt. A new one starts with its burst saved up.
-    pub fn set(&mut self, caps: &[Bound], burst_seconds: f64, ceilings: &[Bound]) {
-        let bucket = |bound: Bound, is_ceiling: bool| {
-            let burst_seconds = if is_ceiling { 0.0 } else { burst_seconds };
+    /// The `saving` bounds have a burst, and start with it saved up. A bound that stays keeps its credit or debt.
+    pub fn set(&mut self, saving: &[Bound], burst_seconds: f64, steady: &[Bound]) {
+        let bucket = |bound: Bound, saves_up: bool| {
+            let burst_seconds = if saves_up { burst_seconds } else { 0.0 };
             let (depth_seconds, credit) =
                 (burst_seconds.max(SMOOTH_SECONDS), bound.per_second * burst_seconds);
-            match self.buckets.iter().find(|it| (it.bound.flows, it.is_ceiling) == (bound.flows, is_ceiling))
-            {
+            match self.buckets.iter().find(|it| (it.bound.flows, it.saves_up) == (bound.flows, saves_up)) {
                 Some(earlier) => Bucket { bound, depth_seconds, ..*earlier },
-                None => Bucket { bound, is_ceiling, depth_seconds, credit, spare: 0.0, is_holding: false },
+                None => Bucket { bound, saves_up, depth_seconds, credit, spare: 0.0, is_holding: false },
             }
         };
-        let caps = caps.iter().map(|&bound| bucket(bound, false));
-        self.buckets = caps.chain(ceilings.iter().map(|&bound| bucket(bound, true))).collect();
+        let saving = saving.iter().map(|&bound| bucket(bound, true));
+        self.buckets = saving.chain(steady.iter().map(|&bound| bucket(bound, false))).collect();
+    }
+
+    /// Lets so much be saved, until it is next set.
+    pub fn deepen(&mut self, seconds: f64) {
+        self.buckets.iter_mut().for_each(|it| it.depth_seconds = it.depth_seconds.max(seconds));
     }
 
     /// `deleted` had been paid for, and will never reach the disk.
@@ -102,6 +106,12 @@ impl Allowance {
             (bucket.credit + bucket.spare + rate * SWING_SECONDS).max(0.0) / excess.max(1e-9)
         };
         self.buckets.iter().map(room).fold(f64::INFINITY, f64::min)
+    }
+
+    /// A little more than it may write before it has to wait.
+    pub fn room_bytes(&self, request_bytes: f64) -> Option<f64> {
+        let seconds = self.buckets.iter().map(Bucket::credit_seconds).reduce(f64::min)?;
+        Some((seconds + 2.0 * SWING_SECONDS) * self.write_rate(request_bytes)?)
     }
 
     /// The bytes a second that may be written in requests of this size, if there is a cap on them.

@@ -10,15 +10,30 @@ use crate::kernel::Gauge;
 
 /// Mounts are looked up anew after this long.
 const MOUNT_MEMORY: Duration = Duration::from_secs(3);
+const VMSTAT: &str = "/proc/vmstat";
 
 /// In bytes.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PageCounts {
     /// Since boot.
     pub dirtied: f64,
+    /// With what is being written back.
     pub dirty: f64,
     /// What has been written back since boot, or still will be: unlike `dirtied`, it leaves out deleted data.
     pub kept: f64,
+}
+
+impl PageCounts {
+    pub fn now() -> Option<PageCounts> {
+        PageCounts::read(&Gauge::open(VMSTAT).ok()?)
+    }
+
+    fn read(vmstat: &Gauge) -> Option<PageCounts> {
+        let text = vmstat.read().ok()?;
+        let bytes = |key| Some(number_after(&text, key)? as f64 * rustix::param::page_size() as f64);
+        let dirty = bytes("nr_dirty ")? + bytes("nr_writeback ")?;
+        Some(PageCounts { dirtied: bytes("nr_dirtied ")?, dirty, kept: dirty + bytes("nr_written ")? })
+    }
 }
 
 pub struct Host {
@@ -36,7 +51,7 @@ impl Host {
             filesystems: Filesystems::new(Topology::system()),
             newest_pid: 0,
             load_average: Gauge::open("/proc/loadavg").ok(),
-            vmstat: Gauge::open("/proc/vmstat").ok(),
+            vmstat: Gauge::open(VMSTAT).ok(),
             forgot_at: Instant::now(),
         }
     }
@@ -53,9 +68,6 @@ impl Host {
     }
 
     pub fn page_counts(&self) -> Option<PageCounts> {
-        let text = self.vmstat.as_ref()?.read().ok()?;
-        let bytes = |key| Some(number_after(&text, key)? as f64 * rustix::param::page_size() as f64);
-        let dirty = bytes("nr_dirty ")? + bytes("nr_writeback ")?;
-        Some(PageCounts { dirtied: bytes("nr_dirtied ")?, dirty, kept: dirty + bytes("nr_written ")? })
+        PageCounts::read(self.vmstat.as_ref()?)
     }
 }

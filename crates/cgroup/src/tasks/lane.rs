@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::Use;
 use super::worker::WRITEBACK_BYTES;
 use super::writeout::Writeout;
-use super::{Allowance, Entry, Ledger, Reading, TaskUse};
+use super::{Allowance, Entry, Ledger, Reading, SMOOTH_SECONDS, TaskUse};
 use crate::traffic::{Amount, Bound, Flow, Limits, PerFlow, Speed, recency};
 
 /// A tenant that has not stood still after so many polls, so far apart, cannot be made to.
@@ -30,7 +30,9 @@ const SLICE_SECONDS: f64 = 0.1;
 /// A file is taken to be written in sequence for this long after that was last seen, not counting a hold.
 const STREAM_SECONDS: f64 = 4.0;
 /// An eager write-out is this much faster than the writer, so that little stays dirty.
-const CATCHING_UP: f64 = 1.2;
+const CATCHING_UP: f64 = 1.05;
+/// A grant waits for a poll, and is counted at the next. What a writer earns meanwhile must not be lost.
+const METERED_DEPTH_SECONDS: f64 = 0.3;
 /// So much dirty data in nameless files is free for now: it seldom lasts until the kernel writes it.
 const MAX_LENT_BYTES: f64 = (64 << 20) as f64;
 
@@ -43,6 +45,8 @@ pub struct Wait {
     pub blames_calls: bool,
     /// It is partly for children that were never seen.
     pub blames_children: bool,
+    /// Its tasks stay held after `time`, and may write so much. Once let go they would be far ahead in an instant.
+    pub grant_bytes: Option<u64>,
 }
 
 pub struct Lane {
@@ -114,11 +118,15 @@ impl Lane {
         let (seconds, is_waiting) = (reading.seconds, self.allowance.wait_seconds() != [0.0; 2]);
         let rate = self.allowance.write_rate(WRITEBACK_BYTES).filter(|_| self.is_written_out());
         let rate = rate.map(|rate| if self.writeout.is_eager { rate * CATCHING_UP } else { rate });
-        let sent_bytes = self.writeout.send(now, seconds, rate) as f64;
+        let sent_bytes =
+            self.writeout.send(now, seconds, rate, self.allowance.debt_seconds() > METERED_DEPTH_SECONDS)
+                as f64;
         let entry =
             self.ledger.enter(&Reading { tasks: std::mem::take(&mut self.tasks), sent_bytes, ..reading });
         let dirty_bytes = self.ledger.dirty[Flow::WriteBytes];
-        if dirty_bytes < std::mem::replace(&mut self.dirty_bytes, dirty_bytes) / 2.0 {
+        if dirty_bytes < std::mem::replace(&mut self.dirty_bytes, dirty_bytes) / 2.0
+            && !self.writeout.is_eager
+        {
             self.writeout.keep_newest(dirty_bytes as u64);
         }
         let mut charged = entry.charged;
@@ -130,6 +138,9 @@ impl Lane {
             (lent_bytes - std::mem::replace(&mut self.lent_bytes, lent_bytes), entry.deleted);
         deleted[Flow::WriteBytes] += loan.max(0.0);
         charged[Flow::WriteBytes] -= loan.min(0.0);
+        if self.is_metered() {
+            self.allowance.deepen(METERED_DEPTH_SECONDS);
+        }
         self.allowance.spend(seconds, &charged, &deleted);
         self.unseen_age_seconds = self.unseen_age_seconds.map(|age| age + seconds);
         let must_wait = self.allowance.wait_seconds() != [0.0; 2];
@@ -218,17 +229,32 @@ impl Lane {
         let [blames_calls, blames_children] =
             self.ledger.overhead_age_seconds.map(|age| age < LINGER_SECONDS);
         if self.paused_polls > 0 {
-            return Some(Wait { time: PAUSE_LEASE, sides: [true; 2], blames_calls: true, blames_children });
+            return Some(Wait {
+                time: PAUSE_LEASE,
+                sides: [true; 2],
+                blames_calls: true,
+                blames_children,
+                grant_bytes: None,
+            });
         }
         let (waits, is_seen) = (self.allowance.wait_seconds(), self.is_seen());
         let waits = [0, 1].map(|side| if is_seen[side] { 0.0 } else { waits[side] });
         let time = Duration::try_from_secs_f64(waits[0].max(waits[1])).unwrap_or(Duration::MAX);
-        (!time.is_zero()).then(|| Wait {
-            time,
-            sides: waits.map(|wait| wait > 0.0),
-            blames_calls,
-            blames_children,
-        })
+        let room_bytes = self.allowance.room_bytes(WRITEBACK_BYTES).filter(|_| self.is_metered());
+        let grant_bytes = room_bytes.map(|bytes| if time.is_zero() { bytes.max(1.0) as u64 } else { 0 });
+        let sides = [waits[0] > 0.0, waits[1] > 0.0 || grant_bytes.is_some()];
+        (sides != [false; 2]).then_some(Wait { time, sides, blames_calls, blames_children, grant_bytes })
+    }
+
+    /// Slows it for another's sake from now on. The kernel would send what it has dirty later, all at once and with
+    /// more behind it.
+    pub fn begin_slowing(&mut self) {
+        self.wait_age_seconds = 0.0;
+        self.writeout.catch_up();
+    }
+
+    fn is_metered(&self) -> bool {
+        self.writeout.is_eager && self.wait_age_seconds < STREAM_SECONDS
     }
 
     /// Data that has been paid for must not wait for the kernel's limits again when its writer flushes it.
@@ -254,17 +280,15 @@ impl Lane {
 
     /// The longest that it may go unwatched to save CPU time: it runs flat out when a hold ends.
     pub fn longest_rest(&self) -> Duration {
-        let release = if self.writeout.is_eager { Duration::ZERO } else { RELEASE.0 };
         match self.wait() {
             // Beyond its debt, a pause is the tenant's time.
             _ if self.paused_polls > 0 => {
                 Duration::try_from_secs_f64(self.allowance.debt_seconds()).unwrap_or(Duration::MAX)
             }
-            Some(wait) => wait.time.saturating_add(release),
-            None if self.wait_age_seconds < RELEASE.1.as_secs_f64()
-                && (self.writeout.is_eager || self.is_seen() != [true; 2]) =>
-            {
-                release
+            Some(Wait { grant_bytes: Some(_), .. }) => Duration::from_secs_f64(SMOOTH_SECONDS),
+            Some(wait) => wait.time.saturating_add(RELEASE.0),
+            None if self.wait_age_seconds < RELEASE.1.as_secs_f64() && self.is_seen() != [true; 2] => {
+                RELEASE.0
             }
             None => Duration::MAX,
         }
@@ -274,6 +298,7 @@ impl Lane {
     pub fn next_poll(&self) -> Duration {
         let seconds = match self.wait() {
             _ if self.paused_polls > 0 => return PAUSE_POLLS.1,
+            Some(Wait { grant_bytes: Some(_), .. }) => POLLS.2,
             // One that has been caught needs no watching until just after its release.
             Some(wait) => (4.0 * self.quiet_seconds).min(wait.time.as_secs_f64() + POLLS.0),
             None => self

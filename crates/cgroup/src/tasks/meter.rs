@@ -14,6 +14,8 @@ use crate::hold::{self, Cause, Order, Refusal};
 const LEASE: Duration = Duration::from_millis(600);
 /// The end of a hold is not moved for less.
 const LEASE_STEP: Duration = Duration::from_millis(5);
+/// A process that uses no grant for so long is let go. Until then it may be waiting for the disk.
+const GRANT_LIFE: Duration = Duration::from_secs(4);
 
 struct Process {
     worker: Worker,
@@ -23,6 +25,8 @@ struct Process {
     /// On [`hold::clock`].
     held_until: Duration,
     held_seconds: f64,
+    /// When it was first granted bytes that it has not used.
+    granted_at: Option<Instant>,
 }
 
 pub struct Meter {
@@ -46,6 +50,7 @@ pub struct Meter {
     /// Those that it has not even tried to hold, for its owner to take.
     pub refusals: Vec<Refusal>,
     is_holding: bool,
+    has_granted: bool,
     polled_at: Instant,
 }
 
@@ -66,6 +71,7 @@ impl Meter {
             counted_write_bytes: 0,
             refusals: Vec::new(),
             is_holding: false,
+            has_granted: false,
             polled_at: Instant::now(),
         }
     }
@@ -82,7 +88,7 @@ impl Meter {
         let mut grown = self.census.poll(now, host.newest_pid, is_thorough);
         grown.retain(|growth| growth.pid != own_pid || growth.has_reaped);
         self.keep_time(now);
-        self.has_run = !grown.is_empty() && !self.is_holding;
+        self.has_run = !grown.is_empty() && (!self.is_holding || self.has_granted);
         self.counted_write_bytes = grown.iter().map(|growth| growth.io.bytes[1]).sum();
         if let Some(growth) = grown.iter().find(|growth| growth.loses_children) {
             (self.careless_parent, self.lost_children_at) = (Some(growth.pid), Some(now));
@@ -96,6 +102,7 @@ impl Meter {
                 charged_on: [None; 2],
                 held_until: Duration::ZERO,
                 held_seconds: 0.0,
+                granted_at: None,
             };
             self.processes.entry(growth.pid).or_insert_with(new).worker.add(&growth.io);
         }
@@ -132,6 +139,7 @@ impl Meter {
                 growth,
                 [0, 1].map(|side| its.iter().any(|it| it.side == side && costs(it))),
             );
+            process.granted_at.take_if(|_| its.iter().any(costs));
             its.iter().for_each(|it| process.charged_on[it.side] = it.storage);
             uses.append(&mut its);
         }
@@ -182,13 +190,10 @@ impl Meter {
         for (&pid, process) in self.processes.iter_mut().filter(|(pid, _)| **pid != own_pid) {
             let is_held = process.held_until > clock;
             let storage = [0, 1].map(|side| process.charged_on[side].or(self.latest_storage[side]));
-            let is_busy = is_held || process.culprit.has_run(now, RECENT);
+            let is_done = process.granted_at.is_some_and(|time| now - time > GRANT_LIFE);
+            let is_busy = is_held && !is_done || process.culprit.has_run(now, RECENT);
             let Some(mut wait) = is_busy.then(|| wait(storage)).flatten() else {
-                orders.extend(is_held.then(|| Order {
-                    process: pid,
-                    targets: Vec::new(),
-                    until: Duration::ZERO,
-                }));
+                orders.extend(is_held.then(|| Order::release(pid)));
                 process.held_until = process.held_until.min(clock);
                 continue;
             };
@@ -197,16 +202,21 @@ impl Meter {
             if process.culprit.spare_parents(pid, now, &mut targets) && targets.is_empty() {
                 self.refusals.push(Refusal { process: pid, cause: Cause::BriefChildren });
             }
-            let until = clock + wait.time.min(LEASE);
+            let (time, grant_bytes) = wait.grant_bytes.map_or((wait.time, 0), |bytes| (LEASE, bytes));
+            let until = clock + time.min(LEASE);
             let is_stale =
-                until.abs_diff(process.held_until) > if wait.time > LEASE { LEASE / 2 } else { LEASE_STEP };
-            if !targets.is_empty() || is_held && is_stale {
+                until.abs_diff(process.held_until) > if time >= LEASE { LEASE / 2 } else { LEASE_STEP };
+            if !targets.is_empty() || is_held && (is_stale || grant_bytes > 0) {
+                process.granted_at = process.granted_at.or((grant_bytes > 0).then_some(now));
                 if !process.culprit.is_refused(now) {
                     process.held_until = until;
                 }
-                orders.push(Order { process: pid, targets, until });
+                orders.push(Order { process: pid, targets, until, grant_bytes });
             }
         }
+        let takers = orders.iter().filter(|it| it.grant_bytes > 0).count() as u64;
+        orders.iter_mut().for_each(|it| it.grant_bytes = it.grant_bytes.div_ceil(takers.max(1)));
+        self.has_granted = takers > 0;
         orders
     }
 

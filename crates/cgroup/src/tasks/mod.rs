@@ -12,13 +12,14 @@ mod lane;
 mod ledger;
 mod meter;
 mod process;
+mod sender;
 mod storage;
 mod worker;
 mod writeout;
 
 pub use allowance::{Allowance, SMOOTH_SECONDS};
 pub use census::Family;
-pub use host::Host;
+pub use host::{Host, PageCounts};
 pub use lane::{Lane, Wait};
 pub use ledger::{Entry, Ledger, Reading, TaskUse};
 pub use meter::Meter;

@@ -2,24 +2,17 @@
 //!
 //! Left alone, the kernel would keep the data for half a minute and then write it all at full speed. But data
 //! that is deleted or rewritten in that time costs the disk nothing, so only what was written in sequence and
-//! has lasted a while is sent. The write-back is started and never waited for: a wait would take an error that
-//! the file's owner must get. No file stays open, since that would keep its mount busy.
+//! has lasted a while is sent.
 //!
 //! A writer that is slowed for another's sake is written out *eagerly* instead: what it had dirty would reach
 //! the disk all at once, in that other's way.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::fs::File;
-use std::io;
 use std::ops::Range;
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::path::{Path, PathBuf};
-use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, ResolveFlags, StatxFlags, openat2, statx};
-
 use super::files::{FileId, OpenFile};
+use super::sender::{Outcome, Pass, Sender, Trail};
 
 /// Data waits this long at first, and longer once some has been sent in vain. The last is the kernel's own wait.
 const AGES: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(30));
@@ -29,18 +22,10 @@ const MAX_PIECES: usize = 8192;
 /// A pass sends this much time's allowance, and at least this many bytes, so that requests stay large.
 const PASS_SECONDS: f64 = 0.1;
 const PASS_BYTES: f64 = (256 << 10) as f64;
-/// An eager pass is sent in pieces, so many at most, since others wait for a large request to end.
+/// Others lose about one request's time to each pass, and wait for a large request to end. So an eager pass is
+/// large, and sent in pieces: so many at most.
+const EAGER_PASS_BYTES: f64 = (2 << 20) as f64;
 const EAGER_PIECES: f64 = 16.0;
-/// A renamed file is looked for among so many entries of its folder.
-const MAX_SIBLINGS: usize = 20_000;
-
-/// The ways to find a file again.
-#[derive(Clone)]
-struct Trail {
-    id: FileId,
-    link: Option<PathBuf>,
-    path: Option<PathBuf>,
-}
 
 struct Written {
     trail: Trail,
@@ -66,8 +51,7 @@ pub struct Writeout {
     /// When a file that is worth a pass was last seen to be written in sequence.
     pub streamed_at: Option<Instant>,
     allowance_bytes: f64,
-    /// At most one runs. It returns the bytes that it has sent, and the files that have gone.
-    pass: Option<JoinHandle<(u64, Vec<FileId>)>>,
+    sender: Sender,
 }
 
 impl Default for Writeout {
@@ -80,7 +64,7 @@ impl Default for Writeout {
             is_overdue: false,
             streamed_at: None,
             allowance_bytes: 0.0,
-            pass: None,
+            sender: Sender::default(),
         }
     }
 }
@@ -108,12 +92,7 @@ impl Writeout {
             let middle = *times.select_nth_unstable(MAX_FILES / 2).1;
             self.files.retain(|_, known| known.first_seen > middle);
         }
-        let is_overlay = file.filesystem.as_ref().is_some_and(|it| it.is_overlay());
-        let trail = Trail {
-            id: file.id,
-            link: (!is_overlay).then(|| file.link.clone()),
-            path: file.filesystem.as_ref().map_or(Some(file.path.clone()), |it| it.our_path(&file.path)),
-        };
+        let trail = Trail::of(file);
         let queued_end = file.end.saturating_sub(file.moved_bytes);
         let new = || Written { trail: trail.clone(), first_seen: now, size: 0, queued_end, sent_bytes: 0 };
         let known = self.files.entry(file.id).or_insert_with(new);
@@ -141,35 +120,33 @@ impl Writeout {
     }
 
     /// Sends old enough data at a rate, or with `None` leaves it to the kernel. Returns the bytes that have
-    /// been sent since the last call.
-    pub fn send(&mut self, now: Instant, seconds: f64, bytes_per_second: Option<f64>) -> u64 {
-        let (sent, gone) = self
-            .pass
-            .take_if(|pass| pass.is_finished())
-            .and_then(|pass| pass.join().ok())
-            .unwrap_or_default();
+    /// been sent since the last call. `is_held` says that the writers will not close their files for a while.
+    pub fn send(&mut self, now: Instant, seconds: f64, bytes_per_second: Option<f64>, is_held: bool) -> u64 {
+        let Outcome { sent_bytes, gone } = self.sender.take_outcome();
+        let keeps_open = self.is_eager && is_held;
+        if !keeps_open {
+            self.sender.close();
+        }
         gone.into_iter().for_each(|id| self.give_up(now, id));
         let ripe = self.ripe(now);
-        let Some(rate) = bytes_per_second.filter(|_| ripe > 0) else {
+        let Some(rate) = bytes_per_second else {
             self.pieces.drain(..ripe);
-            return sent;
+            return sent_bytes;
         };
-        let batch = (rate * PASS_SECONDS).max(PASS_BYTES);
-        self.allowance_bytes = (self.allowance_bytes + rate * seconds).min(4.0 * batch);
-        if self.pass.is_none() && std::mem::take(&mut self.is_overdue) {
+        let batch = (rate * PASS_SECONDS).max(if self.is_eager { EAGER_PASS_BYTES } else { PASS_BYTES });
+        self.allowance_bytes =
+            (self.allowance_bytes + rate * seconds).min(if ripe > 0 { 4.0 * batch } else { batch });
+        if !self.sender.is_busy() && std::mem::take(&mut self.is_overdue) {
             self.pieces.clear();
-            self.start_pass(
-                self.files.values().map(|known| (known.trail.clone(), 0..known.size)).collect(),
-                u64::MAX,
-            );
-        } else if self.pass.is_none() && self.allowance_bytes >= batch {
+            let ranges = self.files.values().map(|known| (known.trail.clone(), 0..known.size)).collect();
+            self.sender.start(Pass { ranges, piece_bytes: u64::MAX, keeps_open: false });
+        } else if !self.sender.is_busy() && self.allowance_bytes >= batch && ripe > 0 {
+            let piece_bytes =
+                if self.is_eager { (batch / EAGER_PIECES).max(PASS_BYTES) as u64 } else { u64::MAX };
             let ranges = self.take_ranges(now);
-            self.start_pass(
-                ranges,
-                if self.is_eager { (batch / EAGER_PIECES).max(PASS_BYTES) as u64 } else { u64::MAX },
-            );
+            self.sender.start(Pass { ranges, piece_bytes, keeps_open });
         }
-        sent
+        sent_bytes
     }
 
     fn take_ranges(&mut self, now: Instant) -> Vec<(Trail, Range<u64>)> {
@@ -218,81 +195,14 @@ impl Writeout {
 
     /// Sends every file that has been seen, to its very end. Returns whether that is still under way.
     pub fn finish(&mut self) -> bool {
-        if self.pass.as_ref().is_some_and(|pass| !pass.is_finished()) {
+        self.sender.take_outcome();
+        if self.sender.is_busy() {
             return true;
         }
         self.pieces.clear();
         let files = std::mem::take(&mut self.files).into_values();
-        self.start_pass(files.map(|known| (known.trail, 0..0)).collect(), u64::MAX);
-        self.pass.is_some()
+        let ranges = files.map(|known| (known.trail, 0..0)).collect();
+        self.sender.start(Pass { ranges, piece_bytes: u64::MAX, keeps_open: false });
+        self.sender.is_busy()
     }
-
-    /// An empty range stands for the whole file.
-    fn start_pass(&mut self, ranges: Vec<(Trail, Range<u64>)>, piece_bytes: u64) {
-        let is_needed = !ranges.is_empty();
-        let work = move || {
-            let (mut sent, mut gone) = (0, Vec::new());
-            for (trail, range) in ranges {
-                match trail.find() {
-                    Some(file) => {
-                        sent +=
-                            start_writing(&file, &range, piece_bytes).map_or(0, |()| range.end - range.start)
-                    }
-                    None => gone.push(trail.id),
-                }
-            }
-            (sent, gone)
-        };
-        // A full disk queue makes even a start wait.
-        self.pass =
-            is_needed.then(|| thread::Builder::new().name("write-out".into()).spawn(work).ok()).flatten();
-    }
-}
-
-impl Trail {
-    /// A handle that does not open the file: the descriptor or name may by now stand for anything.
-    fn find(&self) -> Option<OwnedFd> {
-        let flags = OFlags::PATH | OFlags::CLOEXEC;
-        let by_link = self.link.as_ref().and_then(|link| rustix::fs::open(link, flags, Mode::empty()).ok());
-        // From the cache of names alone, so that no mount is asked.
-        let resolve = ResolveFlags::NO_SYMLINKS | ResolveFlags::CACHED;
-        let by_name = |path: &Path| openat2(CWD, path, flags, Mode::empty(), resolve).ok();
-        let is_it = |handle: &OwnedFd| {
-            let fields = StatxFlags::TYPE | StatxFlags::INO | StatxFlags::NLINK;
-            statx(handle, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, fields).is_ok_and(|file| {
-                let kind = FileType::from_raw_mode(file.stx_mode.into());
-                let is_data = matches!(kind, FileType::RegularFile | FileType::BlockDevice);
-                is_data && file.stx_ino == self.id.1 && file.stx_nlink > 0
-            })
-        };
-        let path = self.path.as_deref();
-        let renamed = || {
-            let folder = path?.parent()?;
-            let entries = Dir::new(reopen(&by_name(folder)?, OFlags::DIRECTORY).ok()?).ok()?;
-            let entry = entries.take(MAX_SIBLINGS).flatten().find(|entry| entry.ino() == self.id.1)?;
-            by_name(&folder.join(entry.file_name().to_str().ok()?))
-        };
-        by_link.filter(is_it).or_else(|| by_name(path?).filter(is_it)).or_else(|| renamed().filter(is_it))
-    }
-}
-
-fn reopen(handle: &OwnedFd, flags: OFlags) -> io::Result<File> {
-    let path = format!("/proc/self/fd/{}", handle.as_raw_fd());
-    let flags = flags | OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-    Ok(rustix::fs::open(path, flags, Mode::empty())?.into())
-}
-
-fn start_writing(handle: &OwnedFd, range: &Range<u64>, piece_bytes: u64) -> io::Result<()> {
-    let file = reopen(handle, OFlags::empty())?;
-    for start in (range.start..range.end.max(range.start + 1)).step_by(piece_bytes as usize) {
-        let length = (range.end - start).min(piece_bytes);
-        // SAFETY: the call takes no memory, and `file` owns the descriptor until this function returns.
-        if unsafe {
-            libc::sync_file_range(file.as_raw_fd(), start as _, length as _, libc::SYNC_FILE_RANGE_WRITE)
-        } != 0
-        {
-            return Err(io::Error::last_os_error());
-        }
-    }
-    Ok(())
 }

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use iofair_link::group::lineage;
 use iofair_sched::{GroupSettings, Rate, Rates};
 
-use crate::layout::lineage;
 use crate::memory::PAGE;
 use crate::{Layout, Volume};
 

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use iofair_link::group::{lineage, parent_name};
 use iofair_sched::{GroupId, GroupSettings, Instant, Schedule};
 
 use crate::activity::{Counters, Meter};
-use crate::layout::{lineage, parent_name};
 use crate::{Error, Group, GroupSnapshot};
 
 struct Node {

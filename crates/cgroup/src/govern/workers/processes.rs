@@ -81,9 +81,9 @@ impl Processes {
         self.accounts.values().any(|account| account.is_active(now))
     }
 
-    pub fn is_holding(&self, disk: DeviceNumber) -> bool {
-        let is_held = |it: &Account| it.is_active(Instant::now()) && it.lane.is_writing_out_eagerly();
-        self.accounts.get(&disk).is_some_and(is_held)
+    /// Its account on a disk, while that is followed closely.
+    pub fn lane(&self, disk: DeviceNumber) -> Option<&Lane> {
+        self.accounts.get(&disk).filter(|it| it.is_active(Instant::now())).map(|it| &it.lane)
     }
 
     fn account(
@@ -181,12 +181,10 @@ impl Processes {
         for (&disk, account) in &mut self.accounts {
             let Some(Terms { device, limits, dirtying_rate, ceiling }) = terms(disk) else { continue };
             let ceiling = ceiling.map(|per_second| Bound { flows: &[Flow::WriteBytes], per_second });
-            let is_at_ceiling =
-                ceiling.is_some() && limits[Flow::WriteBytes].is_none() && account.lane.is_bound();
-            account.lane.writeout.is_eager = dirtying_rate.is_some() || is_at_ceiling;
-            // The kernel would send it later, all at once and with more behind it.
+            account.lane.writeout.is_eager =
+                dirtying_rate.is_some() || ceiling.is_some() && account.lane.is_bound();
             if !std::mem::replace(&mut account.is_slowed, dirtying_rate.is_some()) && account.is_slowed {
-                account.lane.writeout.catch_up();
+                account.lane.begin_slowing();
             }
             let is_followed = account.is_active(now) && scope == Scope::Writes;
             let mut held = if scope == Scope::Dirtying { Limits::default() } else { limits };
@@ -209,7 +207,9 @@ impl Processes {
             if account.lane.wait().is_some() || account.lane.is_sending() {
                 account.active_at = Some(now);
             }
-            let is_charged_for_overhead = is_followed && !bounds.is_empty();
+            // A stream adds little to the journal, and would be blamed for the write-back of those it yields to.
+            let is_charged_for_overhead =
+                is_followed && !bounds.is_empty() && !account.lane.is_writing_out_eagerly();
             account.disk = is_charged_for_overhead
                 .then(|| account.disk.take().or_else(|| Disk::open(device).ok()))
                 .flatten();

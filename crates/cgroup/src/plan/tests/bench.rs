@@ -7,8 +7,9 @@ use iofair_sim::{Bare, DeviceModel, Host, Simulation};
 
 use crate::govern::rewrites::rewrites;
 use crate::govern::verdict;
-use crate::plan::{DiskPlan, Id, Node, Observed, Role, Tree};
+use crate::plan::{DiskPlan, Observed};
 use crate::traffic::{DiskSample, Flow, Limits, Traffic};
+use crate::tree::{Id, Node, Role, Tree};
 
 const SLICE_SECONDS: f64 = 0.1;
 const TEST_READ: u64 = u64::MAX;

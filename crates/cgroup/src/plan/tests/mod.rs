@@ -7,8 +7,8 @@ use iofair_sched::{GaveWay, GroupSettings, Hold, Priority};
 use iofair_sim::DeviceModel;
 
 use self::bench::{Outcome, PARENT, Tenant, alone, run};
-use super::Role;
 use crate::govern::verdict;
+use crate::tree::Role;
 
 const SSD: DeviceModel = DeviceModel::SLOW_SSD;
 

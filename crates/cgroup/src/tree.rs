@@ -38,6 +38,11 @@ pub struct Demand {
     pub is_flat: bool,
 }
 
+/// Whether they have a floor or a latency target, for which outsiders are held back too.
+pub fn guards(settings: &GroupSettings) -> bool {
+    settings.latency.is_some() || settings.min != Rates::default()
+}
+
 impl Tree {
     /// A node and those above it.
     pub fn lineage(&self, id: Id) -> impl Iterator<Item = (Id, &Node)> {
@@ -53,9 +58,19 @@ impl Tree {
         self.lineage(id).any(|(above, _)| above == group)
     }
 
-    /// Whether it comes under a floor or a latency target, for which outsiders are held back too.
     pub fn is_guard(&self, id: Id) -> bool {
-        self.lineage(id).any(|(_, it)| it.settings.latency.is_some() || it.settings.min != Rates::default())
+        self.lineage(id).any(|(_, it)| guards(&it.settings))
+    }
+
+    pub fn is_member(&self, id: Id) -> bool {
+        self.0.get(&id).is_some_and(|it| it.role == Role::Member)
+    }
+
+    /// Whether weights and priorities put one member before another, when the two have the disk to themselves.
+    pub fn outranks(&self, one: Id, other: Id) -> bool {
+        let appetites = [one, other].map(|it| (it, f64::INFINITY)).into();
+        let shares = self.divide(None, &Demand { appetites, ..Demand::default() });
+        shares[&one].nominal > 1.01 * shares[&other].nominal
     }
 
     /// The parts of the members below `top`, and of the groups in between.
