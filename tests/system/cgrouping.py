@@ -186,6 +186,13 @@ class Job(subprocess.Popen):
         super().__exit__(None, None, None)
 
 
+def reading_now_and_then(cgroup, folder):
+    """A job that keeps a cgroup active on the disk under a folder, and never lacks its share."""
+    device = run("findmnt", "--noheadings", "--output=SOURCE", "--target", folder).strip()
+    read = f"dd if={device} of=/dev/null bs=4k count=1 iflag=direct status=none"
+    return Job([*rig.inside(cgroup), "sh", "-c", f"while {read}; do sleep 0.1; done"])
+
+
 # A test module takes these fixtures by assigning them to names of its own.
 @pytest.fixture
 def disk(request, folder, cleanup):

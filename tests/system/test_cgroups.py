@@ -8,6 +8,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 import textwrap
 import time
 import tomllib
@@ -18,8 +19,8 @@ import pytest
 
 import cgrouping
 import rig
-from cgrouping import NOBODY, has_ended, state
-from serving import MIB, run, sparse_file, volume, wait_until
+from cgrouping import NOBODY, Job, has_ended, reading_now_and_then, state
+from serving import MIB, PATIENCE_SECONDS, run, sparse_file, volume, wait_until
 
 disk, top, policy = cgrouping.disk, cgrouping.top, cgrouping.policy
 PROJECT = Path(__file__).parents[2]
@@ -107,6 +108,49 @@ def test_buffered_writes_are_charged_and_paced_and_a_kill_frees_them(daemon, pol
         served.process.kill()
         served.wait()
         wait_until(lambda: state(writer.pid) not in ("t", "T"))
+
+
+@pytest.fixture
+def outranked(daemon, policy, top, disk, cleanup):
+    """Starts a writer in a capped cgroup, while one of greater weight uses the disk."""
+    first = f'[group.first]\ncgroup = "stranger"\ndisk = "{disk.folder}"\nweight = 300'
+    served = daemon(policy(f'write-max = "4MiB/s"\n{first}')).start()
+    cleanup(reading_now_and_then(top / "stranger", disk.folder))
+    wait_until(lambda: served.stat()["groups"]["first"]["read_bytes"] > 8192)
+    return lambda code: cleanup(Job([*rig.inside(top / "web-1"), sys.executable, "-c", code], cwd=disk.folder))
+
+
+def test_an_outranked_writer_goes_on_in_small_steps_once_it_is_caught(outranked, disk):
+    # It gathers speed only after its first hold, so that it is caught with little debt.
+    writer = outranked("""
+import os, time
+file, was_held = os.open("new", os.O_WRONLY | os.O_CREAT), False
+while True:
+    began = time.monotonic()
+    os.write(file, bytes(256 << 10))
+    was_held |= time.monotonic() - began > 0.04
+    time.sleep(0 if was_held else 0.02)
+""")
+    wait_until(lambda: disk.written_bytes() > 16 * MIB)
+    began, before = time.monotonic(), disk.size("new")
+    while disk.size("new") < before + 12 * MIB:
+        assert disk.size("new") - before < (4 * (time.monotonic() - began) + 3) * MIB
+        assert writer.poll() is None and time.monotonic() - began < PATIENCE_SECONDS
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize("disk", ["ext4", "xfs", "btrfs"], indirect=True)
+def test_sending_part_of_a_truncated_file_does_not_flush_the_rest(outranked, disk):
+    began, before = time.monotonic(), disk.synced_bytes()
+    outranked("""
+import os
+file = os.open("old", os.O_WRONLY | os.O_TRUNC)
+os.write(file, bytes(48 << 20))
+while True:
+    os.write(file, bytes(4096))
+""")
+    wait_until(lambda: disk.written_bytes() - before > 6 * MIB)
+    assert disk.written_bytes() - before < (4.2 * (time.monotonic() - began) + 12) * MIB
 
 
 def test_a_containers_writes_to_its_overlay_are_charged_and_paced(daemon, policy, top, disk):

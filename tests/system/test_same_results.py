@@ -6,6 +6,7 @@ import pytest
 
 import rig
 import workloads
+from cgrouping import reading_now_and_then
 
 SIZE_MIB = 16
 
@@ -27,15 +28,19 @@ def plain(request):
         yield SimpleNamespace(image=image, outcome=outcome, files=files)
 
 
-@pytest.mark.parametrize("way", ["root", "nobody", "serve"])
+@pytest.mark.parametrize("way", ["root", "nobody", "serve", "outranked"])
 def test_a_capped_tool_only_gets_slower(plain, way, program, cleanup, daemon):
     # Half of this is still more than the tool takes by itself.
     seconds = max(2, 2.5 * plain.outcome.seconds)
     cap = f"{plain.outcome.moved_bytes / seconds:.0f}B/s"
     job = cleanup(plain.image.job())
-    if way == "serve":
-        top = cleanup(rig.cgroups("job"))
-        daemon(f'cgroup-root = "{top}"\n[group.job]\ncgroup = "job"\ndisk = "{job.folder}"\nmax = "{cap}"\n').start()
+    if way in ("serve", "outranked"):
+        top = cleanup(rig.cgroups("job", "first"))
+        groups = {"job": f'max = "{cap}"', "first": "weight = 300"}
+        text = [f'[group.{name}]\ncgroup = "{name}"\ndisk = "{job.folder}"\n{keys}\n' for name, keys in groups.items()]
+        daemon(f'cgroup-root = "{top}"\n{"".join(text)}').start()
+        if way == "outranked":
+            cleanup(reading_now_and_then(top / "first", job.folder))
         capped = job.run(rig.inside(top / "job"))
     else:
         capped = job.run(workloads.under(program, way, job.folder, "--max", cap))

@@ -9,6 +9,7 @@ pub mod hold;
 mod kernel;
 mod load;
 mod plan;
+mod price;
 pub mod run;
 mod tasks;
 mod traffic;

@@ -146,7 +146,10 @@ impl ControlLoop {
         }
         let active = self.layout.units.active(now);
         self.show_health(&active);
-        self.step_due = now + if active.len() > FEW_CGROUPS { rest.clamp(STEP, LONGEST_STEP) } else { STEP };
+        // Limits on buffered writes are too slow to gain by steps that take the tenants' CPU.
+        let lags = self.layout.disks.sites.values().any(|site| site.plan.lags());
+        self.step_due =
+            now + if active.len() > FEW_CGROUPS || lags { rest.clamp(STEP, LONGEST_STEP) } else { STEP };
     }
 
     /// A sweep reads the idle cgroups too.

@@ -60,19 +60,14 @@ impl CapTable {
                 let work: f64 = active.iter().map(|(_, it)| it.served.total_work()).sum();
                 let (part, binds) =
                     (work / load.speed.total_work().max(1.0), caps.is_reached(active.iter().copied()));
-                let stretch = self.watermarks.note(
-                    caps.settings.watermark,
-                    elapsed.full() * load.busy() * part,
-                    binds,
-                    false,
-                );
+                let used = elapsed.full() * load.busy() * part;
+                let stretch = self.watermarks.note(caps.settings.watermark, used, binds, false);
                 (caps.stretch, soft_part) = (if ids.is_empty() { 1.0 } else { stretch }, soft_part + part);
             }
             caps.step(seconds, group, tree, &active);
             for id in ids {
-                members
-                    .entry(id)
-                    .and_modify(|it| it.cap = Some(caps.lower(Some(id), it.cap.unwrap_or(UNLIMITED))));
+                let Some(member) = members.get_mut(&id) else { continue };
+                member.cap = Some(caps.lower(Some(id), member.cap.unwrap_or(UNLIMITED)));
             }
             if caps.lower(None, UNLIMITED) != before {
                 changed.extend(tree.members().filter(|id| tree.is_below(*id, group)));

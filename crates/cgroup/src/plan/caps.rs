@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use iofair_sched::GroupSettings;
 
 use super::Member;
-use crate::traffic::{Bound, Flow, Speed, recency};
+use crate::traffic::{Bound, Flow, PerFlow, Speed, recency};
 use crate::tree::{Demand, Id, Tree};
 
 /// v1 counts requests that still wait for the limit, so this much debt is only apparent.
@@ -72,11 +72,9 @@ impl Caps {
 
     /// Lowers a member's rates to its part. With `None`, it is one that has been doing nothing.
     pub fn lower(&self, member: Option<Id>, mut rates: Speed) -> Speed {
-        for (cap, &flow) in
-            self.caps.iter().flat_map(|cap| cap.bound.flows.iter().map(move |flow| (cap, flow)))
-        {
-            let given = member.and_then(|id| cap.given.get(&id));
-            rates[flow] = rates[flow].min(given.map_or(cap.open, |given| given[flow]));
+        for cap in &self.caps {
+            let given = member.and_then(|id| cap.given.get(&id)).copied().unwrap_or(PerFlow([cap.open; 4]));
+            cap.bound.flows.iter().for_each(|&flow| rates[flow] = rates[flow].min(given[flow]));
         }
         rates
     }
@@ -100,10 +98,8 @@ impl Cap {
     }
 
     fn spend(&mut self, seconds: f64, rate: f64, active: &[(Id, &Member)]) {
-        let sum = |of: fn(&Member) -> Speed| {
-            active.iter().map(|(_, it)| of(it)).sum::<Speed>().sum(self.bound.flows)
-        };
-        let (spent, speed) = (sum(|member| member.fresh), sum(|member| member.mix));
+        let spent: f64 = active.iter().map(|(_, it)| it.fresh.sum(self.bound.flows)).sum();
+        let speed: f64 = active.iter().map(|(_, it)| it.mix.sum(self.bound.flows)).sum();
         self.credit =
             (self.credit + rate * seconds - spent).clamp(-rate * MAX_DEBT_SECONDS, self.depth(rate));
         let ways: usize = active.iter().map(|(_, member)| self.flows_in_use(member).count()).sum();
@@ -137,11 +133,8 @@ impl Cap {
         };
         let floor = |settings: &GroupSettings| {
             let inside = |it: &Bound| it.flows.iter().all(|flow| self.bound.flows.contains(flow));
-            Bound::all(&settings.min)
-                .into_iter()
-                .filter(inside)
-                .map(|it| it.per_second / total)
-                .fold(0.0, f64::max)
+            let floors = Bound::all(&settings.min).into_iter().filter(inside);
+            floors.map(|it| it.per_second / total).fold(0.0, f64::max)
         };
         let groups = active.iter().flat_map(|(id, _)| tree.lineage(*id));
         let floors = groups.map(|(id, node)| (id, floor(&node.settings))).collect();

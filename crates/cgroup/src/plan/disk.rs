@@ -59,8 +59,7 @@ impl DiskPlan {
         self.sharing.measure(seconds, disk, &self.load, &self.members);
         let takes_part = |id: &Id| self.is_guarded() || self.tree.is_member(*id);
         let sharers = self.members.iter().filter(|(id, _)| takes_part(id));
-        let sharers: Vec<_> =
-            sharers.map(|(id, it)| (*id, it, self.sharing.standings[id].progress)).collect();
+        let sharers = Vec::from_iter(sharers.map(|(id, it)| (*id, it, self.sharing.standings[id].progress)));
         self.promises.review(seconds, &self.tree, &sharers);
         self.latency.step(seconds, disk, reads, &self.tree, &self.members);
         let terms = Terms { tree: &self.tree, promises: &self.promises, paced: self.latency.paced };
@@ -77,6 +76,10 @@ impl DiskPlan {
     /// Whether a member with a floor or a latency target has lately been active.
     pub fn is_guarded(&self) -> bool {
         self.guarded_seconds > 0.0
+    }
+
+    pub fn lags(&self) -> bool {
+        self.members.values().any(Member::lags)
     }
 
     pub fn limits(&self, id: Id) -> Limits {

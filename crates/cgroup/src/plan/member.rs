@@ -49,7 +49,7 @@ pub struct Member {
     pub active_seconds: f64,
     pub is_held: bool,
     is_bound: bool,
-    pub is_buffering: bool,
+    is_buffering: bool,
     idle_seconds: f64,
     last_bytes: f64,
     /// What its caps allow, with its part of its groups' caps; and what sharing allows.
@@ -104,10 +104,9 @@ impl Member {
         let mut waits = [0, 1].map(|side| self.mix[Flow::REQUESTS[side]] * latencies[side]);
         // The disk times a read only when it ends, which can take seconds.
         waits[0] = waits[0].max(self.backlog[Flow::Reads].min(1.0));
-        for (mean, wait) in self.waiting.iter_mut().zip([waits[0], waits[1], self.stalled_seconds / seconds])
-        {
-            *mean += (wait - *mean) * recency(seconds, MEMORY_SECONDS);
-        }
+        let (waits, news) =
+            ([waits[0], waits[1], self.stalled_seconds / seconds], recency(seconds, MEMORY_SECONDS));
+        self.waiting.iter_mut().zip(waits).for_each(|(mean, wait)| *mean += (wait - *mean) * news);
         // The kernel sees no stall in a wait for asynchronous reads.
         self.stalled_seconds =
             self.stalled_seconds.max((self.mix[Flow::Reads] * latencies[0]).min(1.0) * seconds);
@@ -136,8 +135,8 @@ impl Member {
 
     fn wait_seconds(&self, bytes: f64) -> f64 {
         let side = usize::from(self.mix[Flow::WriteBytes] > self.mix[Flow::ReadBytes]);
-        let rates = self.rates();
-        (bytes / rates[Flow::BYTES[side]]).max(1.0 / rates[Flow::REQUESTS[side]]) * 1.5
+        let rate = |flow| [self.cap, self.ration].iter().flatten().fold(f64::INFINITY, |a, b| b[flow].min(a));
+        (bytes / rate(Flow::BYTES[side])).max(1.0 / rate(Flow::REQUESTS[side])) * 1.5
     }
 
     pub fn backlog_bytes(&self) -> f64 {
@@ -173,14 +172,14 @@ impl Member {
         self.is_bulk_writer() && !self.is_held && self.idle_seconds < ACTIVE_SECONDS
     }
 
+    /// Whether it has a limit for another's sake that shows on the disk only after seconds.
+    pub fn lags(&self) -> bool {
+        self.is_buffering && self.ration.is_some()
+    }
+
     pub fn is_at_cap(&self) -> bool {
         let (cap, ration) = (self.cap.unwrap_or(UNLIMITED), self.ration.unwrap_or(UNLIMITED));
         let holds = |flow: Flow| self.is_bound && flow.side() == 1 && cap[flow] < ration[flow];
         Flow::ALL.into_iter().any(|flow| self.mix[flow] >= 0.8 * cap[flow] || holds(flow))
-    }
-
-    fn rates(&self) -> Speed {
-        let [cap, ration] = [self.cap, self.ration].map(|it| it.unwrap_or(UNLIMITED));
-        Speed::from_fn(|flow| cap[flow].min(ration[flow]))
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use iofair_sched::Rates;
-use iofair_sched::internal::{Floor, Share, Time, Usage, Want};
+use iofair_sched::internal::{Floor, SLOWEST_PACE, Share, Time, Usage, Want};
 
 use super::Member;
 use crate::traffic::Flow;
@@ -11,6 +11,8 @@ use crate::tree::{Demand, Id, Tree};
 
 /// A member that waits for less of its time asks for no more than it gets.
 const HUNGRY: f64 = 0.5;
+/// The least of its share that a member keeps, whatever others need. Rounding must leave a quarter.
+pub const LEAST_PART: f64 = SLOWEST_PACE * 1.1;
 /// A new limit takes about this long to show in a floor.
 const LAG: Time = Time::millis(250.0);
 
@@ -19,7 +21,7 @@ pub struct Promises {
     /// Of the members that take part in sharing, and of the groups above them.
     pub shares: BTreeMap<Id, Share>,
     /// The same by weights alone, with no floors and no `realtime`.
-    pub flat: BTreeMap<Id, Share>,
+    flat: BTreeMap<Id, Share>,
     pub floors: BTreeMap<Id, Floor>,
 }
 
@@ -41,13 +43,8 @@ impl Promises {
         }
         self.floors.retain(|group, _| tallies.contains_key(group));
         for (group, (usage, want)) in tallies {
-            self.floors.entry(group).or_default().review(
-                elapsed,
-                LAG,
-                &tree.0[&group].settings.min,
-                &usage,
-                want,
-            );
+            let rates = &tree.0[&group].settings.min;
+            self.floors.entry(group).or_default().review(elapsed, LAG, rates, &usage, want);
         }
         // A higher class that wants little must leave the rest to the weights below it.
         let appetite = |it: &Member| if it.waiting() > HUNGRY { f64::INFINITY } else { it.waiting() };
@@ -55,6 +52,10 @@ impl Promises {
         let demand = Demand { appetites, floors: self.needs(1.0), is_flat: false };
         self.shares = tree.divide(None, &demand);
         self.flat = tree.divide(None, &Demand { is_flat: true, ..demand });
+    }
+
+    pub fn least(&self, id: Id) -> f64 {
+        LEAST_PART * self.flat[&id].nominal
     }
 
     /// What the floors need, in parts of `whole`.

@@ -8,12 +8,13 @@ use std::collections::BTreeMap;
 
 use iofair_sched::internal::{SLOWEST_PACE, Share};
 
-use super::promises::Promises;
+use super::promises::{LEAST_PART, Promises};
 use super::standing::{BEHIND_SECONDS, Standing};
 use super::trial::Trial;
-use super::window::{Price, Window};
+use super::window::Window;
 use super::{Member, Members};
 use crate::load::Load;
+use crate::price::Price;
 use crate::traffic::DiskSample;
 use crate::tree::{Demand, Id, Tree};
 
@@ -21,17 +22,17 @@ use crate::tree::{Demand, Id, Tree};
 const TOLERANCE: f64 = 0.95;
 /// Speeds alone are estimates, so a member is left this many times its share before others get more than theirs.
 const MARGIN: f64 = 1.15;
-/// The least of its share that a member keeps, whatever others need. Rounding must leave a quarter.
-const LEAST_PART: f64 = SLOWEST_PACE * 1.1;
 /// Limits rise by at most one disk a second, and go when they add up to so many.
 const FREE: f64 = 1.5;
 /// A lift gives so many disks. What is buffered beyond one would be in the way long after it.
 const LIFTED: [f64; 2] = [2.0, 1.2];
-/// Reads lose about one write's time to each batch of writes. Writes as slow as this go in every third slice,
+/// Reads lose about one write's time to each batch of writes. Writes as slow as this go in two slices of five,
 /// and keep this much of their share, so that they bear half of what is still lost.
 const SLOW_WRITE_SECONDS: f64 = 0.005;
-const BATCH_PART: f64 = 0.92;
-const BATCH_SECONDS: f64 = 0.3;
+const BATCH_PART: f64 = 0.91;
+/// A batch goes so many times as fast as the mean, until it is so far ahead of it.
+const BATCH_SWING: f64 = 2.1;
+const BATCH_SECONDS: f64 = 0.15;
 
 #[derive(Clone, Copy)]
 pub struct Terms<'a> {
@@ -60,6 +61,7 @@ pub struct Sharing {
     trial: Trial,
     /// How far the batches of slow writes are ahead of their mean rate, in seconds of it.
     swing_seconds: f64,
+    is_in_batch: bool,
 }
 
 impl Sharing {
@@ -97,8 +99,7 @@ impl Sharing {
     /// Sets each member's `ration`.
     pub fn steer(&mut self, seconds: f64, terms: Terms, load: &Load, members: &mut Members) {
         let (need, Terms { promises, paced, .. }) = (self.tightest_need(seconds, terms, members), terms);
-        let is_behind =
-            paced.is_some() || self.standings.values().any(|it| it.behind_seconds >= BEHIND_SECONDS);
+        let is_behind = paced.is_some() || self.standings.values().any(Standing::is_behind);
         let was_limiting = self.is_limiting();
         if is_behind && !was_limiting {
             self.price = self.trial.free.price();
@@ -118,22 +119,21 @@ impl Sharing {
         let responses = present().filter_map(|it| it.response).filter(|(_, age)| *age == 0.0);
         // Floors and latency targets are steered by their own results, and a lift would break them.
         let is_steered = paced.is_some() || !promises.floors.is_empty() && !self.trial.is_stale;
-        let lags = members.values().any(|it| it.is_buffering && it.ration.is_some());
+        let lags = members.values().any(Member::lags);
         let lift = LIFTED[usize::from(lags)] / present().filter_map(|it| it.allowed).sum::<f64>();
         let may_lift = !is_steered && present().any(|it| it.is_pressing && it.slack_seconds == 0.0);
         let benefit = responses.map(|(it, _)| it.benefit).reduce(f64::max);
         let factor = self.whole.map_or(1.0, |_| self.trial.factor(seconds, benefit, may_lift, lags));
-        let swing = if self.swing_seconds > 0.0 { LEAST_PART } else { 3.0 - 2.0 * LEAST_PART };
-        self.swing_seconds =
-            (self.swing_seconds + (swing - 1.0) * seconds).clamp(-BATCH_SECONDS, BATCH_SECONDS);
+        self.is_in_batch = self.swing_seconds < if self.is_in_batch { BATCH_SECONDS } else { 0.0 };
+        let swing = if self.is_in_batch { BATCH_SWING } else { LEAST_PART };
+        self.swing_seconds += (swing - 1.0) * seconds.min(BATCH_SECONDS);
         for (id, member) in members {
             let Some(it) = self.standings.get_mut(id) else { continue };
-            if let Some((allowed, share)) = it.allowed.zip(promises.flat.get(id)) {
-                let repayment =
-                    if paced.is_some() { it.repayment(member).min(1.0) } else { it.repayment(member) };
+            if let Some(allowed) = it.allowed.filter(|_| promises.shares.contains_key(id)) {
+                let repayment = it.repayment(member, paced.is_some());
                 let swing = if paced.is_none() && is_batched(member, &self.price) { swing } else { 1.0 };
                 let part = allowed * if factor.is_finite() { factor * repayment * swing } else { lift };
-                it.ration(seconds, [part, LEAST_PART * share.nominal], member, &self.price, load);
+                it.ration([part, promises.least(*id)], member, &self.price, load);
             }
             member.ration = it.ration;
         }
@@ -144,10 +144,9 @@ impl Sharing {
         let Terms { tree, promises, paced } = terms;
         let mut needs = Vec::new();
         for (&id, it) in &mut self.standings {
-            let member = members.get(&id).filter(|member| tree.is_member(id) && !member.is_at_cap());
-            let Some((member, &Share { nominal, due, .. })) =
-                member.zip(promises.shares.get(&id)).filter(|_| !it.is_pressing)
-            else {
+            let member = members.get(&id).filter(|it| tree.is_member(id) && !it.is_at_cap());
+            let share = promises.shares.get(&id).filter(|_| !it.is_pressing);
+            let Some((member, &Share { nominal, due, .. })) = member.zip(share) else {
                 it.behind_seconds = 0.0;
                 continue;
             };
@@ -168,9 +167,8 @@ impl Sharing {
         let Terms { tree, promises, .. } = terms;
         let mut demand = Demand { floors: promises.needs(whole), ..Demand::default() };
         for (id, member) in members.iter().filter(|(id, _)| promises.shares.contains_key(id)) {
-            let used =
-                if self.standings[id].is_pressing { f64::INFINITY } else { self.price.of(&member.served) };
-            demand.appetites.insert(*id, used / whole);
+            let used = self.price.of(&member.served) / whole;
+            demand.appetites.insert(*id, if self.standings[id].is_pressing { f64::INFINITY } else { used });
         }
         // The time that is left free for it is its own, however little it does in it.
         demand.appetites.extend(need.map(|it| (it.id, it.due / whole)));
@@ -180,14 +178,9 @@ impl Sharing {
         let scale = whole.min((whole - need.map_or(0.0, |it| it.due)) / taken);
         for (id, it) in self.standings.iter_mut().filter(|(id, _)| members.contains_key(id)) {
             // A floor asks for what it loses by itself.
-            let kept = if promises.floors.is_empty() && is_batched(&members[id], &self.price) {
-                BATCH_PART
-            } else {
-                1.0
-            };
-            let allowed = shares
-                .get(id)
-                .map(|share| (share.offered * scale * kept).max(LEAST_PART * promises.flat[id].nominal));
+            let bears_loss = promises.floors.is_empty() && is_batched(&members[id], &self.price);
+            let kept = if bears_loss { BATCH_PART } else { 1.0 };
+            let allowed = shares.get(id).map(|share| (share.offered * scale * kept).max(promises.least(*id)));
             let is_over =
                 |allowed: &f64| is_other(id) && demand.appetites[id] * whole * TOLERANCE * kept > *allowed;
             it.allowed = allowed.filter(|allowed| it.allowed.is_some() || is_over(allowed));
@@ -199,5 +192,5 @@ impl Sharing {
 }
 
 fn is_batched(member: &Member, price: &Price) -> bool {
-    member.is_streaming_writes() && price.of_side(1, member.request_bytes(1), 1.0) > SLOW_WRITE_SECONDS
+    member.is_streaming_writes() && price.of_requests(1, member.request_bytes(1), 1.0) > SLOW_WRITE_SECONDS
 }

@@ -5,8 +5,8 @@ use iofair_sched::internal::SURPRISE;
 use super::Member;
 use super::member::UNLIMITED;
 use super::trial::Response;
-use super::window::Price;
 use crate::load::Load;
+use crate::price::Price;
 use crate::traffic::{Flow, Speed, recency};
 
 /// Limits begin once somebody is this far behind.
@@ -61,6 +61,10 @@ impl Standing {
         self.response.map_or(self.bound.unwrap_or(1.0), |(it, _)| it.sensitivity).max(1e-3)
     }
 
+    pub fn is_behind(&self) -> bool {
+        self.behind_seconds >= BEHIND_SECONDS
+    }
+
     /// Returns whether it is worth keeping for a member that is away.
     pub fn age(&mut self, seconds: f64) -> bool {
         self.response = self.response.map(|(it, age)| (it, age + seconds)).filter(|it| it.1 < TRUST_SECONDS);
@@ -107,47 +111,37 @@ impl Standing {
             self.credit_seconds =
                 (self.credit_seconds + unused_seconds).clamp(-CREDIT_SECONDS / 2.0, CREDIT_SECONDS);
         }
+        if let Some(rate) = self.dirtying_rate.filter(|_| member.is_held) {
+            self.held_seconds += seconds;
+            let excess = member.fresh[Flow::WriteBytes] / rate - seconds * (1.0 + BACKSTOP) / 2.0;
+            let most = if self.held_seconds < DRAIN_SECONDS { 0.0 } else { DRAIN_SECONDS };
+            self.escaped_seconds = (self.escaped_seconds + excess).clamp(0.0, most);
+        }
         self.progress = if self.is_pressing { own } else { own.max(1.0 - self.sensitivity() * others) };
         let news = recency(seconds, JUDGE_SECONDS).max(seconds / member.active_seconds);
         self.mean_progress += (self.progress - self.mean_progress) * news;
     }
 
     /// The factor on its part that makes up for what it has lately missed or overdrawn.
-    pub fn repayment(&self, member: &Member) -> f64 {
+    pub fn repayment(&self, member: &Member, is_paced: bool) -> f64 {
         // One that is held pays for its overdrafts there.
-        let least = if member.is_held { 1.0 } else { 0.5 };
-        if self.is_flooding { 0.0 } else { (1.0 + self.credit_seconds / CREDIT_SECONDS).clamp(least, 1.5) }
+        let (least, most) = (if member.is_held { 1.0 } else { 0.5 }, if is_paced { 1.0 } else { 1.5 });
+        if self.is_flooding { 0.0 } else { (1.0 + self.credit_seconds / CREDIT_SECONDS).clamp(least, most) }
     }
 
     /// Sets the rates at which its kind of requests take `part` of the disk's time, and no less than `least`.
-    pub fn ration(
-        &mut self,
-        seconds: f64,
-        [part, least]: [f64; 2],
-        member: &Member,
-        price: &Price,
-        load: &Load,
-    ) {
+    pub fn ration(&mut self, [part, least]: [f64; 2], member: &Member, price: &Price, load: &Load) {
         let mut rates = UNLIMITED;
         for (side, bytes) in Flow::BYTES.into_iter().enumerate() {
-            let other = price.of_side(
-                1 - side,
-                member.mix[Flow::BYTES[1 - side]],
-                member.mix[Flow::REQUESTS[1 - side]],
-            );
+            let other = price.of_side(1 - side, &member.mix);
             let size = member.request_bytes(side);
             // On a disk that seeks, mixing hides most of a stream's speed alone.
             let known = if size >= STREAM_BYTES { least * load.best_bytes(side) } else { 0.0 };
-            let rate = (part - other).max(part / 2.0).max(least) * size / price.of_side(side, size, 1.0);
+            let rate = (part - other).max(part / 2.0).max(least) * size / price.of_requests(side, size, 1.0);
             rates[bytes] = rate.max(known);
         }
         self.dirtying_rate = Some(rates[Flow::WriteBytes]);
         if member.is_held {
-            self.held_seconds += seconds;
-            let excess =
-                member.fresh[Flow::WriteBytes] / rates[Flow::WriteBytes] - seconds * (1.0 + BACKSTOP) / 2.0;
-            let most = if self.held_seconds < DRAIN_SECONDS { 0.0 } else { DRAIN_SECONDS };
-            self.escaped_seconds = (self.escaped_seconds + excess).clamp(0.0, most);
             rates[Flow::WriteBytes] *=
                 if self.escaped_seconds > DRAIN_SECONDS / 2.0 { BACKSTOP } else { f64::INFINITY };
         }

@@ -1,7 +1,8 @@
 //! Puts limits to the test: compares the members with none, with their usual ones, and with lower ones.
 
 use super::Members;
-use super::window::{Point, Price, Window};
+use super::window::{Point, Window};
+use crate::price::Price;
 use crate::traffic::{DiskSample, Speed};
 use crate::tree::Id;
 
@@ -110,10 +111,8 @@ impl Trial {
         let is_changed = self.is_stale && self.spent_seconds < CHANGE_SECONDS;
         if may_lift && (is_changed || self.spell_seconds > spell_seconds.max(SHORTEST_SPELL_SECONDS)) {
             let spent_seconds = self.spent_seconds + if is_changed { CHANGE_SECONDS } else { 0.0 };
-            let earlier = std::mem::replace(
-                self,
-                Trial { spell_seconds: -TEST_SECONDS, spent_seconds, ..Trial::default() },
-            );
+            let earlier = std::mem::take(self);
+            (self.spell_seconds, self.spent_seconds) = (-TEST_SECONDS, spent_seconds);
             self.free.add(&earlier.free, if lags { 0.5 } else { 0.0 });
         }
         let is_wanted =

@@ -4,42 +4,12 @@ use std::collections::BTreeMap;
 
 use super::Members;
 use crate::load::MEMORY_SECONDS;
-use crate::traffic::{Amount, DiskSample, Flow, REQUEST_BYTES, Speed, recency};
+use crate::price::Price;
+use crate::traffic::{Amount, DiskSample, Speed, recency};
 use crate::tree::Id;
 
 /// Flushes are taken to leave at least this much of a disk's speed: a cache that refills after one looks like more.
 const UNFLUSHED_PART: f64 = 0.75;
-
-/// What I/O costs in the disk's time.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Price {
-    per_work: f64,
-    /// The disk's requests for each one of the cgroups', by side.
-    merging: [f64; 2],
-}
-
-impl Price {
-    /// From what kept a disk occupied for so long: by its own count, and by the cgroups'.
-    pub fn new(occupied: f64, disk: &Amount, asked: &Amount) -> Price {
-        let merging =
-            Flow::REQUESTS.map(|flow| if asked[flow] > disk[flow] { disk[flow] / asked[flow] } else { 1.0 });
-        Price { per_work: occupied.max(1e-3) / disk.total_work().max(1.0), merging }
-    }
-
-    pub fn of_side(&self, side: usize, bytes: f64, requests: f64) -> f64 {
-        (bytes + REQUEST_BYTES * self.merging[side] * requests) * self.per_work
-    }
-
-    /// The part of the disk's time that a cgroup's speed takes.
-    pub fn of(&self, speed: &Speed) -> f64 {
-        (0..2).map(|side| self.of_side(side, speed[Flow::BYTES[side]], speed[Flow::REQUESTS[side]])).sum()
-    }
-
-    /// The part that the rest of the disk's work takes.
-    pub fn of_others(&self, disk_work: f64, own: &Speed) -> f64 {
-        (disk_work * self.per_work - self.of(own)).max(0.0)
-    }
-}
 
 /// Sums over the time in which one member was there.
 #[derive(Clone, Copy, Debug, Default)]
@@ -98,13 +68,8 @@ impl Window {
         }
         for (id, member) in members {
             let (own, stalled_seconds) = (member.done, member.stalled_seconds);
-            let stay = Stay {
-                seconds,
-                own,
-                squares: own.total_work().powi(2) / seconds,
-                disk_work,
-                stalled_seconds,
-            };
+            let squares = own.total_work().powi(2) / seconds;
+            let stay = Stay { seconds, own, squares, disk_work, stalled_seconds };
             self.stays.entry(*id).or_default().add(&stay, 1.0);
         }
     }

@@ -285,7 +285,9 @@ impl Lane {
             _ if self.paused_polls > 0 => {
                 Duration::try_from_secs_f64(self.allowance.debt_seconds()).unwrap_or(Duration::MAX)
             }
-            Some(Wait { grant_bytes: Some(_), .. }) => Duration::from_secs_f64(SMOOTH_SECONDS),
+            Some(Wait { grant_bytes: Some(_), time, .. }) => {
+                Duration::from_secs_f64(time.as_secs_f64().clamp(SMOOTH_SECONDS, METERED_DEPTH_SECONDS))
+            }
             Some(wait) => wait.time.saturating_add(RELEASE.0),
             None if self.wait_age_seconds < RELEASE.1.as_secs_f64() && self.is_seen() != [true; 2] => {
                 RELEASE.0
