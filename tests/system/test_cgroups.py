@@ -120,20 +120,21 @@ def outranked(daemon, policy, top, disk, cleanup):
     return lambda code: cleanup(Job([*rig.inside(top / "web-1"), sys.executable, "-c", code], cwd=disk.folder))
 
 
-def test_an_outranked_writer_goes_on_in_small_steps_once_it_is_caught(outranked, disk):
+@pytest.mark.parametrize("call_bytes", [8 << 10, 256 << 10])
+def test_an_outranked_writer_goes_on_in_small_steps_once_it_is_caught(outranked, disk, call_bytes):
     # It gathers speed only after its first hold, so that it is caught with little debt.
-    writer = outranked("""
+    writer = outranked(f"""
 import os, time
 file, was_held = os.open("new", os.O_WRONLY | os.O_CREAT), False
 while True:
     began = time.monotonic()
-    os.write(file, bytes(256 << 10))
+    os.write(file, bytes({call_bytes}))
     was_held |= time.monotonic() - began > 0.04
-    time.sleep(0 if was_held else 0.02)
+    time.sleep(0 if was_held else {call_bytes} / 16e6)
 """)
     wait_until(lambda: disk.written_bytes() > 16 * MIB)
     began, before = time.monotonic(), disk.size("new")
-    while disk.size("new") < before + 12 * MIB:
+    while disk.size("new") < before + 24 * MIB:
         assert disk.size("new") - before < (4 * (time.monotonic() - began) + 3) * MIB
         assert writer.poll() is None and time.monotonic() - began < PATIENCE_SECONDS
         time.sleep(0.01)

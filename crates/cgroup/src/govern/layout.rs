@@ -13,8 +13,8 @@ use super::watcher::Watcher;
 use super::workers::{Scope, Workers};
 use super::{REST_PER_WORK, Rules, Survey, health};
 use crate::kernel::{Version, processes};
-use crate::tasks::Lane;
-use crate::traffic::Limits;
+use crate::tasks::{Lane, write_rate};
+use crate::traffic::{Bound, Limits};
 use crate::tree::{Id, Role, guards};
 
 /// However fast cgroups come and go, the plans know of a new one within this long and a step.
@@ -141,14 +141,18 @@ impl Layout {
         }
     }
 
-    /// On v2, follows the processes of just those cgroups that write much and are slowed for another's sake.
+    /// Tells the plans of buffered writers. On v2, follows the processes of just those cgroups that write much and are slowed for another's sake.
     pub fn follow_slowed_writers(&mut self, is_much_dirty: bool) {
         let mut slowed = BTreeSet::new();
         for (&disk, site) in &mut self.disks.sites {
             for (&id, member) in &site.plan.members {
                 let (lane, seen) = (self.workers.lane(id, disk), site.seen.entry(id).or_default());
-                (seen.is_bound, seen.may_buffer) = (lane.is_some_and(Lane::is_bound), is_much_dirty);
-                if site.plan.dirtying_rate(id).is_none() {
+                let (is_bound, rate) = (lane.is_some_and(Lane::is_bound), site.plan.dirtying_rate(id));
+                let cap = lane.and_then(|_| write_rate(&Bound::of_limits(&site.plan.caps(id))));
+                seen.is_capped =
+                    is_bound && cap.is_some_and(|cap| cap < rate.unwrap_or(site.plan.load.write_ceiling()));
+                seen.may_buffer = is_bound || is_much_dirty;
+                if rate.is_none() {
                     continue;
                 }
                 let is_held = lane.is_some_and(Lane::is_writing_out_eagerly);

@@ -54,7 +54,7 @@ pub struct Order {
     pub targets: Vec<Target>,
     /// On the [`clock`].
     pub until: Duration,
-    /// So much its threads may write meanwhile, and the call that passes that.
+    /// So much its threads may write meanwhile, and the call that passes that. It replaces the last grant.
     pub grant_bytes: u64,
 }
 

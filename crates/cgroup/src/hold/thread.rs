@@ -36,7 +36,8 @@ pub struct Thread {
     is_guarded: bool,
     calls_left: u32,
     /// What it may write in spite of the hold, and the call that it is making on that account.
-    allowed_bytes: u64,
+    pub grant_bytes: u64,
+    clean_up_bytes: u64,
     allowed_call: Option<Call>,
     remainder: Option<Remainder>,
     /// A fragile call: while it stands at the entry, and then while it is led around it, to make once it is free.
@@ -59,7 +60,8 @@ impl Thread {
             is_in_call: false,
             is_guarded: false,
             calls_left: 0,
-            allowed_bytes: 0,
+            grant_bytes: 0,
+            clean_up_bytes: 0,
             allowed_call: None,
             remainder: None,
             fragile_entry: None,
@@ -74,9 +76,8 @@ impl Thread {
         }
     }
 
-    /// A review must follow.
-    pub fn grant(&mut self, bytes: u64) {
-        self.allowed_bytes = self.allowed_bytes.max(bytes);
+    fn allowed_bytes(&self) -> u64 {
+        self.grant_bytes.max(self.clean_up_bytes)
     }
 
     pub fn is_wanted(&self) -> bool {
@@ -159,7 +160,7 @@ impl Thread {
             None => Err(io::ErrorKind::NotFound.into()),
             Some(_) if self.state != State::Held => Ok(()),
             Some(signals) => {
-                self.grant(if signals.has_urgent() { CLEAN_UP_BYTES } else { 0 });
+                self.clean_up_bytes = if signals.has_urgent() { CLEAN_UP_BYTES } else { 0 };
                 self.review_held(is_holding)
             }
         };
@@ -167,12 +168,12 @@ impl Thread {
     }
 
     fn review_held(&mut self, is_holding: bool) -> io::Result<()> {
-        match self.allowed_bytes {
+        match self.allowed_bytes() {
             0 if is_holding => Ok(()),
             0 => self.release(),
             // What it writes to a mapped file cannot be counted, so it is caught anew.
             _ if self.places.memory => {
-                self.allowed_bytes = 0;
+                (self.grant_bytes, self.clean_up_bytes) = (0, 0);
                 self.release()
             }
             _ => self.follow(0),
@@ -191,7 +192,7 @@ impl Thread {
             Stop::Signal(signal) => {
                 // It came while the thread ran, so no review has seen it wait.
                 if FINAL_SIGNALS.contains(&signal) {
-                    self.grant(CLEAN_UP_BYTES);
+                    self.clean_up_bytes = CLEAN_UP_BYTES;
                 }
                 self.end_remainder().and_then(|()| self.go_on(signal))
             }
@@ -243,7 +244,7 @@ impl Thread {
             self.calls_left = self.calls_left.saturating_sub(1);
         } else {
             (self.allowed_call, self.calls_left) = (Some(call), MAX_FOLLOWED_CALLS);
-            if self.allowed_bytes == 0 {
+            if self.allowed_bytes() == 0 {
                 self.state = State::Held;
                 return Ok(());
             }
@@ -254,7 +255,8 @@ impl Thread {
     fn on_exit(&mut self, is_holding: bool) -> io::Result<()> {
         if let Some(call) = self.allowed_call.take() {
             let cost_bytes = call.cost_bytes(self.tracee.registers()?.result());
-            self.allowed_bytes = self.allowed_bytes.saturating_sub(cost_bytes);
+            self.grant_bytes = self.grant_bytes.saturating_sub(cost_bytes);
+            self.clean_up_bytes = self.clean_up_bytes.saturating_sub(cost_bytes);
         }
         if let Some(registers) = self.postponed.take() {
             return self.tracee.set_registers(&registers).and_then(|()| self.detach());

@@ -27,7 +27,7 @@ const STACK_BYTES: usize = 256 << 10;
 struct Inbox {
     targets: Vec<Target>,
     until: Duration,
-    grant_bytes: u64,
+    grant_bytes: Option<u64>,
     alarm: Option<Alarm>,
     is_closed: bool,
 }
@@ -41,8 +41,13 @@ impl Tracer {
     /// `earlier` is the process's last tracer, which is about to end.
     pub fn start(order: Order, earlier: Option<Tracer>, refusals: SyncSender<Refusal>) -> io::Result<Tracer> {
         let Order { process, targets, until, grant_bytes } = order;
-        let inbox =
-            Arc::new(Mutex::new(Inbox { targets, until, grant_bytes, alarm: None, is_closed: false }));
+        let inbox = Arc::new(Mutex::new(Inbox {
+            targets,
+            until,
+            grant_bytes: Some(grant_bytes),
+            alarm: None,
+            is_closed: false,
+        }));
         let mut hold = ProcessHold {
             process,
             inbox: inbox.clone(),
@@ -67,7 +72,7 @@ impl Tracer {
         let is_urgent = !order.targets.is_empty() || order.until < inbox.until || order.grant_bytes > 0;
         inbox.targets.retain(|old| order.targets.iter().all(|new| new.thread != old.thread));
         inbox.targets.extend(&order.targets);
-        (inbox.until, inbox.grant_bytes) = (order.until, order.grant_bytes);
+        (inbox.until, inbox.grant_bytes) = (order.until, Some(order.grant_bytes));
         inbox.alarm.iter().filter(|_| is_urgent).for_each(|alarm| alarm.ring_in(Duration::ZERO));
         !inbox.is_closed
     }
@@ -105,17 +110,14 @@ impl ProcessHold {
         loop {
             let (targets, until, grant_bytes) = {
                 let mut inbox = lock(&self.inbox);
-                (std::mem::take(&mut inbox.targets), inbox.until, std::mem::take(&mut inbox.grant_bytes))
+                (std::mem::take(&mut inbox.targets), inbox.until, inbox.grant_bytes.take())
             };
             let now = clock();
             for target in &targets {
                 self.threads.entry(target.thread).or_insert_with(|| Thread::new(target.thread)).want(target);
             }
-            if grant_bytes > 0 {
-                let takers = self.threads.values().filter(|it| it.needs_us()).count().max(1);
-                self.threads.values_mut().for_each(|it| it.grant(grant_bytes.div_ceil(takers as u64)));
-            }
-            if now >= due || now >= until || !targets.is_empty() || grant_bytes > 0 {
+            grant_bytes.into_iter().for_each(|bytes| self.grant(bytes));
+            if now >= due || now >= until || !targets.is_empty() || grant_bytes > Some(0) {
                 self.review(now < until);
                 let is_chasing = self.threads.values().any(Thread::is_wanted);
                 retry =
@@ -147,6 +149,12 @@ impl ProcessHold {
         }
     }
 
+    fn grant(&mut self, bytes: u64) {
+        let takes = |it: &Thread| it.needs_us() || it.is_followed() || it.is_wanted();
+        let each = bytes.div_ceil(self.threads.values().filter(|it| takes(it)).count().max(1) as u64);
+        self.threads.values_mut().for_each(|it| it.grant_bytes = if takes(it) { each } else { 0 });
+    }
+
     fn is_needed(&self, is_patient: bool) -> bool {
         let is_at_risk = |id, thread: &Thread| {
             thread.is_followed() && !children_of_thread(self.process, id).is_empty()
@@ -159,7 +167,7 @@ impl ProcessHold {
 
     fn set_alarm(&self, time: Duration, until: Duration) {
         let inbox = lock(&self.inbox);
-        let has_news = !inbox.targets.is_empty() || inbox.until < until || inbox.grant_bytes > 0;
+        let has_news = !inbox.targets.is_empty() || inbox.until < until || inbox.grant_bytes > Some(0);
         let delay = if has_news { Duration::ZERO } else { time.saturating_sub(clock()) };
         inbox.alarm.iter().for_each(|alarm| alarm.ring_in(delay));
     }

@@ -26,9 +26,9 @@ pub struct Observed {
     pub stalled_seconds: f64,
     /// Its buffered writes are slowed where they are made.
     pub is_held: bool,
-    /// Its processes have lately had to wait for what they wrote.
-    pub is_bound: bool,
-    /// Much is dirty on the machine, which may be its doing.
+    /// Its processes have lately had to wait for a cap on what they write.
+    pub is_capped: bool,
+    /// Its writes may be buffered ones, since it waits for those or much is dirty on the machine.
     pub may_buffer: bool,
 }
 
@@ -48,7 +48,7 @@ pub struct Member {
     waiting: [f64; 3],
     pub active_seconds: f64,
     pub is_held: bool,
-    is_bound: bool,
+    is_capped: bool,
     is_buffering: bool,
     idle_seconds: f64,
     last_bytes: f64,
@@ -86,8 +86,9 @@ impl Member {
         self.backlog = self.backlog.times(1.0 - recency(seconds, BACKLOG_SECONDS));
         self.backlog += self.fresh;
         self.active_seconds += seconds;
-        (self.is_held, self.is_bound) = (seen.is_held, seen.is_bound);
-        self.is_buffering = seen.is_held || seen.is_bound || seen.may_buffer && self.waits_for(1);
+        (self.is_held, self.is_capped) = (seen.is_held, seen.is_capped);
+        self.is_buffering =
+            seen.is_held || seen.may_buffer && self.mix[Flow::WriteBytes] > self.mix[Flow::ReadBytes] / 4.0;
         let part = |memory| recency(seconds, memory).max(seconds / self.active_seconds);
         self.speed.blend(&seen.traffic.per(seconds), part(MEMORY_SECONDS));
         self.mix.blend(&seen.traffic.per(seconds), part(MIX_SECONDS));
@@ -117,7 +118,7 @@ impl Member {
         let is_waiting = self.waiting() > 0.5 && self.idle_seconds < BACKLOG_SECONDS / 3.0;
         is_waiting
             || self.is_held
-            || self.is_bound
+            || self.is_capped
             || self.idle_seconds < ACTIVE_SECONDS + self.limit_wait_seconds()
     }
 
@@ -178,8 +179,7 @@ impl Member {
     }
 
     pub fn is_at_cap(&self) -> bool {
-        let (cap, ration) = (self.cap.unwrap_or(UNLIMITED), self.ration.unwrap_or(UNLIMITED));
-        let holds = |flow: Flow| self.is_bound && flow.side() == 1 && cap[flow] < ration[flow];
-        Flow::ALL.into_iter().any(|flow| self.mix[flow] >= 0.8 * cap[flow] || holds(flow))
+        let cap = self.cap.unwrap_or(UNLIMITED);
+        self.is_capped || Flow::ALL.into_iter().any(|flow| self.mix[flow] >= 0.8 * cap[flow])
     }
 }

@@ -1,7 +1,7 @@
 //! Puts limits to the test: compares the members with none, with their usual ones, and with lower ones.
 
-use super::Members;
 use super::window::{Point, Window};
+use super::{Member, Members};
 use crate::price::Price;
 use crate::traffic::{DiskSample, Speed};
 use crate::tree::Id;
@@ -37,6 +37,7 @@ pub struct Trial {
     low: Window,
     /// Since limits took effect. Negative during a lift.
     spell_seconds: f64,
+    age_seconds: f64,
     is_dipping: bool,
     /// The load is no longer the one that was measured.
     pub is_stale: bool,
@@ -64,7 +65,10 @@ impl Trial {
         self.is_stale |= self.spell_seconds > 0.0 && are_unlike(&mix, &self.free.speed(&is_limited));
         // What was queued before a limit came, or passes in a lift, shows more of the disk's speed.
         let [held, free] = [&self.held, &self.free].map(|it| it.speed(&is_limited).total_work());
-        if self.spell_seconds < 0.0 || held > (1.0 - LEAST_CHANGE / 4.0) * free {
+        // A lift of buffered writes can be over before any of them reach the disk.
+        let is_lifted =
+            self.spell_seconds < 0.0 && (held > free / 2.0 || !members.values().any(Member::lags));
+        if is_lifted || held > (1.0 - LEAST_CHANGE / 4.0) * free {
             self.free.add(&std::mem::take(&mut self.held), 1.0);
             self.spell_seconds = self.spell_seconds.min(0.0);
             // A lift that finds them resting shows nothing.
@@ -105,11 +109,12 @@ impl Trial {
     /// A limit on buffered writes `lags` by longer than either: a dip would show nothing, and one lift proves little.
     pub fn factor(&mut self, seconds: f64, benefit: Option<f64>, may_lift: bool, lags: bool) -> f64 {
         self.benefit = benefit.or(self.benefit);
-        self.spell_seconds += seconds;
+        (self.spell_seconds, self.age_seconds) = (self.spell_seconds + seconds, self.age_seconds + seconds);
         let spell_seconds = TEST_SECONDS / LIFT_PART * self.benefit.unwrap_or(1.0);
         self.spent_seconds = (self.spent_seconds - seconds).max(0.0);
         let is_changed = self.is_stale && self.spent_seconds < CHANGE_SECONDS;
-        if may_lift && (is_changed || self.spell_seconds > spell_seconds.max(SHORTEST_SPELL_SECONDS)) {
+        let is_due = self.spell_seconds > spell_seconds.max(SHORTEST_SPELL_SECONDS);
+        if may_lift && (is_changed || is_due || self.age_seconds > TEST_SECONDS / LIFT_PART) {
             let spent_seconds = self.spent_seconds + if is_changed { CHANGE_SECONDS } else { 0.0 };
             let earlier = std::mem::take(self);
             (self.spell_seconds, self.spent_seconds) = (-TEST_SECONDS, spent_seconds);

@@ -1,5 +1,6 @@
 //! What a tenant may still do under its caps. I/O is paid for after the fact, so no request is too large.
 
+use super::worker::WRITEBACK_BYTES;
 use crate::traffic::{Amount, Bound, Flow, recency};
 
 /// A task cannot be resumed on the dot, so this much unused allowance is kept even without a burst.
@@ -109,15 +110,18 @@ impl Allowance {
     }
 
     /// A little more than it may write before it has to wait.
-    pub fn room_bytes(&self, request_bytes: f64) -> Option<f64> {
+    pub fn room_bytes(&self) -> Option<f64> {
         let seconds = self.buckets.iter().map(Bucket::credit_seconds).reduce(f64::min)?;
-        Some((seconds + 2.0 * SWING_SECONDS) * self.write_rate(request_bytes)?)
+        Some((seconds + 2.0 * SWING_SECONDS) * self.write_rate()?)
     }
 
-    /// The bytes a second that may be written in requests of this size, if there is a cap on them.
-    pub fn write_rate(&self, request_bytes: f64) -> Option<f64> {
-        let caps = self.buckets.iter().map(|bucket| bucket.bound).filter(|bound| bound.sides()[1]);
-        let bytes = |bound: Bound| if bound.flows.contains(&Flow::WriteBytes) { 1.0 } else { request_bytes };
-        caps.map(|bound| bound.per_second * bytes(bound)).reduce(f64::min)
+    pub fn write_rate(&self) -> Option<f64> {
+        write_rate(self.buckets.iter().map(|bucket| &bucket.bound))
     }
+}
+
+/// The bytes a second that may be written back, if there is a bound on them.
+pub fn write_rate<'a>(bounds: impl IntoIterator<Item = &'a Bound>) -> Option<f64> {
+    let bytes = |bound: &Bound| if bound.flows.contains(&Flow::WriteBytes) { 1.0 } else { WRITEBACK_BYTES };
+    bounds.into_iter().filter(|it| it.sides()[1]).map(|it| it.per_second * bytes(it)).reduce(f64::min)
 }

@@ -3,7 +3,6 @@
 use std::time::{Duration, Instant};
 
 use super::Use;
-use super::worker::WRITEBACK_BYTES;
 use super::writeout::Writeout;
 use super::{Allowance, Entry, Ledger, Reading, SMOOTH_SECONDS, TaskUse};
 use crate::traffic::{Amount, Bound, Flow, Limits, PerFlow, Speed, recency};
@@ -66,6 +65,8 @@ pub struct Lane {
     /// How long ago it did I/O on each side that no cgroup's limit covers, and last had to wait.
     unseen_age_seconds: [f64; 2],
     wait_age_seconds: f64,
+    /// How long ago it was far ahead. Grants cannot count mapped files, queues and children.
+    leap_age_seconds: f64,
     /// How long it has had to wait without a break.
     waited_seconds: f64,
     quiet_seconds: f64,
@@ -88,6 +89,7 @@ impl Lane {
             dirty_bytes: 0.0,
             unseen_age_seconds: [f64::INFINITY; 2],
             wait_age_seconds: f64::INFINITY,
+            leap_age_seconds: f64::INFINITY,
             waited_seconds: 0.0,
             quiet_seconds: 0.0,
             paused_polls: 0,
@@ -116,7 +118,7 @@ impl Lane {
     /// Closes an interval. `reading` lacks what has been added, and what has been sent.
     pub fn enter(&mut self, now: Instant, reading: Reading) -> Entry {
         let (seconds, is_waiting) = (reading.seconds, self.allowance.wait_seconds() != [0.0; 2]);
-        let rate = self.allowance.write_rate(WRITEBACK_BYTES).filter(|_| self.is_written_out());
+        let rate = self.allowance.write_rate().filter(|_| self.is_written_out());
         let rate = rate.map(|rate| if self.writeout.is_eager { rate * CATCHING_UP } else { rate });
         let sent_bytes =
             self.writeout.send(now, seconds, rate, self.allowance.debt_seconds() > METERED_DEPTH_SECONDS)
@@ -144,7 +146,11 @@ impl Lane {
         self.allowance.spend(seconds, &charged, &deleted);
         self.unseen_age_seconds = self.unseen_age_seconds.map(|age| age + seconds);
         let must_wait = self.allowance.wait_seconds() != [0.0; 2];
-        self.wait_age_seconds = if must_wait { 0.0 } else { self.wait_age_seconds + seconds };
+        let debt_seconds = self.allowance.debt_seconds();
+        let is_bound = must_wait || self.is_metered() && debt_seconds > 0.0;
+        self.wait_age_seconds = if is_bound { 0.0 } else { self.wait_age_seconds + seconds };
+        self.leap_age_seconds =
+            if debt_seconds > LINGER_SECONDS { 0.0 } else { self.leap_age_seconds + seconds };
         self.waited_seconds = if must_wait { self.waited_seconds + seconds } else { 0.0 };
         self.quiet_seconds = if charged.bytes() > 0.0 { 0.0 } else { self.quiet_seconds + seconds };
         let kept = if is_waiting { 1.0 } else { 1.0 - recency(seconds, PEAK_SECONDS) };
@@ -240,7 +246,7 @@ impl Lane {
         let (waits, is_seen) = (self.allowance.wait_seconds(), self.is_seen());
         let waits = [0, 1].map(|side| if is_seen[side] { 0.0 } else { waits[side] });
         let time = Duration::try_from_secs_f64(waits[0].max(waits[1])).unwrap_or(Duration::MAX);
-        let room_bytes = self.allowance.room_bytes(WRITEBACK_BYTES).filter(|_| self.is_metered());
+        let room_bytes = self.allowance.room_bytes().filter(|_| self.is_metered());
         let grant_bytes = room_bytes.map(|bytes| if time.is_zero() { bytes.max(1.0) as u64 } else { 0 });
         let sides = [waits[0] > 0.0, waits[1] > 0.0 || grant_bytes.is_some()];
         (sides != [false; 2]).then_some(Wait { time, sides, blames_calls, blames_children, grant_bytes })
@@ -253,14 +259,18 @@ impl Lane {
         self.writeout.catch_up();
     }
 
+    /// Whether it has only just paid for getting far ahead.
+    fn has_leapt(&self) -> bool {
+        self.leap_age_seconds < LINGER_SECONDS + METERED_DEPTH_SECONDS
+    }
+
     fn is_metered(&self) -> bool {
         self.writeout.is_eager && self.wait_age_seconds < STREAM_SECONDS
     }
 
     /// Data that has been paid for must not wait for the kernel's limits again when its writer flushes it.
     pub fn widen(&self, mut limits: Limits) -> Limits {
-        let unpaid =
-            self.allowance.debt_seconds() * self.allowance.write_rate(WRITEBACK_BYTES).unwrap_or(0.0);
+        let unpaid = self.allowance.debt_seconds() * self.allowance.write_rate().unwrap_or(0.0);
         let buffered = self.ledger.buffered();
         let paid_part = 1.0 - unpaid / buffered[Flow::WriteBytes].max(1.0);
         // A flush of all that was dirty before it was slowed would be in the other's way.
@@ -285,6 +295,7 @@ impl Lane {
             _ if self.paused_polls > 0 => {
                 Duration::try_from_secs_f64(self.allowance.debt_seconds()).unwrap_or(Duration::MAX)
             }
+            Some(Wait { grant_bytes: Some(1..), .. }) if self.has_leapt() => RELEASE.0,
             Some(Wait { grant_bytes: Some(_), time, .. }) => {
                 Duration::from_secs_f64(time.as_secs_f64().clamp(SMOOTH_SECONDS, METERED_DEPTH_SECONDS))
             }
@@ -300,7 +311,9 @@ impl Lane {
     pub fn next_poll(&self) -> Duration {
         let seconds = match self.wait() {
             _ if self.paused_polls > 0 => return PAUSE_POLLS.1,
-            Some(Wait { grant_bytes: Some(_), .. }) => POLLS.2,
+            Some(Wait { grant_bytes: Some(0), .. }) => POLLS.2,
+            Some(Wait { grant_bytes: Some(_), .. }) if self.has_leapt() => RELEASE.0.as_secs_f64(),
+            Some(Wait { grant_bytes: Some(_), .. }) => POLLS.1,
             // One that has been caught needs no watching until just after its release.
             Some(wait) => (4.0 * self.quiet_seconds).min(wait.time.as_secs_f64() + POLLS.0),
             None => self

@@ -17,7 +17,7 @@ mod storage;
 mod worker;
 mod writeout;
 
-pub use allowance::{Allowance, SMOOTH_SECONDS};
+pub use allowance::{Allowance, SMOOTH_SECONDS, write_rate};
 pub use census::Family;
 pub use host::{Host, PageCounts};
 pub use lane::{Lane, Wait};

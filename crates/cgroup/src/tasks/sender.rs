@@ -23,7 +23,9 @@ const CLOSING: Duration = Duration::from_millis(5);
 #[derive(Clone)]
 pub struct Trail {
     pub id: FileId,
+    /// Its writer's descriptor, and the name that this gave.
     link: PathBuf,
+    link_target: PathBuf,
     is_overlay: bool,
     path: Option<PathBuf>,
 }
@@ -86,16 +88,14 @@ impl Sender {
     }
 }
 
-/// A file of ours, and what its writer's descriptor stood for when we opened it.
 struct Opened {
     file: File,
     trail: Trail,
-    target: Option<PathBuf>,
 }
 
 impl Opened {
     fn is_still_written(&self) -> bool {
-        self.target.is_some() && fs::read_link(&self.trail.link).ok() == self.target
+        fs::read_link(&self.trail.link).is_ok_and(|target| target == self.trail.link_target)
     }
 }
 
@@ -124,8 +124,7 @@ fn send(pass: Pass, opened: &mut Option<Opened>) -> Outcome {
                 outcome.gone.push(trail.id);
                 continue;
             };
-            let target = fs::read_link(&trail.link).ok();
-            *opened = reopen(&handle, OFlags::empty()).ok().map(|file| Opened { file, trail, target });
+            *opened = reopen(&handle, OFlags::empty()).ok().map(|file| Opened { file, trail });
         }
         if opened.as_ref().is_some_and(|it| start_writing(&it.file, &range, pass.piece_bytes).is_ok()) {
             outcome.sent_bytes += range.end - range.start;
@@ -140,6 +139,7 @@ impl Trail {
         Trail {
             id: file.id,
             link: file.link.clone(),
+            link_target: file.path.clone(),
             is_overlay: file.filesystem.as_ref().is_some_and(|it| it.is_overlay()),
             path: file.filesystem.as_ref().map_or(Some(file.path.clone()), |it| it.our_path(&file.path)),
         }
