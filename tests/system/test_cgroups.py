@@ -151,6 +151,7 @@ while True:
     os.write(file, bytes(4096))
 """)
     wait_until(lambda: disk.written_bytes() - before > 6 * MIB)
+    time.sleep(0.5)
     assert disk.written_bytes() - before < (4.2 * (time.monotonic() - began) + 12) * MIB
 
 

@@ -64,8 +64,11 @@ impl DiskPlan {
         self.latency.step(seconds, disk, reads, &self.tree, &self.members);
         let terms = Terms { tree: &self.tree, promises: &self.promises, paced: self.latency.paced };
         self.sharing.steer(seconds, terms, &self.load, &mut self.members);
-        let stand =
-            self.sharing.standings.iter().map(|(id, it)| (id, it.progress, it.sensitivity(), it.ration));
+        let stand = self
+            .sharing
+            .standings
+            .iter()
+            .map(|(id, it)| (id, it.progress, it.sensitivity(), it.dirtying_rate));
         log::trace!("{:.2?}, pace {:.2?}", Vec::from_iter(stand), self.latency.paced);
     }
 

@@ -27,7 +27,7 @@ const FREE: f64 = 1.5;
 /// A lift gives so many disks. What is buffered beyond one would be in the way long after it.
 const LIFTED: [f64; 2] = [2.0, 1.2];
 /// Reads lose about one write's time to each batch of writes. Writes as slow as this go in two slices of five,
-/// and keep this much of their share, so that they bear half of what is still lost.
+/// and a held writer's in passes. Both keep this much of their share, so that they bear half of what is still lost.
 const SLOW_WRITE_SECONDS: f64 = 0.005;
 const BATCH_PART: f64 = 0.91;
 /// A batch goes so many times as fast as the mean, until it is so far ahead of it.
@@ -178,8 +178,8 @@ impl Sharing {
         let scale = whole.min((whole - need.map_or(0.0, |it| it.due)) / taken);
         for (id, it) in self.standings.iter_mut().filter(|(id, _)| members.contains_key(id)) {
             // A floor asks for what it loses by itself.
-            let bears_loss = promises.floors.is_empty() && is_batched(&members[id], &self.price);
-            let kept = if bears_loss { BATCH_PART } else { 1.0 };
+            let is_batched = members[id].is_held || is_batched(&members[id], &self.price);
+            let kept = if is_batched && promises.floors.is_empty() { BATCH_PART } else { 1.0 };
             let allowed = shares.get(id).map(|share| (share.offered * scale * kept).max(promises.least(*id)));
             let is_over =
                 |allowed: &f64| is_other(id) && demand.appetites[id] * whole * TOLERANCE * kept > *allowed;

@@ -9,7 +9,7 @@ use crate::traffic::{Amount, DiskSample, Speed, recency};
 use crate::tree::Id;
 
 /// Flushes are taken to leave at least this much of a disk's speed: a cache that refills after one looks like more.
-const UNFLUSHED_PART: f64 = 0.75;
+const UNFLUSHED_PART: f64 = 0.65;
 
 /// Sums over the time in which one member was there.
 #[derive(Clone, Copy, Debug, Default)]
@@ -37,7 +37,7 @@ pub struct Window {
     pub seconds: f64,
     occupied_seconds: f64,
     disk: Amount,
-    /// The occupied time and the work of the steps without a flush, which empties the disk and hides its speed.
+    /// The time and the work of the full steps without a flush, which empties the disk and hides its speed.
     unflushed: [f64; 2],
     stays: BTreeMap<Id, Stay>,
 }
@@ -63,8 +63,8 @@ impl Window {
         self.occupied_seconds += disk.occupied_seconds;
         self.disk += disk.traffic.amount();
         let disk_work = disk.traffic.amount().total_work();
-        if disk.flushes == 0 {
-            self.unflushed = [self.unflushed[0] + disk.occupied_seconds, self.unflushed[1] + disk_work];
+        if disk.flushes == 0 && disk.occupied_seconds > 0.9 * seconds {
+            self.unflushed = [self.unflushed[0] + seconds, self.unflushed[1] + disk_work];
         }
         for (id, member) in members {
             let (own, stalled_seconds) = (member.done, member.stalled_seconds);
@@ -90,7 +90,7 @@ impl Window {
 
     pub fn price(&self) -> Price {
         let (mut occupied, [seconds, work]) = (self.occupied_seconds.min(self.seconds), self.unflushed);
-        if seconds > MEMORY_SECONDS {
+        if seconds > MEMORY_SECONDS / 2.0 {
             occupied = occupied.min((self.disk.total_work() * seconds / work).max(UNFLUSHED_PART * occupied));
         }
         Price::new(occupied, &self.disk, &self.speed(|_| true).times(self.seconds))
