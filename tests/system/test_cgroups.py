@@ -142,16 +142,21 @@ while True:
 
 @pytest.mark.parametrize("disk", ["ext4", "xfs", "btrfs"], indirect=True)
 def test_sending_part_of_a_truncated_file_does_not_flush_the_rest(outranked, disk):
-    began, before = time.monotonic(), disk.synced_bytes()
-    outranked("""
-import os
+    began, before = time.monotonic(), disk.written_bytes()
+    writer = outranked("""
+import os, time
+# It is being written out already, and has no debt, when the large write comes.
+os.write(first := os.open("new", os.O_WRONLY | os.O_CREAT), bytes(2 << 20))
+os.write(first, bytes(4096))
+time.sleep(0.8)
 file = os.open("old", os.O_WRONLY | os.O_TRUNC)
 os.write(file, bytes(48 << 20))
 while True:
     os.write(file, bytes(4096))
 """)
-    wait_until(lambda: disk.written_bytes() - before > 6 * MIB)
+    wait_until(lambda: disk.written_bytes() - before > 8 * MIB)
     time.sleep(0.5)
+    assert writer.poll() is None
     assert disk.written_bytes() - before < (4.2 * (time.monotonic() - began) + 12) * MIB
 
 

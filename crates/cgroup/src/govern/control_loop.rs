@@ -93,16 +93,20 @@ impl ControlLoop {
         }
         let due: Vec<_> = self.pending.iter().filter(|(_, at)| **at <= now).map(|(key, _)| *key).collect();
         due.into_iter().for_each(|(id, disk)| self.write(id, disk));
-        let (sites, only_caps) = (&self.layout.disks.sites, self.sets_only_caps);
-        let is_v1 = self.layout.is_v1();
+        let (is_v1, only_caps) = (self.layout.is_v1(), self.sets_only_caps);
+        let Layout { disks, units, tree, workers, .. } = &mut self.layout;
         let terms = |id, disk| {
-            let site: &Site = sites.get(&disk)?;
+            let site: &Site = disks.sites.get(&disk)?;
             let dirtying_rate = site.plan.dirtying_rate(id).filter(|_| !only_caps);
             let is_outranked = is_v1 && !only_caps && dirtying_rate.is_none() && site.is_outranked(id);
             let ceiling = is_outranked.then(|| site.plan.load.write_ceiling());
-            Some(Terms { ceiling, device: &site.device, limits: planned(site, id, only_caps), dirtying_rate })
+            // A new cgroup can dirty a whole file before the plan hears of it.
+            let newborn = units.get(id).filter(|_| !site.plan.tree().0.contains_key(&id));
+            let limits =
+                newborn.map_or_else(|| planned(site, id, only_caps), |it| tree.rules.caps(&it.matches, disk));
+            Some(Terms { ceiling, device: &site.device, limits, dirtying_rate })
         };
-        let tasks_due = self.layout.workers.poll(&terms, self.suspects_root);
+        let tasks_due = workers.poll(&terms, self.suspects_root);
         self.layout.workers.take_widened().into_iter().for_each(|(id, disk)| self.write(id, disk));
         self.pending.values().copied().chain(tasks_due).fold(self.step_due, Instant::min)
     }

@@ -118,11 +118,7 @@ impl Lane {
     /// Closes an interval. `reading` lacks what has been added, and what has been sent.
     pub fn enter(&mut self, now: Instant, reading: Reading) -> Entry {
         let (seconds, is_waiting) = (reading.seconds, self.allowance.wait_seconds() != [0.0; 2]);
-        let rate = self.allowance.write_rate().filter(|_| self.is_written_out());
-        let rate = rate.map(|rate| if self.writeout.is_eager { rate * CATCHING_UP } else { rate });
-        let sent_bytes =
-            self.writeout.send(now, seconds, rate, self.allowance.debt_seconds() > METERED_DEPTH_SECONDS)
-                as f64;
+        let sent_bytes = self.writeout.take_sent_bytes(now) as f64;
         let entry =
             self.ledger.enter(&Reading { tasks: std::mem::take(&mut self.tasks), sent_bytes, ..reading });
         let dirty_bytes = self.ledger.dirty[Flow::WriteBytes];
@@ -152,6 +148,7 @@ impl Lane {
         self.leap_age_seconds =
             if debt_seconds > LINGER_SECONDS { 0.0 } else { self.leap_age_seconds + seconds };
         self.waited_seconds = if must_wait { self.waited_seconds + seconds } else { 0.0 };
+        self.write_out(now, seconds);
         self.quiet_seconds = if charged.bytes() > 0.0 { 0.0 } else { self.quiet_seconds + seconds };
         let kept = if is_waiting { 1.0 } else { 1.0 - recency(seconds, PEAK_SECONDS) };
         let is_holdable = self.is_seen() != [true; 2];
@@ -167,6 +164,13 @@ impl Lane {
             self.allowance.debt_seconds(),
         );
         entry
+    }
+
+    /// Only once its debt is known, which tells whether its writers will be held.
+    fn write_out(&mut self, now: Instant, seconds: f64) {
+        let rate = self.allowance.write_rate().filter(|_| self.is_written_out());
+        let rate = rate.map(|rate| if self.writeout.is_eager { rate * CATCHING_UP } else { rate });
+        self.writeout.send(now, seconds, rate, self.allowance.debt_seconds() > METERED_DEPTH_SECONDS);
     }
 
     /// Whether a cap has lately made it wait.

@@ -22,9 +22,9 @@ const MAX_PIECES: usize = 8192;
 /// A pass sends this much time's allowance, and at least this many bytes, so that requests stay large.
 const PASS_SECONDS: f64 = 0.1;
 const PASS_BYTES: f64 = (256 << 10) as f64;
-/// Others lose about one request's time to each pass, and wait for a large request to end. So an eager pass is
-/// large, and sent in pieces: so many at most.
-const EAGER_PASS_BYTES: f64 = (2 << 20) as f64;
+/// Others lose about one request's time to each pass, and wait for a large request to end. So a batch is
+/// large, and an eager pass is sent in pieces: so many at most.
+const BATCH_BYTES: f64 = (2 << 20) as f64;
 const EAGER_PIECES: f64 = 16.0;
 
 struct Written {
@@ -47,6 +47,8 @@ pub struct Writeout {
     pieces: VecDeque<Piece>,
     age: Duration,
     pub is_eager: bool,
+    /// It goes in large passes, since its share is what it may take of the others' time. A cap is sent evenly.
+    pub is_batched: bool,
     is_overdue: bool,
     /// When a file that is worth a pass was last seen to be written in sequence.
     pub streamed_at: Option<Instant>,
@@ -61,6 +63,7 @@ impl Default for Writeout {
             pieces: VecDeque::new(),
             age: AGES.0,
             is_eager: false,
+            is_batched: false,
             is_overdue: false,
             streamed_at: None,
             allowance_bytes: 0.0,
@@ -119,21 +122,25 @@ impl Writeout {
         self.pieces.retain(|piece| piece.file != id);
     }
 
-    /// Sends old enough data at a rate, or with `None` leaves it to the kernel. Returns the bytes that have
-    /// been sent since the last call. `is_held` says that the writers will not close their files for a while.
-    pub fn send(&mut self, now: Instant, seconds: f64, bytes_per_second: Option<f64>, is_held: bool) -> u64 {
+    pub fn take_sent_bytes(&mut self, now: Instant) -> u64 {
         let Outcome { sent_bytes, gone } = self.sender.take_outcome();
+        gone.into_iter().for_each(|id| self.give_up(now, id));
+        sent_bytes
+    }
+
+    /// Sends old enough data at a rate, or with `None` leaves it to the kernel.
+    /// `is_held` says that the writers will not close their files for a while.
+    pub fn send(&mut self, now: Instant, seconds: f64, bytes_per_second: Option<f64>, is_held: bool) {
         let keeps_open = self.is_eager && is_held;
         if !keeps_open {
             self.sender.close();
         }
-        gone.into_iter().for_each(|id| self.give_up(now, id));
         let ripe = self.ripe(now);
         let Some(rate) = bytes_per_second else {
             self.pieces.drain(..ripe);
-            return sent_bytes;
+            return;
         };
-        let batch = (rate * PASS_SECONDS).max(if self.is_eager { EAGER_PASS_BYTES } else { PASS_BYTES });
+        let batch = (rate * PASS_SECONDS).max(if self.is_batched { BATCH_BYTES } else { PASS_BYTES });
         self.allowance_bytes =
             (self.allowance_bytes + rate * seconds).min(if ripe > 0 { 4.0 * batch } else { batch });
         if !self.sender.is_busy() && std::mem::take(&mut self.is_overdue) {
@@ -146,7 +153,6 @@ impl Writeout {
             let ranges = self.take_ranges(now);
             self.sender.start(Pass { ranges, piece_bytes, keeps_open });
         }
-        sent_bytes
     }
 
     fn take_ranges(&mut self, now: Instant) -> Vec<(Trail, Range<u64>)> {

@@ -183,6 +183,7 @@ impl Processes {
             let ceiling = ceiling.map(|per_second| Bound { flows: &[Flow::WriteBytes], per_second });
             account.lane.writeout.is_eager =
                 dirtying_rate.is_some() || ceiling.is_some() && account.lane.is_bound();
+            account.lane.writeout.is_batched = dirtying_rate.is_some();
             if !std::mem::replace(&mut account.is_slowed, dirtying_rate.is_some()) && account.is_slowed {
                 account.lane.begin_slowing();
             }
