@@ -61,8 +61,9 @@ impl Attribution {
             let kept = 1.0 - recency(seconds, if rest > others { RATE_SECONDS.2 } else { RATE_SECONDS.1 });
             self.rate = (self.rate * kept).max((plausible - others) / seconds.max(RATE_SECONDS.0));
             self.trust *= kept;
+            // Dirty data falls when anybody deletes some, and a neighbour's must not pay for what is to come.
             (self.unexplained, self.worked_seconds) =
-                (self.unexplained + plausible, self.worked_seconds + seconds);
+                ((self.unexplained + plausible).max(0.0), self.worked_seconds + seconds);
             // A long quiet time must not hide what comes after it.
             if self.suspected() == 0.0 && self.worked_seconds > STILL_MEMORY_SECONDS {
                 (self.unexplained, self.worked_seconds) = (0.0, 0.0);
@@ -95,5 +96,20 @@ impl Attribution {
         self.trust = self.trust.max(2.0 * suspected);
         (self.unexplained, self.worked_seconds) = (0.0, 0.0);
         suspected
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_fall_of_the_counter_takes_back_what_is_suspected_and_no_more() {
+        let mut it = Attribution::new(4e6);
+        let suspected = [1e6, -14e6, 1e6, 1e6, -1e6].map(|growth| {
+            it.observe(0.01, growth, false);
+            it.suspected()
+        });
+        assert_eq!(suspected, [1e6, 0.0, 1e6, 2e6, 1e6]);
     }
 }
