@@ -60,7 +60,8 @@ impl Escapes {
         let is_named = |device: &Device| disks.iter().any(|disk| disk.number == device.whole().number);
         let mut points = BTreeMap::<_, Vec<_>>::new();
         for (mount, devices, escape) in &self.0 {
-            let matters = *escape == Escape::Everything || caps_writes(all) || is_steered(all);
+            let limits_writes = (caps_writes(all) || is_steered(all)) && !mount.has_option("ro");
+            let matters = *escape == Escape::Everything || limits_writes;
             if matters && (disks.is_empty() || devices.iter().any(is_named)) {
                 points.entry((*escape, &mount.kind)).or_default().push(format!("{:?}", mount.point));
             }

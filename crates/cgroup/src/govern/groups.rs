@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use iofair_disk::DeviceNumber;
+use iofair_link::group::parent_name;
 use iofair_sched::GroupSettings;
 
 use super::units::Units;
@@ -33,7 +34,7 @@ impl Groups {
     pub fn tree(&self, rules: &Rules, units: &Units, disk: DeviceNumber) -> Tree {
         let mut tree = Tree::default();
         let node = |name: &str, settings: GroupSettings| {
-            let parent = name.rsplit_once('/').and_then(|(parent, _)| self.ids.get(parent).copied());
+            let parent = parent_name(name).and_then(|parent| self.ids.get(parent).copied());
             Some((*self.ids.get(name)?, Node { parent, role: Role::Group, settings }))
         };
         for rule in rules.rules.iter().filter(|rule| rule.covers(disk)) {

@@ -148,9 +148,8 @@ impl Layout {
             for (&id, member) in &site.plan.members {
                 let (lane, seen) = (self.workers.lane(id, disk), site.seen.entry(id).or_default());
                 let (is_bound, rate) = (lane.is_some_and(Lane::is_bound), site.plan.dirtying_rate(id));
-                let cap = lane.and_then(|_| write_rate(&Bound::of_limits(&site.plan.caps(id))));
-                seen.is_capped =
-                    is_bound && cap.is_some_and(|cap| cap < rate.unwrap_or(site.plan.load.write_ceiling()));
+                let cap = is_bound.then(|| write_rate(&Bound::of_limits(&site.plan.caps(id)))).flatten();
+                seen.is_capped = cap.is_some_and(|cap| cap < rate.unwrap_or(site.plan.load.write_ceiling()));
                 seen.may_buffer = is_bound || is_much_dirty;
                 if rate.is_none() {
                     continue;

@@ -59,7 +59,6 @@ const WAITS: [u64; 22] =
 const FRAGILE: [u64; 2] = [16, 42];
 /// execve and execveat drop set-user-ID rights under a tracer, and ptrace wants to be the only one.
 const UNTRACEABLE: [u64; 3] = [59, 322, 101];
-const PAGE_BYTES: u64 = 4096;
 /// A guess at the I/O that a call leaves to a queue or a child.
 const QUEUED_BYTES: u64 = 32 << 10;
 
@@ -134,9 +133,10 @@ impl Call {
     /// About how many bytes it has cost, if it was made at one of the places and had this result.
     pub fn cost_bytes(&self, result: i64) -> u64 {
         match self.number {
-            number if QUEUES.contains(&number) => QUEUED_BYTES,
-            number if number == CLONE || CHILDREN.contains(&number) => QUEUED_BYTES,
-            _ => u64::try_from(result).unwrap_or(0).max(PAGE_BYTES),
+            number if QUEUES.contains(&number) || number == CLONE || CHILDREN.contains(&number) => {
+                QUEUED_BYTES
+            }
+            _ => u64::try_from(result).unwrap_or(0).max(rustix::param::page_size() as u64),
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::Use;
-use super::writeout::Writeout;
+use super::writeout::{Manner, Writeout};
 use super::{Allowance, Entry, Ledger, Reading, SMOOTH_SECONDS, TaskUse};
 use crate::traffic::{Amount, Bound, Flow, Limits, PerFlow, Speed, recency};
 
@@ -28,8 +28,6 @@ const SLIGHT_PART: f64 = 0.02;
 const SLICE_SECONDS: f64 = 0.1;
 /// A file is taken to be written in sequence for this long after that was last seen, not counting a hold.
 const STREAM_SECONDS: f64 = 4.0;
-/// An eager write-out is this much faster than the writer, so that little stays dirty.
-const CATCHING_UP: f64 = 1.05;
 /// A grant waits for a poll, and is counted at the next. What a writer earns meanwhile must not be lost.
 const METERED_DEPTH_SECONDS: f64 = 0.3;
 /// So much dirty data in nameless files is free for now: it seldom lasts until the kernel writes it.
@@ -123,7 +121,7 @@ impl Lane {
             self.ledger.enter(&Reading { tasks: std::mem::take(&mut self.tasks), sent_bytes, ..reading });
         let dirty_bytes = self.ledger.dirty[Flow::WriteBytes];
         if dirty_bytes < std::mem::replace(&mut self.dirty_bytes, dirty_bytes) / 2.0
-            && !self.writeout.is_eager
+            && !self.writeout.is_eager()
         {
             self.writeout.keep_newest(dirty_bytes as u64);
         }
@@ -169,7 +167,6 @@ impl Lane {
     /// Only once its debt is known, which tells whether its writers will be held.
     fn write_out(&mut self, now: Instant, seconds: f64) {
         let rate = self.allowance.write_rate().filter(|_| self.is_written_out());
-        let rate = rate.map(|rate| if self.writeout.is_eager { rate * CATCHING_UP } else { rate });
         self.writeout.send(now, seconds, rate, self.allowance.debt_seconds() > METERED_DEPTH_SECONDS);
     }
 
@@ -180,7 +177,7 @@ impl Lane {
 
     /// Whether it is slowed for another's sake, and has files that can be written out as they grow.
     pub fn is_writing_out_eagerly(&self) -> bool {
-        self.writeout.is_eager
+        self.writeout.is_eager()
             && self
                 .writeout
                 .streamed_at
@@ -188,7 +185,7 @@ impl Lane {
     }
 
     fn is_written_out(&self) -> bool {
-        self.is_bound() || self.writeout.is_eager
+        self.is_bound() || self.writeout.is_eager()
     }
 
     pub fn is_sending(&self) -> bool {
@@ -256,11 +253,18 @@ impl Lane {
         (sides != [false; 2]).then_some(Wait { time, sides, blames_calls, blames_children, grant_bytes })
     }
 
-    /// Slows it for another's sake from now on. The kernel would send what it has dirty later, all at once and with
-    /// more behind it.
-    pub fn begin_slowing(&mut self) {
-        self.wait_age_seconds = 0.0;
-        self.writeout.catch_up();
+    /// `is_slowed` says that it is slowed for another's sake, and `is_outranked` that it may come to be.
+    pub fn rank(&mut self, is_slowed: bool, is_outranked: bool) {
+        if is_slowed && self.writeout.manner != Manner::Batched {
+            // The kernel would send what it has dirty later, all at once and with more behind it.
+            self.wait_age_seconds = 0.0;
+            self.writeout.catch_up();
+        }
+        self.writeout.manner = match is_slowed {
+            true => Manner::Batched,
+            false if is_outranked && self.is_bound() => Manner::Even,
+            false => Manner::Aged,
+        };
     }
 
     /// Whether it has only just paid for getting far ahead.
@@ -269,7 +273,7 @@ impl Lane {
     }
 
     fn is_metered(&self) -> bool {
-        self.writeout.is_eager && self.wait_age_seconds < STREAM_SECONDS
+        self.writeout.is_eager() && self.wait_age_seconds < STREAM_SECONDS
     }
 
     /// Data that has been paid for must not wait for the kernel's limits again when its writer flushes it.
@@ -279,7 +283,7 @@ impl Lane {
         let paid_part = 1.0 - unpaid / buffered[Flow::WriteBytes].max(1.0);
         // A flush of all that was dirty before it was slowed would be in the other's way.
         let is_much =
-            |limit| self.writeout.is_eager && buffered[Flow::WriteBytes] > limit as f64 * LINGER_SECONDS;
+            |limit| self.writeout.is_eager() && buffered[Flow::WriteBytes] > limit as f64 * LINGER_SECONDS;
         if limits[Flow::WriteBytes].is_some_and(is_much) {
             return limits;
         }

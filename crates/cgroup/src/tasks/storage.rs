@@ -46,7 +46,7 @@ impl Escape {
         match storage(topology, mount)?.kind {
             Kind::Remote | Kind::Fuse => Some(Escape::Everything),
             // On v1 the daemon holds the writers.
-            Kind::Local if version == Version::V2 && !mount.has_option("ro") => Some(Escape::Writeback),
+            Kind::Local if version == Version::V2 => Some(Escape::Writeback),
             Kind::Local | Kind::Charged => None,
         }
     }

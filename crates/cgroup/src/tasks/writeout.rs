@@ -26,6 +26,18 @@ const PASS_BYTES: f64 = (256 << 10) as f64;
 /// large, and an eager pass is sent in pieces: so many at most.
 const BATCH_BYTES: f64 = (2 << 20) as f64;
 const EAGER_PIECES: f64 = 16.0;
+/// Batches go this much faster than their writer, so that little stays dirty. Under a cap that would leave gaps.
+const CATCHING_UP: f64 = 1.05;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Manner {
+    /// Only what has lasted a while.
+    Aged,
+    /// Eagerly, at the pace of a cap.
+    Even,
+    /// Eagerly and in large passes, since its share is what it may take of the others' time.
+    Batched,
+}
 
 struct Written {
     trail: Trail,
@@ -46,9 +58,7 @@ pub struct Writeout {
     files: BTreeMap<FileId, Written>,
     pieces: VecDeque<Piece>,
     age: Duration,
-    pub is_eager: bool,
-    /// It goes in large passes, since its share is what it may take of the others' time. A cap is sent evenly.
-    pub is_batched: bool,
+    pub manner: Manner,
     is_overdue: bool,
     /// When a file that is worth a pass was last seen to be written in sequence.
     pub streamed_at: Option<Instant>,
@@ -62,8 +72,7 @@ impl Default for Writeout {
             files: BTreeMap::new(),
             pieces: VecDeque::new(),
             age: AGES.0,
-            is_eager: false,
-            is_batched: false,
+            manner: Manner::Aged,
             is_overdue: false,
             streamed_at: None,
             allowance_bytes: 0.0,
@@ -73,13 +82,17 @@ impl Default for Writeout {
 }
 
 impl Writeout {
+    pub fn is_eager(&self) -> bool {
+        self.manner != Manner::Aged
+    }
+
     /// The next pass sends all that is dirty in the files that it knows.
     pub fn catch_up(&mut self) {
         self.is_overdue = true;
     }
 
     fn ripe(&self, now: Instant) -> usize {
-        self.pieces.partition_point(|piece| self.is_eager || now - piece.written_at >= self.age)
+        self.pieces.partition_point(|piece| self.is_eager() || now - piece.written_at >= self.age)
     }
 
     /// Takes in a look at a file that a process may have written through the cache.
@@ -95,15 +108,15 @@ impl Writeout {
             let middle = *times.select_nth_unstable(MAX_FILES / 2).1;
             self.files.retain(|_, known| known.first_seen > middle);
         }
-        let trail = Trail::of(file);
+        let (trail, is_eager) = (Trail::of(file), self.is_eager());
         let queued_end = file.end.saturating_sub(file.moved_bytes);
         let new = || Written { trail: trail.clone(), first_seen: now, size: 0, queued_end, sent_bytes: 0 };
         let known = self.files.entry(file.id).or_insert_with(new);
         (known.trail, known.size) = (trail, file.size);
-        if self.is_eager && file.end < known.queued_end {
+        if is_eager && file.end < known.queued_end {
             known.queued_end = queued_end;
         }
-        if file.is_rewound && !self.is_eager {
+        if file.is_rewound && !is_eager {
             known.queued_end = known.queued_end.max(file.size);
             self.pieces.retain(|piece| piece.file != file.id);
         } else if file.moved_bytes > 0 && file.end > known.queued_end {
@@ -131,7 +144,7 @@ impl Writeout {
     /// Sends old enough data at a rate, or with `None` leaves it to the kernel.
     /// `is_held` says that the writers will not close their files for a while.
     pub fn send(&mut self, now: Instant, seconds: f64, bytes_per_second: Option<f64>, is_held: bool) {
-        let keeps_open = self.is_eager && is_held;
+        let keeps_open = self.is_eager() && is_held;
         if !keeps_open {
             self.sender.close();
         }
@@ -140,7 +153,9 @@ impl Writeout {
             self.pieces.drain(..ripe);
             return;
         };
-        let batch = (rate * PASS_SECONDS).max(if self.is_batched { BATCH_BYTES } else { PASS_BYTES });
+        let is_batched = self.manner == Manner::Batched;
+        let rate = if is_batched { rate * CATCHING_UP } else { rate };
+        let batch = (rate * PASS_SECONDS).max(if is_batched { BATCH_BYTES } else { PASS_BYTES });
         self.allowance_bytes =
             (self.allowance_bytes + rate * seconds).min(if ripe > 0 { 4.0 * batch } else { batch });
         if !self.sender.is_busy() && std::mem::take(&mut self.is_overdue) {
@@ -149,7 +164,7 @@ impl Writeout {
             self.sender.start(Pass { ranges, piece_bytes: u64::MAX, keeps_open: false });
         } else if !self.sender.is_busy() && self.allowance_bytes >= batch && ripe > 0 {
             let piece_bytes =
-                if self.is_eager { (batch / EAGER_PIECES).max(PASS_BYTES) as u64 } else { u64::MAX };
+                if self.is_eager() { (batch / EAGER_PIECES).max(PASS_BYTES) as u64 } else { u64::MAX };
             let ranges = self.take_ranges(now);
             self.sender.start(Pass { ranges, piece_bytes, keeps_open });
         }

@@ -45,7 +45,6 @@ struct Account {
     /// What the plan has been told of the ledger's total, and of the bytes that passed.
     told: (Amount, f64),
     widened: Limits,
-    is_slowed: bool,
     active_at: Option<Instant>,
 }
 
@@ -97,7 +96,6 @@ impl Processes {
             disk: None,
             told: Default::default(),
             widened: Limits::default(),
-            is_slowed: false,
             active_at: None,
         };
         accounts.entry(disk).or_insert_with(new)
@@ -156,7 +154,7 @@ impl Processes {
         let sample = |account: &mut Account| account.disk.as_mut()?.sample().ok();
         let samples: BTreeMap<_, _> =
             self.accounts.iter_mut().map(|(disk, it)| (*disk, sample(it))).collect();
-        self.meter.is_eager = self.accounts.values().any(|it| it.lane.writeout.is_eager);
+        self.meter.is_eager = self.accounts.values().any(|it| it.lane.writeout.is_eager());
         let (accounts, scope) = (&mut self.accounts, self.scope);
         let uses = self.meter.poll(now, host, is_thorough, &mut |file| {
             if let Some(disk) = file.storage.disk.filter(|disk| terms(*disk).is_some()) {
@@ -181,12 +179,7 @@ impl Processes {
         for (&disk, account) in &mut self.accounts {
             let Some(Terms { device, limits, dirtying_rate, ceiling }) = terms(disk) else { continue };
             let ceiling = ceiling.map(|per_second| Bound { flows: &[Flow::WriteBytes], per_second });
-            account.lane.writeout.is_eager =
-                dirtying_rate.is_some() || ceiling.is_some() && account.lane.is_bound();
-            account.lane.writeout.is_batched = dirtying_rate.is_some();
-            if !std::mem::replace(&mut account.is_slowed, dirtying_rate.is_some()) && account.is_slowed {
-                account.lane.begin_slowing();
-            }
+            account.lane.rank(dirtying_rate.is_some(), ceiling.is_some());
             let is_followed = account.is_active(now) && scope == Scope::Writes;
             let mut held = if scope == Scope::Dirtying { Limits::default() } else { limits };
             held =
