@@ -5,6 +5,7 @@ pub mod heartbeat;
 use std::os::unix::net::UnixStream;
 use std::process::ExitCode;
 
+use iofair::policy::settle;
 use iofair::runtime;
 use iofair_cgroup::govern::{Claims, Governor, Report, Rules};
 use iofair_link::Passed;
@@ -45,7 +46,7 @@ pub fn run() -> anyhow::Result<ExitCode> {
         anyhow::bail!("the agent was not told to start")
     };
     let health = heartbeat::start(stream)?;
-    let governor = match Governor::start(&runtime::records(), claims, hold::command(), health) {
+    let governor = match Governor::start(&runtime::records(), claims, hold::command(), health, settle) {
         Ok(governor) => governor,
         Err(error) => return Ok(link.send(&News::Failed(error.to_string())).map(|()| ExitCode::FAILURE)?),
     };

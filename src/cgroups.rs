@@ -1,4 +1,4 @@
-//! A policy's `cgroup` keys, held against what this machine can enforce.
+//! The cgroups that a policy names, held against what this machine can enforce.
 
 mod reach;
 
@@ -7,7 +7,9 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use iofair_cgroup::govern::{Match, OUTSIDERS, Pattern, Rule, Rules, Survey, open_for_test_reads};
+use iofair_cgroup::govern::{
+    Match, MatchTable, OUTSIDERS, Pattern, Rule, Rules, Survey, open_for_test_reads,
+};
 use iofair_cgroup::{Hierarchy, Version, covered_disks};
 use iofair_disk::{Device, Location, Lookers, Topology, look_at};
 use iofair_sched::{GroupSettings, Rates};
@@ -17,7 +19,7 @@ use serde_json::{Map, Value, json};
 use self::reach::{Escapes, caps_writes, is_steered};
 pub use self::reach::{steered_key, uncounted};
 use crate::Usage;
-use crate::policy::{Cgroups, Group, GroupKey, Policy, has_cap, lineage};
+use crate::policy::{Cgroups, Group, GroupKey, Mode, Policy, has_cap, lineage, settle};
 use crate::snapshot::Settings;
 
 /// What is under the paths of the `disk` keys.
@@ -54,10 +56,12 @@ pub struct Governing {
 
 impl Governing {
     /// Changes nothing. `None` if the policy names no cgroup. `locations` are the volumes', by name, where known.
+    /// It waits for names for `name_patience`, and with no time at all asks for none.
     pub fn inspect(
         policy: &Policy,
         locations: &BTreeMap<String, Location>,
         found: &FoundDisks,
+        name_patience: Duration,
     ) -> Result<Option<Self>, Usage> {
         let named =
             policy.groups.iter().filter_map(|(name, group)| Some((name, group, group.cgroups.as_ref()?)));
@@ -72,17 +76,40 @@ impl Governing {
             governed.extend(named.disks(found, &mut warnings)?.map(|disks| (named, Rule { disks, ..rule })));
         }
         let (named, rules): (Vec<_>, _) = governed.into_iter().unzip();
+        let groups = || policy.groups.iter().filter(|(_, group)| group.match_keys.is_none());
+        let table = |(name, group): (&String, &Group)| {
+            let keys = group.match_keys.as_ref()?.iter().map(|key| key.name().to_owned()).collect();
+            let is_watched = group.mode.map(|_| policy.mode_of(name) == Mode::Watch);
+            Some((name.clone(), MatchTable { settings: group.settings, keys, is_watched }))
+        };
         let rules = Rules {
-            groups: policy.groups.iter().map(|(name, group)| (name.clone(), group.settings)).collect(),
+            groups: groups().map(|(name, group)| (name.clone(), group.settings)).collect(),
+            watched: groups()
+                .map(|(name, _)| name.clone())
+                .filter(|it| policy.mode_of(it) == Mode::Watch)
+                .collect(),
+            tables: policy.groups.iter().filter_map(table).collect(),
+            container_sockets: policy
+                .container_sockets
+                .as_ref()
+                .map(|all| all.iter().map(Into::into).collect()),
             rules,
             spares_own_cgroup: !policy.volumes.is_empty(),
             hierarchy,
         };
-        let survey = Survey::take(&rules);
+        let survey = Survey::take(&rules, settle, name_patience);
+        for (source, fault) in
+            survey.sources.iter().filter_map(|(source, fault)| Some((source, fault.as_ref()?)))
+        {
+            warnings.push(format!("cannot get names from {source}: {fault}"));
+        }
         let (escapes, mut told) = (Escapes::find(&Topology::system(), rules.hierarchy.version), Vec::new());
         for (index, (named, rule)) in named.iter().zip(&rules.rules).enumerate() {
             let matches: Vec<_> = survey.matches.iter().filter(|found| found.rule == index).collect();
             named.check_matches(&rules, &survey, &matches, &mut warnings)?;
+            if !name_patience.is_zero() || !rule.needs_names() {
+                warnings.extend(named.absences(&rules, &matches));
+            }
             let every = || covered_disks(&Topology::system(), &[]).unwrap_or_default();
             let disks = if rule.disks.is_empty() { every() } else { rule.disks.clone() };
             named.check_disks(&disks)?;
@@ -106,7 +133,12 @@ impl Governing {
         let patterns =
             rule.patterns.iter().map(|it| format!("{it} (in {})", self.rules.hierarchy.root.display()));
         let mut facts: Vec<_> = patterns.map(|pattern| ("cgroup", pattern)).collect();
-        facts.extend(self.matches_of(rule).map(|found| ("match", found.path.display().to_string())));
+        facts.extend(rule.selectors.iter().map(|it| (it.key.name(), it.text.clone())));
+        facts.extend(self.matches_of(rule).map(|Match { path, owner, .. }| {
+            let name = owner.as_ref().map(|it| format!(" ({})", it.name)).unwrap_or_default();
+            ("match", format!("{}{name}", path.display()))
+        }));
+        facts.extend(rule.is_self_service.then(|| ("self-service", "true".to_owned())));
         let each = GroupKey::ALL.map(|key| (key.name(), key.show(&rule.each).join(" and ")));
         facts.extend(
             each.iter().filter(|it| !it.1.is_empty()).map(|(key, it)| ("each", format!("{key} {it}"))),
@@ -121,10 +153,10 @@ impl Governing {
             let matches: Vec<_> = self.matches_of(rule).map(|found| found.path.to_string_lossy()).collect();
             let disks: Vec<_> = rule.disks.iter().map(|disk| &disk.name).collect();
             let disks = (!disks.is_empty()).then_some(disks);
-            (
-                rule.group.clone(),
-                json!({"matches": matches, "each": Settings::from(&rule.each), "disks": disks}),
-            )
+            let names: Vec<_> = self.matches_of(rule).map(|found| &found.name).collect();
+            let (each, self_service) = (Settings::from(&rule.each), rule.is_self_service);
+            let described = json!({"matches": matches, "children": names, "each": each, "self_service": self_service, "disks": disks});
+            (rule.group.clone(), described)
         };
         let Hierarchy { root, version } = &self.rules.hierarchy;
         json!({
@@ -139,7 +171,7 @@ impl Governing {
     }
 }
 
-/// A group with a `cgroup` key.
+/// A group that names cgroups.
 struct Named<'a> {
     policy: &'a Policy,
     name: &'a str,
@@ -149,6 +181,7 @@ struct Named<'a> {
 
 impl Named<'_> {
     fn at(&self, key: &str, message: impl std::fmt::Display) -> String {
+        let key = if key == "cgroup" { self.cgroups.key } else { key };
         self.policy.at(self.group.lines.of(key), format!("group {:?}: {message}", self.name))
     }
 
@@ -156,10 +189,22 @@ impl Named<'_> {
         Usage(self.at(key, message))
     }
 
-    /// All that apply to one of its cgroups.
+    /// The tables of its matches.
+    fn tables(&self) -> impl Iterator<Item = (&String, &Group)> {
+        let tables = self.policy.groups.iter().filter(|(_, group)| group.match_keys.is_some());
+        let is_real = |name: &&str| self.policy.groups.get(*name).is_some_and(|it| it.match_keys.is_none());
+        tables.filter(move |(name, _)| lineage(name).find(is_real) == Some(self.name))
+    }
+
+    fn is_enforced(&self) -> bool {
+        let mut names = self.tables().map(|(name, _)| name.as_str()).chain([self.name]);
+        names.any(|name| self.policy.mode_of(name) == Mode::Enforce)
+    }
+
+    /// All that may apply to one of its cgroups.
     fn settings(&self) -> Vec<GroupSettings> {
         let above = lineage(self.name).filter_map(|name| Some(self.policy.groups.get(name)?.settings));
-        above.chain([self.cgroups.each]).collect()
+        above.chain([self.cgroups.each]).chain(self.tables().map(|(_, table)| table.settings)).collect()
     }
 
     fn rule(&self, hierarchy: &Hierarchy) -> Result<Rule, Usage> {
@@ -169,7 +214,15 @@ impl Named<'_> {
         let parse =
             |typed: &String| Pattern::parse(typed, hierarchy).map_err(|why| self.refuse("cgroup", why));
         let patterns = self.cgroups.patterns.iter().map(parse).collect::<Result<_, _>>()?;
-        Ok(Rule { group: self.name.to_owned(), patterns, each: self.cgroups.each, disks: Vec::new() })
+        let Cgroups { selectors, is_self_service, each, .. } = self.cgroups.clone();
+        Ok(Rule {
+            group: self.name.to_owned(),
+            patterns,
+            selectors,
+            is_self_service,
+            each,
+            disks: Vec::new(),
+        })
     }
 
     /// Empty for every disk. `None` while they are not known.
@@ -208,6 +261,13 @@ impl Named<'_> {
         warnings: &mut Vec<String>,
     ) -> Result<(), Usage> {
         let Hierarchy { root, version } = &rules.hierarchy;
+        let faults =
+            matches.iter().flat_map(|found| found.faults.iter().map(move |fault| (&found.name, fault)));
+        warnings.extend(faults.map(|(name, fault)| format!("group {name:?}: {fault}")));
+        if !self.is_enforced() {
+            return Ok(());
+        }
+        let matches: Vec<_> = matches.iter().filter(|found| !found.is_watched).collect();
         let is_open = |path: &Path| rustix::fs::access(path, Access::WRITE_OK).is_ok();
         let file = if *version == Version::V1 { "blkio.throttle.read_bps_device" } else { "io.max" };
         let limits = matches.iter().map(|found| found.path.join(file)).filter(|path| path.exists());
@@ -228,14 +288,8 @@ impl Named<'_> {
             );
             return Err(self.refuse("cgroup", why));
         }
-        if matches.is_empty() {
-            let hint = if *version == Version::V1 {
-                " (on cgroup v1, a systemd unit needs IOAccounting=yes)"
-            } else {
-                ""
-            };
-            warnings.push(self.at("cgroup", format!("no cgroup in {root:?} matches yet{hint}")));
-        } else if *version == Version::V2
+        if !matches.is_empty()
+            && *version == Version::V2
             && !iofair_cgroup::has_word(&root.join("cgroup.controllers"), "memory")
         {
             let why = "the kernel cannot charge buffered writes to its cgroups; enable the memory controller";
@@ -251,6 +305,25 @@ impl Named<'_> {
                 .push(self.at("cgroup", format!("{own:?} is not limited, as iofair serves volumes from it")));
         }
         Ok(())
+    }
+
+    /// Warns of what it names and does not find.
+    fn absences(&self, rules: &Rules, matches: &[&Match]) -> Vec<String> {
+        let Hierarchy { root, version } = &rules.hierarchy;
+        if matches.is_empty() {
+            let may_be_unit = *version == Version::V1 && ["cgroup", "unit"].contains(&self.cgroups.key);
+            let hint =
+                if may_be_unit { " (on cgroup v1, a systemd unit needs IOAccounting=yes)" } else { "" };
+            return vec![self.at("cgroup", format!("no cgroup in {root:?} matches yet{hint}"))];
+        }
+        let unmatched = self.tables().filter(|(name, _)| matches.iter().all(|found| found.name != **name));
+        let warning = |(name, table): (&String, &Group)| {
+            self.policy.at(
+                table.lines.table,
+                format!("group {name:?}: it has no members until a match has its name"),
+            )
+        };
+        unmatched.map(warning).collect()
     }
 
     fn check_disks(&self, disks: &[Device]) -> Result<(), Usage> {

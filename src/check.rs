@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use iofair::cgroups::{FoundDisks, Governing};
-use iofair::policy::{GroupKey, Policy, Volume};
+use iofair::policy::{GroupKey, Mode, Policy, Volume};
 use iofair::snapshot::{JSON_VERSION, Settings};
 use iofair::text::{print, print_json, printable};
 use iofair::units::{grouped, show_size};
@@ -16,6 +16,7 @@ use serde_json::{Map, Value, json};
 
 /// For a disk that has to spin up.
 const PATIENCE: Duration = Duration::from_secs(15);
+const NAME_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -43,6 +44,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         &policy,
         &plans.iter().map(|it| (it.spec.name.clone(), it.location.clone())).collect(),
         &FoundDisks::look(&policy, PATIENCE)?.0,
+        NAME_PATIENCE,
     )?;
     warnings.extend(governing.iter().flat_map(|governing| governing.warnings.clone()));
     // Only warnings, since a service manager may make the folders just before the daemon starts.
@@ -62,8 +64,11 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 fn as_json(policy: &Policy, plans: &[Plan], governing: Option<&Governing>, warnings: &[String]) -> Value {
-    let groups =
-        policy.groups.iter().map(|(name, group)| (name.clone(), json!(Settings::from(&group.settings))));
+    let groups = policy.groups.iter().map(|(name, group)| {
+        let mut described = json!(Settings::from(&group.settings));
+        described[Mode::KEY] = json!(policy.mode_of(name));
+        (name.clone(), described)
+    });
     let volumes = policy.volumes.iter().zip(plans).map(|(volume, plan)| {
         let described = json!({
             "path": plan.path.to_string_lossy(),
@@ -87,6 +92,7 @@ fn as_json(policy: &Policy, plans: &[Plan], governing: Option<&Governing>, warni
         "control": policy.control_path().to_string_lossy(),
         "socket_group": policy.socket_group.as_ref().map(|group| group.id),
         "metrics": policy.metrics.as_ref().map(ToString::to_string),
+        "mode": policy.mode.unwrap_or_default(),
         "tls": policy.tls.is_some(),
         "cache_size_bytes": policy.cache_bytes,
         "groups": groups.collect::<Map<_, _>>(),
@@ -122,9 +128,12 @@ fn as_text(policy: &Policy, plans: &[Plan], governing: Option<&Governing>) -> St
         lines.extend(facts.iter().map(|(key, value)| format!("  {key:<10}  {value}")));
     };
     for (name, group) in &policy.groups {
+        let is_watched = policy.mode_of(name) == Mode::Watch;
+        let mode = Vec::from_iter(is_watched.then(|| (Mode::KEY, "watch (nothing is enforced)".to_owned())));
         section(
             format!("group {name:?}"),
-            [group_facts(&group.settings), governing.map(|it| it.facts(name)).unwrap_or_default()].concat(),
+            [mode, group_facts(&group.settings), governing.map(|it| it.facts(name)).unwrap_or_default()]
+                .concat(),
         );
     }
     for (volume, plan) in policy.volumes.iter().zip(plans) {

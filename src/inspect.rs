@@ -56,7 +56,9 @@ pub fn run() -> anyhow::Result<ExitCode> {
         threads.extend(more);
         (is_waiting, found.earlier) = (is_waiting || !found.is_whole, Some(disks));
         locations.extend(plans.iter().flatten().map(|plan| (plan.spec.name.clone(), plan.location.clone())));
-        let governing = Governing::inspect(&policy, &locations, &found).map_err(|error| error.0);
+        // The agent asks for names, and a runtime that is slow must not hold up a change.
+        let governing =
+            Governing::inspect(&policy, &locations, &found, Duration::ZERO).map_err(|error| error.0);
         rules = governing.map(|it| it.map(|it| (it.rules, it.warnings)));
     }
     link.send(&Findings { plans, rules, is_waiting })?;

@@ -8,6 +8,7 @@ mod check;
 mod docs;
 mod files;
 mod hold;
+mod init;
 mod inspect;
 mod machine;
 mod manual;
@@ -43,7 +44,9 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Serve the volumes of a policy; stays in the foreground
+    /// Print a first policy, in watch mode, for the units, containers and VMs on this machine
+    Init(init::Args),
+    /// Serve a policy's volumes and govern its cgroups; stays in the foreground
     Serve(serve::Args),
     /// Show a policy as understood, with the disk under each path; changes nothing
     Check(check::Args),
@@ -89,6 +92,7 @@ enum Command {
 
 fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
+        Command::Init(args) => init::run(args),
         Command::Serve(args) => serve::run(args),
         Command::Check(args) => check::run(args),
         Command::Stat(args) => stat::run(args),

@@ -2,23 +2,27 @@
 
 use std::process::ExitCode;
 
+use anyhow::ensure;
+use iofair::Usage;
 use iofair::control::{Control, Request};
 use iofair::policy::Change;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
 Keys: weight, max, read-max, write-max, burst, burst-max, watermark, min, read-min, write-min, latency,
-  priority
+  priority, mode
 
 Examples:
   iofair set db weight=300
   iofair set batch max=50MB/s,2000iops burst=5s --save
-  iofair set batch max=unlimited")]
+  iofair set batch max=unlimited
+  iofair set containers/web1 max=20MB/s mode=enforce
+  iofair set mode=watch                  (with no group: the whole policy)")]
 pub struct Args {
-    /// The group's full name, such as batch/backup
+    /// The group's full name, such as batch/backup or containers/web1
     group: String,
     /// A key of the policy file and its new value; no value restores the default
-    #[arg(value_name = "KEY=VALUE", required = true)]
+    #[arg(value_name = "KEY=VALUE")]
     assignments: Vec<String>,
     /// Also write the change to the policy file
     #[arg(long)]
@@ -27,7 +31,14 @@ pub struct Args {
     control: Control,
 }
 
-pub fn run(Args { group, assignments, save, control }: Args) -> anyhow::Result<ExitCode> {
+pub fn run(Args { mut group, mut assignments, save, control }: Args) -> anyhow::Result<ExitCode> {
+    if assignments.is_empty() {
+        ensure!(
+            group.contains('='),
+            Usage(format!("nothing to set in {group:?}; add a KEY=VALUE such as max=50MB/s"))
+        );
+        assignments.push(std::mem::take(&mut group));
+    }
     // A typo gets its own message even when no daemon runs.
     Change::parse(&group, &assignments)?;
     control.change(&Request::Set { group, assignments, save })?;

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::process::ExitCode;
 
 use iofair::control::Control;
-use iofair::policy::lineage;
+use iofair::policy::{Mode, lineage};
 use iofair::snapshot::{Disk, Group, GroupOnDisk, Learned, Snapshot, Traffic, Volume};
 use iofair::table::{Table, or_dash};
 use iofair::text::{print, print_json, printable};
@@ -78,6 +78,12 @@ fn as_text(snapshot: &Snapshot) -> String {
     sections.extend((!unused.is_empty()).then_some(unused));
     let troubles: String =
         snapshot.volumes.iter().flat_map(|(name, volume)| troubles(name, volume)).collect();
+    let sources = snapshot.name_sources.iter().filter_map(|(name, it)| Some((name, it.failure.as_ref()?)));
+    let sources = sources.map(|(name, failure)| line(format!("! cannot get names from {name}: {failure}")));
+    let faults = snapshot.groups.iter().flat_map(|(name, group)| {
+        group.faults.iter().map(move |fault| line(format!("! group {}: {fault}", group.title(name))))
+    });
+    let troubles = troubles + &sources.chain(faults).collect::<String>();
     sections.extend((!troubles.is_empty()).then_some(troubles));
     if sections.is_empty() { "the policy has no groups or volumes\n".to_owned() } else { sections.join("\n") }
 }
@@ -123,12 +129,19 @@ fn disk_section(snapshot: &Snapshot, name: &str, disk: &Disk) -> String {
             cache_table.row(cache_row(path, &here.traffic));
         }
         table.row(row(path, group, here));
-        let broken = here.broken_promises(&group.settings).into_iter();
-        alerts.extend(broken.map(|(_, words)| line(format!("! group {path:?}: {words}"))));
+        let (broken, title) = (here.broken_promises(group).into_iter(), group.title(path));
+        let cause =
+            here.treatment.waits_for.as_ref().and_then(|name| Some(snapshot.groups.get(name)?.title(name)));
+        let cause = cause.map(|cause| format!(", while {cause} takes most of the disk")).unwrap_or_default();
+        alerts.extend(broken.map(|(_, words)| line(format!("! group {title}: {words}{cause}"))));
+        let is_tenant = group.cgroup.is_some() || volumes().any(|(_, volume)| volume.group == *path);
+        if let Some(slowing) = here.treatment.would_slow_to.as_ref().filter(|_| is_tenant) {
+            alerts += &line(format!("> group {title} {slowing}"));
+        }
         if let passed @ 1.. = here.treatment.passed_bytes {
             let bytes = rough_bytes(passed as f64);
             alerts += &line(format!(
-                "! group {path:?}: {bytes} passed over its limit, from tasks that cannot be held"
+                "! group {title}: {bytes} passed over its limit, from tasks that cannot be held"
             ));
         }
     }
@@ -170,9 +183,15 @@ fn row(name: &str, group: &Group, here: &GroupOnDisk) -> Vec<String> {
     let (traffic, treatment) = (&here.traffic, &here.treatment);
     let time = |seconds: Option<f64>| or_dash(seconds.map(rough_time));
     let throttled = format!("{}, {}", treatment.throttled_requests, rough_time(treatment.throttled_seconds));
-    let stalled = treatment.stalled.zip(treatment.stalled_seconds);
+    let in_all =
+        treatment.stalled_seconds.map(|seconds| format!(", {}", rough_time(seconds))).unwrap_or_default();
+    let marks = [
+        (group.mode == Some(Mode::Watch), " mode=watch"),
+        (group.spared, " (never slowed)"),
+        (group.ended, " (ended)"),
+    ];
     vec![
-        name.to_owned(),
+        group.other_name(name).map_or_else(|| name.to_owned(), |other| format!("{name} ({other})")),
         rough_bytes(traffic.read_bytes_per_second),
         rough_bytes(traffic.write_bytes_per_second),
         format!("{:.0}", traffic.read_iops + traffic.write_iops),
@@ -181,11 +200,14 @@ fn row(name: &str, group: &Group, here: &GroupOnDisk) -> Vec<String> {
         time(traffic.mean_wait_seconds),
         time(traffic.mean_disk_seconds),
         rough_bytes(traffic.read_bytes as f64 + traffic.write_bytes as f64),
-        or_dash(stalled.map(|(part, seconds)| format!("{:.0}%, {}", part * 100.0, rough_time(seconds)))),
+        or_dash(treatment.stalled.map(|part| format!("{:.0}%{in_all}", part * 100.0))),
         or_dash((treatment.throttled_requests > 0).then_some(throttled)),
         or_dash(treatment.held_by.clone()),
         treatment.verdict(&group.settings).to_owned(),
-        group.settings.to_string(),
+        marks
+            .iter()
+            .filter(|(applies, _)| *applies)
+            .fold(group.settings.to_string(), |text, (_, mark)| text + mark),
     ]
 }
 

@@ -1,5 +1,6 @@
 //! The machine as the kernel counts it, with no daemon: its disks, cgroups and processes.
 
+mod owners;
 mod stalls;
 mod tasks;
 mod unwritten;
@@ -15,6 +16,7 @@ use iofair_cgroup::{
 };
 use iofair_disk::Topology;
 
+use owners::Owners;
 use stalls::Stalls;
 pub use tasks::{Task, Tasks};
 use unwritten::Unwritten;
@@ -24,6 +26,7 @@ pub const TOP_CGROUP: &str = "(root)";
 
 /// Turns the kernel's counters into speeds, from one sample to the next.
 pub struct Machine {
+    pub owners: Owners,
     hierarchy: Option<Hierarchy>,
     disks: Vec<(Disk, Load)>,
     totals: BTreeMap<PathBuf, Traffic>,
@@ -38,6 +41,7 @@ impl Machine {
         let disks = devices.iter().filter_map(|device| Some((Disk::open(device).ok()?, Load::default())));
         let hierarchy = Hierarchy::find().ok();
         Self {
+            owners: Owners::default(),
             hierarchy,
             disks: disks.collect(),
             totals: BTreeMap::new(),
@@ -75,7 +79,9 @@ impl Machine {
         let mut folders = BTreeMap::new();
         // Before the counters, so that no write is missing from both.
         let dirty_bytes = PageCounts::now().map_or(f64::INFINITY, |it| it.dirty);
-        for (folder, growth) in self.growth(&hierarchy) {
+        let all = descendants(&hierarchy.root);
+        self.owners.renew(&all, name);
+        for (folder, growth) in self.growth(all, hierarchy.version) {
             let name = name(&folder);
             folders.insert(name.clone(), folder);
             for (level, group) in lineage(&name).enumerate() {
@@ -101,7 +107,13 @@ impl Machine {
             let [by_cgroup, by_tasks] = [counted, by_tasks].map(|it| it[Flow::WriteBytes] * seconds);
             let unwritten = self.unwritten.entry(name.clone()).or_default();
             speed[Flow::WriteBytes] = unwritten.news(by_tasks, by_cgroup, dirty_bytes) / seconds;
-            set_speeds(&mut snapshot.groups.entry(name).or_default().traffic, &speed);
+            let (kind, owner) = self.owners.of(&name).map(|it| (it.kind, it.name.clone())).unzip();
+            let group = snapshot.groups.entry(name).or_insert(snapshot::Group {
+                kind,
+                name: owner,
+                ..Default::default()
+            });
+            set_speeds(&mut group.traffic, &speed);
         }
         self.add_stalls(&mut snapshot, folders.into_iter().collect(), hierarchy.version);
         snapshot
@@ -123,11 +135,10 @@ impl Machine {
     }
 
     /// The I/O since the last sample of each cgroup below the top that has ever done any.
-    fn growth(&mut self, hierarchy: &Hierarchy) -> Vec<(PathBuf, Traffic)> {
+    fn growth(&mut self, folders: Vec<PathBuf>, version: Version) -> Vec<(PathBuf, Traffic)> {
         let before = std::mem::take(&mut self.totals);
-        for folder in descendants(&hierarchy.root).into_iter().skip(1) {
-            let counters =
-                Cgroup::open(&folder, hierarchy.version).and_then(|mut cgroup| cgroup.new_traffic());
+        for folder in folders.into_iter().skip(1) {
+            let counters = Cgroup::open(&folder, version).and_then(|mut cgroup| cgroup.new_traffic());
             let counters = counters.ok().flatten().unwrap_or_default();
             let mut total = Traffic::default();
             self.disks

@@ -86,7 +86,8 @@ impl Tasks {
     /// Moves what a daemon knows of them from its snapshot.
     pub fn place(tasks: &mut [Task], snapshot: &mut Snapshot) {
         let held = std::mem::take(&mut snapshot.held_tasks);
-        let matches = snapshot.groups.iter().filter_map(|(name, group)| Some((group.cgroup.as_ref()?, name)));
+        let matches = snapshot.groups.iter().filter(|(_, group)| !group.ended);
+        let matches = matches.filter_map(|(name, group)| Some((group.cgroup.as_ref()?, name)));
         let matches: BTreeMap<&Path, _> = matches.map(|(folder, name)| (Path::new(folder), name)).collect();
         for task in tasks {
             let mut folders = task.folder.iter().flat_map(|folder| folder.ancestors());

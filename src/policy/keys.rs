@@ -100,6 +100,23 @@ impl GroupKey {
         let _ = self.apply(settings, &[""; 0]);
     }
 
+    pub fn copy(self, from: &GroupSettings, to: &mut GroupSettings) {
+        // What is shown can always be applied.
+        let _ = self.apply(to, &self.show(from));
+    }
+
+    /// The value that spells out this key's default.
+    pub(super) fn default_word(self) -> &'static str {
+        match self {
+            Self::Weight => "100",
+            Self::Max | Self::ReadMax | Self::WriteMax | Self::BurstMax => "unlimited",
+            Self::Burst => "0s",
+            Self::Watermark => "0%",
+            Self::Min | Self::ReadMin | Self::WriteMin | Self::Latency => "none",
+            Self::Priority => "best-effort",
+        }
+    }
+
     /// The rate that this key sets, if it is a cap or a floor.
     pub fn rate(self, settings: &GroupSettings) -> Option<Rate> {
         match self {

@@ -2,8 +2,11 @@
 
 mod access;
 mod address;
+mod change;
 mod edit;
 mod keys;
+mod members;
+mod mode;
 mod read;
 mod rules;
 mod running;
@@ -12,22 +15,26 @@ mod table;
 #[cfg(test)]
 mod tests;
 mod warnings;
+mod wishes;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use iofair_disk::{Cause, ImageError, ImageSpec};
 use iofair_engine::{Allowed, TlsFiles};
+use iofair_names::Selector;
 use iofair_sched::GroupSettings;
 
 pub use address::Address;
-pub use edit::Change;
+pub use change::Change;
 pub use iofair_link::group::lineage;
 pub use keys::{GroupKey, show_rate};
+pub use mode::Mode;
 pub use rules::{contradiction, has_cap};
 pub use running::Running;
 pub use source::Source;
+pub use wishes::settle;
 
 use crate::accounts::UnixGroup;
 use crate::text::composed;
@@ -50,6 +57,11 @@ pub struct Policy {
     pub cache_bytes: u64,
     /// Where `cgroup` keys start. `None` for the top of the tree that has the I/O controller.
     pub cgroup_root: Option<PathBuf>,
+    /// `None` for the usual ones.
+    pub container_sockets: Option<Vec<PathBuf>>,
+    pub mode: Option<Mode>,
+    /// `serve --watch` overrides every `mode`.
+    pub only_watches: bool,
     /// Of the keys at the top.
     pub lines: Lines,
     /// By full name, so parents come first. Implied groups are included.
@@ -60,7 +72,11 @@ pub struct Policy {
 #[derive(Clone, Debug, Default)]
 pub struct Group {
     pub settings: GroupSettings,
+    /// `None` for that of the group above.
+    pub mode: Option<Mode>,
     pub cgroups: Option<Cgroups>,
+    /// If it has no members of its own and stands for a match: the keys that it sets. The rest is as in `each`.
+    pub match_keys: Option<BTreeSet<GroupKey>>,
     /// For an implied group, the lines of the table that implies it.
     pub lines: Lines,
 }
@@ -68,8 +84,12 @@ pub struct Group {
 /// The cgroups that a group governs.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Cgroups {
-    /// Paths or globs. Each match becomes a child of the group.
+    /// The first of the keys that name them.
+    pub key: &'static str,
+    /// Paths or globs. Each match of these or of the selectors becomes a child of the group.
     pub patterns: Vec<String>,
+    pub selectors: Vec<Selector>,
+    pub is_self_service: bool,
     pub each: GroupSettings,
     /// Paths on the disks to govern. Empty for every disk.
     pub disks: Vec<PathBuf>,
@@ -142,6 +162,24 @@ impl Policy {
     pub fn group_named(&self, typed: &str) -> Option<&str> {
         let alike = || self.groups.keys().find(|name| composed(name) == composed(typed));
         self.groups.get_key_value(typed).map(|(name, _)| name).or_else(alike).map(String::as_str)
+    }
+
+    /// It may be a match's name.
+    pub fn mode_of(&self, group: &str) -> Mode {
+        let own = lineage(group).find_map(|name| self.groups.get(name)?.mode);
+        if self.only_watches { Mode::Watch } else { own.or(self.mode).unwrap_or_default() }
+    }
+
+    /// The `each` of the group whose match could have this name.
+    fn each_over(&self, name: &str) -> Option<GroupSettings> {
+        let above = lineage(name).skip(1).filter_map(|name| self.groups.get(name));
+        Some(above.into_iter().find(|it| it.match_keys.is_none())?.cgroups.as_ref()?.each)
+    }
+
+    /// A match that has no table yet is given an empty one.
+    pub fn group_or_match(&self, name: &str) -> Option<Group> {
+        let table = |settings| Group { settings, match_keys: Some(BTreeSet::new()), ..Group::default() };
+        self.groups.get(name).cloned().or_else(|| self.each_over(name).map(table))
     }
 
     pub fn uses_cache(&self) -> bool {

@@ -1,14 +1,15 @@
 //! From a TOML document to a [`Policy`].
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use iofair_disk::ImageSpec;
 use iofair_sched::GroupSettings;
 
 use super::access::{read_allowed, read_tls};
+use super::members::{CGROUP_KEYS, read_cgroups};
 use super::table::{Entry, Table};
-use super::{Address, Cgroups, Group, GroupKey, Lines, Policy, Source, Volume, contradiction, lineage};
+use super::{Address, Group, GroupKey, Lines, Mode, Policy, Source, Volume, contradiction, lineage};
 use crate::Usage;
 use crate::accounts::UnixGroup;
 use crate::text::{keyword, nearest, suggest};
@@ -23,6 +24,8 @@ const TOP_KEYS: &[&str] = &[
     "cache-size",
     "tls",
     "cgroup-root",
+    "container-sockets",
+    Mode::KEY,
     "group",
     "volume",
 ];
@@ -39,7 +42,6 @@ const VOLUME_KEYS: [&str; 11] = [
     "allow-certificates",
     "allow-users",
 ];
-pub(super) const CGROUP_KEYS: [&str; 3] = ["cgroup", "each", "disk"];
 /// NBD's limit on an export's name.
 const LONGEST_NAME_BYTES: usize = 4096;
 const LONGEST_FILE_NAME_BYTES: usize = 255;
@@ -59,6 +61,9 @@ impl Policy {
             listen: read_listen(&top)?,
             socket_group: top.get("socket-group").map(read_socket_group).transpose()?,
             cgroup_root: top.get("cgroup-root").map(Entry::path).transpose()?,
+            container_sockets: top.get("container-sockets").map(read_container_sockets).transpose()?,
+            mode: top.get(Mode::KEY).map_or(Ok(None), read_mode)?,
+            only_watches: false,
             control: top.get("control").map(Entry::path).transpose()?,
             metrics: top.get("metrics").map(Address::parse_metrics).transpose()?,
             tls: top.get("tls").map(read_tls).transpose()?,
@@ -76,6 +81,7 @@ impl Policy {
         for entry in named_tables(&top, "group")? {
             policy.groups.insert(entry.key.to_owned(), read_group(&entry)?);
         }
+        let declared: BTreeSet<_> = policy.groups.keys().cloned().collect();
         for (name, group) in policy.groups.clone() {
             lineage(&name).for_each(|ancestor| policy.imply(ancestor, &group.lines));
         }
@@ -84,9 +90,38 @@ impl Policy {
         for volume in policy.volumes.clone() {
             policy.imply(&volume.group, &volume.lines);
         }
-        match policy.shared_socket().or_else(|| policy.twin_names()).or_else(|| policy.refused_setting()) {
+        policy.find_match_tables(&declared);
+        let contradicted = policy.groups.iter().find_map(|(name, group)| {
+            let (key, reason) = contradiction(&group.settings)?;
+            Some((group.lines.of(key.name()), format!("group {name:?}: {reason}")))
+        });
+        let fault = contradicted.or_else(|| policy.shared_socket());
+        match fault.or_else(|| policy.twin_names()).or_else(|| policy.refused_setting()) {
             Some((line, message)) => Err(source.error(line, message)),
             None => Ok(policy),
+        }
+    }
+
+    /// A child with no members, of a group that has matches, stands for the match of its name.
+    fn find_match_tables(&mut self, declared: &BTreeSet<String>) {
+        let governors = self.groups.iter().filter(|(_, group)| group.cgroups.is_some()).map(|(name, _)| name);
+        let with_members = governors.chain(self.volumes.iter().map(|volume| &volume.group));
+        let with_members: BTreeSet<_> = with_members.flat_map(|name| lineage(name)).collect();
+        let names: Vec<_> =
+            self.groups.keys().filter(|name| !with_members.contains(name.as_str())).cloned().collect();
+        for name in names {
+            let Some((each, mut group)) =
+                self.each_over(&name).and_then(|it| Some((it, self.groups.remove(&name)?)))
+            else {
+                continue;
+            };
+            let (own, rest): (BTreeSet<_>, _) =
+                GroupKey::ALL.into_iter().partition(|key| group.lines.keys.contains_key(key.name()));
+            rest.into_iter().for_each(|key| key.copy(&each, &mut group.settings));
+            // A pod's name implies its namespace, which is no group.
+            if declared.contains(&name) {
+                self.groups.insert(name, Group { match_keys: Some(own), ..group });
+            }
         }
     }
 
@@ -140,7 +175,7 @@ fn read_group(entry: &Entry) -> Result<Group, Usage> {
         )));
     }
     let owner = format!("group {name:?}: ");
-    let known = [&GroupKey::ALL.map(GroupKey::name)[..], &CGROUP_KEYS].concat();
+    let known = [&GroupKey::ALL.map(GroupKey::name)[..], &CGROUP_KEYS, &[Mode::KEY]].concat();
     let entries = entry.entries(&owner, "it under a [group.NAME] line")?;
     let table = Table::new(entries, entry.line, &known, |unknown| match unknown.key {
         child if unknown.item.is_table() && nearest(child, ["each"]).is_none() => {
@@ -150,46 +185,35 @@ fn read_group(entry: &Entry) -> Result<Group, Usage> {
         _ => advise(unknown, &known),
     })?;
     let (settings, cgroups) = (read_settings(&table)?, read_cgroups(&table, &owner)?);
-    Ok(Group { settings, cgroups, lines: table.lines })
+    let mode = table.get(Mode::KEY).map_or(Ok(None), read_mode)?;
+    Ok(Group { settings, mode, cgroups, match_keys: None, lines: table.lines })
 }
 
-fn read_settings(table: &Table) -> Result<GroupSettings, Usage> {
+/// As for other keys, an empty list is the default.
+fn read_mode(entry: &Entry) -> Result<Option<Mode>, Usage> {
+    if entry.item.as_array().is_some_and(|list| list.is_empty()) {
+        return Ok(None);
+    }
+    Mode::parse(&entry.text()?).map(Some).map_err(|why| entry.refuse(why))
+}
+
+fn read_container_sockets(entry: &Entry) -> Result<Vec<PathBuf>, Usage> {
+    let socket = |typed: &String| match typed.strip_prefix("unix://").unwrap_or(typed) {
+        path if path.contains("://") => Err(entry
+            .refuse(format!(r#"{typed:?} is not a Unix socket; write a path such as "/run/docker.sock""#))),
+        path => entry.resolve(path),
+    };
+    entry.texts()?.iter().map(socket).collect()
+}
+
+pub(super) fn read_settings(table: &Table) -> Result<GroupSettings, Usage> {
     let mut settings = GroupSettings::default();
     for key in GroupKey::ALL {
         if let Some(entry) = table.get(key.name()) {
             key.apply(&mut settings, &entry.texts()?).map_err(|error| entry.refuse(error))?;
         }
     }
-    let blamed =
-        contradiction(&settings).and_then(|(key, reason)| Some(table.get(key.name())?.error(reason)));
-    blamed.map_or(Ok(settings), Err)
-}
-
-fn read_cgroups(table: &Table, owner: &str) -> Result<Option<Cgroups>, Usage> {
-    let Some(entry) = table.get("cgroup") else {
-        return match table.get("each").or(table.get("disk")) {
-            Some(entry) => Err(entry.refuse("does nothing in a group without a cgroup key; remove it")),
-            None => Ok(None),
-        };
-    };
-    let patterns = entry.texts()?;
-    if patterns.is_empty() || patterns.iter().any(|pattern| pattern.trim().is_empty()) {
-        return Err(entry.refuse(r#"is empty; write a path or glob such as "system.slice/docker-*.scope""#));
-    }
-    let mut cgroups = Cgroups { patterns, each: GroupSettings::default(), disks: Vec::new() };
-    if let Some(entry) = table.get("each") {
-        let known = GroupKey::ALL.map(GroupKey::name);
-        let entries = entry.entries(&format!("{owner}each: "), r#"a table such as { max = "100MB/s" }"#)?;
-        cgroups.each =
-            read_settings(&Table::new(entries, entry.line, &known, |key| suggest(key.key, &known))?)?;
-    }
-    if let Some(entry) = table.get("disk") {
-        cgroups.disks = entry.texts()?.iter().map(|path| entry.resolve(path)).collect::<Result<_, _>>()?;
-        if cgroups.disks.is_empty() {
-            return Err(entry.refuse("is empty; name a path on a disk, or remove the key for every disk"));
-        }
-    }
-    Ok(Some(cgroups))
+    Ok(settings)
 }
 
 fn read_volume(entry: &Entry, policy: &Policy) -> Result<Volume, Usage> {
@@ -308,7 +332,7 @@ fn is_name(name: &str) -> bool {
 /// The way out of an unknown key, which may only be in the wrong table.
 fn advise(entry: &Entry, known: &[&str]) -> String {
     let key = keyword(entry.key);
-    if GroupKey::find(&key).is_some() {
+    if GroupKey::find(&key).is_some() || CGROUP_KEYS.contains(&key.as_str()) && key != "disk" {
         "it belongs in a [group.NAME] table".to_owned()
     } else if TOP_KEYS.contains(&key.as_str()) && key != "group" && key != "volume" {
         "it belongs at the top of the file, before the first table".to_owned()

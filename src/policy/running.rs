@@ -1,6 +1,6 @@
 //! A policy in force, which `set` may have changed since it was read.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Deref;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use std::sync::Arc;
 use iofair_sched::GroupSettings;
 use serde::{Deserialize, Serialize};
 
-use super::{Policy, Source};
+use super::{GroupKey, Mode, Policy, Source};
 use crate::Usage;
 
 /// It goes to another process as its text and its groups' settings, since that may be of another release.
@@ -25,6 +25,13 @@ struct Text {
     file: PathBuf,
     text: Arc<str>,
     settings: BTreeMap<String, GroupSettings>,
+    /// By group, and with no name for the whole policy.
+    #[serde(default)]
+    modes: BTreeMap<String, Option<Mode>>,
+    #[serde(default)]
+    match_keys: BTreeMap<String, BTreeSet<GroupKey>>,
+    #[serde(default)]
+    only_watches: bool,
 }
 
 impl Running {
@@ -32,7 +39,11 @@ impl Running {
         Ok(Self { policy: Arc::new(Policy::parse(source)?), text: source.text().into() })
     }
 
-    /// With the settings of `changed`, which must differ in nothing else but the name of its file.
+    pub fn only_watching(self, only_watches: bool) -> Self {
+        self.with(Policy { only_watches, ..(*self.policy).clone() })
+    }
+
+    /// `changed` must differ only in what `set` changes, and in the name of its file.
     pub fn with(&self, changed: Policy) -> Self {
         Self { policy: Arc::new(changed), text: Arc::clone(&self.text) }
     }
@@ -49,16 +60,31 @@ impl Deref for Running {
 impl From<Running> for Text {
     fn from(Running { policy, text }: Running) -> Self {
         let settings = policy.groups.iter().map(|(name, group)| (name.clone(), group.settings)).collect();
-        Self { file: policy.file.clone(), text, settings }
+        let modes = policy.groups.iter().map(|(name, group)| (name.clone(), group.mode));
+        let tables =
+            policy.groups.iter().filter_map(|(name, it)| Some((name.clone(), it.match_keys.clone()?)));
+        Self {
+            file: policy.file.clone(),
+            text,
+            settings,
+            modes: modes.chain([(String::new(), policy.mode)]).collect(),
+            match_keys: tables.collect(),
+            only_watches: policy.only_watches,
+        }
     }
 }
 
 impl TryFrom<Text> for Running {
     type Error = Usage;
 
-    fn try_from(Text { file, text, settings }: Text) -> Result<Self, Usage> {
+    fn try_from(Text { file, text, settings, modes, match_keys, only_watches }: Text) -> Result<Self, Usage> {
         let mut policy = Policy::parse(&Source::new(&file, text.to_string())?)?;
+        (policy.mode, policy.only_watches) = (modes.get("").copied().unwrap_or(policy.mode), only_watches);
+        match_keys
+            .into_iter()
+            .for_each(|(name, keys)| policy.groups.entry(name).or_default().match_keys = Some(keys));
         for (name, group) in &mut policy.groups {
+            group.mode = modes.get(name).copied().unwrap_or(group.mode);
             group.settings = settings.get(name).copied().unwrap_or(group.settings);
         }
         Ok(Self { policy: Arc::new(policy), text })

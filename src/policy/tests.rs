@@ -124,6 +124,15 @@ fn each_mistake_is_blamed_on_its_line_with_a_way_out() {
         ),
         ("[volume.a]\npath = 'a'\nublk = '/dev/a'", "true or false"),
         ("[group.g]\n[volume.'']\npath = 'a'\ngroup = 'g'\nublk = true", "rename the volume"),
+        ("\nmode = 'wacth'", r#"did you mean "watch"?"#),
+        ("\ncontainer-sockets = 'tcp://host:2375'", "not a Unix socket"),
+        ("\nunit = 'a'", "belongs in a [group.NAME]"),
+        ("[group.a]\npod = 'cart'", "NAMESPACE/NAME"),
+        ("[group.a]\ncontainer = []", "is empty"),
+        ("[group.a]\nvm = ['a', 'b[']", "not a valid glob"),
+        ("[group.a]\nunit = 'a'\nself-service = true", "have no labels"),
+        ("[group.a]\nself-service = true", "without a unit, container"),
+        ("[group.a]\nvm = '*'\neach = { max = '1M' }\n[group.'a/b']\nmin = '2M'", "is above max"),
         ("\nmetrics = ':9810'", "0.0.0.0:9810"),
         ("\nmetrics = '/run/metrics.sock'", "not HOST:PORT"),
         ("\nsocket-group = 'no such group'", "getent group"),
@@ -216,6 +225,41 @@ fn saving_changes_only_the_named_keys() {
         let windows = |text: &str| format!("\u{feff}#\n{text}").replace('\n', "\r\n");
         assert_eq!(change("a", words).written(&source(&windows(before))).unwrap(), windows(after));
     }
+}
+
+const PODS: &str = "[group.pods]\npod = '*/*'\neach = { max = '9MB/s', weight = 50 }\n";
+
+#[test]
+fn a_match_keeps_of_each_what_is_not_set_for_it() {
+    let (name, mut text) = ("pods/shop/cart", PODS.to_owned());
+    for (words, table, settings) in [
+        ("burst=2s", "burst = \"2s\"\n", "weight=50 max=9MB/s burst=2s"),
+        ("max=unlimited", "burst = \"0s\"\nmax = \"unlimited\"\n", "weight=50"),
+        ("max= burst= mode=watch", "mode = \"watch\"\n", "weight=50 max=9MB/s"),
+    ] {
+        text = change(name, words).written(&source(&text)).unwrap();
+        assert_eq!(text, format!("{PODS}\n[group.{name:?}]\n{table}"));
+        let policy = parse(&text).unwrap();
+        assert_eq!(crate::snapshot::Settings::from(&policy.groups[name].settings).to_string(), settings);
+        assert_eq!((policy.groups.len(), policy.warnings()), (2, Vec::new()));
+    }
+}
+
+#[test]
+fn a_mode_is_the_nearest_one_above_and_what_set_has_changed_reaches_the_next_process() {
+    let text = format!("\u{feff}{PODS}[group.'a/b']\r\n[group.a]\r\nmode = 'enforce'\r\n");
+    let running =
+        Running::parse(&source(&change("", "mode=watch").written(&source(&text)).unwrap())).unwrap();
+    let changed =
+        running.with(change("pods/a/b", "mode=enforce weight=7").applied(&running, &mut Vec::new()).unwrap());
+    let passed: Running = serde_json::from_value(serde_json::to_value(&changed).unwrap()).unwrap();
+    let modes =
+        |policy: &Policy| ["pods", "pods/a/c", "pods/a/b", "a/b"].map(|name| policy.mode_of(name).name());
+    assert_eq!(modes(&passed), ["watch", "watch", "enforce", "enforce"]);
+    assert_eq!(format!("{:?}", passed.groups), format!("{:?}", changed.groups));
+    let forced = passed.only_watching(true);
+    assert_eq!(modes(&forced), ["watch"; 4]);
+    assert!(change("a", "mode=enforce").applied(&forced, &mut Vec::new()).unwrap_err().0.contains("--watch"));
 }
 
 #[test]

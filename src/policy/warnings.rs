@@ -34,7 +34,7 @@ impl Policy {
             let mut warn = |line, text| warnings.push((line, format!("group {name:?}: {text}")));
             if serving.contains(name) {
                 slow_caps(group).for_each(|(key, text)| warn(group.lines.of(key.name()), text));
-            } else if !governing.contains(name) && !parents.contains(name) {
+            } else if !governing.contains(name) && !parents.contains(name) && group.match_keys.is_none() {
                 warn(group.lines.table, format!("it has no members; put group = {name:?} in a volume"));
             }
             for (ancestor, above) in lineage(name).skip(1).filter_map(|name| self.groups.get_key_value(name))
@@ -49,6 +49,9 @@ impl Policy {
         }
         if let Some(&line) = self.lines.keys.get("cache-size").filter(|_| !self.uses_cache()) {
             warnings.push((line, r#"cache-size is unused, as no volume has cache = "writeback""#.to_owned()));
+        }
+        if let Some(&line) = self.lines.keys.get("container-sockets").filter(|_| !self.names_cgroups()) {
+            warnings.push((line, "container-sockets is unused, as no group names containers".to_owned()));
         }
         if self.groups.is_empty() {
             warnings.push((1, "the policy is empty; add a [volume.NAME] table with a path".to_owned()));

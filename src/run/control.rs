@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::bail;
 use iofair::Usage;
 use iofair::control::{Reply, Request, Server};
-use iofair::policy::{Change, Policy, Source};
+use iofair::policy::{Change, Mode, Policy, Source};
 use iofair::snapshot::{Group, JSON_VERSION, Snapshot};
 use iofair::socket::SocketFile;
 use iofair_cgroup::run::Job;
@@ -78,7 +78,11 @@ fn set(job: &mut Job, disks: &[Device], group: &str, assignments: &[String]) -> 
     let mut policy = Policy::parse(&Source::new(Path::new(GROUP), format!("[group.{GROUP}]"))?)?;
     policy.groups.values_mut().for_each(|group| group.settings = job.settings());
     let mut warnings = Vec::new();
-    let settings = Change::parse(group, assignments)?.applied(&policy, &mut warnings)?.groups[GROUP].settings;
+    let changed = Change::parse(group, assignments)?.applied(&policy, &mut warnings)?;
+    if changed.mode_of(GROUP) == Mode::Watch {
+        bail!(Usage("a job cannot be watched; lift its cap with max=unlimited".into()));
+    }
+    let settings = changed.groups[GROUP].settings;
     if let Some(why) = beyond_a_job(&settings) {
         bail!(Usage(why));
     }

@@ -182,6 +182,13 @@ impl Agent {
         silent.into_iter().for_each(|(process, _)| kill(process.pid));
     }
 
+    /// The names of the matches, with those that have just ended.
+    pub fn matches(&self) -> Vec<String> {
+        let state = self.ask(lock(&self.state), Order::Report, CHANGE_PATIENCE);
+        let matches = state.report.details.iter().filter(|(_, details)| details.is_watched.is_some());
+        matches.map(|(name, _)| name.clone()).collect()
+    }
+
     pub fn add_to(&self, snapshot: &mut Snapshot) {
         let mut state = lock(&self.state);
         let Some(version) = state.rules.as_ref().map(|(rules, _)| rules.hierarchy.version) else { return };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
-use iofair::policy::{Change, Policy, Running};
+use iofair::policy::{Change, Mode, Policy, Running};
 use iofair::{Usage, cache_folders};
 use iofair_cgroup::govern::Rules;
 use iofair_disk::{Cause, Plan};
@@ -96,8 +96,10 @@ impl Daemon {
 
     /// Returns the new policy's warnings.
     pub fn reload(&mut self) -> anyhow::Result<Vec<String>> {
-        let replaced = errands::read_policy(&self.view.policy.file)
-            .and_then(|source| self.replace(Running::parse(&source)?, Attempt::RELOAD));
+        let only_watches = self.view.policy.only_watches;
+        let replaced = errands::read_policy(&self.view.policy.file).and_then(|source| {
+            self.replace(Running::parse(&source)?.only_watching(only_watches), Attempt::RELOAD)
+        });
         let mut shortfalls =
             replaced.inspect_err(|error| log::error!("reload refused, the old policy stays: {error:#}"))?;
         let warnings = self.view.policy.warnings();
@@ -116,8 +118,17 @@ impl Daemon {
     pub fn set(&mut self, group: &str, assignments: &[String], save: bool) -> anyhow::Result<Vec<String>> {
         let old = self.view.policy.clone();
         let change = Change::parse(old.group_named(group).unwrap_or(group), assignments)?;
+        if !group.is_empty() && !old.groups.contains_key(change.group()) {
+            let matches = self.view.agent.matches();
+            let names: Vec<_> = old.groups.keys().chain(&matches).map(String::as_str).collect();
+            ensure!(names.contains(&group), change.unknown(&names));
+        }
         let mut warnings = Vec::new();
         let policy = old.with(change.applied(&old, &mut warnings)?);
+        if policy.mode_of(change.group()) == Mode::Watch && change.keys().all(|key| key.is_some()) {
+            warnings
+                .push(format!("group {group:?} is only watched; add mode=enforce for this to take effect"));
+        }
         warnings.extend(policy.warnings_since(&old));
         let (rules, more) = self.rules(&policy)?;
         warnings.extend(more);
@@ -136,7 +147,8 @@ impl Daemon {
             false => self.unsaved.note(change.group(), &old, &policy),
         }
         self.view.policy = policy;
-        log::info!("group {group:?}: set {}{}", assignments.join(" "), if save { ", and saved" } else { "" });
+        let subject = if group.is_empty() { "policy".to_owned() } else { format!("group {group:?}") };
+        log::info!("{subject}: set {}{}", assignments.join(" "), if save { ", and saved" } else { "" });
         warnings.iter().for_each(|warning| log::warn!("{warning}"));
         Ok(warnings)
     }

@@ -52,6 +52,9 @@ const LAST_ANSWERS: Duration = Duration::from_millis(200);
 pub struct Args {
     #[arg(value_name = "POLICY.toml", help = "The policy file")]
     policy: PathBuf,
+    /// Enforce nothing, whatever the policy's modes, and only show what would be done
+    #[arg(long)]
+    watch: bool,
     /// What the program before has left, in a restart
     #[arg(long, hide = true, value_delimiter = ',')]
     take_over: Vec<RawFd>,
@@ -71,7 +74,9 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         args.take_over.is_empty().then(|| Running::parse(&Source::read(&args.policy)?)).transpose()?;
     let signals = Signals::take_for_daemon().context("cannot catch signals")?;
     let mut changes = match policy {
-        Some(policy) => Changes::new(Daemon::start(policy)?, succession::own_path())?,
+        Some(policy) => {
+            Changes::new(Daemon::start(policy.only_watching(args.watch))?, succession::own_path())?
+        }
         None => Changes::after_restart(succession::take_over(&args.take_over, &args.policy)?)?,
     };
     let mut manager = Manager::from_environment();

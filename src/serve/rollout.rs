@@ -5,7 +5,7 @@ use std::sync::{Arc, MutexGuard};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
-use iofair::policy::Policy;
+use iofair::policy::{Mode, Policy};
 use iofair_disk::{Plan, sharing_disks};
 use iofair_engine::{Group, Learned, Tls, divide_cache};
 
@@ -246,13 +246,12 @@ impl Rollout<'_> {
     }
 
     fn groups(&self) -> Arc<Vec<Group>> {
-        Arc::new(
-            self.policy
-                .groups
-                .iter()
-                .map(|(name, it)| Group { name: name.clone(), settings: it.settings })
-                .collect(),
-        )
+        let groups = self.policy.groups.iter().filter(|(_, it)| it.match_keys.is_none());
+        let enforced = groups.map(|(name, it)| match self.policy.mode_of(name) {
+            Mode::Enforce => Group::new(name, it.settings),
+            Mode::Watch => Group { is_watched: true, ..Group::new(name, Default::default()) },
+        });
+        Arc::new(enforced.collect())
     }
 
     fn blame(&self, name: &str, reason: &str) -> String {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use iofair::policy::Running;
+use iofair::policy::{Mode, Running};
 use iofair::snapshot::Snapshot;
 
 use super::agent::Agent;
@@ -49,7 +49,14 @@ impl View {
         let addresses = if addresses.is_empty() { "no NBD socket".to_owned() } else { addresses.join(", ") };
         let control = self.sockets.control.path().display();
         let metrics = self.sockets.metrics_addresses().into_iter().map(|at| format!("; http://{at}/metrics"));
-        format!("serving {volumes} on {addresses}; control socket {control}{}", metrics.collect::<String>())
+        let watched =
+            self.policy.groups.keys().filter(|name| self.policy.mode_of(name) == Mode::Watch).count();
+        let watched =
+            (watched > 0).then(|| format!("; {watched} of {} groups only watched", self.policy.groups.len()));
+        format!(
+            "serving {volumes} on {addresses}; control socket {control}{}",
+            metrics.chain(watched).collect::<String>()
+        )
     }
 
     /// Ends the other processes. The sockets go afterwards, so that their absence means that all is flushed

@@ -58,13 +58,16 @@ impl Watch {
         let mut news = Vec::new();
         for (name, group) in &snapshot.groups {
             for (disk, here) in &group.disks {
-                let broken = here.broken_promises(&group.settings).into_iter();
+                let broken = here.broken_promises(group).into_iter();
                 // A share also dips for a moment whenever a load changes.
                 let gives_way = here.treatment.share_gave_way_to.is_some();
                 for (promise, words) in broken.filter(|(promise, _)| *promise != Promise::Share || gives_way)
                 {
                     if self.broken.insert((name.clone(), disk.clone(), promise), now).is_none() {
-                        news.push((log::Level::Warn, format!("group {name:?} on {disk}: {words}")));
+                        news.push((
+                            log::Level::Warn,
+                            format!("group {} on {disk}: {words}", group.title(name)),
+                        ));
                     }
                 }
             }

@@ -3,19 +3,28 @@
 use std::collections::BTreeSet;
 
 use iofair_cgroup::Flow;
-use iofair_cgroup::govern::{Account, GroupReport, Report};
+use iofair_cgroup::govern::{Account, Details, GroupReport, Report};
 use iofair_sched::GroupSettings;
 
+use super::forecast::Use;
 use super::gather::treatment;
-use super::{Disk, Snapshot, Traffic, Treatment};
-use crate::policy::lineage;
+use super::{Disk, NameSource, Snapshot, Traffic, Treatment};
+use crate::policy::{Mode, lineage};
 
 impl Snapshot {
-    pub fn add_cgroups(&mut self, report: Report, mechanism: &str) {
+    pub fn add_cgroups(&mut self, mut report: Report, mechanism: &str) {
         self.held_tasks = report.held_tasks;
+        self.name_sources =
+            report.sources.into_iter().map(|(name, failure)| (name, NameSource { failure })).collect();
         for (name, (path, settings)) in &report.cgroups {
             let group = self.groups.entry(name.clone()).or_default();
             (group.settings, group.cgroup) = (settings.into(), Some(path.clone()));
+            let Details { owner, is_watched, is_spared, has_ended, faults } =
+                report.details.remove(name).unwrap_or_default();
+            let (kind, owner) = owner.unzip();
+            (group.kind, group.name) = (kind, owner.or_else(|| path.rsplit('/').next().map(Into::into)));
+            group.mode = is_watched.map(|it| if it { Mode::Watch } else { Mode::Enforce });
+            (group.spared, group.ended, group.faults) = (is_spared, has_ended, faults);
         }
         for disk in report.disks {
             let entry = self.disks.entry(disk.name.clone()).or_insert_with(|| Disk {
@@ -51,6 +60,12 @@ impl Snapshot {
                     treatment.add(&treated);
                 }
             }
+            let used = |(name, here): (&String, &GroupReport)| {
+                let (Account { served, waiting, .. }, group) = (here.account, &self.groups[name]);
+                let used = Use { speed: served, waiting, is_outsider: group.mode.is_none() };
+                (group.cgroup.is_some() && !group.ended).then(|| (name.clone(), used))
+            };
+            self.foresee(&disk.name, disk.occupied, &disk.groups.iter().filter_map(used).collect());
         }
     }
 }

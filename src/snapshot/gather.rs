@@ -1,20 +1,23 @@
 //! From the engine's figures for each disk to one [`Snapshot`].
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use iofair_cgroup::{PerFlow, Speed};
 use iofair_engine::{Activity, DiskSnapshot};
 use iofair_sched::{GaveWay, GroupStatus, Hold};
 
+use super::forecast::Use;
 use super::{Disk, Group, GroupOnDisk, JSON_VERSION, Learned, Promise, Snapshot, Traffic, Treatment, Volume};
-use crate::policy::Policy;
+use crate::policy::{Mode, Policy, lineage};
 
 impl Snapshot {
     /// Leaves `uptime_seconds` and the addresses to the caller.
     pub fn gather(policy: &Policy, disks: &[DiskSnapshot]) -> Self {
         let mut snapshot = Self { version: JSON_VERSION, ..Self::default() };
         for (name, group) in &policy.groups {
-            let mut summed = Group { settings: (&group.settings).into(), ..Group::default() };
+            let mode = Some(policy.mode_of(name));
+            let mut summed = Group { settings: (&group.settings).into(), mode, ..Group::default() };
             let (mut activity, mut dirty_bytes) = (Activity::default(), 0);
             for (disk, here) in disks.iter().filter_map(|disk| Some((disk, disk.groups.get(name)?))) {
                 let (share, progress) = (here.status.share, here.status.progress);
@@ -32,6 +35,7 @@ impl Snapshot {
             policy.volumes.iter().map(|volume| (&volume.image.name, volume)).collect();
         for disk in disks {
             snapshot.disks.insert(disk.name.clone(), describe(disk));
+            snapshot.foresee_volumes(policy, disk);
             for (name, volume) in &disk.volumes {
                 let described = Volume {
                     group: declared.get(name).map(|declared| declared.group.clone()).unwrap_or_default(),
@@ -47,6 +51,42 @@ impl Snapshot {
             }
         }
         snapshot
+    }
+
+    fn foresee_volumes(&mut self, policy: &Policy, disk: &DiskSnapshot) {
+        let serving = policy.volumes.iter().filter(|volume| disk.volumes.contains_key(&volume.image.name));
+        let serving: BTreeSet<_> = serving.map(|volume| volume.group.as_str()).collect();
+        if serving.iter().all(|name| policy.mode_of(name) == Mode::Enforce) {
+            return;
+        }
+        let mut own = BTreeMap::<&str, (Speed, f64)>::new();
+        for (name, group) in &disk.groups {
+            let it = &group.activity.last_second;
+            let speed = PerFlow([it.disk_read_bytes, it.disk_write_bytes, it.reads, it.writes]).amount();
+            // A group's counters include its children's.
+            for (name, sign) in lineage(name).zip([1.0, -1.0]) {
+                let sum = own.entry(name).or_default();
+                sum.0 += speed.times(sign);
+                sum.1 += (it.wait_time + it.disk_time).as_secs_f64() * sign;
+            }
+        }
+        own.retain(|name, _| serving.contains(name));
+        let occupied = own.values().map(|(_, waiting)| waiting).sum::<f64>().min(1.0);
+        let used = |(name, (speed, waiting)): (&str, (_, f64))| {
+            (name.to_owned(), Use { speed, waiting: waiting.min(1.0), is_outsider: false })
+        };
+        let uses: BTreeMap<_, _> = own.into_iter().map(used).collect();
+        for (name, used) in &uses {
+            let Some(group) = self.groups.get_mut(name).filter(|it| it.mode == Some(Mode::Watch)) else {
+                continue;
+            };
+            let stalled = Treatment { stalled: Some(used.waiting), ..Treatment::default() };
+            group.treatment.add(&stalled);
+            group.disks.entry(disk.name.clone()).and_modify(|here| here.treatment.add(&stalled));
+        }
+        // The scheduler does not see what goes round it.
+        self.disks.entry(disk.name.clone()).and_modify(|disk| disk.busy = disk.busy.max(occupied));
+        self.foresee(&disk.name, occupied, &uses);
     }
 }
 
@@ -145,6 +185,8 @@ pub(super) fn treatment(status: &GroupStatus) -> Treatment {
         floor_scale: status.floor_scale,
         latency_met: status.latency_met,
         late_requests: status.late_requests,
+        waits_for: None,
+        would_slow_to: None,
     }
 }
 
@@ -166,6 +208,8 @@ impl Treatment {
         self.floor_scale = self.floor_scale.into_iter().chain(other.floor_scale).reduce(f64::min);
         self.latency_met = both(self.latency_met, other.latency_met);
         self.late_requests += other.late_requests;
+        self.waits_for = self.waits_for.take().or_else(|| other.waits_for.clone());
+        self.would_slow_to = self.would_slow_to.take().or_else(|| other.would_slow_to.clone());
     }
 }
 

@@ -1,6 +1,7 @@
 //! The daemon's state at one moment. Its field names are those of `stat --json`.
 
 mod cgroups;
+mod forecast;
 mod gather;
 mod past;
 mod settings;
@@ -9,11 +10,15 @@ mod tests;
 
 use std::collections::BTreeMap;
 
+use iofair_names::Kind;
 use serde::{Deserialize, Serialize};
 
 pub use gather::{explain_hold, hold_name};
 pub use past::Past;
 pub use settings::{Rate, Settings};
+
+use crate::policy::Mode;
+use crate::units::{rough_bytes, rough_count};
 
 /// Of the JSON that commands print. New fields need no new version.
 pub const JSON_VERSION: u32 = 1;
@@ -33,6 +38,16 @@ pub struct Snapshot {
     /// Seconds for which each process was held, where the daemon holds processes. `stat --tasks` shows it.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub held_tasks: BTreeMap<i32, f64>,
+    /// The sockets, servers and folders that are asked for containers' and pods' names.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub name_sources: BTreeMap<String, NameSource>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NameSource {
+    /// Why it does not answer.
+    pub failure: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -70,10 +85,42 @@ pub struct Group {
     pub traffic: Traffic,
     #[serde(flatten)]
     pub treatment: Treatment,
-    /// The folder of the cgroup that this group stands for, if it is a match of a `cgroup` key.
+    /// `None` for cgroups that are in no group.
+    pub mode: Option<Mode>,
+    /// The folder of the cgroup that this group stands for, if it does.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cgroup: Option<String>,
+    /// That of the cgroup's owner, which is of this `kind`, or else of its folder.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kind: Option<Kind>,
+    /// Its cgroup has gone.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub ended: bool,
+    /// It is never slowed, as a Kubernetes node needs it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub spared: bool,
+    /// Why each of its own labels or annotations is turned down.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub faults: Vec<String>,
     pub disks: BTreeMap<String, GroupOnDisk>,
+}
+
+impl Group {
+    /// Its owner's name, unless the group's own tells that.
+    pub fn other_name(&self, group: &str) -> Option<&str> {
+        let is_told = |name: &str| {
+            let start = group.strip_suffix(".service").unwrap_or(group).strip_suffix(name);
+            start.is_some_and(|it| it.is_empty() || it.ends_with(['/', ':']))
+        };
+        self.name.as_deref().filter(|name| self.kind.is_some() && !is_told(name))
+    }
+
+    /// For a message: `"web/docker-1f3a.scope" ("web1")`.
+    pub fn title(&self, group: &str) -> String {
+        self.other_name(group).map_or_else(|| format!("{group:?}"), |name| format!("{group:?} ({name:?})"))
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -143,6 +190,28 @@ pub struct Treatment {
     pub floor_scale: Option<f64>,
     pub latency_met: Option<bool>,
     pub late_requests: u64,
+    /// For a watched group whose promise is broken: the group that takes most of the disk.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub waits_for: Option<String>,
+    /// If no group were only watched.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub would_slow_to: Option<Slowing>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Slowing {
+    pub bytes_per_second: f64,
+    pub iops: f64,
+    /// `cap` or `share`.
+    pub reason: String,
+}
+
+impl std::fmt::Display for Slowing {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let (bytes, iops) = (rough_bytes(self.bytes_per_second), rough_count(self.iops));
+        write!(f, "would be slowed to {bytes}/s and {iops} IOPS, by its {}", self.reason)
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -212,15 +281,16 @@ impl Treatment {
 
 impl GroupOnDisk {
     /// Each broken promise, in words.
-    pub fn broken_promises(&self, settings: &Settings) -> Vec<(Promise, String)> {
+    pub fn broken_promises(&self, Group { settings, mode, .. }: &Group) -> Vec<(Promise, String)> {
         let time = |seconds: Option<f64>| seconds.map_or("unknown".to_owned(), crate::units::rough_time);
         let mut broken = Vec::new();
         if let Some(scale) = self.treatment.floor_scale.filter(|scale| *scale < 1.0) {
             let percent = (scale * 100.0).floor();
-            broken.push((
-                Promise::Floor,
-                format!("its floor has shrunk to {percent}%, as the disk cannot meet all floors"),
-            ));
+            let words = match mode {
+                Some(Mode::Watch) => format!("it is getting {percent}% of its floor"),
+                _ => format!("its floor has shrunk to {percent}%, as the disk cannot meet all floors"),
+            };
+            broken.push((Promise::Floor, words));
         }
         if self.treatment.latency_met == Some(false) {
             let (target, p99) = (time(settings.latency_target_seconds), time(self.traffic.p99_seconds));

@@ -2,7 +2,7 @@ use iofair_cgroup::govern::{Account, DiskReport, GroupReport, Report};
 use iofair_sched::{GaveWay, GroupStatus};
 
 use super::gather::treatment;
-use super::{GroupOnDisk, Settings, Snapshot, Treatment};
+use super::{Group, GroupOnDisk, Settings, Snapshot, Treatment};
 
 fn active(share_kept: Option<bool>) -> GroupStatus {
     let mut status = GroupStatus::default();
@@ -45,7 +45,7 @@ fn a_share_that_gave_way_says_to_what() {
             GroupOnDisk { treatment: over_disks(&[active(Some(true)), status]), ..GroupOnDisk::default() };
         let json = serde_json::to_value(&here).unwrap();
         assert_eq!((&json["share_kept"], &json["share_gave_way_to"]), (&false.into(), &name.into()));
-        assert!(here.broken_promises(&Settings::default())[0].1.ends_with(ending));
+        assert!(here.broken_promises(&Group::default())[0].1.ends_with(ending));
     }
 }
 
@@ -58,6 +58,7 @@ fn only_a_group_with_members_has_a_verdict_and_a_wait_counts_once_over_disks() {
     let disk = |name: &str, stalled_seconds| DiskReport {
         name: name.into(),
         busy: 0.0,
+        occupied: 0.0,
         in_flight: 0,
         taking_turns: false,
         account: Account::default(),

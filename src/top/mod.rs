@@ -55,6 +55,7 @@ pub fn run(Args { json, control }: Args) -> anyhow::Result<ExitCode> {
             std::thread::sleep(FIRST_INTERVAL / LOOKS_PER_SAMPLE);
             sampler.machine.look();
         }
+        sampler.machine.owners.await_names(FIRST_INTERVAL);
         figures = Figures::default();
         sampler.sample(&mut figures)?;
     }

@@ -3,10 +3,12 @@
 
 use std::collections::VecDeque;
 
+use iofair::policy::{Mode, lineage};
 use iofair::snapshot::{Disk, Group, Rate, explain_hold};
 use iofair::table::or_dash;
 use iofair::text::printable;
 use iofair::units::{rough_bytes, rough_count, rough_time};
+use iofair_names::Kind;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 use super::figures::{Figures, Sort, iops, rate};
@@ -79,6 +81,10 @@ fn title(figures: &Figures, view: &View) -> String {
         (None, 0) => String::new(),
         (None, broken) => format!("; {broken} with a broken promise"),
     };
+    let state = match figures.snapshot.groups.values().filter(|it| it.mode == Some(Mode::Watch)).count() {
+        0 => state,
+        watched => format!("; {watched} only watched{state}"),
+    };
     format!("iofair top: {count} {what}{} by {order}{state}", if count == 1 { "" } else { "s" })
 }
 
@@ -140,15 +146,19 @@ fn table(figures: &Figures, view: &View, chosen: usize, width: usize) -> (Column
     let groups = figures.groups(view.sort());
     match groups.get(chosen) {
         Some((TOP_CGROUP, _)) if is_machine => details[0] = "processes in no cgroup; t shows them".to_owned(),
-        Some((name, _)) if is_machine => {
-            details = [format!("in a policy: cgroup = {name:?}"), "t shows the processes".to_owned()]
+        Some((name, group)) if is_machine => {
+            let (key, name) =
+                group.kind.map(Kind::name).zip(group.name.as_deref()).unwrap_or(("cgroup", name));
+            details = [format!("in a policy: {key} = {name:?}"), "t shows the processes".to_owned()]
         }
         Some((name, group)) => details = group_details(name, group),
         None => {}
     }
     let row = |(name, group): (&str, &Group)| {
-        let mut cells =
-            vec!["  ".repeat(name.matches('/').count()) + name.rsplit('/').next().unwrap_or(name)];
+        let depth =
+            lineage(name).skip(1).filter(|above| figures.snapshot.groups.contains_key(*above)).count();
+        let owner = group.name.as_deref().filter(|_| group.kind.is_some());
+        let mut cells = vec!["  ".repeat(depth) + owner.or(name.rsplit('/').next()).unwrap_or(name)];
         cells.extend(if is_machine { cgroup_cells(group) } else { group_cells(group) });
         let stalled = group.treatment.stalled.map(|part| format!("{:.0}%", part * 100.0));
         cells.extend(has_stalls.then(|| or_dash(stalled)));
@@ -177,14 +187,17 @@ fn group_cells(group: &Group) -> Vec<String> {
     let held_by = match treatment.share_gave_way_to.as_deref() {
         Some("floor") => Some("a floor".to_owned()),
         Some("latency") => Some("a target".to_owned()),
+        _ if group.ended => Some("(ended)".to_owned()),
         _ => treatment.held_by.as_ref().map(|hold| hold.replace("other-promise", "a promise")),
     };
+    let foreseen =
+        treatment.would_slow_to.as_ref().map(|it| format!("({}/s)", rough_bytes(it.bytes_per_second)));
     vec![
         rough_bytes(rate(traffic)),
         rough_count(iops(traffic)),
         promise(group),
         or_dash(traffic.p99_seconds.map(rough_time)),
-        or_dash(held_by),
+        or_dash(held_by.or(foreseen)),
         treatment.verdict(&group.settings).to_owned(),
     ]
 }
@@ -222,13 +235,17 @@ fn promise(Group { settings, traffic, treatment, disks, .. }: &Group) -> String 
 }
 
 fn group_details(name: &str, group: &Group) -> [String; 2] {
-    let broken = group.disks.values().flat_map(|here| here.broken_promises(&group.settings)).next();
+    let broken = group.disks.values().flat_map(|here| here.broken_promises(group)).next();
     let progress =
         group.disks.values().find_map(|here| here.progress.zip(here.share)).map(|(got, share)| {
             format!("at {:.0}% of its speed alone, owed {:.0}%", got * 100.0, share * 100.0)
         });
     let hold = group.treatment.held_by.as_deref().map(|hold| explain_hold(hold).to_owned());
-    let facts: Vec<_> = broken.map(|(_, words)| words).into_iter().chain(hold).chain(progress).collect();
+    let cause = group.treatment.waits_for.as_ref().map(|name| format!("waits for {name}"));
+    let slowing = group.treatment.would_slow_to.as_ref().map(ToString::to_string);
+    let facts =
+        [group.faults.first().cloned(), broken.map(|(_, words)| words), cause, slowing, hold, progress];
+    let facts: Vec<_> = facts.into_iter().flatten().collect();
     [format!("{name}: {}", group.settings), facts.join("; ")]
 }
 

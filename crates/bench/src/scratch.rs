@@ -73,7 +73,7 @@ impl Scratch {
 
     /// Writes the file, since reading a hole would not touch the disk. Returns how much of it is written.
     fn fill(&self, plan: &Plan, progress: Progress) -> Result<u64, Error> {
-        let groups = vec![Group { name: "fill".to_owned(), settings: GroupSettings::default() }];
+        let groups = vec![Group::new("fill", GroupSettings::default())];
         let mut disk = self.attach(Scheduler::NONE, plan, groups, ["fill"].into_iter())?;
         let (began, least) = (disk.now(), plan.bytes_if_shrunk(*BUILTIN_FILE_BYTES.start()));
         let (mut sent, mut written, mut done, mut shown) = (0, 0, Vec::new(), None);
@@ -178,8 +178,7 @@ impl Rig for Scratch {
     }
 
     fn open(&self, scheduler: Scheduler, plan: &Plan, _: u64) -> Result<RealDisk, Error> {
-        let groups =
-            plan.groups.iter().map(|group| Group { name: group.name.clone(), settings: group.settings });
+        let groups = plan.groups.iter().map(|group| Group::new(&group.name, group.settings));
         let members = plan.group_of_job.iter().map(|&group| plan.groups[group].name.as_str());
         self.attach(scheduler, plan, groups.collect(), members)
     }

@@ -19,7 +19,7 @@ pub use kernel::record::{Restored, restore, restore_killed};
 pub use kernel::{Cgroup, Disk, Hierarchy, Stall, Version, children, covered_disks, has_word, processes};
 pub use load::Load;
 pub use tasks::{Escape, FINAL_SIGNALS, Identity, PageCounts, SignalState, TaskIo, number_after};
-pub use traffic::{DiskSample, Flow, PerFlow, Speed, Traffic};
+pub use traffic::{Bound, DiskSample, Flow, PerFlow, Speed, Traffic};
 
 /// The CPU time that this thread has used.
 fn cpu_time() -> std::time::Duration {

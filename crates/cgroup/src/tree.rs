@@ -1,6 +1,7 @@
 //! The tree of groups, and how the scheduler's `control` divides a whole down it.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use iofair_sched::internal::{Claim, Divider, Share};
 use iofair_sched::{GroupSettings, Priority, Rates};
@@ -15,6 +16,16 @@ pub enum Role {
     Member,
     /// The same, but in no rule: it is promised nothing, and held back only for floors and latency targets.
     Outsider,
+    /// A member that has its promises, and is never slowed.
+    Protected,
+    /// A cgroup that is only counted: it is never slowed, and nobody is for its sake.
+    Bystander,
+}
+
+impl Role {
+    pub fn may_be_slowed(self) -> bool {
+        matches!(self, Role::Member | Role::Outsider)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -59,11 +70,26 @@ impl Tree {
     }
 
     pub fn is_guard(&self, id: Id) -> bool {
-        self.lineage(id).any(|(_, it)| guards(&it.settings))
+        self.is_member(id) && self.lineage(id).any(|(_, it)| guards(&it.settings))
     }
 
     pub fn is_member(&self, id: Id) -> bool {
-        self.0.get(&id).is_some_and(|it| it.role == Role::Member)
+        self.0.get(&id).is_some_and(|it| matches!(it.role, Role::Member | Role::Protected))
+    }
+
+    pub fn may_be_slowed(&self, id: Id) -> bool {
+        self.0.get(&id).is_some_and(|it| it.role.may_be_slowed())
+    }
+
+    /// A cgroup's lineage, as far as its caps apply to it.
+    pub fn capping(&self, id: Id) -> impl Iterator<Item = Id> {
+        let applies = self.may_be_slowed(id);
+        self.lineage(id).map(|(group, _)| group).filter(move |_| applies)
+    }
+
+    /// The tightest that a member has.
+    pub fn latency_target(&self, id: Id) -> Option<Duration> {
+        self.lineage(id).filter_map(|(_, node)| node.settings.latency).min().filter(|_| self.is_member(id))
     }
 
     /// Whether weights and priorities put one member before another, when the two have the disk to themselves.

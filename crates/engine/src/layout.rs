@@ -27,6 +27,15 @@ pub struct Group {
     /// A path such as `batch/backup`.
     pub name: String,
     pub settings: GroupSettings,
+    /// Its own volumes' requests go round the scheduler.
+    #[serde(default)]
+    pub is_watched: bool,
+}
+
+impl Group {
+    pub fn new(name: impl Into<String>, settings: GroupSettings) -> Self {
+        Self { name: name.into(), settings, is_watched: false }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -47,7 +56,7 @@ impl Layout {
         let missing =
             |member: &str, group: &str| Error::MissingGroup { member: member.into(), group: group.into() };
         let mut trial = Fair::new();
-        for Group { name, settings } in &self.groups {
+        for Group { name, settings, .. } in &self.groups {
             if let Some(parent) = parent_name(name).filter(|parent| !declared.contains(parent)) {
                 return Err(missing(name, parent));
             }

@@ -2,7 +2,8 @@
 
 use std::fmt::Write;
 
-use iofair::snapshot::{Disk, GroupOnDisk, Learned, Rate, Settings, Snapshot, Volume};
+use iofair::policy::Mode;
+use iofair::snapshot::{Disk, Group, GroupOnDisk, Learned, Rate, Settings, Snapshot, Volume};
 
 /// Something that figures are given for, with its labels written out.
 type Labelled<'a, T> = Vec<(String, &'a T)>;
@@ -12,7 +13,17 @@ pub fn render(snapshot: &Snapshot) -> String {
     let version = vec![(label("version", env!("CARGO_PKG_VERSION")), &())];
     page.family("build_info", "Always 1, with the daemon's version.", &version, |()| Some(1.0));
     page.disks(snapshot.disks.iter().map(|(name, disk)| (label("disk", name), disk)).collect());
-    let groups = || snapshot.groups.iter().map(|(name, group)| (label("group", name), group));
+    let labels = |name, group: &Group| {
+        label("group", name)
+            + &group.name.iter().map(|name| format!(",{}", label("name", name))).collect::<String>()
+    };
+    let groups = || snapshot.groups.iter().map(|(name, group)| (labels(name, group), group));
+    page.states(&groups().collect());
+    let sources =
+        snapshot.name_sources.iter().map(|(name, source)| (label("source", name), source)).collect();
+    page.family("name_source_up", "1 while a runtime or API server gives names.", &sources, |s| {
+        Some(s.failure.is_none().into())
+    });
     page.settings(groups().map(|(labels, group)| (labels, &group.settings)).collect());
     let on_disks = groups().flat_map(|(labels, group)| {
         group.disks.iter().map(move |(disk, here)| (format!("{labels},{}", label("disk", disk)), here))
@@ -73,6 +84,18 @@ impl Page {
         learned("disk_learned_bytes_per_second", "Its speed with large requests.", |l| l.bytes_per_second);
         learned("disk_learned_iops", "Its speed with many small requests.", |l| l.iops);
         learned("disk_learned_latency_seconds", "Its latency when otherwise idle.", |l| l.latency_seconds);
+    }
+
+    fn states(&mut self, groups: &Labelled<Group>) {
+        self.family("group_watched", "1 if its settings are not enforced.", groups, |g| {
+            g.mode.map(|mode| (mode == Mode::Watch).into())
+        });
+        self.family(
+            "group_ignored_labels",
+            "Its own labels or annotations that are turned down.",
+            groups,
+            |g| (!g.faults.is_empty()).then_some(g.faults.len() as f64),
+        );
     }
 
     fn settings(&mut self, groups: Labelled<Settings>) {
@@ -162,6 +185,11 @@ impl Page {
         add("group_floor_ratio", "The part of its floor that the disk can meet.", |g| {
             g.treatment.floor_scale
         });
+        add(
+            "group_would_slow_to_bytes_per_second",
+            "What it would get if no group were only watched.",
+            |g| g.treatment.would_slow_to.as_ref().map(|it| it.bytes_per_second),
+        );
         add("group_share_ratio", "The part of the disk that its weight entitles it to.", |g| g.share);
         add("group_progress_ratio", "Its speed as a part of its speed alone.", |g| g.progress);
     }

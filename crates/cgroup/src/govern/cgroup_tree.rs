@@ -1,41 +1,31 @@
 //! The machine's cgroups and the rules that each comes under, kept up to date one change at a time.
 
-use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
+use iofair_names::{Directory, Key, Names, Place};
+
+use super::matching::{Match, Matcher, Ruling, Settle};
 use super::pattern::{Pattern, Positions};
 use super::watcher::{Event, Watcher};
-use super::{Rules, health};
+use super::{Rule, Rules, health};
 use crate::kernel::{Folder, Hierarchy, is_gone, is_root};
-
-/// A cgroup that a rule names.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Match {
-    /// An index into [`Rules::rules`].
-    pub rule: usize,
-    pub path: PathBuf,
-    /// As a child of the rule's group.
-    pub name: String,
-    pub(super) inode: u64,
-}
 
 pub struct Branch {
     pub folder: Folder,
     pub parent: Option<u64>,
     pub children: BTreeMap<OsString, u64>,
-    /// The nearest match of each rule, at or above it. The best comes first.
-    pub matches: Vec<Arc<Match>>,
+    pub ruling: Ruling,
+    pub place: Place,
     /// For each pattern of each rule.
-    positions: Vec<Vec<Positions>>,
+    pub positions: Vec<Vec<Positions>>,
 }
 
 impl Branch {
     pub fn own_matches(&self) -> impl Iterator<Item = &Arc<Match>> {
-        self.matches.iter().filter(|found| found.inode == self.folder.inode)
+        self.ruling.matches.iter().filter(|found| found.inode == self.folder.inode)
     }
 }
 
@@ -63,21 +53,30 @@ pub struct CgroupTree {
     pub spared: Option<u64>,
     /// Only a scan can tell what has happened: events were lost, or a cgroup was renamed or could not be opened.
     pub needs_scan: bool,
-    /// Those of the groups and the matches.
-    names: BTreeSet<String>,
+    pub matcher: Matcher,
 }
 
 impl CgroupTree {
     /// Empty until it is scanned.
-    pub fn new(rules: Arc<Rules>, watcher: Watcher) -> CgroupTree {
-        let (branches, names, [top, kernel_root, spared]) = Default::default();
-        CgroupTree { rules, watcher, branches, top, kernel_root, spared, needs_scan: true, names }
+    pub fn new(rules: Arc<Rules>, watcher: Watcher, settle: Settle) -> CgroupTree {
+        let (branches, [top, kernel_root, spared]) = Default::default();
+        CgroupTree {
+            rules,
+            watcher,
+            branches,
+            top,
+            kernel_root,
+            spared,
+            needs_scan: true,
+            matcher: Matcher::new(settle),
+        }
     }
 
     /// Walks the whole tree anew. Returns the cgroups that have been made since the newest that was known.
     pub fn scan(&mut self) -> Vec<u64> {
         let earlier = std::mem::take(&mut self.branches);
-        (self.names, self.needs_scan) = (self.rules.groups.keys().cloned().collect(), false);
+        let ruling = self.matcher.start(&self.rules);
+        self.needs_scan = false;
         let root = &self.rules.hierarchy.root;
         // It is followed if it is renamed.
         let known = self.top.and_then(|top| earlier.get(&top)).map(|top| top.folder.clone());
@@ -89,8 +88,8 @@ impl CgroupTree {
         if let Some(folder) = top {
             let starts = |patterns: &[Pattern]| patterns.iter().map(Pattern::start).collect();
             let positions = self.rules.rules.iter().map(|rule| starts(&rule.patterns)).collect();
-            let (children, matches) = Default::default();
-            found = self.graft(Branch { folder, parent: None, children, matches, positions }, &earlier);
+            let (children, place) = Default::default();
+            found = self.graft(Branch { folder, parent: None, children, ruling, place, positions }, &earlier);
         }
         let gone = earlier.keys().filter(|inode| !self.branches.contains_key(inode));
         gone.for_each(|inode| self.watcher.forget(*inode));
@@ -179,7 +178,7 @@ impl CgroupTree {
         let mut waiting = vec![inode];
         while let Some(inode) = waiting.pop() {
             let Some(branch) = self.branches.remove(&inode) else { continue };
-            branch.own_matches().for_each(|found| _ = self.names.remove(&found.name));
+            branch.own_matches().for_each(|found| self.matcher.forget(found));
             self.watcher.forget(inode);
             waiting.extend(branch.children.values());
             removed.push(inode);
@@ -188,39 +187,53 @@ impl CgroupTree {
 
     /// Names a child in its parent, and finds its rules.
     fn sprout(&mut self, parent: u64, name: &OsStr, folder: Folder) -> Branch {
-        let inode = folder.inode;
-        self.branches.entry(parent).and_modify(|parent| _ = parent.children.insert(name.into(), inode));
+        self.branches
+            .entry(parent)
+            .and_modify(|parent| _ = parent.children.insert(name.into(), folder.inode));
         let (above, name) = (&self.branches[&parent], name.to_string_lossy());
-        let (mut positions, mut own) = (Vec::new(), Vec::new());
-        for (index, (rule, before)) in self.rules.rules.iter().zip(&above.positions).enumerate() {
-            let after: Vec<_> =
-                rule.patterns.iter().zip(before).map(|(it, at)| it.descend(at, &name)).collect();
-            let matching = rule.patterns.iter().zip(&after).filter(|(pattern, at)| pattern.is_complete(at));
-            if let Some((pattern, _)) = matching.max_by_key(|(pattern, _)| pattern.exactness()) {
-                let inside = self.inside(&folder);
-                let whole = format!(":{}", inside.replace('/', ":"));
-                let labels = [pattern.label(&inside), whole.clone()].into_iter();
-                let labels = labels.chain((inode..).map(|number| format!("{whole}:{number}")));
-                let mut names = labels.map(|label| format!("{}/{label}", rule.group));
-                let name = names.find(|name| self.names.insert(name.clone())).unwrap_or_default();
-                own.push((
-                    pattern.exactness(),
-                    Match { rule: index, path: folder.path.clone(), name, inode },
-                ));
-            }
-            positions.push(after);
-        }
-        own.sort_by_key(|(exactness, _)| Reverse(*exactness));
-        let inherited = above.matches.iter().filter(|it| own.iter().all(|(_, own)| own.rule != it.rule));
-        let inherited: Vec<_> = inherited.cloned().collect();
-        let matches = own.into_iter().map(|(_, found)| Arc::new(found)).chain(inherited).collect();
-        Branch { folder, parent: Some(parent), children: BTreeMap::new(), matches, positions }
+        let descend = |(rule, before): (&Rule, &Vec<Positions>)| {
+            rule.patterns.iter().zip(before).map(|(it, at)| it.descend(at, &name)).collect()
+        };
+        let branch = Branch {
+            place: above.place.child(&folder.path),
+            positions: self.rules.rules.iter().zip(&above.positions).map(descend).collect(),
+            parent: Some(parent),
+            children: BTreeMap::new(),
+            ruling: Ruling::default(),
+            folder,
+        };
+        Branch { ruling: self.matcher.judge(&self.rules, &branch, &above.ruling), ..branch }
     }
 
-    /// A cgroup's path from the top. Bytes that are not UTF-8 are spelled out, so that names stay apart.
-    pub fn inside(&self, folder: &Folder) -> String {
-        let path = folder.path.strip_prefix(&self.rules.hierarchy.root).unwrap_or(&folder.path);
-        let chunks = path.as_os_str().as_bytes().utf8_chunks();
-        chunks.map(|chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii())).collect()
+    /// What its cgroups' names are looked up by.
+    pub fn keys(&self) -> BTreeSet<Key> {
+        self.branches.values().filter_map(|branch| branch.place.key.clone()).collect()
+    }
+
+    /// Matches every cgroup anew, under these names.
+    pub fn rename(&mut self, directory: Arc<Directory>) {
+        self.matcher.directory = directory;
+        let (top_ruling, mut waiting) = (self.matcher.start(&self.rules), Vec::from_iter(self.top));
+        while let Some((inode, branch)) = waiting.pop().and_then(|it| Some((it, self.branches.get(&it)?))) {
+            health::note_progress();
+            waiting.extend(branch.children.values().rev().filter(|it| self.branches.contains_key(it)));
+            let ruling = match branch.parent.and_then(|parent| self.branches.get(&parent)) {
+                Some(above) => self.matcher.judge(&self.rules, branch, &above.ruling),
+                None => top_ruling.clone(),
+            };
+            self.branches.entry(inode).and_modify(|branch| branch.ruling = ruling);
+        }
+    }
+
+    /// A tree that is scanned once. It waits so long for names, and with no time at all asks for none.
+    pub fn once(rules: &Rules, settle: Settle, patience: Duration) -> CgroupTree {
+        let mut tree = CgroupTree::new(Arc::new(rules.clone()), Watcher::default(), settle);
+        tree.scan();
+        if !patience.is_zero() {
+            let names = Names::start(rules.sources(), &Directory::default());
+            names.want(tree.keys());
+            tree.rename(names.settled(patience));
+        }
+        tree
     }
 }

@@ -12,8 +12,8 @@ use super::layout::Layout;
 use super::lost_traffic::{LostTraffic, chargeable};
 use super::site::{SLICE, Site};
 use super::stalls::Stalls;
-use super::workers::Terms;
-use super::{Health, OUTSIDERS, REST_PER_WORK, Report, Rules, health};
+use super::workers::{Suspects, Terms};
+use super::{Health, REST_PER_WORK, Report, Rules, health};
 use crate::kernel::Gauge;
 use crate::tasks::number_after;
 use crate::traffic::{Flow, Limits, Traffic};
@@ -46,7 +46,7 @@ pub struct ControlLoop {
     reported_at: Instant,
     sweep_rest: Duration,
     checked_dying_at: Instant,
-    suspects_root: bool,
+    suspects: Suspects,
     sets_only_caps: bool,
 }
 
@@ -68,7 +68,7 @@ impl ControlLoop {
             reported_at: now,
             sweep_rest: Duration::ZERO,
             checked_dying_at: now,
-            suspects_root: false,
+            suspects: Suspects::Nobody,
             sets_only_caps: false,
         }
     }
@@ -103,10 +103,11 @@ impl ControlLoop {
             // A new cgroup can dirty a whole file before the plan hears of it.
             let newborn = units.get(id).filter(|_| !site.plan.tree().0.contains_key(&id));
             let limits =
-                newborn.map_or_else(|| planned(site, id, only_caps), |it| tree.rules.caps(&it.matches, disk));
-            Some(Terms { ceiling, device: &site.device, limits, dirtying_rate })
+                newborn.map_or_else(|| planned(site, id, only_caps), |it| tree.rules.caps(&it.ruling, disk));
+            let is_counted = !is_v1 || site.is_counting || limits != Limits::default();
+            Some(Terms { ceiling, device: &site.device, limits, dirtying_rate, is_counted })
         };
-        let tasks_due = workers.poll(&terms, self.suspects_root);
+        let tasks_due = workers.poll(&terms, self.suspects);
         self.layout.workers.take_widened().into_iter().for_each(|(id, disk)| self.write(id, disk));
         self.pending.values().copied().chain(tasks_due).fold(self.step_due, Instant::min)
     }
@@ -116,8 +117,9 @@ impl ControlLoop {
         for disk in self.disk_numbers() {
             let Layout { units, tree, .. } = &self.layout;
             let Some(unit) = units.get(id).filter(|unit| !unit.applied.contains_key(&disk)) else { continue };
+            let parent = parent.filter(|_| !unit.ruling.is_spared);
             let inherited = parent.and_then(|parent| self.written(parent, disk)).unwrap_or_default();
-            self.write_limits(id, disk, tree.rules.caps(&unit.matches, disk).tightest(&inherited));
+            self.write_limits(id, disk, tree.rules.caps(&unit.ruling, disk).tightest(&inherited));
         }
     }
 
@@ -139,13 +141,16 @@ impl ControlLoop {
         self.step_plans(now, seconds);
         self.free_the_dying(now);
         let rest = (crate::cpu_time() - cpu_before + counting) * REST_PER_WORK;
+        let (is_v1, has_watched) = (self.layout.is_v1(), self.layout.tree.rules.has_watched());
         let sites = &mut self.layout.disks.sites;
         if is_sweep {
             (self.swept_at, self.sweep_rest) = (now, rest.min(SWEEP));
-            let is_suspect = |site: &Site| {
-                site.plan.is_guarded() && site.unexplained_bytes > 0.02 * site.plan.load.speed.bytes()
+            let suspects = |site: &Site| match site.unexplained_bytes > 0.02 * site.plan.load.speed.bytes() {
+                true if has_watched && is_v1 && !site.is_counting => Suspects::Anybody,
+                true if has_watched || site.plan.is_guarded() => Suspects::Uncounted,
+                _ => Suspects::Nobody,
             };
-            self.suspects_root = sites.values().any(is_suspect);
+            self.suspects = sites.values().map(suspects).max().unwrap_or(Suspects::Nobody);
             sites.values_mut().for_each(|site| site.unexplained_bytes = site.unexplained_bytes.min(0.0));
         }
         let active = self.layout.units.active(now);
@@ -184,6 +189,7 @@ impl ControlLoop {
 
     fn charge(&mut self, id: Id, disk: DeviceNumber, traffic: Traffic, now: Instant) {
         let Some(site) = self.layout.disks.sites.get_mut(&disk) else { return };
+        site.is_counting = true;
         *site.fresh.entry(id).or_default() += self.layout.workers.reconcile(id, disk, traffic);
         self.layout.units.note_active(id, now);
         self.counted.insert(id);
@@ -208,7 +214,7 @@ impl ControlLoop {
 
     fn note_debt(&mut self, id: Id, disk: DeviceNumber, traffic: &Traffic, limits: &Limits, now: Instant) {
         let Layout { units, tree, births, .. } = &mut self.layout;
-        let Some(matches) = units.get(id).map(|unit| &unit.matches).filter(|it| !it.is_empty()) else {
+        let Some(ruling) = units.get(id).map(|unit| &unit.ruling).filter(|it| !it.matches.is_empty()) else {
             return;
         };
         let seconds_at = |limits: &Limits| {
@@ -218,8 +224,8 @@ impl ControlLoop {
         };
         // Only a cap is worth a wait, and a burst or a watermark may have raised it.
         births.add_debt(
-            matches[0].inode,
-            seconds_at(&tree.rules.caps(matches, disk)).min(seconds_at(limits)),
+            ruling.matches[0].inode,
+            seconds_at(&tree.rules.caps(ruling, disk)).min(seconds_at(limits)),
             now,
         );
     }
@@ -259,7 +265,8 @@ impl ControlLoop {
     fn show_health(&self, active: &[Id]) {
         let is_sharing = |site: &Site| site.plan.sharing.is_limiting();
         self.health.is_sharing.store(self.layout.disks.sites.values().any(is_sharing), Relaxed);
-        let is_member = |id: &Id| self.layout.units.get(*id).is_some_and(|unit| !unit.matches.is_empty());
+        let is_member =
+            |id: &Id| self.layout.units.get(*id).is_some_and(|unit| !unit.ruling.matches.is_empty());
         self.health.is_busy.store(active.iter().any(is_member), Relaxed);
     }
 
@@ -317,24 +324,7 @@ impl ControlLoop {
         if is_occasional && now - self.stepped_at > STEP / 3 {
             self.step(now, true);
         }
-        let Layout { tree, units, groups, disks, workers, .. } = &self.layout;
-        let name = |folder| match tree.inside(folder) {
-            path if path.is_empty() => format!("{OUTSIDERS}/(root)"),
-            path => format!("{OUTSIDERS}/{}", path.replace('/', ":")),
-        };
-        let outsiders: BTreeMap<_, _> = units.iter().map(|(id, unit)| (id, name(&unit.folder))).collect();
-        let names = groups.ids.iter().map(|(name, id)| (*id, name.clone())).collect();
-        let disks = disks.sites.values().inspect(|_| health::note_progress());
-        let disks: Vec<_> = disks.map(|site| site.report(&names, &outsiders)).collect();
-        let is_shown = |id: &Id| disks.iter().any(|disk| disk.groups.contains_key(&outsiders[id]));
-        let others = units.iter().filter(|(id, _)| is_shown(id));
-        let others = others.map(|(id, unit)| (&outsiders[&id], &unit.folder.path, Default::default()));
-        let matches = groups.matches.iter().map(|(name, (path, settings))| (name, path, *settings));
-        let cgroups = matches
-            .chain(others)
-            .map(|(name, path, settings)| (name.clone(), (path.to_string_lossy().into_owned(), settings)))
-            .collect();
-        Report { disks, cgroups, held_tasks: workers.held_seconds() }
+        Report::of(&self.layout)
     }
 }
 

@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use iofair_names::{Directory, Names};
+
 use super::births::Births;
 use super::cgroup_tree::CgroupTree;
 use super::disks::Disks;
@@ -11,11 +13,11 @@ use super::groups::Groups;
 use super::units::Units;
 use super::watcher::Watcher;
 use super::workers::{Scope, Workers};
-use super::{REST_PER_WORK, Rules, Survey, health};
+use super::{NAME_PATIENCE, REST_PER_WORK, Rules, Settle, Survey, health};
 use crate::kernel::{Version, processes};
 use crate::tasks::{Lane, write_rate};
 use crate::traffic::{Bound, Limits};
-use crate::tree::{Id, Role, guards};
+use crate::tree::{Id, guards};
 
 /// However fast cgroups come and go, the plans know of a new one within this long and a step.
 const LONGEST_SURVEY_GAP: Duration = Duration::from_millis(700);
@@ -29,6 +31,7 @@ pub struct Layout {
     pub disks: Disks,
     pub groups: Groups,
     pub births: Births,
+    pub names: Names,
     // Before the units, so that tasks are released before the settings are restored.
     pub workers: Workers,
     pub units: Units,
@@ -47,10 +50,11 @@ pub struct Layout {
 
 impl Layout {
     /// It is empty until [`apply`](Self::apply).
-    pub fn new(rules: Arc<Rules>, units: Units, workers: Workers) -> Layout {
+    pub fn new(rules: Arc<Rules>, units: Units, workers: Workers, settle: Settle) -> Layout {
         let (now, (disks, groups, births, removed, born, rewritten)) = (Instant::now(), Default::default());
         Layout {
-            tree: CgroupTree::new(rules, Watcher::new()),
+            names: Names::start(rules.sources(), &Directory::default()),
+            tree: CgroupTree::new(rules, Watcher::new(), settle),
             disks,
             groups,
             births,
@@ -70,9 +74,18 @@ impl Layout {
     /// A step must follow.
     pub fn apply(&mut self, rules: Arc<Rules>) {
         self.disks.find(&rules);
+        if self.names.sources != rules.sources() {
+            self.names = Names::start(rules.sources(), &self.names.directory());
+        }
         (self.tree.rules, self.tree.needs_scan) = (rules, true);
         self.removed.clear();
         self.survey();
+        if self.tree.rules.needs_names() {
+            self.names.settled(NAME_PATIENCE);
+        }
+        if self.has_new_names() {
+            self.survey();
+        }
         self.units.start_afresh();
     }
 
@@ -87,12 +100,14 @@ impl Layout {
         self.is_reshaped |= news.is_reshaped;
         self.rewritten.extend(news.rewritten);
         self.born.extend(&news.born);
+        let keys = news.born.iter().filter_map(|inode| self.tree.branches.get(inode)?.place.key.clone());
+        self.names.want_too(keys.collect());
         if !self.is_v1() {
             return urgent;
         }
         self.removed.extend(news.removed.iter().filter_map(|inode| self.units.id_of(*inode)));
         for branch in news.born.iter().filter_map(|inode| self.tree.branches.get(inode)) {
-            let Some(best) = branch.matches.first() else { continue };
+            let Some(best) = branch.ruling.matches.first() else { continue };
             let Some(id) = self.units.add(&self.tree, branch, true) else { continue };
             self.units.note_active(id, now);
             let is_match = best.inode == branch.folder.inode;
@@ -109,7 +124,7 @@ impl Layout {
         for inode in news.entered {
             let Some(id) = self.units.id_of(inode) else { continue };
             self.workers.note_entry(id);
-            if self.units.get(id).is_some_and(|unit| !unit.matches.is_empty()) {
+            if self.units.get(id).is_some_and(|unit| !unit.ruling.matches.is_empty()) {
                 self.units.note_active(id, now);
                 let is_waiting = self.born.contains(&inode) && !self.births.is_young(id);
                 urgent.extend(is_waiting.then_some((id, None)));
@@ -128,7 +143,7 @@ impl Layout {
         let is_blind = self.tree.watcher.is_blind();
         self.workers.hears_of_entries = !is_blind;
         self.tree.needs_scan |= is_blind;
-        self.is_reshaped |= self.births.age(now);
+        self.is_reshaped |= self.births.age(now) | self.groups.has_expired(now) | self.has_new_names();
         if is_urgent || (self.is_reshaped || self.tree.needs_scan) && now >= self.survey_not_before {
             self.survey();
         }
@@ -170,17 +185,39 @@ impl Layout {
         self.slowed = slowed;
     }
 
+    fn has_new_names(&self) -> bool {
+        !Arc::ptr_eq(&self.names.directory(), &self.tree.matcher.directory)
+    }
+
+    fn renew_names(&mut self) {
+        self.names.want(self.tree.keys());
+        if !self.has_new_names() {
+            return;
+        }
+        let directory = self.names.directory();
+        for (source, fault) in &directory.sources {
+            match (self.tree.matcher.directory.sources.get(source).and_then(Option::as_ref), fault) {
+                (None, Some(fault)) => log::warn!("cannot get names from {source}: {fault}"),
+                (Some(_), None) => log::info!("{source} gives names again"),
+                _ => {}
+            }
+        }
+        self.tree.rename(directory);
+    }
+
     fn survey(&mut self) {
         let (cpu_before, rules) = (crate::cpu_time(), Arc::clone(&self.tree.rules));
         if self.tree.needs_scan {
             self.born.extend(self.tree.scan());
         }
+        self.renew_names();
         let mut survey = Survey::of(&self.tree);
         self.units.renew(&self.tree, &survey, &std::mem::take(&mut self.born), &self.removed);
         // A match that has gone is charged under its name once more.
-        let lingering = self.removed.iter().filter_map(|id| self.units.get(*id)).flat_map(|it| &it.matches);
+        let lingering =
+            self.removed.iter().filter_map(|id| self.units.get(*id)).flat_map(|it| &it.ruling.matches);
         survey.matches.splice(..0, lingering.map(|found| (**found).clone()));
-        self.groups.renew(&rules, survey.matches, || self.units.new_id());
+        self.groups.renew(&self.tree, survey.matches, || self.units.new_id());
         self.renew_plans(&rules);
         self.renew_workers(&rules);
         let rest = ((crate::cpu_time() - cpu_before) * REST_PER_WORK).min(LONGEST_SURVEY_GAP);
@@ -197,10 +234,11 @@ impl Layout {
         for (&disk, site) in &mut self.disks.sites {
             health::note_progress();
             let tree = self.groups.tree(rules, &self.units, disk);
+            site.timed = self.groups.timed(rules);
             if !site.is_counting && rules.hierarchy.version == Version::V1 {
-                let mut members = tree.0.iter().filter(|(_, node)| node.role == Role::Member);
+                let mut members = tree.members().filter(|id| tree.is_member(*id));
                 site.is_counting =
-                    members.any(|(id, _)| self.units.get_mut(*id).is_some_and(|it| it.start_counting(disk)));
+                    members.any(|id| self.units.get_mut(id).is_some_and(|it| it.start_counting(disk)));
             }
             if *site.plan.tree() != tree {
                 site.set_tree(tree);
@@ -209,13 +247,17 @@ impl Layout {
     }
 
     fn renew_workers(&mut self, rules: &Rules) {
-        let has_guards = rules.groups.values().chain(rules.rules.iter().map(|rule| &rule.each)).any(guards);
+        let own_settings = self.groups.matches.values().map(|found| &found.settings);
+        let has_guards = rules.groups.values().chain(own_settings).any(guards);
+        let counts_outsiders = has_guards || rules.has_watched();
         let followed = self.units.iter().filter(|(_, unit)| {
-            (unit.is_root() || rules.hierarchy.version == Version::V1)
-                && (has_guards || !unit.matches.is_empty())
+            (unit.is_root || unit.lacks_counters() || rules.hierarchy.version == Version::V1)
+                && (counts_outsiders || !unit.ruling.matches.is_empty())
         });
         let followed: Vec<_> = followed.collect();
-        if self.is_v1() || has_guards || self.groups.matches.len() > 1 {
+        let may_hold = rules.rules.iter().any(|rule| !rules.watched.contains(&rule.group))
+            || self.groups.matches.values().any(|found| !found.is_watched);
+        if may_hold && (self.is_v1() || has_guards || self.groups.matches.len() > 1) {
             self.workers.prepare();
         }
         self.workers.retain(|id| {
@@ -223,7 +265,11 @@ impl Layout {
         });
         for (id, unit) in followed {
             if !self.births.is_young(id) || !self.workers.is_following(id) {
-                let scope = if unit.is_root() { Scope::All } else { Scope::Writes };
+                let scope = match unit.is_root {
+                    true => Scope::All,
+                    false if unit.lacks_counters() => Scope::Uncounted,
+                    false => Scope::Writes,
+                };
                 self.workers.follow(id, &unit.folder, scope, None);
             }
         }

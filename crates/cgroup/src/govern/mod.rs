@@ -9,6 +9,7 @@ mod groups;
 mod health;
 mod layout;
 mod lost_traffic;
+mod matching;
 mod pattern;
 mod report;
 pub(crate) mod rewrites;
@@ -36,16 +37,15 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 pub use self::canary::open_for_test_reads;
 use self::cgroup_tree::CgroupTree;
-pub use self::cgroup_tree::Match;
 use self::control_loop::{ControlLoop, STEP};
 pub use self::health::Health;
 use self::layout::Layout;
+pub use self::matching::{Match, Settle};
 pub use self::pattern::Pattern;
-pub use self::report::{Account, DiskReport, GroupReport, Report};
-pub use self::rules::{Rule, Rules};
+pub use self::report::{Account, Details, DiskReport, GroupReport, Report};
+pub use self::rules::{MatchTable, Rule, Rules};
 pub use self::survey::Survey;
 use self::units::Units;
-use self::watcher::Watcher;
 use self::workers::Workers;
 pub use crate::kernel::Claims;
 use crate::kernel::{Folder, Record};
@@ -56,6 +56,8 @@ pub const OUTSIDERS: &str = "(other)";
 const REST_PER_WORK: u32 = 150;
 /// A daemon that is ending lets go of its cgroups just after its record.
 const CLAIM_PATIENCE: Duration = Duration::from_millis(200);
+/// A change waits this long for names, so that it is in force when it returns unless a runtime is slow.
+const NAME_PATIENCE: Duration = Duration::from_millis(150);
 
 enum Request {
     Apply(Arc<Rules>, SyncSender<()>),
@@ -70,6 +72,7 @@ pub struct Governor {
     /// Rung for each request.
     bell: OwnedFd,
     claims: Claims,
+    settle: Settle,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -81,21 +84,22 @@ impl Governor {
         claims: Claims,
         holder: Command,
         health: Arc<Health>,
+        settle: Settle,
     ) -> io::Result<Governor> {
         let units = Units::new(Record::start_for_parent(records)?, claims.share()?);
         let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let ((requests, inbox), its_bell) = (mpsc::sync_channel(1), bell.try_clone()?);
         let thread = std::thread::Builder::new()
             .name("governor".into())
-            .spawn(move || work(units, holder, &health, &inbox, &its_bell))?;
-        Ok(Governor { requests, bell, claims, thread: Some(thread) })
+            .spawn(move || work(units, holder, settle, &health, &inbox, &its_bell))?;
+        Ok(Governor { requests, bell, claims, settle, thread: Some(thread) })
     }
 
     /// Takes the cgroups that these rules would govern, or says which of them another daemon has.
     pub fn claim(&self, rules: Rules) -> Result<(), String> {
-        let mut tree = CgroupTree::new(Arc::new(rules), Watcher::default());
-        tree.scan();
-        let governed = tree.branches.values().filter(|branch| !branch.matches.is_empty());
+        let patience = if rules.needs_names() { NAME_PATIENCE } else { Duration::ZERO };
+        let tree = CgroupTree::once(&rules, self.settle, patience);
+        let governed = tree.branches.values().filter(|branch| branch.ruling.is_enforced);
         let governed = governed.map(|branch| &branch.folder).inspect(|_| health::note_progress());
         let is_taken = |folder: &&Folder| !self.claims.is_free(folder);
         let taken = governed.clone().filter(is_taken).find(|folder| {
@@ -138,7 +142,14 @@ impl Drop for Governor {
     }
 }
 
-fn work(units: Units, holder: Command, health: &Arc<Health>, inbox: &Receiver<Request>, bell: &OwnedFd) {
+fn work(
+    units: Units,
+    holder: Command,
+    settle: Settle,
+    health: &Arc<Health>,
+    inbox: &Receiver<Request>,
+    bell: &OwnedFd,
+) {
     crate::wake_promptly(0);
     let (mut parts, mut running) = (Some((units, Workers::new(holder))), None::<ControlLoop>);
     loop {
@@ -154,7 +165,7 @@ fn work(units: Units, holder: Command, health: &Arc<Health>, inbox: &Receiver<Re
         match inbox.try_recv() {
             Ok(Request::Apply(rules, done)) => {
                 if let Some((units, workers)) = parts.take() {
-                    let layout = Layout::new(Arc::clone(&rules), units, workers);
+                    let layout = Layout::new(Arc::clone(&rules), units, workers, settle);
                     running = Some(ControlLoop::new(layout, Arc::clone(health)));
                 }
                 running.iter_mut().for_each(|it| it.apply(Arc::clone(&rules)));

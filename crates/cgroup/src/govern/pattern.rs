@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Component, Path};
 
+use iofair_names::Exactness;
 use serde::{Deserialize, Serialize};
 
 use crate::kernel::Hierarchy;
@@ -87,8 +88,9 @@ impl Pattern {
     }
 
     /// Of two patterns that match a cgroup, the more exact one has it.
-    pub(super) fn exactness(&self) -> (bool, usize) {
-        (!self.text.contains(WILDCARDS), self.text.replace(WILDCARDS, "").len())
+    pub(super) fn exactness(&self) -> Exactness {
+        let length = self.text.replace(WILDCARDS, "").len();
+        if self.text.contains(WILDCARDS) { Exactness::PathGlob(length) } else { Exactness::Whole(length) }
     }
 
     /// What tells a match from the others: its path from the first wildcard on.

@@ -1,11 +1,19 @@
 //! What the governor tells of its work.
 
 use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
 
+use iofair_names::{Kind, Owner};
 use iofair_sched::{GroupSettings, GroupStatus};
 use serde::{Deserialize, Serialize};
 
+use super::layout::Layout;
+use super::unit::Unit;
+use super::{OUTSIDERS, health};
 use crate::traffic::{Speed, Traffic, recency};
+
+const SERVED_SECONDS: f64 = 1.5;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Report {
@@ -14,12 +22,79 @@ pub struct Report {
     pub cgroups: BTreeMap<String, (String, GroupSettings)>,
     /// Seconds for which each living process has been held.
     pub held_tasks: BTreeMap<i32, f64>,
+    /// Of the same groups as `cgroups`.
+    #[serde(default)]
+    pub details: BTreeMap<String, Details>,
+    /// Those that are asked for names, and why each does not answer.
+    #[serde(default)]
+    pub sources: BTreeMap<String, Option<String>>,
+}
+
+impl Report {
+    pub(super) fn of(Layout { tree, units, groups, disks, workers, .. }: &Layout) -> Report {
+        let name = |folder| match tree.rules.inside(folder) {
+            path if path.is_empty() => format!("{OUTSIDERS}/(root)"),
+            path => format!("{OUTSIDERS}/{}", path.replace('/', ":")),
+        };
+        let outsiders: BTreeMap<_, _> = units.iter().map(|(id, unit)| (id, name(&unit.folder))).collect();
+        let names = groups.ids.iter().map(|(name, id)| (*id, name.clone())).collect();
+        let disks = disks.sites.values().inspect(|_| health::note_progress());
+        let mut report = Report {
+            disks: disks.map(|site| site.report(&names, &outsiders)).collect(),
+            held_tasks: workers.held_seconds(),
+            sources: tree.matcher.directory.sources.clone(),
+            ..Report::default()
+        };
+        let describe = |owner: &Option<Arc<Owner>>| owner.as_ref().map(|it| (it.kind, it.name.clone()));
+        for (name, found) in &groups.matches {
+            let details = Details {
+                owner: describe(&found.owner),
+                is_watched: Some(found.is_watched),
+                is_spared: found.is_spared,
+                has_ended: groups.ended.contains_key(name),
+                faults: found.faults.clone(),
+            };
+            report.add_cgroup(name, &found.path, found.settings, details);
+        }
+        for (id, Unit { folder, ruling, .. }) in units.iter() {
+            if report.disks.iter().any(|disk| disk.groups.contains_key(&outsiders[&id])) {
+                let details = Details {
+                    owner: describe(&ruling.owner),
+                    is_spared: ruling.is_spared,
+                    ..Details::default()
+                };
+                report.add_cgroup(&outsiders[&id], &folder.path, GroupSettings::default(), details);
+            }
+        }
+        report
+    }
+
+    fn add_cgroup(&mut self, name: &str, path: &Path, settings: GroupSettings, details: Details) {
+        self.cgroups.insert(name.into(), (path.to_string_lossy().into_owned(), settings));
+        self.details.insert(name.into(), details);
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Details {
+    /// The kind and name of what the cgroup belongs to.
+    pub owner: Option<(Kind, String)>,
+    /// `None` for a cgroup in no group.
+    pub is_watched: Option<bool>,
+    pub is_spared: bool,
+    pub has_ended: bool,
+    /// What it has asked for by itself, and does not get.
+    pub faults: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct DiskReport {
     pub name: String,
     pub busy: f64,
+    /// The part of the time with a request in flight.
+    #[serde(default)]
+    pub occupied: f64,
     pub in_flight: u64,
     pub taking_turns: bool,
     pub account: Account,
@@ -35,6 +110,7 @@ pub struct GroupReport {
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Account {
     pub total: Traffic,
     pub speed: Speed,
@@ -46,9 +122,21 @@ pub struct Account {
     /// The time in which some task of its cgroups waited for I/O, and the part of the last second or so.
     pub stalled_seconds: f64,
     pub stalled: f64,
+    /// Over the last few seconds: what the disk has done for it, and the most of its time that it can have waited.
+    pub served: Speed,
+    pub waiting: f64,
 }
 
 impl Account {
+    pub(crate) fn serve(&mut self, seconds: f64, served: &Speed, waiting: f64) {
+        let news = recency(seconds, SERVED_SECONDS);
+        self.served.blend(served, news);
+        self.waiting += (waiting - self.waiting) * news;
+        if self.served.bytes() < 512.0 && self.waiting < 0.1 {
+            (self.served, self.waiting) = Default::default();
+        }
+    }
+
     pub(crate) fn stall(&mut self, seconds: f64, stalled_seconds: f64) {
         self.stalled_seconds += stalled_seconds;
         self.stalled += (stalled_seconds / seconds.max(1e-6) - self.stalled) * recency(seconds, 1.0);

@@ -12,7 +12,7 @@ use super::unit::Applied;
 use super::{Account, DiskReport, GroupReport, verdict};
 use crate::kernel::Disk;
 use crate::plan::{DiskPlan, Observed};
-use crate::traffic::{DiskSample, Flow, Traffic};
+use crate::traffic::{DiskSample, Flow, Speed, Traffic};
 use crate::tree::{Id, Tree};
 
 /// The kernel hands out a limit's allowance at this interval, counted from when the limit was written.
@@ -36,6 +36,8 @@ pub struct Site {
     pub unexplained_bytes: f64,
     /// Its kernel counters have been switched on.
     pub is_counting: bool,
+    /// The groups that have a latency target, enforced or not.
+    pub timed: BTreeSet<Id>,
     merged_away: BTreeMap<Id, u64>,
     disk: Disk,
     whole: Account,
@@ -66,6 +68,7 @@ impl Site {
             seen: BTreeMap::new(),
             unexplained_bytes: 0.0,
             is_counting: false,
+            timed: BTreeSet::new(),
             whole: Account::default(),
             in_flight: 0,
             accounts: BTreeMap::new(),
@@ -94,7 +97,8 @@ impl Site {
     pub fn is_outranked(&self, id: Id) -> bool {
         let tree = self.plan.tree();
         let is_below = |first: Id| tree.is_member(id) && tree.is_member(first) && tree.outranks(first, id);
-        self.plan.is_guarded() && !tree.is_guard(id) || self.first.is_some_and(is_below)
+        tree.may_be_slowed(id)
+            && (self.plan.is_guarded() && !tree.is_guard(id) || self.first.is_some_and(is_below))
     }
 
     /// Returns whether the plan may have changed. An error means that the disk has gone.
@@ -139,7 +143,8 @@ impl Site {
     }
 
     fn test_reads(&mut self) -> Vec<f64> {
-        if !self.plan.latency.wants_test_reads() {
+        let is_timed = |id: &Id| self.plan.tree().lineage(*id).any(|(group, _)| self.timed.contains(&group));
+        if !self.plan.members.keys().any(is_timed) {
             self.canary.take_if(|canary| canary.is_ok());
             return Vec::new();
         }
@@ -171,8 +176,14 @@ impl Site {
                 sum.stalled_seconds = sum.stalled_seconds.max(it.stalled_seconds);
             }
         }
-        for (id, _) in self.plan.members.iter().filter(|(_, member)| member.is_at_cap()) {
-            throttled.extend(self.plan.tree().lineage(*id).map(|(above, _)| above));
+        let mut served = BTreeMap::<Id, (Speed, f64)>::new();
+        for (id, member) in &self.plan.members {
+            for (above, _) in self.plan.tree().lineage(*id) {
+                throttled.extend(member.is_at_cap().then_some(above));
+                let sum = served.entry(above).or_default();
+                sum.0 += member.served;
+                sum.1 = member.waiting().max(sum.1);
+            }
         }
         self.moving.extend(sums.keys());
         self.moving.retain(|id| {
@@ -180,7 +191,9 @@ impl Site {
                 (self.accounts.entry(*id).or_default(), sums.get(id).copied().unwrap_or_default());
             account.add(seconds, &sum.traffic, throttled.contains(id));
             account.stall(seconds, sum.stalled_seconds);
-            account.speed.bytes() + account.stalled > 0.0
+            let (served, waiting) = served.get(id).copied().unwrap_or_default();
+            account.serve(seconds, &served, waiting);
+            account.speed.bytes() + account.stalled + account.served.bytes() + account.waiting > 0.0
         });
     }
 
@@ -198,7 +211,7 @@ impl Site {
         let group = |id: &Id| GroupReport {
             account: self.accounts.get(id).copied().unwrap_or_default(),
             status: verdict::status(&self.plan, *id, self.is_rotating && self.plan.load.is_slow()),
-            p99_seconds: tree[id].settings.latency.and_then(|_| verdict::p99_seconds(&self.plan, *id)),
+            p99_seconds: self.timed.get(id).and_then(|id| verdict::p99_seconds(&self.plan, *id)),
         };
         let named = names.iter().filter(|(id, _)| tree.contains_key(id));
         let mut groups: BTreeMap<_, _> = named.map(|(id, name)| (name.clone(), group(id))).collect();
@@ -219,6 +232,7 @@ impl Site {
         DiskReport {
             name: self.device.name.clone(),
             busy: self.plan.load.busy(),
+            occupied: self.plan.load.occupied.min(1.0),
             in_flight: self.in_flight,
             taking_turns: false,
             account: self.whole,

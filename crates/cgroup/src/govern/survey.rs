@@ -1,12 +1,13 @@
 //! Picks from the cgroup tree the cgroups to count and limit.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::time::Duration;
+
+use iofair_names::Key;
 
 use super::cgroup_tree::CgroupTree;
-use super::watcher::Watcher;
-use super::{Match, Rules, health};
+use super::{Match, Rules, Settle, health};
 use crate::kernel::{Hierarchy, Version, has_word, is_root, processes};
 
 /// Cgroups are given by their inodes.
@@ -15,6 +16,8 @@ pub struct Survey {
     pub matches: Vec<Match>,
     /// The daemon's own cgroup, if it would have come under a rule.
     pub spared: Option<PathBuf>,
+    /// Those that were asked for names, and why each did not answer.
+    pub sources: BTreeMap<String, Option<String>>,
     /// Cgroups whose counters and limits do not overlap. Parents come first.
     pub(super) units: Vec<u64>,
     /// On v2, those whose children need a controller for the sake of the matches, from the top down.
@@ -22,17 +25,19 @@ pub struct Survey {
 }
 
 impl Survey {
-    /// Changes nothing.
-    pub fn take(rules: &Rules) -> Survey {
-        let mut tree = CgroupTree::new(Arc::new(rules.clone()), Watcher::default());
-        tree.scan();
-        Survey::of(&tree)
+    /// Changes nothing. It waits so long for names, and with no time at all asks for none.
+    pub fn take(rules: &Rules, settle: Settle, patience: Duration) -> Survey {
+        let tree = CgroupTree::once(rules, settle, patience);
+        Survey { sources: tree.matcher.directory.sources.clone(), ..Survey::of(&tree) }
     }
 
     pub(super) fn of(tree: &CgroupTree) -> Survey {
         let (mut survey, is_v1) = (Survey::default(), tree.rules.hierarchy.version == Version::V1);
-        let is_distinct =
-            |inode: &u64| tree.spared == Some(*inode) || tree.branches[inode].own_matches().count() > 0;
+        let is_distinct = |inode: &u64| {
+            let branch = &tree.branches[inode];
+            let is_spared_pod = matches!(branch.place.key, Some(Key::Pod(_))) && branch.ruling.is_spared;
+            tree.spared == Some(*inode) || branch.own_matches().count() > 0 || is_spared_pod
+        };
         let must_split =
             ancestors(tree, tree.branches.keys().copied().filter(|it| !is_v1 && is_distinct(it)));
         let (mut order, mut waiting) = (Vec::new(), Vec::from_iter(tree.top));
@@ -45,10 +50,10 @@ impl Survey {
             let is_whole = !is_flat
                 && !must_split.contains(&inode)
                 && (branch.children.is_empty()
-                    || !branch.matches.is_empty()
+                    || !branch.ruling.matches.is_empty()
                     || !has_word(&branch.folder.handle().join("cgroup.subtree_control"), "io"));
             if tree.spared == Some(inode) {
-                survey.spared = (!branch.matches.is_empty()).then(|| branch.folder.path.clone());
+                survey.spared = branch.ruling.is_enforced.then(|| branch.folder.path.clone());
             } else if is_flat || is_whole {
                 survey.units.push(inode);
             }
@@ -58,7 +63,7 @@ impl Survey {
             }
         }
         let governed =
-            survey.units.iter().copied().filter(|it| !is_v1 && !tree.branches[it].matches.is_empty());
+            survey.units.iter().copied().filter(|it| !is_v1 && tree.branches[it].ruling.is_enforced);
         let parents = ancestors(tree, governed);
         order.retain(|inode| parents.contains(inode));
         Survey { parents: order, ..survey }

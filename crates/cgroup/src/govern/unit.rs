@@ -4,13 +4,12 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::sync::Arc;
 use std::time::Instant;
 
 use iofair_disk::DeviceNumber;
 
-use super::Match;
-use super::cgroup_tree::Branch;
+use super::cgroup_tree::{Branch, CgroupTree};
+use super::matching::Ruling;
 use crate::kernel::{Cgroup, Claims, Folder, Record, Version, is_gone, limit_lines, processes};
 use crate::tasks::is_dying;
 use crate::traffic::{Flow, Limits, Traffic};
@@ -31,15 +30,15 @@ pub struct Applied {
 
 pub struct Unit {
     pub folder: Folder,
-    /// Best first. Empty for an outsider.
-    pub matches: Vec<Arc<Match>>,
+    pub ruling: Ruling,
     pub applied: BTreeMap<DeviceNumber, Applied>,
     /// No other daemon may limit it. An outsider is claimed only while it is limited.
     pub is_claimed: bool,
     /// A process in it has been killed and cannot go, for this many looks in a row.
     dying_looks: u8,
-    /// `None` for the kernel's root, whose tasks are held instead.
+    /// `None` for the kernel's root, whose tasks are held instead, and on v2 without the controller.
     cgroup: Option<Cgroup>,
+    pub is_root: bool,
     version: Version,
     /// v2 makes `io.max` anew when the controller is switched off and on.
     limit_inode: Option<u64>,
@@ -48,14 +47,22 @@ pub struct Unit {
 
 impl Unit {
     /// Its I/O counts from now on, or if `is_newborn` from its birth.
-    pub fn open(folder: &Folder, version: Version, is_root: bool, is_newborn: bool) -> io::Result<Unit> {
+    pub fn open(tree: &CgroupTree, branch: &Branch, is_newborn: bool) -> io::Result<Unit> {
+        let (folder, version) = (&branch.folder, tree.rules.hierarchy.version);
+        let is_root = tree.kernel_root == Some(folder.inode);
+        let cgroup = match (!is_root).then(|| Cgroup::open(folder.handle(), version)).transpose() {
+            // To switch the controller on would be a change.
+            Err(_) if !branch.ruling.is_enforced && tree.rules.has_watched() && folder.is_there() => None,
+            opened => opened?,
+        };
         let mut unit = Unit {
             folder: folder.clone(),
-            matches: Vec::new(),
+            ruling: Ruling::default(),
             applied: BTreeMap::new(),
             is_claimed: false,
             dying_looks: 0,
-            cgroup: (!is_root).then(|| Cgroup::open(folder.handle(), version)).transpose()?,
+            cgroup,
+            is_root,
             version,
             limit_inode: limit_inode(folder, version),
             totals: BTreeMap::new(),
@@ -73,20 +80,21 @@ impl Unit {
             self.cgroup = Some(cgroup);
         }
         self.folder.clone_from(&branch.folder);
-        self.matches.clone_from(&branch.matches);
+        self.ruling.clone_from(&branch.ruling);
         self.update_claim(claims);
     }
 
     fn update_claim(&mut self, claims: &Claims) {
-        if !self.matches.is_empty() || !self.applied.is_empty() {
+        if self.ruling.is_enforced || !self.applied.is_empty() {
             self.is_claimed = self.is_claimed || claims.take(&self.folder).is_ok();
         } else if std::mem::take(&mut self.is_claimed) {
             claims.release(&self.folder);
         }
     }
 
-    pub fn is_root(&self) -> bool {
-        self.cgroup.is_none()
+    /// Only its processes' counters show what it does.
+    pub fn lacks_counters(&self) -> bool {
+        self.cgroup.is_none() && !self.is_root
     }
 
     /// Whether it still has the controller that it had.
@@ -122,7 +130,10 @@ impl Unit {
         claims: &Claims,
     ) -> io::Result<()> {
         let is_lifted = planned == Limits::default();
-        if is_lifted && !self.applied.contains_key(&disk) || self.is_root() || !self.folder.is_in_reach() {
+        if is_lifted && !self.applied.contains_key(&disk)
+            || self.cgroup.is_none()
+            || !self.folder.is_in_reach()
+        {
             return Ok(());
         } else if !self.is_claimed {
             claims.take(&self.folder)?;

@@ -83,9 +83,8 @@ impl Units {
     /// All the I/O of one that `is_newborn` counts.
     pub fn add(&mut self, tree: &CgroupTree, branch: &Branch, is_newborn: bool) -> Option<Id> {
         health::note_progress();
-        let (folder, is_matched) = (&branch.folder, !branch.matches.is_empty());
-        let is_root = tree.kernel_root == Some(folder.inode);
-        let opened = Unit::open(folder, tree.rules.hierarchy.version, is_root, is_newborn);
+        let (folder, is_matched) = (&branch.folder, !branch.ruling.matches.is_empty());
+        let opened = Unit::open(tree, branch, is_newborn);
         if let Some(error) = opened.as_ref().err().filter(|_| is_matched && folder.is_there()) {
             self.complain("cannot govern", &folder.path, error);
         }

@@ -40,6 +40,17 @@ pub struct Terms<'a> {
     /// Until then, while the policy puts another first: a little more than the disk can write. No limit could slow
     /// the write-back of what it dirtied beyond that.
     pub ceiling: Option<f64>,
+    /// Since Linux 6.10, v1 counts nothing on a disk until somebody has written a limit for it.
+    pub is_counted: bool,
+}
+
+/// Whose processes may be behind the traffic that no cgroup's counters show.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Suspects {
+    Nobody,
+    /// Those of the cgroups that have no counters.
+    Uncounted,
+    Anybody,
 }
 
 pub struct Workers {
@@ -189,11 +200,11 @@ impl Workers {
         self.widened.drain(..).flat_map(with_annexes).collect()
     }
 
-    /// Counts and holds. `suspect_root` says that a disk has traffic from no cgroup. Returns when to be called again.
+    /// Counts and holds. Returns when to be called again.
     pub fn poll<'a>(
         &mut self,
         terms: &dyn Fn(Id, DeviceNumber) -> Option<Terms<'a>>,
-        suspect_root: bool,
+        suspects: Suspects,
     ) -> Option<Instant> {
         let (now, cpu_before) = (Instant::now(), crate::cpu_time());
         // Most calls come for an event that has nothing to do with tasks.
@@ -206,21 +217,21 @@ impl Workers {
         let lookout = self
             .followed
             .values()
-            .any(|it| it.scope == Scope::Writes)
+            .any(|it| matches!(it.scope, Scope::Writes | Scope::Uncounted))
             .then(|| LOOKOUT[usize::from(self.followed.len() > FEW_CGROUPS)]);
         self.host.refresh(now);
         let is_due = lookout.is_some_and(|pause| self.look_out(now, pause));
-        let suspect_root = suspect_root && now - self.searched_at > Duration::from_millis(300);
-        let is_search = self.budget_seconds > 0.0 && (is_due || suspect_root);
+        let is_suspicious =
+            suspects != Suspects::Nobody && now - self.searched_at > Duration::from_millis(300);
+        let is_search = self.budget_seconds > 0.0 && (is_due || is_suspicious);
         self.hear_refusals(now);
         let (mut orders, mut next) = (Vec::new(), None::<Instant>);
         let mut listed = std::mem::take(&mut self.entered);
         if is_search {
-            for (&id, processes) in
-                self.followed.iter_mut().filter(|(_, processes)| is_due || processes.scope == Scope::All)
-            {
-                if !(self.hears_of_entries && !listed.contains(&id) && processes.meter.census.confirm_idle())
-                {
+            let is_suspect = |scope: Scope| is_due || suspects == Suspects::Anybody || !scope.has_counters();
+            for (&id, processes) in self.followed.iter_mut().filter(|(_, it)| is_suspect(it.scope)) {
+                let hears_of_entries = self.hears_of_entries && processes.scope != Scope::Uncounted;
+                if !(hears_of_entries && !listed.contains(&id) && processes.meter.census.confirm_idle()) {
                     listed.insert(id);
                 }
             }

@@ -35,7 +35,7 @@ impl CapTable {
 
     /// The rates of a member that has been doing nothing.
     pub fn of_idle(&self, tree: &Tree, id: Id) -> Speed {
-        let all = tree.lineage(id).filter_map(|(group, _)| self.of_group.get(&group));
+        let all = tree.capping(id).filter_map(|group| self.of_group.get(&group));
         all.fold(UNLIMITED, |rates, caps| caps.lower(None, rates))
     }
 
@@ -46,8 +46,8 @@ impl CapTable {
         let mut groups: BTreeMap<_, _> = restless.map(|group| (depth(group), Vec::new())).collect();
         for (&id, member) in members.iter_mut() {
             member.cap = None;
-            let capped = tree.lineage(id).filter(|(group, _)| self.of_group.contains_key(group));
-            capped.for_each(|(group, _)| groups.entry(depth(group)).or_default().push(id));
+            let capped = tree.capping(id).filter(|group| self.of_group.contains_key(group));
+            capped.for_each(|group| groups.entry(depth(group)).or_default().push(id));
         }
         self.now += Time::seconds(seconds);
         let elapsed = Some(self.now - self.stretched_at).filter(|it| it.in_seconds() > WATERMARK_SECONDS);

@@ -35,6 +35,11 @@ impl DiskPlan {
         self.caps.renew(&tree);
         self.members.retain(|id, _| tree.0.contains_key(id));
         self.sharing.standings.retain(|id, _| tree.0.contains_key(id));
+        self.sharing
+            .standings
+            .iter_mut()
+            .filter(|it| !tree.may_be_slowed(*it.0))
+            .for_each(|it| it.1.release());
         self.changed = tree.members().collect();
         self.tree = tree;
     }
@@ -57,18 +62,15 @@ impl DiskPlan {
         let has_guard = self.members.keys().any(|id| self.tree.is_guard(*id));
         self.guarded_seconds = if has_guard { GUARD_SECONDS } else { self.guarded_seconds - seconds };
         self.sharing.measure(seconds, disk, &self.load, &self.members);
-        let takes_part = |id: &Id| self.is_guarded() || self.tree.is_member(*id);
-        let sharers = self.members.iter().filter(|(id, _)| takes_part(id));
+        let takes_part = |id| self.tree.is_member(id) || self.is_guarded() && self.tree.may_be_slowed(id);
+        let sharers = self.members.iter().filter(|(id, _)| takes_part(**id));
         let sharers = Vec::from_iter(sharers.map(|(id, it)| (*id, it, self.sharing.standings[id].progress)));
         self.promises.review(seconds, &self.tree, &sharers);
         self.latency.step(seconds, disk, reads, &self.tree, &self.members);
         let terms = Terms { tree: &self.tree, promises: &self.promises, paced: self.latency.paced };
         self.sharing.steer(seconds, terms, &self.load, &mut self.members);
-        let stand = self
-            .sharing
-            .standings
-            .iter()
-            .map(|(id, it)| (id, it.progress, it.sensitivity(), it.dirtying_rate));
+        let standings = self.sharing.standings.iter();
+        let stand = standings.map(|(id, it)| (id, it.progress, it.sensitivity(), it.dirtying_rate));
         log::trace!("{:.2?}, pace {:.2?}", Vec::from_iter(stand), self.latency.paced);
     }
 

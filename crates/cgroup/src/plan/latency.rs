@@ -39,15 +39,10 @@ impl Latency {
         let kept = 1.0 - recency(seconds, WINDOW_SECONDS / 4.0);
         self.flushes =
             (self.flushes.0 * kept + disk.flushes as f64, self.flushes.1 * kept + disk.flush_seconds);
-        let target = |id| tree.lineage(id).filter_map(|(_, node)| node.settings.latency).min();
-        let tightest = members.keys().filter_map(|&id| Some((target(id)?, id))).min();
+        let tightest = members.keys().filter_map(|&id| Some((tree.latency_target(id)?, id))).min();
         self.guard = tightest.map(|(target, id)| self.steer(target.into(), &members[&id], reads));
         let pace = self.guard.and_then(|it| it.demand()).map(|(_, pace)| pace).filter(|pace| *pace < 1.0);
         self.paced = tightest.map(|(_, id)| id).zip(pace);
-    }
-
-    pub fn wants_test_reads(&self) -> bool {
-        self.guard.is_some()
     }
 
     /// What a member's request takes when a test read takes `read`. One that writes is taken to commit.

@@ -183,6 +183,7 @@ impl Sharing {
             let allowed = shares.get(id).map(|share| (share.offered * scale * kept).max(promises.least(*id)));
             let is_over =
                 |allowed: &f64| is_other(id) && demand.appetites[id] * whole * TOLERANCE * kept > *allowed;
+            let allowed = allowed.filter(|_| tree.may_be_slowed(*id));
             it.allowed = allowed.filter(|allowed| it.allowed.is_some() || is_over(allowed));
             if it.allowed.is_none() {
                 it.release();

@@ -435,15 +435,12 @@ impl Job {
         let disk = DiskReport {
             name: self.disks.name(),
             busy: self.load.busy(),
+            occupied: self.load.occupied,
             in_flight: 0,
             taking_turns: false,
             account: self.accounts[1],
             groups: BTreeMap::from([(group.to_owned(), GroupReport { account, status, p99_seconds: None })]),
         };
-        Report {
-            disks: vec![disk],
-            cgroups: BTreeMap::new(),
-            held_tasks: self.meter.held_seconds().collect(),
-        }
+        Report { disks: vec![disk], held_tasks: self.meter.held_seconds().collect(), ..Report::default() }
     }
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::process::{Pages, children_of_thread, cpu_nanoseconds, has_memory, threads, uptime_seconds};
 use super::{Identity, TaskIo};
-use crate::kernel::{Gauge, is_gone, processes};
+use crate::kernel::{Gauge, children, is_gone, processes};
 
 /// The CPU time of a running process moves only with the clock's tick, so one that ran so lately is read anyway.
 const WARM: Duration = Duration::from_millis(30);
@@ -23,13 +23,15 @@ const BIRTH_SECONDS: f64 = 0.02;
 const FAULT_PAGES: u64 = 16;
 /// An heir is looked for this long.
 const ESTATE_TIME: Duration = Duration::from_secs(1);
+const MOST_CGROUPS: usize = 256;
 
 /// Whose processes they are.
 pub enum Family {
     /// A process and its descendants, but for some others and theirs.
     Tree { root: i32, except: Vec<i32> },
-    /// Those in a cgroup, but for the kernel's threads, init, and this process and its children.
-    Cgroup(PathBuf),
+    /// Those in a cgroup, and if it `is_deep` below it, but for the kernel's threads, init, and this process and its
+    /// children.
+    Cgroup { path: PathBuf, is_deep: bool },
 }
 
 struct Member {
@@ -123,7 +125,7 @@ impl Census {
             census.admit(root, Instant::now());
         }
         census.poll(Instant::now(), 0, true);
-        if let Family::Cgroup(path) = &census.family {
+        if let Family::Cgroup { path, .. } = &census.family {
             census.is_settled = census.listing(path).into_iter().eq(census.pids());
         }
         census.listed_uptime_seconds = uptime_seconds() - BIRTH_SECONDS;
@@ -204,11 +206,18 @@ impl Census {
     }
 
     fn listing(&self, cgroup: &Path) -> BTreeSet<i32> {
-        self.annexes.iter().flat_map(|annex| processes(annex)).chain(processes(cgroup)).collect()
+        let (mut cgroups, mut next) = (vec![cgroup.to_owned()], 0);
+        while matches!(self.family, Family::Cgroup { is_deep: true, .. })
+            && next < cgroups.len().min(MOST_CGROUPS)
+        {
+            cgroups.extend(children(&cgroups[next]));
+            next += 1;
+        }
+        self.annexes.iter().chain(cgroups.iter().take(MOST_CGROUPS)).flat_map(|it| processes(it)).collect()
     }
 
     fn list_cgroup(&mut self, now: Instant) {
-        let Family::Cgroup(path) = &self.family else { return };
+        let Family::Cgroup { path, .. } = &self.family else { return };
         let (uptime_seconds, listing) = (uptime_seconds(), self.listing(path));
         // One that is ending is no longer listed, but its parent has yet to inherit its counters.
         for pid in self.pids().filter(|pid| !listing.contains(pid) && has_memory(*pid)).collect::<Vec<_>>() {
@@ -225,7 +234,7 @@ impl Census {
         match &self.family {
             _ if children.is_empty() => {}
             Family::Tree { except, .. } => children.retain(|child| !except.contains(child)),
-            Family::Cgroup(path) => {
+            Family::Cgroup { path, .. } => {
                 let listing = self.listing(path);
                 let strangers =
                     children.extract_if(.., |child| !listing.contains(child) && has_memory(*child));
@@ -246,7 +255,8 @@ impl Census {
         }
         let Some(identity) = Identity::of(pid) else { return };
         let is_ours = [pid, identity.parent].contains(&(std::process::id() as i32));
-        if matches!(self.family, Family::Cgroup(_)) && (pid == 1 || identity.is_kernel_thread || is_ours) {
+        if matches!(self.family, Family::Cgroup { .. }) && (pid == 1 || identity.is_kernel_thread || is_ours)
+        {
             self.exempt.insert(pid);
             return;
         }

@@ -85,7 +85,7 @@ mod tests {
         settings.burst_max.bytes_per_second = NonZeroU64::new(5000);
         let image = Image::scratch(tempfile::tempfile().unwrap(), 0, 0).unwrap();
         let volumes = vec![Volume { cache_bytes: Some(1 << 20), ..Volume::new("v", "g", image) }];
-        let groups = vec![Group { name: "g".into(), settings }];
+        let groups = vec![Group::new("g", settings)];
         let found = allowances(&Layout { groups, volumes, ..Layout::default() })["v"];
         assert_eq!([found.read_bytes_per_second, found.write_bytes_per_second], [Some(1000.0), Some(5000.0)]);
     }

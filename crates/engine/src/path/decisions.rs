@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use iofair_sched::{Decision, Reason};
+use iofair_sched::{Decision, Reason, Schedule};
 
 use super::DataPath;
 use super::groups::Groups;

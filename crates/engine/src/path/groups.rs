@@ -88,6 +88,10 @@ impl Groups {
         }
     }
 
+    pub(super) fn id(&self, name: &str) -> Option<GroupId> {
+        self.ids.get(name).copied()
+    }
+
     pub(super) fn name(&self, id: GroupId) -> Option<Arc<str>> {
         Some(Arc::clone(&self.nodes.get(id.0 as usize)?.as_ref()?.name))
     }

@@ -5,6 +5,7 @@
 //! write-back volume, a request meets the cache first.
 
 mod bounce;
+mod bypass;
 mod command;
 mod decisions;
 mod files;
@@ -25,6 +26,7 @@ use iofair_sched::{self as sched, DiskStatus, Hold, Instant, Op, Part, Schedule}
 use rustix::io::Errno;
 use slab::Slab;
 
+use self::bypass::Bypass;
 use self::command::Commands;
 use self::groups::Groups;
 use self::job::Job;
@@ -51,7 +53,7 @@ impl FileDriver for Driver {
 
 /// Front ends bound the number of jobs.
 pub(crate) struct DataPath {
-    pub scheduler: Box<dyn Schedule>,
+    pub scheduler: Bypass,
     groups: Groups,
     volumes: Slab<VolumeState>,
     volume_keys: BTreeMap<String, usize>,
@@ -72,7 +74,7 @@ pub(crate) struct DataPath {
 impl DataPath {
     pub(crate) fn new(scheduler: Box<dyn Schedule>) -> io::Result<Self> {
         Ok(Self {
-            scheduler,
+            scheduler: Bypass::new(scheduler),
             groups: Groups::default(),
             volumes: Slab::new(),
             volume_keys: BTreeMap::new(),
@@ -92,7 +94,7 @@ impl DataPath {
     pub(crate) fn configure(&mut self, now: Instant, layout: &Layout) -> Result<(), Error> {
         let declared = groups::by_name(&layout.groups);
         for volume in &layout.volumes {
-            let group = self.groups.ensure(now, &volume.group, &declared, &mut *self.scheduler)?;
+            let group = self.groups.ensure(now, &volume.group, &declared, &mut self.scheduler)?;
             let Some(&key) = self.volume_keys.get(&volume.name) else {
                 let file = self.commands.files.add_volume(&volume.image.file);
                 let state = VolumeState::new(volume, file.map_err(Error::system("examine an image"))?, group);
@@ -109,7 +111,11 @@ impl DataPath {
                 }
             }
         }
-        self.groups.update(now, &declared, &mut *self.scheduler)
+        self.groups.update(now, &declared, &mut self.scheduler)?;
+        for (group, id) in layout.groups.iter().filter_map(|it| Some((it, self.groups.id(&it.name)?))) {
+            self.scheduler.set_watched(now, id, group.is_watched);
+        }
+        Ok(())
     }
 
     /// The cache of a volume that has no plan is drained, and then dropped.
@@ -137,7 +143,7 @@ impl DataPath {
 
     /// Lets what is queued finish at the disk's speed, for the way out.
     pub(crate) fn lift_limits(&mut self, now: Instant) {
-        self.groups.reset_settings(now, &mut *self.scheduler);
+        self.groups.reset_settings(now, &mut self.scheduler);
         self.configure_caches(now, CachePlans::new());
     }
 
@@ -357,7 +363,7 @@ impl DataPath {
 
     pub(crate) fn group_snapshots(&mut self, now: Instant) -> BTreeMap<String, GroupSnapshot> {
         let dirty = self.volumes.iter().map(|(key, volume)| (&*volume.place.group, self.caches.bytes(key).0));
-        self.groups.snapshot(now, &*self.scheduler, dirty)
+        self.groups.snapshot(now, &self.scheduler, dirty)
     }
 
     pub(crate) fn volume_snapshot(&self, key: usize, connections: usize) -> VolumeSnapshot {

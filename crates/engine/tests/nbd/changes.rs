@@ -23,8 +23,7 @@ fn queued_requests_follow_their_volume_to_another_group() {
         client.send(WRITE, 0, 512 * index, 512, &[1; 512]);
     }
     client.receive().unwrap().1.unwrap();
-    let groups =
-        ["top", "top/new"].map(|name| Group { name: name.into(), settings: GroupSettings::default() });
+    let groups = ["top", "top/new"].map(|name| Group::new(name, GroupSettings::default()));
     fixture.layout.groups = groups.into();
     fixture.layout.volumes[0].group = "top/new".into();
     fixture.apply();

@@ -74,7 +74,7 @@ impl Fixture {
             sockets: TempDir::new().unwrap(),
         };
         for &name in names {
-            fixture.layout.groups.push(Group { name: name.into(), settings: GroupSettings::default() });
+            fixture.layout.groups.push(Group::new(name, GroupSettings::default()));
             let image = fixture.image(name, size);
             fixture.layout.volumes.push(Volume::new(name, name, image));
         }

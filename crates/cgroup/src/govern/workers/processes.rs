@@ -29,16 +29,27 @@ pub enum Scope {
     Writes,
     /// On v2 the kernel counts and limits it all, but not where a buffered write is made.
     Dirtying,
+    /// The kernel counts nothing, and is not made to. They are never held.
+    Uncounted,
 }
 
 impl Scope {
     fn covers(self, it: &Use) -> bool {
-        self == Scope::All || it.side == 1 && (self == Scope::Writes || it.tasks.direct.bytes() == 0.0)
+        !self.has_counters() || it.side == 1 && (self == Scope::Writes || it.tasks.direct.bytes() == 0.0)
+    }
+
+    pub fn has_counters(self) -> bool {
+        matches!(self, Scope::Writes | Scope::Dirtying)
+    }
+
+    fn under(self, terms: &Terms) -> Scope {
+        if self == Scope::Writes && !terms.is_counted { Scope::Uncounted } else { self }
     }
 }
 
 /// A cgroup's I/O on one disk.
 struct Account {
+    scope: Scope,
     lane: Lane,
     /// `None` while it is not followed closely.
     disk: Option<Disk>,
@@ -63,7 +74,9 @@ pub struct Processes {
 
 impl Processes {
     pub fn new(path: &Path, scope: Scope) -> Processes {
-        let (meter, now) = (Meter::new(Family::Cgroup(path.into()), false), Instant::now());
+        // On v2 a cgroup covers those below it.
+        let family = Family::Cgroup { path: path.into(), is_deep: scope == Scope::Uncounted };
+        let (meter, now) = (Meter::new(family, false), Instant::now());
         Processes {
             scope,
             meter,
@@ -92,13 +105,18 @@ impl Processes {
     ) -> &mut Account {
         let lane = || Lane::new(scope == Scope::Writes);
         let new = || Account {
+            scope,
             lane: lane(),
             disk: None,
             told: Default::default(),
             widened: Limits::default(),
             active_at: None,
         };
-        accounts.entry(disk).or_insert_with(new)
+        let account = accounts.entry(disk).or_insert_with(new);
+        if account.scope != scope {
+            *account = new();
+        }
+        account
     }
 
     pub fn reconcile(&mut self, disk: DeviceNumber, counted: Traffic) -> Traffic {
@@ -150,34 +168,43 @@ impl Processes {
         let seconds = (now - std::mem::replace(&mut self.counted_at, now)).as_secs_f64();
         let is_thorough = is_search || now - self.listed_at > RELIST;
         self.listed_at = if is_thorough { now } else { self.listed_at };
-        self.accounts.retain(|disk, _| terms(*disk).is_some());
-        let sample = |account: &mut Account| account.disk.as_mut()?.sample().ok();
+        let own_scope = self.scope;
+        let scope_on = |disk| Some((disk, own_scope.under(&terms(disk)?)));
+        self.accounts.retain(|disk, account| scope_on(*disk) == Some((*disk, account.scope)));
+        let sample = |account: &mut Account| {
+            let mut sample = account.disk.as_mut()?.sample().ok()?;
+            // It only bounds the guess at its reads, since others' write-back could not be told from its own.
+            if account.scope == Scope::Uncounted {
+                (sample.traffic[Flow::WriteBytes], sample.traffic[Flow::Writes]) = (0, 0);
+            }
+            Some(sample)
+        };
         let samples: BTreeMap<_, _> =
             self.accounts.iter_mut().map(|(disk, it)| (*disk, sample(it))).collect();
         self.meter.is_eager = self.accounts.values().any(|it| it.lane.writeout.is_eager());
-        let (accounts, scope) = (&mut self.accounts, self.scope);
+        let accounts = &mut self.accounts;
         let uses = self.meter.poll(now, host, is_thorough, &mut |file| {
-            if let Some(disk) = file.storage.disk.filter(|disk| terms(*disk).is_some()) {
+            if let Some((disk, scope)) = file.storage.disk.and_then(scope_on) {
                 Processes::account(accounts, disk, scope).lane.writeout.note(now, file);
             }
         });
         // The kernel counts and limits every other cgroup's reads.
-        for it in uses.iter().filter(|it| scope.covers(it)) {
-            let Some(disk) = self.place(now, it, host).filter(|disk| terms(*disk).is_some()) else {
-                continue;
-            };
+        for it in &uses {
+            let placed = self.place(now, it, host).and_then(scope_on);
+            let Some((disk, scope)) = placed.filter(|(_, scope)| scope.covers(it)) else { continue };
             let account = Processes::account(&mut self.accounts, disk, scope);
             account.lane.add(it, self.meter.is_refused(now, it));
             account.active_at = Some(now);
         }
-        let mut ownerless_bytes = self.meter.ownerless_bytes.filter(|_| scope == Scope::Writes);
-        if let Some(disk) =
-            ownerless_bytes.and_then(|_| self.likely_disk(now, host)).filter(|it| terms(*it).is_some())
+        let mut ownerless_bytes = self.meter.ownerless_bytes.filter(|_| own_scope == Scope::Writes);
+        if let Some((disk, scope)) =
+            ownerless_bytes.and_then(|_| self.likely_disk(now, host)).and_then(scope_on)
         {
             Processes::account(&mut self.accounts, disk, scope).active_at = Some(now);
         }
         for (&disk, account) in &mut self.accounts {
-            let Some(Terms { device, limits, dirtying_rate, ceiling }) = terms(disk) else { continue };
+            let Some(Terms { device, limits, dirtying_rate, ceiling, .. }) = terms(disk) else { continue };
+            let scope = account.scope;
             let ceiling = ceiling.map(|per_second| Bound { flows: &[Flow::WriteBytes], per_second });
             account.lane.rank(dirtying_rate.is_some(), ceiling.is_some());
             let is_followed = account.is_active(now) && scope == Scope::Writes;
@@ -204,7 +231,7 @@ impl Processes {
             // A stream adds little to the journal, and would be blamed for the write-back of those it yields to.
             let is_charged_for_overhead =
                 is_followed && !bounds.is_empty() && !account.lane.is_writing_out_eagerly();
-            account.disk = is_charged_for_overhead
+            account.disk = (is_charged_for_overhead || scope == Scope::Uncounted && account.is_active(now))
                 .then(|| account.disk.take().or_else(|| Disk::open(device).ok()))
                 .flatten();
             let widened = if scope == Scope::Dirtying { limits } else { account.lane.widen(limits) };

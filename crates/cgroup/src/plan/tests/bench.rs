@@ -255,7 +255,7 @@ pub fn run(model: DeviceModel, parent: GroupSettings, tenants: &[Tenant], second
                 sample.in_flight += 1;
             }
         }
-        if plan.latency.wants_test_reads() && now >= test_read_due {
+        if plan.members.keys().any(|id| plan.tree().latency_target(*id).is_some()) && now >= test_read_due {
             disk.submit(Request::new(TEST_READ, group, Op::Read, somewhere(), 4096)).unwrap();
             (test_read_due, sample.in_flight) = (f64::INFINITY, sample.in_flight + 1);
         }

@@ -63,7 +63,7 @@ fn clear(
     let scratch = Image::scratch(tempfile::tempfile().unwrap(), 0, 0).unwrap();
     let direct_alignment = (medium != Medium::File).then_some(512);
     let image = Image { medium, offset: OFFSET, size: 4096 * MIB, direct_alignment, ..scratch };
-    let groups = vec![Group { name: "a".into(), settings: GroupSettings::default() }];
+    let groups = vec![Group::new("a", GroupSettings::default())];
     let layout = Layout { groups, volumes: vec![Volume::new("a", "a", image)], ..Layout::default() };
     let (mut path, mut now) = (DataPath::new(Box::new(Fair::new())).unwrap(), Instant::default());
     path.configure(now, &layout).unwrap();

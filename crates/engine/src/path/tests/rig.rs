@@ -51,7 +51,7 @@ impl Rig {
         let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
         let file = tempfile::tempfile_in(&folder).unwrap();
         let image = Image::scratch(file, 0, 2 * volume_bytes as u64).unwrap();
-        let groups = ["a", "b"].map(|name| Group { name: name.into(), settings: GroupSettings::default() });
+        let groups = ["a", "b"].map(|name| Group::new(name, GroupSettings::default()));
         let volumes = [("a", 0), ("b", volume_bytes as u64)].map(|(name, offset)| {
             let (size, direct_alignment) = (volume_bytes as u64, Some(SECTOR as u32));
             Volume::new(name, name, Image { offset, size, direct_alignment, ..image.clone() })

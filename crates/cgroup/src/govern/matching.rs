@@ -1,0 +1,151 @@
+//! Finds the rules that name a cgroup, and what it is called and promised under each.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use iofair_names::{Directory, Key, Kind, Owner};
+use iofair_sched::GroupSettings;
+
+use super::cgroup_tree::Branch;
+use super::{MatchTable, Rule, Rules};
+
+/// Works out a match's settings, and says which of its owner's wishes it has turned down.
+pub type Settle = fn(&Rule, Option<&MatchTable>, Option<&Owner>) -> (GroupSettings, Vec<String>);
+
+/// A cgroup that a rule names.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Match {
+    /// An index into [`Rules::rules`].
+    pub rule: usize,
+    pub group: String,
+    pub path: PathBuf,
+    /// As a child of the group. Cgroups whose owners have one name share it, as while a container is replaced.
+    pub name: String,
+    pub owner: Option<Arc<Owner>>,
+    pub settings: GroupSettings,
+    pub faults: Vec<String>,
+    pub is_watched: bool,
+    /// By a selector, and not by its path.
+    pub is_selected: bool,
+    /// It is never slowed.
+    pub is_spared: bool,
+    pub(super) inode: u64,
+}
+
+/// What the rules make of one cgroup.
+#[derive(Clone, Default)]
+pub struct Ruling {
+    /// The nearest match of each rule, at or above it. The best comes first.
+    pub matches: Vec<Arc<Match>>,
+    /// Its own, or the nearest above.
+    pub owner: Option<Arc<Owner>>,
+    /// Some match that counts on some disk is not just watched.
+    pub is_enforced: bool,
+    pub is_spared: bool,
+    /// Inside a pod: whether that must not be slowed.
+    is_critical: Option<bool>,
+}
+
+pub struct Matcher {
+    pub directory: Arc<Directory>,
+    settle: Settle,
+    /// Those of the groups, and of the matches by path.
+    names: BTreeSet<String>,
+}
+
+impl Matcher {
+    pub fn new(settle: Settle) -> Matcher {
+        Matcher { directory: Arc::default(), settle, names: BTreeSet::new() }
+    }
+
+    /// Forgets all matches. Returns the ruling on the top of the tree.
+    pub fn start(&mut self, rules: &Rules) -> Ruling {
+        self.names = rules.groups.keys().cloned().collect();
+        Ruling { is_spared: self.directory.is_node, ..Ruling::default() }
+    }
+
+    pub fn forget(&mut self, found: &Match) {
+        if !found.is_selected {
+            self.names.remove(&found.name);
+        }
+    }
+
+    pub fn judge(&mut self, rules: &Rules, branch: &Branch, above: &Ruling) -> Ruling {
+        let (owners, is_node) = (branch.place.owners(&self.directory), self.directory.is_node);
+        // Until the API server has told of a pod, it could be a critical one.
+        let own_pod = || owners.iter().find(|it| it.kind == Kind::Pod).map_or(is_node, |it| it.is_critical);
+        let is_critical = matches!(branch.place.key, Some(Key::Pod(_))).then(own_pod).or(above.is_critical);
+        let is_spared = |is_selected| is_critical == Some(true) && (is_node || is_selected);
+        let (nearest_owner, mut own) = (owners.first().or(above.owner.as_ref()), Vec::new());
+        for (index, rule) in rules.rules.iter().enumerate() {
+            let pairs = rule.selectors.iter().flat_map(|it| owners.iter().map(move |owner| (it, owner)));
+            let selected = pairs.filter(|(it, owner)| it.selects(owner)).max_by_key(|(it, _)| it.exactness());
+            let patterns = rule.patterns.iter().zip(&branch.positions[index]);
+            let pattern = patterns.filter(|(it, at)| it.is_complete(at)).map(|(it, _)| it);
+            let pattern = pattern.max_by_key(|it| it.exactness());
+            let name = match (selected, pattern) {
+                (Some((_, owner)), _) => {
+                    let names = ["", ":"].map(|mark| format!("{}/{mark}{}", rule.group, owner.name));
+                    names.into_iter().find(|name| !rules.groups.contains_key(name))
+                }
+                (None, Some(pattern)) => {
+                    let inside = rules.inside(&branch.folder);
+                    self.unique_name(rule, pattern.label(&inside), &inside, branch.folder.inode)
+                }
+                (None, None) => None,
+            };
+            let Some(name) = name else { continue };
+            let table = rules.tables.get(&name);
+            let wisher = owners.first().filter(|_| rule.is_self_service);
+            let (settings, faults) = (self.settle)(rule, table, wisher.map(|it| &**it));
+            let found = Match {
+                rule: index,
+                group: rule.group.clone(),
+                path: branch.folder.path.clone(),
+                owner: selected.map(|(_, owner)| owner).or(nearest_owner).cloned(),
+                settings,
+                faults,
+                is_watched: table.and_then(|it| it.is_watched).unwrap_or(rules.watched.contains(&rule.group)),
+                is_selected: selected.is_some(),
+                is_spared: is_spared(selected.is_some()),
+                inode: branch.folder.inode,
+                name,
+            };
+            own.push((selected.map(|(it, _)| it.exactness()).max(pattern.map(|it| it.exactness())), found));
+        }
+        own.sort_by_key(|(exactness, _)| Reverse(*exactness));
+        let own: Vec<_> = own.into_iter().map(|(_, found)| found).collect();
+        // It would only show a second time, and take settings that do nothing.
+        let is_beaten = |(index, found): &(usize, &Match)| {
+            let is_covering = |better: &Match| rules.rules[better.rule].covers_all(&rules.rules[found.rule]);
+            found.is_selected && own[..*index].iter().any(is_covering)
+        };
+        let own: Vec<_> =
+            own.iter().enumerate().filter(|it| !is_beaten(it)).map(|(_, it)| Arc::new(it.clone())).collect();
+        let inherited = above.matches.iter().filter(|it| own.iter().all(|own| own.rule != it.rule));
+        let inherited: Vec<_> = inherited.cloned().collect();
+        let matches: Vec<_> = own.into_iter().chain(inherited).collect();
+        let last =
+            matches.iter().position(|it| rules.rules[it.rule].disks.is_empty()).unwrap_or(matches.len());
+        Ruling {
+            owner: nearest_owner.cloned(),
+            is_enforced: matches.iter().take(last + 1).any(|it| !it.is_watched),
+            // On a node, what is no pod runs the node.
+            is_spared: matches
+                .first()
+                .map_or(is_node && is_critical != Some(false), |it| is_spared(it.is_selected)),
+            is_critical,
+            matches,
+        }
+    }
+
+    fn unique_name(&mut self, rule: &Rule, label: String, inside: &str, inode: u64) -> Option<String> {
+        let whole = format!(":{}", inside.replace('/', ":"));
+        let numbered = (inode..).map(|number| format!("{whole}:{number}"));
+        let mut names =
+            [label, whole.clone()].into_iter().chain(numbered).map(|it| format!("{}/{it}", rule.group));
+        names.find(|name| self.names.insert(name.clone()))
+    }
+}
