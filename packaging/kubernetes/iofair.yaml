@@ -1,30 +1,57 @@
 # Shares each node's disks among its pods by QoS class. Set `image` first; see the Dockerfile.
 # After changing the policy: kubectl -n kube-system rollout restart daemonset iofair
 apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: iofair
+  namespace: kube-system
+---
+# For the names, priorities and annotations of the node's own pods. RBAC cannot narrow that to one node.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: iofair
+rules:
+  - { apiGroups: [""], resources: [pods], verbs: [watch] }
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: iofair
+roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: iofair }
+subjects:
+  - { kind: ServiceAccount, name: iofair, namespace: kube-system }
+---
+apiVersion: v1
 kind: ConfigMap
 metadata:
   name: iofair
   namespace: kube-system
 data:
   iofair.toml: |
+    # It changes nothing until this says "enforce".
+    mode = "watch"
     listen = []
+    container-sockets = []
     metrics = "0.0.0.0:9810"
 
     # Each class has two patterns: for the kubelet's systemd driver, and for its cgroupfs driver.
-    # A class's pods share its weight equally.
-    # Static pods, such as etcd and the API server, are left out: only other pods' UIDs have dashes, which the
-    # systemd driver writes as underscores. A `min` or `latency` here would hold them back too.
+    # A class's pods share its weight equally, and each may cap itself with an annotation such as iofair/max.
+    # Static pods such as etcd, system-critical pods and the node's own services are never slowed.
     [group.guaranteed]
     cgroup = ["kubepods.slice/kubepods-pod*_*.slice", "kubepods/pod*-*"]
     weight = 800
+    self-service = true
 
     [group.burstable]
     cgroup = ["kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod*_*.slice", "kubepods/burstable/pod*-*"]
     weight = 200
+    self-service = true
 
     [group.best-effort]
     cgroup = ["kubepods.slice/kubepods-besteffort.slice/kubepods-besteffort-pod*_*.slice", "kubepods/besteffort/pod*-*"]
     weight = 50
+    self-service = true
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -42,19 +69,20 @@ spec:
       nodeSelector: { kubernetes.io/os: linux }
       tolerations: [{ operator: Exists }]
       priorityClassName: system-node-critical
-      automountServiceAccountToken: false
+      serviceAccountName: iofair
       # To count and hold the node's processes, where the kernel charges their I/O to no cgroup.
       hostPID: true
       containers:
         - name: iofair
           image: registry.example/iofair
           args: [serve, /etc/iofair/iofair.toml]
+          env:
+            - { name: NODE_NAME, valueFrom: { fieldRef: { fieldPath: spec.nodeName } } }
           # To write the node's cgroup files.
           securityContext: { privileged: true, readOnlyRootFilesystem: true }
           ports: [{ name: metrics, containerPort: 9810 }]
           readinessProbe:
             httpGet: { path: /metrics, port: metrics }
-          # Equal, so that iofair's own pod is in the class that is held back last.
           resources:
             requests: { cpu: 250m, memory: 128Mi }
             limits: { cpu: 250m, memory: 128Mi }

@@ -5,10 +5,12 @@ import itertools
 import os
 import signal
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
+import systemd_guest
 from serving import Daemon
 
 
@@ -18,6 +20,24 @@ def pytest_sessionstart():
     # A script's background job inherits these as ignored, and would pass that on to the programs that tests interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGQUIT, signal.SIG_DFL)
+    # No test may ask one of the machine's own container runtimes.
+    os.environ.update(dict.fromkeys(("DOCKER_HOST", "CONTAINER_HOST"), "unix:///nonexistent/runtime.sock"))
+
+
+@pytest.fixture(scope="session")
+def systemd_boot(tmp_path_factory):
+    """The future folder of what the guest with systemd has found."""
+    with ThreadPoolExecutor() as threads:
+        yield threads.submit(systemd_guest.boot, tmp_path_factory.mktemp("guest"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def boot_early(request):
+    """A guest takes one core, so the slowest runs beside those whose tests come just before its own."""
+    if request.module.__name__ == "test_fronts" and any(
+        "systemd_boot" in it.fixturenames for it in request.session.items
+    ):
+        request.getfixturevalue("systemd_boot")
 
 
 @pytest.fixture

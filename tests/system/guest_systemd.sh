@@ -139,19 +139,43 @@ serve() {
   wait $!
 }
 
-# The manual's groups, on units that are named and placed as Debian's PostgreSQL, Docker and Podman have theirs.
-examples() {
-  local place
-  # shellcheck disable=SC2016 # Markdown's fences
-  sed -n '/^```toml/,/^```$/p' "$(dirname "$0")/../../docs/cgroups.md" | grep -v '^```\|^disk' >/run/examples.toml
-  printf '[Service]\nType=oneshot\nExecStart=true\nRemainAfterExit=on\n' >/run/systemd/system/postgresql.service
-  printf '[Service]\nExecStart=sleep 1000\n' >/run/systemd/system/postgresql@.service
-  systemctl start postgresql postgresql@15-main
-  systemctl show --value --property=ControlGroup postgresql@15-main >"$out/examples.server"
-  for place in system/docker-c0 machine/libpod-{conmon-,}c1 machine-libpod_pod_1f/libpod-{conmon-,}c2; do
-    systemd-run --quiet --scope --slice="${place%/*}" --unit="${place#*/}" sh -c 'sleep 1000 &'
-  done
-  iofair check --json /run/examples.toml >"$out/examples.check"
+# The processes of a unit that is named and placed as Debian's PostgreSQL. It notes how long it went with no limit.
+cluster() {
+  local began=$EPOCHREALTIME cgroup
+  IFS=: read -r _ _ cgroup </proc/$$/cgroup
+  until read -r _ 2>/dev/null <"$cg$cgroup/io.max" || ((SECONDS > 15)); do sleep 0.05; done
+  echo "$began $EPOCHREALTIME $cgroup" >>$out/cluster.times
+}
+
+by_unit() {
+  printf '[Service]\nType=oneshot\nExecStart=%s cluster\n' $self >/run/systemd/system/postgresql@.service
+  echo "group.db = { unit = 'postgresql@*', each = { max = '$cap' } }" >/run/policy.toml
+  "${bounded[@]}" iofair serve /run/policy.toml 2>"$out/cluster.said" &
+  await iofair stat &>/dev/null
+  systemctl start postgresql@15-main
+  systemctl start postgresql@15-main
+  iofair stat --json >$out/cluster.json
+  kill $!
+  wait $!
+}
+
+settings() { grep -r '' --include=cgroup.subtree_control --include='io.max' --include='io.weight' $cg | sort; }
+is_counted() { iofair stat --json >$out/watched.json && grep -q would_slow_to $out/watched.json; }
+
+# A reader in a unit that has no io controller.
+watched() {
+  local unit=$cg/system.slice/reader.service
+  systemd-run --quiet --unit=reader dd if=/dev/vda of=/dev/null bs=4k iflag=direct
+  echo "mode = 'watch'
+    group.all = { unit = 'reader', each = { max = '10kB/s' } }" >/run/policy.toml
+  ls $unit >$out/watched.files
+  settings >$out/watched.before
+  "${bounded[@]}" iofair serve /run/policy.toml 2>"$out/watched.said" &
+  await is_counted 2>/dev/null
+  settings >$out/watched.during
+  kill $!
+  wait $!
+  systemctl stop reader
 }
 
 prepare() {
@@ -183,6 +207,7 @@ set -e
 prepare
 # A case that fails must not take the others with it.
 set +e
+watched
 login root in_root_session
 login iofair-delegated scoped delegated --user
 echo 0 >/proc/sys/kernel/yama/ptrace_scope
@@ -192,6 +217,6 @@ echo 0 >/proc/sys/kernel/yama/ptrace_scope
 systemd-run --quiet --wait --unit=limited --property=MemoryMax=300M $self held_beside_another service
 attach_in_service
 serve
-examples
+by_unit
 journalctl --quiet >journal
 cp $out/* .

@@ -75,11 +75,12 @@ def block_io_uring():
 class Daemon:
     """A policy file and its sockets, in a folder of their own."""
 
-    def __init__(self, folder, policy, driver="io_uring", port=None):
+    def __init__(self, folder, policy, driver="io_uring", port=None, prefix=(), flags=()):
         folder.mkdir()
         self.socket, self.control = folder / "nbd", folder / "control"
         self.policy_file, self.log_file = folder / "iofair.toml", folder / "log"
         self.driver, self.port, self.process = driver, port, None
+        self.prefix, self.flags = prefix, flags
         self.write_policy(policy)
 
     def write_policy(self, policy):
@@ -94,7 +95,7 @@ class Daemon:
     def launch(self):
         with self.log_file.open("a") as log:
             self.process = subprocess.Popen(
-                [rig.IOFAIR, "serve", self.policy_file],
+                [*self.prefix, rig.IOFAIR, "serve", *self.flags, self.policy_file],
                 stdout=log,
                 stderr=log,
                 preexec_fn=block_io_uring if self.driver == "threads" else None,

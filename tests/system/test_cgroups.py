@@ -1,7 +1,6 @@
 """`cgroup =` groups on this kernel, inside a cgroup and on a loop device that each test makes."""
 
 import contextlib
-import itertools
 import json
 import os
 import re
@@ -9,9 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
-import textwrap
 import time
-import tomllib
 import urllib.request
 from pathlib import Path
 
@@ -61,7 +58,7 @@ def test_cgroups_come_and_go_and_keep_their_limits(daemon, policy, top, disk):
     wait_until(lambda: disk.read_limit(top / "web-3") == 4_000_000)
     assert "changed by somebody else" in served.log()
     (top / "web-3").rmdir()
-    wait_until(lambda: "web/web-3" not in served.stat()["groups"])
+    wait_until(lambda: served.stat()["groups"]["web/web-3"].get("ended"))
 
 
 def test_a_tighter_limit_that_somebody_sets_meanwhile_is_kept(daemon, policy, top, disk):
@@ -310,58 +307,3 @@ def test_top_shows_who_is_stalled_with_no_daemon(top, disk):
     with started(top / "web-1", read_old(disk)):
         wait_until(lambda: (stalled(top / "web-1") or 0) > 0.5 and (stalled(top) or 0) > 0.5)
         assert not stalled(top / "web-2")
-
-
-def example_patterns(file):
-    """The `cgroup` key of each group in a page's policies, a commented policy or a manifest."""
-    text = (PROJECT / file).read_text()
-    if file.endswith(".md"):
-        policies = re.findall(r"```toml\n(.*?)```", text, re.DOTALL)
-    elif file.endswith(".toml"):
-        policies = ["\n".join(re.findall(r"^# (\[.*|\S+ = .*)", text, re.MULTILINE))]
-    else:
-        policies = [textwrap.dedent(re.search(r"iofair.toml: \|\n(.*?)^---", text, re.DOTALL | re.MULTILINE)[1])]
-    groups = [group for policy in policies for group in tomllib.loads(policy).get("group", {}).items()]
-    return {name: keys["cgroup"] for name, keys in groups if "cgroup" in keys}
-
-
-ID, UID = "c0" * 32, "0a1b2c3d-1111-2222-3333-444455556666"
-POSTGRESQL = ["system.slice/system-postgresql.slice", "system.slice/postgresql-16.service"]
-DOCKER = [f"system.slice/docker-{ID}.scope", f"docker/{ID}"]
-PODMAN = [
-    *(f"machine.slice/{pod}libpod-{ID}.scope" for pod in ("", f"machine-libpod_pod_{ID}.slice/")),
-    *(f"system.slice/{unit}/libpod-payload-{ID}" for unit in ("a.service", "system-b.slice/b@1.service")),
-    *(f"libpod_parent/{pod}libpod-{ID}" for pod in ("", f"{ID}/")),
-]
-CONMON = [
-    *(f"machine.slice/{pod}libpod-conmon-{ID}.scope" for pod in ("", f"machine-libpod_pod_{ID}.slice/")),
-    *("system.slice/a.service/runtime", "libpod_parent/conmon", f"libpod_parent/{ID}/conmon"),
-]
-
-
-def pods(qos, uid):
-    """Under each of the kubelet's drivers. Guaranteed pods have no folder for their class."""
-    parent = f"kubepods-{qos}.slice/kubepods-{qos}" if qos else "kubepods"
-    return [f"kubepods.slice/{parent}-pod{uid.replace('-', '_')}.slice", os.path.normpath(f"kubepods/{qos}/pod{uid}")]
-
-
-def test_the_examples_match_what_they_name_and_neither_conmon_nor_etcd(daemon, top, disk):
-    classes = {"guaranteed": "", "burstable": "burstable", "best-effort": "besteffort"}
-    ordinary = {name: pods(qos, UID) for name, qos in classes.items()}
-    # A static pod's UID is a hash of its manifest.
-    static = pods("burstable", UID.replace("-", "")) + pods("", UID.replace("-", ""))
-    for path in itertools.chain(POSTGRESQL, DOCKER, PODMAN, CONMON, static, *ordinary.values()):
-        (top / path).mkdir(parents=True)
-    for file, expected in {
-        "docs/cgroups.md": {"db": POSTGRESQL, "docker": DOCKER, "podman": PODMAN, "pods": ordinary["best-effort"][:1]},
-        "docs/start.md": {"db": POSTGRESQL, "containers": DOCKER},
-        "docs/policy.md": {"web": DOCKER},
-        "packaging/iofair.toml": {"postgresql": POSTGRESQL, "containers": DOCKER},
-        "packaging/kubernetes/iofair.yaml": ordinary,
-    }.items():
-        text = f'cgroup-root = "{top}"\n'
-        for name, patterns in example_patterns(file).items():
-            text += f'group.{name} = {{ cgroup = {json.dumps(patterns)}, disk = "{disk.folder}" }}\n'
-        groups = json.loads(run(rig.IOFAIR, "check", "--json", daemon(text).policy_file))["cgroups"]["groups"]
-        found = {name: {os.path.relpath(path, top) for path in group["matches"]} for name, group in groups.items()}
-        assert found == {name: set(paths) for name, paths in expected.items()}, file

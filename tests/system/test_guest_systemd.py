@@ -1,14 +1,12 @@
-"""`run`, `cgroup =` groups and iofair's own unit under real systemd. One boot serves every test."""
+"""`run`, groups of units and containers, and iofair's own unit under real systemd. One boot serves every test."""
 
 import json
 import re
-import shutil
 from pathlib import Path
 
 import pytest
 
-import rig
-from serving import MIB, run, sparse_file
+from serving import MIB, run
 
 # Each writer has 6 MiB to write at 2 MiB/s. Half is allowed for bursts, and for a holder that waits for the CPU.
 WRITTEN = 6 * MIB
@@ -19,15 +17,9 @@ with_a_scope = pytest.mark.parametrize("case", ["root", "delegated"])
 
 
 @pytest.fixture(scope="module")
-def findings(tmp_path_factory):
+def findings(systemd_boot):
     """The folder in which the guest's scripts have left them."""
-    folder = tmp_path_factory.mktemp("guest")
-    drive = f"file={sparse_file(folder / 'vda', 256 * MIB)},format=raw,if=virtio"
-    script = f"bash {Path(__file__).with_name('guest_systemd.sh')} 2>&1"
-    script += f"\nbash {Path(__file__).with_name('guest_service.sh')} 2>&1 || true"
-    shutil.copy("/lib/systemd/system-generators/systemd-fstab-generator", folder)
-    print(rig.guest(folder, script, "-drive", drive, seconds=600, systemd=True))
-    return folder
+    return systemd_boot.result()
 
 
 @pytest.fixture
@@ -125,13 +117,29 @@ def test_a_running_writer_goes_on_as_before_when_run_is_stopped(found, case):
     assert found(f"{case}.limits") == ""
 
 
-def test_the_manuals_groups_match_postgresql_and_containers_but_not_conmon(found):
-    groups = json.loads(found("examples.check"))["cgroups"]["groups"]
-    matches = {name: {path.removeprefix("/sys/fs/cgroup") for path in it["matches"]} for name, it in groups.items()}
-    assert str(Path(found("examples.server")).parent) in matches["db"]
-    assert matches["docker"] == {"/system.slice/docker-c0.scope"}
-    pod = "/machine.slice/machine-libpod_pod_1f.slice"
-    assert matches["podman"] == {"/machine.slice/libpod-c1.scope", f"{pod}/libpod-c2.scope"}
+def test_a_unit_is_governed_by_its_name_within_a_second_of_each_start(found):
+    starts = [line.split() for line in found("cluster.times").splitlines()]
+    assert [cgroup for *_, cgroup in starts] == ["/system.slice/system-postgresql.slice/postgresql@15-main.service"] * 2
+    assert max(float(limited) - float(began) for began, limited, _ in starts) < 1, found("cluster.said")
+    assert json.loads(found("cluster.json"))["groups"]["db/postgresql@15-main"]["name"] == "postgresql@15-main"
+
+
+def test_a_watched_unit_is_counted_and_gets_no_controller(found):
+    assert "io.stat" not in found("watched.files").split()
+    assert found("watched.during") == found("watched.before")
+    reader = json.loads(found("watched.json"))["groups"]["all/reader"]
+    assert reader["read_bytes"] > 0 and round(reader["would_slow_to"]["bytes_per_second"]) == 10_000
+
+
+def test_three_commands_cure_a_noisy_container_also_when_it_is_made_anew(findings, found):
+    assert (findings / "docker.json").exists(), found("docker.steps") + found("docker.journal")
+    assert found("docker.commands") == "3" and re.search("containers/web1 .* mode=watch", found("docker.stat"))
+    assert "wbps=2000000" in found("docker.first")
+    began, limited, limits = found("docker.again").split(maxsplit=2)
+    assert float(limited) - float(began) < 1 and "wbps=2000000" in limits
+    groups = json.loads(found("docker.json"))["groups"]
+    assert re.fullmatch(r".*/system.slice/docker-\w+.scope", groups["containers/web1"]["cgroup"])
+    assert (groups["containers/web1"]["mode"], groups["units/dockerd"]["mode"]) == ("enforce", "watch")
 
 
 def test_the_service_mounts_from_fstab_and_keeps_the_mount_through_a_restart(findings, found):

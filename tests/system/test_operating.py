@@ -24,7 +24,7 @@ def test_the_package_installs_serves_and_purges(folder, daemon, monkeypatch):
     run(*dpkg, "--path-include=*", "--install", package)
 
     program = root / "usr/bin/iofair"
-    run(program, "check", root / "etc/iofair/iofair.toml")
+    assert json.loads(run(program, "check", "--json", root / "etc/iofair/iofair.toml"))["mode"] == "watch"
     monkeypatch.setattr(rig, "IOFAIR", str(program))
     with daemon(volume("v", folder / "v.raw", size=MIB)).start() as serving:
         assert serving.connect("v").get_size() == MIB
