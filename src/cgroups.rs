@@ -88,6 +88,7 @@ impl Governing {
                 .map(|(name, _)| name.clone())
                 .filter(|it| policy.mode_of(it) == Mode::Watch)
                 .collect(),
+            watches_outsiders: policy.mode_of("") == Mode::Watch,
             tables: policy.groups.iter().filter_map(table).collect(),
             container_sockets: policy
                 .container_sockets

@@ -36,7 +36,7 @@ data:
     metrics = "0.0.0.0:9810"
 
     # Each class has two patterns: for the kubelet's systemd driver, and for its cgroupfs driver.
-    # A class's pods share its weight equally, and each may cap itself with an annotation such as iofair/max.
+    # A class's pods share its weight. Annotations such as iofair/max set a pod's cap, or its standing in the class.
     # Static pods such as etcd, system-critical pods and the node's own services are never slowed.
     [group.guaranteed]
     cgroup = ["kubepods.slice/kubepods-pod*_*.slice", "kubepods/pod*-*"]

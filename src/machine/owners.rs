@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use iofair::policy::lineage;
 use iofair_cgroup::processes;
 use iofair_names::{Directory, Kind, Names, Owner, Place, Sources};
 
@@ -37,7 +38,10 @@ impl Owners {
     }
 
     pub fn of(&self, group: &str) -> Option<Arc<Owner>> {
-        self.places.get(group)?.1.owners(&self.names.as_ref()?.directory()).into_iter().next()
+        let directory = self.names.as_ref()?.directory();
+        let owner = |group, above| self.places.get(group)?.1.owners(&directory, above).into_iter().next();
+        let above = lineage(group).skip(1).find_map(|group| owner(group, None));
+        owner(group, above.as_deref())
     }
 
     /// The containers, VMs, pods and services that have processes, each with its group.

@@ -23,7 +23,7 @@ use std::path::{Path, PathBuf};
 
 use iofair_disk::{Cause, ImageError, ImageSpec};
 use iofair_engine::{Allowed, TlsFiles};
-use iofair_names::Selector;
+use iofair_names::{Selector, SelectorKey};
 use iofair_sched::GroupSettings;
 
 pub use address::Address;
@@ -166,14 +166,22 @@ impl Policy {
 
     /// It may be a match's name.
     pub fn mode_of(&self, group: &str) -> Mode {
-        let own = lineage(group).find_map(|name| self.groups.get(name)?.mode);
+        let rules = |name: &str| self.groups.get(name).filter(|it| name == group || it.match_keys.is_none());
+        let own = lineage(group).find_map(|name| rules(name)?.mode);
         if self.only_watches { Mode::Watch } else { own.or(self.mode).unwrap_or_default() }
     }
 
     /// The `each` of the group whose match could have this name.
     fn each_over(&self, name: &str) -> Option<GroupSettings> {
-        let above = lineage(name).skip(1).filter_map(|name| self.groups.get(name));
-        Some(above.into_iter().find(|it| it.match_keys.is_none())?.cgroups.as_ref()?.each)
+        let governor = |name: Option<&str>| self.groups.get(name?)?.cgroups.as_ref();
+        // Only a pod's name has a slash.
+        let is_pod = |it: &Selector| it.key == SelectorKey::Pod;
+        let parent = governor(lineage(name).nth(1));
+        let of_pod = || {
+            governor(lineage(name).nth(2)).filter(|it| parent.is_none() && it.selectors.iter().any(is_pod))
+        };
+        let of_other = parent.filter(|it| !it.patterns.is_empty() || !it.selectors.iter().all(is_pod));
+        of_other.or_else(of_pod).map(|it| it.each)
     }
 
     /// A match that has no table yet is given an empty one.

@@ -90,39 +90,57 @@ impl Policy {
         for volume in policy.volumes.clone() {
             policy.imply(&volume.group, &volume.lines);
         }
-        policy.find_match_tables(&declared);
+        let misnamed = policy.find_match_tables(&declared);
         let contradicted = policy.groups.iter().find_map(|(name, group)| {
             let (key, reason) = contradiction(&group.settings)?;
             Some((group.lines.of(key.name()), format!("group {name:?}: {reason}")))
         });
-        let fault = contradicted.or_else(|| policy.shared_socket());
+        let fault = misnamed.or(contradicted).or_else(|| policy.shared_socket());
         match fault.or_else(|| policy.twin_names()).or_else(|| policy.refused_setting()) {
             Some((line, message)) => Err(source.error(line, message)),
             None => Ok(policy),
         }
     }
 
-    /// A child with no members, of a group that has matches, stands for the match of its name.
-    fn find_match_tables(&mut self, declared: &BTreeSet<String>) {
+    /// A child with no members, of a group that has matches, stands for the match of its name. Returns the line
+    /// and reason of one that cannot.
+    fn find_match_tables(&mut self, declared: &BTreeSet<String>) -> Option<(usize, String)> {
         let governors = self.groups.iter().filter(|(_, group)| group.cgroups.is_some()).map(|(name, _)| name);
         let with_members = governors.chain(self.volumes.iter().map(|volume| &volume.group));
         let with_members: BTreeSet<_> = with_members.flat_map(|name| lineage(name)).collect();
         let names: Vec<_> =
             self.groups.keys().filter(|name| !with_members.contains(name.as_str())).cloned().collect();
-        for name in names {
-            let Some((each, mut group)) =
-                self.each_over(&name).and_then(|it| Some((it, self.groups.remove(&name)?)))
+        for name in &names {
+            let Some((each, group)) =
+                self.each_over(name).filter(|_| declared.contains(name)).zip(self.groups.get_mut(name))
             else {
                 continue;
             };
             let (own, rest): (BTreeSet<_>, _) =
                 GroupKey::ALL.into_iter().partition(|key| group.lines.keys.contains_key(key.name()));
             rest.into_iter().for_each(|key| key.copy(&each, &mut group.settings));
-            // A pod's name implies its namespace, which is no group.
-            if declared.contains(&name) {
-                self.groups.insert(name, Group { match_keys: Some(own), ..group });
+            group.match_keys = Some(own);
+        }
+        for name in &names {
+            let governor =
+                lineage(name).find_map(|above| Some((above, self.groups.get(above)?.cgroups.as_ref()?)));
+            let Some((above, _)) = governor.filter(|(_, it)| !it.selectors.is_empty()) else { continue };
+            if !declared.contains(name) {
+                // A pod's name implies its namespace, which is no group.
+                self.groups.remove(name);
+            } else if self.groups[name].match_keys.is_none() {
+                let forms = format!(
+                    "{:?}, or for a pod {:?}",
+                    format!("{above}/NAME"),
+                    format!("{above}/NAMESPACE/NAME")
+                );
+                return Some((
+                    self.groups[name].lines.table,
+                    format!("no match can be called {name:?}; write {forms}"),
+                ));
             }
         }
+        None
     }
 
     fn imply(&mut self, group: &str, cause: &Lines) {

@@ -61,6 +61,18 @@ def test_cgroups_come_and_go_and_keep_their_limits(daemon, policy, top, disk):
     wait_until(lambda: served.stat()["groups"]["web/web-3"].get("ended"))
 
 
+@pytest.mark.parametrize("mode", ["enforce", "watch"])
+def test_the_first_buffered_writes_of_a_new_cgroup_wait_for_its_cap(daemon, policy, top, disk, mode):
+    daemon(f'mode = "{mode}"\n' + policy('each = { write-max = "2MiB/s" }')).start()
+    script = f"mkdir {top}/web-3; echo $$ >{top}/web-3/cgroup.procs; exec {cgrouping.trickle('new', 1)}"
+    was_held = False
+    with Job(["sh", "-c", script], cwd=disk.folder) as job:
+        while job.poll() is None:
+            was_held |= cgrouping.is_held(job.pid)
+            time.sleep(0.002)
+    assert was_held == (mode == "enforce")
+
+
 def test_a_tighter_limit_that_somebody_sets_meanwhile_is_kept(daemon, policy, top, disk):
     served = daemon(policy('each = { max = "4MB/s" }')).start()
     disk.set_read_limit(top / "web-1", 1_000_000)

@@ -108,6 +108,16 @@ def test_vms_are_matched_by_their_whole_names_and_numbers(daemon, policy, top, d
     assert disk.read_limit(other) is None
 
 
+def test_a_container_gains_nothing_by_anothers_name_or_id(daemon, policy, top, disk, runtime):
+    vm, db = made(top, "machine/qemu-1-db.libvirt-qemu"), runtime.add(1, "db", {"iofair.max": "1MB/s"})
+    served = daemon(policy(all='container = "*"\nvm = "*"\nself-service = true\neach = { max = "4MB/s" }')).start()
+    namesake, hog = made(top, f"docker/{db}"), made(top, f"docker/{runtime.add(2, 'hog', {'iofair.max': '2MB/s'})}")
+    wait_until(lambda: [disk.read_limit(it) for it in (vm, namesake, hog)] == [4_000_000, 1_000_000, 2_000_000])
+    inner = made(hog, db)
+    wait_until(lambda: disk.read_limit(inner) == 2_000_000)
+    assert served.stat()["groups"]["all/container:db"]["cgroup"] == str(namesake)
+
+
 def test_a_runtime_that_hangs_is_reported_and_delays_nothing_else(daemon, policy, top, disk, runtime):
     capped = 'each = { max = "4MB/s" }'
     known = made(top, runtime.add(1, "known"))

@@ -4,7 +4,6 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, BufReader, Read};
-use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -14,6 +13,7 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use serde::Deserialize;
 
 use crate::http::{self, Until};
+use crate::place::user_of;
 use crate::source::{Answer, Source};
 use crate::{Key, Kind, Owner};
 
@@ -92,7 +92,7 @@ impl Socket {
             _ => ("?all=1".to_owned(), PATIENCE[1]),
         };
         let (user, stream) =
-            (self.path.metadata()?.uid(), Until(self.connect(patience)?, Instant::now() + patience));
+            (user_of(&self.path.metadata()?), Until(self.connect(patience)?, Instant::now() + patience));
         let body = http::get(stream, &format!("/containers/json{query}"), "Host: localhost\r\n")?;
         let mut json = serde_json::Deserializer::from_reader(BufReader::new(body.take(LONGEST_LIST_BYTES)));
         let owner = |Container { id, names, labels }| {

@@ -161,7 +161,9 @@ impl Desk {
         let mut state = self.shared.lock();
         let State { directory, wanted, .. } = &mut *state;
         for (key, owner) in owners {
-            if wanted.contains(&key) && directory.owners.get(&key).is_none_or(|known| **known != owner) {
+            // One user's runtime must not unname another's container.
+            let is_news = |known: &Arc<Owner>| **known != owner && [0, known.user].contains(&owner.user);
+            if wanted.contains(&key) && directory.owners.get(&key).is_none_or(is_news) {
                 Arc::make_mut(directory).owners.insert(key, owner.into());
             }
         }

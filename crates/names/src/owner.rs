@@ -36,7 +36,7 @@ pub struct Owner {
     pub labels: BTreeMap<String, String>,
     /// A pod that its node or cluster cannot do without.
     pub is_critical: bool,
-    /// The user who, beside root, may have made its cgroup.
+    /// The user who must have made its cgroup.
     pub(crate) user: u32,
 }
 

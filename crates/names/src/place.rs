@@ -1,8 +1,9 @@
 //! What a cgroup's path tells of its owner, under the systemd and the cgroupfs driver of each manager.
 //!
 //! A tenant may make cgroups inside its own, and name them as it likes. So a name counts only where a manager would
-//! have put it, and only if root made it, or the user whose runtime knows it.
+//! have put it, and only if root made it, or for a container the user whose runtime knows it.
 
+use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -48,8 +49,7 @@ impl Place {
     /// That of its child at `path`.
     pub fn child(&self, path: &Path) -> Place {
         self.child_made_by(path, || {
-            let user = path.parent().and_then(|it| it.metadata().ok()).map_or(u32::MAX, |it| it.uid());
-            if user == rustix::process::geteuid().as_raw() { 0 } else { user }
+            path.parent().and_then(|it| it.metadata().ok()).map_or(u32::MAX, |it| user_of(&it))
         })
     }
 
@@ -95,16 +95,24 @@ impl Place {
         }
     }
 
-    /// A container's scope is a unit too. The most telling comes first.
-    pub fn owners(&self, directory: &Directory) -> Vec<Arc<Owner>> {
+    /// A container's scope is a unit too. The most telling comes first. `above` owns the cgroup's parent.
+    pub fn owners(&self, directory: &Directory, above: Option<&Owner>) -> Vec<Arc<Owner>> {
+        if above.is_some_and(|it| it.kind == Kind::Container) {
+            return Vec::new();
+        }
         let known = self.key.as_ref().and_then(|key| directory.owners.get(key));
-        let known = known.filter(|it| self.maker == 0 || self.maker == it.user).cloned();
+        let known = known.filter(|it| self.maker == it.user).cloned();
         let stand_in = || match &self.key {
             Some(Key::Domain(_, short)) if !short.is_empty() => Some(Arc::new(Owner::new(Kind::Vm, short))),
             _ => None,
         };
         known.or_else(stand_in).into_iter().chain(self.named.iter().cloned()).collect()
     }
+}
+
+/// iofair's own user is trusted as root is.
+pub(crate) fn user_of(file: &Metadata) -> u32 {
+    if file.uid() == rustix::process::geteuid().as_raw() { 0 } else { file.uid() }
 }
 
 fn is_number(text: &str) -> bool {
@@ -160,14 +168,16 @@ mod tests {
             .child_made_by(last, || maker)
     }
 
+    /// A runtime of root's knows the container, or for a cgroup under `user.slice`, that of user 1000.
     fn owners(path: &str, maker: u32) -> Vec<String> {
+        let user = if path.starts_with("user.slice") { 1000 } else { 0 };
         let mut directory = Directory::default();
-        let container = Owner { user: 1000, ..Owner::new(Kind::Container, "web1") };
+        let container = Owner { user, ..Owner::new(Kind::Container, "web1") };
         let keys = [Runtime::Docker, Runtime::Podman].map(|runtime| Key::Container(runtime, id()));
         directory.owners.extend(keys.map(|key| (key, container.clone().into())));
         directory.owners.insert(Key::Pod(UID.into()), Owner::pod("shop", "cart").into());
         place(path, maker)
-            .owners(&directory)
+            .owners(&directory, None)
             .iter()
             .map(|it| format!("{} {}", it.kind.name(), it.name))
             .collect()
@@ -206,6 +216,7 @@ mod tests {
             ("user.slice/user-1001.slice/user@1001.service/app.slice/postgresql.service", 0),
             ("user.slice/user-1001.slice/user@1001.service/podUID", 0),
             ("user.slice/user-1001.slice/user@1001.service/libpod-ID.scope", 1001),
+            ("user.slice/libpod-ID", 0),
             ("delegated/postgresql.service", 1001),
         ] {
             assert_eq!(owners(path, maker), [""; 0], "{path}");

@@ -60,7 +60,7 @@ pub enum Exactness {
 pub struct Selector {
     pub key: SelectorKey,
     pub text: String,
-    /// For a label, that of its value.
+    /// For a label, of `NAME=VALUE`.
     glob: glob::Pattern,
 }
 
@@ -77,7 +77,10 @@ impl Selector {
         let glob = match key {
             _ if text.is_empty() => return Err(refuse("is empty")),
             SelectorKey::Label if text.starts_with('=') => return Err(refuse("has no name")),
-            SelectorKey::Label => text.split_once('=').map_or("*", |(_, value)| value.trim()).to_owned(),
+            SelectorKey::Label => {
+                let (name, value) = text.split_once('=').unwrap_or((text, "*"));
+                format!("{}={}", name.trim(), value.trim())
+            }
             SelectorKey::Pod if text.split('/').map(str::is_empty).ne([false; 2]) => {
                 return Err(refuse("is not NAMESPACE/NAME"));
             }
@@ -97,8 +100,7 @@ impl Selector {
         match self.key {
             key if key.kind() != owner.kind => false,
             SelectorKey::Label => {
-                let name = self.text.split('=').next().unwrap_or_default().trim();
-                owner.labels.get(name).is_some_and(|value| self.glob.matches(value))
+                owner.labels.iter().any(|(name, value)| self.glob.matches(&format!("{name}={value}")))
             }
             SelectorKey::Unit => self.glob.matches(&full_unit_name(&owner.name)),
             _ => self.glob.matches(&owner.name),
@@ -157,8 +159,8 @@ mod tests {
             Owner { labels: [("tier".into(), "db=1".into())].into(), ..Owner::new(Kind::Container, "a") };
         let selects = |typed| Selector::parse(Label, typed).unwrap().selects(&owner);
         assert_eq!(
-            ["tier", "tier = db=1", "tier=db", "tier=", "tie"].map(selects),
-            [true, true, false, false, false]
+            ["tier", "tier = db=1", "tier=db", "tier=", "tie", "t*=db*"].map(selects),
+            [true, true, false, false, false, true]
         );
     }
 

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use iofair_disk::DeviceNumber;
+use iofair_names::Directory;
 
 use super::layout::Layout;
 use super::lost_traffic::{LostTraffic, chargeable};
@@ -77,6 +78,10 @@ impl ControlLoop {
         self.memory = Gauge::open(rules.hierarchy.root.join("memory.stat")).ok();
         self.layout.apply(rules);
         self.step(Instant::now(), false);
+    }
+
+    pub fn names(&self) -> Arc<Directory> {
+        self.layout.names.directory()
     }
 
     /// When it is readable, there is work.

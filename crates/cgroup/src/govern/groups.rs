@@ -83,7 +83,9 @@ impl Groups {
                 Some(found) if found.is_watched => Role::Bystander,
                 Some(_) if unit.ruling.is_spared => Role::Protected,
                 Some(_) => Role::Member,
-                None if unit.ruling.is_spared || unit.lacks_counters() => Role::Bystander,
+                None if unit.ruling.is_spared || rules.watches_outsiders || unit.lacks_counters() => {
+                    Role::Bystander
+                }
                 None => Role::Outsider,
             };
             let enforced =

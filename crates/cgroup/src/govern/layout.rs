@@ -191,6 +191,7 @@ impl Layout {
 
     fn renew_names(&mut self) {
         self.names.want(self.tree.keys());
+        self.tree.matcher.keep_names(&self.tree.branches);
         if !self.has_new_names() {
             return;
         }

@@ -1,7 +1,7 @@
 //! Finds the rules that name a cgroup, and what it is called and promised under each.
 
 use std::cmp::Reverse;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -53,14 +53,16 @@ pub struct Matcher {
     settle: Settle,
     /// Those of the groups, and of the matches by path.
     names: BTreeSet<String>,
+    /// Those of the matches by a selector, each with its owner's kind and its cgroup.
+    holders: BTreeMap<String, (Kind, u64)>,
 }
 
 impl Matcher {
     pub fn new(settle: Settle) -> Matcher {
-        Matcher { directory: Arc::default(), settle, names: BTreeSet::new() }
+        Matcher { directory: Arc::default(), settle, names: BTreeSet::new(), holders: BTreeMap::new() }
     }
 
-    /// Forgets all matches. Returns the ruling on the top of the tree.
+    /// Forgets all matches by path. Returns the ruling on the top of the tree.
     pub fn start(&mut self, rules: &Rules) -> Ruling {
         self.names = rules.groups.keys().cloned().collect();
         Ruling { is_spared: self.directory.is_node, ..Ruling::default() }
@@ -72,12 +74,18 @@ impl Matcher {
         }
     }
 
+    /// Frees the names of the cgroups that are not among these.
+    pub fn keep_names(&mut self, branches: &BTreeMap<u64, Branch>) {
+        self.holders.retain(|_, (_, inode)| branches.contains_key(inode));
+    }
+
     pub fn judge(&mut self, rules: &Rules, branch: &Branch, above: &Ruling) -> Ruling {
-        let (owners, is_node) = (branch.place.owners(&self.directory), self.directory.is_node);
+        let (owners, is_node) =
+            (branch.place.owners(&self.directory, above.owner.as_deref()), self.directory.is_node);
         // Until the API server has told of a pod, it could be a critical one.
         let own_pod = || owners.iter().find(|it| it.kind == Kind::Pod).map_or(is_node, |it| it.is_critical);
         let is_critical = matches!(branch.place.key, Some(Key::Pod(_))).then(own_pod).or(above.is_critical);
-        let is_spared = |is_selected| is_critical == Some(true) && (is_node || is_selected);
+        let is_spared = is_critical == Some(true) && (is_node || rules.selects(Kind::Pod));
         let (nearest_owner, mut own) = (owners.first().or(above.owner.as_ref()), Vec::new());
         for (index, rule) in rules.rules.iter().enumerate() {
             let pairs = rule.selectors.iter().flat_map(|it| owners.iter().map(move |owner| (it, owner)));
@@ -86,10 +94,7 @@ impl Matcher {
             let pattern = patterns.filter(|(it, at)| it.is_complete(at)).map(|(it, _)| it);
             let pattern = pattern.max_by_key(|it| it.exactness());
             let name = match (selected, pattern) {
-                (Some((_, owner)), _) => {
-                    let names = ["", ":"].map(|mark| format!("{}/{mark}{}", rule.group, owner.name));
-                    names.into_iter().find(|name| !rules.groups.contains_key(name))
-                }
+                (Some((_, owner)), _) => self.owners_name(rules, rule, owner, branch.folder.inode),
                 (None, Some(pattern)) => {
                     let inside = rules.inside(&branch.folder);
                     self.unique_name(rule, pattern.label(&inside), &inside, branch.folder.inode)
@@ -109,7 +114,7 @@ impl Matcher {
                 faults,
                 is_watched: table.and_then(|it| it.is_watched).unwrap_or(rules.watched.contains(&rule.group)),
                 is_selected: selected.is_some(),
-                is_spared: is_spared(selected.is_some()),
+                is_spared,
                 inode: branch.folder.inode,
                 name,
             };
@@ -133,12 +138,23 @@ impl Matcher {
             owner: nearest_owner.cloned(),
             is_enforced: matches.iter().take(last + 1).any(|it| !it.is_watched),
             // On a node, what is no pod runs the node.
-            is_spared: matches
-                .first()
-                .map_or(is_node && is_critical != Some(false), |it| is_spared(it.is_selected)),
+            is_spared: is_spared || is_node && is_critical.is_none() && matches.is_empty(),
             is_critical,
             matches,
         }
+    }
+
+    /// A container must not get a VM's settings, or give it its own, by having its name.
+    fn owners_name(&mut self, rules: &Rules, rule: &Rule, owner: &Owner, inode: u64) -> Option<String> {
+        let names = [String::new(), format!("{}:", owner.kind.name())]
+            .map(|it| format!("{}/{it}{}", rule.group, owner.name));
+        let is_free = |name: &String| {
+            !rules.groups.contains_key(name)
+                && self.holders.get(name).is_none_or(|(kind, _)| *kind == owner.kind)
+        };
+        let name = names.into_iter().find(is_free)?;
+        self.holders.insert(name.clone(), (owner.kind, inode));
+        Some(name)
     }
 
     fn unique_name(&mut self, rule: &Rule, label: String, inside: &str, inode: u64) -> Option<String> {

@@ -33,6 +33,7 @@ use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use iofair_names::Directory;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 pub use self::canary::open_for_test_reads;
@@ -62,6 +63,8 @@ const NAME_PATIENCE: Duration = Duration::from_millis(150);
 enum Request {
     Apply(Arc<Rules>, SyncSender<()>),
     Report(SyncSender<Report>),
+    /// There are none before the first rules.
+    Names(SyncSender<Option<Arc<Directory>>>),
     Stop,
 }
 
@@ -97,8 +100,10 @@ impl Governor {
 
     /// Takes the cgroups that these rules would govern, or says which of them another daemon has.
     pub fn claim(&self, rules: Rules) -> Result<(), String> {
-        let patience = if rules.needs_names() { NAME_PATIENCE } else { Duration::ZERO };
-        let tree = CgroupTree::once(&rules, self.settle, patience);
+        let known = self.ask(Request::Names).flatten();
+        let patience = if rules.needs_names() && known.is_none() { NAME_PATIENCE } else { Duration::ZERO };
+        let mut tree = CgroupTree::once(&rules, self.settle, patience);
+        known.into_iter().for_each(|directory| tree.rename(directory));
         let governed = tree.branches.values().filter(|branch| branch.ruling.is_enforced);
         let governed = governed.map(|branch| &branch.folder).inspect(|_| health::note_progress());
         let is_taken = |folder: &&Folder| !self.claims.is_free(folder);
@@ -174,6 +179,7 @@ fn work(
             Ok(Request::Report(reply)) => {
                 drop(reply.send(running.as_mut().map(ControlLoop::report).unwrap_or_default()))
             }
+            Ok(Request::Names(reply)) => drop(reply.send(running.as_ref().map(ControlLoop::names))),
             // Restoring many cgroups takes time, which must not be mistaken for being stuck.
             Ok(Request::Stop) => return health.is_sharing.store(false, Relaxed),
             Err(_) => {}

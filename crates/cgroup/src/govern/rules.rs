@@ -26,6 +26,9 @@ pub struct Rules {
     /// The groups whose settings are not enforced.
     #[serde(default)]
     pub watched: BTreeSet<String>,
+    /// Those in no group follow the whole policy's mode.
+    #[serde(default)]
+    pub watches_outsiders: bool,
     /// By the name of the match.
     #[serde(default)]
     pub tables: BTreeMap<String, MatchTable>,
@@ -87,6 +90,10 @@ impl Rules {
     /// Whether some of them match by a name that is not in a cgroup's path.
     pub(super) fn needs_names(&self) -> bool {
         self.rules.iter().any(Rule::needs_names)
+    }
+
+    pub(super) fn selects(&self, kind: Kind) -> bool {
+        self.rules.iter().flat_map(|rule| &rule.selectors).any(|it| it.key.kind() == kind)
     }
 
     pub(super) fn has_watched(&self) -> bool {

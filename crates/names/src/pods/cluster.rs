@@ -1,6 +1,6 @@
 //! Watches the API server for the pods of this node. A watch begins with those that exist, so no other right is needed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, BufRead, Read};
 use std::net::{TcpStream, ToSocketAddrs};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -20,6 +20,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 /// The server ends a watch after this long, so a longer silence is a lost connection.
 const WATCH: Duration = Duration::from_secs(120);
 const PAUSES: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(10));
+const FIRST_PODS: Duration = Duration::from_secs(1);
 /// etcd stores no object over 1.5 MiB.
 const LONGEST_EVENT_BYTES: u64 = 8 << 20;
 /// A node runs 110 by default, and keeps those that have finished until they are deleted.
@@ -96,6 +97,7 @@ impl Cluster {
     pub(crate) fn follow(&self, desk: &Desk) {
         let pods = Mutex::new(BTreeMap::<Key, Owner>::new());
         let lock = || pods.lock().unwrap_or_else(PoisonError::into_inner);
+        let started = Instant::now();
         std::thread::scope(|scope| {
             scope.spawn(|| {
                 let mut wanted = Arc::default();
@@ -104,6 +106,11 @@ impl Cluster {
                     let pods = lock();
                     let known = wanted.iter().filter_map(|key| Some((key.clone(), pods.get(key)?.clone())));
                     desk.enter(known);
+                    drop(pods);
+                    // Nothing marks the end of the pods with which a watch begins.
+                    while started.elapsed() < FIRST_PODS && !has_all(desk, &wanted) {
+                        std::thread::sleep(FIRST_PODS / 50);
+                    }
                 }
             });
             let mut pause = PAUSES.0;
@@ -159,6 +166,11 @@ impl Cluster {
         events.get_ref().0.sock.set_read_timeout(Some(WATCH + PATIENCE))?;
         Ok(events)
     }
+}
+
+fn has_all(desk: &Desk, wanted: &BTreeSet<Key>) -> bool {
+    let directory = desk.directory();
+    wanted.iter().all(|key| !matches!(key, Key::Pod(_)) || directory.owners.contains_key(key))
 }
 
 /// `take` is told whether the pod has been deleted, and returns whether to go on.
