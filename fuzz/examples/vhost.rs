@@ -34,7 +34,7 @@ static SERVER: LazyLock<(Arc<Disks>, File)> = LazyLock::new(|| {
     let (disks, file) =
         (Disks::new(Arc::new(Nobody)).unwrap(), iofair_fuzz::file_in_memory(3 * VOLUME_BYTES));
     let image = Image::scratch(file.try_clone().unwrap(), VOLUME_BYTES as u64, VOLUME_BYTES as u64).unwrap();
-    let groups = vec![Group { name: "v".into(), settings: Default::default() }];
+    let groups = vec![Group::new("v", Default::default())];
     let layout = Layout { groups, volumes: vec![Volume::new("v", "v", image)], ..Layout::default() };
     let engine = Box::leak(Box::new(Engine::new(Arc::clone(&disks), Default::default(), |_| Vec::new())));
     engine.commit(engine.prepare(layout).unwrap(), &mut |_| BTreeMap::new());

@@ -23,7 +23,7 @@ finish() {
 }
 trap finish EXIT
 
-systemd-run --quiet --unit=dockerd --service-type=notify --setenv={PATH="$PATH",container=lab} --property=Delegate=yes \
+systemd-run --quiet --unit=dockerd --service-type=notify --setenv=PATH="$PATH" --property=Delegate=yes \
   "$(command -v dockerd)" --storage-driver=vfs "${@:2}"
 docker import image.tar localhost/busybox
 noisy

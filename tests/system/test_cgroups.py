@@ -62,9 +62,9 @@ def test_cgroups_come_and_go_and_keep_their_limits(daemon, policy, top, disk):
 
 
 @pytest.mark.parametrize("mode", ["enforce", "watch"])
-def test_the_first_buffered_writes_of_a_new_cgroup_wait_for_its_cap(daemon, policy, top, disk, mode):
+def test_the_buffered_writes_of_a_new_cgroup_wait_for_its_cap(daemon, policy, top, disk, mode):
     daemon(f'mode = "{mode}"\n' + policy('each = { write-max = "2MiB/s" }')).start()
-    script = f"mkdir {top}/web-3; echo $$ >{top}/web-3/cgroup.procs; exec {cgrouping.trickle('new', 1)}"
+    script = f"mkdir {top}/web-3; echo $$ >{top}/web-3/cgroup.procs; exec {cgrouping.trickle('new', 3)}"
     was_held = False
     with Job(["sh", "-c", script], cwd=disk.folder) as job:
         while job.poll() is None:

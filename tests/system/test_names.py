@@ -1,9 +1,10 @@
 """Selectors and names, on cgroups that are laid out as each manager lays them, and with models of their servers."""
 
+import contextlib
 import http.server
+import itertools
 import json
 import os
-import queue
 import re
 import shutil
 import ssl
@@ -180,8 +181,14 @@ class Pods(http.server.BaseHTTPRequestHandler):
         self.server.asked = (self.path, self.headers["Authorization"])
         self.send_response_only(200)
         self.end_headers()
-        for event in iter(self.server.events.get, None):
-            self.wfile.write(json.dumps(event).encode() + b"\n")
+        # Each watch begins with what has happened so far.
+        for number in itertools.count():
+            while number == len(self.server.events):
+                time.sleep(0.01)
+            if self.server.events[number] is None:
+                return
+            with contextlib.suppress(OSError):
+                self.wfile.write(json.dumps(self.server.events[number]).encode() + b"\n")
 
 
 @pytest.fixture
@@ -196,20 +203,20 @@ def cluster(folder):
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(account / "ca.crt", folder / "key")
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Pods) as server:
-        server.socket, server.events = tls.wrap_socket(server.socket, server_side=True), queue.Queue()
+        server.socket, server.events = tls.wrap_socket(server.socket, server_side=True), []
         place = "/var/run/secrets/kubernetes.io"
         script = f'mount -t tmpfs pod /run; mkdir -p {place}; cp -r {account} {place}/serviceaccount; exec "$@"'
         env = ["KUBERNETES_SERVICE_HOST=127.0.0.1", f"KUBERNETES_SERVICE_PORT={server.server_port}", "NODE_NAME=n1"]
         server.prefix = ["env", *env, shutil.which("unshare"), "--mount", "sh", "-ec", script, "sh"]
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         yield server
-        server.events.put(None)
+        server.events.append(None)
         server.shutdown()
 
 
 def tell(cluster, uid, name, priority=0, **annotations):
     metadata = {"uid": uid, "namespace": "shop", "name": name, "annotations": annotations}
-    cluster.events.put({"type": "MODIFIED", "object": {"metadata": metadata, "spec": {"priority": priority}}})
+    cluster.events.append({"type": "MODIFIED", "object": {"metadata": metadata, "spec": {"priority": priority}}})
 
 
 def test_the_daemonsets_policy_caps_an_annotated_pod_and_never_a_critical_one(daemon, top, disk, cluster, cleanup):
