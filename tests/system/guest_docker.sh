@@ -15,7 +15,7 @@ noisy() {
     read now _ </proc/uptime; echo $began $now $limits >/disk/limited; sleep 1000'
 }
 finish() {
-  journalctl --quiet --unit=iofair --unit=dockerd >docker.journal
+  { journalctl --quiet --unit=iofair --unit=dockerd; iofair stat; } >docker.journal || true
   docker rm --force web1 || true
   systemctl stop dockerd
   systemctl disable --now iofair
@@ -36,7 +36,7 @@ mapfile -t commands < <(sed -n '/tested with Docker/,/^```$/p' "$(dirname "$0")/
 echo ${#commands[@]} >docker.commands
 eval "${commands[0]}"
 # What a person does by taking a moment before the next command.
-await 'iofair stat | grep -q "^containers/web1 .*B .*[0-9]B"'
+await 'iofair stat | grep -q "^containers/web1 .*MB"'
 eval "${commands[1]}" >docker.stat
 eval "${commands[2]}"
 await 'test -s /run/disk/limited'
