@@ -33,6 +33,16 @@ def started(cgroup, command):
         process.wait()
 
 
+def is_ever_held(command, disk):
+    with Job(command, cwd=disk.folder) as job:
+        while job.poll() is None:
+            if cgrouping.is_held(job.pid):
+                return True
+            time.sleep(0.002)
+        assert job.returncode == 0
+    return False
+
+
 def read_old(disk):
     return f"dd if={disk.folder}/old of=/dev/null bs=128k iflag=direct"
 
@@ -65,12 +75,7 @@ def test_cgroups_come_and_go_and_keep_their_limits(daemon, policy, top, disk):
 def test_the_buffered_writes_of_a_new_cgroup_wait_for_its_cap(daemon, policy, top, disk, mode):
     daemon(f'mode = "{mode}"\n' + policy('each = { write-max = "2MiB/s" }')).start()
     script = f"mkdir {top}/web-3; echo $$ >{top}/web-3/cgroup.procs; exec {cgrouping.trickle('new', 3)}"
-    was_held = False
-    with Job(["sh", "-c", script], cwd=disk.folder) as job:
-        while job.poll() is None:
-            was_held |= cgrouping.is_held(job.pid)
-            time.sleep(0.002)
-    assert was_held == (mode == "enforce")
+    assert is_ever_held(["sh", "-c", script], disk) == (mode == "enforce")
 
 
 def test_a_tighter_limit_that_somebody_sets_meanwhile_is_kept(daemon, policy, top, disk):
@@ -127,6 +132,24 @@ def outranked(daemon, policy, top, disk, cleanup):
     cleanup(reading_now_and_then(top / "stranger", disk.folder))
     wait_until(lambda: served.stat()["groups"]["first"]["read_bytes"] > 8192)
     return lambda code: cleanup(Job([*rig.inside(top / "web-1"), sys.executable, "-c", code], cwd=disk.folder))
+
+
+@pytest.mark.parametrize("has_processes", [True, False])
+def test_a_group_of_greater_weight_bounds_anothers_dirtying_while_it_rests(
+    daemon, policy, top, disk, cleanup, has_processes
+):
+    if has_processes:
+        cleanup(started(top / "stranger", "sleep 1000"))
+        wait_until(lambda: (top / "stranger/cgroup.procs").read_text())
+    daemon(policy(f'[group.first]\ncgroup = "stranger"\ndisk = "{disk.folder}"\nweight = 300')).start()
+    code = """
+import os, time
+file = os.open("new", os.O_WRONLY | os.O_CREAT)
+for _ in range(96):
+    os.write(file, bytes(1 << 20))
+    time.sleep(0.002)
+"""
+    assert is_ever_held([*rig.inside(top / "web-1"), sys.executable, "-c", code], disk) == has_processes
 
 
 @pytest.mark.parametrize("call_bytes", [8 << 10, 256 << 10])

@@ -92,8 +92,11 @@ impl Tree {
         self.lineage(id).filter_map(|(_, node)| node.settings.latency).min().filter(|_| self.is_member(id))
     }
 
-    /// Whether weights and priorities put one member before another, when the two have the disk to themselves.
+    /// Whether the policy puts one member before another, when the two have the disk to themselves.
     pub fn outranks(&self, one: Id, other: Id) -> bool {
+        if self.is_guard(one) != self.is_guard(other) {
+            return self.is_guard(one);
+        }
         let appetites = [one, other].map(|it| (it, f64::INFINITY)).into();
         let shares = self.divide(None, &Demand { appetites, ..Demand::default() });
         shares[&one].nominal > 1.01 * shares[&other].nominal

@@ -147,8 +147,11 @@ impl ControlLoop {
         self.free_the_dying(now);
         let rest = (crate::cpu_time() - cpu_before + counting) * REST_PER_WORK;
         let (is_v1, has_watched) = (self.layout.is_v1(), self.layout.tree.rules.has_watched());
-        let sites = &mut self.layout.disks.sites;
+        let (sites, workers) = (&mut self.layout.disks.sites, &self.layout.workers);
         if is_sweep {
+            if is_v1 {
+                sites.values_mut().for_each(|site| site.find_first(|id| workers.has_processes(id)));
+            }
             (self.swept_at, self.sweep_rest) = (now, rest.min(SWEEP));
             let suspects = |site: &Site| match site.unexplained_bytes > 0.02 * site.plan.load.speed.bytes() {
                 true if has_watched && is_v1 && !site.is_counting => Suspects::Anybody,

@@ -52,7 +52,7 @@ pub struct Site {
     unfinished: (f64, DiskSample),
     is_rotating: bool,
     is_new_tree: bool,
-    /// The active member with the greatest share.
+    /// The member that the policy puts first, of those that have processes.
     first: Option<Id>,
 }
 
@@ -93,7 +93,15 @@ impl Site {
         self.busy_at.elapsed() < SETTLED
     }
 
-    /// Whether the policy puts an active member before this one.
+    /// One that rests counts too: in a moment's rest, another could dirty what takes the disk minutes to write.
+    pub fn find_first(&mut self, has_processes: impl Fn(Id) -> bool) {
+        let tree = self.plan.tree();
+        let is_present = |id: &Id| self.plan.members.contains_key(id) || has_processes(*id);
+        let present = tree.members().filter(|id| tree.is_member(*id)).filter(is_present);
+        self.first = present.reduce(|first, id| if tree.outranks(id, first) { id } else { first });
+    }
+
+    /// Whether the policy puts another member before this one.
     pub fn is_outranked(&self, id: Id) -> bool {
         let tree = self.plan.tree();
         let is_below = |first: Id| tree.is_member(id) && tree.is_member(first) && tree.outranks(first, id);
@@ -132,8 +140,6 @@ impl Site {
             seen.entry(id).and_modify(|it| it.traffic[Flow::Writes] -= writes);
         }
         self.plan.step(seconds, &sample, &seen, &reads);
-        let shares = self.plan.promises.shares.iter().filter(|(id, _)| self.plan.tree().is_member(**id));
-        self.first = shares.max_by(|a, b| a.1.nominal.total_cmp(&b.1.nominal)).map(|(id, _)| *id);
         let explained: u64 = fresh.values().map(Traffic::bytes).sum();
         self.unexplained_bytes += sample.traffic.bytes() as f64 - explained as f64;
         self.unexplained_bytes = self.unexplained_bytes.max(-MAX_LEAD_BYTES);

@@ -132,6 +132,10 @@ impl Workers {
         self.head(id).is_some()
     }
 
+    pub fn has_processes(&self, id: Id) -> bool {
+        self.followed.get(&id).is_some_and(|it| it.meter.census.has_others())
+    }
+
     pub fn lane(&self, id: Id, disk: DeviceNumber) -> Option<&Lane> {
         self.followed.get(&id)?.lane(disk)
     }

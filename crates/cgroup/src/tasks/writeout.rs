@@ -24,7 +24,7 @@ const PASS_SECONDS: f64 = 0.1;
 const PASS_BYTES: f64 = (256 << 10) as f64;
 /// Others lose about one request's time to each pass, and wait for a large request to end. So a batch is
 /// large, and an eager pass is sent in pieces: so many at most.
-const BATCH_BYTES: f64 = (2 << 20) as f64;
+const BATCH_BYTES: f64 = (3 << 20) as f64;
 const EAGER_PIECES: f64 = 16.0;
 /// Batches go this much faster than their writer, so that little stays dirty. Under a cap that would leave gaps.
 const CATCHING_UP: f64 = 1.05;
@@ -158,16 +158,24 @@ impl Writeout {
         let batch = (rate * PASS_SECONDS).max(if is_batched { BATCH_BYTES } else { PASS_BYTES });
         self.allowance_bytes =
             (self.allowance_bytes + rate * seconds).min(if ripe > 0 { 4.0 * batch } else { batch });
+        let is_ready = if is_batched { self.has_batch(now, batch, rate) } else { ripe > 0 };
         if !self.sender.is_busy() && std::mem::take(&mut self.is_overdue) {
             self.pieces.clear();
             let ranges = self.files.values().map(|known| (known.trail.clone(), 0..known.size)).collect();
             self.sender.start(Pass { ranges, piece_bytes: u64::MAX, keeps_open: false });
-        } else if !self.sender.is_busy() && self.allowance_bytes >= batch && ripe > 0 {
+        } else if !self.sender.is_busy() && self.allowance_bytes >= batch && is_ready {
             let piece_bytes =
                 if self.is_eager() { (batch / EAGER_PIECES).max(PASS_BYTES) as u64 } else { u64::MAX };
             let ranges = self.take_ranges(now);
             self.sender.start(Pass { ranges, piece_bytes, keeps_open });
         }
+    }
+
+    /// Whether so much is queued, or would be by now if the writer had kept up its rate.
+    fn has_batch(&self, now: Instant, bytes: f64, rate: f64) -> bool {
+        let queued: u64 = self.pieces.iter().map(|it| it.range.end - it.range.start).sum();
+        let has_waited = |oldest: &Piece| (now - oldest.written_at).as_secs_f64() * rate >= bytes;
+        queued as f64 >= bytes || self.pieces.front().is_some_and(has_waited)
     }
 
     fn take_ranges(&mut self, now: Instant) -> Vec<(Trail, Range<u64>)> {
