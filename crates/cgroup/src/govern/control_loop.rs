@@ -14,7 +14,7 @@ use super::lost_traffic::{LostTraffic, chargeable};
 use super::site::{SLICE, Site};
 use super::stalls::Stalls;
 use super::workers::{Suspects, Terms};
-use super::{Health, REST_PER_WORK, Report, Rules, health};
+use super::{Health, MUCH_DIRTY_BYTES, REST_PER_WORK, Report, Rules, health};
 use crate::kernel::Gauge;
 use crate::tasks::number_after;
 use crate::traffic::{Flow, Limits, Traffic};
@@ -26,7 +26,6 @@ const FEW_CGROUPS: usize = 24;
 const LONGEST_STEP: Duration = Duration::from_millis(700);
 const SWEEP: Duration = Duration::from_secs(3);
 const DYING_CHECK: Duration = Duration::from_millis(300);
-const MUCH_DIRTY_BYTES: u64 = 4 << 20;
 
 pub struct ControlLoop {
     layout: Layout,

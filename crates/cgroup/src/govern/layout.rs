@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use iofair_disk::DeviceNumber;
 use iofair_names::{Directory, Names};
 
 use super::births::Births;
@@ -13,7 +14,7 @@ use super::groups::Groups;
 use super::units::Units;
 use super::watcher::Watcher;
 use super::workers::{Scope, Workers};
-use super::{NAME_PATIENCE, REST_PER_WORK, Rules, Settle, Survey, health};
+use super::{MUCH_DIRTY_BYTES, NAME_PATIENCE, REST_PER_WORK, Rules, Settle, Survey, health};
 use crate::kernel::{Version, processes};
 use crate::tasks::{Lane, write_rate};
 use crate::traffic::{Bound, Limits};
@@ -39,6 +40,9 @@ pub struct Layout {
     pub removed: Vec<Id>,
     /// Those on v2 whose buffered writes are slowed where they are made.
     slowed: BTreeSet<Id>,
+    /// Those on v2 that may still have write-back queued from before they were slowed. Behind a limit that would keep
+    /// them from writing, and so from being caught, for many seconds.
+    draining: BTreeSet<(Id, DeviceNumber)>,
     /// The inodes that are new since the last survey.
     born: BTreeSet<u64>,
     rewritten: BTreeSet<u64>,
@@ -62,6 +66,7 @@ impl Layout {
             units,
             removed,
             slowed: BTreeSet::new(),
+            draining: BTreeSet::new(),
             born,
             rewritten,
             is_reshaped: false,
@@ -158,7 +163,7 @@ impl Layout {
 
     /// Tells the plans of buffered writers. On v2, follows the processes of just those cgroups that write much and are slowed for another's sake.
     pub fn follow_slowed_writers(&mut self, is_much_dirty: bool) {
-        let mut slowed = BTreeSet::new();
+        let (mut slowed, was_draining) = (BTreeSet::new(), std::mem::take(&mut self.draining));
         for (&disk, site) in &mut self.disks.sites {
             for (&id, member) in &site.plan.members {
                 let (lane, seen) = (self.workers.lane(id, disk), site.seen.entry(id).or_default());
@@ -166,10 +171,16 @@ impl Layout {
                 let cap = is_bound.then(|| write_rate(&Bound::of_limits(&site.plan.caps(id)))).flatten();
                 seen.is_capped = cap.is_some_and(|cap| cap < rate.unwrap_or(site.plan.load.write_ceiling()));
                 seen.may_buffer = is_bound || is_much_dirty;
+                let has_queue =
+                    || self.units.get(id).is_some_and(|it| it.writeback_bytes() > MUCH_DIRTY_BYTES);
+                let is_draining = is_much_dirty
+                    && member.is_bulk_writer()
+                    && (rate.is_none() || was_draining.contains(&(id, disk)) && has_queue());
+                self.draining.extend(is_draining.then_some((id, disk)));
                 if rate.is_none() {
                     continue;
                 }
-                let is_held = lane.is_some_and(Lane::is_writing_out_eagerly);
+                let is_held = is_draining || lane.is_some_and(Lane::is_writing_out_eagerly);
                 seen.is_held = is_held;
                 let is_reached = self.workers.is_following(id) && !self.slowed.contains(&id);
                 slowed.extend(
@@ -181,6 +192,9 @@ impl Layout {
         for (id, unit) in slowed.iter().filter_map(|id| Some((*id, self.units.get(*id)?))) {
             self.workers.follow(id, &unit.folder, Scope::Dirtying, None);
             self.workers.rouse(id);
+        }
+        for &(id, disk) in self.draining.iter().filter(|(id, _)| slowed.contains(id)) {
+            self.workers.expect_writes(id, disk);
         }
         self.slowed = slowed;
     }

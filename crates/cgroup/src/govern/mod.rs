@@ -55,6 +55,7 @@ use crate::kernel::{Folder, Record};
 pub const OUTSIDERS: &str = "(other)";
 /// Work that grows with the number of cgroups is spaced so that each kind takes this part of a core.
 const REST_PER_WORK: u32 = 150;
+const MUCH_DIRTY_BYTES: u64 = 4 << 20;
 /// A daemon that is ending lets go of its cgroups just after its record.
 const CLAIM_PATIENCE: Duration = Duration::from_millis(200);
 /// A change waits this long for names, so that it is in force when it returns unless a runtime is slow.

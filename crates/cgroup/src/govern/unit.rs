@@ -97,6 +97,12 @@ impl Unit {
         self.cgroup.is_none() && !self.is_root
     }
 
+    /// Its data that is on its way to a disk. Only v2 tells.
+    pub fn writeback_bytes(&self) -> u64 {
+        let memory = std::fs::read_to_string(self.folder.handle().join("memory.stat")).unwrap_or_default();
+        crate::tasks::number_after(&memory, "file_writeback ").unwrap_or(0)
+    }
+
     /// Whether it still has the controller that it had.
     pub fn is_there(&self) -> bool {
         limit_inode(&self.folder, self.version) == self.limit_inode

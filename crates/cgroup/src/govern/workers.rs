@@ -167,6 +167,11 @@ impl Workers {
         self.entered.extend(self.followed.get(&id).filter(|it| !it.is_active(Instant::now())).map(|_| id));
     }
 
+    /// Its processes are followed closely for a while, as if they had just written to the disk.
+    pub fn expect_writes(&mut self, id: Id, disk: DeviceNumber) {
+        self.followed.entry(id).and_modify(|it| it.expect_writes(disk));
+    }
+
     pub fn held_seconds(&self) -> BTreeMap<i32, f64> {
         self.followed.values().flat_map(|processes| processes.meter.held_seconds()).collect()
     }

@@ -26,6 +26,8 @@ const PASS_BYTES: f64 = (256 << 10) as f64;
 /// large, and an eager pass is sent in pieces: so many at most.
 const BATCH_BYTES: f64 = (3 << 20) as f64;
 const EAGER_PIECES: f64 = 16.0;
+/// On a slow disk a batch is only this much time's allowance, so that the wait behind it stays short.
+const BATCH_SECONDS: f64 = 0.5;
 /// Batches go this much faster than their writer, so that little stays dirty. Under a cap that would leave gaps.
 const CATCHING_UP: f64 = 1.05;
 
@@ -86,7 +88,7 @@ impl Writeout {
         self.manner != Manner::Aged
     }
 
-    /// The next pass sends all that is dirty in the files that it knows.
+    /// Once it knows a file, the next pass sends all that is dirty in those that it knows.
     pub fn catch_up(&mut self) {
         self.is_overdue = true;
     }
@@ -155,11 +157,12 @@ impl Writeout {
         };
         let is_batched = self.manner == Manner::Batched;
         let rate = if is_batched { rate * CATCHING_UP } else { rate };
-        let batch = (rate * PASS_SECONDS).max(if is_batched { BATCH_BYTES } else { PASS_BYTES });
+        let large = if is_batched { BATCH_BYTES.min(rate * BATCH_SECONDS) } else { 0.0 };
+        let batch = (rate * PASS_SECONDS).max(PASS_BYTES).max(large);
         self.allowance_bytes =
             (self.allowance_bytes + rate * seconds).min(if ripe > 0 { 4.0 * batch } else { batch });
         let is_ready = if is_batched { self.has_batch(now, batch, rate) } else { ripe > 0 };
-        if !self.sender.is_busy() && std::mem::take(&mut self.is_overdue) {
+        if !self.sender.is_busy() && !self.files.is_empty() && std::mem::take(&mut self.is_overdue) {
             self.pieces.clear();
             let ranges = self.files.values().map(|known| (known.trail.clone(), 0..known.size)).collect();
             self.sender.start(Pass { ranges, piece_bytes: u64::MAX, keeps_open: false });

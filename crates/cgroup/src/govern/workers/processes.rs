@@ -119,6 +119,10 @@ impl Processes {
         account
     }
 
+    pub fn expect_writes(&mut self, disk: DeviceNumber) {
+        Processes::account(&mut self.accounts, disk, self.scope).active_at = Some(Instant::now());
+    }
+
     pub fn reconcile(&mut self, disk: DeviceNumber, counted: Traffic) -> Traffic {
         if self.scope == Scope::Dirtying {
             return counted;
