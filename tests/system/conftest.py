@@ -14,7 +14,8 @@ import systemd_guest
 from serving import Daemon
 
 
-def pytest_sessionstart():
+@pytest.fixture(scope="session", autouse=True)
+def surroundings():
     if os.geteuid() != 0:
         pytest.exit("the system tests need root: run scripts/test system", 1)
     # A script's background job inherits these as ignored, and would pass that on to the programs that tests interrupt.
