@@ -251,6 +251,9 @@ fn read_volume(entry: &Entry, policy: &Policy) -> Result<Volume, Usage> {
     })?;
     let lacks = |key| entry.error(format!("volume {name:?} needs a line such as {key}"));
     let image = ImageSpec {
+        format: None,
+        backing_folders: Vec::new(),
+        is_shared: false,
         name: name.to_owned(),
         path: table.get("path").ok_or_else(|| lacks(r#"path = "/var/lib/vms/db.raw""#))?.path()?,
         offset: table.get("offset").map_or(Ok(0), |entry| read_sectors(entry, 0))?,

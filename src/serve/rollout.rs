@@ -237,6 +237,7 @@ impl Rollout<'_> {
                 number,
                 groups: Arc::clone(&groups),
                 volumes: Arc::new(volumes),
+                snapshots: Vec::new(),
                 volumes_elsewhere,
                 learned,
             }

@@ -97,8 +97,13 @@ impl Changes {
         });
         let (groups, volumes_elsewhere, number) =
             (setup.groups.to_vec(), setup.volumes_elsewhere, setup.number);
-        let change =
-            self.engine.prepare(Layout { groups, volumes: volumes.collect(), volumes_elsewhere, number });
+        let change = self.engine.prepare(Layout {
+            groups,
+            volumes: volumes.collect(),
+            snapshots: setup.snapshots.clone(),
+            volumes_elsewhere,
+            number,
+        });
         let (change, mut failures) =
             (change.map_err(|error| error.to_string()), texts(std::mem::take(&mut opening.failures)));
         if !goes_on(&self.outbox, change.as_ref().map(|_| failures.clone()).map_err(String::clone)) {

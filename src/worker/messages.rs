@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use iofair_disk::Plan;
-use iofair_engine::{Client, DecisionRecord, DiskSnapshot, Group, Learned, TraceRecord};
+use iofair_engine::{Client, DecisionRecord, DiskSnapshot, Group, Learned, Snapshot, TraceRecord};
 use iofair_link::Link;
 use serde::{Deserialize, Serialize};
 
@@ -15,6 +15,8 @@ pub struct Setup {
     pub number: u64,
     pub groups: Arc<Vec<Group>>,
     pub volumes: Arc<Vec<Volume>>,
+    #[serde(default)]
+    pub snapshots: Vec<Snapshot>,
     pub volumes_elsewhere: usize,
     /// For the disks that it does not serve yet.
     #[serde(default)]

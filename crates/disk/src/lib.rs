@@ -28,8 +28,8 @@ pub use lanes::{Lookers, look_at};
 pub use location::{Filesystem, Location};
 pub use mounts::Mount;
 pub use plan::{Change, Plan, inspect, sharing_disks};
-pub use signature::format_notice;
-pub use spec::{Cause, ImageError, ImageSpec};
+pub use signature::{format_notice, looks_like};
+pub use spec::{Cause, Format, ImageError, ImageSpec};
 pub use topology::Topology;
 pub use uncounted::Uncounted;
 

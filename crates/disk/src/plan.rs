@@ -46,11 +46,18 @@ pub struct Plan {
     /// Set if `path` is a block device.
     pub(crate) device: Option<Device>,
     pub(crate) footprint: Footprint,
+    #[serde(default)]
+    pub(crate) bases: Vec<Plan>,
 }
 
 impl Plan {
     pub(crate) fn end(&self) -> u64 {
         self.offset + self.size
+    }
+
+    /// Its backing files, nearest first.
+    pub fn backing_paths(&self) -> impl Iterator<Item = &Path> {
+        self.bases.iter().map(|base| base.path.as_path())
     }
 
     /// Fails if it may not be served beside `other`.
@@ -309,7 +316,20 @@ fn plan(volume: &ImageSpec, final_length: u64, finding: Finding) -> Result<Plan,
     }
     let Target { path, identity, device, .. } = target;
     let (spec, disk) = (volume.clone(), location.disk_name());
-    Ok(Plan { spec, path, offset, size, disk, location, change, notices, identity, device, footprint })
+    Ok(Plan {
+        spec,
+        path,
+        offset,
+        size,
+        disk,
+        location,
+        change,
+        notices,
+        identity,
+        device,
+        footprint,
+        bases: Vec::new(),
+    })
 }
 
 fn locate(volume: &ImageSpec, target: &Target, tracer: &Tracer) -> Result<Location, ImageError> {

@@ -18,8 +18,8 @@ const SIGNATURES: [(&str, usize, &[u8]); 6] = [
     ("VDI", 64, b"\x7f\x10\xda\xbe"),
 ];
 
-/// A sentence, if the volume does not look raw. It reads from the disk.
-pub fn format_notice(plan: &Plan) -> Option<String> {
+/// The format's name, if the volume does not look raw. It reads from the disk.
+pub fn looks_like(plan: &Plan) -> Option<&'static str> {
     if plan.offset > 0 {
         return None;
     }
@@ -29,9 +29,18 @@ pub fn format_notice(plan: &Plan) -> Option<String> {
     let read = file.read_exact_at(&mut head, 0);
     let _ = fadvise(&file, 0, NonZeroU64::new(rustix::param::page_size() as u64), Advice::DontNeed);
     read.ok()?;
-    let (name, ..) = SIGNATURES.iter().find(|(_, at, mark)| head[*at..].starts_with(mark))?;
+    SIGNATURES.iter().find(|(_, at, mark)| head[*at..].starts_with(mark)).map(|(name, ..)| *name)
+}
+
+/// A sentence, if the volume has no `format` and does not look raw.
+pub fn format_notice(plan: &Plan) -> Option<String> {
+    let name = plan.spec.format.is_none().then(|| looks_like(plan))??;
+    let way = if name == "qcow2" {
+        "set `format = \"qcow2\"`"
+    } else {
+        "convert it with `qemu-img convert -O raw`"
+    };
     Some(plan.spec.says(format_args!(
-        "looks like a {name} image, but is served as raw bytes; unless its client reads that format, \
-         convert it with `qemu-img convert -O raw`"
+        "looks like a {name} image, but is served as raw bytes; unless its client reads that format, {way}"
     )))
 }

@@ -19,6 +19,21 @@ pub struct ImageSpec {
     /// A path on the disk that really holds it.
     #[serde(with = "iofair_link::path::optional")]
     pub disk: Option<PathBuf>,
+    /// `None` is raw, with a warning if it looks like something else.
+    #[serde(default)]
+    pub format: Option<Format>,
+    /// Where backing files may lie, besides the image's own folder.
+    #[serde(default)]
+    pub backing_folders: Vec<PathBuf>,
+    /// Another daemon may have it open too, while a VM moves between them.
+    #[serde(default)]
+    pub is_shared: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Format {
+    Raw,
+    Qcow2,
 }
 
 #[derive(Clone, Debug, thiserror::Error, Serialize, Deserialize)]

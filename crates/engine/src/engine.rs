@@ -330,8 +330,13 @@ impl Engine {
                 |Volume { name, .. }: &Volume| (name.clone(), (allowances.remove(name), caches.remove(name)));
             let caches = volumes.iter().map(plan).collect();
             let volumes_elsewhere = layout.volumes_elsewhere + layout.volumes.len() - volumes.len();
-            let layout =
-                Layout { groups: layout.groups.clone(), volumes, volumes_elsewhere, number: layout.number };
+            let layout = Layout {
+                groups: layout.groups.clone(),
+                volumes,
+                snapshots: Vec::new(),
+                volumes_elsewhere,
+                number: layout.number,
+            };
             let inherited = inherited.remove(name);
             let answer = self.threads[name].line.mailbox.ask(|done| Message::Configure {
                 layout,

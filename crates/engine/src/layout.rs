@@ -16,6 +16,8 @@ pub struct Layout {
     /// Parents come before their children.
     pub groups: Vec<Group>,
     pub volumes: Vec<Volume>,
+    #[serde(default)]
+    pub snapshots: Vec<Snapshot>,
     /// The number on other disks, which have their part of the buffers.
     pub volumes_elsewhere: usize,
     /// It rises from layout to layout.
@@ -47,6 +49,15 @@ pub struct Volume {
     pub cache_bytes: Option<u64>,
     /// It is also a local block device, linked from `/dev/iofair/NAME`.
     pub ublk: bool,
+}
+
+/// A read-only export of what a volume held when this first came in a layout.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub name: String,
+    pub volume: String,
+    /// Its readers are charged to it.
+    pub group: String,
 }
 
 impl Layout {

@@ -42,7 +42,7 @@ pub use client::{Client, Host, Ticket};
 pub use clock::since_boot;
 pub use disks::{Disks, Learned};
 pub use engine::{Change, Engine, Grow, Handover, Shortfalls};
-pub use layout::{Group, Layout, Volume};
+pub use layout::{Group, Layout, Snapshot, Volume};
 pub use local::{Completion, LocalDisk};
 pub use mailbox::Bell;
 pub use pulse::{Alarm, Pulse};

@@ -27,7 +27,7 @@ pub struct GroupSnapshot {
     pub dirty_bytes: u64,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct VolumeSnapshot {
     pub connections: usize,
     /// Commands that the disk failed.
@@ -35,4 +35,7 @@ pub struct VolumeSnapshot {
     pub dirty_bytes: u64,
     /// Dirty pages that the disk has refused. The volume's flushes fail until it takes them.
     pub failed_bytes: u64,
+    /// Why a snapshot can no longer be read.
+    #[serde(default)]
+    pub failure: Option<String>,
 }

@@ -368,7 +368,13 @@ impl DataPath {
 
     pub(crate) fn volume_snapshot(&self, key: usize, connections: usize) -> VolumeSnapshot {
         let (dirty_bytes, failed_bytes) = self.caches.bytes(key);
-        VolumeSnapshot { connections, errors: self.volumes[key].faults.errors, dirty_bytes, failed_bytes }
+        VolumeSnapshot {
+            connections,
+            errors: self.volumes[key].faults.errors,
+            dirty_bytes,
+            failed_bytes,
+            failure: None,
+        }
     }
 
     /// Sends a job on its way to the disk.
