@@ -320,7 +320,7 @@ impl Named<'_> {
         let unmatched = self.tables().filter(|(name, _)| matches.iter().all(|found| found.name != **name));
         let warning = |(name, table): (&String, &Group)| {
             self.policy.at(
-                table.lines.table,
+                table.lines.table.clone(),
                 format!("group {name:?}: it has no members until a match has its name"),
             )
         };

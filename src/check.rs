@@ -1,11 +1,11 @@
 //! `iofair check`: the policy as understood.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
 use iofair::cgroups::{FoundDisks, Governing};
-use iofair::policy::{GroupKey, Mode, Policy, Volume};
+use iofair::policy::{GroupKey, Lines, Mode, Policy, Volume, format_name};
 use iofair::snapshot::{JSON_VERSION, Settings};
 use iofair::text::{print, print_json, printable};
 use iofair::units::{grouped, show_size};
@@ -38,7 +38,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut warnings = policy.warnings();
     for (volume, plan) in policy.volumes.iter().zip(&plans) {
         let notices = plan.notices.iter().cloned().chain(iofair_disk::format_notice(plan));
-        warnings.extend(notices.map(|notice| policy.at(volume.lines.table, notice)));
+        warnings.extend(notices.map(|notice| policy.at(volume.lines.table.clone(), notice)));
     }
     let governing = Governing::inspect(
         &policy,
@@ -72,6 +72,10 @@ fn as_json(policy: &Policy, plans: &[Plan], governing: Option<&Governing>, warni
     let volumes = policy.volumes.iter().zip(plans).map(|(volume, plan)| {
         let described = json!({
             "path": plan.path.to_string_lossy(),
+            "format": format_name(volume.image.format),
+            "backing_files": texts(plan.backing_paths()),
+            "exclusive": volume.exclusive,
+            "file": policy.file_of(&volume.lines.table).to_string_lossy(),
             "offset_bytes": plan.offset,
             "size_bytes": plan.size,
             "group": volume.group,
@@ -90,6 +94,8 @@ fn as_json(policy: &Policy, plans: &[Plan], governing: Option<&Governing>, warni
         "version": JSON_VERSION,
         "listen": policy.addresses().iter().map(ToString::to_string).collect::<Vec<_>>(),
         "control": policy.control_path().to_string_lossy(),
+        "include": policy.include.as_ref().map(|folder| folder.to_string_lossy()),
+        "backing_folders": texts(&policy.backing_folders),
         "socket_group": policy.socket_group.as_ref().map(|group| group.id),
         "metrics": policy.metrics.as_ref().map(ToString::to_string),
         "mode": policy.mode.unwrap_or_default(),
@@ -102,10 +108,17 @@ fn as_json(policy: &Policy, plans: &[Plan], governing: Option<&Governing>, warni
     })
 }
 
+fn texts(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Vec<String> {
+    paths.into_iter().map(|path| path.as_ref().to_string_lossy().into_owned()).collect()
+}
+
 fn as_text(policy: &Policy, plans: &[Plan], governing: Option<&Governing>) -> String {
     let mut lines: Vec<String> =
         policy.addresses().iter().map(|address| format!("listen   {address}")).collect();
     lines.push(format!("control  {}", policy.control_path().display()));
+    lines.extend(policy.include.iter().map(|folder| format!("include  {}", folder.display())));
+    lines
+        .extend(policy.backing_folders.iter().map(|folder| format!("backing-folders  {}", folder.display())));
     lines.extend(policy.metrics.iter().map(|address| format!("metrics  http://{address}/metrics")));
     lines.extend(
         policy.socket_group.iter().map(|group| format!("socket-group  {} ({})", group.name, group.id)),
@@ -127,17 +140,29 @@ fn as_text(policy: &Policy, plans: &[Plan], governing: Option<&Governing>) -> St
         lines.extend([String::new(), heading]);
         lines.extend(facts.iter().map(|(key, value)| format!("  {key:<10}  {value}")));
     };
+    let origin = |lines: &Lines| {
+        let file = policy.file_of(&lines.table);
+        Vec::from_iter((file != policy.file).then(|| ("from", file.display().to_string())))
+    };
     for (name, group) in &policy.groups {
         let is_watched = policy.mode_of(name) == Mode::Watch;
         let mode = Vec::from_iter(is_watched.then(|| (Mode::KEY, "watch (nothing is enforced)".to_owned())));
         section(
             format!("group {name:?}"),
-            [mode, group_facts(&group.settings), governing.map(|it| it.facts(name)).unwrap_or_default()]
-                .concat(),
+            [
+                mode,
+                group_facts(&group.settings),
+                governing.map(|it| it.facts(name)).unwrap_or_default(),
+                origin(&group.lines),
+            ]
+            .concat(),
         );
     }
     for (volume, plan) in policy.volumes.iter().zip(plans) {
-        section(format!("volume {:?}", volume.image.name), volume_facts(volume, plan));
+        section(
+            format!("volume {:?}", volume.image.name),
+            [volume_facts(volume, plan), origin(&volume.lines)].concat(),
+        );
     }
     lines.iter().map(|line| printable(line) + "\n").collect()
 }
@@ -161,6 +186,9 @@ fn volume_facts(volume: &Volume, plan: &Plan) -> Vec<(&'static str, String)> {
         None => String::new(),
     };
     let mut facts = vec![("path", format!("{}{change}", plan.path.display())), ("size", exact(plan.size))];
+    facts.extend(volume.image.format.map(|_| ("format", format_name(volume.image.format).to_owned())));
+    facts.extend(texts(plan.backing_paths()).into_iter().map(|path| ("backing", path)));
+    facts.extend(volume.exclusive.then(|| ("exclusive", "true".to_owned())));
     facts.extend((plan.offset > 0).then(|| ("offset", exact(plan.offset))));
     facts.extend(volume.image.read_only.then(|| ("read-only", "true".to_owned())));
     facts.extend(volume.vhost_user.iter().map(|path| ("vhost-user", path.display().to_string())));

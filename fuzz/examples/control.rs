@@ -4,14 +4,14 @@
 use std::sync::LazyLock;
 
 use iofair::control::{Reply, Request, decode};
-use iofair::policy::{Change, Policy, Source};
+use iofair::policy::{Change, Policy, Source, Sources};
 
 const POLICY: &str = "[group.a]\nmax = \"5MB/s\"\nburst = \"1s\"\n[group.\"a/b\"]\nweight = 5 # kept\n";
 
-static RUNNING: LazyLock<(Source, Policy)> = LazyLock::new(|| {
+static RUNNING: LazyLock<(Sources, Policy)> = LazyLock::new(|| {
     let source = Source::new("/policy.toml".as_ref(), POLICY.to_owned()).expect("an absolute path");
     let policy = Policy::parse(&source).expect("a valid policy");
-    (source, policy)
+    (source.into(), policy)
 });
 
 libfuzzer_sys::fuzz_target!(|line: &[u8]| {

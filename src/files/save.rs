@@ -39,10 +39,7 @@ impl Replacement {
     pub fn commit(mut self) -> io::Result<()> {
         match self.copy.take().map(|copy| copy.persist(&self.path)) {
             Some(Ok(_)) => {
-                // The change is made, and cannot be reported as failed.
-                if let Some(Err(error)) = self.path.parent().map(|folder| File::open(folder)?.sync_all()) {
-                    log::warn!("the saved policy may not survive a power cut: {error}");
-                }
+                sync_folder_of(&self.path);
                 Ok(())
             }
             // Busy means a mount point, as when a container is given this one file.
@@ -65,6 +62,13 @@ impl Replacement {
         self.original.write_all_at(&padded, 0)?;
         self.original.set_len(new_bytes)?;
         self.original.sync_all()
+    }
+}
+
+/// The change is made by then, and cannot be reported as failed.
+pub fn sync_folder_of(path: &Path) {
+    if let Some(Err(error)) = path.parent().map(|folder| File::open(folder)?.sync_all()) {
+        log::warn!("the saved policy may not survive a power cut: {error}");
     }
 }
 

@@ -22,7 +22,7 @@ impl Policy {
 
 pub(super) fn read_tls(entry: &Entry) -> Result<(TlsFiles, Lines), Usage> {
     let entries = entry.entries("tls: ", "a [tls] table with certificate, key and client-ca")?;
-    let table = Table::new(entries, entry.line, &TLS_KEYS, |unknown| suggest(unknown.key, &TLS_KEYS))?;
+    let table = Table::new(entries, entry.place(), &TLS_KEYS, |unknown| suggest(unknown.key, &TLS_KEYS))?;
     let [certificate, key, client_ca] = TLS_KEYS.map(|key| {
         table
             .get(key)

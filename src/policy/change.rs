@@ -8,7 +8,7 @@ use iofair_sched::GroupSettings;
 use super::edit::{rewrite, rewrite_top, toml_value};
 use super::members::CGROUP_KEYS;
 use super::rules::{Lack, lack};
-use super::{Group, GroupKey, Mode, Policy, Source, contradiction};
+use super::{Edit, Group, GroupKey, Line, Mode, Policy, Sources, contradiction, lineage};
 use crate::Usage;
 use crate::text::{keyword, suggest};
 
@@ -134,13 +134,15 @@ impl Change {
         changed.refused_setting().map_or(Ok(changed), |(_, reason)| Err(Usage(reason)))
     }
 
-    /// The file's text with this change, and every other byte as it was.
-    pub fn written(&self, source: &Source) -> Result<String, Usage> {
-        let before = Policy::parse(source)?;
+    /// This change to the file that has the group, with every other byte as it was.
+    pub fn written(&self, sources: &Sources) -> Result<Edit, Usage> {
+        let before = Policy::parse_all(sources)?;
         let after = self.applied(&before, &mut Vec::new())?;
         let mode = self.mode.map(|mode| mode.map(|it| format!("{:?}", it.name())));
+        let source = self.home(&before).and_then(|line| sources.holding(line)).unwrap_or(&sources.main);
         if self.group.is_empty() {
-            return mode.map_or(Ok(source.text.clone()), |mode| rewrite_top(source, Mode::KEY, mode));
+            let text = mode.map_or(Ok(source.text.clone()), |mode| rewrite_top(source, Mode::KEY, mode))?;
+            return Ok(Edit::of(source, Some(text)));
         }
         let [old, new] =
             [&before, &after].map(|policy| policy.group_or_match(&self.group).unwrap_or_default());
@@ -151,16 +153,24 @@ impl Change {
         });
         let mut text = source.text.clone();
         for (key, value) in keys.chain(mode.map(|mode| (Mode::KEY, mode))) {
-            text = rewrite(&Source::new(&source.file, text)?, &self.group, key, value)?;
+            text = rewrite(&source.with_text(text), ("group", &self.group), key, value)?;
         }
-        let reread = Policy::parse(&Source::new(&source.file, text.clone())?).ok();
+        let edit = Edit::of(source, Some(text));
+        let reread = Policy::parse_all(&sources.edited(&edit)).ok();
         let reread = reread.and_then(|policy| policy.group_or_match(&self.group));
         if reread.is_none_or(|it| (it.settings, it.mode) != (new.settings, new.mode)) {
             return Err(
                 self.refuse("cannot edit it as it is laid out; give it a [group.NAME] table".to_owned())
             );
         }
-        Ok(text)
+        Ok(edit)
+    }
+
+    /// The group's table. One that has none yet goes beside its volume, or the group whose match it is.
+    fn home<'a>(&self, policy: &'a Policy) -> Option<&'a Line> {
+        let table = |name| policy.groups.get(name).filter(|it| it.is_declared).map(|it| &it.lines.table);
+        let volume = || policy.volumes.iter().find(|it| it.group == self.group).map(|it| &it.lines.table);
+        table(self.group.as_str()).or_else(volume).or_else(|| lineage(&self.group).find_map(table))
     }
 }
 

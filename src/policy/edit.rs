@@ -17,16 +17,15 @@ pub(super) fn toml_value(key: GroupKey, mut values: Vec<String>) -> Option<Strin
     }
 }
 
-/// Sets or removes one key by splicing the text, since printing a document anew would change line ends.
+/// Sets or removes one key of the table `[KIND.NAME]` by splicing the text, since printing a document anew would change line ends.
 pub(super) fn rewrite(
     source: &Source,
-    group: &str,
+    (kind, name): (&str, &str),
     key: &str,
     value: Option<String>,
 ) -> Result<String, Usage> {
     let (document, mut text) = (source.document()?, source.text.clone());
-    let groups = find(document.as_table(), "group").map(|(_, item)| item);
-    let table = groups.and_then(|groups| groups.get(group));
+    let table = find(document.as_table(), kind).and_then(|(_, tables)| tables.get(name));
     let existing = table.and_then(Item::as_table_like).and_then(|table| find(table, key));
     let newline = newline(&text);
     match (existing.and_then(|(key, item)| key.span().zip(item.span())), value, table) {
@@ -37,7 +36,7 @@ pub(super) fn rewrite(
         // Inside braces or after a dotted key, an empty list says "the default" without moving anything.
         (Some((_, span)), None, _) => text.replace_range(span, "[]"),
         (None, Some(value), _) => {
-            let (at, addition) = addition(&document, group, &format!("{key} = {value}"), newline);
+            let (at, addition) = addition(&document, (kind, name), &format!("{key} = {value}"), newline);
             text.insert_str(at, &addition);
         }
         (None, None, _) => {}
@@ -65,13 +64,19 @@ fn newline(text: &str) -> &'static str {
 }
 
 /// Where a new `assignment` goes, and what to put there.
-fn addition(document: &Document<&str>, group: &str, assignment: &str, newline: &str) -> (usize, String) {
+fn addition(
+    document: &Document<&str>,
+    (kind, name): (&str, &str),
+    assignment: &str,
+    newline: &str,
+) -> (usize, String) {
     let text = document.raw();
-    let groups = find(document.as_table(), "group");
-    let name = Key::new(group);
+    let tables = find(document.as_table(), kind);
+    // As the file spells it.
+    let (kind, name) = (tables.map_or(kind, |(key, _)| key.get()), Key::new(name));
     let last_value =
         |table: &toml_edit::Table| table.iter().filter_map(|(_, item)| item.as_value()?.span()).last();
-    match groups.and_then(|(_, groups)| groups.get(group)) {
+    match tables.and_then(|(_, tables)| tables.get(name.get())) {
         Some(Item::Value(Value::InlineTable(table))) => {
             let comma = if table.is_empty() { "" } else { "," };
             (table.span().map_or(0, |span| span.start + 1), format!(" {assignment}{comma}"))
@@ -84,22 +89,17 @@ fn addition(document: &Document<&str>, group: &str, assignment: &str, newline: &
         }
         Some(Item::Table(table)) if table.is_dotted() => {
             let under_header =
-                groups.and_then(|(_, groups)| groups.as_table()).is_some_and(|g| !g.is_dotted());
-            let prefix = if under_header { String::new() } else { format!("{}.", groups_key(groups)) };
+                tables.and_then(|(_, tables)| tables.as_table()).is_some_and(|it| !it.is_dotted());
+            let prefix = if under_header { String::new() } else { format!("{kind}.") };
             let at = line_end(text, last_value(table).unwrap_or_default().end);
             (at, format!("{newline}{prefix}{name}.{assignment}"))
         }
         _ => {
             let gap = if text.ends_with('\n') { "" } else { newline };
-            let header = format!("[{}.{name}]", groups_key(groups));
+            let header = format!("[{kind}.{name}]");
             (text.len(), format!("{gap}{newline}{header}{newline}{assignment}{newline}"))
         }
     }
-}
-
-/// `group` as the file spells it.
-fn groups_key<'a>(groups: Option<(&'a Key, &Item)>) -> &'a str {
-    groups.map_or("group", |(key, _)| key.get())
 }
 
 fn find<'a>(table: &'a dyn TableLike, key: &str) -> Option<(&'a Key, &'a Item)> {

@@ -43,7 +43,7 @@ pub(super) fn read_cgroups(table: &Table, owner: &str) -> Result<Option<Cgroups>
         return Err(entry.refuse("does nothing for units and VMs, which have no labels; remove it"));
     }
     if let Some(entry) = table.get("disk") {
-        cgroups.disks = entry.texts()?.iter().map(|path| entry.resolve(path)).collect::<Result<_, _>>()?;
+        cgroups.disks = entry.paths()?;
         if cgroups.disks.is_empty() {
             return Err(entry.refuse("is empty; name a path on a disk, or remove the key for every disk"));
         }
@@ -62,7 +62,7 @@ fn read_patterns(entry: &Entry) -> Result<Vec<String>, Usage> {
 fn read_each(entry: &Entry, owner: &str) -> Result<GroupSettings, Usage> {
     let known = GroupKey::ALL.map(GroupKey::name);
     let entries = entry.entries(&format!("{owner}each: "), r#"a table such as { max = "100MB/s" }"#)?;
-    let table = Table::new(entries, entry.line, &known, |key| suggest(key.key, &known))?;
+    let table = Table::new(entries, entry.place(), &known, |key| suggest(key.key, &known))?;
     let settings = read_settings(&table)?;
     let blamed =
         contradiction(&settings).and_then(|(key, reason)| Some(table.get(key.name())?.error(reason)));

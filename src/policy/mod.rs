@@ -5,15 +5,18 @@ mod address;
 mod change;
 mod edit;
 mod keys;
+mod lines;
 mod members;
 mod mode;
 mod read;
 mod rules;
 mod running;
 mod source;
+mod sources;
 mod table;
 #[cfg(test)]
 mod tests;
+mod volume;
 mod warnings;
 mod wishes;
 
@@ -22,7 +25,7 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use iofair_disk::{Cause, ImageError, ImageSpec};
-use iofair_engine::{Allowed, TlsFiles};
+use iofair_engine::TlsFiles;
 use iofair_names::{Selector, SelectorKey};
 use iofair_sched::GroupSettings;
 
@@ -30,10 +33,13 @@ pub use address::Address;
 pub use change::Change;
 pub use iofair_link::group::lineage;
 pub use keys::{GroupKey, show_rate};
+pub use lines::{Line, Lines};
 pub use mode::Mode;
 pub use rules::{contradiction, has_cap};
 pub use running::Running;
 pub use source::Source;
+pub use sources::{Edit, Included, Sources};
+pub use volume::{Volume, format_name};
 pub use wishes::settle;
 
 use crate::accounts::UnixGroup;
@@ -45,6 +51,12 @@ use crate::{Usage, runtime};
 pub struct Policy {
     /// As it was typed.
     pub file: PathBuf,
+    /// The folder whose files hold more groups and volumes.
+    pub include: Option<PathBuf>,
+    /// That folder does not exist.
+    pub lacks_include: bool,
+    /// Where backing files may lie, besides an image's own folder.
+    pub backing_folders: Vec<PathBuf>,
     /// `None` asks for the default socket.
     pub listen: Option<Vec<Address>>,
     /// Who may use the volumes' Unix sockets besides their owner.
@@ -77,6 +89,8 @@ pub struct Group {
     pub cgroups: Option<Cgroups>,
     /// If it has no members of its own and stands for a match: the keys that it sets. The rest is as in `each`.
     pub match_keys: Option<BTreeSet<GroupKey>>,
+    /// It has a table, and is not only implied by a child or a volume.
+    pub is_declared: bool,
     /// For an implied group, the lines of the table that implies it.
     pub lines: Lines,
 }
@@ -95,47 +109,31 @@ pub struct Cgroups {
     pub disks: Vec<PathBuf>,
 }
 
-#[derive(Clone, Debug)]
-pub struct Volume {
-    pub group: String,
-    pub image: ImageSpec,
-    pub writeback: bool,
-    pub vhost_user: Option<PathBuf>,
-    pub ublk: bool,
-    pub allowed: Allowed,
-    pub lines: Lines,
-}
-
-impl Volume {
-    /// The value of its `cache` key.
-    pub fn cache(&self) -> &'static str {
-        if self.writeback { "writeback" } else { "direct" }
-    }
-}
-
-/// Where a table and its keys stand in the file.
-#[derive(Clone, Debug, Default)]
-pub struct Lines {
-    pub table: usize,
-    keys: BTreeMap<&'static str, usize>,
-}
-
-impl Lines {
-    /// The key's line, or the table's if the key is not there.
-    pub fn of(&self, key: &str) -> usize {
-        self.keys.get(key).copied().unwrap_or(self.table)
-    }
-}
-
 impl Policy {
-    /// Reads the file and nothing else: volumes need not exist.
+    /// Reads its files and nothing else: volumes need not exist.
     pub fn read(file: &Path) -> Result<Self, Usage> {
-        Self::parse(&Source::read(file)?)
+        Self::parse_all(&Sources::read(file)?)
     }
 
     /// Puts `FILE:LINE` before a message.
-    pub fn at(&self, line: usize, message: impl Display) -> String {
-        source::at(&self.file, line, message)
+    pub fn at(&self, line: Line, message: impl Display) -> String {
+        source::at(self.file_of(&line), line.number, message)
+    }
+
+    pub fn file_of<'a>(&'a self, line: &'a Line) -> &'a Path {
+        line.included.as_deref().unwrap_or(&self.file)
+    }
+
+    /// How a message about the line `from` speaks of another.
+    fn refer(&self, line: &Line, from: &Line) -> String {
+        match line.included == from.included {
+            true => format!("line {}", line.number),
+            false => format!("line {} of {:?}", line.number, self.file_of(line)),
+        }
+    }
+
+    pub fn volume(&self, name: &str) -> Option<&Volume> {
+        self.volumes.iter().find(|volume| volume.image.name == name)
     }
 
     /// Where NBD clients connect, by default too.

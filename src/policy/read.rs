@@ -2,18 +2,20 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use iofair_disk::ImageSpec;
 use iofair_sched::GroupSettings;
+use toml_edit::Document;
 
-use super::access::{read_allowed, read_tls};
+use super::access::read_tls;
 use super::members::{CGROUP_KEYS, read_cgroups};
 use super::table::{Entry, Table};
-use super::{Address, Group, GroupKey, Lines, Mode, Policy, Source, Volume, contradiction, lineage};
+use super::volume::{VOLUME_KEYS, read_volume};
+use super::{Address, Group, GroupKey, Line, Lines, Mode, Policy, Source, Sources, contradiction, lineage};
 use crate::Usage;
 use crate::accounts::UnixGroup;
 use crate::text::{keyword, nearest, suggest};
-use crate::units::{parse_size, show_size};
+use crate::units::parse_size;
 
 const TOP_KEYS: &[&str] = &[
     "listen",
@@ -25,39 +27,38 @@ const TOP_KEYS: &[&str] = &[
     "tls",
     "cgroup-root",
     "container-sockets",
+    "include",
+    "backing-folders",
     Mode::KEY,
     "group",
     "volume",
 ];
-const VOLUME_KEYS: [&str; 11] = [
-    "path",
-    "size",
-    "offset",
-    "group",
-    "disk",
-    "read-only",
-    "cache",
-    "vhost-user",
-    "ublk",
-    "allow-certificates",
-    "allow-users",
-];
 /// NBD's limit on an export's name.
-const LONGEST_NAME_BYTES: usize = 4096;
-const LONGEST_FILE_NAME_BYTES: usize = 255;
+pub(super) const LONGEST_NAME_BYTES: usize = 4096;
 /// Each level costs time on every request.
 const DEEPEST_GROUP: usize = 32;
-const SECTOR_BYTES: u64 = 512;
 const DEFAULT_CACHE_BYTES: u64 = 256 << 20;
 const SMALLEST_CACHE_BYTES: u64 = 1 << 20;
 
 impl Policy {
+    /// Of one file, without any that it includes.
     pub fn parse(source: &Source) -> Result<Self, Usage> {
+        Self::parse_files(source, &[])
+    }
+
+    pub fn parse_all(sources: &Sources) -> Result<Self, Usage> {
+        let policy = Self::parse_files(&sources.main, &sources.included)?;
+        Ok(Self { lacks_include: sources.lacks_folder, ..policy })
+    }
+
+    fn parse_files(source: &Source, included: &[Arc<Source>]) -> Result<Self, Usage> {
         let document = source.document()?;
-        let entries = Entry::all(source, "", document.as_table());
-        let top = Table::new(entries, 1, TOP_KEYS, |entry| advise(entry, TOP_KEYS))?;
+        let top = read_top(source, &document)?;
         let mut policy = Self {
-            file: source.file.clone(),
+            file: source.file.to_path_buf(),
+            include: top.get("include").map(read_include).transpose()?,
+            lacks_include: false,
+            backing_folders: top.get("backing-folders").map_or(Ok(Vec::new()), Entry::paths)?,
             listen: read_listen(&top)?,
             socket_group: top.get("socket-group").map(read_socket_group).transpose()?,
             cgroup_root: top.get("cgroup-root").map(Entry::path).transpose()?,
@@ -76,35 +77,55 @@ impl Policy {
         if policy.addresses().contains(&Address::Unix(control.clone())) {
             let message =
                 format!("{control:?} is for both control and listen; give each socket its own path");
-            return Err(source.error(top.lines.of("control").max(top.lines.of("listen")), message));
+            return Err(Usage(policy.at(top.lines.of("control").max(top.lines.of("listen")), message)));
         }
-        for entry in named_tables(&top, "group")? {
+        let documents = included.iter().map(|source| source.document()).collect::<Result<Vec<_>, _>>()?;
+        let tops = included.iter().zip(&documents).map(|(source, document)| read_top(source, document));
+        let tops = [Ok(top)].into_iter().chain(tops).collect::<Result<Vec<_>, _>>()?;
+        for entry in policy.named_tables(&tops, "group")? {
             policy.groups.insert(entry.key.to_owned(), read_group(&entry)?);
         }
-        let declared: BTreeSet<_> = policy.groups.keys().cloned().collect();
-        for (name, group) in policy.groups.clone() {
-            lineage(&name).for_each(|ancestor| policy.imply(ancestor, &group.lines));
-        }
-        let volumes = named_tables(&top, "volume")?;
-        policy.volumes = volumes.iter().map(|entry| read_volume(entry, &policy)).collect::<Result<_, _>>()?;
-        for volume in policy.volumes.clone() {
-            policy.imply(&volume.group, &volume.lines);
-        }
-        let misnamed = policy.find_match_tables(&declared);
+        let causes: Vec<_> =
+            policy.groups.iter().map(|(name, it)| (name.clone(), it.lines.table.clone())).collect();
+        causes.iter().for_each(|(name, line)| policy.imply(name, line));
+        let volumes = policy.named_tables(&tops, "volume")?;
+        let volumes =
+            volumes.iter().map(|entry| read_volume(entry, &policy)).collect::<Result<Vec<_>, _>>()?;
+        volumes.iter().for_each(|volume| policy.imply(&volume.group, &volume.lines.table));
+        policy.volumes = volumes;
+        let misnamed = policy.find_match_tables();
         let contradicted = policy.groups.iter().find_map(|(name, group)| {
             let (key, reason) = contradiction(&group.settings)?;
             Some((group.lines.of(key.name()), format!("group {name:?}: {reason}")))
         });
         let fault = misnamed.or(contradicted).or_else(|| policy.shared_socket());
         match fault.or_else(|| policy.twin_names()).or_else(|| policy.refused_setting()) {
-            Some((line, message)) => Err(source.error(line, message)),
+            Some((line, message)) => Err(Usage(policy.at(line, message))),
             None => Ok(policy),
         }
     }
 
+    /// The tables of one kind in all files.
+    fn named_tables<'a>(&self, tops: &[Table<'a>], kind: &str) -> Result<Vec<Entry<'a>>, Usage> {
+        let (mut all, example) = (Vec::new(), format!("a [{kind}.NAME] table for each"));
+        for tables in tops.iter().filter_map(|top| top.get(kind)) {
+            all.extend(tables.entries("", &example)?);
+        }
+        let mut seen = BTreeMap::new();
+        for entry in &all {
+            if let Some(first) = seen.insert(entry.key, entry) {
+                let (name, first) = (entry.key, self.refer(&first.place(), &entry.place()));
+                return Err(
+                    entry.error(format!("{kind} {name:?} is also declared on {first}; keep one of them"))
+                );
+            }
+        }
+        Ok(all)
+    }
+
     /// A child with no members, of a group that has matches, stands for the match of its name. Returns the line
     /// and reason of one that cannot.
-    fn find_match_tables(&mut self, declared: &BTreeSet<String>) -> Option<(usize, String)> {
+    fn find_match_tables(&mut self) -> Option<(Line, String)> {
         let governors = self.groups.iter().filter(|(_, group)| group.cgroups.is_some()).map(|(name, _)| name);
         let with_members = governors.chain(self.volumes.iter().map(|volume| &volume.group));
         let with_members: BTreeSet<_> = with_members.flat_map(|name| lineage(name)).collect();
@@ -112,12 +133,12 @@ impl Policy {
             self.groups.keys().filter(|name| !with_members.contains(name.as_str())).cloned().collect();
         for name in &names {
             let Some((each, group)) =
-                self.each_over(name).filter(|_| declared.contains(name)).zip(self.groups.get_mut(name))
+                self.each_over(name).zip(self.groups.get_mut(name).filter(|it| it.is_declared))
             else {
                 continue;
             };
             let (own, rest): (BTreeSet<_>, _) =
-                GroupKey::ALL.into_iter().partition(|key| group.lines.keys.contains_key(key.name()));
+                GroupKey::ALL.into_iter().partition(|key| group.lines.has(key.name()));
             rest.into_iter().for_each(|key| key.copy(&each, &mut group.settings));
             group.match_keys = Some(own);
         }
@@ -125,7 +146,7 @@ impl Policy {
             let governor =
                 lineage(name).find_map(|above| Some((above, self.groups.get(above)?.cgroups.as_ref()?)));
             let Some((above, _)) = governor.filter(|(_, it)| !it.selectors.is_empty()) else { continue };
-            if !declared.contains(name) {
+            if !self.groups[name].is_declared {
                 // A pod's name implies its namespace, which is no group.
                 self.groups.remove(name);
             } else if self.groups[name].match_keys.is_none() {
@@ -135,7 +156,7 @@ impl Policy {
                     format!("{above}/NAMESPACE/NAME")
                 );
                 return Some((
-                    self.groups[name].lines.table,
+                    self.groups[name].lines.table.clone(),
                     format!("no match can be called {name:?}; write {forms}"),
                 ));
             }
@@ -143,15 +164,36 @@ impl Policy {
         None
     }
 
-    fn imply(&mut self, group: &str, cause: &Lines) {
-        let lines = Lines { table: cause.table, ..Lines::default() };
-        self.groups.entry(group.to_owned()).or_insert(Group { lines, ..Group::default() });
+    /// With the groups above it.
+    pub(super) fn imply(&mut self, group: &str, cause: &Line) {
+        for name in lineage(group) {
+            if !self.groups.contains_key(name) {
+                let lines = Lines { table: cause.clone(), ..Lines::default() };
+                self.groups.insert(name.to_owned(), Group { lines, ..Group::default() });
+            }
+        }
     }
 }
 
-fn named_tables<'a>(top: &Table<'a>, kind: &str) -> Result<Vec<Entry<'a>>, Usage> {
-    top.get(kind)
-        .map_or(Ok(Vec::new()), |entry| entry.entries("", &format!("a [{kind}.NAME] table for each")))
+/// The folder that a main file includes.
+pub(super) fn include(main: &Source) -> Result<Option<PathBuf>, Usage> {
+    read_top(main, &main.document()?)?.get("include").map(read_include).transpose()
+}
+
+fn read_top<'a>(source: &'a Source, document: &'a Document<&str>) -> Result<Table<'a>, Usage> {
+    let known = if source.is_included { &["group", "volume"] } else { TOP_KEYS };
+    Table::new(Entry::all(source, "", document.as_table()), source.place(1), known, |entry| {
+        advise(entry, known)
+    })
+}
+
+fn read_include(entry: &Entry) -> Result<PathBuf, Usage> {
+    let folder = entry.path()?;
+    if folder.file_name().is_some_and(|name| name.as_encoded_bytes().contains(&b'*')) {
+        let above = folder.parent().unwrap_or(&folder);
+        return Err(entry.refuse(format!("takes a folder, and no pattern; write {above:?}")));
+    }
+    Ok(folder)
 }
 
 fn read_listen(top: &Table) -> Result<Option<Vec<Address>>, Usage> {
@@ -195,7 +237,7 @@ fn read_group(entry: &Entry) -> Result<Group, Usage> {
     let owner = format!("group {name:?}: ");
     let known = [&GroupKey::ALL.map(GroupKey::name)[..], &CGROUP_KEYS, &[Mode::KEY]].concat();
     let entries = entry.entries(&owner, "it under a [group.NAME] line")?;
-    let table = Table::new(entries, entry.line, &known, |unknown| match unknown.key {
+    let table = Table::new(entries, entry.place(), &known, |unknown| match unknown.key {
         child if unknown.item.is_table() && nearest(child, ["each"]).is_none() => {
             let (nested, dotted) = (format!("{name}/{child}"), format!("{name}.{child}"));
             format!("write [group.{nested:?}] for a child, or [group.{dotted:?}] for a name with a dot")
@@ -204,7 +246,7 @@ fn read_group(entry: &Entry) -> Result<Group, Usage> {
     })?;
     let (settings, cgroups) = (read_settings(&table)?, read_cgroups(&table, &owner)?);
     let mode = table.get(Mode::KEY).map_or(Ok(None), read_mode)?;
-    Ok(Group { settings, mode, cgroups, match_keys: None, lines: table.lines })
+    Ok(Group { settings, mode, cgroups, match_keys: None, is_declared: true, lines: table.lines })
 }
 
 /// As for other keys, an empty list is the default.
@@ -234,92 +276,6 @@ pub(super) fn read_settings(table: &Table) -> Result<GroupSettings, Usage> {
     Ok(settings)
 }
 
-fn read_volume(entry: &Entry, policy: &Policy) -> Result<Volume, Usage> {
-    let name = entry.key;
-    if !is_name(name) {
-        return Err(entry.error(format!(
-            "{name:?} cannot name a volume: write up to {LONGEST_NAME_BYTES} bytes without /, other than \".\" and \
-             \"..\"; the group key puts a volume in a nested group"
-        )));
-    }
-    let entries = entry.entries(&format!("volume {name:?}: "), "it under a [volume.NAME] line")?;
-    let table = Table::new(entries, entry.line, &VOLUME_KEYS, |unknown| match unknown.key {
-        rest if unknown.item.is_table() => {
-            format!("write [volume.{:?}] for a name with a dot", format!("{name}.{rest}"))
-        }
-        _ => advise(unknown, &VOLUME_KEYS),
-    })?;
-    let lacks = |key| entry.error(format!("volume {name:?} needs a line such as {key}"));
-    let image = ImageSpec {
-        format: None,
-        backing_folders: Vec::new(),
-        is_shared: false,
-        name: name.to_owned(),
-        path: table.get("path").ok_or_else(|| lacks(r#"path = "/var/lib/vms/db.raw""#))?.path()?,
-        offset: table.get("offset").map_or(Ok(0), |entry| read_sectors(entry, 0))?,
-        size: table.get("size").map(|entry| read_sectors(entry, SECTOR_BYTES)).transpose()?,
-        read_only: table.get("read-only").map_or(Ok(false), Entry::flag)?,
-        disk: table.get("disk").map(Entry::path).transpose()?,
-    };
-    let group = match table.get("group") {
-        Some(entry) => read_membership(entry, name, policy)?,
-        None if name.is_empty() => return Err(lacks(r#"group = "default""#)),
-        None => name.to_owned(),
-    };
-    let writeback = table.get("cache").map_or(Ok(false), read_writeback)?;
-    let vhost_user = table.get("vhost-user").map(read_vhost_user).transpose()?;
-    let ublk = table.get("ublk").map_or(Ok(false), |entry| read_ublk(entry, name))?;
-    Ok(Volume {
-        group,
-        image,
-        writeback,
-        vhost_user,
-        ublk,
-        allowed: read_allowed(&table, policy)?,
-        lines: table.lines,
-    })
-}
-
-fn read_membership(entry: &Entry, volume: &str, policy: &Policy) -> Result<String, Usage> {
-    let group = entry.text()?;
-    if let Some(name) = policy.group_named(&group) {
-        return Ok(name.to_owned());
-    }
-    if group == volume && !group.is_empty() {
-        return Ok(group);
-    }
-    let declared = || policy.groups.keys().map(String::as_str);
-    let meant = declared()
-        .find(|name| name.rsplit('/').next() == Some(&group))
-        .or_else(|| nearest(&group, declared()));
-    let other = meant.map(|name| format!(", or did you mean {name:?}?")).unwrap_or_default();
-    Err(entry.refuse(format!("{group:?} is not declared; add a [group.{group:?}] table{other}")))
-}
-
-fn read_sectors(entry: &Entry, least: u64) -> Result<u64, Usage> {
-    let typed = entry.text()?;
-    let bytes = parse_size(&typed).map_err(|error| entry.refuse(error))?;
-    if bytes < least {
-        return Err(entry.refuse(format!(r#"{typed:?} is less than a sector; write a size such as "20GiB""#)));
-    }
-    if !bytes.is_multiple_of(SECTOR_BYTES) {
-        let [sector, mebibyte] = [SECTOR_BYTES, 1 << 20].map(|unit| show_size(bytes.next_multiple_of(unit)));
-        return Err(entry.refuse(format!(
-            "{typed:?} is {bytes} bytes, not a whole number of 512-byte sectors; write {sector:?} or {mebibyte:?}"
-        )));
-    }
-    Ok(bytes)
-}
-
-fn read_writeback(entry: &Entry) -> Result<bool, Usage> {
-    let typed = entry.text()?;
-    match keyword(&typed).replace('-', "").as_str() {
-        "direct" => Ok(false),
-        "writeback" => Ok(true),
-        _ => Err(entry.refuse(format!(r#"{typed:?} is not a cache mode; write "direct" or "writeback""#))),
-    }
-}
-
 fn read_cache_size(entry: &Entry) -> Result<u64, Usage> {
     let typed = entry.text()?;
     match parse_size(&typed).map_err(|error| entry.refuse(error))? {
@@ -330,33 +286,17 @@ fn read_cache_size(entry: &Entry) -> Result<u64, Usage> {
     }
 }
 
-fn read_vhost_user(entry: &Entry) -> Result<PathBuf, Usage> {
-    if entry.flag().is_ok() {
-        return Err(entry.refuse(r#"takes a socket's path, such as "/run/iofair/db.sock""#));
-    }
-    entry.path()
-}
-
-fn read_ublk(entry: &Entry, volume: &str) -> Result<bool, Usage> {
-    if entry.flag()? && !(1..=LONGEST_FILE_NAME_BYTES).contains(&volume.len()) {
-        let rule =
-            format!("needs a name of 1 to {LONGEST_FILE_NAME_BYTES} bytes for its link; rename the volume");
-        return Err(entry.refuse(rule));
-    }
-    entry.flag()
-}
-
-fn is_name(name: &str) -> bool {
+pub(super) fn is_name(name: &str) -> bool {
     !name.contains(['/', '\0']) && name != "." && name != ".." && name.len() <= LONGEST_NAME_BYTES
 }
 
 /// The way out of an unknown key, which may only be in the wrong table.
-fn advise(entry: &Entry, known: &[&str]) -> String {
+pub(super) fn advise(entry: &Entry, known: &[&str]) -> String {
     let key = keyword(entry.key);
     if GroupKey::find(&key).is_some() || CGROUP_KEYS.contains(&key.as_str()) && key != "disk" {
         "it belongs in a [group.NAME] table".to_owned()
     } else if TOP_KEYS.contains(&key.as_str()) && key != "group" && key != "volume" {
-        "it belongs at the top of the file, before the first table".to_owned()
+        "it belongs at the top of the file that `serve` is given, before the first table".to_owned()
     } else if VOLUME_KEYS.contains(&key.as_str()) {
         "it belongs in a [volume.NAME] table".to_owned()
     } else if entry.item.is_table() && nearest(&key, known.iter().copied()).is_none() {

@@ -5,27 +5,27 @@ use std::num::NonZeroU64;
 
 use iofair_sched::{Fair, GroupSettings, Instant, Rate, Rates, Schedule};
 
-use super::{GroupKey, Policy, lineage};
+use super::{GroupKey, Line, Policy, lineage};
 use crate::text::composed;
 use crate::units::show_size;
 
 impl Policy {
     /// The line and reason of two groups that look like one, so that half of its settings would be lost.
-    pub(super) fn twin_names(&self) -> Option<(usize, String)> {
+    pub(super) fn twin_names(&self) -> Option<(Line, String)> {
         let mut seen = BTreeMap::new();
         self.groups.iter().find_map(|(name, group)| {
-            let other = seen.insert(composed(name), group.lines.table)?;
-            let (first, second) = (other.min(group.lines.table), other.max(group.lines.table));
-            let name = composed(name);
+            let other = seen.insert(composed(name), &group.lines.table)?;
+            let (first, second) = (other.min(&group.lines.table), other.max(&group.lines.table));
+            let (name, first) = (composed(name), self.refer(first, second));
             Some((
-                second,
-                format!("the accents of {name:?} are encoded otherwise on line {first}; copy it from there"),
+                second.clone(),
+                format!("the accents of {name:?} are encoded otherwise on {first}; copy it from there"),
             ))
         })
     }
 
     /// The line and reason of the first volume with a path that is also a socket's.
-    pub(super) fn shared_socket(&self) -> Option<(usize, String)> {
+    pub(super) fn shared_socket(&self) -> Option<(Line, String)> {
         let mut paths = BTreeMap::new();
         self.socket_paths().into_iter().for_each(|path| *paths.entry(path).or_insert(0) += 1);
         self.volumes.iter().rev().find_map(|volume| {
@@ -44,7 +44,7 @@ impl Policy {
     }
 
     /// The line and reason of the first setting that the scheduler would not enforce.
-    pub(super) fn refused_setting(&self) -> Option<(usize, String)> {
+    pub(super) fn refused_setting(&self) -> Option<(Line, String)> {
         let (mut scheduler, now) = (Fair::new(), Instant::from_nanos(0));
         let mut ids = BTreeMap::new();
         for (name, group) in &self.groups {
@@ -61,7 +61,7 @@ impl Policy {
                 key.clear(&mut without);
                 scheduler.add_group(now, parent, &without).err() != Some(error)
             });
-            let line = culprit.map_or(group.lines.table, |key| group.lines.of(key.name()));
+            let line = culprit.map_or(group.lines.table.clone(), |key| group.lines.of(key.name()));
             return Some((line, format!("group {name:?}: {error}")));
         }
         None

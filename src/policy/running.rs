@@ -8,7 +8,7 @@ use std::sync::Arc;
 use iofair_sched::GroupSettings;
 use serde::{Deserialize, Serialize};
 
-use super::{GroupKey, Mode, Policy, Source};
+use super::{GroupKey, Included, Mode, Policy, Source, Sources};
 use crate::Usage;
 
 /// It goes to another process as its text and its groups' settings, since that may be of another release.
@@ -16,14 +16,16 @@ use crate::Usage;
 #[serde(into = "Text", try_from = "Text")]
 pub struct Running {
     policy: Arc<Policy>,
-    text: Arc<str>,
+    sources: Arc<Sources>,
 }
 
 #[derive(Serialize, Deserialize)]
 struct Text {
     #[serde(with = "iofair_link::path")]
     file: PathBuf,
-    text: Arc<str>,
+    text: String,
+    #[serde(default)]
+    included: Included,
     settings: BTreeMap<String, GroupSettings>,
     /// By group, and with no name for the whole policy.
     #[serde(default)]
@@ -35,8 +37,8 @@ struct Text {
 }
 
 impl Running {
-    pub fn parse(source: &Source) -> Result<Self, Usage> {
-        Ok(Self { policy: Arc::new(Policy::parse(source)?), text: source.text().into() })
+    pub fn parse(sources: Sources) -> Result<Self, Usage> {
+        Ok(Self { policy: Arc::new(Policy::parse_all(&sources)?), sources: Arc::new(sources) })
     }
 
     pub fn only_watching(self, only_watches: bool) -> Self {
@@ -45,7 +47,7 @@ impl Running {
 
     /// `changed` must differ only in what `set` changes, and in the name of its file.
     pub fn with(&self, changed: Policy) -> Self {
-        Self { policy: Arc::new(changed), text: Arc::clone(&self.text) }
+        Self { policy: Arc::new(changed), sources: Arc::clone(&self.sources) }
     }
 }
 
@@ -58,14 +60,15 @@ impl Deref for Running {
 }
 
 impl From<Running> for Text {
-    fn from(Running { policy, text }: Running) -> Self {
+    fn from(Running { policy, sources }: Running) -> Self {
         let settings = policy.groups.iter().map(|(name, group)| (name.clone(), group.settings)).collect();
         let modes = policy.groups.iter().map(|(name, group)| (name.clone(), group.mode));
         let tables =
             policy.groups.iter().filter_map(|(name, it)| Some((name.clone(), it.match_keys.clone()?)));
         Self {
             file: policy.file.clone(),
-            text,
+            text: sources.main.text.clone(),
+            included: sources.to_included(),
             settings,
             modes: modes.chain([(String::new(), policy.mode)]).collect(),
             match_keys: tables.collect(),
@@ -77,8 +80,11 @@ impl From<Running> for Text {
 impl TryFrom<Text> for Running {
     type Error = Usage;
 
-    fn try_from(Text { file, text, settings, modes, match_keys, only_watches }: Text) -> Result<Self, Usage> {
-        let mut policy = Policy::parse(&Source::new(&file, text.to_string())?)?;
+    fn try_from(
+        Text { file, text, included, settings, modes, match_keys, only_watches }: Text,
+    ) -> Result<Self, Usage> {
+        let sources = Arc::new(Sources::new(Source::new(&file, text)?, included));
+        let mut policy = Policy::parse_all(&sources)?;
         (policy.mode, policy.only_watches) = (modes.get("").copied().unwrap_or(policy.mode), only_watches);
         match_keys
             .into_iter()
@@ -87,6 +93,6 @@ impl TryFrom<Text> for Running {
             group.mode = modes.get(name).copied().unwrap_or(group.mode);
             group.settings = settings.get(name).copied().unwrap_or(group.settings);
         }
-        Ok(Self { policy: Arc::new(policy), text })
+        Ok(Self { policy: Arc::new(policy), sources })
     }
 }

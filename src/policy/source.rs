@@ -5,21 +5,24 @@ use std::fs::File;
 use std::io::Read;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use toml_edit::Document;
 use toml_parser::parser::{RecursionGuard, parse_document};
 use toml_parser::{Expected, ParseError};
 
+use super::Line;
 use crate::Usage;
 
 /// Far more than any policy needs, and far less than an image named by mistake.
-const MOST_BYTES: u64 = 16 << 20;
+pub(super) const MOST_BYTES: u64 = 16 << 20;
 /// Of arrays and inline tables, each level of which takes stack.
 const DEEPEST_NESTING: u32 = 32;
 pub(super) const BYTE_ORDER_MARK: char = '\u{feff}';
 
 pub struct Source {
-    pub(super) file: PathBuf,
+    pub(super) file: Arc<Path>,
+    pub(super) is_included: bool,
     /// Where relative paths start.
     pub(super) folder: PathBuf,
     pub(super) text: String,
@@ -28,6 +31,10 @@ pub struct Source {
 
 impl Source {
     pub fn read(file: &Path) -> Result<Self, Usage> {
+        Self::new(file, Self::read_text(file)?)
+    }
+
+    pub(super) fn read_text(file: &Path) -> Result<String, Usage> {
         let mut bytes = Vec::new();
         let read = File::open(file).and_then(|opened| opened.take(MOST_BYTES + 1).read_to_end(&mut bytes));
         if read.map_err(|error| Usage(format!("cannot read the policy {file:?}: {error}")))? as u64
@@ -38,12 +45,11 @@ impl Source {
         if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") || bytes.contains(&0) {
             return Err(Usage(at(file, 1, "this is UTF-16 or not text at all; save the policy as UTF-8")));
         }
-        let text = String::from_utf8(bytes).map_err(|error| {
+        String::from_utf8(bytes).map_err(|error| {
             let valid = error.as_bytes().iter().take(error.utf8_error().valid_up_to());
             let line = 1 + valid.filter(|byte| **byte == b'\n').count();
             Usage(at(file, line, "this line is not UTF-8; save the policy as UTF-8"))
-        })?;
-        Self::new(file, text)
+        })
     }
 
     /// `text` as if it were read from `file`.
@@ -51,8 +57,18 @@ impl Source {
         let absolute = std::path::absolute(file);
         let mut folder = absolute.map_err(|error| Usage(format!("cannot find {file:?}: {error}")))?;
         folder.pop();
-        let line_ends = text.match_indices('\n').map(|(index, _)| index).collect();
-        Ok(Self { file: file.to_owned(), folder, text, line_ends })
+        Ok(Self { file: file.into(), is_included: false, folder, line_ends: line_ends(&text), text })
+    }
+
+    /// `file` is absolute.
+    pub(super) fn included(file: &Path, text: String) -> Self {
+        let folder = file.parent().unwrap_or(file).to_owned();
+        Self { file: file.into(), is_included: true, folder, line_ends: line_ends(&text), text }
+    }
+
+    pub(super) fn with_text(&self, text: String) -> Self {
+        let (file, folder) = (Arc::clone(&self.file), self.folder.clone());
+        Self { file, is_included: self.is_included, folder, line_ends: line_ends(&text), text }
     }
 
     pub fn text(&self) -> &str {
@@ -72,6 +88,10 @@ impl Source {
         span.map_or(1, |span| 1 + self.line_ends.partition_point(|end| *end < span.start))
     }
 
+    pub(super) fn place(&self, number: usize) -> Line {
+        Line { included: self.is_included.then(|| Arc::clone(&self.file)), number }
+    }
+
     pub(super) fn error(&self, line: usize, message: impl Display) -> Usage {
         Usage(at(&self.file, line, message))
     }
@@ -89,6 +109,10 @@ impl Source {
 
 pub(super) fn at(file: &Path, line: usize, message: impl Display) -> String {
     format!("{}:{line}: {message}", file.display())
+}
+
+fn line_ends(text: &str) -> Vec<usize> {
+    text.match_indices('\n').map(|(index, _)| index).collect()
 }
 
 fn syntax_error(text: &str) -> Option<ParseError> {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use toml_edit::{Item, TableLike, Value};
 
-use super::{Lines, Source};
+use super::{Line, Lines, Source};
 use crate::Usage;
 use crate::text::keyword;
 
@@ -29,7 +29,7 @@ impl<'a> Table<'a> {
     /// Checks the keys against `known`. `advise` gives the way out for an unknown one.
     pub fn new(
         entries: Vec<Entry<'a>>,
-        line: usize,
+        line: Line,
         known: &[&'static str],
         advise: impl Fn(&Entry) -> String,
     ) -> Result<Self, Usage> {
@@ -67,6 +67,10 @@ impl<'a> Entry<'a> {
         Ok(Self::all(self.source, owner, table))
     }
 
+    pub fn place(&self) -> Line {
+        self.source.place(self.line)
+    }
+
     pub fn error(&self, message: impl Display) -> Usage {
         self.source.error(self.line, format!("{}{message}", self.owner))
     }
@@ -98,7 +102,12 @@ impl<'a> Entry<'a> {
         self.resolve(self.item.as_str().ok_or_else(|| self.wrong_type("a path in quotes"))?)
     }
 
-    /// Starts a relative path at the policy file.
+    /// A list of [`path`](Self::path)s, or one alone.
+    pub fn paths(&self) -> Result<Vec<PathBuf>, Usage> {
+        self.texts()?.iter().map(|path| self.resolve(path)).collect()
+    }
+
+    /// Starts a relative path at the file that has it.
     pub fn resolve(&self, path: &str) -> Result<PathBuf, Usage> {
         if path.trim().is_empty() || path.contains('\0') {
             return Err(

@@ -34,6 +34,12 @@ fn change(group: &str, words: &str) -> Change {
     Change::parse(group, &words.split(' ').map(str::to_owned).collect::<Vec<_>>()).unwrap()
 }
 
+impl Change {
+    fn saved(&self, text: &str) -> String {
+        self.written(&source(text).into()).unwrap().new.unwrap()
+    }
+}
+
 #[test]
 fn a_policy_is_read_with_its_implied_groups() {
     let policy = parse(POLICY).unwrap();
@@ -115,6 +121,11 @@ fn each_mistake_is_blamed_on_its_line_with_a_way_out() {
         ("[volume.a]\npath = 'a'\nread-only = True", "write read-only = true"),
         ("[group.'b/nightly']\n[volume.a]\npath = 'a'\ngroup = 'nightly'", r#"did you mean "b/nightly"?"#),
         ("[volume.a]\npath = 'a'\ncache = 'none'", "not a cache mode"),
+        ("[volume.a]\npath = 'a'\nformat = 'vmdk'", r#""raw" or "qcow2""#),
+        ("[volume.a]\npath = 'a'\nexclusive = 'yes'", "true or false"),
+        ("include = 'volumes/*.toml'", r#"write "/etc/volumes""#),
+        ("include = ['a', 'b']", "a path in quotes"),
+        ("backing-folders = ['a', '~/b']", "full path"),
         ("cache-size = '4k'", "under 1 MiB"),
         ("[volume.a]\npath = 'a'\nvhost_user = true", "a socket's path"),
         ("listen = 's'\n[volume.a]\npath = 'a'\nvhost-user = './s'", "its own path"),
@@ -222,9 +233,9 @@ fn saving_changes_only_the_named_keys() {
         ("\ngroup.a.max = '1M'\n", "weight=7", "\ngroup.a.max = '1M'\ngroup.a.weight = 7\n"),
         ("[group.a]\nmax = '1M'\n", "max=2M burst=1s", "[group.a]\nmax = \"2MiB/s\"\nburst = \"1s\"\n"),
     ] {
-        assert_eq!(change("a", words).written(&source(before)).unwrap(), after);
+        assert_eq!(change("a", words).saved(before), after);
         let windows = |text: &str| format!("\u{feff}#\n{text}").replace('\n', "\r\n");
-        assert_eq!(change("a", words).written(&source(&windows(before))).unwrap(), windows(after));
+        assert_eq!(change("a", words).saved(&windows(before)), windows(after));
     }
 }
 
@@ -238,7 +249,7 @@ fn a_match_keeps_of_each_what_is_not_set_for_it() {
         ("max=unlimited", "burst = \"0s\"\nmax = \"unlimited\"\n", "weight=50"),
         ("max= burst= mode=watch", "mode = \"watch\"\n", "weight=50 max=9MB/s"),
     ] {
-        text = change(name, words).written(&source(&text)).unwrap();
+        text = change(name, words).saved(&text);
         assert_eq!(text, format!("{PODS}\n[group.{name:?}]\n{table}"));
         let policy = parse(&text).unwrap();
         assert_eq!(crate::snapshot::Settings::from(&policy.groups[name].settings).to_string(), settings);
@@ -249,8 +260,7 @@ fn a_match_keeps_of_each_what_is_not_set_for_it() {
 #[test]
 fn a_mode_is_the_nearest_one_above_and_what_set_has_changed_reaches_the_next_process() {
     let text = format!("\u{feff}{PODS}[group.'a/b']\r\n[group.a]\r\nmode = 'enforce'\r\n");
-    let running =
-        Running::parse(&source(&change("", "mode=watch").written(&source(&text)).unwrap())).unwrap();
+    let running = Running::parse(source(&change("", "mode=watch").saved(&text)).into()).unwrap();
     let changed =
         running.with(change("pods/a/b", "mode=enforce weight=7").applied(&running, &mut Vec::new()).unwrap());
     let passed: Running = serde_json::from_value(serde_json::to_value(&changed).unwrap()).unwrap();
@@ -282,7 +292,7 @@ proptest! {
         match parse(&text) {
             Err(error) => prop_assert!(error.starts_with("/etc/p.toml:")),
             Ok(policy) => for name in policy.groups.keys() {
-                let saved = parse(&change(name, "weight=7").written(&source(&text)).unwrap()).unwrap();
+                let saved = parse(&change(name, "weight=7").saved(&text)).unwrap();
                 prop_assert_eq!(saved.groups[name].settings.weight, 7);
             },
         }

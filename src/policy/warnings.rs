@@ -2,8 +2,10 @@
 
 use std::collections::BTreeSet;
 
+use iofair_disk::Format;
+
 use super::rules::floor_above_cap;
-use super::{Address, Group, GroupKey, Policy, Volume, lineage, show_rate};
+use super::{Address, Group, GroupKey, Line, Policy, Volume, lineage, show_rate};
 
 /// How long the kernel's NBD client and most guests wait for a request.
 const CLIENT_TIMEOUT_SECONDS: u64 = 30;
@@ -19,11 +21,11 @@ impl Policy {
 
     /// The warnings that `earlier` did not have, with no place in the file.
     pub fn warnings_since(&self, earlier: &Self) -> Vec<String> {
-        let known: BTreeSet<_> = earlier.warnings_by_line().into_iter().collect();
-        self.warnings_by_line().into_iter().filter(|new| !known.contains(new)).map(|(_, text)| text).collect()
+        let known: BTreeSet<_> = earlier.warnings_by_line().into_iter().map(|(_, text)| text).collect();
+        self.warnings_by_line().into_iter().map(|(_, text)| text).filter(|new| !known.contains(new)).collect()
     }
 
-    fn warnings_by_line(&self) -> Vec<(usize, String)> {
+    fn warnings_by_line(&self) -> Vec<(Line, String)> {
         let serving: BTreeSet<&str> = self.volumes.iter().flat_map(|volume| lineage(&volume.group)).collect();
         let governors = self.groups.iter().filter(|(_, group)| group.cgroups.is_some());
         let governing: BTreeSet<&str> = governors.flat_map(|(name, _)| lineage(name)).collect();
@@ -35,7 +37,10 @@ impl Policy {
             if serving.contains(name) {
                 slow_caps(group).for_each(|(key, text)| warn(group.lines.of(key.name()), text));
             } else if !governing.contains(name) && !parents.contains(name) && group.match_keys.is_none() {
-                warn(group.lines.table, format!("it has no members; put group = {name:?} in a volume"));
+                warn(
+                    group.lines.table.clone(),
+                    format!("it has no members; put group = {name:?} in a volume"),
+                );
             }
             for (ancestor, above) in lineage(name).skip(1).filter_map(|name| self.groups.get_key_value(name))
             {
@@ -47,27 +52,43 @@ impl Policy {
                 }
             }
         }
-        if let Some(&line) = self.lines.keys.get("cache-size").filter(|_| !self.uses_cache()) {
-            warnings.push((line, r#"cache-size is unused, as no volume has cache = "writeback""#.to_owned()));
+        // `iofair volume add` may yet bring the volumes that need a key.
+        let is_complete = self.include.is_none();
+        let has_qcow2 = self.volumes.iter().any(|volume| volume.image.format == Some(Format::Qcow2));
+        for (key, is_unused, why) in [
+            ("cache-size", is_complete && !self.uses_cache(), r#"no volume has cache = "writeback""#),
+            ("backing-folders", is_complete && !has_qcow2, r#"no volume has format = "qcow2""#),
+            ("container-sockets", !self.names_cgroups(), "no group names containers"),
+        ] {
+            if is_unused && self.lines.has(key) {
+                warnings.push((self.lines.of(key), format!("{key} is unused, as {why}")));
+            }
         }
-        if let Some(&line) = self.lines.keys.get("container-sockets").filter(|_| !self.names_cgroups()) {
-            warnings.push((line, "container-sockets is unused, as no group names containers".to_owned()));
+        if let Some(folder) = self.include.as_ref().filter(|_| self.lacks_include) {
+            let text = format!(
+                "the folder {folder:?} does not exist; correct include, or `iofair volume add` makes it"
+            );
+            warnings.push((self.lines.of("include"), text));
         }
-        if self.groups.is_empty() {
-            warnings.push((1, "the policy is empty; add a [volume.NAME] table with a path".to_owned()));
+        if self.groups.is_empty() && is_complete {
+            warnings
+                .push((Line::FIRST, "the policy is empty; add a [volume.NAME] table with a path".to_owned()));
         }
         warnings.extend(self.dead_ends());
         warnings
     }
 
     /// Volumes that nobody can reach, and keys about clients that cannot come.
-    fn dead_ends(&self) -> Vec<(usize, String)> {
+    fn dead_ends(&self) -> Vec<(Line, String)> {
         let is_path = |address: &Address| matches!(address, Address::Unix(_));
         let addresses = self.addresses();
         let (has_unix, has_tcp) = (addresses.iter().any(is_path), !addresses.iter().all(is_path));
         let mut warnings = Vec::new();
         if let Some((_, lines)) = self.tls.as_ref().filter(|_| !has_tcp) {
-            warnings.push((lines.table, "no client has to use TLS, as listen has no HOST:PORT".to_owned()));
+            warnings.push((
+                lines.table.clone(),
+                "no client has to use TLS, as listen has no HOST:PORT".to_owned(),
+            ));
         }
         if self.socket_group.is_some()
             && !has_unix
@@ -79,11 +100,12 @@ impl Policy {
         for Volume { image, vhost_user, ublk, lines, .. } in &self.volumes {
             let mut warn = |line, text| warnings.push((line, format!("volume {:?}: {text}", image.name)));
             if addresses.is_empty() && vhost_user.is_none() && !ublk {
-                warn(lines.table, "no client can reach it, as listen is empty");
-            } else if let Some(&line) =
-                lines.keys.get("allow-users").filter(|_| !has_unix && vhost_user.is_none())
-            {
-                warn(line, "allow-users admits nobody, as it has no Unix socket; add a path to listen");
+                warn(lines.table.clone(), "no client can reach it, as listen is empty");
+            } else if lines.has("allow-users") && !has_unix && vhost_user.is_none() {
+                warn(
+                    lines.of("allow-users"),
+                    "allow-users admits nobody, as it has no Unix socket; add a path to listen",
+                );
             }
         }
         warnings

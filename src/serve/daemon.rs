@@ -12,6 +12,7 @@ use iofair_disk::{Cause, Plan};
 use rustix::process::geteuid;
 
 use super::agent::{self, Agent};
+use super::editor::{Editor, cannot_take};
 use super::late::{LateAnswers, Subject};
 use super::rollout::{Plans, Rollout, is_served};
 use super::sockets::Claim;
@@ -97,8 +98,16 @@ impl Daemon {
     /// Returns the new policy's warnings.
     pub fn reload(&mut self) -> anyhow::Result<Vec<String>> {
         let only_watches = self.view.policy.only_watches;
-        let replaced = errands::read_policy(&self.view.policy.file).and_then(|source| {
-            self.replace(Running::parse(&source)?.only_watching(only_watches), Attempt::RELOAD)
+        let replaced = errands::read_policy(&self.view.policy.file).and_then(|sources| {
+            let (policy, old) = (Running::parse(sources)?.only_watching(only_watches), &self.view.policy);
+            let has_vanished = policy.lacks_include && !old.lacks_include && policy.include == old.include;
+            if let Some(folder) = policy.include.as_ref().filter(|_| has_vanished) {
+                let why = format!(
+                    "the folder {folder:?} has gone; restore it, or make it anew to drop its volumes"
+                );
+                bail!(Usage(policy.at(policy.lines.of("include"), why)));
+            }
+            self.replace(policy, Attempt::RELOAD)
         });
         let mut shortfalls =
             replaced.inspect_err(|error| log::error!("reload refused, the old policy stays: {error:#}"))?;
@@ -133,9 +142,8 @@ impl Daemon {
         let (rules, more) = self.rules(&policy)?;
         warnings.extend(more);
         if save {
-            errands::rewrite_policy(&policy.file, |source| Ok(change.written(source)?)).with_context(
-                || format!("nothing was changed, as {:?} cannot take the change", policy.file),
-            )?;
+            let (editor, saved) = Editor::open(&policy)?;
+            editor.prepare(change.written(&saved).with_context(|| cannot_take(&policy.file))?)?.commit()?;
         }
         let View { workers, agent, sockets, .. } = &self.view;
         let rollout =
@@ -213,7 +221,9 @@ impl Parts<'_> {
     fn start(&mut self, policy: &Running, claim: &Claim) -> anyhow::Result<()> {
         let is_idle = |workers: &Workers| {
             let state = workers.lock();
+            // With `include` it waits for `iofair volume add`.
             !policy.names_cgroups()
+                && policy.include.is_none()
                 && state.volumes.iter().all(|(name, it)| it.failure(name, &state.all).is_some())
         };
         let mut shortfalls = self.apply(policy, claim, Attempt::START)?;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use iofair::accounts::UnixGroup;
-use iofair::policy::Source;
+use iofair::policy::{Source, Sources};
 use iofair::socket::{Draft, SocketFile, SocketName, TEARDOWN};
 use iofair_disk::Location;
 use iofair_engine::Learned;
@@ -19,24 +19,13 @@ use crate::files::{BoundForVm, Errand, Failure, MOUNT_PATIENCE};
 use crate::process::{self, OWN_PROGRAM, Process};
 
 /// For a read or a flush on a busy disk, and for errands that give up on a mount by themselves.
-const PATIENCE: Duration = Duration::from_secs(10);
+pub const PATIENCE: Duration = Duration::from_secs(10);
 
-pub fn read_policy(file: &Path) -> anyhow::Result<Source> {
+pub fn read_policy(file: &Path) -> anyhow::Result<Sources> {
     let read = ask(&start()?, &Errand::ReadPolicy(AnyPath(file.into())), PATIENCE);
-    let text: Result<String, Failure> = read.with_context(|| format!("cannot read the policy {file:?}"))?;
-    Ok(Source::new(file, text?)?)
-}
-
-pub fn rewrite_policy(
-    file: &Path,
-    edit: impl FnOnce(&Source) -> anyhow::Result<String>,
-) -> anyhow::Result<()> {
-    let process = start()?;
-    let text: Result<String, Failure> =
-        ask(&process, &Errand::RewritePolicy(AnyPath(file.into())), MOUNT_PATIENCE)?;
-    let saved = ask(&process, &edit(&Source::new(file, text?)?)?, PATIENCE);
-    let saved: Result<(), Failure> = saved.context("it may yet get the new text")?;
-    Ok(saved?)
+    let texts: Result<_, Failure> = read.with_context(|| format!("cannot read the policy {file:?}"))?;
+    let (main, included) = texts?;
+    Ok(Sources::new(Source::new(file, main)?, included))
 }
 
 /// Also says whether a dead daemon's socket was in its way.
@@ -110,14 +99,14 @@ fn for_sockets<'a>(
     done.unwrap_or_else(|error| vec![format!("cannot {verb} sockets such as {first:?}: {error:#}")])
 }
 
-fn start() -> anyhow::Result<Process> {
+pub fn start() -> anyhow::Result<Process> {
     let process =
         Process::start(OWN_PROGRAM, &["files"]).context("cannot start a process to reach its files")?;
     process::reap_later(process.pid);
     Ok(process)
 }
 
-fn ask<A: DeserializeOwned>(
+pub fn ask<A: DeserializeOwned>(
     process: &Process,
     message: &impl Serialize,
     patience: Duration,

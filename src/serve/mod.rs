@@ -5,6 +5,7 @@
 mod agent;
 mod changes;
 mod daemon;
+mod editor;
 mod errands;
 mod inspector;
 mod late;
@@ -31,7 +32,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use iofair::control::{Reply, Request, Server};
-use iofair::policy::{Running, Source};
+use iofair::policy::{Running, Sources};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit};
@@ -71,7 +72,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     // Before signals are taken, as the policy may come from a terminal.
     let policy =
-        args.take_over.is_empty().then(|| Running::parse(&Source::read(&args.policy)?)).transpose()?;
+        args.take_over.is_empty().then(|| Running::parse(Sources::read(&args.policy)?)).transpose()?;
     let signals = Signals::take_for_daemon().context("cannot catch signals")?;
     let mut changes = match policy {
         Some(policy) => {

@@ -5,7 +5,7 @@ use std::sync::{Arc, MutexGuard};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
-use iofair::policy::{Mode, Policy};
+use iofair::policy::{Line, Mode, Policy};
 use iofair_disk::{Plan, sharing_disks};
 use iofair_engine::{Group, Learned, Tls, divide_cache};
 
@@ -256,8 +256,7 @@ impl Rollout<'_> {
     }
 
     fn blame(&self, name: &str, reason: &str) -> String {
-        let volume = self.policy.volumes.iter().find(|volume| volume.image.name == name);
-        self.policy.at(volume.map_or(1, |volume| volume.lines.of("path")), reason)
+        self.policy.at(self.policy.volume(name).map_or(Line::FIRST, |volume| volume.lines.of("path")), reason)
     }
 
     fn wait<'a>(

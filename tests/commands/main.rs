@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used, reason = "the helpers of tests fail by panicking too")]
 
 mod changes;
+mod includes;
 mod reports;
 mod rig;
 mod serve;
