@@ -8,16 +8,17 @@ import struct
 from collections.abc import Sequence
 from pathlib import Path
 
-GET_FEATURES, SET_FEATURES, SET_MEM_TABLE = 1, 2, 5
+GET_FEATURES, SET_FEATURES, SET_MEM_TABLE, SET_LOG, SET_LOG_NOTIFIER = 1, 2, 5, 6, 7
 SET_NUM, SET_ADDR, SET_BASE, GET_BASE, SET_KICK, SET_CALL, SET_ERR = range(8, 15)
 GET_PROTOCOL, SET_PROTOCOL, SET_ENABLE, SET_BACK_CHANNEL, GET_CONFIG = 15, 16, 18, 21, 24
 GET_INFLIGHT, SET_INFLIGHT, ADD_REGION, REMOVE_REGION = 31, 32, 37, 38
-F_READ_ONLY, F_FLUSH, F_EVENT_INDEX = 1 << 5, 1 << 9, 1 << 29
+F_READ_ONLY, F_FLUSH, F_LOG, F_EVENT_INDEX = 1 << 5, 1 << 9, 1 << 26, 1 << 29
 NEXT, WRITABLE, INDIRECT = 1, 2, 4
 READ, WRITE, FLUSH, GET_ID, DISCARD, ZERO = 0, 1, 4, 8, 11, 13
 OK, IO_ERROR, UNSUPPORTED, UNANSWERED = 0, 1, 2, 0xFF
 
 PATIENCE_SECONDS = 30
+PAGE = 4096
 # The VM's process sees the guest's address 0 here.
 PROCESS = 1 << 40
 
@@ -38,11 +39,17 @@ class Queue:
     def start(self, base: int) -> None:
         self.vm.order(SET_NUM, struct.pack("II", self.index, self.size))
         self.vm.order(SET_BASE, struct.pack("II", self.index, base))
-        rings = (PROCESS + address for address in (self.table, self.used, self.available))
-        self.vm.order(SET_ADDR, struct.pack("II4Q", self.index, 0, *rings, 0))
+        self.send_addresses(self.used)
         for code, file in ((SET_ERR, self.error), (SET_KICK, self.kick), (SET_CALL, self.call)):
             self.vm.order(code, struct.pack("Q", self.index), [file])
-        self.vm.order(SET_ENABLE, struct.pack("II", self.index, 1))
+        self.enable(True)
+
+    def send_addresses(self, logged_at: int) -> None:
+        rings = (PROCESS + address for address in (self.table, self.used, self.available))
+        self.vm.order(SET_ADDR, struct.pack("II4Q", self.index, bool(self.vm.features & F_LOG), *rings, logged_at))
+
+    def enable(self, is_on: bool) -> None:
+        self.vm.order(SET_ENABLE, struct.pack("II", self.index, is_on))
 
     def stop(self) -> int:
         return int(struct.unpack("II", self.vm.ask(GET_BASE, struct.pack("II", self.index, 0)))[1])
@@ -95,11 +102,32 @@ class Queue:
         return self.receive()[1]
 
 
+class DirtyLog:
+    """A bit for each page of a guest's memory."""
+
+    def __init__(self, length: int) -> None:
+        self.file = os.memfd_create("lab-log")
+        os.ftruncate(self.file, length)
+        self.bits = mmap.mmap(self.file, 0)
+
+    def send(self, vm: "Vm") -> None:
+        vm.ask(SET_LOG, struct.pack("QQ", len(self.bits), 0), [self.file])
+
+    def take(self) -> set[int]:
+        """The numbers of the marked pages, which it clears. The server must be at rest."""
+        marked = {8 * at + bit for at, byte in enumerate(self.bits[:]) if byte for bit in range(8) if byte >> bit & 1}
+        self.bits[:] = bytes(len(self.bits))
+        return marked
+
+    def close(self) -> None:
+        os.close(self.file)
+
+
 class Vm:
     """Its memory is one file, shared as two adjacent regions. It outlives connections, as QEMU's does."""
 
     def __init__(self, path: Path, queues: int = 1, size: int = 256, without: int = 0, mib: int = 256) -> None:
-        self.path, self.without, self.features = path, without, 0
+        self.path, self.without, self.features = path, without | F_LOG, 0
         self.file = os.memfd_create("lab-guest")
         os.ftruncate(self.file, mib << 20)
         self.memory, self.top = mmap.mmap(self.file, 0), 0
@@ -123,6 +151,14 @@ class Vm:
         self.order(SET_MEM_TABLE, struct.pack("Q", 2) + region(0, half) + region(half, half), [self.file] * 2)
         for queue in self.queues:
             queue.start(queue.answered)
+
+    def switch_logging(self, is_on: bool) -> None:
+        """It stays so for later connections."""
+        self.without = self.without & ~F_LOG if is_on else self.without | F_LOG
+        self.features = self.features | F_LOG if is_on else self.features & ~F_LOG
+        self.order(SET_FEATURES, struct.pack("Q", self.features))
+        for queue in self.queues:
+            queue.send_addresses(queue.used)
 
     def close(self) -> None:
         self.socket.close()

@@ -15,6 +15,8 @@ const TOPOLOGY: u64 = 1 << 10;
 const MULTIQUEUE: u64 = 1 << 12;
 const DISCARD: u64 = 1 << 13;
 const WRITE_ZEROES: u64 = 1 << 14;
+/// The VM is migrating, and must hear of each page that we change.
+pub(super) const LOG_ALL: u64 = 1 << 26;
 const INDIRECT: u64 = 1 << 28;
 pub(super) const EVENT_INDEX: u64 = 1 << 29;
 const PROTOCOL_FEATURES: u64 = 1 << 30;
@@ -55,7 +57,7 @@ pub(super) struct Work {
 
 pub(super) fn features(terms: &Terms) -> u64 {
     let changes = if terms.read_only { READ_ONLY } else { DISCARD | WRITE_ZEROES };
-    let transport = INDIRECT | EVENT_INDEX | PROTOCOL_FEATURES | VERSION_1;
+    let transport = LOG_ALL | INDIRECT | EVENT_INDEX | PROTOCOL_FEATURES | VERSION_1;
     SIZE_MAX | SEG_MAX | BLOCK_SIZE | FLUSH | TOPOLOGY | MULTIQUEUE | changes | transport
 }
 

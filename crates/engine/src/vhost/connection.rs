@@ -9,17 +9,18 @@ use iofair_sched::Instant;
 use super::Violation;
 use super::blk::{self, Status, Work};
 use super::channel::Message;
+use super::dirty_log::DirtyLog;
 use super::exchange::{Exchange, Exchanges};
 use super::foreign::{Closer, Foreign};
 use super::journal::Journals;
 use super::mapping::Quota;
 use super::memory::GuestMemory;
-use super::queue::{Queue, signal};
+use super::queue::{Queue, Stopping, signal};
 use super::ring::Ring;
 use super::watch::{Watched, Watcher};
 use crate::client::Seat;
 use crate::front::Terms;
-use crate::memory::{self, PAGE};
+use crate::memory::{self, Lease, PAGE};
 use crate::path::DataPath;
 use crate::request::{Failure, Front, Kind, Request};
 
@@ -61,6 +62,12 @@ pub(super) struct Context<'a> {
     pub seen_losses: usize,
 }
 
+impl Context<'_> {
+    fn cancel(&mut self, chosen: impl Fn(&Exchange) -> bool) {
+        self.path.cancel(self.now, |it| it.front == Front::Vhost && chosen(&self.exchanges.all[it.owner]));
+    }
+}
+
 /// What all of a volume's connections have in common, for as long as it is served.
 #[derive(Clone)]
 pub(super) struct Grant {
@@ -83,6 +90,7 @@ pub(super) struct Connection {
     pub features: u64,
     pub memory: Rc<GuestMemory>,
     pub journals: Option<Rc<Journals>>,
+    pub log: Rc<DirtyLog>,
     pub queues: Vec<Queue>,
     /// The socket may have bytes.
     pub readable: bool,
@@ -112,6 +120,7 @@ impl Connection {
             features: 0,
             memory: Rc::default(),
             journals: None,
+            log: Rc::default(),
             queues: Vec::new(),
             readable: false,
             message: Message::default(),
@@ -131,13 +140,24 @@ impl Connection {
         }
     }
 
-    pub(super) fn on_finished(&mut self, exchange: &Exchange, result: Result<usize, Failure>) {
+    pub(super) fn on_finished(&mut self, exchange: &Exchange, data: &Lease, result: Result<usize, Failure>) {
         self.under_way -= 1;
-        let status = result.map_or_else(Status::from, |_| Status::Ok);
-        if matches!(self.state, State::Open | State::WindingDown | State::Suspended)
-            && result != Err(Failure::Cancelled)
-        {
-            self.answer(exchange, status, if status == Status::Ok { exchange.read_bytes } else { 0 });
+        if !matches!(self.state, State::Open | State::WindingDown | State::Suspended) {
+            return;
+        }
+        // A read that fails may have changed part of its memory too.
+        if self.log.is_on() {
+            let filled = data.runs(0, exchange.read_bytes as usize);
+            filled.for_each(|run| self.log.mark_span(&run, &exchange.memory));
+        }
+        let queue = &mut self.queues[usize::from(exchange.queue)];
+        match (result, &mut queue.ring) {
+            (Ok(_), _) => self.answer(exchange, Status::Ok, exchange.read_bytes),
+            (Err(Failure::Cancelled), Some(ring)) if queue.stopping == Stopping::CallingBack => {
+                ring.release(exchange.head)
+            }
+            (Err(Failure::Cancelled), _) => {}
+            (Err(failure), _) => self.answer(exchange, failure.into(), 0),
         }
     }
 
@@ -165,6 +185,20 @@ impl Connection {
         while has_inherited(self) && self.take_request(index, context).is_some() {}
     }
 
+    /// Returns false while the queue has requests under way.
+    pub(super) fn stop_queue(&mut self, index: u8, context: &mut Context) -> bool {
+        let has_stopped = self.queues[usize::from(index)].stop(|heads| {
+            let is_chosen = |it: &Exchange| {
+                (it.connection, it.queue) == (self.key, index) && heads.binary_search(&it.head).is_ok()
+            };
+            context.cancel(is_chosen)
+        });
+        if self.queues[usize::from(index)].has_requests() {
+            self.on_kick(index);
+        }
+        has_stopped
+    }
+
     pub(super) fn fail(&mut self) {
         if self.state != State::Closed {
             self.state = State::Failed;
@@ -172,28 +206,29 @@ impl Connection {
     }
 
     pub(super) fn fail_if_memory_is_lost(&mut self) {
-        if self.memory.is_lost() || self.journals.as_ref().is_some_and(|journals| journals.is_lost()) {
+        if self.memory.is_lost()
+            || self.log.is_lost()
+            || self.journals.as_ref().is_some_and(|journals| journals.is_lost())
+        {
             self.expel(&Violation::Rule("its memory was cut short, or the system is out of huge pages"));
         }
     }
 
     pub(super) fn advance(&mut self, context: &mut Context) {
         self.publish();
-        if self.state == State::Open
-            && let Err(violation) = self.obey_messages(context.now, context.watcher)
-        {
-            self.expel(&violation);
-        }
+        self.listen(context);
         if self.state == State::Open {
             self.take_requests(context);
             self.publish();
         }
+        // The last requests of a queue that is stopping may have needed nothing of the disk.
+        if self.draining {
+            self.listen(context);
+        }
+        self.log.notify();
         if self.state == State::Failed {
             self.state = State::Closed;
-            let is_ours = |it: &Request| {
-                it.front == Front::Vhost && context.exchanges.all[it.owner].connection == self.key
-            };
-            context.path.cancel(context.now, is_ours);
+            context.cancel(|it| it.connection == self.key);
         }
     }
 
@@ -225,7 +260,7 @@ impl Connection {
     }
 
     fn has_messages(&self) -> bool {
-        self.readable && !self.draining
+        self.readable && !self.draining || self.log.is_filling_gap()
     }
 
     fn has_room(&self) -> bool {
@@ -239,16 +274,29 @@ impl Connection {
         self.fail();
     }
 
-    fn obey_messages(&mut self, now: Instant, watcher: &Watcher) -> Result<(), Violation> {
+    fn listen(&mut self, context: &mut Context) {
+        if self.state == State::Open
+            && let Err(violation) = self.obey_messages(context)
+        {
+            self.expel(&violation);
+        }
+    }
+
+    fn obey_messages(&mut self, context: &mut Context) -> Result<(), Violation> {
         for _ in 0..MESSAGES_PER_TURN {
+            // The next message may be the one after which the VM reads its log for the last time.
+            if self.log.is_filling_gap() {
+                self.log.fill_gap(&self.memory);
+                break;
+            }
             self.readable = self.readable && self.message.receive(&self.socket.file, &self.grant.closer)?;
             if !self.readable {
                 break;
             }
             let mut message = std::mem::take(&mut self.message);
-            self.draining = !self.obey(&mut message, watcher)?;
+            self.draining = !self.obey(&mut message, context)?;
             self.message = message;
-            self.plan_announcement(now);
+            self.plan_announcement(context.now);
             if self.draining {
                 break;
             }
@@ -296,8 +344,8 @@ impl Connection {
                 return None;
             }
         };
-        let (connection, _memory) = (self.key, Rc::clone(&self.memory));
-        let mut exchange = Exchange { connection, queue: index, head, status, read_bytes: 0, _memory };
+        let (connection, memory) = (self.key, Rc::clone(&self.memory));
+        let mut exchange = Exchange { connection, queue: index, head, status, read_bytes: 0, memory };
         let decoded = blk::decode(chain, &self.terms);
         // Lost memory reads as zeroes, which can make up a request that the guest never sent.
         if memory::losses() != context.seen_losses {
@@ -309,6 +357,9 @@ impl Connection {
         let Work { kind, offset, len } = match decoded {
             Ok(work) => work,
             Err((status, filled_bytes)) => {
+                chain.for_parts(chain.readable_bytes as usize, filled_bytes as usize, |part, _| {
+                    self.log.mark_span(part, &self.memory)
+                });
                 self.answer(&exchange, status, filled_bytes);
                 return Some(chain.descriptors);
             }
@@ -342,6 +393,9 @@ impl Connection {
     fn answer(&mut self, exchange: &Exchange, status: Status, filled_bytes: u32) {
         let ring = self.queues[usize::from(exchange.queue)].ring.as_mut();
         exchange.status.write(0, &[status as u8]);
+        if self.log.is_on() {
+            self.log.mark_span(&exchange.status.part(0, 1), &exchange.memory);
+        }
         ring.expect("a queue stops only when it has drained").answer(exchange.head, filled_bytes + 1);
         if !self.answered.contains(&exchange.queue) {
             self.answered.push(exchange.queue);

@@ -8,9 +8,11 @@ use rustix::net::{AddressFamily, sockopt};
 
 use super::blk::{self, MAX_QUEUES};
 use super::channel::{self, Message};
-use super::connection::Connection;
+use super::connection::{Connection, Context};
+use super::dirty_log::DirtyLog;
 use super::eventfd::EventFd;
 use super::journal::{Journal, Journals};
+use super::mapping::Mapping;
 use super::memory::{GuestMemory, MAX_REGIONS, Place};
 use super::queue::{Queue, signal};
 use super::ring::Ring;
@@ -22,6 +24,8 @@ const SET_FEATURES: u32 = 2;
 const SET_OWNER: u32 = 3;
 const RESET_OWNER: u32 = 4;
 const SET_MEM_TABLE: u32 = 5;
+const SET_LOG_BASE: u32 = 6;
+const SET_LOG_FD: u32 = 7;
 const SET_VRING_NUM: u32 = 8;
 const SET_VRING_ADDR: u32 = 9;
 const SET_VRING_BASE: u32 = 10;
@@ -45,15 +49,19 @@ const REM_MEM_REG: u32 = 38;
 const CONFIG_CHANGE: u32 = 2;
 
 const MQ: u64 = 1 << 0;
+const LOG_SHMFD: u64 = 1 << 1;
 const REPLY_ACK: u64 = 1 << 3;
 const BACKEND_REQ: u64 = 1 << 5;
 const CONFIG: u64 = 1 << 9;
 const INFLIGHT_SHMFD: u64 = 1 << 12;
 const CONFIGURE_MEM_SLOTS: u64 = 1 << 15;
-const PROTOCOL_FEATURES: u64 = MQ | REPLY_ACK | BACKEND_REQ | CONFIG | INFLIGHT_SHMFD | CONFIGURE_MEM_SLOTS;
+const PROTOCOL_FEATURES: u64 =
+    MQ | LOG_SHMFD | REPLY_ACK | BACKEND_REQ | CONFIG | INFLIGHT_SHMFD | CONFIGURE_MEM_SLOTS;
 
 /// Beside a queue's number: no descriptor comes with the message.
 const NO_FILE: u64 = 1 << 8;
+/// Beside a queue's addresses: changes to its used ring go in the dirty log.
+const LOG_USED: u32 = 1 << 0;
 /// Lists of regions, and the config's bytes, start this far into their payloads.
 const REGIONS_AT: usize = 8;
 const REGION_BYTES: usize = 32;
@@ -75,8 +83,8 @@ fn number(value: u64) -> Result<Reply, Violation> {
 
 impl Connection {
     /// Carries out a message and answers it. Returns false if it must be offered again later.
-    pub(super) fn obey(&mut self, message: &mut Message, watcher: &Watcher) -> Result<bool, Violation> {
-        let reply = self.carry_out(message, watcher)?;
+    pub(super) fn obey(&mut self, message: &mut Message, context: &mut Context) -> Result<bool, Violation> {
+        let reply = self.carry_out(message, context)?;
         let socket = &self.socket.file;
         match reply {
             Reply::Ack { failed } if message.needs_reply() => {
@@ -100,7 +108,7 @@ impl Connection {
         }
     }
 
-    fn carry_out(&mut self, message: &mut Message, watcher: &Watcher) -> Result<Reply, Violation> {
+    fn carry_out(&mut self, message: &mut Message, context: &mut Context) -> Result<Reply, Violation> {
         match message.code() {
             GET_FEATURES => return number(blk::features(&self.terms)),
             GET_PROTOCOL_FEATURES => return number(PROTOCOL_FEATURES),
@@ -109,12 +117,15 @@ impl Connection {
             GET_CONFIG => return self.get_config(message),
             GET_INFLIGHT_FD => return create_journals(message),
             SET_CONFIG => return Ok(Reply::Ack { failed: true }),
-            SET_VRING_NUM | SET_VRING_BASE | GET_VRING_BASE => return self.stop_queue(message),
+            SET_VRING_NUM | SET_VRING_BASE | GET_VRING_BASE => return self.at_rest(message, context),
+            SET_LOG_BASE => return self.set_dirty_log(message),
+            SET_LOG_FD => drop(self.log.notifier.replace(Some(message.take_file()?.into_eventfd()?))),
             SET_OWNER | RESET_OWNER => {}
             SET_FEATURES => {
                 self.features = message.u64_at(0)?;
                 let unknown = self.features & !blk::features(&self.terms);
                 require(unknown == 0, "the VM needs features that the volume lacks; did read-only change?")?;
+                self.log.switch(self.features & blk::LOG_ALL != 0);
             }
             SET_PROTOCOL_FEATURES => {
                 require(
@@ -124,16 +135,19 @@ impl Connection {
             }
             SET_MEM_TABLE | ADD_MEM_REG | REM_MEM_REG => self.change_memory(message)?,
             SET_VRING_ADDR => {
-                let shape = &mut self.queue(message.u32_at(0)?)?.shape;
+                let Queue { shape, ring, .. } = self.queue(message.u32_at(0)?)?;
                 (shape.descriptors, shape.used, shape.available) =
                     (message.u64_at(8)?, message.u64_at(16)?, message.u64_at(24)?);
+                shape.logged_at =
+                    (message.u32_at(4)? & LOG_USED != 0).then(|| message.u64_at(32)).transpose()?;
+                ring.iter_mut().for_each(|ring| ring.log_at(shape.logged_at));
             }
             SET_VRING_ENABLE => {
                 let index = message.u32_at(0)?;
                 self.queue(index)?.disabled = message.u32_at(4)? == 0;
                 self.on_kick(index as u8);
             }
-            SET_VRING_KICK | SET_VRING_CALL | SET_VRING_ERR => self.set_notifier(message, watcher)?,
+            SET_VRING_KICK | SET_VRING_CALL | SET_VRING_ERR => self.set_notifier(message, context.watcher)?,
             SET_BACKEND_REQ_FD => {
                 let socket = message.take_file()?;
                 let is_local = sockopt::socket_domain(&socket) == Ok(AddressFamily::UNIX);
@@ -168,6 +182,15 @@ impl Connection {
         Ok(Reply::Payload(payload.unwrap_or_default(), None))
     }
 
+    fn set_dirty_log(&mut self, message: &mut Message) -> Result<Reply, Violation> {
+        let (len, offset) = (message.u64_at(0)?, message.u64_at(8)?);
+        let bitmap = Mapping::new(message.take_file()?, offset, len, &self.grant.quota)?;
+        DirtyLog::check_room(&bitmap, &self.memory)?;
+        self.log.set_bitmap(bitmap);
+        // The specification has no reply, but QEMU waits for one.
+        Ok(Reply::Payload(message.payload().into(), None))
+    }
+
     fn change_memory(&mut self, message: &Message) -> Result<(), Violation> {
         let place = |at| -> Result<_, Violation> {
             Ok(Place {
@@ -197,12 +220,13 @@ impl Connection {
     }
 
     /// The messages that make sense only for a queue at rest.
-    fn stop_queue(&mut self, message: &Message) -> Result<Reply, Violation> {
+    fn at_rest(&mut self, message: &Message, context: &mut Context) -> Result<Reply, Violation> {
         let (index, value) = (message.u32_at(0)?, message.u32_at(4)?);
-        let queue = self.queue(index)?;
-        if !queue.stop() {
+        self.queue(index)?;
+        if !self.stop_queue(index as u8, context) {
             return Ok(Reply::NotYet);
         }
+        let queue = self.queue(index)?;
         match message.code() {
             GET_VRING_BASE => {
                 return Ok(Reply::Payload([index, queue.base.into()].map(u32::to_ne_bytes).concat(), None));
@@ -256,8 +280,10 @@ impl Connection {
                 return Ok(());
             }
             let event_index = self.features & blk::EVENT_INDEX != 0;
-            queue.ring = Some(Ring::start(queue.shape, queue.base, event_index, &self.memory, journal)?);
+            queue.ring =
+                Some(Ring::start(queue.shape, queue.base, event_index, &self.memory, journal, &self.log)?);
             queue.halted = false;
+            self.log.on_queue_started();
             // Our predecessor may have died between an answer and its interrupt.
             signal(&queue.call);
         }

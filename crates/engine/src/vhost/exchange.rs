@@ -14,8 +14,8 @@ pub(super) struct Exchange {
     pub head: u16,
     pub status: Span,
     pub read_bytes: u32,
-    /// What the request keeps mapped counts against the volume's quota, whatever the VM does meanwhile.
-    pub _memory: Rc<GuestMemory>,
+    /// The table that it was checked against. What it keeps mapped counts against the volume's quota.
+    pub memory: Rc<GuestMemory>,
 }
 
 #[derive(Default)]
@@ -33,8 +33,7 @@ impl Exchanges {
         self.chain.lend(self.lists.pop().unwrap_or_default())
     }
 
-    pub(super) fn remove(&mut self, key: usize, memory: Lease) -> Exchange {
+    pub(super) fn take_back(&mut self, memory: Lease) {
         self.lists.push(memory.into_list());
-        self.all.remove(key)
     }
 }

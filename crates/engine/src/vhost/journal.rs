@@ -127,6 +127,11 @@ impl Journal {
         self.entry::<AtomicU8>(head, UNDER_WAY).store(1, Release);
     }
 
+    /// It must be the newest, since the number of those under way tells where the queue goes on.
+    pub(super) fn on_put_back(&self, head: u16) {
+        self.entry::<AtomicU8>(head, UNDER_WAY).store(0, Release);
+    }
+
     /// Before the guest can see the answer.
     pub(super) fn on_answered(&self, head: u16) {
         self.entry::<AtomicU16>(head, ANSWERED_BEFORE)

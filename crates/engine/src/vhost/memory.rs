@@ -68,6 +68,14 @@ impl GuestMemory {
         })
     }
 
+    /// The reverse of [`at_guest`](Self::at_guest).
+    pub(super) fn guest_address(&self, span: &Span) -> Option<u64> {
+        self.regions.iter().find_map(|(place, mapping)| {
+            let skip = span.address().checked_sub(mapping.span.address())? as u64;
+            (skip < place.len).then(|| place.guest + skip)
+        })
+    }
+
     pub(super) fn is_lost(&self) -> bool {
         self.regions.iter().any(|(_, mapping)| mapping.span.is_lost())
     }

@@ -11,6 +11,7 @@ mod chain;
 mod channel;
 mod connection;
 mod control;
+mod dirty_log;
 mod eventfd;
 mod exchange;
 mod foreign;

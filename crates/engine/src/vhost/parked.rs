@@ -8,7 +8,9 @@ use iofair_link::Passed;
 use serde::{Deserialize, Serialize};
 
 use super::Violation;
+use super::blk;
 use super::connection::{Connection, Context};
+use super::dirty_log::{DirtyLog, Gap};
 use super::journal::Journals;
 use super::mapping::Mapping;
 use super::memory::{GuestMemory, Place};
@@ -30,6 +32,8 @@ pub(super) struct Setup {
     regions: Vec<(Place, Stretch)>,
     /// With the number of queues, and of entries in each.
     journals: Option<(Stretch, u16, u16)>,
+    #[serde(default)]
+    log: LogSetup,
     queues: Vec<QueueSetup>,
     /// What has been read of a message, which may be whole and waiting for its queue to drain.
     #[serde(with = "serde_bytes")]
@@ -41,6 +45,14 @@ pub(super) struct Setup {
 struct Stretch {
     file: Passed,
     offset: u64,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct LogSetup {
+    /// With its length.
+    bitmap: Option<(Stretch, u64)>,
+    notifier: Option<Passed>,
+    gap: Gap,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -60,13 +72,16 @@ fn copy(file: impl AsFd) -> io::Result<Passed> {
     file.as_fd().try_clone_to_owned().map(Passed)
 }
 
+fn stretch(mapping: &Mapping) -> io::Result<Stretch> {
+    Ok(Stretch { file: copy(&mapping.file)?, offset: mapping.offset })
+}
+
 impl Parked {
     pub(crate) fn new(socket: OwnedFd) -> Self {
         Self { socket, setup: Setup::default() }
     }
 
     pub(super) fn of(connection: &Connection) -> io::Result<Self> {
-        let stretch = |it: &Mapping| io::Result::Ok(Stretch { file: copy(&it.file)?, offset: it.offset });
         let regions = connection.memory.regions.iter().map(|(place, it)| Ok((*place, stretch(it)?)));
         let journals =
             |it: &Rc<Journals>| stretch(&it.mapping).map(|stretch| (stretch, it.queues, it.entries));
@@ -76,6 +91,7 @@ impl Parked {
             features: connection.features,
             regions: regions.collect::<io::Result<_>>()?,
             journals: connection.journals.as_ref().map(journals).transpose()?,
+            log: LogSetup::of(&connection.log)?,
             queues: connection.queues.iter().map(QueueSetup::of).collect::<io::Result<_>>()?,
             message: connection.message.bytes.clone(),
             message_files: connection.message.files.iter().map(copy).collect::<io::Result<_>>()?,
@@ -101,8 +117,13 @@ impl Setup {
         if let Some((Stretch { file, offset }, queues, entries)) = self.journals {
             connection.journals = Some(Rc::new(Journals::open(file.0, offset, queues, entries, &quota)?));
         }
+        let eventfd = |file: Option<Passed>| file.map(|file| adopt(file).into_eventfd()).transpose();
+        connection.log.switch(self.features & blk::LOG_ALL != 0);
+        connection.log.notifier.replace(eventfd(self.log.notifier)?);
+        if let Some((Stretch { file, offset }, len)) = self.log.bitmap {
+            connection.log.set_bitmap(Mapping::new(file.0, offset, len, &quota)?);
+        }
         for (index, setup) in (0..=u8::MAX).zip(self.queues) {
-            let eventfd = |file: Option<Passed>| file.map(|file| adopt(file).into_eventfd()).transpose();
             let queue = connection.queue(index.into())?;
             (queue.shape, queue.base) = (setup.shape, setup.base);
             (queue.call, queue.error) = (eventfd(setup.call)?, eventfd(setup.error)?);
@@ -116,8 +137,21 @@ impl Setup {
             let queue = &mut connection.queues[usize::from(index)];
             (queue.disabled, queue.halted) = (setup.disabled, setup.halted || queue.halted);
         }
+        // For the VM, no queue has started.
+        connection.log.gap.set(self.log.gap);
         connection.plan_announcement(context.now);
         Ok(())
+    }
+}
+
+impl LogSetup {
+    fn of(log: &DirtyLog) -> io::Result<Self> {
+        let bitmap = |it: &Mapping| stretch(it).map(|stretch| (stretch, it.span.len() as u64));
+        Ok(Self {
+            bitmap: log.bitmap().as_ref().map(bitmap).transpose()?,
+            notifier: log.notifier.borrow().as_ref().map(copy).transpose()?,
+            gap: log.gap.get(),
+        })
     }
 }
 

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU16, AtomicU32, fence};
 use serde::{Deserialize, Serialize};
 
 use super::chain::{Chain, DESCRIPTOR_BYTES};
+use super::dirty_log::DirtyLog;
 use super::journal::Journal;
 use super::memory::GuestMemory;
 use super::{Violation, require};
@@ -26,6 +27,9 @@ pub(super) struct Shape {
     pub descriptors: u64,
     pub available: u64,
     pub used: u64,
+    /// The used ring's address in the dirty log, if its changes are to be marked.
+    #[serde(default)]
+    pub logged_at: Option<u64>,
 }
 
 /// The queue's three parts, and what counts them against the volume's quota.
@@ -64,9 +68,10 @@ pub(super) struct Ring {
     held_count: usize,
     /// Answered since the last publishing.
     answered: Vec<u16>,
-    /// What our predecessor left unanswered, newest first.
+    /// What our predecessor left unanswered, newest first, or what was called back from the disk.
     inherited: Vec<u16>,
     journal: Option<Journal>,
+    log: Rc<DirtyLog>,
 }
 
 impl Ring {
@@ -76,6 +81,7 @@ impl Ring {
         event_index: bool,
         memory: &Rc<GuestMemory>,
         journal: Option<Journal>,
+        log: &Rc<DirtyLog>,
     ) -> Result<Self, Violation> {
         let parts = Parts::find(&shape, memory).filter(|_| shape.size > 0);
         let mut ring = Self {
@@ -92,6 +98,7 @@ impl Ring {
             answered: Vec::with_capacity(shape.size.into()),
             inherited: Vec::new(),
             journal,
+            log: Rc::clone(log),
         };
         ring.next_used = load(ring.used(INDEX));
         if let Some(journal) = &mut ring.journal
@@ -113,6 +120,10 @@ impl Ring {
         }
     }
 
+    pub(super) fn log_at(&mut self, address: Option<u64>) {
+        self.shape.logged_at = address;
+    }
+
     pub(super) fn base(&self) -> u16 {
         self.next_available
     }
@@ -126,6 +137,35 @@ impl Ring {
     /// Carries on where another process's ring had this [`base`](Self::base) and left these unanswered.
     pub(super) fn inherit(&mut self, base: u16, unanswered: Vec<u16>) {
         (self.next_available, self.inherited) = (base, unanswered);
+    }
+
+    /// The heads taken since the last one that has been answered, newest first. Only those can be put back.
+    pub(super) fn unanswered_tail(&self) -> Vec<u16> {
+        let mut is_unanswered = self.held.clone();
+        self.inherited.iter().for_each(|&head| is_unanswered[usize::from(head)] = true);
+        let offered = |age| load(self.available(ENTRIES + self.slot(self.next_available.wrapping_sub(age))));
+        let heads = (1..=self.shape.size).map(offered);
+        heads
+            .take_while(|&head| is_unanswered.get_mut(usize::from(head)).is_some_and(std::mem::take))
+            .collect()
+    }
+
+    /// The request was cancelled, and is to be put back or taken again.
+    pub(super) fn release(&mut self, head: u16) {
+        self.held[usize::from(head)] = false;
+        self.held_count -= 1;
+        self.inherited.push(head);
+    }
+
+    /// Once it has drained: leaves the unanswered tail in the queue, as if it had never been taken.
+    pub(super) fn put_back(&mut self) {
+        let mut tail = self.unanswered_tail();
+        if let Some(journal) = &self.journal {
+            tail.iter().for_each(|&head| journal.on_put_back(head));
+        }
+        self.next_available = self.next_available.wrapping_sub(tail.len() as u16);
+        tail.sort_unstable();
+        self.inherited.retain(|head| tail.binary_search(head).is_err());
     }
 
     pub(super) fn has_inherited(&self) -> bool {
@@ -176,6 +216,7 @@ impl Ring {
         for (word, value) in [u32::from(head), filled_bytes].into_iter().enumerate() {
             self.parts.used.atomic::<AtomicU32>(4 * (entry + word)).store(value.to_le(), Release);
         }
+        self.mark_used(4 * entry, 8);
         self.next_used = self.next_used.wrapping_add(1);
         self.answered.push(head);
         if let Some(journal) = &self.journal {
@@ -189,7 +230,7 @@ impl Ring {
         if count == 0 {
             return false;
         }
-        store(self.used(INDEX), self.next_used);
+        self.store_used(INDEX, self.next_used);
         if let Some(journal) = &self.journal {
             journal.on_published(&self.answered, self.next_used);
         }
@@ -209,16 +250,16 @@ impl Ring {
     /// An event index that is left behind does this by itself.
     pub(super) fn decline_kicks(&self) {
         if !self.event_index {
-            store(self.used(FLAGS), QUIET);
+            self.store_used(FLAGS, QUIET);
         }
     }
 
     /// A request may have come without a kick, so look once more afterwards.
     pub(super) fn ask_for_kicks(&self) {
         if self.event_index {
-            store(self.used(ENTRIES + 4 * usize::from(self.shape.size)), self.next_available);
+            self.store_used(ENTRIES + 4 * usize::from(self.shape.size), self.next_available);
         } else {
-            store(self.used(FLAGS), 0);
+            self.store_used(FLAGS, 0);
         }
         fence(SeqCst);
     }
@@ -234,12 +275,19 @@ impl Ring {
     fn used(&self, word: usize) -> &AtomicU16 {
         self.parts.used.atomic(2 * word)
     }
+
+    fn store_used(&self, word: usize, value: u16) {
+        self.used(word).store(value.to_le(), Release);
+        self.mark_used(2 * word, 2);
+    }
+
+    fn mark_used(&self, skip: usize, len: u64) {
+        if let Some(start) = self.shape.logged_at {
+            self.log.mark(start.saturating_add(skip as u64), len);
+        }
+    }
 }
 
 fn load(word: &AtomicU16) -> u16 {
     u16::from_le(word.load(Acquire))
-}
-
-fn store(word: &AtomicU16, value: u16) {
-    word.store(value.to_le(), Release);
 }

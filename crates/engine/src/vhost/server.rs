@@ -104,9 +104,10 @@ impl FrontEnd for Server {
         // First, because a copy into lost memory looks like a success.
         self.notice_losses();
         while let Some(Finished { owner, memory, result }) = turn.path.pop_finished(Front::Vhost) {
-            let exchange = self.exchanges.remove(owner, memory);
+            let exchange = self.exchanges.all.remove(owner);
             let key = exchange.connection;
-            self.entries[key].activate(key, &mut self.active).on_finished(&exchange, result);
+            self.entries[key].activate(key, &mut self.active).on_finished(&exchange, &memory, result);
+            self.exchanges.take_back(memory);
         }
         self.advance_active(turn);
         if self.notice_losses() {
