@@ -1,6 +1,7 @@
 //! A vhost-user-blk client that measures a server, or verifies its data.
 
 mod client;
+mod scatter;
 mod verify;
 
 use std::time::{Duration, Instant};
@@ -18,6 +19,8 @@ enum Pattern {
     Write,
     Randread,
     Randwrite,
+    /// One write to each stride, in random order, and then a flush; it ends early if no stride is left
+    Scatter,
     /// Random writes, zeroing and flushes, with every read checked
     Verify,
 }
@@ -32,6 +35,9 @@ struct Args {
     /// Bytes in a request; with verify, at most
     #[arg(long, default_value_t = 4096, value_parser = clap::value_parser!(u32).range(512..))]
     bs: u32,
+    /// With scatter: bytes from one write's place to the next
+    #[arg(long, default_value_t = 65536, value_parser = clap::value_parser!(u64).range(512..))]
+    stride: u64,
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=8192))]
     iodepth: u16,
     #[arg(long, default_value_t = 2.0)]
@@ -50,11 +56,17 @@ struct Args {
 struct Tally {
     requests: u64,
     waited: Duration,
+    /// If it did not run for just the time that was asked.
+    seconds: Option<f64>,
 }
 
 fn main() -> anyhow::Result<()> {
     let args = &Args::parse();
-    let run = if args.rw == Pattern::Verify { verify::run } else { measure };
+    let run = match args.rw {
+        Pattern::Verify => verify::run,
+        Pattern::Scatter => scatter::run,
+        _ => measure,
+    };
     let tallies = std::thread::scope(|scope| {
         let start = |(seed, socket)| scope.spawn(move || run(args, socket, ChaCha8Rng::seed_from_u64(seed)));
         let threads: Vec<_> = (args.seed..).zip(args.sockets.iter().map(String::as_str)).map(start).collect();
@@ -65,7 +77,8 @@ fn main() -> anyhow::Result<()> {
     })?;
     let requests: u64 = tallies.iter().map(|tally| tally.requests).sum();
     let waited: Duration = tallies.iter().map(|tally| tally.waited).sum();
-    let (iops, mean_us) = (requests as f64 / args.seconds, waited.as_secs_f64() * 1e6 / requests as f64);
+    let iops: f64 = tallies.iter().map(|it| it.requests as f64 / it.seconds.unwrap_or(args.seconds)).sum();
+    let mean_us = waited.as_secs_f64() * 1e6 / requests as f64;
     println!("{}", serde_json::json!({ "requests": requests, "iops": iops, "mean_us": mean_us }));
     Ok(())
 }

@@ -1,0 +1,55 @@
+"""Makes qcow2 images, and has QEMU's tools judge them."""
+
+import json
+import subprocess
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import rig
+
+LOCK_PATIENCE_SECONDS = 20
+
+
+class Damage(NamedTuple):
+    errors: int
+    leaks: int
+
+
+SOUND = Damage(0, 0)
+
+
+def qemu_img(*words: object, statuses: tuple[int, ...] = (0,)) -> str:
+    """It waits for an image's lock, which a killed daemon has until its last writes have landed."""
+    deadline = time.monotonic() + LOCK_PATIENCE_SECONDS
+    while True:
+        done = subprocess.run(["qemu-img", *map(str, words)], capture_output=True, text=True)
+        if done.returncode in statuses:
+            return done.stdout
+        if '" lock' not in done.stderr or time.monotonic() > deadline:
+            raise RuntimeError(f"{' '.join(done.args)}: {done.stdout}{done.stderr}")
+        time.sleep(0.02)
+
+
+def create(image: Path, size: int, *options: str, base: Path | str | None = None) -> Path:
+    """The base's suffix is its format. It is named as given, and need not exist."""
+    backing = ["-u", "-b", base, "-F", "qcow2" if Path(base).suffix == ".qcow2" else "raw"] if base else []
+    qemu_img("create", "-f", "qcow2", *(f"-o{option}" for option in options), *backing, image, size)
+    return image
+
+
+def from_raw(source: Path, image: Path, *flags: str) -> Path:
+    qemu_img("convert", "-f", "raw", "-O", "qcow2", *flags, source, image)
+    return image
+
+
+def contents(image: Path | str, kind: str = "qcow2") -> bytes:
+    """What QEMU reads from a file, even one that is being served, or from an NBD address."""
+    with rig.scratch() as folder:
+        qemu_img("convert", "--force-share", "-f", kind, "-O", "raw", image, folder / "copy")
+        return (folder / "copy").read_bytes()
+
+
+def damage(image: Path) -> Damage:
+    found = json.loads(qemu_img("check", "-f", "qcow2", "--output=json", image, statuses=(0, 2, 3)))
+    return Damage(found["check-errors"] + found.get("corruptions", 0), found.get("leaks", 0))
