@@ -92,7 +92,7 @@ impl Changes {
             Some(Volume {
                 cache_bytes: it.cache_bytes,
                 ublk: it.ublk,
-                ..Volume::new(*name, &it.group, (*image).clone())
+                ..Volume::new(*name, &it.group, image.clone())
             })
         });
         let (groups, volumes_elsewhere, number) =
@@ -136,11 +136,11 @@ impl Changes {
         let plans = pulse.during(|| opening.commit(&History::standard(), &|name| served.get(name).copied()));
         self.watchdog.watch(volumes);
         self.patience = LATER_PATIENCE;
-        let disks: BTreeSet<_> = volumes.iter().map(|volume| &volume.image.disk).collect();
+        let disks: BTreeSet<_> = volumes.iter().flat_map(Volume::disks).collect();
         let groups: BTreeSet<_> = setup.groups.iter().map(|group| &group.name).collect();
         gone.iter_mut().for_each(|disk| {
             disk.volumes.clear();
-            disk.groups.retain(|name, _| !(disks.contains(&disk.name) && groups.contains(name)));
+            disk.groups.retain(|name, _| !(disks.contains(disk.name.as_str()) && groups.contains(name)));
         });
         Some(Outcome { served, failures, warnings, plans, gone })
     }

@@ -52,7 +52,8 @@ impl Watchdog {
     /// Watches these volumes' images in place of the earlier ones, and looks at each now.
     pub fn watch(&self, volumes: &[Volume]) {
         let (mut keys, mut files) = (BTreeMap::new(), BTreeMap::<_, Watched>::new());
-        for (index, Volume { name, image, .. }) in (1..).zip(volumes) {
+        for (index, Volume { name, image, .. }) in (1..).zip(volumes.iter().filter(|it| it.origin.is_none()))
+        {
             let key = *keys.entry(image.file.as_raw_fd()).or_insert_with_key(|raw| {
                 let add = |events| {
                     inotify::add_watch(events, format!("/proc/self/fd/{raw}"), WatchFlags::ATTRIB).ok()

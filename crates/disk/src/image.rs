@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Topology, checksums, direct};
+use crate::{Clusters, Topology, checksums, direct};
 
 /// What holds an image, which decides how it is trimmed and zeroed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,6 +42,21 @@ pub struct Image {
     /// Roughly where byte 0 of `file` lies on that disk: a multiple of 4096 below 2^62, far enough from
     /// other files' that their bytes get different positions.
     pub disk_position: u64,
+    /// With it, `size` is what the guest sees and says nothing of the file.
+    #[serde(default)]
+    pub qcow2: Option<Qcow2>,
+    /// Another daemon may have it open too, and only the one with the [`Baton`](crate::Baton) may use it.
+    #[serde(default)]
+    pub is_shared: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Qcow2 {
+    pub clusters: Clusters,
+    /// Its backing files, nearest first. They list none of their own.
+    pub bases: Vec<Image>,
+    /// Its header may still have a smaller size.
+    pub must_grow: bool,
 }
 
 /// Files are taken to lie this far apart (64 TiB), in one of `SLOTS` places.
@@ -54,6 +69,11 @@ pub(crate) fn slot_position(slot: u64) -> u64 {
 }
 
 impl Image {
+    /// Itself, and its backing files.
+    pub fn layers(&self) -> impl Iterator<Item = &Self> {
+        [self].into_iter().chain(self.qcow2.iter().flat_map(|it| &it.bases))
+    }
+
     /// A writable stretch of a regular file that the caller made, which may be unlinked. It is grown if
     /// short, and uses `O_DIRECT` if it can, as every clone of `file` then does. Nothing is locked or recorded.
     pub fn scratch(file: File, offset: u64, size: u64) -> io::Result<Self> {
@@ -77,6 +97,8 @@ impl Image {
             read_only: false,
             disk: location.map_or_else(|| "scratch".to_owned(), |location| location.disk_name()),
             disk_position: slot_position(metadata.ino()),
+            qcow2: None,
+            is_shared: false,
         })
     }
 }

@@ -15,8 +15,8 @@ use crate::footprint::{Identity, Route, Tracer};
 use crate::image::slot_position;
 use crate::lock::{Hold, Lock, Refusal, mark_writer};
 use crate::{
-    Change, Device, History, Image, ImageError, ImageSpec, Medium, Mount, Plan, SECTOR_BYTES, Topology,
-    checksums, direct, format_notice,
+    Change, Device, History, Image, ImageError, ImageSpec, Medium, Mount, Plan, Qcow2, SECTOR_BYTES,
+    Topology, chain, checksums, direct, format_notice,
 };
 
 const RETRY_PAUSE: Duration = Duration::from_millis(2);
@@ -50,7 +50,9 @@ impl Images {
     /// the commit. `progress` is called each time that a filesystem has answered.
     pub fn open(&mut self, plans: Vec<Plan>, patience: Patience, progress: &dyn Fn()) -> Opening<'_> {
         let mut by_file: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        plans.into_iter().for_each(|plan| by_file.entry(plan.identity.clone()).or_default().push(plan));
+        for plan in plans.iter().chain(plans.iter().flat_map(|plan| &plan.bases)) {
+            by_file.entry(plan.identity.clone()).or_default().push(plan.clone());
+        }
         let mut opening = Opening { owner: self, arrivals: Vec::new(), failures: BTreeMap::new() };
         let (mounts, began) = (Topology::system().mounts(), Instant::now());
         for plans in by_file.into_values() {
@@ -82,6 +84,7 @@ impl Images {
         // Not by its path, which it may have lost.
         if let Some(known) = self.files.get(arrival.identity()).filter(|it| it.stretches.keys().eq(&keys))
             && arrival.plans.iter().all(|plan| known.stretches[&key(plan)].disk == plan.disk)
+            && known.stretches.values().any(|image| image.is_shared) == arrival.is_shared()
         {
             arrival.file = known.clone();
             return Ok(());
@@ -110,7 +113,7 @@ impl Images {
         // In an overlay, a file gets its other name when it is created or first opened for writing.
         let tracer = Tracer { topology: &Topology::system(), mounts, filesystems: None };
         for plan in arrival.plans.iter_mut().filter(|plan| plan.device.is_none()) {
-            plan.footprint = tracer.path(&plan.path, plan.offset..plan.end());
+            plan.footprint = tracer.path(&plan.path, plan.file_range());
         }
         self.lock_other_names(arrival)?;
         self.open_stretches(arrival, mounts)
@@ -118,9 +121,10 @@ impl Images {
 
     fn lock(&mut self, arrival: &mut Arrival) -> Result<(), Refusal> {
         let (plan, writes) = (&arrival.plans[0], arrival.plans.iter().any(|plan| !plan.spec.read_only));
-        let hold = Hold { writes, guards: true, claims: writes && plan.device.is_some() };
+        let (claims, shares) = (writes && plan.device.is_some(), arrival.is_shared());
+        let hold = Hold { writes, guards: true, claims, shares };
         match self.hold(&mut arrival.file, &plan.path, &plan.identity, hold) {
-            Err(Refusal::Unsupported(error)) => arrival
+            Err(Refusal::Unsupported(error)) if !shares => arrival
                 .notices
                 .push(plan.spec.says(format_args!(
                     "cannot be locked ({error}), so nothing keeps other programs off it"
@@ -128,7 +132,7 @@ impl Images {
             outcome => outcome?,
         }
         let Some(lock) = self.locks.get(&plan.identity) else { return Ok(()) };
-        if !self.files.contains_key(&plan.identity) {
+        if !self.files.contains_key(&plan.identity) && !lock.is_shared() {
             lock.expect_no_writes()?;
         }
         if plan.device.is_some() { lock.expect_unclaimed() } else { Ok(()) }
@@ -140,7 +144,7 @@ impl Images {
         let partitions: Vec<_> = plans[0].device.iter().flat_map(Device::partitions).collect();
         for plan in plans {
             let writes = !plan.spec.read_only;
-            let alone = Hold { writes, guards: true, claims: false };
+            let alone = Hold { writes, guards: true, claims: false, shares: plan.spec.is_shared };
             // A disk is shared with its other partitions, so there we only announce that we write.
             let below =
                 plan.footprint.0.iter().skip(1).filter(|it| writes || it.route == Route::Alias).map(|it| {
@@ -183,7 +187,8 @@ impl Images {
         let first = &arrival.plans[0];
         // All volumes of a file use the page cache or none does: writing back a page that two of them
         // share would undo the other's direct writes.
-        let bounds: Vec<_> = arrival.plans.iter().flat_map(|plan| [plan.offset, plan.size]).collect();
+        let stretches = arrival.plans.iter().filter(|plan| !plan.is_layer());
+        let bounds: Vec<_> = stretches.flat_map(|plan| [plan.offset, plan.size]).collect();
         let location = match first.spec.disk {
             Some(_) => Topology::system().locate_among(mounts, &first.path).ok(),
             None => Some(first.location.clone()),
@@ -195,6 +200,9 @@ impl Images {
         let mut slot = before.values().next().map(|image| image.disk_position);
         let (mut opened, mut has_checksums) = ([None, None], None);
         for plan in &arrival.plans {
+            if plan.is_base && arrival.file.stretches.contains_key(&key(plan)) {
+                continue;
+            }
             let read_only = plan.spec.read_only;
             let open = || open_for_use(plan).map_err(|error| unopened(&plan.spec, &error));
             let (file, direct) = match &mut opened[usize::from(read_only)] {
@@ -208,7 +216,11 @@ impl Images {
                 }
             };
             let direct_alignment = direct.as_ref().ok().copied();
-            let known = before.get(&key(plan)).filter(|old| old.direct_alignment == direct_alignment);
+            let is_alike = |old: &&Image| old.direct_alignment == direct_alignment;
+            let known = before.get(&key(plan)).filter(is_alike);
+            // The baton goes with the descriptor, so growth must not replace that.
+            let grown = before.values().find(|old| (old.offset, old.read_only) == (plan.offset, read_only));
+            let grown = grown.filter(is_alike);
             if known.is_none() {
                 let cached = |why| plan.spec.says(format_args!("goes through the page cache: {why}"));
                 arrival.notices.extend(plan.notices.iter().cloned().chain(direct.err().map(cached)));
@@ -217,7 +229,7 @@ impl Images {
             let image = Image {
                 has_checksums: *has_checksums
                     .get_or_insert_with(|| checksums::are_computed(&file, location.as_ref())),
-                file: known.map_or(file, |old| old.file.clone()),
+                file: known.or(grown).map_or(file, |old| old.file.clone()),
                 medium,
                 offset: plan.offset,
                 size: plan.size,
@@ -225,6 +237,8 @@ impl Images {
                 direct_alignment,
                 disk: plan.disk.clone(),
                 disk_position: self.position(plan, &mut slot),
+                qcow2: None,
+                is_shared: plan.spec.is_shared && !read_only,
             };
             arrival.file.stretches.insert(key(plan), image);
         }
@@ -316,19 +330,24 @@ impl Arrival {
         &self.plans[0].identity
     }
 
+    fn is_shared(&self) -> bool {
+        self.plans.iter().any(|plan| plan.spec.is_shared && !plan.spec.read_only)
+    }
+
     fn errors(&self, predicate: &str) -> impl Iterator<Item = (String, ImageError)> {
         self.plans.iter().map(move |plan| (plan.spec.name.clone(), plan.spec.refused(predicate)))
     }
 
     fn lengthen(&mut self, end: u64) -> io::Result<()> {
         let plan = &self.plans[0];
-        let file = direct::open(&plan.path, &plan.identity, OFlags::WRONLY)?;
+        let file = direct::open(&plan.path, &plan.identity, OFlags::RDWR)?;
         let length = file.metadata()?.len();
-        if length >= end {
+        // The engine grows a qcow2 image that has a header.
+        if length >= if plan.is_qcow2() { 1 } else { end } {
             return Ok(());
         }
         self.undo.push(Undo::Truncate(file.try_clone()?, length));
-        file.set_len(end)?;
+        if plan.is_qcow2() { chain::create(file.try_clone()?, end) } else { file.set_len(end) }?;
         file.sync_all()?;
         // A flush of a new file is worthless until its name is on the disk too.
         match plan.path.parent().map(File::open) {
@@ -367,9 +386,18 @@ pub struct Opening<'a> {
 
 impl Opening<'_> {
     /// By the volume's name.
-    pub fn images(&self) -> BTreeMap<&str, &Image> {
-        let plans = self.arrivals.iter().flat_map(|it| it.plans.iter().map(move |plan| (plan, &it.file)));
-        plans.map(|(plan, file)| (plan.spec.name.as_str(), &file.stretches[&key(plan)])).collect()
+    pub fn images(&self) -> BTreeMap<&str, Image> {
+        let files: BTreeMap<_, _> = self.arrivals.iter().map(|it| (it.identity(), &it.file)).collect();
+        let layer = |plan: &Plan, bases| {
+            let must_grow = matches!(plan.change, Some(Change::Grow { from_bytes: 1.. }));
+            let qcow2 = plan.clusters.map(|clusters| Qcow2 { clusters, bases, must_grow });
+            Some(Image { qcow2, ..files.get(&plan.identity)?.stretches[&key(plan)].clone() })
+        };
+        let volumes = self.arrivals.iter().flat_map(|it| &it.plans).filter(|plan| !plan.is_base);
+        let image = |plan: &Plan| {
+            layer(plan, plan.bases.iter().map(|base| layer(base, Vec::new())).collect::<Option<_>>()?)
+        };
+        volumes.filter_map(|plan| Some((plan.spec.name.as_str(), image(plan)?))).collect()
     }
 
     /// Makes the files as long as the wanted volumes need, and returns those that are left short.
@@ -405,7 +433,7 @@ impl Opening<'_> {
                 self.owner.files.entry(plan.identity.clone()).or_insert_with(|| arrival.file.clone());
                 arrival.notices.drain(..).for_each(|notice| log::warn!("{notice}"));
                 changed.extend(plan.change.map(|_| Plan { change: None, size, ..plan.clone() }));
-                if plan.device.is_none() {
+                if plan.device.is_none() && !plan.is_base {
                     names.extend(std::path::absolute(&plan.spec.path).into_iter().chain([plan.path.clone()]));
                 }
             }

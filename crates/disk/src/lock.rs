@@ -25,6 +25,8 @@ const RESIZING: i64 = 3;
 /// Our own byte, held through each descriptor that writes. The kernel keeps such a descriptor, and so the
 /// lock, until its last request has ended, which with io_uring can be after the process has died.
 const MAY_BE_WRITING: i64 = 300;
+/// Ours too: its holder lets another iofair in that holds it as well.
+const SHARES: i64 = 301;
 
 /// What this process needs of one file or device, beyond reading it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,6 +36,8 @@ pub(crate) struct Hold {
     pub guards: bool,
     /// The kernel may not mount it or build on it. Only one opener can have this.
     pub claims: bool,
+    #[serde(default)]
+    pub shares: bool,
 }
 
 impl Hold {
@@ -42,6 +46,7 @@ impl Hold {
             writes: self.writes || other.writes,
             guards: self.guards || other.guards,
             claims: self.claims || other.claims,
+            shares: self.shares || other.shares,
         }
     }
 
@@ -107,19 +112,22 @@ impl Lock {
         for (byte, ..) in wanted() {
             control(&self.file, libc::F_OFD_SETLK, libc::F_RDLCK, byte).map_err(refusal)?;
         }
+        if hold.shares && is_held_elsewhere(&self.file, SHARES).map_err(refusal)? {
+            return Ok(());
+        }
         for (_, opposite, _) in wanted() {
-            if control(&self.file, libc::F_OFD_GETLK, libc::F_WRLCK, opposite).map_err(refusal)?
-                != libc::F_UNLCK
-            {
+            if is_held_elsewhere(&self.file, opposite).map_err(refusal)? {
                 return Err(Refusal::Locked);
             }
         }
         Ok(())
     }
 
-    /// Gives up all but `hold`.
+    /// Gives up all but `hold`. Only now is a file offered for sharing, as whoever serves it has the baton.
     pub fn lower(&mut self, hold: Hold) {
         self.claim.take_if(|_| !hold.claims);
+        let offer = if hold.shares { libc::F_RDLCK } else { libc::F_UNLCK };
+        let _ = control(&self.file, libc::F_OFD_SETLK, offer, SHARES);
         for (byte, ..) in hold.bytes().into_iter().filter(|&(.., wanted)| !wanted) {
             // This fails only where locking failed too.
             let _ = control(&self.file, libc::F_OFD_SETLK, libc::F_UNLCK, byte);
@@ -133,10 +141,15 @@ impl Lock {
 
     /// Fails while a write of a dead process can land on newer data. We must have no writer open.
     pub fn expect_no_writes(&self) -> Result<(), Refusal> {
-        match control(&self.file, libc::F_OFD_GETLK, libc::F_WRLCK, MAY_BE_WRITING) {
-            Ok(kind) if kind != libc::F_UNLCK => Err(Refusal::StillWritten),
+        match is_held_elsewhere(&self.file, MAY_BE_WRITING) {
+            Ok(true) => Err(Refusal::StillWritten),
             _ => Ok(()),
         }
+    }
+
+    /// By another daemon, whose writes the baton keeps apart from ours.
+    pub fn is_shared(&self) -> bool {
+        is_held_elsewhere(&self.file, SHARES).unwrap_or(false)
     }
 
     fn claim(&self) -> Result<File, Refusal> {
@@ -165,8 +178,17 @@ pub(crate) fn mark_writer(file: &File) {
     let _ = control(file, libc::F_OFD_SETLK, libc::F_RDLCK, MAY_BE_WRITING);
 }
 
+pub(crate) fn is_held_elsewhere(file: &File, byte: i64) -> io::Result<bool> {
+    control(file, libc::F_OFD_GETLK, libc::F_WRLCK, byte).map(|kind| kind != libc::F_UNLCK)
+}
+
 /// Sets or tests the lock on one byte, and returns the lock type that the kernel leaves in the request.
-fn control(file: &File, command: libc::c_int, kind: libc::c_int, byte: i64) -> io::Result<libc::c_int> {
+pub(crate) fn control(
+    file: &File,
+    command: libc::c_int,
+    kind: libc::c_int,
+    byte: i64,
+) -> io::Result<libc::c_int> {
     // SAFETY: `flock` is plain integers, for which zero is valid.
     let mut request: libc::flock = unsafe { std::mem::zeroed() };
     request.l_type = kind as _;

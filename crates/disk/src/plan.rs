@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, Metadata};
 use std::io::{self, ErrorKind};
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -12,12 +13,16 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::busy::{self, Busy};
+use crate::chain::Chain;
 use crate::claims::Claims;
 use crate::footprint::{Extent, Footprint, Identity, Route, Tracer};
-use crate::{Cause, Device, History, ImageError, ImageSpec, Location, SECTOR_BYTES, Topology, lanes};
+use crate::{
+    Cause, Clusters, Device, Format, History, ImageError, ImageSpec, Location, SECTOR_BYTES, Topology, lanes,
+};
 
 /// The most that `offset` or `size` may be, so that their sum is always a valid number.
 const MAX_END_BYTES: u64 = 1 << 62;
+const WHOLE_FILE: Range<u64> = 0..MAX_END_BYTES;
 
 /// What serving a volume does to its file first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -48,11 +53,35 @@ pub struct Plan {
     pub(crate) footprint: Footprint,
     #[serde(default)]
     pub(crate) bases: Vec<Plan>,
+    /// It is one of a volume's `bases`, and has that volume's name.
+    #[serde(default)]
+    pub(crate) is_base: bool,
+    /// For qcow2.
+    #[serde(default)]
+    pub(crate) clusters: Option<Clusters>,
 }
 
 impl Plan {
     pub(crate) fn end(&self) -> u64 {
         self.offset + self.size
+    }
+
+    pub(crate) fn is_qcow2(&self) -> bool {
+        self.spec.format == Some(Format::Qcow2)
+    }
+
+    /// Whether it is part of a qcow2 chain, and so takes its whole file, however long that gets.
+    pub(crate) fn is_layer(&self) -> bool {
+        self.is_base || self.is_qcow2()
+    }
+
+    pub(crate) fn file_range(&self) -> Range<u64> {
+        if self.is_layer() { WHOLE_FILE } else { self.offset..self.end() }
+    }
+
+    /// Itself, and its backing files.
+    pub fn layers(&self) -> impl Iterator<Item = &Self> {
+        [self].into_iter().chain(&self.bases)
     }
 
     /// Its backing files, nearest first.
@@ -70,7 +99,12 @@ impl Plan {
         let meet = |ours: &Extent, theirs: &Extent| {
             ours.identity == theirs.identity && ours.route.min(theirs.route) == Route::Alias
         };
-        self.footprint.0.iter().any(|ours| other.footprint.0.iter().any(|theirs| meet(ours, theirs)))
+        let is_met = |ours| other.layers().flat_map(|it| &it.footprint.0).any(|theirs| meet(ours, theirs));
+        // Those that only read never keep each other out.
+        self.footprint.0.iter().any(is_met)
+            || self.bases.iter().flat_map(|base| &base.footprint.0).any(|ours| {
+                !other.spec.read_only && other.footprint.0.iter().any(|theirs| meet(ours, theirs))
+            })
     }
 }
 
@@ -79,7 +113,7 @@ struct Target {
     path: PathBuf,
     identity: Identity,
     device: Option<Device>,
-    /// `None` if it is missing.
+    /// `None` if it is missing. For qcow2 it becomes what the guest sees.
     length: Option<u64>,
 }
 
@@ -89,6 +123,8 @@ struct Finding {
     needed_length: u64,
     location: Location,
     footprint: Footprint,
+    bases: Vec<Plan>,
+    clusters: Option<Clusters>,
 }
 
 /// For each spec, what serving it would do. It ignores locks, so it passes while a daemon serves the images.
@@ -136,7 +172,8 @@ pub fn inspect(
     let mut claims = Claims::default();
     for index in 0..plans.len() {
         let (earlier, [Ok(plan), ..]) = plans.split_at_mut(index) else { continue };
-        let others = claims.add(index, plan.spec.read_only, &plan.footprint);
+        let others: BTreeSet<_> =
+            plan.layers().flat_map(|it| claims.add(index, it.spec.read_only, &it.footprint)).collect();
         let compared =
             others.into_iter().flat_map(|other| &earlier[other]).try_for_each(|other| compare(plan, other));
         if let Err(error) = refuse_if_busy(plan, &busy).and(compared) {
@@ -146,13 +183,15 @@ pub fn inspect(
     Ok((plans, threads))
 }
 
-/// The disks of these plans, in sets that one process must serve because their locks cover the same bytes.
+/// The disks of these plans, in sets that one process must serve because their locks cover the same bytes,
+/// or one has the backing files of another.
 pub fn sharing_disks<'a>(plans: &[&'a Plan]) -> Vec<BTreeSet<&'a str>> {
     let extents = || plans.iter().flat_map(|plan| plan.footprint.0.iter().map(|it| (it, plan.disk.as_str())));
     let guarded = extents().filter(|(extent, _)| extent.route == Route::Alias);
     let guarded: BTreeMap<_, _> = guarded.map(|(extent, disk)| (&extent.identity, disk)).collect();
-    let pairs: BTreeSet<_> =
+    let mut pairs: BTreeSet<_> =
         extents().map(|(extent, disk)| [disk, guarded.get(&extent.identity).unwrap_or(&disk)]).collect();
+    pairs.extend(plans.iter().flat_map(|plan| plan.bases.iter().map(|base| [&*plan.disk, &*base.disk])));
     let mut sets: Vec<BTreeSet<_>> = Vec::new();
     for pair in pairs {
         let joined = sets.extract_if(.., |set| pair.iter().any(|disk| set.contains(disk)));
@@ -166,9 +205,25 @@ pub fn sharing_disks<'a>(plans: &[&'a Plan]) -> Vec<BTreeSet<&'a str>> {
 type Served<'a> = dyn Fn() -> &'a io::Result<BTreeSet<PathBuf>> + 'a;
 
 fn examine(volume: &ImageSpec, tracer: &Tracer, served: &Served) -> Result<Finding, ImageError> {
-    let target = find(volume, tracer.topology, served)?;
+    let (mut target, mut bases, mut clusters) = (find(volume, tracer.topology, served)?, Vec::new(), None);
+    let is_qcow2 = volume.format == Some(Format::Qcow2);
+    if is_qcow2 {
+        let chain =
+            Chain::follow(volume, (target.length > Some(0)).then_some((&target.path, &target.identity)))?;
+        (target.length, clusters) = (chain.size.or(target.length), Some(chain.clusters));
+        bases = chain
+            .bases
+            .iter()
+            .map(|base| plan_base(base, volume, tracer, served))
+            .collect::<Result<_, _>>()?;
+    }
+    if is_qcow2 && volume.is_shared && target.device.is_some() {
+        let problem = "is qcow2 on a block device, whose locks no other host sees; stop its VM to move it";
+        return Err(volume.wrong("path", problem));
+    }
     let needed_length = needed_length(volume, &target)?;
-    let range = volume.offset..if volume.size.is_some() { needed_length } else { target.length.unwrap_or(0) };
+    let end = if volume.size.is_some() { needed_length } else { target.length.unwrap_or(0) };
+    let range = if is_qcow2 { WHOLE_FILE } else { volume.offset..end };
     let footprint = match target.length {
         Some(_) => tracer.path(&target.path, range),
         None => {
@@ -176,7 +231,46 @@ fn examine(volume: &ImageSpec, tracer: &Tracer, served: &Served) -> Result<Findi
             Footprint(vec![Extent { identity, path, range, route: Route::Alias }])
         }
     };
-    Ok(Finding { location: locate(volume, &target, tracer)?, target, needed_length, footprint })
+    Ok(Finding {
+        location: locate(volume, &target, tracer)?,
+        target,
+        needed_length,
+        footprint,
+        bases,
+        clusters,
+    })
+}
+
+fn plan_base(
+    (base, clusters): &(ImageSpec, Option<Clusters>),
+    volume: &ImageSpec,
+    tracer: &Tracer,
+    served: &Served,
+) -> Result<Plan, ImageError> {
+    // What a file names is never a mistake in the policy, which would stop all other volumes.
+    let target =
+        find(base, tracer.topology, served).map_err(|it| ImageError { cause: Cause::Refused, ..it })?;
+    let filesystem = |path: &Path| fs::metadata(path).ok().filter(Metadata::is_file).map(|it| it.dev());
+    let is_beside = filesystem(&base.path).is_some_and(|it| Some(it) == filesystem(&volume.path));
+    let spec = ImageSpec { disk: volume.disk.clone().filter(|_| is_beside), ..base.clone() };
+    let (location, footprint) = (locate(&spec, &target, tracer)?, tracer.path(&target.path, WHOLE_FILE));
+    let Target { path, identity, device, length } = target;
+    Ok(Plan {
+        size: spec.size.or(length).unwrap_or(0),
+        disk: location.disk_name(),
+        spec,
+        path,
+        offset: 0,
+        location,
+        change: None,
+        notices: Vec::new(),
+        identity,
+        device,
+        footprint,
+        bases: Vec::new(),
+        is_base: true,
+        clusters: *clusters,
+    })
 }
 
 fn find(volume: &ImageSpec, topology: &Topology, history: &Served) -> Result<Target, ImageError> {
@@ -196,7 +290,7 @@ fn find(volume: &ImageSpec, topology: &Topology, history: &Served) -> Result<Tar
         _ if metadata.is_file() => None,
         _ => {
             let kind = describe(&metadata);
-            return Err(volume.wrong("path", format_args!("is {kind}; name a raw file or a block device")));
+            return Err(volume.wrong("path", format_args!("is {kind}; name a file or a block device")));
         }
     };
     let length = device.as_ref().map_or(metadata.len(), |device| device.size_bytes);
@@ -273,9 +367,10 @@ fn needed_length(volume: &ImageSpec, target: &Target) -> Result<u64, ImageError>
         return Err(volume.wrong("size", "cannot have size 0; leave `size` out to serve all of it"));
     }
     let end = offset + size;
+    let is_fixed = target.device.is_some() && volume.format != Some(Format::Qcow2);
     match target.length {
-        Some(length) if end > length && (read_only || target.device.is_some()) => {
-            let what = if target.device.is_some() { "a device" } else { "a read-only image" };
+        Some(length) if end > length && (read_only || is_fixed) => {
+            let what = if is_fixed { "a device" } else { "a read-only image" };
             Err(volume.error(
                 Cause::Missing,
                 "size",
@@ -290,7 +385,7 @@ fn needed_length(volume: &ImageSpec, target: &Target) -> Result<u64, ImageError>
 }
 
 fn plan(volume: &ImageSpec, final_length: u64, finding: Finding) -> Result<Plan, ImageError> {
-    let Finding { target, location, mut footprint, .. } = finding;
+    let Finding { target, location, mut footprint, bases, clusters, .. } = finding;
     let ImageSpec { offset, size, .. } = *volume;
     let size = size.unwrap_or(final_length.saturating_sub(offset));
     if size == 0 {
@@ -309,7 +404,8 @@ fn plan(volume: &ImageSpec, final_length: u64, finding: Finding) -> Result<Plan,
         None => Some(Change::Create),
     };
     // Only a file can grow for another volume's sake, and all its names have the same offsets.
-    footprint.0.iter_mut().filter(|_| target.device.is_none()).for_each(|extent| extent.range.end = end);
+    let is_stretch = target.device.is_none() && volume.format != Some(Format::Qcow2);
+    footprint.0.iter_mut().filter(|_| is_stretch).for_each(|extent| extent.range.end = end);
     let mut notices = Vec::new();
     if let Some(Change::Grow { from_bytes: from @ 1.. }) = change {
         notices.push(volume.says(format_args!("holds {from} bytes, and grows to {end}")));
@@ -328,7 +424,9 @@ fn plan(volume: &ImageSpec, final_length: u64, finding: Finding) -> Result<Plan,
         identity,
         device,
         footprint,
-        bases: Vec::new(),
+        bases,
+        is_base: false,
+        clusters,
     })
 }
 
@@ -379,13 +477,24 @@ fn refuse_if_busy(plan: &Plan, busy: &Busy) -> Result<(), ImageError> {
 
 /// Refuses an overlap that could corrupt data or serve stale data, and adds a notice for any other.
 fn compare(plan: &mut Plan, other: &Plan) -> Result<(), ImageError> {
+    for (top, writer) in [(&*plan, other), (other, plan)].into_iter().filter(|(_, it)| !it.spec.read_only) {
+        if top.bases.iter().any(|base| base.footprint.overlap(&writer.footprint).is_some()) {
+            let (path, top, writer) = (writer.spec.path.display(), &top.spec.name, &writer.spec.name);
+            return Err(plan.spec.refused(format_args!(
+                "cannot be served, as volume {writer:?} writes {path}, which is a backing file of volume {top:?}; \
+                 set `read-only = true` for {writer:?}"
+            )));
+        }
+    }
     let Some(shared) = plan.footprint.overlap(&other.footprint) else { return Ok(()) };
     let (name, path, layer) = (&other.spec.name, other.spec.path.display(), shared.path.display());
     let overlap = format!("overlaps volume {name:?} ({path}) in {layer}");
     match (plan.spec.read_only, other.spec.read_only) {
         (true, true) => {}
         // Through two layers there would be two caches, and the reader could get old data.
-        (true, false) | (false, true) if plan.identity == other.identity => {
+        (true, false) | (false, true)
+            if plan.identity == other.identity && !plan.is_qcow2() && !other.is_qcow2() =>
+        {
             plan.notices.push(
                 plan.spec.says(format_args!("{overlap}, so the read-only one sees the other's writes")),
             );

@@ -11,6 +11,7 @@ use std::time::Duration;
 use iofair_sched::{Fair, Instant, Schedule};
 use serde::{Deserialize, Serialize};
 
+use crate::backing::{Inbox, Served};
 use crate::cache::{CachePlans, Edit, FileNumbers, ParkedCache};
 use crate::client::{Client, Connection, Seat};
 use crate::disks::{Callback, Line};
@@ -18,7 +19,7 @@ use crate::driver::{Driver, Token};
 use crate::engine::RELOAD_GRACE;
 use crate::front::{Chosen, FrontEnd, Turn};
 use crate::mailbox::{Bell, Mailbox};
-use crate::path::{DataPath, Faults};
+use crate::path::{DataPath, Held, VolumeKnowledge};
 use crate::pulse::Pulse;
 use crate::trace::Tracer;
 use crate::{DiskSnapshot, Error, Layout, clock, nbd, ublk, vhost};
@@ -27,10 +28,11 @@ use crate::{DiskSnapshot, Error, Layout, clock, nbd, ublk, vhost};
 const QUIET_TIME: Duration = Duration::from_secs(2);
 
 pub(crate) enum Message {
-    /// The layout has this disk's volumes only, and all that it still serves.
+    /// The layout has only the volumes with a part on this disk, and all that it still serves.
     Configure {
         layout: Layout,
         caches: CachePlans,
+        other_inboxes: BTreeMap<String, Arc<Inbox>>,
         inherited: Option<Knowledge>,
         done: SyncSender<Result<(), Error>>,
     },
@@ -43,6 +45,25 @@ pub(crate) enum Message {
         done: SyncSender<Vec<String>>,
     },
     LiftLimits,
+    /// Answered once the volume's cache is written out and none of these requests is under way. They wait until
+    /// `Release`.
+    Hold {
+        volume: String,
+        held: Held,
+        done: SyncSender<()>,
+    },
+    /// Whether any does.
+    IsWaiting {
+        volume: String,
+        answer: SyncSender<bool>,
+    },
+    Release(String),
+    /// Of a qcow2 image. Its clients hear of it with the next layout.
+    Grow {
+        volume: String,
+        size: u64,
+        done: SyncSender<Served>,
+    },
     /// The engine's own thread begins or ends a change to an image.
     Edit {
         file: FileNumbers,
@@ -59,7 +80,9 @@ pub(crate) enum Message {
     /// Gives the disk no more commands until `Resume`. Answered once it has finished those that it holds.
     Pause(SyncSender<()>),
     Resume,
-    /// Only when it has paused. Answered as the thread's last act.
+    /// Only when it has paused. Its clients get no more answers, as another disk may now cancel their requests.
+    Suspend(SyncSender<()>),
+    /// Only after that. Answered as the thread's last act.
     HandOver(SyncSender<ParkedDisk>),
     /// Only when it has no volumes.
     Stop,
@@ -70,7 +93,8 @@ pub(crate) enum Message {
 pub(crate) struct Knowledge {
     #[serde(with = "serde_bytes")]
     learned: Vec<u8>,
-    faults: BTreeMap<String, Faults>,
+    #[serde(alias = "faults")]
+    volumes: BTreeMap<String, VolumeKnowledge>,
 }
 
 /// All that a thread has, for another to carry on with.
@@ -85,6 +109,7 @@ pub(crate) struct ParkedDisk {
 /// Dropping it ends the thread, whose volumes must have been retired or handed over.
 pub(crate) struct DiskHandle {
     pub line: Line,
+    pub inbox: Arc<Inbox>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -101,14 +126,14 @@ impl DiskHandle {
             thread::Builder::new().name("iofair-disk".into()).spawn(move || {
                 match DiskThread::new(name, scheduler, bell, messages, pulse) {
                     Ok(disk) => {
-                        let _ = report.send(Ok(()));
+                        let _ = report.send(Ok(disk.path.inbox()));
                         disk.run();
                     }
                     Err(error) => drop(report.send(Err(error))),
                 }
             })?;
-        started.recv().map_err(io::Error::other)??;
-        Ok(Self { line, thread: Some(thread) })
+        let inbox = started.recv().map_err(io::Error::other)??;
+        Ok(Self { line, inbox, thread: Some(thread) })
     }
 }
 
@@ -138,6 +163,7 @@ struct DiskThread {
     deadlines: Vec<(Instant, Chosen)>,
     awaited: Option<(Vec<Token>, Callback)>,
     pausing: Option<SyncSender<()>>,
+    is_suspended: bool,
     successor: Option<SyncSender<ParkedDisk>>,
     last_busy: Instant,
     stopping: bool,
@@ -156,7 +182,7 @@ impl DiskThread {
         let _ = rustix::process::configure_io_flusher_behavior(true);
         // The scheduler paces in fractions of a millisecond.
         let _ = rustix::thread::set_current_timer_slack(NonZeroU64::new(1000));
-        let mut driver = Driver::new(bell)?;
+        let mut driver = Driver::new(bell.clone())?;
         Ok(Self {
             name,
             messages,
@@ -166,12 +192,13 @@ impl DiskThread {
                 Box::new(ublk::Server::default()),
             ],
             driver,
-            path: DataPath::new(scheduler)?,
+            path: DataPath::new(scheduler, bell)?,
             pulse,
             retirement: None,
             deadlines: Vec::new(),
             awaited: None,
             pausing: None,
+            is_suspended: false,
             successor: None,
             last_busy: Instant::default(),
             stopping: false,
@@ -232,9 +259,11 @@ impl DiskThread {
     fn on_message(&mut self, now: Instant, message: Message) {
         let mut turn = Turn { now, path: &mut self.path, driver: &mut self.driver };
         match message {
-            Message::Configure { layout, caches, inherited, done } => {
+            Message::Configure { mut layout, caches, other_inboxes, inherited, done } => {
+                turn.path.set_other_inboxes(other_inboxes);
                 let result = turn.path.configure(now, &layout);
                 turn.path.configure_caches(now, caches);
+                layout.volumes.retain(|volume| *volume.image.disk == *self.name);
                 self.fronts.iter_mut().for_each(|front| front.configure(&layout, &mut turn));
                 drop(layout);
                 inherited.into_iter().for_each(|knowledge| self.inherit(now, knowledge));
@@ -243,7 +272,7 @@ impl DiskThread {
             Message::Adopt(connection, seat, done) => {
                 let name = seat.ticket.volume.clone();
                 let is_open = |key: &usize| {
-                    self.successor.is_none()
+                    !self.is_suspended
                         && self.retirement.as_ref().is_none_or(|it| !it.volumes.contains_key(key))
                 };
                 let Some(volume) = turn.path.volume_keys().get(&name).copied().filter(is_open) else {
@@ -272,6 +301,16 @@ impl DiskThread {
                 self.path.on_other_edit(now, file, edit, has_ended);
                 let _ = done.send(());
             }
+            Message::Hold { volume, held, done } => {
+                self.with_volume(&volume, |path, key| path.hold(key, held, done))
+            }
+            Message::IsWaiting { volume, answer } => {
+                self.with_volume(&volume, |path, key| _ = answer.send(path.is_waiting(key)));
+            }
+            Message::Release(volume) => self.with_volume(&volume, |path, key| path.release(now, key)),
+            Message::Grow { volume, size, done } => {
+                self.with_volume(&volume, |path, key| path.grow(key, size, done))
+            }
             Message::LiftLimits => self.path.lift_limits(now),
             Message::Snapshot(answer) => drop(answer.send(self.snapshot(now))),
             Message::Learned(answer) => {
@@ -279,24 +318,39 @@ impl DiskThread {
             }
             Message::Trace(tracer) => self.path.tracer = Some(tracer),
             Message::AwaitCommands(callback) => self.awaited = Some((self.driver.tokens_on_disk(), callback)),
-            Message::Pause(done) => (self.path.is_paused, self.pausing) = (true, Some(done)),
-            Message::Resume => (self.path.is_paused, self.pausing) = (false, None),
-            Message::HandOver(successor) => {
+            Message::Pause(done) => {
+                self.path.pause(now);
+                self.pausing = Some(done);
+            }
+            Message::Resume => {
+                self.path.resume();
+                self.pausing = None;
+            }
+            Message::Suspend(done) => {
                 self.fronts.iter_mut().for_each(|front| front.suspend());
                 self.driver.cancel_socket_operations();
                 self.path.caches.suspend();
-                self.path.cancel(now, |_| true);
+                self.is_suspended = true;
+                let _ = done.send(());
+            }
+            Message::HandOver(successor) => {
+                self.path.abandon(now);
                 self.successor = Some(successor);
             }
             Message::Stop => self.stopping = true,
         }
     }
 
-    fn inherit(&mut self, now: Instant, Knowledge { learned, faults }: Knowledge) {
+    fn inherit(&mut self, now: Instant, Knowledge { learned, volumes }: Knowledge) {
         self.path.scheduler.load(now, &learned);
-        for (name, faults) in faults {
-            let key = self.path.volume_keys().get(&name).copied();
-            key.into_iter().for_each(|key| *self.path.faults(key) = faults);
+        for (name, knowledge) in volumes {
+            self.with_volume(&name, |path, key| path.inherit(key, knowledge));
+        }
+    }
+
+    fn with_volume(&mut self, name: &str, act: impl FnOnce(&mut DataPath, usize)) {
+        if let Some(&key) = self.path.volume_keys().get(name) {
+            act(&mut self.path, key);
         }
     }
 
@@ -308,7 +362,7 @@ impl DiskThread {
     fn end_retirement(&mut self, now: Instant) {
         let Some(retirement) = self.retirement.take() else { return };
         // Not `all`, so that every cache starts to empty at once.
-        let is_in_use = |&&key: &&usize| self.connections(key) > 0 || !self.path.caches.vacate(now, key);
+        let is_in_use = |&&key: &&usize| self.connections(key) > 0 || !self.path.vacate(now, key);
         if retirement.volumes.keys().filter(is_in_use).count() > 0 {
             self.retirement = Some(retirement);
         } else {
@@ -324,7 +378,7 @@ impl DiskThread {
         if let Some((_, callback)) = self.awaited.take_if(|(tokens, _)| tokens.is_empty()) {
             callback.release();
         }
-        if let Some(done) = self.pausing.take_if(|_| self.driver.on_disk() == 0) {
+        if let Some(done) = self.pausing.take_if(|_| self.path.is_paused() && self.driver.on_disk() == 0) {
             let _ = done.send(());
         }
     }
@@ -336,11 +390,15 @@ impl DiskThread {
                 && self.fronts.iter().all(|front| front.is_suspended())
         };
         let Some(successor) = self.successor.take_if(is_at_rest) else { return };
-        let volumes = self.path.volume_keys().clone().into_iter();
-        let faults = volumes.map(|(name, key)| (name, *self.path.faults(key))).collect();
+        let volumes = self
+            .path
+            .volume_keys()
+            .iter()
+            .map(|(name, &key)| (name.clone(), self.path.knowledge(key)))
+            .collect();
         let _ = successor.send(ParkedDisk {
             last_snapshot: self.snapshot(now),
-            knowledge: Knowledge { learned: self.path.scheduler.save(), faults },
+            knowledge: Knowledge { learned: self.path.scheduler.save(), volumes },
             caches: self.path.caches.hand_over(),
             clients: self.fronts.iter_mut().flat_map(|front| front.hand_over()).collect(),
         });
@@ -374,6 +432,7 @@ impl DiskThread {
             .path
             .volume_keys()
             .iter()
+            .filter(|(_, key)| !self.path.backing(**key).is_visitor)
             .map(|(name, &key)| (name.clone(), self.path.volume_snapshot(key, self.connections(key))));
         DiskSnapshot {
             name: self.name.to_string(),

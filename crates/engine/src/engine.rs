@@ -12,15 +12,18 @@ use iofair_disk::{Image, Medium};
 use serde::{Deserialize, Serialize};
 
 use crate::cache::{
-    Cache, CacheSearch, Edit, Editor, FileNumbers, Folder, Identity, Names, Stuck, allowances, clock_lead,
-    has_own_clock,
+    Cache, CachePlans, CacheSearch, Edit, Editor, FileNumbers, Folder, Identity, Names, Stuck, allowances,
+    clock_lead, has_own_clock,
 };
 use crate::client::{Client, Connection, Seat, Ticket};
 use crate::disk_thread::{DiskHandle, Knowledge, Message, ParkedDisk};
 use crate::layout::same_file;
 use crate::mailbox::Mailbox;
+use crate::offline::Offline;
+use crate::path::Held;
 use crate::pulse::Pulse;
-use crate::{DiskSnapshot, Disks, Error, Group, Layout, Learned, Volume, ublk};
+use crate::sharing::Sharing;
+use crate::{DiskSnapshot, Disks, Error, Group, Layout, Learned, Snapshot, Volume, origin, ublk};
 
 /// How long the clients of a volume that goes away have to get their answers. Then they are cut off.
 pub(crate) const RELOAD_GRACE: Duration = Duration::from_millis(800);
@@ -28,6 +31,8 @@ const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
 /// A pause is called off when the disk has answered nothing for the first of these, and after the second in any case.
 const PAUSE_PATIENCE: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(5));
 const PAUSE_LOOK_INTERVAL: Duration = Duration::from_millis(20);
+/// For a volume's cache to be written out, and its writes to end, before a snapshot.
+const SNAPSHOT_PATIENCE: Duration = Duration::from_secs(60);
 
 /// What a layout that is in force still lacks. The next change tries again.
 #[derive(Debug, Default)]
@@ -76,22 +81,38 @@ pub struct Engine {
     layout: Layout,
     cache_folder: Folder,
     devices: ublk::Devices,
+    /// By volume.
+    sharings: BTreeMap<String, Sharing>,
     /// What a disk that is not yet served will start from.
     pub recalled: Learned,
 }
 
 impl Engine {
     pub fn new(disks: Arc<Disks>, cache_folder: PathBuf, search: CacheSearch) -> Self {
-        let (threads, layout, devices, recalled) = Default::default();
-        Self { disks, threads, layout, cache_folder: Folder::new(cache_folder, search), devices, recalled }
+        let (threads, layout, devices, sharings, recalled) = Default::default();
+        Self {
+            disks,
+            threads,
+            layout,
+            cache_folder: Folder::new(cache_folder, search),
+            devices,
+            sharings,
+            recalled,
+        }
     }
 
     pub fn volumes(&self) -> &[Volume] {
         &self.layout.volumes
     }
 
-    pub fn prepare(&self, layout: Layout) -> Result<Change, Error> {
+    pub fn prepare(&self, mut layout: Layout) -> Result<Change, Error> {
         layout.check()?;
+        // The other daemon would not see what a cache holds.
+        layout
+            .volumes
+            .iter_mut()
+            .filter(|it| it.image.is_shared)
+            .for_each(|volume| volume.cache_bytes = None);
         let served: BTreeMap<_, _> = self.volumes().iter().map(|old| (&old.name, old)).collect();
         let stays = |new: &&Volume| served.get(&new.name).is_some_and(|old| self.carries_on(old, new));
         let staying: BTreeMap<_, _> = self
@@ -99,7 +120,15 @@ impl Engine {
             .pulse
             .during(|| layout.volumes.iter().filter(stays).map(|it| (it.name.as_str(), it)).collect());
         let leaving_devices = self.devices.leaving(&staying, &|| self.disks.host.opened_devices())?;
-        Ok(Change { staying: staying.into_keys().map(String::from).collect(), leaving_devices, layout })
+        let mut staying: BTreeSet<_> = staying.into_keys().map(String::from).collect();
+        for Snapshot { name, volume, group } in &layout.snapshots {
+            let is_it = |old: &&&Volume| old.origin.as_ref().is_some_and(|origin| origin.volume == *volume);
+            if let Some(old) = served.get(name).filter(is_it).filter(|_| staying.contains(volume)) {
+                layout.volumes.push(Volume { group: group.clone(), ..Volume::clone(old) });
+                staying.insert(name.clone());
+            }
+        }
+        Ok(Change { staying, leaving_devices, layout })
     }
 
     /// Serves the new layout from now on, but for the volumes that fail.
@@ -116,6 +145,7 @@ impl Engine {
         let (kept, leaving): (Vec<_>, _) =
             self.layout.volumes.drain(..).partition(|old| staying.contains(&old.name));
         let kept: BTreeMap<_, _> = kept.into_iter().map(|old| (old.name.clone(), old)).collect();
+        self.sharings.retain(|name, _| kept.contains_key(name));
         let (mut stuck, flushed) = self.retire(&leaving, RELOAD_GRACE);
         stuck
             .iter()
@@ -156,7 +186,7 @@ impl Engine {
                     }
                 }
             }
-            if let Err(error) = self.start_thread(&volume.image.disk) {
+            if let Err(error) = volume.files().try_for_each(|file| self.start_thread(&file.disk)) {
                 shortfalls.failures.insert(volume.name.clone(), format!("volume {:?}: {error}", volume.name));
             }
         }
@@ -164,18 +194,42 @@ impl Engine {
         layout.volumes.retain(|it| kept.contains_key(&it.name) || !failures.contains_key(&it.name));
         let wanted: BTreeSet<_> = layout.volumes.iter().map(|volume| volume.name.as_str()).collect();
         let is_short = |it: &&Image| {
-            it.medium == Medium::File && it.file.metadata().is_ok_and(|file| file.len() < it.offset + it.size)
+            let end = if it.qcow2.is_some() { 1 } else { it.offset + it.size };
+            it.medium == Medium::File && it.file.metadata().is_ok_and(|file| file.len() < end)
         };
         let growing = layout.volumes.iter().map(|volume| &volume.image).filter(is_short);
-        let short = pulse.during(|| self.change_metadata(growing, || grow(&|name| wanted.contains(name))));
+        let mut short =
+            pulse.during(|| self.change_metadata(growing, || grow(&|name| wanted.contains(name))));
+        for volume in
+            layout.volumes.iter().filter(|it| it.image.qcow2.as_ref().is_some_and(|it| it.must_grow))
+        {
+            if let Err(error) = self.grow_qcow2(volume, kept.get(&volume.name)) {
+                let (name, size) = (&volume.name, volume.image.size);
+                short.insert(name.clone(), format!("volume {name:?} cannot grow to {size} bytes: {error}"));
+            }
+        }
         layout.volumes.retain_mut(|volume| {
             let old = kept.get(&volume.name).filter(|_| short.contains_key(&volume.name));
             old.inspect(|old| volume.image = old.image.clone()).is_some() || !short.contains_key(&volume.name)
         });
         failures.extend(short);
 
-        self.layout = layout;
+        let earlier = std::mem::replace(&mut self.layout, layout).snapshots;
         self.configure(caches, BTreeMap::new());
+        self.share(&mut shortfalls);
+        for snapshot in self.layout.snapshots.clone().into_iter().filter(|it| !kept.contains_key(&it.name)) {
+            let taken = match earlier
+                .iter()
+                .any(|old| (&old.name, &old.volume) == (&snapshot.name, &snapshot.volume))
+            {
+                true => Err("its moment has passed; remove it, and take another".to_owned()),
+                false => self.take_snapshot(&snapshot, &mut shortfalls),
+            };
+            let Snapshot { name, volume, .. } = snapshot;
+            let refusal =
+                |problem| (name.clone(), Error::Snapshot { snapshot: name, volume, problem }.to_string());
+            shortfalls.failures.extend(taken.err().map(refusal));
+        }
         self.disks.route(self.layout.number, self.mailboxes());
         self.start_devices(&mut shortfalls);
         shortfalls
@@ -196,6 +250,9 @@ impl Engine {
         }
         // Further clients wait, in case this engine takes its own back.
         self.disks.route(0, BTreeMap::new());
+        self.sharings.clear();
+        let answers: Vec<_> = self.threads.values().map(|it| it.line.mailbox.ask(Message::Suspend)).collect();
+        answers.iter().for_each(|answer| _ = answer.recv());
         let answers: Vec<_> =
             self.threads.iter().map(|(name, it)| (name, it.line.mailbox.ask(Message::HandOver))).collect();
         let disks = answers
@@ -245,6 +302,7 @@ impl Engine {
         self.disks.route(self.layout.number, mailboxes);
         waiting.into_iter().for_each(|(since, client)| self.disks.adopt(since, client));
         let mut shortfalls = Shortfalls::default();
+        self.share(&mut shortfalls);
         self.start_devices(&mut shortfalls);
         Ok(shortfalls)
     }
@@ -253,6 +311,7 @@ impl Engine {
     pub fn shutdown(&mut self) -> Result<(), Error> {
         self.threads.values().for_each(|thread| thread.line.mailbox.send(Message::LiftLimits));
         self.devices.leave(&|| self.disks.host.opened_devices());
+        self.sharings.clear();
         let volumes = std::mem::take(&mut self.layout.volumes);
         let (stuck, flushed) = self.retire(&volumes, SHUTDOWN_GRACE);
         self.configure(BTreeMap::new(), BTreeMap::new());
@@ -270,6 +329,84 @@ impl Engine {
                 .insert(disk.to_owned(), thread.map_err(Error::system("start a thread for its disk"))?);
         }
         Ok(())
+    }
+
+    /// `served` is the volume as it is served now, if it is.
+    fn grow_qcow2(&self, Volume { name, image, .. }: &Volume, served: Option<&Volume>) -> io::Result<()> {
+        match served {
+            Some(old) if old.image.size == image.size => Ok(()),
+            _ if image.is_shared || self.sharings.get(name).is_some_and(Sharing::is_running) => {
+                Err(io::Error::other("it is moving between daemons; try again afterwards"))
+            }
+            Some(_) => {
+                let grow = |done| Message::Grow { volume: name.clone(), size: image.size, done };
+                let answer = self.threads[&image.disk].line.mailbox.ask(grow);
+                answer.recv().map_err(io::Error::other)?.map(drop).map_err(io::Error::other)
+            }
+            None => self.disks.pulse.during(|| Offline::new(name, image)?.grow(image.size)),
+        }
+    }
+
+    /// Starts and ends the passing of volumes between daemons, as the layout says.
+    fn share(&mut self, shortfalls: &mut Shortfalls) {
+        for volume @ Volume { name, image, .. } in &self.layout.volumes {
+            if self.sharings.get(name).is_some_and(|sharing| sharing.carry_on(image.is_shared)) {
+                continue;
+            }
+            self.sharings.remove(name);
+            match image
+                .is_shared
+                .then(|| Sharing::start(volume, self.threads[&image.disk].line.mailbox.clone()))
+            {
+                Some(Ok(sharing)) => drop(self.sharings.insert(name.clone(), sharing)),
+                Some(Err(error)) => {
+                    let failure = format!("volume {name:?} cannot be shared with another daemon: {error}");
+                    shortfalls.failures.insert(name.clone(), failure);
+                }
+                None => {}
+            }
+        }
+    }
+
+    /// The volume's changes wait meanwhile. Its cache is written out first, and it gets a new one.
+    fn take_snapshot(&mut self, snapshot: &Snapshot, shortfalls: &mut Shortfalls) -> Result<(), String> {
+        let is_it = |it: &Volume| it.name == snapshot.volume && it.origin.is_none();
+        let index = self.volumes().iter().position(is_it).ok_or("that is not being served")?;
+        let volume = self.volumes()[index].clone();
+        if self.sharings.get(&volume.name).is_some_and(Sharing::is_running) {
+            return Err("that is moving between daemons; try again afterwards".into());
+        }
+        let mailbox = self.threads[&volume.image.disk].line.mailbox.clone();
+        let held =
+            mailbox.ask(|done| Message::Hold { volume: volume.name.clone(), held: Held::Changes, done });
+        let taken = match held.recv_timeout(SNAPSHOT_PATIENCE) {
+            Ok(()) => self.disks.pulse.during(|| origin::take(snapshot, &volume)).map_err(|error| {
+                format!("it gets no file in the image's folder or in {}: {error}", origin::SPARE_FOLDER)
+            }),
+            Err(_) => {
+                Err(format!("its writes have not ended in {SNAPSHOT_PATIENCE:?}; check its disk and caps"))
+            }
+        };
+        let taken = taken.and_then(|taken| {
+            taken
+                .files()
+                .try_for_each(|file| self.start_thread(&file.disk))
+                .map_err(|error| error.to_string())?;
+            self.layout.volumes.push(taken);
+            Ok(())
+        });
+        let mut caches = BTreeMap::new();
+        match volume.cache_bytes.map(|_| self.create_cache(&volume)) {
+            Some(Ok(cache)) => drop(caches.insert(volume.name.clone(), cache)),
+            Some(Err(error)) => {
+                shortfalls.failures.insert(volume.name.clone(), error.to_string());
+                self.layout.volumes[index].cache_bytes = None;
+            }
+            None => {}
+        }
+        self.configure(caches, BTreeMap::new());
+        mailbox.send(Message::Release(volume.name));
+        taken
     }
 
     /// Whether the disks have finished their commands in time. They are given no more.
@@ -318,18 +455,17 @@ impl Engine {
     /// Gives each thread its part of the layout, with these new caches, and ends those that have none.
     fn configure(&mut self, mut caches: BTreeMap<String, Cache>, mut inherited: BTreeMap<String, Knowledge>) {
         let (layout, mut allowances) = (&self.layout, allowances(&self.layout));
-        let mut by_disk: BTreeMap<&str, Vec<Volume>> = BTreeMap::new();
-        layout
-            .volumes
-            .iter()
-            .for_each(|volume| by_disk.entry(&volume.image.disk).or_default().push(volume.clone()));
+        let by_disk = layout.by_disk();
         self.disks.set_lines(by_disk.keys().map(|&name| self.threads[name].line.clone()).collect());
         self.threads.retain(|name, _| by_disk.contains_key(name.as_str()));
         for (name, volumes) in by_disk {
             let plan =
                 |Volume { name, .. }: &Volume| (name.clone(), (allowances.remove(name), caches.remove(name)));
-            let caches = volumes.iter().map(plan).collect();
-            let volumes_elsewhere = layout.volumes_elsewhere + layout.volumes.len() - volumes.len();
+            let caches: CachePlans = volumes.iter().filter(|it| it.image.disk == name).map(plan).collect();
+            let volumes_elsewhere = layout.volumes_elsewhere + layout.volumes.len() - caches.len();
+            let others = self.threads.iter().filter(|(other, _)| *other != name);
+            let other_inboxes =
+                others.map(|(other, thread)| (other.clone(), Arc::clone(&thread.inbox))).collect();
             let layout = Layout {
                 groups: layout.groups.clone(),
                 volumes,
@@ -341,6 +477,7 @@ impl Engine {
             let answer = self.threads[name].line.mailbox.ask(|done| Message::Configure {
                 layout,
                 caches,
+                other_inboxes,
                 inherited,
                 done,
             });
@@ -379,7 +516,9 @@ impl Engine {
                 && gained.contains(&other.image.offset)
                 && same_file(&other.image, &new.image)
         };
-        new.succeeds(old) && (gained.is_empty() || !self.volumes().iter().any(is_in_the_way))
+        old.origin.is_none()
+            && new.succeeds(old)
+            && (gained.is_empty() || !self.volumes().iter().any(is_in_the_way))
     }
 
     /// Returns the images whose caches cannot be written out, and whether the last flushes worked.
@@ -395,6 +534,11 @@ impl Engine {
         let answers: Vec<_> = by_disk.into_iter().map(ask).collect();
         let mut failed: BTreeSet<String> =
             answers.iter().filter_map(|answer| answer.recv().ok()).flatten().collect();
+        // Only now can the other disks, which have their bases or copies, let go of them.
+        let names: Vec<_> = leaving.iter().map(|volume| volume.name.clone()).collect();
+        let others = self.threads.keys().filter(|_| self.threads.len() > 1 && !names.is_empty());
+        let answers: Vec<_> = others.map(|disk| ask((disk, names.clone()))).collect();
+        answers.iter().for_each(|answer| _ = answer.recv());
         // A cache that has not emptied through the scheduler has left its file behind.
         let stuck = self.disks.pulse.during(|| self.cache_folder.finish(leaving, self));
         let mut flushed = BTreeMap::new();

@@ -101,8 +101,8 @@ pub(crate) struct Terms {
 
 impl Terms {
     pub(crate) fn new(name: &str, volume: usize, path: &DataPath) -> Self {
-        let backing = path.backing(volume);
-        Self { name: name.to_owned(), volume, size: backing.size(), read_only: backing.is_read_only() }
+        let image = &path.backing(volume).image;
+        Self { name: name.to_owned(), volume, size: image.size, read_only: image.read_only }
     }
 
     pub(crate) fn allow(&self, kind: Kind, offset: u64, len: u64) -> bool {

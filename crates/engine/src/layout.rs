@@ -1,6 +1,6 @@
 //! What the engine is to serve.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use iofair_link::group::parent_name;
 use iofair_sched::{Fair, GroupSettings, Instant, Schedule};
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
+use crate::{Error, Origin};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Layout {
@@ -49,6 +49,9 @@ pub struct Volume {
     pub cache_bytes: Option<u64>,
     /// It is also a local block device, linked from `/dev/iofair/NAME`.
     pub ublk: bool,
+    /// The engine sets it, for a snapshot that it has taken.
+    #[serde(default)]
+    pub origin: Option<Origin>,
 }
 
 /// A read-only export of what a volume held when this first came in a layout.
@@ -78,15 +81,43 @@ impl Layout {
         }
         match self.volumes.iter().find(|volume| !declared.contains(volume.group.as_str())) {
             Some(volume) => Err(missing(&volume.name, &volume.group)),
-            None => Ok(()),
+            None => match self.snapshots.iter().find(|it| !declared.contains(it.group.as_str())) {
+                Some(snapshot) => Err(missing(&snapshot.name, &snapshot.group)),
+                None => Ok(()),
+            },
         }
+    }
+
+    /// For each disk, the volumes that it serves or has files of, in order. A volume writes its snapshots' copies.
+    pub(crate) fn by_disk(&self) -> BTreeMap<&str, Vec<Volume>> {
+        let mut copies: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for origin in self.volumes.iter().filter_map(|volume| volume.origin.as_ref()) {
+            copies.entry(&origin.volume).or_default().extend(&origin.copies);
+        }
+        let mut by_disk: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for volume in &self.volumes {
+            let of_copies = copies.get(&volume.name).into_iter().flatten().map(|file| file.disk.as_str());
+            let disks: BTreeSet<_> = volume.disks().chain(of_copies).collect();
+            disks.into_iter().for_each(|disk| by_disk.entry(disk).or_default().push(volume.clone()));
+        }
+        by_disk
     }
 }
 
 impl Volume {
     /// A volume with no cache and no block device.
     pub fn new(name: impl Into<String>, group: impl Into<String>, image: Image) -> Self {
-        Self { name: name.into(), group: group.into(), image, cache_bytes: None, ublk: false }
+        Self { name: name.into(), group: group.into(), image, cache_bytes: None, ublk: false, origin: None }
+    }
+
+    /// Those that have its files, or its volume's.
+    pub fn disks(&self) -> impl Iterator<Item = &str> {
+        self.image.layers().chain(self.files()).map(|file| file.disk.as_str())
+    }
+
+    /// Those that are its own to read and write.
+    pub(crate) fn files(&self) -> impl Iterator<Item = &Image> {
+        self.origin.as_ref().and_then(|origin| origin.copies.as_ref()).unwrap_or(&self.image).layers()
     }
 
     /// Whether clients of `old` can carry on with this volume: same bytes, perhaps with more after them.
@@ -97,6 +128,7 @@ impl Volume {
             && (new.offset, new.read_only, new.direct_alignment)
                 == (old.offset, old.read_only, old.direct_alignment)
             && new.disk == old.disk
+            && new.qcow2.is_some() == old.qcow2.is_some()
     }
 }
 

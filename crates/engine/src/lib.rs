@@ -22,9 +22,12 @@ mod local;
 mod mailbox;
 mod memory;
 mod nbd;
+mod offline;
+mod origin;
 mod path;
 mod pulse;
 mod request;
+mod sharing;
 mod snapshot;
 mod trace;
 mod ublk;
@@ -45,6 +48,7 @@ pub use engine::{Change, Engine, Grow, Handover, Shortfalls};
 pub use layout::{Group, Layout, Snapshot, Volume};
 pub use local::{Completion, LocalDisk};
 pub use mailbox::Bell;
+pub use origin::Origin;
 pub use pulse::{Alarm, Pulse};
 pub use request::Failure;
 pub use snapshot::{DiskSnapshot, GroupSnapshot, VolumeSnapshot};
@@ -69,6 +73,8 @@ pub enum Error {
     Ublk { volume: String, reason: String },
     #[error("volume {volume:?} is in use as {path:?}; unmount and close that before changing the volume")]
     InUse { volume: String, path: std::path::PathBuf },
+    #[error("snapshot {snapshot:?} cannot be taken of volume {volume:?}: {problem}")]
+    Snapshot { snapshot: String, volume: String, problem: String },
     #[error("cannot start a request: {0}")]
     Request(&'static str),
 }

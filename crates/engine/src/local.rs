@@ -46,7 +46,8 @@ pub struct LocalDisk {
 impl LocalDisk {
     /// Reads go round `round_bytes` of memory. Runs that are to be compared need the same amount.
     pub fn new(scheduler: Box<dyn Schedule>, layout: Layout, round_bytes: usize) -> Result<Self, Error> {
-        let mut path = DataPath::new(scheduler).map_err(Error::system("reserve memory"))?;
+        let bell = Bell::new().map_err(Error::system("prepare for I/O"))?;
+        let mut path = DataPath::new(scheduler, bell.clone()).map_err(Error::system("reserve memory"))?;
         path.configure(clock::now(), &layout)?;
         let volumes = layout.volumes.iter().map(|volume| LocalVolume {
             key: path.volume_keys()[&volume.name],
@@ -55,7 +56,7 @@ impl LocalDisk {
         });
         Ok(Self {
             volumes: volumes.collect(),
-            driver: Bell::new().and_then(Driver::new).map_err(Error::system("prepare for I/O"))?,
+            driver: Driver::new(bell).map_err(Error::system("prepare for I/O"))?,
             path,
             requests: Slab::new(),
             buffers: Rotation::new(MAX_READ_BYTES, round_bytes).map_err(Error::system("reserve memory"))?,
@@ -109,7 +110,10 @@ impl LocalDisk {
         while !self.path.has_finished() && (until.is_some() || !self.path.is_idle()) {
             self.batch.clear();
             self.path.dispatch(now, &mut Unmerged { driver: &mut self.driver, edges: &mut self.batch });
-            let deadline = [until, self.path.next_deadline()].into_iter().flatten().min();
+            let deadline = [until, self.path.next_deadline(), self.path.has_finished().then_some(now)]
+                .into_iter()
+                .flatten()
+                .min();
             self.driver.wait(deadline.map(|deadline| deadline.since(now)), &mut self.ended);
             now = clock::now();
             for (token, outcome) in self.ended.drain(..) {

@@ -36,6 +36,10 @@ impl Kind {
         })
     }
 
+    pub(crate) fn keeps_room(self) -> bool {
+        matches!(self, Self::Zero { keep_allocated: true, .. })
+    }
+
     pub(crate) fn changes_data(self) -> bool {
         matches!(self, Self::Write | Self::Trim | Self::Zero { .. })
     }
@@ -50,11 +54,17 @@ pub(crate) enum Front {
     Local,
     /// A volume's cache, writing out or reading ahead.
     Cache,
+    /// A backing store, whose request is to one of its files and is only charged to the volume.
+    Backing,
 }
 
 impl Front {
     /// Those that have clients.
     pub(crate) const ALL: [Self; 4] = [Self::Nbd, Self::Vhost, Self::Ublk, Self::Local];
+
+    pub(crate) fn has_clients(self) -> bool {
+        !matches!(self, Self::Cache | Self::Backing)
+    }
 }
 
 /// Its range lies inside the volume, and it does not change a read-only one: front ends check that.

@@ -1,70 +1,56 @@
-//! Backing stores: where a volume's bytes lie, and what can be done to them there.
+//! Backing stores: each turns requests for a volume's bytes into requests to files.
+//!
+//! Where one range of one file serves a request, the data path takes it there itself. All else is a task, which
+//! runs on the disk's thread and waits for the [`Io`] that it orders. That passes the scheduler of the file's disk.
 
+mod inbox;
+mod io;
+mod qcow2;
 mod raw;
+mod snapshot;
+mod waiting;
+mod watched;
+mod work;
 
-use std::fs::File;
+use std::ops::Range;
+use std::rc::Rc;
 use std::sync::Arc;
 
+use futures::future::LocalBoxFuture;
 use iofair_disk::Image;
-use iofair_sched::Op;
-use rustix::fs::FallocateFlags;
-use rustix::io::Errno;
 
-use crate::driver::FileOp;
+pub(crate) use self::inbox::{Answer, FileName, Inbox, Order, Route};
+pub(crate) use self::io::{Commits, Io, Payer};
+pub(crate) use self::snapshot::{Snapshot, SnapshotState};
+pub(crate) use self::watched::Watched;
+pub(crate) use self::work::{Work, fill_with_zeroes};
+use crate::request::{Failure, Kind};
+
+/// The number of extents, for a query; otherwise zero.
+pub(crate) type Served = Result<usize, Failure>;
 
 pub(crate) trait Backing {
-    /// Takes the same image after a reload, which may have grown it.
-    fn update(&mut self, image: &Image);
+    /// The index of a layer and the offset in it, if doing just the same there is all that it takes.
+    fn locate(&self, _kind: Kind, _range: Range<u64>) -> Option<(usize, u64)> {
+        None
+    }
 
-    fn size(&self) -> u64;
+    /// When it ends, so has all that it ordered.
+    fn serve<'a>(&'a self, io: &'a Io, work: Work) -> LocalBoxFuture<'a, Served>;
 
-    fn is_read_only(&self) -> bool;
+    /// Where the length of its file does not decide its size.
+    fn grow<'a>(&'a self, _io: &'a Io, _size: u64) -> LocalBoxFuture<'a, Served> {
+        Box::pin(async { Ok(0) })
+    }
 
-    fn file(&self) -> &Arc<File>;
-
-    /// Where a byte of the volume lies in the file.
-    fn locate(&self, offset: u64) -> u64;
-
-    /// Where the volume starts on the scheduler's scale. It never changes, as queued requests name positions.
-    fn position(&self) -> u64;
-
-    /// What the offsets, lengths and addresses of transfers must be multiples of.
-    fn alignment(&self) -> u64;
-
-    /// Whether it goes through the kernel's page cache, which forgets the data of a failed flush.
-    fn is_cached(&self) -> bool;
-
-    /// Whether memory that changes during a transfer would leave a wrong checksum, or fail the transfer.
-    fn needs_stable_memory(&self) -> bool;
-
-    /// What the offsets and lengths of trims and zeroing must be multiples of.
-    fn clearing_unit(&self) -> u64;
-
-    fn clearing(&self, op: Op, keep_allocated: bool) -> Option<Clearing>;
-
-    /// Remembers it, and returns true, if the error means that this way of clearing never works here.
-    fn rules_out(&mut self, way: Clearing, errno: Errno) -> bool;
+    /// Another daemon may have changed its files. No change of ours is under way.
+    fn forget(&self) {}
 }
 
-pub(crate) fn open(image: &Image) -> Box<dyn Backing> {
-    Box::new(raw::Raw::new(image))
-}
-
-/// A way to trim or zero without sending data.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Clearing {
-    Discard,
-    PunchHole,
-    ZeroRange,
-}
-
-impl Clearing {
-    pub(crate) fn file_op(self, offset: u64, len: u64) -> FileOp {
-        let mode = match self {
-            Self::Discard => return FileOp::Discard { offset, len },
-            Self::PunchHole => FallocateFlags::PUNCH_HOLE,
-            Self::ZeroRange => FallocateFlags::ZERO_RANGE,
-        };
-        FileOp::Fallocate { mode: mode | FallocateFlags::KEEP_SIZE, offset, len }
+/// `routes` lead to the image's layers. What is done for the whole volume is charged to `payer`.
+pub(crate) fn open(payer: &Arc<str>, image: &Image, mut routes: Vec<Route>) -> Rc<dyn Backing> {
+    match &image.qcow2 {
+        Some(format) => Rc::new(qcow2::Qcow2::new(payer, image, format.clusters, routes)),
+        None => Rc::new(raw::Raw(routes.swap_remove(0))),
     }
 }

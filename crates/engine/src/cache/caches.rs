@@ -6,8 +6,7 @@ use std::time::Duration;
 use iofair_sched::Instant;
 
 use super::{Action, Actions, Allowance, Cache, ChangeTracker, ParkedCache};
-use crate::backing::Backing;
-use crate::request::{Failure, Front, Request};
+use crate::request::{Failure, Request};
 
 /// By the volume's name: its allowance if it is to be a write-back volume, and a cache if it lacks one.
 pub(crate) type CachePlans = BTreeMap<String, (Option<Allowance>, Option<Cache>)>;
@@ -37,7 +36,7 @@ impl Caches {
         now: Instant,
         (volume, name): (usize, &str),
         (allowance, new): (Option<Allowance>, Option<Cache>),
-        backing: &dyn Backing,
+        volume_size: u64,
         tracker: &mut ChangeTracker,
     ) {
         if let Some(mut cache) = new.filter(|_| self.get(volume).is_none()) {
@@ -47,10 +46,19 @@ impl Caches {
                 Some(Box::new(Entry { name: name.into(), cache, timer: None, is_stuck: false }));
         }
         match (self.stir(volume), allowance) {
-            (Some((cache, _)), Some(allowance)) => cache.open(&allowance, backing.size()),
+            (Some((cache, _)), Some(allowance)) => cache.open(&allowance, volume_size),
             (Some((cache, _)), None) => cache.drain(),
             (None, _) => {}
         }
+    }
+
+    /// Has a volume's cache written out, and then dropped.
+    pub(crate) fn drain(&mut self, volume: usize) {
+        self.stir(volume).into_iter().for_each(|(cache, _)| cache.drain());
+    }
+
+    pub(crate) fn has(&self, volume: usize) -> bool {
+        self.get(volume).is_some()
     }
 
     /// Gives the request back if its volume has no cache.
@@ -62,7 +70,7 @@ impl Caches {
 
     /// Takes the end of any request that went to the disk. Returns the number of extents, for a query.
     pub(crate) fn on_passed(&mut self, request: &Request, overlay: Option<usize>, extents: usize) -> usize {
-        let cache = self.stir(request.volume).filter(|_| request.front != Front::Cache);
+        let cache = self.stir(request.volume).filter(|_| request.front.has_clients());
         cache.map_or(extents, |(cache, _)| cache.on_passed(request, overlay, extents))
     }
 

@@ -83,7 +83,8 @@ impl Folder {
             &self.names.daemon[1..],
             self.names.files_made
         ));
-        let label = Label { boot: boot(), volume: volume.name.clone(), image, offset: volume.image.offset };
+        let (offset, is_qcow2) = (volume.image.offset, volume.image.qcow2.is_some());
+        let label = Label { boot: boot(), volume: volume.name.clone(), image, offset, is_qcow2 };
         let header = label.header(0).ok_or(io::Error::other("its name or path is too long"))?;
         // It gets its name only when it is whole and locked.
         let draft = tempfile::NamedTempFile::new_in(folder)?;

@@ -34,6 +34,9 @@ pub(super) struct Label {
     pub image: Identity,
     /// Where the volume starts in the image.
     pub offset: u64,
+    /// Its pages are those of the disk inside the image.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_qcow2: bool,
 }
 
 impl Label {

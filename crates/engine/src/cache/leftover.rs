@@ -17,6 +17,7 @@ use super::format::{
 use super::identity::{nanos, reopening_path};
 use super::tracker::Edit;
 use crate::memory::PAGE;
+use crate::offline::Offline;
 
 /// A write-out goes in parts that take about this long, so that a slow disk is never taken for a hung one.
 const PART_TIME: Duration = Duration::from_millis(250);
@@ -25,6 +26,9 @@ const MOST_PART_PAGES: usize = 1024;
 
 /// Is given each part of a write-out, and what carries that out.
 pub(crate) type Parts<'a> = &'a dyn Fn(Edit, &mut dyn FnMut() -> io::Result<()>) -> io::Result<()>;
+
+/// With their slots.
+type Entries = [(Entry, usize)];
 
 pub(crate) struct Leftover {
     file: File,
@@ -75,23 +79,39 @@ impl Leftover {
 
     /// Writes it to its image and flushes that. Returns the number of bytes.
     pub(crate) fn write_out(&self, image: &Image, parts: Parts) -> io::Result<u64> {
+        if self.label.is_qcow2 {
+            let mut image = Offline::new(&self.label.volume, image)?;
+            return self.in_parts(parts, &mut |part| {
+                self.replay_part(part, |data, position| image.write(data, position)).and(image.flush())
+            });
+        }
         let mut cached = File::options().write(true).open(reopening_path(&image.file))?;
         let end =
             self.label.offset.checked_add(self.entries.last().map_or(0, |(entry, _)| entry.range().end));
         if !end.is_some_and(|end| cached.seek(SeekFrom::End(0)).is_ok_and(|length| end <= length)) {
             return Err(io::Error::other("the image is shorter than they need"));
         }
+        let bytes = self.in_parts(parts, &mut |part| self.write_part(part, image, &cached))?;
+        fadvise(&cached, 0, None, Advice::DontNeed)?;
+        Ok(bytes)
+    }
+
+    fn in_parts(&self, parts: Parts, write: &mut dyn FnMut(&Entries) -> io::Result<()>) -> io::Result<u64> {
         let (mut rest, mut pages) = (&self.entries[..], FIRST_PART_PAGES);
         while !rest.is_empty() {
             let part;
             (part, rest) = rest.split_at(pages.min(rest.len()));
             let (began, bytes) = (Instant::now(), (part.len() * rustix::param::page_size()) as u64);
-            parts(Edit { bytes, is_inexact: true }, &mut || self.write_part(part, image, &cached))?;
+            parts(Edit { bytes, is_inexact: true }, &mut || write(part))?;
             pages =
                 if began.elapsed() < PART_TIME { MOST_PART_PAGES.min(2 * pages) } else { pages.div_ceil(2) };
         }
-        fadvise(&cached, 0, None, Advice::DontNeed)?;
         Ok(self.entries.iter().map(|(entry, _)| entry.bytes.len() as u64).sum())
+    }
+
+    #[cfg(test)]
+    pub(crate) fn is_of_qcow2(&self) -> bool {
+        self.label.is_qcow2
     }
 
     /// Gives `write` each stretch of data and its position in the image, in order.

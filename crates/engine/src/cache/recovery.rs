@@ -179,6 +179,8 @@ impl Target<'_> {
             self.refuse(path, &problem);
         } else if self.volume.image.read_only {
             self.refuse(path, "it is read-only now; serve it once with read-only = false");
+        } else if leftover.label.is_qcow2 && self.volume.image.qcow2.is_none() {
+            self.refuse(path, "it was served as qcow2 then; serve it once with format = \"qcow2\"");
         } else {
             self.leftovers.push((path.into(), leftover));
         }

@@ -12,9 +12,8 @@ use super::FileDriver;
 use super::bounce::Bounces;
 use super::files::Files;
 use super::overlap::{Change, Overlaps};
+use super::stretch::{Clearing, Stretch};
 use super::transfer::{SPARE_BYTES, Transfer};
-use super::volume::VolumeState;
-use crate::backing::Clearing;
 use crate::cache::Edit;
 use crate::driver::{FileOp, Outcome, Token};
 use crate::memory::{Buffer, Lease, Pool, Region, Span};
@@ -25,12 +24,12 @@ const MAX_COMMANDS: usize = 512;
 pub(super) struct Command {
     pub ticket: Ticket,
     pub op: Op,
-    pub volume: usize,
+    pub stretch: usize,
     /// How it trims or zeroes.
     pub clearing: Option<Clearing>,
     /// The jobs that it serves.
     pub jobs: Vec<usize>,
-    /// Where it starts in the volume.
+    /// Where it starts in the stretch.
     pub offset: u64,
     /// In the file.
     range: Range<u64>,
@@ -93,7 +92,7 @@ impl Commands {
         &mut self,
         now: Instant,
         dispatch: &Dispatch,
-        (volume_key, volume): (usize, &VolumeState),
+        (stretch_key, stretch): (usize, &Stretch),
         clearing: Option<Clearing>,
         memory: impl Iterator<Item = Span>,
         driver: &mut impl FileDriver,
@@ -102,29 +101,29 @@ impl Commands {
             self.slots.push(Command::unused(self.spare.part(self.slots.len() * SPARE_BYTES, SPARE_BYTES)));
             self.slots.len() - 1
         });
-        let (command, backing) = (&mut self.slots[slot], &volume.backing);
-        command.offset = dispatch.parts[0].offset - backing.position();
-        let (start, alignment) = (backing.locate(command.offset), backing.alignment());
+        let command = &mut self.slots[slot];
+        command.offset = dispatch.parts[0].offset - stretch.position();
+        let (start, alignment) = (stretch.locate(command.offset), stretch.alignment());
         (command.ticket, command.op, command.clearing) = (dispatch.ticket, dispatch.op, clearing);
-        (command.volume, command.alignment, command.range) = (volume_key, alignment, start..start);
-        (command.file, command.file_key) = (Some(Arc::clone(backing.file())), volume.file);
-        command.lacks_data = false;
+        (command.stretch, command.alignment, command.range) = (stretch_key, alignment, start..start);
+        (command.file, command.file_key) = (Some(Arc::clone(&stretch.image.file)), stretch.file);
+        (command.lacks_data, command.transfer.is_open_ended) = (false, stretch.is_open_ended);
         command.jobs.clear();
         command.jobs.extend(dispatch.parts.iter().map(|part| part.tag as usize));
         command.range.end += dispatch.parts.iter().map(|part| part.len).sum::<u64>();
         if command.transfers() {
             self.memory.extend(memory);
-            command.plan_transfer(&mut self.memory, backing.needs_stable_memory(), &mut self.bounces);
+            command.plan_transfer(&mut self.memory, stretch.needs_stable_memory(), &mut self.bounces);
         }
         let range = start & !(alignment - 1)..command.range.end.next_multiple_of(alignment);
         if command.changes_data() {
-            self.files.on_edit_started(now, volume.file, command.edit());
+            self.files.on_edit_started(now, stretch.file, command.edit());
         }
-        let change = Change { command: slot, volume: volume_key, patches: range != command.range, range };
+        let change = Change { command: slot, stretch: stretch_key, patches: range != command.range, range };
         let may_start = match command.op {
             Op::Read => true,
             // The page cache reports a lost write to each descriptor, so each must ask for itself.
-            Op::Flush => backing.is_cached() || self.files.all[volume.file].join_flush(slot),
+            Op::Flush => stretch.is_cached() || self.files.all[stretch.file].join_flush(slot),
             _ => self.overlaps.enter(change),
         };
         if may_start {
@@ -189,7 +188,7 @@ impl Command {
         Self {
             ticket: Ticket(0),
             op: Op::Flush,
-            volume: 0,
+            stretch: 0,
             clearing: None,
             jobs: Vec::new(),
             offset: 0,

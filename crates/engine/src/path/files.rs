@@ -13,7 +13,7 @@ use crate::cache::{ChangeTracker, Edit, FileNumbers, Identity};
 
 pub(super) struct FileState {
     numbers: FileNumbers,
-    volumes: usize,
+    stretches: usize,
     pub tracker: ChangeTracker,
     /// Commands: those that the flush on the disk serves, its own first, and those for the next one.
     flushing: Vec<usize>,
@@ -29,26 +29,26 @@ pub(super) struct Files {
 
 impl Files {
     /// Returns the file's key.
-    pub(super) fn add_volume(&mut self, file: &File) -> io::Result<usize> {
+    pub(super) fn add_stretch(&mut self, file: &File) -> io::Result<usize> {
         let identity = Identity::of(file)?;
         let numbers = identity.numbers();
         let key = *self.keys.entry(numbers).or_insert_with(|| {
             let tracker = ChangeTracker::new(identity, file);
             self.all.insert(FileState {
                 numbers,
-                volumes: 0,
+                stretches: 0,
                 tracker,
                 flushing: Vec::new(),
                 waiting: Vec::new(),
             })
         });
-        self.all[key].volumes += 1;
+        self.all[key].stretches += 1;
         Ok(key)
     }
 
-    pub(super) fn remove_volume(&mut self, key: usize) {
-        self.all[key].volumes -= 1;
-        if self.all[key].volumes == 0 {
+    pub(super) fn remove_stretch(&mut self, key: usize) {
+        self.all[key].stretches -= 1;
+        if self.all[key].stretches == 0 {
             self.keys.remove(&self.all.remove(key).numbers);
         }
     }

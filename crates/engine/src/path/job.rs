@@ -1,11 +1,14 @@
 //! A request on its way through the scheduler and the disk.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use iofair_sched::{Dispatch, Instant, Op};
 
+use super::stretch::{Clearing, Stretch};
 use crate::activity::Counters;
-use crate::backing::{Backing, Clearing};
+use crate::backing::{Answer, Order};
 use crate::memory::{Lease, PAGE, Span};
 use crate::request::{Failure, Front, Kind, Request};
 
@@ -27,16 +30,33 @@ impl Step {
 
     /// The scheduler cuts at whole pages from a step's start, and a block that is cut in two is never freed. So a
     /// long trim or zeroing first goes as far as the next page of the file.
-    fn up_to_a_page(self, volume: &dyn Backing) -> Self {
-        let start = volume.locate(self.offset);
+    fn up_to_a_page(self, stretch: &Stretch) -> Self {
+        let start = stretch.locate(self.offset);
         let head = start.next_multiple_of(PAGE as u64) - start;
         let is_cut_badly = self.clearing.is_some() && head > 0 && self.len > Dispatch::MAX_BYTES;
         if is_cut_badly { Self { len: head, rest: self.len - head, ..self } } else { self }
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Way {
+    /// It is at its volume's gate, or has needed nothing of the disk.
+    Waiting,
+    /// Its backing store serves it with requests of its own.
+    Task,
+    /// It goes to the disk as it is, to this offset in this stretch.
+    Direct { stretch: usize, offset: u64 },
+}
+
 pub(super) struct Job {
     pub request: Request,
+    pub way: Way,
+    /// A task has one, and shares it with what it orders.
+    pub is_cancelled: Option<Arc<AtomicBool>>,
+    /// For a backing store's request.
+    pub reply: Option<Box<dyn FnOnce(Answer) + Send>>,
+    /// It only goes on with a request that a cap in IOPS has counted.
+    pub continues: bool,
     /// The step under way, or the last one.
     pub step: Option<Step>,
     /// Bytes of the step that the scheduler still holds, if it holds the step at all.
@@ -57,7 +77,11 @@ impl Job {
     pub(super) fn new(request: Request) -> Self {
         Self {
             on_disk_since: request.arrived,
+            continues: request.earlier_bytes > 0,
             request,
+            way: Way::Waiting,
+            is_cancelled: None,
+            reply: None,
             overlay: None,
             step: None,
             queued: None,
@@ -74,45 +98,74 @@ impl Job {
         Self { overlay, ..Self::new(request) }
     }
 
+    pub(super) fn ordered(now: Instant, order: Order, payer: usize, stretch: usize) -> Self {
+        let Order { work, counts, is_cancelled, reply, .. } = order;
+        let (way, memory) =
+            (Way::Direct { stretch, offset: work.range.start }, Lease::Scattered(work.memory));
+        let request = Request::new((Front::Backing, 0), payer, work.kind, work.range, memory, now);
+        Self { way, is_cancelled, reply: Some(reply), continues: !counts, ..Self::new(request) }
+    }
+
     /// One that needs nothing of the disk.
     pub(super) fn answered(request: Request, result: Result<(), Failure>) -> Self {
         Self { failure: result.err(), ..Self::new(request) }
     }
 
+    /// The stretch, and where it starts there.
+    pub(super) fn target(&self) -> (usize, u64) {
+        let Way::Direct { stretch, offset } = self.way else { unreachable!("it does not go to the disk") };
+        (stretch, offset)
+    }
+
+    pub(super) fn was_cancelled(&self) -> bool {
+        self.is_cancelled.as_ref().is_some_and(|flag| flag.load(Ordering::Acquire))
+    }
+
+    /// A cancelled request may be repeated, which must not hide the disk's error.
+    pub(super) fn note_failure(&mut self, failure: Option<Failure>) {
+        self.failure = self.failure.filter(|it| *it != Failure::Cancelled).or(failure).or(self.failure);
+    }
+
+    /// What its task has ordered may have been on the disk side by side.
+    pub(super) fn on_task_ended(&mut self, now: Instant, failure: Option<Failure>, disk_time: Duration) {
+        self.note_failure(failure);
+        self.disk_time = disk_time.min(now.since(self.request.arrived));
+    }
+
     /// Moves on to the next step. `None` when the job has finished.
-    pub(super) fn next_step(&mut self, op: Op, volume: &dyn Backing) -> Option<Step> {
+    pub(super) fn next_step(&mut self, op: Op, stretch: &Stretch) -> Option<Step> {
         if self.failure.is_some() {
             return None;
         }
         let flush = Step::new(Op::Flush, None, 0, 0);
         let step = match self.step {
-            None if op == Op::Flush => (!volume.is_read_only()).then_some(flush),
-            None => self.main_step(op, volume),
-            Some(_) if std::mem::take(&mut self.turned_down) => self.main_step(op, volume),
+            None if op == Op::Flush => (!stretch.image.read_only).then_some(flush),
+            None => self.main_step(op, stretch),
+            Some(_) if std::mem::take(&mut self.turned_down) => self.main_step(op, stretch),
             Some(Step { op: Op::Flush, .. }) => None,
             Some(Step { op, clearing, offset, len, rest: rest @ 1.. }) => {
                 Some(Step::new(op, clearing, offset + len, rest))
             }
             Some(_) => (self.request.fua && self.request.kind.changes_data()).then_some(flush),
         };
-        let step = step?.up_to_a_page(volume);
+        let step = step?.up_to_a_page(stretch);
         self.wrote |= step.op == Op::Write;
         (self.step, self.queued) = (Some(step), Some(step.len));
         Some(step)
     }
 
-    fn main_step(&mut self, op: Op, volume: &dyn Backing) -> Option<Step> {
-        let Request { offset, len, .. } = self.request;
-        let unit = volume.clearing_unit();
+    fn main_step(&mut self, op: Op, stretch: &Stretch) -> Option<Step> {
+        let ((_, offset), len) = (self.target(), self.request.len);
+        let unit = stretch.clearing_unit();
         match self.request.kind {
             // A trim is a hint: what cannot be trimmed is left as it is.
             Kind::Trim => {
                 let (start, end) = (offset.next_multiple_of(unit), (offset + len) / unit * unit);
-                let clearing = volume.clearing(op, false).filter(|_| start < end)?;
+                let clearing = stretch.clearing(op, false).filter(|_| start < end)?;
                 Some(Step::new(op, Some(clearing), start, end - start))
             }
             Kind::Zero { keep_allocated, fast } => {
-                let clearing = volume.clearing(op, keep_allocated).filter(|_| (offset | len) % unit == 0);
+                let clearing = stretch.clearing(op, keep_allocated).filter(|_| (offset | len) % unit == 0);
                 if clearing.is_none() && fast {
                     self.failure = Some(Failure::Unsupported);
                     return None;
@@ -123,11 +176,11 @@ impl Job {
         }
     }
 
-    /// The memory for `len` of the volume's bytes from `offset` on.
+    /// The memory for `len` of the stretch's bytes from `offset` on.
     pub(super) fn memory(&self, offset: u64, len: u64, alignment: u64) -> impl Iterator<Item = Span> {
         let skip = match self.request.memory {
             Lease::Pattern(_) => offset % alignment,
-            _ => offset - self.request.offset,
+            _ => offset - self.target().1,
         };
         self.request.memory.runs(skip as usize, len as usize)
     }
@@ -154,7 +207,7 @@ impl Job {
     /// What a finished job adds to its group's counters.
     pub(super) fn counters(&self, now: Instant, op: Op) -> Counters {
         let mut done = Counters::default();
-        let for_client = self.request.front != Front::Cache;
+        let for_client = self.request.front.has_clients();
         let [client, disk] =
             [for_client, self.step.is_some()].map(|moved| if moved { self.request.len } else { 0 });
         match self.failure {
@@ -181,6 +234,6 @@ impl Job {
 
     /// Whether it completes a client's request.
     pub(super) fn ends_request(&self) -> bool {
-        self.request.last_piece && self.failure.is_none() && self.request.front != Front::Cache
+        self.request.last_piece && self.failure.is_none() && self.request.front.has_clients()
     }
 }

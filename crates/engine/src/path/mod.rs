@@ -2,43 +2,66 @@
 //!
 //! A request becomes a `job`. A job takes one or more steps through the scheduler (a FUA write is a
 //! write, then a flush), which cuts and joins steps into the `command`s that the disk sees. On a
-//! write-back volume, a request meets the cache first.
+//! write-back volume, a request meets the cache first. Where its backing store needs more than one range of one file, a
+//! `task` serves it, with jobs of its own.
 
 mod bounce;
 mod bypass;
 mod command;
 mod decisions;
 mod files;
+mod gate;
 mod groups;
 mod job;
 mod overlap;
+mod stretch;
+mod tasks;
 #[cfg(test)]
 mod tests;
 mod transfer;
-mod volume;
+mod volumes;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fs::File;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::sync::mpsc::SyncSender;
+use std::time::Duration;
 
 use iofair_sched::{self as sched, DiskStatus, Hold, Instant, Op, Part, Schedule};
 use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
 use slab::Slab;
 
 use self::bypass::Bypass;
 use self::command::Commands;
+pub(crate) use self::gate::Held;
 use self::groups::Groups;
-use self::job::Job;
-pub(crate) use self::volume::Faults;
-use self::volume::VolumeState;
-use crate::backing::Backing;
+use self::job::{Job, Way};
+use self::stretch::Faults;
+use self::tasks::Tasks;
+use self::volumes::{VolumeState, Volumes};
+use crate::backing::{Inbox, Order, Served, SnapshotState};
 use crate::cache::{Action, CachePlans, Caches, Edit, FileNumbers};
 use crate::driver::{Driver, FileOp, Outcome, Token};
+use crate::mailbox::Bell;
 use crate::memory::{Lease, PATTERN_BYTES, Pool, Region, Span};
 use crate::request::{Failure, Finished, Front, Kind, Request};
 use crate::trace::Tracer;
 use crate::{Error, GroupSnapshot, Layout, TraceRecord, VolumeSnapshot};
+
+/// A pause waits this long for the tables of qcow2 images to be written. Cutting that short only leaks clusters.
+const COMMIT_PATIENCE: Duration = Duration::from_secs(1);
+
+/// What a restart must carry over of one volume.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct VolumeKnowledge {
+    #[serde(flatten)]
+    faults: Faults,
+    #[serde(default)]
+    snapshot: Option<SnapshotState>,
+}
 
 /// The part of the driver that the data path uses. Tests put a disk that loses power in its place.
 pub(crate) trait FileDriver {
@@ -55,39 +78,53 @@ impl FileDriver for Driver {
 pub(crate) struct DataPath {
     pub scheduler: Bypass,
     groups: Groups,
-    volumes: Slab<VolumeState>,
-    volume_keys: BTreeMap<String, usize>,
+    volumes: Volumes,
     jobs: Slab<Job>,
+    tasks: Tasks,
     commands: Commands,
-    /// Volumes whose first query has yet to start.
+    /// Stretches whose first query has yet to start.
     querying: Vec<usize>,
+    /// Volumes whose gates are to close.
+    closing: Vec<usize>,
     /// By front end.
     finished: [VecDeque<Finished>; Front::ALL.len()],
-    zeroes: Span,
     pub caches: Caches,
     pub tracer: Option<Tracer>,
     keeps_decisions: bool,
-    /// Nothing more goes to the disk.
-    pub is_paused: bool,
+    /// Nothing more goes to the disk from then on, or from when no commit is under way.
+    pause_by: Option<Instant>,
+    is_paused: bool,
 }
 
 impl DataPath {
-    pub(crate) fn new(scheduler: Box<dyn Schedule>) -> io::Result<Self> {
+    /// Other threads ring `bell` when they have something for it.
+    pub(crate) fn new(scheduler: Box<dyn Schedule>, bell: Bell) -> io::Result<Self> {
+        let inbox = Inbox::new(bell);
         Ok(Self {
             scheduler: Bypass::new(scheduler),
             groups: Groups::default(),
-            volumes: Slab::new(),
-            volume_keys: BTreeMap::new(),
             jobs: Slab::new(),
+            tasks: Tasks::new(&inbox),
+            volumes: Volumes::new(inbox, Region::anonymous(PATTERN_BYTES)?),
             commands: Commands::new()?,
             querying: Vec::new(),
+            closing: Vec::new(),
             finished: Default::default(),
-            zeroes: Region::anonymous(PATTERN_BYTES)?,
             caches: Caches::default(),
             tracer: None,
             keeps_decisions: false,
+            pause_by: None,
             is_paused: false,
         })
+    }
+
+    pub(crate) fn inbox(&self) -> Arc<Inbox> {
+        Arc::clone(&self.volumes.inbox)
+    }
+
+    /// By the disk's name. Call it before a layout that has files on those.
+    pub(crate) fn set_other_inboxes(&mut self, inboxes: BTreeMap<String, Arc<Inbox>>) {
+        self.volumes.other_inboxes = inboxes;
     }
 
     /// Adds and updates volumes and groups. Volumes that are not in the layout must be removed first.
@@ -95,15 +132,14 @@ impl DataPath {
         let declared = groups::by_name(&layout.groups);
         for volume in &layout.volumes {
             let group = self.groups.ensure(now, &volume.group, &declared, &mut self.scheduler)?;
-            let Some(&key) = self.volume_keys.get(&volume.name) else {
-                let file = self.commands.files.add_volume(&volume.image.file);
-                let state = VolumeState::new(volume, file.map_err(Error::system("examine an image"))?, group);
-                self.volume_keys.insert(volume.name.clone(), self.volumes.insert(state));
+            let Some(&key) = self.volumes.keys.get(&volume.name) else {
+                self.volumes
+                    .add(volume, group, &mut self.commands.files)
+                    .map_err(Error::system("examine an image"))?;
                 continue;
             };
-            let state = &mut self.volumes[key];
-            state.update(volume);
-            let old_group = std::mem::replace(&mut state.group, group);
+            self.volumes.update(key, volume);
+            let old_group = std::mem::replace(&mut self.volumes.all[key].group, group);
             if old_group != group {
                 for mut queued in self.withdraw(now, old_group, |job| job.request.volume == key) {
                     queued.group = group;
@@ -120,25 +156,71 @@ impl DataPath {
 
     /// The cache of a volume that has no plan is drained, and then dropped.
     pub(crate) fn configure_caches(&mut self, now: Instant, mut plans: CachePlans) {
-        for (key, volume) in &self.volumes {
-            let (name, tracker) = (&volume.place.volume, &mut self.commands.files.all[volume.file].tracker);
-            self.caches.configure(
-                now,
-                (key, name),
-                plans.remove(name).unwrap_or_default(),
-                &*volume.backing,
-                tracker,
-            );
+        for (key, volume) in &self.volumes.all {
+            let Some(stretch) = volume.stretches[0] else { continue };
+            let (name, file) = (&volume.place.volume, self.volumes.stretches[stretch].file);
+            let (plan, tracker) =
+                (plans.remove(name).unwrap_or_default(), &mut self.commands.files.all[file].tracker);
+            self.caches.configure(now, (key, name), plan, volume.image.size, tracker);
         }
         self.commands.files.renew(now, true);
     }
 
-    /// Removes a volume that has no jobs and no cache. Returns false if it is known to have lost writes.
+    /// For a volume that has no clients left. Returns true once it may be removed.
+    pub(crate) fn vacate(&mut self, now: Instant, volume: usize) -> bool {
+        self.caches.vacate(now, volume)
+            && self.volumes.all[volume].snapshot.as_ref().is_none_or(|it| it.1.close())
+    }
+
+    /// Returns false if it is known to have lost writes.
     pub(crate) fn remove_volume(&mut self, key: usize) -> bool {
-        let volume = self.volumes.remove(key);
-        self.volume_keys.remove(&volume.place.volume);
-        self.commands.files.remove_volume(volume.file);
-        !volume.faults.lost_writes
+        self.closing.retain(|&volume| volume != key);
+        self.volumes.remove(key, &mut self.commands.files)
+    }
+
+    /// Has the volume's cache written out, and then holds its requests. Answers when none of those is under way.
+    pub(crate) fn hold(&mut self, volume: usize, held: Held, done: SyncSender<()>) {
+        self.caches.drain(volume);
+        self.volumes.all[volume].gate.plan_to_close(held, done);
+        self.closing.push(volume);
+    }
+
+    pub(crate) fn is_waiting(&self, volume: usize) -> bool {
+        !self.volumes.all[volume].gate.waiting.is_empty()
+    }
+
+    pub(crate) fn release(&mut self, now: Instant, volume: usize) {
+        let state = &mut self.volumes.all[volume];
+        if state.gate.holds_everything() {
+            state.store.forget();
+        }
+        state.gate.open().into_iter().for_each(|job| self.route(now, job));
+    }
+
+    pub(crate) fn grow(&mut self, volume: usize, size: u64, done: SyncSender<Served>) {
+        self.tasks.grow(&self.volumes.all[volume], size, done);
+    }
+
+    /// Soon gives the disk no more commands, until [`resume`](Self::resume).
+    pub(crate) fn pause(&mut self, now: Instant) {
+        self.volumes.commits.hold(true);
+        self.pause_by = Some(now + COMMIT_PATIENCE);
+    }
+
+    pub(crate) fn is_paused(&self) -> bool {
+        self.is_paused
+    }
+
+    pub(crate) fn resume(&mut self) {
+        self.volumes.commits.hold(false);
+        (self.pause_by, self.is_paused) = (None, false);
+    }
+
+    /// Cancels all that it has, and all that its backing stores would start for that.
+    pub(crate) fn abandon(&mut self, now: Instant) {
+        self.volumes.inbox.close();
+        self.volumes.commits.hold(false);
+        self.cancel(now, |_| true);
     }
 
     /// Lets what is queued finish at the disk's speed, for the way out.
@@ -153,26 +235,40 @@ impl DataPath {
     }
 
     pub(crate) fn volume_keys(&self) -> &BTreeMap<String, usize> {
-        &self.volume_keys
+        &self.volumes.keys
     }
 
-    pub(crate) fn backing(&self, volume: usize) -> &dyn Backing {
-        &*self.volumes[volume].backing
+    pub(crate) fn backing(&self, volume: usize) -> &VolumeState {
+        &self.volumes.all[volume]
     }
 
-    pub(crate) fn faults(&mut self, volume: usize) -> &mut Faults {
-        &mut self.volumes[volume].faults
+    pub(crate) fn knowledge(&self, volume: usize) -> VolumeKnowledge {
+        let volume = &self.volumes.all[volume];
+        VolumeKnowledge {
+            faults: volume.stretches[0].map(|key| self.volumes.stretches[key].faults).unwrap_or_default(),
+            snapshot: volume.snapshot.as_ref().map(|(_, snapshot)| snapshot.state.borrow().clone()),
+        }
+    }
+
+    pub(crate) fn inherit(&mut self, volume: usize, VolumeKnowledge { faults, snapshot }: VolumeKnowledge) {
+        let volume = &self.volumes.all[volume];
+        volume.stretches[0].into_iter().for_each(|key| self.volumes.stretches[key].faults = faults);
+        volume
+            .snapshot
+            .iter()
+            .zip(snapshot)
+            .for_each(|((_, snapshot), state)| *snapshot.state.borrow_mut() = state);
     }
 
     /// How far past a page boundary the memory of a transfer at this offset must start.
     pub(crate) fn skew(&self, volume: usize, offset: u64) -> usize {
-        (offset & (self.backing(volume).alignment() - 1)) as usize
+        self.volumes.all[volume]
+            .image
+            .direct_alignment
+            .map_or(0, |sector| (offset & u64::from(sector - 1)) as usize)
     }
 
-    pub(crate) fn submit(&mut self, now: Instant, mut request: Request) {
-        if matches!(request.kind, Kind::Zero { .. }) {
-            request.memory = Lease::Pattern(self.zeroes.clone());
-        }
+    pub(crate) fn submit(&mut self, now: Instant, request: Request) {
         match self.caches.submit(now, request) {
             Some(request) => self.start(now, Job::new(request)),
             None => self.settle_caches(now),
@@ -189,18 +285,69 @@ impl DataPath {
     }
 
     fn cancel_jobs(&mut self, now: Instant, chosen: &dyn Fn(&Request) -> bool) {
-        self.commands.guard(|key| chosen(&self.jobs[key].request));
-        let mut groups = BTreeSet::new();
+        let (mut gates, mut has_tasks) = (BTreeSet::new(), false);
         for (_, job) in self.jobs.iter_mut().filter(|(_, job)| chosen(&job.request)) {
             job.failure.get_or_insert(Failure::Cancelled);
-            groups.insert(self.volumes[job.request.volume].group);
+            match (job.way, &job.is_cancelled) {
+                (Way::Waiting, _) => _ = gates.insert(job.request.volume),
+                (Way::Task, Some(flag)) => {
+                    flag.store(true, Ordering::Release);
+                    has_tasks = true;
+                }
+                _ => {}
+            }
+        }
+        for volume in gates {
+            let waiting = &mut self.volumes.all[volume].gate.waiting;
+            let cancelled: Vec<_> =
+                waiting.extract_if(.., |&mut key| self.jobs[key].failure.is_some()).collect();
+            cancelled.into_iter().for_each(|key| self.end(now, key, 0));
+        }
+        self.volumes
+            .other_inboxes
+            .values()
+            .filter(|_| has_tasks)
+            .for_each(|inbox| inbox.note_cancellations());
+        self.withdraw_cancelled(now, &|job| chosen(&job.request) || job.was_cancelled());
+    }
+
+    fn withdraw_cancelled(&mut self, now: Instant, chosen: &dyn Fn(&Job) -> bool) {
+        self.commands.guard(|key| chosen(&self.jobs[key]));
+        let mut groups = BTreeSet::new();
+        for (_, job) in self.jobs.iter_mut().filter(|(_, job)| chosen(job)) {
+            job.failure.get_or_insert(Failure::Cancelled);
+            groups.insert(self.volumes.all[job.request.volume].group);
         }
         for group in groups {
-            for queued in self.withdraw(now, group, |job| chosen(&job.request)) {
+            for queued in self.withdraw(now, group, chosen) {
                 self.jobs[queued.tag as usize].queued = None;
                 self.advance(now, queued.tag as usize);
             }
         }
+    }
+
+    /// Runs the backing stores' tasks, and starts what they order, until all wait.
+    fn settle_tasks(&mut self, now: Instant) {
+        while self.volumes.inbox.calm() {
+            if self.volumes.inbox.take_cancellations() {
+                self.withdraw_cancelled(now, &Job::was_cancelled);
+            }
+            while let Some((key, (served, disk_time))) = self.tasks.pop_ended() {
+                self.jobs[key].on_task_ended(now, served.err(), disk_time);
+                self.end(now, key, served.unwrap_or(0));
+            }
+            self.volumes.inbox.take().into_iter().for_each(|order| self.start_order(now, order));
+            self.settle_caches(now);
+        }
+    }
+
+    fn close_gates(&mut self) {
+        self.closing.retain(|&key| {
+            let volume = &mut self.volumes.all[key];
+            let is_closed = !self.caches.has(key) && volume.gate.close();
+            volume.snapshots.iter().filter(|_| volume.gate.holds_everything()).for_each(|it| it.lose_sight());
+            !is_closed
+        });
     }
 
     /// Carries out what the caches ask for, until none has more to do.
@@ -219,6 +366,10 @@ impl DataPath {
     pub(crate) fn dispatch(&mut self, now: Instant, driver: &mut impl FileDriver) {
         self.commands.files.renew(now, false);
         self.settle_caches(now);
+        self.settle_tasks(now);
+        self.close_gates();
+        self.is_paused |=
+            self.pause_by.take_if(|by| now >= *by || !self.volumes.commits.are_under_way()).is_some();
         while self.takes_commands()
             && let Some(dispatch) = self.scheduler.poll(now)
         {
@@ -226,29 +377,29 @@ impl DataPath {
                 self.jobs[part.tag as usize].on_dispatch(now, part.len);
             }
             let first = &self.jobs[dispatch.parts[0].tag as usize];
-            let (key, clearing) = (first.request.volume, first.step.and_then(|step| step.clearing));
-            let volume = &self.volumes[key];
-            let (position, alignment) = (volume.backing.position(), volume.backing.alignment());
+            let ((key, _), clearing) = (first.target(), first.step.and_then(|step| step.clearing));
+            let stretch = &self.volumes.stretches[key];
+            let (position, alignment) = (stretch.position(), stretch.alignment());
             let memory = |part: &Part| {
                 self.jobs[part.tag as usize].memory(part.offset - position, part.len, alignment)
             };
             self.commands.start(
                 now,
                 &dispatch,
-                (key, volume),
+                (key, stretch),
                 clearing,
                 dispatch.parts.iter().flat_map(memory),
                 driver,
             );
         }
-        while let Some(volume) = self.querying.pop() {
-            let key = self.volumes[volume].queries[0];
+        while let Some(stretch) = self.querying.pop() {
+            let key = self.volumes.stretches[stretch].queries[0];
             if self.jobs[key].failure.is_some() {
                 self.end_query(now, key, 0);
             } else if self.is_paused {
-                return self.querying.push(volume);
+                return self.querying.push(stretch);
             } else {
-                self.start_query(volume, driver);
+                self.start_query(stretch, driver);
             }
         }
     }
@@ -260,7 +411,8 @@ impl DataPath {
     /// When to dispatch again, if nothing else happens first.
     pub(crate) fn next_deadline(&self) -> Option<Instant> {
         let scheduler = self.scheduler.next_deadline().filter(|_| self.takes_commands());
-        [scheduler, self.caches.next_deadline(), self.commands.files.next_renewal()]
+        let tasks = self.volumes.inbox.is_stirred().then(Instant::default);
+        [scheduler, tasks, self.pause_by, self.caches.next_deadline(), self.commands.files.next_renewal()]
             .into_iter()
             .flatten()
             .min()
@@ -289,19 +441,17 @@ impl DataPath {
         driver: &mut impl FileDriver,
     ) {
         let command = self.commands.get(slot);
-        let volume = &mut self.volumes[command.volume];
-        let turned_down = result
-            .err()
-            .zip(command.clearing)
-            .is_some_and(|(errno, way)| volume.backing.rules_out(way, errno));
+        let stretch = &mut self.volumes.stretches[command.stretch];
+        let turned_down =
+            result.err().zip(command.clearing).is_some_and(|(errno, way)| stretch.rules_out(way, errno));
         let failure = match result {
             Ok(()) => {
                 self.scheduler.complete(now, command.ticket);
-                (command.op == Op::Flush && volume.faults.lost_writes).then_some(Failure::Io)
+                (command.op == Op::Flush && stretch.faults.lost_writes).then_some(Failure::Io)
             }
             Err(errno) => {
                 self.scheduler.abandon(now, command.ticket);
-                (!turned_down).then(|| volume.note_error(command.op, command.offset, errno))
+                (!turned_down).then(|| stretch.note_error(command.op, command.offset, errno))
             }
         };
         for index in 0..command.jobs.len() {
@@ -309,8 +459,7 @@ impl DataPath {
             let job = &mut self.jobs[key];
             job.on_complete(now);
             job.turned_down |= turned_down;
-            // A cancelled request may be repeated, which must not hide the disk's error.
-            job.failure = job.failure.filter(|it| *it != Failure::Cancelled).or(failure).or(job.failure);
+            job.note_failure(failure);
             if result.is_err() {
                 self.drop_queued_parts(now, key);
             }
@@ -323,7 +472,7 @@ impl DataPath {
     fn drop_queued_parts(&mut self, now: Instant, key: usize) {
         let job = &mut self.jobs[key];
         if job.queued.take().is_some() {
-            let group = self.volumes[job.request.volume].group;
+            let group = self.volumes.all[job.request.volume].group;
             self.scheduler.withdraw(now, group, &mut |request| request.tag == key as u64);
         }
     }
@@ -334,11 +483,11 @@ impl DataPath {
     }
 
     fn end_query(&mut self, now: Instant, key: usize, extents: usize) {
-        let volume = self.jobs[key].request.volume;
-        self.finish_on_disk(now, key, extents);
-        let queries = &mut self.volumes[volume].queries;
+        let (stretch, _) = self.jobs[key].target();
+        self.end(now, key, extents);
+        let queries = &mut self.volumes.stretches[stretch].queries;
         queries.pop_front();
-        self.querying.extend((!queries.is_empty()).then_some(volume));
+        self.querying.extend((!queries.is_empty()).then_some(stretch));
     }
 
     pub(crate) fn pop_finished(&mut self, front: Front) -> Option<Finished> {
@@ -354,7 +503,7 @@ impl DataPath {
     }
 
     pub(crate) fn is_idle(&self) -> bool {
-        self.jobs.is_empty()
+        self.jobs.is_empty() && self.tasks.is_empty()
     }
 
     pub(crate) fn disk_status(&self, now: Instant) -> DiskStatus {
@@ -362,46 +511,89 @@ impl DataPath {
     }
 
     pub(crate) fn group_snapshots(&mut self, now: Instant) -> BTreeMap<String, GroupSnapshot> {
-        let dirty = self.volumes.iter().map(|(key, volume)| (&*volume.place.group, self.caches.bytes(key).0));
+        let dirty =
+            self.volumes.all.iter().map(|(key, volume)| (&*volume.place.group, self.caches.bytes(key).0));
         self.groups.snapshot(now, &self.scheduler, dirty)
     }
 
     pub(crate) fn volume_snapshot(&self, key: usize, connections: usize) -> VolumeSnapshot {
-        let (dirty_bytes, failed_bytes) = self.caches.bytes(key);
-        VolumeSnapshot {
-            connections,
-            errors: self.volumes[key].faults.errors,
-            dirty_bytes,
-            failed_bytes,
-            failure: None,
+        let (volume, (dirty_bytes, failed_bytes)) = (&self.volumes.all[key], self.caches.bytes(key));
+        let errors =
+            volume.stretches.iter().flatten().map(|&it| self.volumes.stretches[it].faults.errors).sum();
+        let failure =
+            volume.snapshot.as_ref().and_then(|(_, snapshot)| snapshot.state.borrow().failure.clone());
+        VolumeSnapshot { connections, errors, dirty_bytes, failed_bytes, failure }
+    }
+
+    /// Sends a job of a client or a cache on its way.
+    fn start(&mut self, now: Instant, job: Job) {
+        let key = self.jobs.insert(job);
+        self.route(now, key);
+    }
+
+    fn route(&mut self, now: Instant, key: usize) {
+        let job = &mut self.jobs[key];
+        let (request, volume) = (&job.request, &mut self.volumes.all[job.request.volume]);
+        if !volume.gate.enter(key, request.kind) {
+            return;
+        }
+        let located = volume.backing.locate(request.kind, request.range());
+        match located
+            .and_then(|(layer, offset)| Some(Way::Direct { stretch: volume.stretches[layer]?, offset }))
+        {
+            Some(way) => {
+                job.way = way;
+                self.send(now, key);
+            }
+            None => (job.is_cancelled, job.way) = (Some(self.tasks.serve(key, request, volume)), Way::Task),
         }
     }
 
-    /// Sends a job on its way to the disk.
-    fn start(&mut self, now: Instant, job: Job) {
-        let (kind, volume, key) = (job.request.kind, job.request.volume, self.jobs.insert(job));
-        if kind != Kind::Extents {
+    fn start_order(&mut self, now: Instant, order: Order) {
+        let Some((&payer, stretch)) =
+            self.volumes.keys.get(&*order.payer).zip(self.volumes.stretch_of(&order.file))
+        else {
+            return order.fail(Failure::Io);
+        };
+        let mut job = Job::ordered(now, order, payer, stretch);
+        job.failure = job.was_cancelled().then_some(Failure::Cancelled);
+        let key = self.jobs.insert(job);
+        self.send(now, key);
+    }
+
+    /// To the disk.
+    fn send(&mut self, now: Instant, key: usize) {
+        let job = &mut self.jobs[key];
+        if matches!(job.request.kind, Kind::Zero { .. }) {
+            job.request.memory = Lease::Pattern(self.volumes.zeroes.clone());
+        }
+        if job.request.kind != Kind::Extents {
             return self.advance(now, key);
         }
-        let queries = &mut self.volumes[volume].queries;
+        let (stretch, _) = job.target();
+        let queries = &mut self.volumes.stretches[stretch].queries;
         queries.push_back(key);
         if queries.len() == 1 {
-            self.querying.push(volume);
+            self.querying.push(stretch);
         }
     }
 
-    fn finish_on_disk(&mut self, now: Instant, key: usize, extents: usize) {
+    fn end(&mut self, now: Instant, key: usize, extents: usize) {
         let job = self.jobs.remove(key);
+        if job.way != Way::Waiting && job.request.front != Front::Backing {
+            self.volumes.all[job.request.volume].gate.leave(job.request.kind);
+        }
         let extents = self.caches.on_passed(&job.request, job.overlay, extents);
         self.finish(now, job, extents);
     }
 
     fn finish(&mut self, now: Instant, job: Job, extents: usize) {
         self.record(now, &job);
-        let (request, result) = (job.request, job.failure.map_or(Ok(extents), Err));
-        let Request { front, owner, .. } = request;
-        match front {
-            Front::Cache => self.caches.on_transferred(now, request, result.map(drop)),
+        let ((_, disk_time), result) = (job.times(now), job.failure.map_or(Ok(extents), Err));
+        let Job { request: request @ Request { front, owner, .. }, reply, .. } = job;
+        match (reply, front) {
+            (Some(reply), _) => reply((result, disk_time)),
+            (_, Front::Cache) => self.caches.on_transferred(now, request, result.map(drop)),
             _ => self.finished[front as usize].push_back(Finished { owner, memory: request.memory, result }),
         }
     }
@@ -410,21 +602,17 @@ impl DataPath {
     fn advance(&mut self, now: Instant, key: usize) {
         let job = &mut self.jobs[key];
         let Some(op) = job.request.kind.op().filter(|_| job.is_between_steps()) else { return };
-        let volume = &self.volumes[job.request.volume];
-        let (backing, continues) = (&*volume.backing, job.step.is_some() || job.request.earlier_bytes > 0);
-        let Some(step) = job.next_step(op, backing) else {
-            return self.finish_on_disk(now, key, 0);
+        let ((stretch_key, _), continues) = (job.target(), job.step.is_some() || job.continues);
+        let (stretch, group) =
+            (&self.volumes.stretches[stretch_key], self.volumes.all[job.request.volume].group);
+        let Some(step) = job.next_step(op, stretch) else {
+            return self.end(now, key, 0);
         };
-        let mut request = sched::Request::new(
-            key as u64,
-            volume.group,
-            step.op,
-            backing.position() + step.offset,
-            step.len,
-        );
+        let mut request =
+            sched::Request::new(key as u64, group, step.op, stretch.position() + step.offset, step.len);
         let mergeable = matches!(step.op, Op::Read | Op::Write)
-            && (step.offset | step.len) & (backing.alignment() - 1) == 0;
-        request.merge_key = mergeable.then_some(job.request.volume as u32);
+            && (step.offset | step.len) & (stretch.alignment() - 1) == 0;
+        request.merge_key = mergeable.then_some(stretch_key as u32);
         request.continues = continues;
         self.enqueue(now, request);
     }
@@ -452,25 +640,26 @@ impl DataPath {
         withdrawn
     }
 
-    fn start_query(&mut self, volume: usize, driver: &mut impl FileDriver) {
-        let (key, backing) = (self.volumes[volume].queries[0], self.backing(volume));
-        let Request { offset, len, memory, .. } = &self.jobs[key].request;
-        let op =
-            FileOp::Extents { offset: backing.locate(*offset), len: u32::try_from(*len).unwrap_or(u32::MAX) };
+    fn start_query(&mut self, stretch: usize, driver: &mut impl FileDriver) {
+        let stretch = &self.volumes.stretches[stretch];
+        let (key, job) = (stretch.queries[0], &self.jobs[stretch.queries[0]]);
+        let (offset, len) =
+            (stretch.locate(job.target().1), u32::try_from(job.request.len).unwrap_or(u32::MAX));
+        let room = job.request.memory.runs(0, usize::MAX).next();
         driver.start_file(
             Token::Extents(key),
-            backing.file(),
-            op,
-            memory.runs(0, usize::MAX).next().as_slice(),
+            &stretch.image.file,
+            FileOp::Extents { offset, len },
+            room.as_slice(),
         );
     }
 
     /// Counts and traces a job that has finished.
     fn record(&mut self, now: Instant, job: &Job) {
-        let (request, volume) = (&job.request, &self.volumes[job.request.volume]);
+        let (request, volume) = (&job.request, &self.volumes.all[job.request.volume]);
         let Some(op) = request.kind.op() else { return };
         self.groups.record(now, volume.group, &job.counters(now, op), job.ends_request());
-        let is_traced = request.last_piece && request.front != Front::Cache;
+        let is_traced = request.last_piece && request.front.has_clients();
         let Some(tracer) = self.tracer.as_ref().filter(|_| is_traced) else { return };
         let (wait, disk_time) = job.times(now);
         let status = self.scheduler.group_status(now, volume.group).filter(|_| !wait.is_zero());

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 pub(super) struct Change {
     pub command: usize,
-    pub volume: usize,
+    pub stretch: usize,
     /// Widened to whole sectors.
     pub range: Range<u64>,
     pub patches: bool,
@@ -15,7 +15,7 @@ pub(super) struct Change {
 impl Change {
     fn conflicts_with(&self, other: &Self) -> bool {
         (self.patches || other.patches)
-            && self.volume == other.volume
+            && self.stretch == other.stretch
             && self.range.start < other.range.end
             && other.range.start < self.range.end
     }
@@ -78,7 +78,7 @@ mod tests {
     #[test]
     fn only_overlapping_changes_wait_for_a_guarded_one() {
         let mut overlaps = Overlaps::default();
-        let change = |command, range| Change { command, volume: 0, range, patches: false };
+        let change = |command, range| Change { command, stretch: 0, range, patches: false };
         assert!(overlaps.enter(change(0, 0..1024)));
         overlaps.guard(|command| command == 0);
         assert!(!overlaps.enter(change(1, 512..1024)) && overlaps.enter(change(2, 1024..2048)));
@@ -98,8 +98,8 @@ mod tests {
             (0, 0..512, false),
             (1, 512..1024, true),
         ];
-        let started = changes.into_iter().enumerate().map(|(command, (volume, range, patches))| {
-            overlaps.enter(Change { command, volume, range, patches })
+        let started = changes.into_iter().enumerate().map(|(command, (stretch, range, patches))| {
+            overlaps.enter(Change { command, stretch, range, patches })
         });
         assert_eq!(started.collect::<Vec<_>>(), [true, true, false, false, true, true]);
         let unblocked = [5, 1, 0, 2].map(|command| {

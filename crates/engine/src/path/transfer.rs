@@ -7,6 +7,7 @@ use std::slice;
 
 use rustix::io::Errno;
 
+use crate::backing::fill_with_zeroes;
 use crate::driver::FileOp;
 use crate::memory::{PAGE, Span};
 
@@ -27,6 +28,8 @@ struct Edge {
 /// Reused, so that its lists keep their room.
 pub(super) struct Transfer {
     spare: Span,
+    /// What lies past the file's end reads as zeroes.
+    pub is_open_ended: bool,
     writing: bool,
     alignment: u64,
     /// The next byte to transfer, and the end.
@@ -41,7 +44,17 @@ pub(super) struct Transfer {
 impl Transfer {
     pub(super) fn new(spare: Span) -> Self {
         let (spans, edges) = Default::default();
-        Self { spare, writing: false, alignment: 1, range: 0..0, spans, done_spans: 0, edges, read_edges: 0 }
+        Self {
+            spare,
+            is_open_ended: false,
+            writing: false,
+            alignment: 1,
+            range: 0..0,
+            spans,
+            done_spans: 0,
+            edges,
+            read_edges: 0,
+        }
     }
 
     /// Plans to move the client's bytes from `offset` on. Only a sole span may be unaligned.
@@ -101,14 +114,20 @@ impl Transfer {
     /// Takes the byte count of [`next_op`](Self::next_op), and says whether the transfer is complete.
     pub(super) fn advance(&mut self, mut count: usize) -> Result<bool, Errno> {
         if let Some(edge) = self.unread_edge() {
-            if count < edge.sector.len() {
+            if count < edge.sector.len() && !self.is_open_ended {
                 return Err(Errno::IO);
             }
+            fill_with_zeroes(&edge.sector.part(count, usize::MAX));
             edge.client.copy_to(&edge.sector, edge.skip);
             self.read_edges += 1;
             return Ok(false);
         }
         // A short transfer is tried again from its last whole sector, which brings out the real error.
+        if count < self.alignment as usize && self.is_open_ended && !self.writing {
+            self.skip(count);
+            self.spans[self.done_spans..].iter().for_each(fill_with_zeroes);
+            count = (self.range.end - self.range.start) as usize;
+        }
         count &= !(self.alignment as usize - 1);
         if count == 0 {
             return Err(Errno::IO);

@@ -12,6 +12,7 @@ use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
 
 use crate::driver::{FileOp, Token};
+use crate::mailbox::Bell;
 use crate::memory::{Lease, PAGE, Region, Span};
 use crate::path::{DataPath, FileDriver};
 use crate::request::{Front, Kind, Request};
@@ -65,7 +66,8 @@ fn clear(
     let image = Image { medium, offset: OFFSET, size: 4096 * MIB, direct_alignment, ..scratch };
     let groups = vec![Group::new("a", GroupSettings::default())];
     let layout = Layout { groups, volumes: vec![Volume::new("a", "a", image)], ..Layout::default() };
-    let (mut path, mut now) = (DataPath::new(Box::new(Fair::new())).unwrap(), Instant::default());
+    let (mut path, mut now) =
+        (DataPath::new(Box::new(Fair::new()), Bell::new().unwrap()).unwrap(), Instant::default());
     path.configure(now, &layout).unwrap();
     let memory = Lease::Pattern(Region::anonymous(PAGE).unwrap());
     path.submit(now, Request { fua: true, ..Request::new((Front::Local, 0), 0, kind, RANGE, memory, now) });

@@ -1,6 +1,7 @@
 //! The data path and its caches on a modelled disk, in virtual time.
 
 mod caching;
+mod chains;
 mod clearing;
 mod disk;
 mod durability;

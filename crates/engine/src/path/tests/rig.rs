@@ -4,17 +4,19 @@ use std::fs::{self, File};
 use std::ops::Range;
 use std::time::Duration;
 
-use iofair_disk::Image;
+use iofair_disk::{Format, Image};
 use iofair_sched::{Fair, GroupSettings, Instant};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use slab::Slab;
 use tempfile::TempDir;
 
+use super::chains::Chain;
 use super::disk::{Disk, SECTOR};
 use super::ledger::{Ledger, Owed};
 use crate::cache::{Cache, Folder, Leftover, allowances, divide_cache};
 use crate::driver::Token;
+use crate::mailbox::Bell;
 use crate::memory::{Lease, PAGE, Region, Span};
 use crate::path::DataPath;
 use crate::request::{Extent, Front, Kind, Request};
@@ -39,6 +41,8 @@ pub struct Rig {
     pub layout: Layout,
     pub failures: Vec<(Kind, Failure)>,
     pub volume_bytes: usize,
+    /// The first volume's, if that is qcow2.
+    pub chain: Option<Chain>,
     cache_bytes: u64,
     sent: Slab<Sent>,
     cache_folder: Folder,
@@ -47,6 +51,16 @@ pub struct Rig {
 
 impl Rig {
     pub fn new(seed: u64, volume_bytes: usize, cache_bytes: u64, writeback: bool) -> Self {
+        Self::in_format(Format::Raw, seed, volume_bytes, cache_bytes, writeback)
+    }
+
+    pub fn in_format(
+        format: Format,
+        seed: u64,
+        volume_bytes: usize,
+        cache_bytes: u64,
+        writeback: bool,
+    ) -> Self {
         // In memory if it can be, since thousands of runs make thousands of files.
         let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
         let file = tempfile::tempfile_in(&folder).unwrap();
@@ -61,8 +75,9 @@ impl Rig {
             now: Instant::default(),
             disk: Disk::new(2 * volume_bytes),
             ledger: Ledger::new(2 * volume_bytes),
-            path: DataPath::new(Box::new(Fair::new())).unwrap(),
+            path: DataPath::new(Box::new(Fair::new()), Bell::new().unwrap()).unwrap(),
             layout: Layout { groups: groups.into(), volumes: volumes.into(), ..Layout::default() },
+            chain: None,
             cache_bytes,
             failures: Vec::new(),
             volume_bytes,
@@ -70,6 +85,11 @@ impl Rig {
             cache_folder: Folder::new(folder.path().into(), |_| Vec::new()),
             folder,
         };
+        if format == Format::Qcow2 {
+            let chain = rig.chain.insert(Chain::new(seed, rig.folder.path(), &mut rig.ledger));
+            chain.image.layers().for_each(|layer| rig.disk.load(&layer.file));
+            rig.layout.volumes[0].image = chain.image.clone();
+        }
         rig.reload([writeback; 2]);
         rig
     }
@@ -108,7 +128,9 @@ impl Rig {
         let request = Request::new(owner, volume, kind, bytes, Lease::Whole(memory.clone()), self.now);
         let range = volume * self.volume_bytes + range.start..volume * self.volume_bytes + range.end;
         let change = kind.changes_data().then(|| {
-            let (number, cell) = self.ledger.send(range.clone(), kind != Kind::Write);
+            let chain = self.chain.as_ref().filter(|_| (volume, kind) == (0, Kind::Trim));
+            let changed = chain.map_or(range.clone(), |chain| chain.trimmed(range.clone()));
+            let (number, cell) = self.ledger.send(changed, kind != Kind::Write);
             (0..len).step_by(cell.len()).for_each(|skip| memory.write(skip, &cell));
             number
         });
@@ -119,7 +141,7 @@ impl Rig {
     /// Hands the caches to a new data path, as `iofair restart` does. Unanswered requests count as failed.
     pub fn hand_over(&mut self) -> Result<(), String> {
         self.path.caches.suspend();
-        self.path.cancel(self.now, |_| true);
+        self.path.abandon(self.now);
         while !self.path.is_idle() || self.path.has_finished() {
             self.step(None)?;
         }
@@ -128,7 +150,7 @@ impl Rig {
         let plan = |(name, parked)| (allowances.remove(&name), name, Cache::take_over(parked).unwrap());
         let plans = self.path.caches.hand_over().into_iter().map(plan);
         let plans = plans.map(|(allowance, name, cache)| (name, (allowance, Some(cache)))).collect();
-        self.path = DataPath::new(Box::new(Fair::new())).unwrap();
+        self.path = DataPath::new(Box::new(Fair::new()), Bell::new().unwrap()).unwrap();
         self.path.configure(self.now, &self.layout).unwrap();
         self.path.configure_caches(self.now, plans);
         Ok(())
@@ -174,14 +196,29 @@ impl Rig {
     /// Ends the daemon without warning, and writes out what its cache files hold, as a restart does.
     pub fn kill_and_recover(&mut self) {
         self.disk.orphan(&mut self.random);
-        for entry in fs::read_dir(&self.folder).unwrap() {
-            let leftover = Leftover::read(File::open(entry.unwrap().path()).unwrap()).unwrap();
+        self.disk.save();
+        let paths = fs::read_dir(&self.folder).unwrap().map(|entry| entry.unwrap().path());
+        for path in paths.filter(|path| path.extension().is_some()) {
+            let leftover = Leftover::read(File::open(path).unwrap()).unwrap();
+            if let Some(chain) = self.chain.as_ref().filter(|_| leftover.is_of_qcow2()) {
+                leftover.write_out(&chain.image, &|_, write| write()).unwrap();
+                continue;
+            }
             let store = |data: &[u8], position| {
                 self.disk.store(data, position as usize, 0);
                 Ok(())
             };
             leftover.replay(store).unwrap();
         }
+    }
+
+    /// Of both volumes. A qcow2 file must have been saved.
+    pub fn contents(&self, may_leak: bool) -> Result<Vec<u8>, String> {
+        let mut contents = self.disk.contents();
+        if let Some(chain) = &self.chain {
+            contents[..self.volume_bytes].copy_from_slice(&chain.contents(may_leak)?);
+        }
+        Ok(contents)
     }
 
     fn take_answers(&mut self) -> Result<bool, String> {

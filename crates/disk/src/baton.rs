@@ -1,0 +1,33 @@
+//! The right to use an image that two daemons have open. They pass it by file locks, which shared storage carries.
+
+use std::fs::File;
+use std::io;
+
+use crate::lock::{control, is_held_elsewhere};
+
+const HAS_BATON: i64 = 302;
+const WANTS_BATON: i64 = 303;
+
+/// It goes with the descriptor, which must be open for writing. A killed process keeps it until its last write.
+pub struct Baton<'a>(pub &'a File);
+
+impl Baton<'_> {
+    /// Returns whether it is ours now. Otherwise the other daemon is asked for it, if it `is_needed`.
+    pub fn take(&self, is_needed: bool) -> io::Result<bool> {
+        let is_taken = match control(self.0, libc::F_OFD_SETLK, libc::F_WRLCK, HAS_BATON) {
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) => false,
+            outcome => outcome.map(|_| true)?,
+        };
+        let wish = if is_needed && !is_taken { libc::F_RDLCK } else { libc::F_UNLCK };
+        control(self.0, libc::F_OFD_SETLK, wish, WANTS_BATON).map(|_| is_taken)
+    }
+
+    /// By the other daemon.
+    pub fn is_wanted(&self) -> io::Result<bool> {
+        is_held_elsewhere(self.0, WANTS_BATON)
+    }
+
+    pub fn give_up(&self) -> io::Result<()> {
+        control(self.0, libc::F_OFD_SETLK, libc::F_UNLCK, HAS_BATON).map(drop)
+    }
+}

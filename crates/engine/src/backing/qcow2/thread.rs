@@ -1,0 +1,144 @@
+//! The thread that has a chain's tables. It starts with the first call, and takes one at a time.
+
+use std::cell::{Cell, RefCell};
+use std::io;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{Sender, channel, sync_channel};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread;
+
+use futures::channel::oneshot;
+use iofair_disk::Image;
+
+use super::tables::Tables;
+use crate::backing::work::scratch;
+use crate::backing::{Order, Route, Work};
+use crate::request::{Failure, Kind};
+
+type Call = Box<dyn FnOnce(&mut Tables) + Send>;
+
+/// Whether the thread is computing. Tests wait until it is not, so that a seed decides all that happens.
+#[derive(Clone, Default)]
+struct Activity(Arc<AtomicBool>);
+
+impl Activity {
+    fn begin(&self, wake: impl FnOnce()) {
+        self.0.store(true, Ordering::Release);
+        wake();
+        while cfg!(test) && self.0.load(Ordering::Acquire) {
+            thread::yield_now();
+        }
+    }
+
+    fn end(&self) {
+        self.0.store(false, Ordering::Release);
+    }
+}
+
+/// The thread's way to one file.
+pub(super) struct Reader {
+    route: Route,
+    payer: Arc<str>,
+    activity: Activity,
+}
+
+impl Reader {
+    pub(super) fn read(&self, range: Range<u64>) -> Result<Vec<u8>, Failure> {
+        let mut bytes = Vec::new();
+        if range.is_empty() {
+            return Ok(bytes);
+        }
+        let (memory, (reply, answer), activity) =
+            (scratch(range.end - range.start)?, sync_channel(1), self.activity.clone());
+        let reader = thread::current().id();
+        self.route.inbox.send(Order {
+            file: self.route.file.clone(),
+            payer: Arc::clone(&self.payer),
+            work: Work::transfer(Kind::Read, range.start, memory.clone()),
+            counts: false,
+            is_cancelled: None,
+            reply: Box::new(move |(served, _)| match thread::current().id() == reader {
+                // A closed inbox answers at once.
+                true => _ = reply.send(served),
+                false => activity.begin(|| _ = reply.send(served)),
+            }),
+        });
+        let served = answer.try_recv().or_else(|_| {
+            self.activity.end();
+            answer.recv()
+        });
+        served.map_err(|_| Failure::Cancelled)??;
+        memory.extend(&mut bytes);
+        Ok(bytes)
+    }
+}
+
+pub(super) struct TableThread {
+    volume: Arc<str>,
+    tables: Arc<Mutex<Tables>>,
+    /// It holds one call, and what was told since the last.
+    calls: RefCell<Option<Sender<Call>>>,
+    calling: futures::lock::Mutex<()>,
+    activity: Activity,
+    errors: Cell<u64>,
+}
+
+impl TableThread {
+    pub(super) fn new(payer: &Arc<str>, image: &Image, routes: &[Route]) -> Self {
+        let (calls, calling, errors, activity) = <(_, _, _, Activity)>::default();
+        let reader = |route: &Route| Reader {
+            route: route.clone(),
+            payer: Arc::clone(payer),
+            activity: activity.clone(),
+        };
+        let tables = Arc::new(Mutex::new(Tables::new(image, routes.iter().map(reader).collect())));
+        Self { volume: Arc::clone(payer), tables, calls, calling, activity, errors }
+    }
+
+    pub(super) async fn call<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&mut Tables) -> io::Result<T> + Send + 'static,
+    ) -> Result<T, Failure> {
+        let _alone = self.calling.lock().await;
+        let ((reply, answer), activity) = (oneshot::channel(), self.activity.clone());
+        let call: Call = Box::new(move |tables| {
+            let result = call(tables);
+            let _ = reply.send(tables.tidy().map_or(Ok(result), Err));
+            activity.end();
+        });
+        let calls = self.start().map_err(|error| self.complain(&format!("gets no thread: {error}")))?;
+        self.activity.begin(|| _ = calls.send(call));
+        answer.await.map_err(|_| Failure::Io)??.map_err(|error| self.complain(&error.to_string()))
+    }
+
+    /// For what reads nothing, and has nothing to do before the first call.
+    pub(super) fn tell(&self, call: impl FnOnce(&mut Tables) + Send + 'static) {
+        self.calls.borrow().as_ref().map(|calls| calls.send(Box::new(call)));
+    }
+
+    fn start(&self) -> io::Result<Sender<Call>> {
+        if let Some(calls) = &*self.calls.borrow() {
+            return Ok(calls.clone());
+        }
+        let ((calls, queue), tables) = (channel::<Call>(), Arc::clone(&self.tables));
+        thread::Builder::new().name("iofair-qcow2".into()).spawn(move || {
+            let mut tables = tables.lock().unwrap_or_else(PoisonError::into_inner);
+            queue.into_iter().for_each(|call| call(&mut tables));
+        })?;
+        Ok(self.calls.borrow_mut().insert(calls).clone())
+    }
+
+    fn complain(&self, problem: &str) -> Failure {
+        let errors = self.errors.get() + 1;
+        self.errors.set(errors);
+        // A damaged table fails every request, so the log thins out.
+        if errors.is_power_of_two() {
+            log::error!(
+                "volume {:?}: its qcow2 image or a base of it: {problem} (error {errors})",
+                self.volume
+            );
+        }
+        Failure::Io
+    }
+}

@@ -1,0 +1,77 @@
+//! Changes to a qcow2 image that is not being served, made on the calling thread and by the code that serves it.
+
+use std::io;
+use std::sync::mpsc::sync_channel;
+
+use iofair_disk::Image;
+use iofair_sched::{Fair, GroupSettings};
+
+use crate::driver::{Driver, Token};
+use crate::mailbox::Bell;
+use crate::memory::{Lease, Region};
+use crate::path::DataPath;
+use crate::request::{Front, Kind, Request};
+use crate::{Group, Layout, Volume, clock};
+
+pub(crate) struct Offline {
+    driver: Driver,
+    path: DataPath,
+}
+
+impl Offline {
+    pub(crate) fn new(name: &str, image: &Image) -> io::Result<Self> {
+        let bell = Bell::new()?;
+        let mut path = DataPath::new(Box::new(Fair::new()), bell.clone())?;
+        let groups = vec![Group { is_watched: true, ..Group::new("offline", GroupSettings::default()) }];
+        let volumes = vec![Volume::new(name, "offline", Image { is_shared: false, ..image.clone() })];
+        path.configure(clock::now(), &Layout { groups, volumes, ..Layout::default() })
+            .map_err(io::Error::other)?;
+        Ok(Self { driver: Driver::new(bell)?, path })
+    }
+
+    /// It is done by the next [`flush`](Self::flush), and must not overlap another before that.
+    pub(crate) fn write(&mut self, data: &[u8], offset: u64) -> io::Result<()> {
+        let memory = Region::anonymous(data.len()).inspect(|memory| memory.write(0, data))?;
+        self.submit(Kind::Write, offset..offset + data.len() as u64, Lease::Scattered(vec![memory]));
+        Ok(())
+    }
+
+    pub(crate) fn flush(&mut self) -> io::Result<()> {
+        self.finish()?;
+        self.submit(Kind::Flush, 0..0, Lease::Nothing);
+        self.finish()
+    }
+
+    pub(crate) fn grow(&mut self, size: u64) -> io::Result<()> {
+        let (done, answer) = sync_channel(1);
+        self.path.grow(0, size, done);
+        self.finish()?;
+        answer.recv().map_err(io::Error::other)?.map(drop).map_err(io::Error::other)
+    }
+
+    fn submit(&mut self, kind: Kind, range: std::ops::Range<u64>, memory: Lease) {
+        let now = clock::now();
+        self.path.submit(now, Request::new((Front::Local, 0), 0, kind, range, memory, now));
+    }
+
+    /// Waits for all that was started, also after a failure.
+    fn finish(&mut self) -> io::Result<()> {
+        let (mut ended, mut result) = (Vec::new(), Ok(0));
+        loop {
+            let now = clock::now();
+            for (token, outcome) in ended.drain(..) {
+                if let Token::Command(slot) = token {
+                    self.path.on_command(now, slot, outcome, &mut self.driver);
+                }
+            }
+            self.path.dispatch(now, &mut self.driver);
+            while let Some(finished) = self.path.pop_finished(Front::Local) {
+                result = result.and(finished.result);
+            }
+            if self.path.is_idle() {
+                return result.map(drop).map_err(io::Error::other);
+            }
+            self.driver.wait(self.path.next_deadline().map(|deadline| deadline.since(now)), &mut ended);
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! Runs the backing stores' tasks on the disk's thread.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::mpsc::SyncSender;
+use std::task::{Context, Poll, Waker};
+
+use futures::StreamExt;
+use futures::future::LocalBoxFuture;
+use futures::stream::FuturesUnordered;
+
+use super::volumes::VolumeState;
+use crate::backing::{Answer, Inbox, Io, Served, Work};
+use crate::request::Request;
+
+pub(super) struct Tasks {
+    /// Each ends with its job, if it has one.
+    running: FuturesUnordered<LocalBoxFuture<'static, Option<(usize, Answer)>>>,
+    waker: Waker,
+}
+
+impl Tasks {
+    pub(super) fn new(inbox: &Arc<Inbox>) -> Self {
+        Self { running: FuturesUnordered::new(), waker: Arc::clone(inbox).into() }
+    }
+
+    /// Returns the flag that cancels it.
+    pub(super) fn serve(&mut self, job: usize, request: &Request, volume: &VolumeState) -> Arc<AtomicBool> {
+        let (is_cancelled, backing, work) =
+            (Arc::<AtomicBool>::default(), Rc::clone(&volume.backing), Work::of(request));
+        let io = Io::new(Rc::clone(&volume.payer), request.kind.op(), Some(Arc::clone(&is_cancelled)));
+        let flushes = request.fua && request.kind.changes_data();
+        self.add(async move {
+            let mut served = backing.serve(&io, work).await;
+            if flushes && served.is_ok() {
+                served = backing.serve(&io, Work::flush()).await;
+            }
+            Some((job, (served, io.disk_time())))
+        });
+        is_cancelled
+    }
+
+    pub(super) fn grow(&mut self, volume: &VolumeState, size: u64, done: SyncSender<Served>) {
+        let (store, io) = (Rc::clone(&volume.store), Io::new(Rc::clone(&volume.payer), None, None));
+        self.add(async move {
+            let _ = done.send(store.grow(&io, size).await);
+            None
+        });
+    }
+
+    /// Runs them until one ends with a job, or all wait.
+    pub(super) fn pop_ended(&mut self) -> Option<(usize, Answer)> {
+        loop {
+            match self.running.poll_next_unpin(&mut Context::from_waker(&self.waker)) {
+                Poll::Ready(Some(None)) => {}
+                Poll::Ready(Some(ended)) => return ended,
+                _ => return None,
+            }
+        }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.running.is_empty()
+    }
+
+    fn add(&mut self, task: impl Future<Output = Option<(usize, Answer)>> + 'static) {
+        self.running.push(Box::pin(task));
+        self.waker.wake_by_ref();
+    }
+}

@@ -1,0 +1,159 @@
+//! The volumes that have a part on this disk, with their backing stores and their stretches here.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use iofair_disk::Image;
+use iofair_sched::GroupId;
+use slab::Slab;
+
+use super::files::Files;
+use super::gate::Gate;
+use super::stretch::Stretch;
+use crate::backing::{self, Backing, Commits, FileName, Inbox, Payer, Route, Snapshot, Watched};
+use crate::memory::Span;
+use crate::{Place, Volume};
+
+pub(crate) struct VolumeState {
+    pub(super) place: Arc<Place>,
+    pub(super) group: GroupId,
+    pub image: Image,
+    /// Another disk's thread serves it, and sends here what it needs of this disk.
+    pub is_visitor: bool,
+    /// For each of its files, unless that is on another disk.
+    pub(super) stretches: Vec<Option<usize>>,
+    /// Its own, and the same with its snapshots.
+    pub(super) store: Rc<dyn Backing>,
+    pub(super) backing: Rc<dyn Backing>,
+    pub(super) snapshots: Vec<Rc<Snapshot>>,
+    /// If it is one, with the key of its volume.
+    pub(super) snapshot: Option<(usize, Rc<Snapshot>)>,
+    pub(super) payer: Rc<Payer>,
+    pub(super) gate: Gate,
+}
+
+impl VolumeState {
+    pub(crate) fn size(&self) -> u64 {
+        self.image.size
+    }
+
+    pub(crate) fn file(&self) -> &Arc<File> {
+        &self.image.file
+    }
+
+    pub(crate) fn locate(&self, offset: u64) -> u64 {
+        self.image.offset + offset
+    }
+
+    fn change_snapshots(&mut self, change: impl FnOnce(&mut Vec<Rc<Snapshot>>)) {
+        change(&mut self.snapshots);
+        let (volume, snapshots) = (Rc::clone(&self.store), self.snapshots.clone());
+        self.backing = if snapshots.is_empty() { volume } else { Rc::new(Watched { volume, snapshots }) };
+    }
+}
+
+pub(super) struct Volumes {
+    pub all: Slab<VolumeState>,
+    pub keys: BTreeMap<String, usize>,
+    pub stretches: Slab<Stretch>,
+    pub inbox: Arc<Inbox>,
+    /// Those of the other disks, by name. Every file that is on none of them counts as being on this one.
+    pub other_inboxes: BTreeMap<String, Arc<Inbox>>,
+    pub commits: Rc<Commits>,
+    pub zeroes: Span,
+}
+
+impl Volumes {
+    pub(super) fn new(inbox: Arc<Inbox>, zeroes: Span) -> Self {
+        let (all, keys, stretches, other_inboxes, commits) = Default::default();
+        Self { all, keys, stretches, inbox, other_inboxes, commits, zeroes }
+    }
+
+    /// A snapshot comes after its volume.
+    pub(super) fn add(&mut self, volume: &Volume, group: GroupId, files: &mut Files) -> io::Result<()> {
+        let (name, image): (Arc<str>, _) = (volume.name.as_str().into(), &volume.image);
+        let (mut stretches, mut routes) = (Vec::new(), Vec::new());
+        for (index, file) in volume.files().enumerate() {
+            let elsewhere = self.other_inboxes.get(&file.disk);
+            let is_open_ended = file.qcow2.is_some() || index > 0;
+            let stretch = |key| {
+                self.stretches.insert(Stretch::new(Arc::clone(&name), file.clone(), is_open_ended, key))
+            };
+            stretches
+                .push(elsewhere.is_none().then(|| files.add_stretch(&file.file).map(stretch)).transpose()?);
+            routes.push(Route {
+                file: (Arc::clone(&name), index),
+                inbox: Arc::clone(elsewhere.unwrap_or(&self.inbox)),
+            });
+        }
+        let origin =
+            volume.origin.as_ref().and_then(|it| Some((*self.keys.get(&it.volume)?, it.copies.is_none())));
+        let snapshot = origin.map(|(key, is_reflink)| {
+            let source = match is_reflink {
+                true => backing::open(&name, image, routes.clone()),
+                false => Rc::clone(&self.all[key].store),
+            };
+            let snapshot = Rc::new(Snapshot::new(image.size, source, is_reflink, routes[0].clone()));
+            self.all[key].change_snapshots(|all| all.push(Rc::clone(&snapshot)));
+            (key, snapshot)
+        });
+        let store = snapshot.as_ref().map_or_else(|| backing::open(&name, image, routes), |it| it.1.clone());
+        let key = self.all.insert(VolumeState {
+            place: place(volume),
+            group,
+            image: image.clone(),
+            is_visitor: self.other_inboxes.contains_key(&image.disk),
+            stretches,
+            backing: Rc::clone(&store),
+            store,
+            snapshots: Vec::new(),
+            snapshot,
+            payer: Rc::new(Payer::new(name, self.zeroes.clone(), Rc::clone(&self.commits))),
+            gate: if image.is_shared { Gate::closed() } else { Gate::default() },
+        });
+        self.keys.insert(volume.name.clone(), key);
+        Ok(())
+    }
+
+    /// Takes the same volume after a reload, which may have grown it.
+    pub(super) fn update(&mut self, key: usize, volume: &Volume) {
+        let state = &mut self.all[key];
+        (state.place, state.image) = (place(volume), volume.image.clone());
+        if let Some((stretch, file)) = state.stretches[0].zip(volume.files().next()) {
+            let image = &mut self.stretches[stretch].image;
+            *image = Image { disk_position: image.disk_position, ..file.clone() };
+        }
+    }
+
+    /// It has no jobs, and its snapshots are gone or go with it. Returns false if it is known to have lost writes.
+    pub(super) fn remove(&mut self, key: usize, files: &mut Files) -> bool {
+        let volume = self.all.remove(key);
+        self.keys.remove(&volume.place.volume);
+        if let Some((origin, snapshot)) = &volume.snapshot
+            && let Some(origin) = self.all.get_mut(*origin)
+        {
+            origin.change_snapshots(|all| all.retain(|other| !Rc::ptr_eq(other, snapshot)));
+        }
+        let stretches = volume.stretches.into_iter().flatten().map(|key| self.stretches.remove(key));
+        stretches
+            .inspect(|stretch| files.remove_stretch(stretch.file))
+            .filter(|it| it.faults.lost_writes)
+            .count()
+            == 0
+    }
+
+    pub(super) fn stretch_of(&self, (volume, index): &FileName) -> Option<usize> {
+        *self.all[*self.keys.get(&**volume)?].stretches.get(*index)?
+    }
+}
+
+fn place(volume: &Volume) -> Arc<Place> {
+    Arc::new(Place {
+        disk: volume.image.disk.clone(),
+        group: volume.group.clone(),
+        volume: volume.name.clone(),
+    })
+}

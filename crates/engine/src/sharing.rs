@@ -1,0 +1,125 @@
+//! Passes a volume back and forth with another daemon that has its image open, as either has requests.
+
+use std::fs::File;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use iofair_disk::Baton;
+
+use crate::Volume;
+use crate::disk_thread::Message;
+use crate::mailbox::Mailbox;
+use crate::path::Held;
+
+const LOOK_INTERVAL: Duration = Duration::from_millis(5);
+/// So that each side gets something done while both have requests.
+const SHORTEST_TURN: Duration = Duration::from_millis(50);
+
+#[derive(Default)]
+struct Wishes {
+    /// The other daemon has closed the image, so it ends as soon as it has the baton.
+    is_alone: AtomicBool,
+    must_stop: AtomicBool,
+}
+
+/// A thread, since a lock on shared storage waits for its server. Dropping it leaves the baton where it is.
+pub(crate) struct Sharing {
+    wishes: Arc<Wishes>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Sharing {
+    /// A volume that was served alone until now has the baton when this returns.
+    pub(crate) fn start(volume: &Volume, mailbox: Mailbox<Message>) -> io::Result<Self> {
+        let (wishes, file) = (Arc::<Wishes>::default(), Arc::clone(&volume.image.file));
+        let has_baton = Baton(&file).take(false)?;
+        if has_baton {
+            mailbox.send(Message::Release(volume.name.clone()));
+        }
+        let side = Side { volume: volume.name.clone(), file, mailbox, wishes: Arc::clone(&wishes) };
+        Ok(Self {
+            wishes,
+            thread: Some(
+                thread::Builder::new().name("iofair-share".into()).spawn(move || side.run(has_baton))?,
+            ),
+        })
+    }
+
+    pub(crate) fn is_running(&self) -> bool {
+        self.thread.as_ref().is_some_and(|thread| !thread.is_finished())
+    }
+
+    /// Returns false if it has ended, or must start anew.
+    pub(crate) fn carry_on(&self, is_shared: bool) -> bool {
+        let was_alone = self.wishes.is_alone.fetch_or(!is_shared, Ordering::AcqRel);
+        !(was_alone && (is_shared || !self.is_running()))
+    }
+}
+
+impl Drop for Sharing {
+    fn drop(&mut self) {
+        self.wishes.must_stop.store(true, Ordering::Release);
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+struct Side {
+    volume: String,
+    file: Arc<File>,
+    mailbox: Mailbox<Message>,
+    wishes: Arc<Wishes>,
+}
+
+impl Side {
+    fn run(&self, mut has_baton: bool) {
+        let mut has_complained = false;
+        while !(self.must_stop() || has_baton && self.wishes.is_alone.load(Ordering::Acquire)) {
+            match if has_baton { self.offer() } else { self.claim() } {
+                Ok(has_now) => has_baton = has_now,
+                Err(error) if !std::mem::replace(&mut has_complained, true) => {
+                    log::error!("volume {:?} cannot be passed between the daemons: {error}", self.volume);
+                }
+                Err(_) => {}
+            }
+            thread::sleep(LOOK_INTERVAL);
+        }
+    }
+
+    /// Each returns whether we have the baton afterwards.
+    fn claim(&self) -> io::Result<bool> {
+        let (baton, volume) = (Baton(&self.file), self.volume.clone());
+        let is_needed =
+            || self.mailbox.ask(|answer| Message::IsWaiting { volume, answer }).recv().unwrap_or(false);
+        // After we have let go, it is the other's until that has had it.
+        if baton.is_wanted()? || !baton.take(is_needed())? {
+            return Ok(false);
+        }
+        self.mailbox.send(Message::Release(self.volume.clone()));
+        thread::sleep(SHORTEST_TURN);
+        Ok(true)
+    }
+
+    fn offer(&self) -> io::Result<bool> {
+        let (baton, volume) = (Baton(&self.file), self.volume.clone());
+        if !baton.is_wanted()? {
+            return Ok(true);
+        }
+        let closed = self.mailbox.ask(|done| Message::Hold { volume, held: Held::Everything, done });
+        let mut is_closed = false;
+        while !is_closed && !self.must_stop() && baton.is_wanted().unwrap_or(false) {
+            is_closed = closed.recv_timeout(LOOK_INTERVAL).is_ok();
+        }
+        let given = is_closed.then(|| self.file.sync_data().and_then(|()| baton.give_up()));
+        if !matches!(given, Some(Ok(()))) {
+            self.mailbox.send(Message::Release(self.volume.clone()));
+        }
+        given.transpose().map(|given| given.is_none())
+    }
+
+    fn must_stop(&self) -> bool {
+        self.wishes.must_stop.load(Ordering::Acquire)
+    }
+}
