@@ -192,7 +192,7 @@ fn volume_facts(volume: &Volume, plan: &Plan) -> Vec<(&'static str, String)> {
     facts.extend((plan.offset > 0).then(|| ("offset", exact(plan.offset))));
     facts.extend(volume.image.read_only.then(|| ("read-only", "true".to_owned())));
     facts.extend(volume.vhost_user.iter().map(|path| ("vhost-user", path.display().to_string())));
-    facts.extend(volume.ublk.then(|| ("ublk", format!("/dev/iofair/{}", volume.image.name))));
+    facts.extend(volume.device().map(|device| ("ublk", device.display().to_string())));
     facts.extend(volume.writeback.then(|| ("cache", volume.cache().to_owned())));
     facts.extend(volume.allowed.certificates.iter().map(|name| ("allows", format!("certificate {name:?}"))));
     facts.extend(volume.allowed.users.iter().map(|user| ("allows", format!("user {user}"))));

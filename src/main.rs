@@ -25,6 +25,7 @@ mod sim;
 mod stat;
 mod top;
 mod trace;
+mod volume;
 mod worker;
 
 use std::io::Write;
@@ -60,6 +61,8 @@ enum Command {
     Reload(reload::Args),
     /// Replace the running daemon with the program now on disk; clients stay connected
     Restart(restart::Args),
+    /// List, add, remove, grow, snapshot or migrate a volume of the running daemon
+    Volume(volume::Args),
     /// Stream a record for each request to a volume
     Trace(trace::Args),
     /// Measure a workload on a real disk, without and with iofair; touches only a scratch file
@@ -99,6 +102,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Top(args) => top::run(args),
         Command::Set(args) => set::run(args),
         Command::Reload(args) => reload::run(args),
+        Command::Volume(args) => volume::run(args),
         Command::Trace(args) => trace::run(args),
         Command::Bench(args) => bench::run(args),
         Command::Sim(args) => sim::run(args),

@@ -13,6 +13,12 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
+/// The same for HTML and XML.
+pub fn markup(text: &str) -> String {
+    let entities = [('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;"), ('"', "&quot;"), ('\'', "&#39;")];
+    entities.iter().fold(printable(text), |text, (symbol, entity)| text.replace(*symbol, entity))
+}
+
 /// Control characters, and those that break lines or reorder text.
 fn acts(c: char) -> bool {
     c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')

@@ -1,11 +1,12 @@
 //! The report as one page that needs no other file and runs no script.
 
 use iofair::policy::GroupKey;
+use iofair::text::markup;
 use iofair::units::show_size;
 use iofair_bench::{Plan, Report};
 
 use super::chart;
-use super::svg::{colour, escape};
+use super::svg::colour;
 use super::tables::{self, Grid};
 
 const STYLE: &str = "
@@ -22,7 +23,7 @@ th, td { padding: 3px 14px 3px 0; text-align: left; border-bottom: 1px solid #ee
 .broken { color: #b02a1e }";
 
 pub fn page(report: &Report, plan: &Plan) -> String {
-    let title = escape(&tables::title(report));
+    let title = markup(&tables::title(report));
     let mut page = format!(
         "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n\
          <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n\
@@ -57,14 +58,14 @@ fn table(grid: &Grid, keyed: bool) -> String {
         let mut key =
             keyed.then(|| format!("<span class=\"key\" style=\"background: {}\"></span>", colour(index)));
         for (column, cell) in row.iter().enumerate() {
-            html += &format!("<td{}>{}{}</td>", class(column), key.take().unwrap_or_default(), escape(cell));
+            html += &format!("<td{}>{}{}</td>", class(column), key.take().unwrap_or_default(), markup(cell));
         }
     }
     html + "</tr>\n</table></div>\n"
 }
 
 fn list(class: &str, items: impl Iterator<Item = String>) -> String {
-    let items: String = items.map(|item| format!("<li>{}</li>\n", escape(&item))).collect();
+    let items: String = items.map(|item| format!("<li>{}</li>\n", markup(&item))).collect();
     if items.is_empty() { items } else { format!("<ul class=\"{class}\">\n{items}</ul>\n") }
 }
 

@@ -1,6 +1,6 @@
 //! Drawing: an SVG picture, and axes with round numbers on them.
 
-use iofair::text::printable;
+use iofair::text::markup;
 
 /// The first job stands out, since it is usually the one to protect. The others take turns.
 const FIRST_COLOUR: &str = "#d9480f";
@@ -13,12 +13,6 @@ pub fn colour(job: usize) -> &'static str {
     job.checked_sub(1).map_or(FIRST_COLOUR, |other| COLOURS[other % COLOURS.len()])
 }
 
-/// Makes any name plain text, in an element or an attribute.
-pub fn escape(text: &str) -> String {
-    let entities = [('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;"), ('"', "&quot;"), ('\'', "&#39;")];
-    entities.iter().fold(printable(text), |text, (symbol, entity)| text.replace(*symbol, entity))
-}
-
 /// It carries its own styles and background, so it also works as a file of its own.
 #[derive(Default)]
 pub struct Picture(String);
@@ -26,7 +20,7 @@ pub struct Picture(String);
 impl Picture {
     /// The `anchor` is `start`, `middle` or `end`.
     pub fn text(&mut self, (x, y): (f64, f64), anchor: &str, text: &str) {
-        self.0 += &format!(r#"<text x="{x:.1}" y="{y:.1}" text-anchor="{anchor}">{}</text>"#, escape(text));
+        self.0 += &format!(r#"<text x="{x:.1}" y="{y:.1}" text-anchor="{anchor}">{}</text>"#, markup(text));
     }
 
     pub fn heading(&mut self, (x, y): (f64, f64), anchor: &str, text: &str) {
@@ -38,7 +32,7 @@ impl Picture {
     pub fn block(&mut self, (x, y): (f64, f64), (width, height): (f64, f64), fill: &str, tip: &str) {
         self.0 += &format!(
             r#"<rect x="{x:.1}" y="{y:.1}" width="{width:.1}" height="{height:.1}" fill="{fill}"><title>{}</title></rect>"#,
-            escape(tip)
+            markup(tip)
         );
     }
 
@@ -62,7 +56,7 @@ impl Picture {
     pub fn finish(self, (width, height): (f64, f64), label: &str) -> String {
         format!(
             r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" role="img" aria-label="{}" font-family="sans-serif" font-size="13" fill="{INK}"><rect width="100%" height="100%" fill="white"/>{}</svg>"#,
-            escape(label),
+            markup(label),
             self.0
         )
     }

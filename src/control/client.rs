@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail};
 
 use super::trace::Filter;
+use super::volumes::Listing;
 use super::{LONGEST_REPLY_BYTES, Reply, Request, decode, encode};
 use crate::snapshot::Snapshot;
 use crate::{Usage, runtime, socket};
@@ -25,7 +26,7 @@ pub struct NoDaemon(PathBuf);
 #[derive(clap::Args)]
 pub struct Control {
     /// The daemon's control socket [default: control.sock in the runtime folder]
-    #[arg(long, value_name = "PATH")]
+    #[arg(long, value_name = "PATH", global = true)]
     control: Option<PathBuf>,
 }
 
@@ -50,6 +51,16 @@ impl Control {
     /// Has the daemon make a change, and returns its warnings.
     pub fn try_change(&self, request: &Request) -> anyhow::Result<Vec<String>> {
         confirmed(self.ask(request, CHANGE_PATIENCE)?.0)
+    }
+
+    /// Has the daemon list or change volumes, and logs its warnings.
+    pub fn volumes(&self, request: &Request) -> anyhow::Result<Listing> {
+        let patience = if matches!(request, Request::ListVolumes) { STAT_PATIENCE } else { CHANGE_PATIENCE };
+        let Reply::Volumes { listing, warnings } = self.ask(request, patience)?.0 else {
+            bail!("the daemon's reply holds no volumes");
+        };
+        warnings.iter().for_each(|warning| log::warn!("{warning}"));
+        Ok(listing)
     }
 
     /// The lines of a [`trace`](super::trace), which has begun when this returns.

@@ -4,6 +4,7 @@
 mod client;
 mod server;
 pub mod trace;
+pub mod volumes;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -33,14 +34,29 @@ pub enum Request {
     Trace(trace::Filter),
     /// A request of its own, so that an earlier daemon refuses it and does not leave them out.
     TraceWithDecisions(trace::Filter),
+    ListVolumes,
+    Volume {
+        name: String,
+        action: volumes::Action,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Reply {
     Snapshot(Snapshot),
-    Done { warnings: Vec<String> },
-    Refused { message: String, wrong_usage: bool },
+    Done {
+        warnings: Vec<String>,
+    },
+    /// All of them, or the one that was changed.
+    Volumes {
+        listing: volumes::Listing,
+        warnings: Vec<String>,
+    },
+    Refused {
+        message: String,
+        wrong_usage: bool,
+    },
 }
 
 impl From<anyhow::Error> for Reply {

@@ -1,6 +1,7 @@
 //! `iofair files`: does one errand in a user's filesystem for the supervisor, which must never hang there. It is
 //! not for users.
 
+mod holders;
 mod learned;
 mod policy;
 mod save;
@@ -36,6 +37,9 @@ pub enum Errand {
     /// Answered with what is saved of each disk that has a usable file. These two log what goes wrong.
     LoadLearned(Vec<Location>),
     SaveLearned(Vec<(Location, Vec<u8>)>),
+    /// Answered with its text, if there is such a record.
+    LoadHolders(AnyPath),
+    SaveHolders(AnyPath, Option<String>),
 }
 
 /// An error on its way to the supervisor.
@@ -68,6 +72,10 @@ pub fn run() -> anyhow::Result<ExitCode> {
             link.send(&sockets::for_each(names, "change who may use", move |it| it.share(group.as_ref()))?)?
         }
         Errand::Remove(names) => link.send(&sockets::for_each(names, "remove", SocketName::remove)?)?,
+        Errand::LoadHolders(AnyPath(file)) => link.send(&holders::load(&file))?,
+        Errand::SaveHolders(AnyPath(file), text) => {
+            link.send(&holders::save(&file, text.as_deref()).map_err(Failure::from))?
+        }
         Errand::LoadLearned(disks) => link.send(&learned::load_all(&disks))?,
         Errand::SaveLearned(disks) => {
             learned::save_all(&disks);

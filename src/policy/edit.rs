@@ -59,6 +59,43 @@ pub(super) fn rewrite_top(source: &Source, key: &str, value: Option<String>) -> 
     Ok(text)
 }
 
+/// The text without the table `[KIND.NAME]`, unless it shares its lines with others.
+pub(super) fn remove(source: &Source, (kind, name): (&str, &str)) -> Result<Option<String>, Usage> {
+    let (document, mut text) = (source.document()?, source.text.clone());
+    let tables = find(document.as_table(), kind).and_then(|(_, tables)| tables.as_table_like());
+    let spans: Vec<_> = match tables.and_then(|tables| tables.get_key_value(name)) {
+        Some((_, Item::Table(table))) => {
+            let header = table.span().filter(|_| !table.is_dotted()).map(|it| it.start..it.start);
+            let values =
+                table.iter().filter_map(|(key, item)| Some(table.key(key)?.span()?.start..item.span()?.end));
+            header.into_iter().chain(values).collect()
+        }
+        Some((key, item)) => {
+            Vec::from_iter(key.span().zip(item.span()).map(|(key, item)| key.start..item.end))
+        }
+        None => Vec::new(),
+    };
+    let first = text.len() - text.trim_start_matches(BYTE_ORDER_MARK).len();
+    for span in spans.into_iter().rev() {
+        let start = text[..span.start].rfind('\n').map_or(first, |at| at + 1);
+        text.replace_range(start..text[span.end..].find('\n').map_or(text.len(), |at| span.end + at + 1), "");
+    }
+    let mut expected = table_names(source)?;
+    expected.retain(|it| (it.0, it.1.as_str()) != (kind, name));
+    Ok((table_names(&source.with_text(text.clone())).ok() == Some(expected)).then_some(text))
+}
+
+/// The kind and name of each group and volume.
+pub(super) fn table_names(source: &Source) -> Result<Vec<(&'static str, String)>, Usage> {
+    let (document, mut names) = (source.document()?, Vec::new());
+    for kind in ["group", "volume"] {
+        let tables = find(document.as_table(), kind).and_then(|(_, tables)| tables.as_table_like());
+        names.extend(tables.iter().flat_map(|it| it.iter()).map(|(name, _)| (kind, name.to_owned())));
+    }
+    names.sort();
+    Ok(names)
+}
+
 fn newline(text: &str) -> &'static str {
     if text.contains("\r\n") { "\r\n" } else { "\n" }
 }

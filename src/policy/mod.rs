@@ -1,6 +1,7 @@
 //! The policy: what it can say, and how its file is read and changed.
 
 mod access;
+mod additions;
 mod address;
 mod change;
 mod edit;
@@ -16,7 +17,9 @@ mod sources;
 mod table;
 #[cfg(test)]
 mod tests;
+mod transient;
 mod volume;
+mod volume_edits;
 mod warnings;
 mod wishes;
 
@@ -29,6 +32,7 @@ use iofair_engine::TlsFiles;
 use iofair_names::{Selector, SelectorKey};
 use iofair_sched::GroupSettings;
 
+pub use additions::Addition;
 pub use address::Address;
 pub use change::Change;
 pub use iofair_link::group::lineage;
@@ -39,7 +43,8 @@ pub use rules::{contradiction, has_cap};
 pub use running::Running;
 pub use source::Source;
 pub use sources::{Edit, Included, Sources};
-pub use volume::{Volume, format_name};
+pub use transient::{Sharing, Transient};
+pub use volume::{Volume, cache_name, format_name};
 pub use wishes::settle;
 
 use crate::accounts::UnixGroup;
@@ -79,6 +84,7 @@ pub struct Policy {
     /// By full name, so parents come first. Implied groups are included.
     pub groups: BTreeMap<String, Group>,
     pub volumes: Vec<Volume>,
+    pub transient: Transient,
 }
 
 #[derive(Clone, Debug, Default)]

@@ -72,6 +72,7 @@ impl Policy {
             lines: top.lines.clone(),
             groups: BTreeMap::new(),
             volumes: Vec::new(),
+            transient: Default::default(),
         };
         let control = policy.control_path();
         if policy.addresses().contains(&Address::Unix(control.clone())) {

@@ -135,6 +135,11 @@ impl From<Source> for Sources {
 }
 
 impl Edit {
+    /// The edit that takes this one back.
+    pub fn reversed(&self) -> Self {
+        Self { file: self.file.clone(), old: self.new.clone(), new: self.old.clone() }
+    }
+
     pub(super) fn of(source: &Source, new: Option<String>) -> Self {
         Self { file: source.file.to_path_buf(), old: Some(source.text.clone()), new }
     }

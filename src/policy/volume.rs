@@ -1,6 +1,6 @@
 //! A `[volume.NAME]` table.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use iofair_disk::{Format, ImageSpec};
 use iofair_engine::Allowed;
@@ -45,10 +45,19 @@ pub struct Volume {
 }
 
 impl Volume {
+    /// The link to its block device, if it has one.
+    pub fn device(&self) -> Option<PathBuf> {
+        self.ublk.then(|| Path::new("/dev/iofair").join(&self.image.name))
+    }
+
     /// The value of its `cache` key.
     pub fn cache(&self) -> &'static str {
-        if self.writeback { "writeback" } else { "direct" }
+        cache_name(self.writeback)
     }
+}
+
+pub fn cache_name(writeback: bool) -> &'static str {
+    if writeback { "writeback" } else { "direct" }
 }
 
 /// The value of a `format` key.

@@ -26,7 +26,7 @@ impl Policy {
     }
 
     fn warnings_by_line(&self) -> Vec<(Line, String)> {
-        let serving: BTreeSet<&str> = self.volumes.iter().flat_map(|volume| lineage(&volume.group)).collect();
+        let serving: BTreeSet<&str> = self.exports().flat_map(|(_, group)| lineage(group)).collect();
         let governors = self.groups.iter().filter(|(_, group)| group.cgroups.is_some());
         let governing: BTreeSet<&str> = governors.flat_map(|(name, _)| lineage(name)).collect();
         let parents: BTreeSet<&str> = self.groups.keys().filter_map(|name| lineage(name).nth(1)).collect();
@@ -90,6 +90,11 @@ impl Policy {
                 "no client has to use TLS, as listen has no HOST:PORT".to_owned(),
             ));
         }
+        let is_exclusive = |volume: &Volume| volume.exclusive && !volume.image.read_only;
+        if self.volumes.iter().any(is_exclusive) && !addresses.iter().all(Address::is_local) {
+            let text = "to an exclusive volume, all clients with one remote address and certificate count as one process";
+            warnings.push((self.lines.of("listen"), text.to_owned()));
+        }
         if self.socket_group.is_some()
             && !has_unix
             && self.volumes.iter().all(|volume| volume.vhost_user.is_none())
@@ -97,8 +102,11 @@ impl Policy {
             let text = "socket-group is unused, as no volume has a Unix socket; add a path to listen";
             warnings.push((self.lines.of("socket-group"), text.to_owned()));
         }
-        for Volume { image, vhost_user, ublk, lines, .. } in &self.volumes {
+        for Volume { image, vhost_user, ublk, lines, exclusive, .. } in &self.volumes {
             let mut warn = |line, text| warnings.push((line, format!("volume {:?}: {text}", image.name)));
+            if *exclusive && image.read_only {
+                warn(lines.of("exclusive"), "exclusive is unused, as nobody writes to a read-only volume");
+            }
             if addresses.is_empty() && vhost_user.is_none() && !ublk {
                 warn(lines.table.clone(), "no client can reach it, as listen is empty");
             } else if lines.has("allow-users") && !has_unix && vhost_user.is_none() {

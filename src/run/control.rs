@@ -55,6 +55,9 @@ impl Control {
                     Err(Usage("a job has no policy file to reload; change it with iofair set".into()).into())
                 }
                 Request::Restart => Err(Usage("a job is no daemon, and cannot be restarted".into()).into()),
+                Request::ListVolumes | Request::Volume { .. } => {
+                    Err(Usage("a job has no volumes; name a daemon's control socket".into()).into())
+                }
                 Request::Trace(_) | Request::TraceWithDecisions(_) => Err(Usage(
                     "a job's I/O does not pass through iofair, and cannot be traced; use iofair stat".into(),
                 )

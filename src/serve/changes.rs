@@ -6,22 +6,27 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::mpsc::{Receiver, sync_channel};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, ensure};
 use iofair::control::Reply;
+use iofair::control::volumes::Action;
 use iofair_engine::Bell;
 use iofair_link::Passed;
 use serde::{Deserialize, Serialize};
 
-use super::daemon::{Daemon, LATE_PATIENCE};
+use super::daemon::Daemon;
 use super::manager::Manager;
+use super::migration::time_to_end_sharing;
+use super::parts::LATE_PATIENCE;
 use super::succession::{self, Pending};
 use super::view::View;
 
 const MOST_WAITING: usize = 256;
 /// A change is cut short by a stop, unless a file keeps it.
 const STOP_PATIENCE: Duration = Duration::from_secs(2);
+/// Between two tries to take back an image from another daemon.
+const SHARING_PAUSE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub enum Task {
@@ -30,6 +35,11 @@ pub enum Task {
         assignments: Vec<String>,
         save: bool,
     },
+    Volume {
+        name: String,
+        action: Action,
+    },
+    EndSharing,
     Reload,
     /// A mount that was silent has answered.
     Retry,
@@ -57,6 +67,7 @@ pub struct Changes {
     program: PathBuf,
     done: Bell,
     late_answer: Bell,
+    next_sharing_try: Instant,
 }
 
 impl Changes {
@@ -71,6 +82,7 @@ impl Changes {
             program,
             done: Bell::new()?,
             late_answer,
+            next_sharing_try: Instant::now(),
         })
     }
 
@@ -93,6 +105,12 @@ impl Changes {
         [self.done.as_fd(), self.late_answer.as_fd()]
     }
 
+    /// After this long, call [`advance`](Self::advance) too.
+    pub fn time_to_next_task(&self) -> Option<Duration> {
+        let pause = self.next_sharing_try.saturating_duration_since(Instant::now());
+        time_to_end_sharing(&self.view.policy).map(|time| time.max(pause))
+    }
+
     pub fn add(&mut self, task: Task, stream: Option<&UnixStream>) -> anyhow::Result<()> {
         ensure!(self.jobs.len() < MOST_WAITING, "{MOST_WAITING} changes are waiting; try again later");
         if stream.is_some() || !self.jobs.iter().skip(1).any(|job| job.0 == task) {
@@ -105,6 +123,12 @@ impl Changes {
     pub fn advance(&mut self, manager: &Manager) -> Option<(UnixStream, Reply)> {
         if self.late_answer.silence() {
             let _ = self.add(Task::Retry, None);
+        }
+        if self.time_to_next_task() == Some(Duration::ZERO) {
+            self.next_sharing_try = Instant::now() + SHARING_PAUSE;
+            if self.jobs.iter().all(|job| job.0 != Task::EndSharing) {
+                let _ = self.add(Task::EndSharing, None);
+            }
         }
         self.done.silence();
         let reply = self
@@ -166,10 +190,16 @@ impl Changes {
             self.jobs.push_front(Job(next, stream));
             return None;
         }
-        if !matches!(task, Task::Set { .. }) {
+        if !matches!(task, Task::Set { .. } | Task::EndSharing) {
             manager.ready(&self.view.summary());
         }
-        Some((stream?.0, outcome.map_or_else(Reply::from, |warnings| Reply::Done { warnings })))
+        let reply = |warnings| match &task {
+            Task::Volume { name, .. } => {
+                Reply::Volumes { listing: self.view.listing(Some(&self.view.spelled(name))), warnings }
+            }
+            _ => Reply::Done { warnings },
+        };
+        Some((stream?.0, outcome.map_or_else(Reply::from, reply)))
     }
 
     fn refusal(&self, error: &anyhow::Error) -> Task {
@@ -180,6 +210,11 @@ impl Changes {
 fn carry_out(daemon: &mut Daemon, task: Task, program: &std::path::Path) -> Outcome {
     match task {
         Task::Set { group, assignments, save } => daemon.set(&group, &assignments, save),
+        Task::Volume { name, action } => daemon.provision(&name, &action),
+        Task::EndSharing => {
+            daemon.end_sharing();
+            Ok(Vec::new())
+        }
         Task::Reload => daemon.reload(),
         Task::Retry => {
             let retried = daemon.retry(LATE_PATIENCE).context("cannot try the failed volumes again");

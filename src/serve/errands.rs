@@ -88,6 +88,27 @@ pub fn save_learned(disks: Vec<(Location, Vec<u8>)>) {
     }
 }
 
+/// A start does not wait long for it.
+pub fn load_holders(file: &Path) -> Option<String> {
+    let loaded =
+        start().and_then(|process| ask(&process, &Errand::LoadHolders(AnyPath(file.into())), MOUNT_PATIENCE));
+    loaded
+        .inspect_err(|error| {
+            log::warn!("cannot read {file:?}, so no volume is kept for its last client: {error:#}")
+        })
+        .ok()?
+}
+
+/// Without a text, the file is removed.
+pub fn save_holders(file: &Path, text: Option<String>) {
+    let errand = Errand::SaveHolders(AnyPath(file.into()), text);
+    let saved =
+        start().and_then(|process| Ok(ask::<Result<(), Failure>>(&process, &errand, MOUNT_PATIENCE)??));
+    if let Err(error) = saved {
+        log::warn!("cannot write {file:?}, so after a kill a volume may go to whoever asks first: {error:#}");
+    }
+}
+
 fn for_sockets<'a>(
     files: impl Iterator<Item = &'a SocketFile>,
     verb: &str,

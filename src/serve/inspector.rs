@@ -15,7 +15,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 pub fn ask(question: &Question, subject: Subject, late: &mut LateAnswers) -> anyhow::Result<Findings> {
     if question.images.is_empty() && question.cgroups.is_none() {
         late.forget(subject);
-        return Ok(Findings { plans: Vec::new(), rules: Ok(None), is_waiting: false });
+        return Ok(Findings { plans: Vec::new(), rules: Ok(None), signature: None, is_waiting: false });
     }
     let process = Process::start(OWN_PROGRAM, &["inspect"])
         .context("cannot start a process to look at the policy's paths")?;

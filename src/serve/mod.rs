@@ -7,14 +7,21 @@ mod changes;
 mod daemon;
 mod editor;
 mod errands;
+mod holders;
 mod inspector;
 mod late;
+mod listing;
 mod manager;
 mod metrics;
+mod migration;
+mod parts;
+mod provision;
 mod rollout;
 mod route;
+mod snapshots;
 mod sockets;
 mod succession;
+mod survey;
 mod tracer;
 mod unsaved;
 mod view;
@@ -116,6 +123,7 @@ fn serve(changes: &mut Changes, signals: &Signals, manager: &mut Manager) -> any
         waits.extend(server.interests().chain(metrics.interests()).chain(tracer.interests()));
         let timeouts = [
             watch.time_to_next_look(&view.policy),
+            changes.time_to_next_task(),
             manager.time_to_next_sign_of_life(),
             tracer.time_to_next_drain(),
             leave_by.map(|deadline| deadline.saturating_duration_since(Instant::now())),
@@ -146,6 +154,10 @@ fn serve(changes: &mut Changes, signals: &Signals, manager: &mut Manager) -> any
                     return tracer.add(&view, stream, filter, true).err().map(Reply::from);
                 }
                 Request::Set { group, assignments, save } => Task::Set { group, assignments, save },
+                Request::ListVolumes => {
+                    return Some(Reply::Volumes { listing: view.listing(None), warnings: Vec::new() });
+                }
+                Request::Volume { name, action } => Task::Volume { name, action },
                 Request::Reload => Task::Reload,
                 Request::Restart => Task::Restart,
             };

@@ -5,15 +5,15 @@ use std::sync::{Arc, MutexGuard};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
-use iofair::policy::{Line, Mode, Policy};
+use iofair::policy::{Mode, Policy};
 use iofair_disk::{Plan, sharing_disks};
-use iofair_engine::{Group, Learned, Tls, divide_cache};
+use iofair_engine::{Group, Learned, Snapshot, Tls, divide_cache};
 
-use super::errands;
 use super::vm_sockets::VmSockets;
-use super::volumes::{Place, Standing, Volume};
+use super::volumes::{Place, Standing, Volume, exclusive_volumes};
 use super::worker::Worker;
 use super::workers::{State, Workers};
+use super::{errands, snapshots};
 use crate::worker::messages::{self, Change, Order, Setup};
 
 /// For a worker whose disk keeps answering, as while a large cache is written out.
@@ -45,8 +45,8 @@ pub struct Prepared<'a> {
 }
 
 impl Rollout<'_> {
-    /// Fails if a volume that is served now would be lost to a mistake.
-    pub fn prepare(&self, plans: &Plans) -> anyhow::Result<Prepared<'_>> {
+    /// Fails if a volume that is served now would be lost to a mistake, or the `needed` one would not be served.
+    pub fn prepare(&self, plans: &Plans, needed: Option<&str>) -> anyhow::Result<Prepared<'_>> {
         let prepared = self.divide(plans, &self.recall(plans))?;
         let wants_ublk = |setup: &Setup| setup.volumes.iter().any(|volume| volume.ublk);
         let mut is_renewing = false;
@@ -79,14 +79,22 @@ impl Rollout<'_> {
             .filter_map(|it| it.talk.prepared.as_ref());
         let mut refusals = answers.filter_map(|answer| match answer {
             Err(refusal) => Some((None, refusal)),
-            Ok(failures) => {
-                failures.iter().find(|(name, _)| is_served(&state, name)).map(|(name, why)| (Some(name), why))
-            }
+            Ok(failures) => failures
+                .iter()
+                .find(|(name, _)| is_served(&state, name) || needed == Some(name))
+                .map(|(name, why)| (Some(name), why)),
         });
         let refusal =
             refusals.next().map(|(name, why)| name.map_or(why.clone(), |name| self.blame(name, why)));
+        let unanswered = needed.and_then(|name| {
+            let Place { worker, disk, .. } = prepared.places.get(name)?.as_ref().ok()?;
+            let has_answered =
+                state.all.get(worker).is_some_and(|it| it.is_preparing(number) && it.talk.prepared.is_some());
+            (!has_answered)
+                .then(|| format!("volume {name:?}: disk {disk} does not answer; try again when it does"))
+        });
         drop(state);
-        match refusal {
+        match refusal.or(unanswered) {
             Some(refusal) => bail!(refusal),
             None => Ok(prepared),
         }
@@ -219,7 +227,8 @@ impl Rollout<'_> {
                 let volume = messages::Volume {
                     plan: plan.clone(),
                     group: volume.group.clone(),
-                    cache_bytes,
+                    // The other daemon would not see what it holds.
+                    cache_bytes: cache_bytes.filter(|_| !plan.spec.is_shared),
                     ublk: volume.ublk,
                 };
                 shares.entry(place.worker.clone()).or_default().extend((!is_moving).then_some(volume));
@@ -228,8 +237,18 @@ impl Rollout<'_> {
             });
             places.insert(name.clone(), place);
         }
+        for snapshot in &self.policy.transient.snapshots {
+            let origin = places.get(&snapshot.volume).and_then(|it| it.as_ref().ok()).and_then(|place| {
+                let volume =
+                    shares.get(&place.worker)?.iter().find(|it| it.plan.spec.name == snapshot.volume)?;
+                Some((place, &volume.plan))
+            });
+            places.insert(snapshot.name.clone(), snapshots::place(snapshot, origin, &state));
+        }
         let (number, groups) = (next_number(), self.groups());
-        let setup = |volumes: Vec<messages::Volume>| {
+        let setup = |worker: &str, volumes: Vec<messages::Volume>| {
+            let is_here =
+                |it: &&Snapshot| places[&it.name].as_ref().is_ok_and(|place| place.worker == worker);
             let volumes_elsewhere = planned.len() - volumes.len();
             let own = learned.iter().filter(|(disk, _)| volumes.iter().any(|it| it.plan.disk == **disk));
             let learned = Arc::new(own.map(|(disk, it)| (disk.clone(), it.clone())).collect());
@@ -237,12 +256,13 @@ impl Rollout<'_> {
                 number,
                 groups: Arc::clone(&groups),
                 volumes: Arc::new(volumes),
-                snapshots: Vec::new(),
+                snapshots: self.policy.transient.snapshots.iter().filter(is_here).cloned().collect(),
                 volumes_elsewhere,
                 learned,
             }
         };
-        let setups = shares.into_iter().map(|(name, volumes)| (name, setup(volumes))).collect();
+        let setups =
+            shares.into_iter().map(|(name, volumes)| (name.clone(), setup(&name, volumes))).collect();
         Ok(Prepared { rollout: self, setups, places, has_moves })
     }
 
@@ -256,7 +276,7 @@ impl Rollout<'_> {
     }
 
     fn blame(&self, name: &str, reason: &str) -> String {
-        self.policy.at(self.policy.volume(name).map_or(Line::FIRST, |volume| volume.lines.of("path")), reason)
+        self.policy.volume(name).map_or(reason.to_owned(), |it| self.policy.at(it.lines.of("path"), reason))
     }
 
     fn wait<'a>(
@@ -285,33 +305,48 @@ impl Rollout<'_> {
 }
 
 impl Prepared<'_> {
-    /// Puts it in force, with who may connect and how.
-    pub fn commit(mut self, vm_sockets: &VmSockets, tls: Option<Tls>) {
+    /// Puts it in force, with who may connect and how. Returns why some snapshots end with it.
+    pub fn commit(mut self, vm_sockets: &VmSockets, tls: Option<Tls>) -> Vec<String> {
         let (Rollout { workers, policy, .. }, number) = (self.rollout, self.number());
-        let mut state = workers.lock();
-        let volume = |declared: &iofair::policy::Volume| {
-            let (name, allowed) = (declared.image.name.clone(), declared.allowed.clone());
-            let place = self.places.remove(&name)?;
-            let is_same =
-                |old: &&Volume| (&old.place, &old.allowed) == (&place, &allowed) && is_served(&state, &name);
-            let since = state.volumes.get(&name).filter(is_same).map_or(number, |old| old.since);
-            Some((name, Volume { allowed, vm_socket: vm_sockets.of(declared), place, since }))
+        let (mut state, mut ended) = (workers.lock(), Vec::new());
+        for Snapshot { name, .. } in &policy.transient.snapshots {
+            match (state.volumes.get(name).map(|it| &it.place), self.places.get_mut(name)) {
+                // Its worker may have died since it was placed.
+                (Some(Err(why)), Some(place)) => *place = Err(why.clone()),
+                (_, Some(Err(why))) => ended.push(why.clone()),
+                _ => {}
+            }
+        }
+        let volume = |(name, mut volume): (String, Volume)| {
+            let is_same = |old: &&Volume| {
+                (&old.place, &old.allowed) == (&volume.place, &volume.allowed) && is_served(&state, &name)
+            };
+            volume.since = state.volumes.get(&name).filter(is_same).map_or(number, |old| old.since);
+            (name, volume)
         };
-        let volumes = policy.volumes.iter().filter_map(volume).collect();
-        (state.volumes, state.tls) = (volumes, tls);
-        for (name, setup) in std::mem::take(&mut self.setups) {
+        let volumes = Volume::all_of(policy, vm_sockets, |name| Some((self.places.remove(name)?, number)));
+        (state.volumes, state.tls) = (volumes.into_iter().map(volume).collect(), tls);
+        for (name, mut setup) in std::mem::take(&mut self.setups) {
+            let has_failed =
+                |it: &mut Snapshot| state.volumes.get(&it.name).is_none_or(|it| it.place.is_err());
+            // What a new process has prepared would take these anew.
+            let is_stale = setup.snapshots.extract_if(.., has_failed).count() > 0;
+            setup.number += u64::from(is_stale);
             let Some(worker) = state.all.get_mut(&name) else { continue };
             worker.wanted = setup;
             if worker.is_preparing(number) {
-                worker.send(Order::Change(Change::Decide(true)));
+                worker.send(Order::Change(Change::Decide(!is_stale)));
             }
             worker.catch_up();
         }
+        workers.catalog.set_exclusive(exclusive_volumes(policy));
         workers.publish(&state);
         self.rollout
             .wait(state, |worker| !worker.is_idle())
             .past
             .keep_groups(|name| policy.groups.contains_key(name));
+        ended.iter().for_each(|why| log::error!("{why}"));
+        ended
     }
 
     fn number(&self) -> u64 {

@@ -24,15 +24,17 @@ use serde::{Deserialize, Serialize};
 
 use super::agent::{Agent, Heartbeat};
 use super::changes::Job;
-use super::daemon::{Daemon, LOOK_PATIENCE, Shortfalls};
+use super::daemon::Daemon;
+use super::holders::Holders;
 use super::late::LateAnswers;
+use super::parts::{LOOK_PATIENCE, Shortfalls};
 use super::rollout::Rollout;
 use super::route::Held;
 use super::sockets::Sockets;
 use super::unsaved::Unsaved;
 use super::view::View;
 use super::vm_sockets::VmSockets;
-use super::volumes::{Place, Volume};
+use super::volumes::{Place, Volume, exclusive_volumes};
 use super::worker::Worker;
 use super::workers::{State, Workers};
 use crate::privileges;
@@ -57,6 +59,8 @@ struct Estate {
     clients: Clients,
     /// With the number of the first setup that had each so.
     places: BTreeMap<String, (Result<Place, String>, u64)>,
+    #[serde(default)]
+    writers: Option<String>,
     past: Past,
     agent: Option<Process>,
     #[serde(default)]
@@ -92,6 +96,7 @@ impl Estate {
                 .iter()
                 .map(|(name, it)| (name.clone(), (it.place.clone(), it.since)))
                 .collect(),
+            writers: daemon.view.workers.catalog.save_writers(),
             past: state.past.clone(),
             agent: agent.process(),
             heartbeat: agent.heartbeat(),
@@ -160,7 +165,7 @@ fn resume_clients(workers: &Workers, state: &State, mut clients: Clients) {
     for (name, worker) in &state.all {
         let (tickets, held) = clients.remove(name).unwrap_or_default();
         worker.route.add(tickets.iter().map(|ticket| ticket.id));
-        workers.catalog.restore(tickets);
+        workers.catalog.restore(tickets, |name| state.volumes.get(name).is_some_and(Volume::takes_writes));
         worker.route.hold(held);
         if !worker.is_taking_over {
             worker.route.open(worker.current.as_ref().and_then(|it| it.outbox.clone()), |_| true);
@@ -222,14 +227,12 @@ fn settle(mut estate: Estate) -> anyhow::Result<(Daemon, Pending)> {
         worker.previous = worker.previous.take().map(connect).transpose()?;
         state.all.insert(name, worker);
     }
-    for declared in &estate.policy.volumes {
-        let name = &declared.image.name;
-        let Some((place, since)) = estate.places.remove(name) else { continue };
-        let (allowed, vm_socket) = (declared.allowed.clone(), estate.vm_sockets.of(declared));
-        state.volumes.insert(name.clone(), Volume { allowed, vm_socket, place, since });
-    }
+    state.volumes = Volume::all_of(&estate.policy, &estate.vm_sockets, |name| estate.places.remove(name));
+    let has_record = estate.writers.is_some() || !estate.policy.transient.sharing.is_empty();
+    workers.catalog.load_writers(&estate.writers.unwrap_or_default());
     (state.tls, state.past) = (tls, estate.past);
     resume_clients(&workers, &state, estate.clients);
+    workers.catalog.set_exclusive(exclusive_volumes(&estate.policy));
     state.all.values_mut().for_each(Worker::catch_up);
     let down: Vec<_> =
         state.all.iter().filter(|(_, it)| it.current.is_none()).map(|(name, _)| name.clone()).collect();
@@ -241,8 +244,13 @@ fn settle(mut estate: Estate) -> anyhow::Result<(Daemon, Pending)> {
     estate.children.into_iter().filter(|pid| !heard.contains(pid)).for_each(process::reap_later);
     down.iter().for_each(|name| workers.revive_after(name, Duration::ZERO));
     let Estate { policy, unsaved, sockets, vm_sockets, started_at, pending, .. } = estate;
+    let holders = Holders::start(&policy, &workers.catalog, has_record)?;
     Ok((
-        Daemon { view: View { policy, sockets, vm_sockets, workers, agent, started_at }, unsaved, late },
+        Daemon {
+            view: View { policy, sockets, vm_sockets, workers, agent, holders, started_at },
+            unsaved,
+            late,
+        },
         pending,
     ))
 }

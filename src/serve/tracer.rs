@@ -80,8 +80,8 @@ impl Tracer {
         // What came before is not the new reader's.
         self.pass_on(view.workers.trace(wants_decisions || self.wants_decisions()));
         self.is_on = true;
-        let volumes = view.policy.volumes.iter().filter(|volume| filter.volumes.contains(&volume.image.name));
-        let homes = volumes.map(|volume| volume.group.clone()).collect();
+        let volumes = view.policy.exports().filter(|(name, _)| filter.volumes.iter().any(|it| it == name));
+        let homes = volumes.map(|(_, group)| group.to_owned()).collect();
         let (joined, lost) = (iofair_engine::since_boot(), Lost::default());
         self.readers.push(Reader {
             stream,
@@ -259,8 +259,8 @@ fn seconds(time: Duration) -> f64 {
 
 /// Spells each name as the policy does. A filter that nothing can pass would look like an idle disk.
 fn resolve(filter: &mut Filter, policy: &Policy) -> Result<(), Usage> {
-    let volumes: Vec<&str> = policy.volumes.iter().map(|volume| volume.image.name.as_str()).collect();
-    let mut groups: Vec<&str> = policy.volumes.iter().flat_map(|volume| lineage(&volume.group)).collect();
+    let volumes: Vec<&str> = policy.exports().map(|(name, _)| name).collect();
+    let mut groups: Vec<&str> = policy.exports().flat_map(|(_, group)| lineage(group)).collect();
     groups.sort_unstable();
     groups.dedup();
     for (kind, wanted, known) in

@@ -9,6 +9,7 @@ use iofair::snapshot::Snapshot;
 
 use super::agent::Agent;
 use super::errands;
+use super::holders::Holders;
 use super::sockets::Sockets;
 use super::vm_sockets::VmSockets;
 use super::workers::Workers;
@@ -20,6 +21,7 @@ pub struct View {
     pub vm_sockets: Arc<VmSockets>,
     pub workers: Arc<Workers>,
     pub agent: Arc<Agent>,
+    pub holders: Arc<Holders>,
     /// Since the machine started.
     pub started_at: Duration,
 }
@@ -38,8 +40,10 @@ impl View {
 
     pub fn summary(&self) -> String {
         let state = self.workers.lock();
-        let failed =
-            state.volumes.iter().filter(|(name, volume)| volume.failure(name, &state.all).is_some()).count();
+        let has_failed = |name: &&String| {
+            state.volumes.get(*name).is_some_and(|it| it.failure(name, &state.all).is_some())
+        };
+        let failed = self.policy.volumes.iter().map(|it| &it.image.name).filter(has_failed).count();
         let volumes = match (self.policy.volumes.len(), failed) {
             (1, 0) => "1 volume".to_owned(),
             (count, 0) => format!("{count} volumes"),
@@ -63,6 +67,7 @@ impl View {
     /// and unlocked.
     pub fn stop(&self) -> anyhow::Result<()> {
         log::info!("stopping");
+        self.holders.stop();
         let flushed = std::thread::scope(|scope| {
             scope.spawn(|| self.agent.stop());
             self.workers.stop()

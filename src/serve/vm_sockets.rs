@@ -24,20 +24,25 @@ pub struct VmSockets {
 
 impl VmSockets {
     /// The sockets that a policy needs: those of ours that it keeps, and new ones. Also returns what went wrong,
-    /// by the volume's index. Such a volume keeps any socket that it had at that path.
+    /// by the volume's index. Such a volume keeps any socket that it had at that path, as do those out of scope.
     pub fn bind_for(
         &self,
         policy: &Policy,
+        is_in_scope: impl Fn(&Volume) -> bool,
         late: &mut LateAnswers,
     ) -> anyhow::Result<(Self, Vec<(usize, String)>)> {
         let paths = || {
-            policy.volumes.iter().enumerate().filter_map(|(index, it)| Some((index, it.vhost_user.as_ref()?)))
+            let volumes = policy.volumes.iter().enumerate().filter(|(_, it)| is_in_scope(it));
+            volumes.filter_map(|(index, it)| Some((index, it.vhost_user.as_ref()?)))
         };
         let old_name =
             |path: &std::path::Path| self.by_path.get(path.as_os_str()).map(|(file, _)| file.name().clone());
         let wanted = paths().map(|(_, path)| (AnyPath(path.clone()), old_name(path))).collect();
         let answers = errands::bind_for_vms(wanted, policy.socket_group.as_ref(), late)?;
-        let (mut by_path, mut failures) = (BTreeMap::new(), Vec::new());
+        let others =
+            policy.volumes.iter().filter(|it| !is_in_scope(it)).filter_map(|it| it.vhost_user.as_ref());
+        let kept = others.filter_map(|path| Some((path.into(), self.by_path.get(path.as_os_str())?.clone())));
+        let (mut by_path, mut failures): (BTreeMap<OsString, _>, _) = (kept.collect(), Vec::new());
         for ((index, path), answer) in paths().zip(answers) {
             let (name, mut socket) =
                 (&policy.volumes[index].image.name, self.by_path.get(path.as_os_str()).cloned());

@@ -1,12 +1,15 @@
-//! The policy's volumes as the supervisor offers and reports them, whether or not a worker serves them.
+//! The policy's volumes and snapshots as the supervisor offers and reports them, whether or not a worker serves them.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 
+use iofair::policy::Policy;
 use iofair::snapshot::Volume as Shown;
 use iofair_engine::{Allowed, Destination, Offer, VmSocket};
 use serde::{Deserialize, Serialize};
 
+use super::vm_sockets::VmSockets;
 use super::worker::Worker;
 
 #[derive(Clone)]
@@ -35,9 +38,38 @@ pub enum Standing {
     Failed,
 }
 
+/// Those that take one writer, each with its block device if it has one.
+pub fn exclusive_volumes(policy: &Policy) -> BTreeMap<String, Option<PathBuf>> {
+    let volumes = policy.volumes.iter().filter(|it| it.exclusive && !it.image.read_only);
+    volumes.map(|it| (it.image.name.clone(), it.device())).collect()
+}
+
 impl Volume {
+    /// `placed` gives the `place` and `since` of each.
+    pub fn all_of(
+        policy: &Policy,
+        vm_sockets: &VmSockets,
+        mut placed: impl FnMut(&str) -> Option<(Result<Place, String>, u64)>,
+    ) -> BTreeMap<String, Self> {
+        let volumes = policy.volumes.iter().map(|it| (&it.image.name, Some(it), vm_sockets.of(it)));
+        let snapshots =
+            policy.transient.snapshots.iter().map(|it| (&it.name, policy.volume(&it.volume), None));
+        let mut all = BTreeMap::new();
+        for (name, declared, vm_socket) in volumes.chain(snapshots) {
+            let Some((place, since)) = placed(name) else { continue };
+            // A snapshot that has lost its volume has failed, and takes nobody.
+            let allowed = declared.map(|it| it.allowed.clone()).unwrap_or_default();
+            all.insert(name.clone(), Self { allowed, vm_socket, place, since });
+        }
+        all
+    }
+
     pub fn worker<'a>(&self, workers: &'a BTreeMap<String, Worker>) -> Option<&'a Worker> {
         workers.get(&self.place.as_ref().ok()?.worker)
+    }
+
+    pub fn takes_writes(&self) -> bool {
+        self.place.as_ref().is_ok_and(|place| !place.spec.read_only)
     }
 
     pub fn standing(&self, name: &str, workers: &BTreeMap<String, Worker>) -> Standing {
@@ -77,8 +109,12 @@ impl Volume {
         shown.disk = self.place.as_ref().map(|place| place.disk.clone()).unwrap_or_default();
         shown.deleted = worker.is_some_and(|worker| worker.deleted.contains(name));
         let hung = || format!("volume {name:?}: disk {} does not answer; its requests wait", shown.disk);
-        shown.failure =
-            self.failure(name, workers).or_else(|| worker.is_some_and(Worker::is_unresponsive).then(hung));
+        let counted = || {
+            let mut disks = worker?.talk.snapshots.iter();
+            disks.find_map(|disk| disk.volumes.get(name)?.failure.clone())
+        };
+        let failure = self.failure(name, workers).or_else(counted);
+        shown.failure = failure.or_else(|| worker.is_some_and(Worker::is_unresponsive).then(hung));
         shown.state = match self.standing(name, workers) {
             _ if shown.failure.is_some() => "failed",
             Standing::Served(_) => "serving",

@@ -1,12 +1,13 @@
 //! All the workers: keeps them running, hears their news, and offers their volumes to clients.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use iofair::policy::Policy;
+use iofair::policy::{Policy, cache_name};
 use iofair::snapshot::{Past, Snapshot};
+use iofair_disk::Plan;
 use iofair_engine::{Acceptor, Bell, Catalog, Tls};
 
 use super::tracer::Batch;
@@ -31,6 +32,13 @@ pub struct State {
     pub past: Past,
     pub is_stopping: bool,
     records: Batch,
+}
+
+impl State {
+    /// Those that the workers are to serve.
+    pub fn plans(&self) -> impl Iterator<Item = &Plan> {
+        self.all.values().flat_map(|worker| worker.wanted.volumes.iter().map(|volume| &volume.plan))
+    }
 }
 
 pub struct Workers {
@@ -107,7 +115,8 @@ impl Workers {
         self.changed.notify_all();
     }
 
-    pub fn snapshot(&self, policy: &Policy) -> Snapshot {
+    /// Asks the workers for their figures.
+    pub fn refresh(&self) -> MutexGuard<'_, State> {
         let (mut state, now) = (self.lock(), Instant::now());
         state.all.iter_mut().for_each(|(name, worker)| worker.check_on(name));
         let is_asked = |worker: &Worker| worker.talk.snapshot_asked_at.is_some();
@@ -115,14 +124,19 @@ impl Workers {
         state = self.wait(state, asked_at + ANSWER_PATIENCE, |_, it| is_asked(it) && !it.talk.is_silent);
         state.all.iter_mut().filter(|(_, it)| is_asked(it)).for_each(|(name, worker)| worker.check_on(name));
         self.changed.notify_all();
+        state
+    }
+
+    pub fn snapshot(&self, policy: &Policy) -> Snapshot {
+        let state = self.refresh();
         let disks: Vec<_> = state.all.values().flat_map(|worker| worker.talk.snapshots.clone()).collect();
         let mut snapshot = Snapshot::gather(policy, &disks);
-        for declared in &policy.volumes {
-            let (name, Some(volume)) = (&declared.image.name, state.volumes.get(&declared.image.name)) else {
-                continue;
-            };
-            let shown = snapshot.volumes.entry(name.clone()).or_default();
-            (shown.group, shown.cache) = (declared.group.clone(), declared.cache().into());
+        let cached = policy.volumes.iter().filter(|it| it.writeback && !it.image.is_shared);
+        let cached: BTreeSet<_> = cached.map(|it| it.image.name.as_str()).collect();
+        for (name, group) in policy.exports() {
+            let Some(volume) = state.volumes.get(name) else { continue };
+            let shown = snapshot.volumes.entry(name.to_owned()).or_default();
+            (shown.group, shown.cache) = (group.to_owned(), cache_name(cached.contains(name)).into());
             volume.show(name, &state.all, shown);
             if volume.worker(&state.all).is_some_and(Worker::is_unresponsive) {
                 snapshot.disks.entry(shown.disk.clone()).or_default().hung = true;
@@ -239,6 +253,8 @@ impl Workers {
                     state.past.add(&outcome.gone);
                 }
                 worker.on_done(number, outcome);
+                state.drop_refused_snapshots(name);
+                let Some(worker) = state.all.get_mut(name) else { return };
                 worker.catch_up();
                 // Dropping it ends the process, which has nothing left to flush.
                 if worker.is_idle() && worker.wanted.volumes.is_empty() {
@@ -248,7 +264,15 @@ impl Workers {
                 self.publish(state);
             }
             News::TookOver(tickets, last_snapshots) => {
-                self.catalog.close(worker.end_handover(|id| tickets.contains(&id)));
+                let ended = worker.end_handover(|id| tickets.contains(&id));
+                // Its predecessor has died before it could hand anything over.
+                if last_snapshots.is_empty() {
+                    self.catalog.cut_off(ended);
+                    state.on_worker_died(name);
+                } else {
+                    self.catalog.close(ended);
+                }
+                let Some(worker) = state.all.get_mut(name) else { return };
                 let known = std::mem::take(&mut worker.talk.snapshots);
                 state.past.add(if last_snapshots.is_empty() { &known } else { &last_snapshots });
                 worker.note_response(name, |it| (it.is_hung, it.talk.is_silent) = (false, false));
@@ -285,10 +309,11 @@ impl Workers {
             worker.current = None;
         } else {
             log::error!("the worker for disk {name} has died, and is started again");
-            self.catalog.close(worker.switch(None));
+            self.catalog.cut_off(worker.switch(None));
             state.past.add(&std::mem::take(&mut worker.talk.snapshots));
             self.revive_after(name, if worker.applied > 0 { Duration::ZERO } else { START_PAUSE });
             (worker.applied, worker.is_hung) = (0, false);
+            state.on_worker_died(name);
         }
         self.publish(state);
     }

@@ -54,8 +54,8 @@ impl Snapshot {
     }
 
     fn foresee_volumes(&mut self, policy: &Policy, disk: &DiskSnapshot) {
-        let serving = policy.volumes.iter().filter(|volume| disk.volumes.contains_key(&volume.image.name));
-        let serving: BTreeSet<_> = serving.map(|volume| volume.group.as_str()).collect();
+        let serving = policy.exports().filter(|(name, _)| disk.volumes.contains_key(*name));
+        let serving: BTreeSet<_> = serving.map(|(_, group)| group).collect();
         if serving.iter().all(|name| policy.mode_of(name) == Mode::Enforce) {
             return;
         }

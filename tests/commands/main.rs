@@ -7,3 +7,4 @@ mod reports;
 mod rig;
 mod serve;
 mod trace;
+mod volumes;

@@ -84,8 +84,12 @@ fn fields(value: &serde_json::Value, goes_by_name: bool) -> Vec<String> {
 fn the_manual_names_every_json_field() {
     let (rig, manual) = (Rig::serving(TWO_VOLUMES), include_str!("../../docs/commands.md"));
     rig.connect("a").write(0, &[1; 4096]);
-    let commands: [&[&str]; 3] =
-        [&["stat", "--tasks"], &["check", "p.toml"], &["trace", "--histogram", "--duration", "1ms"]];
+    let commands: [&[&str]; 4] = [
+        &["stat", "--tasks"],
+        &["volume", "list"],
+        &["check", "p.toml"],
+        &["trace", "--histogram", "--duration", "1ms"],
+    ];
     for command in commands {
         let report = serde_json::from_str(&rig.ok(&[command, &["--json"]].concat())).unwrap();
         let mut fields = fields(&report, false);

@@ -78,6 +78,17 @@ impl Rig {
         assert!(self.daemon.insert(daemon).try_wait().unwrap().is_none(), "{}", self.read("log"));
     }
 
+    /// The process that serves its one disk.
+    pub fn worker(&self) -> i32 {
+        let parent = format!("PPid:\t{}\n", self.daemon.as_ref().unwrap().id());
+        let is_worker = |pid: &i32| {
+            let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+            status.contains("iofair-worker") && status.contains(&parent) && !status.contains("zombie")
+        };
+        let names = fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.file_name());
+        names.filter_map(|name| name.to_str()?.parse().ok()).find(is_worker).unwrap()
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(self.daemon.as_ref().unwrap()), signal).unwrap();
     }

@@ -15,7 +15,9 @@ use rustix::net::{SocketFlags, accept_with, sockopt};
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
 
 use super::catalog::{Catalog, Permit};
+use super::fence;
 use super::handshake::{Newcomer, ParkedHandshake, Step};
+use super::owners::Owners;
 use super::relay::Relay;
 use super::vm_socket::{VmSocket, VmSockets};
 use crate::mailbox::{Bell, Mailbox};
@@ -25,6 +27,8 @@ const MAX_HANDSHAKES: usize = 1024;
 const HANDSHAKE_TIME: Duration = Duration::from_secs(30);
 /// Accepting stops for this long when it fails, as it does when descriptors run out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// A client that waits for its volume asks again this often.
+const RETRY_PAUSE: Duration = Duration::from_millis(20);
 /// Silence after which TCP checks that the client's machine is still there.
 const KEEPALIVE_TIME: Duration = Duration::from_secs(60);
 
@@ -51,7 +55,10 @@ impl Acceptor {
     pub fn start(catalog: Arc<Catalog>) -> io::Result<Self> {
         let bell = Bell::new()?;
         let (mailbox, orders) = Mailbox::new(bell.clone());
+        fence::start(&catalog)?;
         let state = AcceptLoop {
+            owners: Owners::start(bell.clone())?,
+            next_retry: Instant::now(),
             catalog,
             listeners: BTreeMap::new(),
             vms: VmSockets::new()?,
@@ -106,6 +113,8 @@ struct AcceptLoop {
     catalog: Arc<Catalog>,
     listeners: BTreeMap<ListenerId, OwnedFd>,
     vms: VmSockets,
+    owners: Owners,
+    next_retry: Instant,
     /// Oldest first.
     newcomers: VecDeque<Newcomer>,
     /// Set from a failure to accept until the next success.
@@ -125,8 +134,20 @@ impl AcceptLoop {
         loop {
             let ready = self.wait(bell);
             let now = Instant::now();
+            let retries = bell.silence() || now >= self.next_retry;
+            if retries {
+                self.next_retry = now + RETRY_PAUSE;
+                self.vms.retry(&self.catalog);
+            }
             for (mut newcomer, ready) in std::mem::take(&mut self.newcomers).into_iter().zip(ready) {
-                match if ready { newcomer.converse(&self.catalog) } else { Step::Wait } {
+                let step = match (newcomer.is_waiting(), ready) {
+                    (false, true) => newcomer.converse(&self.catalog),
+                    // It has hung up.
+                    (true, true) => Step::Close,
+                    (true, false) if retries => newcomer.retry(&self.catalog, &self.owners),
+                    (_, false) => Step::Wait,
+                };
+                match step {
                     Step::Transmit(session, permit) => match self.plain_socket(newcomer, &permit) {
                         Ok(socket) => permit.pass_on(socket, session),
                         Err(error) => log::warn!("cannot take on a TLS client: {error}"),
@@ -136,7 +157,6 @@ impl AcceptLoop {
                     Step::Close | Step::Wait => {}
                 }
             }
-            bell.silence();
             for order in orders.try_iter() {
                 match order {
                     Order::Listen(id, socket) => drop(self.listeners.insert(id, socket)),
@@ -147,12 +167,21 @@ impl AcceptLoop {
                     Order::ServeVms(sockets) => self.vms.replace(sockets),
                     Order::Suspend(answer) => {
                         self.is_suspended = true;
-                        let _ = answer.send(self.newcomers.drain(..).filter_map(Newcomer::park).collect());
+                        let parked = self.newcomers.drain(..).filter_map(Newcomer::park);
+                        let _ = answer.send(parked.chain(self.vms.park()).collect());
                     }
                     Order::Resume(handshakes) => {
                         self.is_suspended = false;
-                        let resume = |parked| Newcomer::resume(parked, &self.catalog, now + HANDSHAKE_TIME);
-                        self.newcomers.extend(handshakes.into_iter().filter_map(resume));
+                        for parked in handshakes {
+                            match parked.into_vm() {
+                                Ok((volume, socket)) => self.vms.welcome(volume, socket, &self.catalog),
+                                Err(parked) => self.newcomers.extend(Newcomer::resume(
+                                    parked,
+                                    &self.catalog,
+                                    now + HANDSHAKE_TIME,
+                                )),
+                            }
+                        }
                     }
                     Order::Stop => return,
                 }
@@ -193,8 +222,12 @@ impl AcceptLoop {
             polled.push(PollFd::new(&self.vms, PollFlags::IN));
             polled.extend(self.listeners.values().map(|socket| PollFd::new(socket, PollFlags::IN)));
         }
-        let deadline =
-            self.newcomers.front().map(|newcomer| newcomer.deadline).into_iter().chain(pause).min();
+        let retry = (self.vms.has_waiting() || self.newcomers.iter().any(Newcomer::is_waiting))
+            .then_some(self.next_retry);
+        let deadline = [self.newcomers.front().map(|newcomer| newcomer.deadline), pause, retry]
+            .into_iter()
+            .flatten()
+            .min();
         let timeout = deadline.and_then(|deadline| Timespec::try_from(deadline.duration_since(now)).ok());
         // After an interruption nothing is marked ready, and the caller comes back.
         let _ = poll(&mut polled, timeout.as_ref());

@@ -1,9 +1,11 @@
 //! Who a client is, and whether it may open a volume.
 
-use std::os::fd::{AsFd, AsRawFd};
+use std::fmt;
+use std::os::fd::AsFd;
 
-use rustix::net::{AddressFamily, sockopt};
 use serde::{Deserialize, Serialize};
+
+use super::origin::{Origin, credentials};
 
 /// The clients that may open a volume. With both lists empty, all that can connect.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -21,6 +23,35 @@ pub(crate) struct Peer {
     /// The names in a certificate that was verified.
     pub certificate: Option<Vec<String>>,
     pub is_vm: bool,
+    #[serde(default)]
+    pub origin: Origin,
+}
+
+impl Peer {
+    pub(super) fn new(socket: impl AsFd, is_vm: bool) -> Self {
+        Self { user: peer_user(&socket), certificate: None, is_vm, origin: Origin::of(&socket) }
+    }
+
+    pub(super) fn is_same(&self, other: &Self) -> bool {
+        let is_remote = matches!(self.origin, Origin::Remote(_));
+        self.origin.is_same(&other.origin) && (!is_remote || self.certificate == other.certificate)
+    }
+}
+
+impl fmt::Display for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (&self.origin, self.user) {
+            (Origin::Process { pid, name }, _) => write!(f, "process {pid} ({name:?})"),
+            (Origin::Local { client, .. }, _) => write!(f, "the client at {client}"),
+            (Origin::Remote(address), _) => write!(f, "a client at {address}"),
+            (_, Some(user)) => write!(f, "a process of user {user} in another namespace"),
+            (_, None) => write!(f, "an unknown client"),
+        }?;
+        if let Some(name) = self.certificate.iter().flatten().next() {
+            write!(f, " with the certificate {name:?}")?;
+        }
+        f.write_str(if self.is_vm { " over vhost-user" } else { " over NBD" })
+    }
 }
 
 impl Allowed {
@@ -38,14 +69,5 @@ impl Allowed {
 
 /// The user at the other end of a Unix socket.
 pub fn peer_user(socket: impl AsFd) -> Option<u32> {
-    let is_unix = sockopt::socket_domain(&socket) == Ok(AddressFamily::UNIX);
-    let mut credentials = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
-    let mut len = size_of_val(&credentials) as libc::socklen_t;
-    // Through libc, because the process id is zero for a client in another namespace, which rustix's type forbids.
-    // SAFETY: both are locals that outlive the call, and `len` is the size of the one.
-    let status = unsafe {
-        let socket = socket.as_fd().as_raw_fd();
-        libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut credentials).cast(), &mut len)
-    };
-    (is_unix && status == 0).then_some(credentials.uid)
+    credentials(socket).map(|it| it.uid)
 }

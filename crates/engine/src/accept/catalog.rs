@@ -1,11 +1,18 @@
 //! The volumes that clients may open, the clients that have, and the limits on their number.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::sync::mpsc::SyncSender;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use iofair_nbd::{Export, Exports, Refusal, Session, TlsRule};
 
+use super::exclusive::Exclusive;
+use super::origin::Origin;
+use super::writers::Verdict;
 use super::{Allowed, Peer, Tls};
 use crate::client::{Client, Connection, Ticket};
 use crate::{clock, nbd, vhost};
@@ -47,6 +54,11 @@ struct State {
     counts: BTreeMap<(bool, String), usize>,
     nbd_connections: usize,
     last_id: u64,
+    exclusive: Exclusive,
+    /// It is about to be removed, and takes no client.
+    closing: Option<String>,
+    /// Any client can cause these, so the log thins out.
+    refusals: u64,
 }
 
 #[derive(Default)]
@@ -60,6 +72,7 @@ impl Catalog {
     /// Replaces the offers. Returns the tickets of the clients that are no longer admitted.
     pub fn update(&self, offers: BTreeMap<String, Offer>, tls: Option<Tls>) -> Vec<u64> {
         let mut state = self.lock();
+        state.exclusive.on_served(|name| offers.get(name).is_some_and(|it| it.destination.is_some()));
         (state.offers, state.tls) = (offers, tls);
         let is_barred = |it: &&Ticket| {
             state.offers.contains_key(&it.volume) && state.find(&it.volume, &it.peer).is_none()
@@ -72,15 +85,87 @@ impl Catalog {
         ids.into_iter().filter_map(|id| state.tickets.get(&id).cloned()).collect()
     }
 
-    /// Counts clients that an earlier process has let in.
-    pub fn restore(&self, tickets: Vec<Ticket>) {
+    /// Counts clients that an earlier process has let in. `takes_writes` says that of a volume.
+    pub fn restore(&self, tickets: Vec<Ticket>, takes_writes: impl Fn(&str) -> bool) {
         let mut state = self.lock();
-        tickets.into_iter().for_each(|ticket| state.insert(ticket));
+        for ticket in tickets {
+            if takes_writes(&ticket.volume) {
+                state.exclusive.change(&ticket.volume, |writers, _| writers.restore(ticket.id, &ticket.peer));
+            }
+            state.insert(ticket);
+        }
     }
 
     pub fn close(&self, ids: impl IntoIterator<Item = u64>) {
         let mut state = self.lock();
         ids.into_iter().for_each(|id| state.remove(id));
+    }
+
+    /// As [`close`](Self::close), for clients that may reconnect, and so keep their exclusive volumes for a while.
+    pub fn cut_off(&self, ids: impl IntoIterator<Item = u64>) {
+        let state = &mut *self.lock();
+        for id in ids {
+            if let Some(ticket) = state.tickets.get(&id).filter(|it| state.exclusive.contains(&it.volume)) {
+                state.exclusive.change(&ticket.volume, |writers, now| writers.cut_off(id, now));
+            }
+            state.remove(id);
+        }
+    }
+
+    /// Who has each connection, by volume.
+    pub fn clients(&self) -> BTreeMap<String, Vec<String>> {
+        let mut clients = BTreeMap::<_, Vec<_>>::new();
+        for Ticket { volume, peer, .. } in self.lock().tickets.values() {
+            clients.entry(volume.clone()).or_default().push(peer.to_string());
+        }
+        clients
+    }
+
+    pub fn has_nbd_clients(&self, volume: &str) -> bool {
+        self.lock().count(false, volume) > 0
+    }
+
+    /// Keeps new clients off a volume that is about to be removed.
+    pub fn set_closing(&self, volume: Option<&str>) {
+        self.lock().closing = volume.map(str::to_owned);
+    }
+
+    /// The volumes that take one writer, each with the link to its block device if it has one.
+    pub fn set_exclusive(&self, volumes: BTreeMap<String, Option<PathBuf>>) {
+        self.lock().exclusive.set_volumes(volumes);
+    }
+
+    /// Lets one more writer come until a time since the machine's start, or takes that back.
+    pub fn allow_second_writer(&self, volume: &str, until: Option<Duration>) {
+        self.lock().exclusive.change(volume, |writers, _| writers.allow_second(until));
+    }
+
+    pub fn takes_second_writer(&self, volume: &str) -> bool {
+        self.lock().exclusive.takes_second(volume)
+    }
+
+    /// An exclusive volume that moves to another daemon with its writer takes no other.
+    pub fn set_leaving(&self, volume: &str, is_leaving: bool) {
+        self.lock().exclusive.change(volume, |writers, now| writers.set_leaving(is_leaving, now));
+    }
+
+    /// Who holds the exclusive volumes, if anybody does.
+    pub fn save_writers(&self) -> Option<String> {
+        self.lock().exclusive.save()
+    }
+
+    /// They count as [`cut_off`](Self::cut_off), unless their tickets are then [`restore`](Self::restore)d.
+    pub fn load_writers(&self, saved: &str) {
+        self.lock().exclusive.load(saved);
+    }
+
+    /// The listener hears whenever [`save_writers`](Self::save_writers) may have changed.
+    pub fn listen(&self, listener: SyncSender<()>) {
+        self.lock().exclusive.listen(listener);
+    }
+
+    pub(super) fn with_exclusive<T>(&self, act: impl FnOnce(&mut Exclusive) -> T) -> T {
+        act(&mut self.lock().exclusive)
     }
 
     pub fn tls_connections(&self) -> usize {
@@ -91,16 +176,27 @@ impl Catalog {
         self.lock().tls.clone()
     }
 
-    /// Passes a VM on, or says why not.
-    pub(super) fn admit_vm(&self, volume: &str, peer: Peer, socket: OwnedFd) -> Result<(), String> {
+    /// Passes a VM on, says why not, or gives its socket back if it must wait.
+    pub(super) fn admit_vm(
+        &self,
+        volume: &str,
+        peer: &Peer,
+        waited: Duration,
+        socket: OwnedFd,
+    ) -> Result<Option<OwnedFd>, String> {
         let mut state = self.lock();
-        state.find(volume, &peer).ok_or("its user is not in allow-users")?;
+        let writes = !state.find(volume, peer).ok_or("its user is not in allow-users")?.read_only;
+        match state.judge(volume, peer, waited) {
+            Verdict::Admit => {}
+            Verdict::Wait => return Ok(Some(socket)),
+            Verdict::Refuse(why) => return Err(format!("it {why}")),
+        }
         if state.count(true, volume) >= MAX_VOLUME_VMS {
             return Err(format!("it has its limit of {MAX_VOLUME_VMS}; close one"));
         }
-        let id = state.issue(volume, peer);
+        let id = state.issue(volume, peer, writes);
         state.pass_on(id, Connection::Vhost(vhost::Parked::new(socket)), |_| true);
-        Ok(())
+        Ok(None)
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
@@ -116,19 +212,31 @@ impl State {
         self.offers.get(name).filter(admits)
     }
 
+    fn judge(&mut self, volume: &str, peer: &Peer, waited: Duration) -> Verdict {
+        if self.closing.as_deref() == Some(volume) {
+            return Verdict::Refuse("is being removed".to_owned());
+        }
+        self.exclusive.judge(volume, peer, waited)
+    }
+
     fn count(&self, is_vm: bool, volume: &str) -> usize {
         self.counts.get(&(is_vm, volume.to_owned())).copied().unwrap_or(0)
     }
 
-    fn issue(&mut self, volume: &str, peer: Peer) -> u64 {
+    fn issue(&mut self, volume: &str, peer: &Peer, writes: bool) -> u64 {
         // By the clock, so that it differs from those of an earlier program.
         self.last_id = (self.last_id + 1).max(clock::since_boot().as_nanos() as u64);
-        self.insert(Ticket { id: self.last_id, volume: volume.to_owned(), peer });
+        self.insert(Ticket { id: self.last_id, volume: volume.to_owned(), peer: peer.clone() });
+        if writes {
+            self.exclusive.add(volume, self.last_id, peer);
+        }
         self.last_id
     }
 
     fn insert(&mut self, ticket: Ticket) {
-        self.remove(ticket.id);
+        if self.tickets.contains_key(&ticket.id) {
+            return;
+        }
         *self.counts.entry((ticket.peer.is_vm, ticket.volume.clone())).or_default() += 1;
         self.nbd_connections += usize::from(!ticket.peer.is_vm);
         self.tickets.insert(ticket.id, ticket);
@@ -136,6 +244,7 @@ impl State {
 
     fn remove(&mut self, id: u64) {
         let Some(Ticket { volume, peer, .. }) = self.tickets.remove(&id) else { return };
+        self.exclusive.change(&volume, |writers, _| writers.remove(id));
         self.nbd_connections -= usize::from(!peer.is_vm);
         let key = (peer.is_vm, volume);
         if let Some(left @ 1..) = self.counts.remove(&key).map(|count| count - 1) {
@@ -186,6 +295,25 @@ pub(super) struct View<'a> {
     pub catalog: &'a Arc<Catalog>,
     pub peer: &'a Peer,
     pub tls_rule: TlsRule,
+    /// Since it first asked for the volume.
+    pub waited: Duration,
+    /// Its process is yet to be looked for, if that is needed.
+    pub lacks_owner: bool,
+    /// Set to the volume when a refusal only means that the client must wait.
+    pub awaited: Cell<Option<String>>,
+}
+
+impl View<'_> {
+    pub(super) fn must_wait(&self, volume: &str) -> bool {
+        self.judge(&mut self.catalog.lock(), volume) == Verdict::Wait
+    }
+
+    fn judge(&self, state: &mut State, volume: &str) -> Verdict {
+        match self.peer.origin {
+            Origin::Local { .. } if self.lacks_owner && state.exclusive.contains(volume) => Verdict::Wait,
+            _ => state.judge(volume, self.peer, self.waited),
+        }
+    }
 }
 
 fn export(offer: &Offer) -> Option<Export> {
@@ -214,6 +342,21 @@ impl Exports for View<'_> {
         let failed =
             || Refusal::Policy(format!("volume {name:?} has failed; `iofair stat` on its host says why"));
         let export = export(state.find(name, self.peer).ok_or(Refusal::Unknown)?).ok_or_else(failed)?;
+        let verdict = self.judge(&mut state, name);
+        self.awaited.set((verdict == Verdict::Wait).then(|| name.to_owned()));
+        match verdict {
+            Verdict::Admit => {}
+            Verdict::Wait => {
+                return Err(Refusal::Policy(format!("volume {name:?} is changing hands; try again")));
+            }
+            Verdict::Refuse(why) => {
+                state.refusals += 1;
+                if state.refusals <= 64 || state.refusals.is_power_of_two() {
+                    log::warn!("refused {}: volume {name:?} {why}", self.peer);
+                }
+                return Err(Refusal::Policy(format!("volume {name:?} {why}")));
+            }
+        }
         let (own, all) = (state.count(false, name), state.nbd_connections);
         let full = |whose: &str, count: usize, kind: &str| {
             Err(Refusal::Policy(format!("{whose} has its limit of {count} {kind}connections; close one")))
@@ -229,7 +372,7 @@ impl Exports for View<'_> {
         }
         let permit = Permit {
             catalog: Arc::clone(self.catalog),
-            id: Some(state.issue(name, self.peer.clone())),
+            id: Some(state.issue(name, self.peer, !export.read_only)),
             is_roomy: all < ROOMY_CONNECTIONS,
             tls_seat: self.peer.certificate.as_ref().map(|_| Arc::clone(&self.catalog.tls_seats)),
         };

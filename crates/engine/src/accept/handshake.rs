@@ -1,10 +1,11 @@
 //! A client in its handshake.
 
+use std::cell::Cell;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use iofair_nbd::{Handshake, Outcome, Session, TlsRule};
 use rustix::event::PollFlags;
@@ -12,15 +13,18 @@ use rustix::net::getpeername;
 use serde::{Deserialize, Serialize};
 
 use super::Tls;
-use super::access::{Peer, peer_user};
+use super::access::Peer;
 use super::catalog::{Catalog, Permit, View};
+use super::origin::Origin;
+use super::owners::{Answer, Owners};
 use super::tunnel::{NonBlocking, Tunnel};
 
 /// So that a chatty client delays nobody.
 const CALLS_PER_TURN: usize = 16;
 
-/// A handshake in which the client has sent more does not outlast a restart.
-const MOST_KEPT_BYTES: usize = 4096;
+/// A handshake in which the client has sent more does not outlast a restart, and cannot wait for a volume. This
+/// holds the longest name three times.
+const MOST_KEPT_BYTES: usize = 16 << 10;
 
 /// One in the clear, on its way to another program. That hears the same again, and so comes to the same state.
 #[derive(Serialize, Deserialize)]
@@ -30,6 +34,22 @@ pub struct ParkedHandshake {
     #[serde(with = "serde_bytes")]
     heard: Vec<u8>,
     unsent_bytes: usize,
+    /// Set if it is no NBD client, but a VM that waits for this volume.
+    #[serde(default)]
+    vm_volume: Option<String>,
+}
+
+impl ParkedHandshake {
+    pub(super) fn of_vm(volume: String, socket: OwnedFd) -> Self {
+        Self { socket, heard: Vec::new(), unsent_bytes: 0, vm_volume: Some(volume) }
+    }
+
+    pub(super) fn into_vm(self) -> Result<(String, OwnedFd), Self> {
+        match self.vm_volume {
+            Some(volume) => Ok((volume, self.socket)),
+            None => Err(self),
+        }
+    }
 }
 
 pub(super) enum Step {
@@ -50,35 +70,87 @@ pub(super) struct Newcomer {
     /// Its last turn ended with more to do, perhaps on bytes that have left the socket.
     cut_short: bool,
     heard: Option<Vec<u8>>,
+    /// The volume that it waits for, and since when.
+    awaited: Option<(String, Instant)>,
+    /// The process of a client on loopback, once that has been asked for.
+    owner: Option<Arc<Answer>>,
 }
 
 impl Newcomer {
     pub(super) fn new(socket: OwnedFd, tls: Option<Tls>, deadline: Instant) -> Self {
-        let peer = Peer { user: peer_user(&socket), certificate: None, is_vm: false };
-        let (handshake, heard) = (Handshake::default(), Some(Vec::new()));
-        Self { socket, tunnel: None, deadline, tls, peer, handshake, cut_short: false, heard }
+        let (peer, handshake, heard) = (Peer::new(&socket, false), Handshake::default(), Some(Vec::new()));
+        Self {
+            socket,
+            tunnel: None,
+            deadline,
+            tls,
+            peer,
+            handshake,
+            cut_short: false,
+            heard,
+            awaited: None,
+            owner: None,
+        }
     }
 
     pub(super) fn park(self) -> Option<ParkedHandshake> {
+        let unsent_bytes = if self.is_waiting() { usize::MAX } else { self.handshake.output().len() };
         let heard = self.heard.filter(|_| self.tunnel.is_none())?;
-        Some(ParkedHandshake { socket: self.socket, heard, unsent_bytes: self.handshake.output().len() })
+        Some(ParkedHandshake { socket: self.socket, heard, unsent_bytes, vm_volume: None })
     }
 
     pub(super) fn resume(parked: ParkedHandshake, catalog: &Arc<Catalog>, deadline: Instant) -> Option<Self> {
-        let (mut this, mut rest) = (Self::new(parked.socket, catalog.tls(), deadline), &parked.heard[..]);
-        while !rest.is_empty() {
-            this.handshake.sent(this.handshake.output().len());
-            let part =
-                rest.split_off(..this.handshake.wants().min(rest.len())).filter(|part| !part.is_empty())?;
-            this.hear(part, catalog);
-        }
-        this.handshake.sent(this.handshake.output().len().checked_sub(parked.unsent_bytes)?);
+        let mut this =
+            Self { heard: Some(parked.heard), ..Self::new(parked.socket, catalog.tls(), deadline) };
+        this.hear_again(catalog)?;
+        this.handshake.sent(this.handshake.output().len().saturating_sub(parked.unsent_bytes));
         Some(this)
+    }
+
+    /// It has asked for a volume that may be about to change hands, and gets no answer until that is settled.
+    pub(super) fn is_waiting(&self) -> bool {
+        self.awaited.is_some()
+    }
+
+    /// Asks for its volume once more.
+    pub(super) fn retry(&mut self, catalog: &Arc<Catalog>, owners: &Owners) -> Step {
+        if let Origin::Local { client, server } = self.peer.origin {
+            let Some(owner) = self.owner.get_or_insert_with(|| owners.ask(client, server)).get() else {
+                return Step::Wait;
+            };
+            owner.iter().for_each(|owner| self.peer.origin = owner.clone());
+        }
+        if self.awaited.as_ref().is_some_and(|(volume, _)| self.view(catalog).must_wait(volume)) {
+            return Step::Wait;
+        }
+        match self.hear_again(catalog) {
+            Some(()) if self.is_waiting() => Step::Wait,
+            Some(()) => self.converse(catalog),
+            None => Step::Close,
+        }
+    }
+
+    /// Starts over with all that the client has sent. Only the last answer is left to send.
+    fn hear_again(&mut self, catalog: &Arc<Catalog>) -> Option<()> {
+        let (heard, awaited) = (self.heard.replace(Vec::new())?, self.awaited.take());
+        let mut rest = &heard[..];
+        self.handshake = Handshake::default();
+        while !rest.is_empty() {
+            self.handshake.sent(self.handshake.output().len());
+            self.handshake.take_outcome();
+            let part =
+                rest.split_off(..self.handshake.wants().min(rest.len())).filter(|part| !part.is_empty())?;
+            self.awaited.clone_from(&awaited);
+            self.hear(part, catalog);
+        }
+        Some(())
     }
 
     pub(super) fn events(&self) -> PollFlags {
         let has_output = self.tunnel.as_ref().is_some_and(|tunnel| tunnel.has_output());
-        if self.cut_short || has_output || !self.handshake.output().is_empty() {
+        if self.is_waiting() {
+            PollFlags::RDHUP
+        } else if self.cut_short || has_output || !self.handshake.output().is_empty() {
             PollFlags::OUT
         } else {
             PollFlags::IN
@@ -95,6 +167,9 @@ impl Newcomer {
         self.cut_short = false;
         for _ in 0..CALLS_PER_TURN {
             let result = self.exchange(catalog);
+            if self.is_waiting() {
+                return Step::Wait;
+            }
             match (self.handshake.take_outcome(), result) {
                 (Some(Outcome::Transmit(session, permit)), _) => return Step::Transmit(session, permit),
                 (Some(Outcome::StartTls), _) => match self.tls.as_ref().map(Tunnel::new) {
@@ -142,12 +217,29 @@ impl Newcomer {
     fn hear(&mut self, bytes: &[u8], catalog: &Arc<Catalog>) {
         self.heard.take_if(|heard| heard.len() + bytes.len() > MOST_KEPT_BYTES);
         self.heard.iter_mut().for_each(|heard| heard.extend(bytes));
+        let mut handshake = std::mem::take(&mut self.handshake);
+        let view = self.view(catalog);
+        handshake.receive(bytes, &view);
+        let since = self.awaited.as_ref().map_or_else(Instant::now, |(_, since)| *since);
+        self.awaited = view.awaited.take().filter(|_| self.heard.is_some()).map(|volume| (volume, since));
+        self.handshake = handshake;
+    }
+
+    fn view<'a>(&'a self, catalog: &'a Arc<Catalog>) -> View<'a> {
         let tls_rule = match (&self.tls, self.peer.user) {
             (None, _) => TlsRule::Unavailable,
             (Some(_), Some(_)) => TlsRule::Optional,
             (Some(_), None) => TlsRule::Required,
         };
-        self.handshake.receive(bytes, &View { catalog, peer: &self.peer, tls_rule });
+        let waited = self.awaited.as_ref().map_or(Duration::ZERO, |(_, since)| since.elapsed());
+        View {
+            catalog,
+            peer: &self.peer,
+            tls_rule,
+            waited,
+            lacks_owner: self.owner.is_none(),
+            awaited: Cell::default(),
+        }
     }
 
     fn close(&mut self) -> Step {

@@ -3,11 +3,16 @@
 mod acceptor;
 mod access;
 mod catalog;
+mod exclusive;
+mod fence;
 mod handshake;
+mod origin;
+mod owners;
 mod relay;
 mod tls;
 mod tunnel;
 mod vm_socket;
+mod writers;
 
 pub use acceptor::{Acceptor, ListenerId};
 pub(crate) use access::Peer;

@@ -12,6 +12,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixListener;
 use std::sync::Arc;
+use std::time::Instant;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -21,12 +22,14 @@ use rustix::net::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Catalog, Peer, peer_user};
+use super::{Catalog, ParkedHandshake, Peer};
 
 /// The kernel lowers this to `net.core.somaxconn`.
 const BACKLOG: i32 = 4096;
 /// Further sockets wait for the next turn.
 const BATCH: usize = 64;
+/// For one exclusive volume.
+const MOST_WAITING: usize = 8;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct VmSocket {
@@ -68,18 +71,34 @@ impl VmSocket {
 struct Served {
     volume: String,
     socket: Arc<VmSocket>,
-    refusals: u64,
+}
+
+/// A VM that has been accepted, and not yet answered.
+struct Arrival {
+    volume: String,
+    socket: OwnedFd,
+    peer: Peer,
+    since: Instant,
 }
 
 /// Those whose volumes are served. It is readable while one has a VM waiting.
 pub(super) struct VmSockets {
     poller: OwnedFd,
     served: BTreeMap<RawFd, Served>,
+    /// For an exclusive volume that may be about to change hands.
+    waiting: Vec<Arrival>,
+    /// By volume.
+    refusals: BTreeMap<String, u64>,
 }
 
 impl VmSockets {
     pub(super) fn new() -> io::Result<Self> {
-        Ok(Self { poller: epoll::create(epoll::CreateFlags::CLOEXEC)?, served: BTreeMap::new() })
+        Ok(Self {
+            poller: epoll::create(epoll::CreateFlags::CLOEXEC)?,
+            served: BTreeMap::new(),
+            waiting: Vec::new(),
+            refusals: BTreeMap::new(),
+        })
     }
 
     pub(super) fn replace(&mut self, sockets: Vec<(String, Arc<VmSocket>)>) {
@@ -90,12 +109,13 @@ impl VmSockets {
                 epoll::add(&self.poller, listener, EventData::new_u64(key as u64), EventFlags::IN)
                     .and(listen(listener, BACKLOG))
             };
-            match earlier.remove(&key).map_or_else(|| open().map(|()| 0), |kept| Ok(kept.refusals)) {
-                Ok(refusals) => drop(self.served.insert(key, Served { volume, socket, refusals })),
+            match earlier.remove(&key).map_or_else(open, |_| Ok(())) {
+                Ok(()) => drop(self.served.insert(key, Served { volume, socket })),
                 Err(errno) => log::error!("volume {volume:?} takes no vhost-user clients: {errno}"),
             }
         }
-        for Served { socket, .. } in earlier.into_values() {
+        for Served { volume, socket } in earlier.into_values() {
+            self.refusals.remove(&volume);
             let _ = epoll::delete(&self.poller, &socket.listener);
             socket.pause();
         }
@@ -107,31 +127,57 @@ impl VmSockets {
         let Ok((events, _)) = epoll::wait(&self.poller, &mut room, Some(&Timespec::default())) else {
             return Vec::new();
         };
-        events
-            .iter()
-            .filter_map(|event| Some(self.served.get_mut(&(event.data.u64() as RawFd))?.accept(catalog)))
-            .collect()
+        let mut accept = |key| {
+            let Served { volume, socket } = self.served.get(&key)?;
+            let (volume, client) = (volume.clone(), accept_with(&socket.listener, SocketFlags::CLOEXEC));
+            Some(client.map(|client| self.welcome(volume, client, catalog)))
+        };
+        events.iter().filter_map(|event| accept(event.data.u64() as RawFd)).collect()
+    }
+
+    pub(super) fn welcome(&mut self, volume: String, socket: OwnedFd, catalog: &Catalog) {
+        let peer = Peer::new(&socket, true);
+        self.admit(Arrival { volume, socket, peer, since: Instant::now() }, catalog);
+    }
+
+    pub(super) fn has_waiting(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
+    pub(super) fn retry(&mut self, catalog: &Catalog) {
+        std::mem::take(&mut self.waiting).into_iter().for_each(|arrival| self.admit(arrival, catalog));
+    }
+
+    pub(super) fn park(&mut self) -> impl Iterator<Item = ParkedHandshake> {
+        self.waiting.drain(..).map(|it| ParkedHandshake::of_vm(it.volume, it.socket))
+    }
+
+    fn admit(&mut self, Arrival { volume, socket, peer, since }: Arrival, catalog: &Catalog) {
+        if has_left(&socket) {
+            return;
+        }
+        let has_room = || self.waiting.iter().filter(|it| it.volume == volume).count() < MOST_WAITING;
+        let refusal = match catalog.admit_vm(&volume, &peer, since.elapsed(), socket) {
+            Ok(None) => return,
+            Ok(Some(socket)) if has_room() => {
+                return self.waiting.push(Arrival { volume, socket, peer, since });
+            }
+            Ok(Some(_)) => format!("{MOST_WAITING} are waiting for it"),
+            Err(refusal) => refusal,
+        };
+        let refusals = self.refusals.entry(volume.clone()).or_default();
+        *refusals += 1;
+        if refusals.is_power_of_two() {
+            log::warn!(
+                "volume {volume:?} cannot take another vhost-user connection: {refusal} (refused: {peer})"
+            );
+        }
     }
 }
 
 impl AsFd for VmSockets {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.poller.as_fd()
-    }
-}
-
-impl Served {
-    fn accept(&mut self, catalog: &Catalog) -> Result<(), Errno> {
-        let client = accept_with(&self.socket.listener, SocketFlags::CLOEXEC)?;
-        let peer = Peer { user: peer_user(&client), certificate: None, is_vm: true };
-        if let Some(Err(refusal)) = (!has_left(&client)).then(|| catalog.admit_vm(&self.volume, peer, client))
-        {
-            self.refusals += 1;
-            if self.refusals.is_power_of_two() {
-                log::warn!("volume {:?} cannot take another vhost-user connection: {refusal}", self.volume);
-            }
-        }
-        Ok(())
     }
 }
 

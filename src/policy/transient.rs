@@ -1,0 +1,70 @@
+//! What commands have put in force and no file holds: snapshots, and images shared with another daemon.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use iofair_engine::Snapshot;
+use serde::{Deserialize, Serialize};
+
+use super::{Line, Policy, lineage};
+use crate::Usage;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Transient {
+    pub snapshots: Vec<Snapshot>,
+    /// By volume.
+    pub sharing: BTreeMap<String, Sharing>,
+}
+
+/// A volume's move between this daemon and another. It ends once the other does not have the image open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Sharing {
+    /// But not before this time since the machine started, as the other has yet to come.
+    Outgoing {
+        until: Duration,
+    },
+    Incoming,
+}
+
+impl Policy {
+    pub fn snapshot(&self, name: &str) -> Option<&Snapshot> {
+        self.transient.snapshots.iter().find(|snapshot| snapshot.name == name)
+    }
+
+    /// The name and group of each volume and snapshot.
+    pub fn exports(&self) -> impl Iterator<Item = (&str, &str)> {
+        let volumes = self.volumes.iter().map(|it| (it.image.name.as_str(), it.group.as_str()));
+        volumes.chain(self.transient.snapshots.iter().map(|it| (it.name.as_str(), it.group.as_str())))
+    }
+
+    /// Adds that to what the files say. A snapshot's group that they lack is as in `earlier`.
+    pub(super) fn take_on(&mut self, mut transient: Transient, earlier: Option<&Self>) -> Result<(), Usage> {
+        for Snapshot { name, group, .. } in &transient.snapshots {
+            if let Some(volume) = self.volume(name) {
+                let why = format!(
+                    "{name:?} is a snapshot's name; run `iofair volume remove` on that, or rename the volume"
+                );
+                return Err(Usage(self.at(volume.lines.table.clone(), why)));
+            }
+            let missing: Vec<_> = lineage(group).filter(|name| !self.groups.contains_key(*name)).collect();
+            self.imply(group, &Line::FIRST);
+            for name in lineage(group) {
+                let Some(group) = self.groups.get_mut(name) else { continue };
+                // It has a member, so it stands for no match.
+                group.match_keys = None;
+                if let Some(old) =
+                    earlier.and_then(|it| it.groups.get(name)).filter(|_| missing.contains(&name))
+                {
+                    (group.settings, group.mode) = (old.settings, old.mode);
+                }
+            }
+        }
+        transient.sharing.retain(|name, _| self.volume(name).is_some());
+        for volume in &mut self.volumes {
+            volume.image.is_shared = transient.sharing.contains_key(&volume.image.name);
+        }
+        self.transient = transient;
+        Ok(())
+    }
+}
