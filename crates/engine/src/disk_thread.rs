@@ -416,7 +416,7 @@ impl DiskThread {
             return None;
         }
         if now >= self.last_busy + QUIET_TIME && self.can_shrink() {
-            self.path.bounce_pool().shrink();
+            self.path.shrink();
             self.fronts.iter_mut().for_each(|front| front.shrink(&mut self.driver));
             self.last_busy = now;
         }
@@ -424,7 +424,7 @@ impl DiskThread {
     }
 
     fn can_shrink(&mut self) -> bool {
-        self.path.bounce_pool().can_shrink() || self.fronts.iter().any(|front| front.can_shrink())
+        self.path.can_shrink() || self.fronts.iter().any(|front| front.can_shrink())
     }
 
     fn snapshot(&mut self, now: Instant) -> DiskSnapshot {

@@ -1,6 +1,6 @@
 //! A task's way to its files.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -10,44 +10,53 @@ use futures::channel::oneshot;
 use iofair_sched::Op;
 
 use super::waiting::{Room, Signal};
+use super::work::scratch;
 use super::{Order, Route, Served, Work};
-use crate::memory::{Lease, Span};
+use crate::memory::{Lease, PAGE, PATTERN_BYTES, Pool, Region, Span};
 use crate::request::Failure;
 
 /// Twice the largest cluster: for one as it is stored, and unpacked.
 const UNPACKING_BYTES: u64 = 4 << 20;
+/// Past this, tasks map memory anew each time, which is slower.
+const POOL_PAGES: usize = (16 << 20) / PAGE;
 
 /// A volume whose group is charged for tasks.
 pub(crate) struct Payer {
     name: Arc<str>,
     /// Each has its own, so that none waits for another's caps.
     pub(super) unpacking: Room,
-    zeroes: Span,
-    commits: Rc<Commits>,
+    common: Rc<Common>,
 }
 
 impl Payer {
-    pub(crate) fn new(name: Arc<str>, zeroes: Span, commits: Rc<Commits>) -> Self {
-        Self { name, unpacking: Room::new(UNPACKING_BYTES), zeroes, commits }
+    pub(crate) fn new(name: Arc<str>, common: Rc<Common>) -> Self {
+        Self { name, unpacking: Room::new(UNPACKING_BYTES), common }
     }
 }
 
-/// The series of writes on one disk that would leak clusters if they were cut short.
-#[derive(Default)]
-pub(crate) struct Commits {
-    under_way: Cell<usize>,
-    are_held: Cell<bool>,
+/// What the tasks of one disk share.
+pub(crate) struct Common {
+    pub zeroes: Span,
+    pub pool: RefCell<Pool>,
+    /// Series of writes that would leak clusters if they were cut short.
+    commits: Cell<usize>,
+    holds_commits: Cell<bool>,
     released: Signal,
 }
 
-impl Commits {
-    pub(crate) fn hold(&self, are_held: bool) {
-        self.are_held.set(are_held);
+impl Common {
+    pub(crate) fn new() -> std::io::Result<Self> {
+        let (zeroes, pool) = (Region::anonymous(PATTERN_BYTES)?, Pool::new(POOL_PAGES)?.into());
+        Ok(Self { zeroes, pool, commits: 0.into(), holds_commits: false.into(), released: Signal::default() })
+    }
+
+    pub(crate) fn hold_commits(&self, holds: bool) {
+        self.holds_commits.set(holds);
         self.released.notify();
     }
 
-    pub(crate) fn are_under_way(&self) -> bool {
-        self.under_way.get() > 0
+    pub(crate) fn is_committing(&self) -> bool {
+        self.commits.get() > 0
     }
 }
 
@@ -111,16 +120,38 @@ impl Io {
     }
 
     pub(super) async fn commit(&self, writes: impl Future<Output = Served>) -> Served {
-        let Commits { under_way, are_held, released } = &*self.payer.commits;
-        released.until(|| !are_held.get()).await;
-        under_way.set(under_way.get() + 1);
+        let Common { commits, holds_commits, released, .. } = &*self.payer.common;
+        released.until(|| !holds_commits.get()).await;
+        commits.set(commits.get() + 1);
         let served = writes.await;
-        under_way.set(under_way.get() - 1);
+        commits.set(commits.get() - 1);
         served
+    }
+
+    /// Lends memory that starts on a page, once the `room` allows. It never waits for another volume.
+    pub(super) async fn with_memory<T>(
+        &self,
+        room: &Room,
+        bytes: u64,
+        action: impl AsyncFnOnce(Span) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        let Common { pool, zeroes, .. } = &*self.payer.common;
+        if bytes == 0 {
+            return action(zeroes.part(0, 0)).await;
+        }
+        let lent = async {
+            let buffer = pool.borrow_mut().take((bytes as usize).div_ceil(PAGE), usize::MAX);
+            let memory =
+                buffer.as_ref().map_or_else(|| scratch(bytes), |it| Ok(it.span.part(0, bytes as usize)))?;
+            let result = action(memory).await;
+            buffer.into_iter().for_each(|buffer| pool.borrow_mut().give_back(buffer));
+            result
+        };
+        room.with(bytes, lent).await
     }
 
     /// Only to be written.
     pub(super) fn zeroes(&self, len: u64) -> Vec<Span> {
-        Lease::Pattern(self.payer.zeroes.clone()).runs(0, len as usize).collect()
+        Lease::Pattern(self.payer.common.zeroes.clone()).runs(0, len as usize).collect()
     }
 }

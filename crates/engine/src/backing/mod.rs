@@ -20,7 +20,7 @@ use futures::future::LocalBoxFuture;
 use iofair_disk::Image;
 
 pub(crate) use self::inbox::{Answer, FileName, Inbox, Order, Route};
-pub(crate) use self::io::{Commits, Io, Payer};
+pub(crate) use self::io::{Common, Io, Payer};
 pub(crate) use self::snapshot::{Snapshot, SnapshotState};
 pub(crate) use self::watched::Watched;
 pub(crate) use self::work::{Work, fill_with_zeroes};

@@ -40,7 +40,6 @@ pub(crate) struct Snapshot {
     file: Route,
     pub state: RefCell<SnapshotState>,
     copying: RefCell<BTreeSet<u64>>,
-    buffers: RefCell<Vec<Span>>,
     room: Room,
     is_freeing: Cell<bool>,
     changed: Signal,
@@ -48,9 +47,9 @@ pub(crate) struct Snapshot {
 
 impl Snapshot {
     pub(crate) fn new(size: u64, source: Rc<dyn Backing>, is_reflink: bool, file: Route) -> Self {
-        let (state, copying, buffers, is_freeing, changed) = Default::default();
+        let (state, copying, is_freeing, changed) = Default::default();
         let (name, room) = (Arc::clone(&file.file.0), Room::new(COPYING_BYTES));
-        Self { name, size, source, is_reflink, file, state, copying, buffers, room, is_freeing, changed }
+        Self { name, size, source, is_reflink, file, state, copying, room, is_freeing, changed }
     }
 
     /// Somebody else is about to change the volume.
@@ -93,7 +92,13 @@ impl Snapshot {
                 self.skip_holes(&io, part.clone()).await;
             }
             let wanted = cut(part, CHUNK_BYTES).filter(|chunk| !self.is_kept(chunk.start));
-            match all(wanted.map(|chunk| self.room.with(CHUNK_BYTES, self.copy(&io, chunk)))).await {
+            match all(wanted.map(|chunk| {
+                io.with_memory(&self.room, chunk.end - chunk.start, async |bytes| {
+                    self.copy(&io, chunk, bytes).await
+                })
+            }))
+            .await
+            {
                 Ok(_) => {}
                 Err(Failure::Cancelled) => return Err(Failure::Cancelled),
                 Err(failure) => self.give_up(&io, &format!("old data could not be kept, as {failure}")).await,
@@ -115,13 +120,11 @@ impl Snapshot {
         }
     }
 
-    async fn copy(&self, io: &Io, chunk: Range<u64>) -> Served {
+    async fn copy(&self, io: &Io, chunk: Range<u64>, bytes: Span) -> Served {
         self.changed.until(|| !self.copying.borrow().contains(&chunk.start)).await;
         if self.is_kept(chunk.start) || self.has_failed() {
             return Ok(0);
         }
-        let buffer = self.buffers.borrow_mut().pop().map_or_else(|| scratch(CHUNK_BYTES), Ok)?;
-        let bytes = buffer.part(0, (chunk.end - chunk.start) as usize);
         self.copying.borrow_mut().insert(chunk.start);
         let mut copied = self.source.serve(io, Work::transfer(Kind::Read, chunk.start, bytes.clone())).await;
         if copied.is_ok() && !is_zero(&bytes) {
@@ -131,7 +134,6 @@ impl Snapshot {
             self.note_kept(chunk.start);
         }
         self.copying.borrow_mut().remove(&chunk.start);
-        self.buffers.borrow_mut().push(buffer);
         self.changed.notify();
         copied
     }

@@ -46,3 +46,16 @@ impl Room {
         result
     }
 }
+
+/// Those that can go on in this turn do so first.
+pub(super) async fn let_others_run() {
+    let mut has_waited = false;
+    poll_fn(|context| {
+        if std::mem::replace(&mut has_waited, true) {
+            return Poll::Ready(());
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
+}

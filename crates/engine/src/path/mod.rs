@@ -42,11 +42,11 @@ use self::job::{Job, Way};
 use self::stretch::Faults;
 use self::tasks::Tasks;
 use self::volumes::{VolumeState, Volumes};
-use crate::backing::{Inbox, Order, Served, SnapshotState};
+use crate::backing::{Common, Inbox, Order, Served, SnapshotState};
 use crate::cache::{Action, CachePlans, Caches, Edit, FileNumbers};
 use crate::driver::{Driver, FileOp, Outcome, Token};
 use crate::mailbox::Bell;
-use crate::memory::{Lease, PATTERN_BYTES, Pool, Region, Span};
+use crate::memory::{Lease, Span};
 use crate::request::{Failure, Finished, Front, Kind, Request};
 use crate::trace::Tracer;
 use crate::{Error, GroupSnapshot, Layout, TraceRecord, VolumeSnapshot};
@@ -105,7 +105,7 @@ impl DataPath {
             groups: Groups::default(),
             jobs: Slab::new(),
             tasks: Tasks::new(&inbox),
-            volumes: Volumes::new(inbox, Region::anonymous(PATTERN_BYTES)?),
+            volumes: Volumes::new(inbox, Common::new()?),
             commands: Commands::new()?,
             querying: Vec::new(),
             closing: Vec::new(),
@@ -203,7 +203,7 @@ impl DataPath {
 
     /// Soon gives the disk no more commands, until [`resume`](Self::resume).
     pub(crate) fn pause(&mut self, now: Instant) {
-        self.volumes.commits.hold(true);
+        self.volumes.common.hold_commits(true);
         self.pause_by = Some(now + COMMIT_PATIENCE);
     }
 
@@ -212,14 +212,14 @@ impl DataPath {
     }
 
     pub(crate) fn resume(&mut self) {
-        self.volumes.commits.hold(false);
+        self.volumes.common.hold_commits(false);
         (self.pause_by, self.is_paused) = (None, false);
     }
 
     /// Cancels all that it has, and all that its backing stores would start for that.
     pub(crate) fn abandon(&mut self, now: Instant) {
         self.volumes.inbox.close();
-        self.volumes.commits.hold(false);
+        self.volumes.common.hold_commits(false);
         self.cancel(now, |_| true);
     }
 
@@ -369,7 +369,7 @@ impl DataPath {
         self.settle_tasks(now);
         self.close_gates();
         self.is_paused |=
-            self.pause_by.take_if(|by| now >= *by || !self.volumes.commits.are_under_way()).is_some();
+            self.pause_by.take_if(|by| now >= *by || !self.volumes.common.is_committing()).is_some();
         while self.takes_commands()
             && let Some(dispatch) = self.scheduler.poll(now)
         {
@@ -498,8 +498,14 @@ impl DataPath {
         self.finished.iter().any(|queue| !queue.is_empty())
     }
 
-    pub(crate) fn bounce_pool(&mut self) -> &mut Pool {
-        self.commands.bounce_pool()
+    /// Whether it has memory that an idle disk can give back.
+    pub(crate) fn can_shrink(&mut self) -> bool {
+        self.commands.bounce_pool().can_shrink() || self.volumes.common.pool.borrow().can_shrink()
+    }
+
+    pub(crate) fn shrink(&mut self) {
+        self.commands.bounce_pool().shrink();
+        self.volumes.common.pool.borrow_mut().shrink();
     }
 
     pub(crate) fn is_idle(&self) -> bool {
@@ -565,7 +571,7 @@ impl DataPath {
     fn send(&mut self, now: Instant, key: usize) {
         let job = &mut self.jobs[key];
         if matches!(job.request.kind, Kind::Zero { .. }) {
-            job.request.memory = Lease::Pattern(self.volumes.zeroes.clone());
+            job.request.memory = Lease::Pattern(self.volumes.common.zeroes.clone());
         }
         if job.request.kind != Kind::Extents {
             return self.advance(now, key);

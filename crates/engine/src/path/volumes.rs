@@ -13,8 +13,7 @@ use slab::Slab;
 use super::files::Files;
 use super::gate::Gate;
 use super::stretch::Stretch;
-use crate::backing::{self, Backing, Commits, FileName, Inbox, Payer, Route, Snapshot, Watched};
-use crate::memory::Span;
+use crate::backing::{self, Backing, Common, FileName, Inbox, Payer, Route, Snapshot, Watched};
 use crate::{Place, Volume};
 
 pub(crate) struct VolumeState {
@@ -62,14 +61,13 @@ pub(super) struct Volumes {
     pub inbox: Arc<Inbox>,
     /// Those of the other disks, by name. Every file that is on none of them counts as being on this one.
     pub other_inboxes: BTreeMap<String, Arc<Inbox>>,
-    pub commits: Rc<Commits>,
-    pub zeroes: Span,
+    pub common: Rc<Common>,
 }
 
 impl Volumes {
-    pub(super) fn new(inbox: Arc<Inbox>, zeroes: Span) -> Self {
-        let (all, keys, stretches, other_inboxes, commits) = Default::default();
-        Self { all, keys, stretches, inbox, other_inboxes, commits, zeroes }
+    pub(super) fn new(inbox: Arc<Inbox>, common: Common) -> Self {
+        let (all, keys, stretches, other_inboxes) = Default::default();
+        Self { all, keys, stretches, inbox, other_inboxes, common: Rc::new(common) }
     }
 
     /// A snapshot comes after its volume.
@@ -111,7 +109,7 @@ impl Volumes {
             store,
             snapshots: Vec::new(),
             snapshot,
-            payer: Rc::new(Payer::new(name, self.zeroes.clone(), Rc::clone(&self.commits))),
+            payer: Rc::new(Payer::new(name, Rc::clone(&self.common))),
             gate: if image.is_shared { Gate::closed() } else { Gate::default() },
         });
         self.keys.insert(volume.name.clone(), key);

@@ -7,64 +7,53 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::rc::Rc;
 
-use futures::future::join_all;
-
 use super::chain::Chain;
 use super::commit::Commit;
 use super::map::{Chunk, Source};
 use super::tables::Edit;
-use crate::backing::waiting::Signal;
-use crate::backing::work::{all, scratch};
+use crate::backing::waiting::{Signal, let_others_run};
+use crate::backing::work::all;
 use crate::backing::{Io, Served, Work};
 use crate::memory::{PAGE, Span};
 use crate::request::{Failure, Kind};
 
-/// For the clusters that a batch fills, which is also the memory for their old bytes.
-const BATCH_BYTES: u64 = 4 << 20;
+/// A batch takes changes until they cover this much.
+const BATCH_BYTES: u64 = 16 << 20;
 const MAX_CHANGES: usize = 256;
 
+/// A cluster's bytes before, in and after a write, each with their number. `None` stands for zeroes.
+pub(super) type Contents = [(u64, Option<Vec<Span>>); 3];
+
+/// The map keeps a chunk that a change has, so it is never looked up in tables that are ahead of the file.
 pub(super) enum Change {
-    /// Gives one cluster a place of its own, and writes or zeroes a part of it.
-    Fill(Work),
+    /// Gives one cluster a place of its own.
+    Fill(Rc<Chunk>, Range<u64>, Contents),
     /// Marks whole clusters of one table as zero, and trims or zeroes their places.
-    Clear(Kind, Range<u64>),
+    Clear(Rc<Chunk>, Range<u64>, Kind),
     Grow(u64),
 }
 
 struct Member {
     change: Change,
-    /// The map keeps it meanwhile, so it is never looked up in tables that are ahead of the file.
-    chunk: Option<Rc<Chunk>>,
-    era: u64,
     io: Io,
     /// False if it was not done, and must be planned again.
     outcome: Cell<Option<Result<bool, Failure>>>,
 }
 
-/// Its queue holds pieces of the clients' requests, which the front ends bound.
+/// Its queue holds pieces of the clients' requests, which the front ends bound. No two have the same cluster.
 #[derive(Default)]
 pub(super) struct Batches {
     waiting: RefCell<VecDeque<Rc<Member>>>,
     is_running: Cell<bool>,
     ended: Signal,
-    /// Kept while one batch follows another.
-    memory: RefCell<Option<Span>>,
 }
 
 impl Batches {
     /// Whoever finds no batch running runs the next. Returns false if the change must be planned again.
-    pub(super) async fn join(
-        &self,
-        chain: &Chain,
-        io: &Io,
-        chunk: Option<Rc<Chunk>>,
-        change: Change,
-    ) -> Result<bool, Failure> {
-        let member =
-            Rc::new(Member { change, chunk, era: chain.map.era.get(), io: io.lend(), outcome: None.into() });
+    pub(super) async fn join(&self, chain: &Chain, io: &Io, change: Change) -> Result<bool, Failure> {
+        let member = Rc::new(Member { change, io: io.lend(), outcome: None.into() });
         self.waiting.borrow_mut().push_back(Rc::clone(&member));
-        // Those that came in the same turn get to join.
-        yield_once().await;
+        let_others_run().await;
         loop {
             self.ended.until(|| member.outcome.get().is_some() || !self.is_running.get()).await;
             if let Some(outcome) = member.outcome.get() {
@@ -72,9 +61,8 @@ impl Batches {
                 return outcome;
             }
             self.is_running.set(true);
-            let batch = Batch { chain, io: io.shared(), members: self.gather(chain) };
-            batch.run(&self.memory).await;
-            self.memory.borrow_mut().take_if(|_| self.waiting.borrow().is_empty());
+            let left = Batch { chain, io: io.shared(), members: self.gather(chain) }.run().await;
+            left.into_iter().rev().for_each(|member| self.waiting.borrow_mut().push_front(member));
             self.is_running.set(false);
             self.ended.notify();
         }
@@ -82,53 +70,20 @@ impl Batches {
 
     fn gather(&self, chain: &Chain) -> Vec<Rc<Member>> {
         let most = MAX_CHANGES.min((BATCH_BYTES / chain.clusters.bytes) as usize);
-        let (mut waiting, mut members) = (self.waiting.borrow_mut(), Vec::<Rc<Member>>::new());
-        let mut later = Vec::new();
+        let (mut waiting, mut members) = (self.waiting.borrow_mut(), Vec::new());
         while let Some(member) = (members.len() < most).then(|| waiting.pop_front()).flatten() {
-            let range = member.range(chain);
-            let source = member.chunk.as_ref().map(|chunk| chunk.run(range.clone()).1);
-            let is_filled = matches!((&member.change, source), (Change::Fill(_), Some(Source::Own(_))));
-            let meets = |other: Range<u64>| other.start < range.end && range.start < other.end;
-            if member.io.is_cancelled() {
-                member.outcome.set(Some(Err(Failure::Cancelled)));
-            } else if member.era != chain.map.era.get() || is_filled {
-                member.outcome.set(Some(Ok(false)));
-            } else if members.iter().any(|other| meets(other.range(chain))) {
-                later.push(member);
-            } else {
-                members.push(member);
-                // The tables would stop here, since its room is freed.
-                if source == Some(Source::Compressed(0)) {
-                    break;
+            match &member.change {
+                _ if member.io.is_cancelled() => member.outcome.set(Some(Err(Failure::Cancelled))),
+                Change::Fill(chunk, ..) | Change::Clear(chunk, ..) if !chain.map.has(chunk) => {
+                    member.outcome.set(Some(Ok(false)));
                 }
+                _ => members.push(member),
             }
         }
-        later.into_iter().rev().for_each(|member| waiting.push_front(member));
         self.ended.notify();
         members
     }
 }
-
-impl Member {
-    /// Its clusters.
-    fn range(&self, chain: &Chain) -> Range<u64> {
-        match &self.change {
-            Change::Fill(work) => {
-                let start = work.range.start / chain.clusters.bytes * chain.clusters.bytes;
-                start..start + chain.clusters.bytes
-            }
-            Change::Clear(_, range) => range.clone(),
-            Change::Grow(_) => 0..u64::MAX,
-        }
-    }
-
-    fn fail(&self, failure: Failure) {
-        self.outcome.set(Some(Err(failure)));
-    }
-}
-
-/// A cluster's bytes before, in and after a write. `None` stands for zeroes.
-type Contents = [(u64, Option<Vec<Span>>); 3];
 
 struct Batch<'a> {
     chain: &'a Chain,
@@ -137,28 +92,14 @@ struct Batch<'a> {
 }
 
 impl Batch<'_> {
-    /// Gives every member its outcome. Where one has failed by itself, the others try again.
-    async fn run(&self, memory: &RefCell<Option<Span>>) {
-        let result = self.try_run(memory).await;
-        let is_one_to_blame =
-            self.members.iter().any(|member| member.outcome.get().is_some_and(|it| it.is_err()));
-        for member in self.members.iter().filter(|member| member.outcome.get().is_none()) {
-            member.outcome.set(Some(
-                result.or_else(|failure| if is_one_to_blame { Ok(0) } else { Err(failure) }).map(|_| false),
-            ));
-        }
-    }
-
-    async fn try_run(&self, memory: &RefCell<Option<Span>>) -> Served {
+    /// Returns the members that have no outcome: the tables had no room for them, or another has failed by itself.
+    async fn run(mut self) -> Vec<Rc<Member>> {
         let chain = self.chain;
-        let reads =
-            self.members.iter().enumerate().map(|(index, member)| self.contents(member, index, memory));
-        let contents: Vec<_> = join_all(reads).await.into_iter().collect::<Result<_, _>>()?;
-        if contents.is_empty() {
-            return Ok(0);
+        if self.members.is_empty() {
+            return self.members;
         }
         chain.is_editing.set(true);
-        let edited = self.edit(contents).await;
+        let edited = self.edit().await;
         if edited.is_ok() {
             chain.tables.tell(|tables| tables.settle())
         } else {
@@ -166,67 +107,49 @@ impl Batch<'_> {
         }
         chain.is_editing.set(false);
         chain.edited.notify();
-        edited
+        if let Some(failure) =
+            edited.err().filter(|_| self.members.iter().all(|it| it.outcome.get().is_none()))
+        {
+            self.members.iter().for_each(|member| member.outcome.set(Some(Err(failure))));
+        }
+        self.members.retain(|member| member.outcome.get().is_none());
+        self.members
     }
 
-    /// Reads what a write leaves of its cluster.
-    async fn contents(
-        &self,
-        member: &Member,
-        index: usize,
-        memory: &RefCell<Option<Span>>,
-    ) -> Result<Contents, Failure> {
-        let (Change::Fill(work), Some(chunk)) = (&member.change, &member.chunk) else {
-            return Ok(Contents::default());
-        };
-        let (cluster, io) = (member.range(self.chain), member.io.uncounted());
-        let old = async |range: Range<u64>| {
-            let len = range.end - range.start;
-            if chunk.runs(range.clone()).iter().all(|(_, source)| *source == Source::Zero) {
-                return Ok((len, None));
-            }
-            let all = memory.take().map_or_else(|| scratch(BATCH_BYTES), Ok)?;
-            let skip = index as u64 * self.chain.clusters.bytes + range.start - cluster.start;
-            let bytes = all.part(skip as usize, len as usize);
-            memory.replace(Some(all));
-            self.chain.read(&io, Work::transfer(Kind::Read, range.start, bytes.clone())).await?;
-            Ok((len, Some(vec![bytes])))
-        };
-        let (before, after) =
-            futures::future::join(old(cluster.start..work.range.start), old(work.range.end..cluster.end))
-                .await;
-        let new = (work.len(), (work.kind == Kind::Write).then(|| work.memory.clone()));
-        before.and_then(|before| Ok([before, new, after?])).inspect_err(|&failure| member.fail(failure))
-    }
-
-    async fn edit(&self, contents: Vec<Contents>) -> Served {
+    async fn edit(&self) -> Served {
         let chain = self.chain;
         let edit = |member: &Rc<Member>| match &member.change {
-            Change::Fill(_) => Edit::Allocate(member.range(chain).start),
-            Change::Clear(_, range) => Edit::Zero(range.clone()),
+            Change::Fill(_, cluster, _) => Edit::Allocate(cluster.start),
+            Change::Clear(_, range, _) => Edit::Zero(range.clone()),
             Change::Grow(size) => Edit::Grow(*size),
         };
         let edits: Vec<_> = self.members.iter().map(edit).collect();
         let (places, commit) = chain.tables.call(move |tables| tables.edit(&edits)).await?;
         let members = || self.members.iter().zip(&places);
         let are_blank = self.make_room(places.iter().flatten().copied().collect()).await?;
-        let data = members().zip(contents).map(async |((member, place), contents)| {
-            let written = match place {
-                Some(place) => self.fill(member, *place, contents, are_blank).await,
-                None => self.clear(member).await,
+        let data = members().map(async |(member, place)| {
+            let written = match (&member.change, place) {
+                (Change::Fill(.., contents), Some(place)) => {
+                    self.fill(&member.io, *place, contents, are_blank).await
+                }
+                (Change::Clear(chunk, range, kind), _) => {
+                    self.clear(&member.io, chunk, range.clone(), *kind).await
+                }
+                _ => Ok(0),
             };
-            written.inspect_err(|&failure| member.fail(failure))
+            written.inspect_err(|&failure| member.outcome.set(Some(Err(failure))))
         });
         all(data).await?;
         self.io.commit(self.write_tables(commit, places.iter().any(Option::is_some))).await?;
         for (member, place) in members() {
-            match (&member.change, &member.chunk) {
-                (Change::Grow(size), _) => {
-                    chain.size.set(*size);
-                    chain.forget();
+            match &member.change {
+                Change::Fill(chunk, range, _) | Change::Clear(chunk, range, _) => {
+                    chunk.set(range.clone(), place.map_or(Source::Zero, Source::Own));
                 }
-                (_, Some(chunk)) => chunk.set(member.range(chain), place.map_or(Source::Zero, Source::Own)),
-                (_, None) => {}
+                Change::Grow(size) => {
+                    chain.size.set(*size);
+                    chain.map.clear();
+                }
             }
             member.outcome.set(Some(Ok(true)));
         }
@@ -248,7 +171,7 @@ impl Batch<'_> {
         }
     }
 
-    async fn fill(&self, member: &Member, mut place: u64, contents: Contents, is_blank: bool) -> Served {
+    async fn fill(&self, io: &Io, mut place: u64, contents: &Contents, is_blank: bool) -> Served {
         let is_needed = |(len, bytes): &(u64, Option<_>)| *len > 0 && (bytes.is_some() || !is_blank);
         let Some((first, last)) =
             contents.iter().position(is_needed).zip(contents.iter().rposition(is_needed))
@@ -257,31 +180,28 @@ impl Batch<'_> {
         };
         place += contents[..first].iter().map(|(len, _)| len).sum::<u64>();
         let mut work = Work::bare(Kind::Write, place..place);
-        for (len, bytes) in contents.into_iter().take(last + 1).skip(first) {
+        for (len, bytes) in &contents[first..=last] {
             work.range.end += len;
-            work.memory.extend(bytes.unwrap_or_else(|| self.io.zeroes(len)));
+            work.memory.extend(bytes.clone().unwrap_or_else(|| io.zeroes(*len)));
         }
-        member.io.run(self.chain.top(), work).await
+        io.run(self.chain.top(), work).await
     }
 
     /// Gives the room of cleared clusters back. The tables hide whatever stays.
-    async fn clear(&self, member: &Member) -> Served {
-        let (Change::Clear(kind, range), Some(chunk)) = (&member.change, &member.chunk) else { return Ok(0) };
-        let runs = chunk.runs(range.clone());
+    async fn clear(&self, io: &Io, chunk: &Chunk, range: Range<u64>, kind: Kind) -> Served {
+        let runs = chunk.runs(range);
         // Later writes wait for the mark, which may come after its client has gone and must not hide them.
         for (range, source) in &runs {
             if let Source::Own(offset) = source {
                 chunk.set(range.clone(), Source::Shared(0, *offset));
             }
         }
-        let kind = if *kind == Kind::Trim {
-            *kind
+        let kind = if kind == Kind::Trim {
+            kind
         } else {
             Kind::Zero { keep_allocated: kind.keeps_room(), fast: true }
         };
-        match all(self.chain.own(runs).map(|own| member.io.run(self.chain.top(), Work::bare(kind, own))))
-            .await
-        {
+        match all(self.chain.own(runs).map(|own| io.run(self.chain.top(), Work::bare(kind, own)))).await {
             Err(Failure::Unsupported) => Ok(0),
             cleared => cleared,
         }
@@ -297,16 +217,4 @@ impl Batch<'_> {
         }
         Ok(0)
     }
-}
-
-async fn yield_once() {
-    let mut has_yielded = false;
-    std::future::poll_fn(|context| {
-        if std::mem::replace(&mut has_yielded, true) {
-            return std::task::Poll::Ready(());
-        }
-        context.waker().wake_by_ref();
-        std::task::Poll::Pending
-    })
-    .await;
 }

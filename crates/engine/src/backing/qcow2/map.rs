@@ -136,6 +136,11 @@ impl Map {
         self.chunks.borrow().get(&self.chunk_start(offset)).cloned()
     }
 
+    /// False once it has been forgotten.
+    pub(super) fn has(&self, chunk: &Rc<Chunk>) -> bool {
+        self.get(chunk.start).is_some_and(|known| Rc::ptr_eq(&known, chunk))
+    }
+
     /// If the range is known to have only one.
     pub(super) fn sole_source(&self, range: Range<u64>) -> Option<Source> {
         let is_inside = !range.is_empty() && range.end <= self.chunk_start(range.start) + self.chunk_bytes;

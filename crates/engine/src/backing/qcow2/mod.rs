@@ -9,6 +9,7 @@
 
 mod batch;
 mod chain;
+mod claims;
 mod commit;
 mod file;
 mod map;
@@ -16,6 +17,7 @@ mod tables;
 mod thread;
 
 use std::ops::Range;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use futures::future::LocalBoxFuture;
@@ -23,19 +25,31 @@ use iofair_disk::{Clusters, Image};
 
 use self::batch::{Batches, Change};
 use self::chain::Chain;
-use self::map::Source;
+use self::claims::Claims;
+use self::map::{Chunk, Source};
+use super::waiting::Room;
 use super::work::{all, cut};
 use super::{Backing, Io, Route, Served, Work};
 use crate::request::{Failure, Kind};
 
+/// For the old bytes of clusters that are being filled.
+const FILLING_BYTES: u64 = 4 << 20;
+
 pub(super) struct Qcow2 {
     chain: Chain,
+    claims: Claims,
     batches: Batches,
+    old_bytes: Room,
 }
 
 impl Qcow2 {
     pub(super) fn new(payer: &Arc<str>, image: &Image, clusters: Clusters, routes: Vec<Route>) -> Self {
-        Self { chain: Chain::new(payer, image, clusters, routes), batches: Batches::default() }
+        Self {
+            chain: Chain::new(payer, image, clusters, routes),
+            claims: Claims::default(),
+            batches: Batches::default(),
+            old_bytes: Room::new(FILLING_BYTES),
+        }
     }
 
     /// A write, or zeroing that leaves the clusters as data.
@@ -78,8 +92,7 @@ impl Qcow2 {
                 (Source::Zero, Kind::Zero { .. }) => run.end,
                 (_, Kind::Zero { fast: true, .. }) => return Err(Failure::Unsupported),
                 _ => {
-                    let change = Change::Fill(work.part(in_cluster.clone()));
-                    if self.batches.join(chain, io, Some(chunk), change).await? {
+                    if self.fill(io, chunk, work.part(in_cluster.clone())).await? {
                         in_cluster.end
                     } else {
                         run.start
@@ -89,6 +102,32 @@ impl Qcow2 {
             work = work.part(done_until..work.range.end);
         }
         Ok(0)
+    }
+
+    /// Gives a cluster a place of its own, with a write and what that leaves of its old bytes. Returns false if that
+    /// must be planned again.
+    async fn fill(&self, io: &Io, chunk: Rc<Chunk>, work: Work) -> Result<bool, Failure> {
+        let (chain, unit, reading) = (&self.chain, self.chain.clusters.bytes, io.uncounted());
+        let start = work.range.start / unit * unit;
+        let sides = [start..work.range.start, work.range.end..start + unit];
+        let has_data =
+            sides.clone().map(|side| chunk.runs(side).iter().any(|(_, source)| *source != Source::Zero));
+        let bytes = if has_data.contains(&true) { unit } else { 0 };
+        let change = io.with_memory(&self.old_bytes, bytes, async |memory| {
+            let old = |index: usize| {
+                let (side, len) = (&sides[index], sides[index].end - sides[index].start);
+                (len, has_data[index].then(|| vec![memory.part((side.start - start) as usize, len as usize)]))
+            };
+            let read = |index: usize| {
+                Some(Work { kind: Kind::Read, range: sides[index].clone(), memory: old(index).1? })
+            };
+            all([0, 1].into_iter().filter_map(read).map(|side| chain.read(&reading, side))).await?;
+            let new = (work.len(), (work.kind == Kind::Write).then(|| work.memory.clone()));
+            self.batches
+                .join(chain, io, Change::Fill(chunk, start..start + unit, [old(0), new, old(1)]))
+                .await
+        });
+        self.claims.with(start..start + unit, change).await
     }
 
     /// Trims or zeroes whole clusters.
@@ -104,7 +143,8 @@ impl Qcow2 {
                     all(chain.own(runs).map(|own| io.run(chain.top(), Work::bare(kind, own)))).await?;
                     break;
                 }
-                if self.batches.join(chain, io, Some(chunk), Change::Clear(kind, part.clone())).await? {
+                let change = self.batches.join(chain, io, Change::Clear(chunk, part.clone(), kind));
+                if self.claims.with(part.clone(), change).await? {
                     break;
                 }
             }
@@ -161,7 +201,7 @@ impl Backing for Qcow2 {
     fn grow<'a>(&'a self, io: &'a Io, size: u64) -> LocalBoxFuture<'a, Served> {
         Box::pin(async move {
             let old_size = self.chain.tables.call(|tables| tables.size()).await?;
-            while !self.batches.join(&self.chain, io, None, Change::Grow(size)).await? {}
+            while !self.batches.join(&self.chain, io, Change::Grow(size)).await? {}
             // Neither a longer base nor the rest of the last cluster may show.
             let end =
                 self.chain.base_size().max(old_size).next_multiple_of(self.chain.clusters.bytes).min(size);
