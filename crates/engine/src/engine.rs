@@ -31,8 +31,8 @@ const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
 /// A pause is called off when the disk has answered nothing for the first of these, and after the second in any case.
 const PAUSE_PATIENCE: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(5));
 const PAUSE_LOOK_INTERVAL: Duration = Duration::from_millis(20);
-/// For a volume's cache to be written out, and its writes to end, before a snapshot.
-const SNAPSHOT_PATIENCE: Duration = Duration::from_secs(60);
+/// For a volume's cache to be written out, and its writes to end, before a snapshot or a move.
+pub(crate) const HOLD_PATIENCE: Duration = Duration::from_secs(60);
 
 /// What a layout that is in force still lacks. The next change tries again.
 #[derive(Debug, Default)]
@@ -379,13 +379,11 @@ impl Engine {
         let mailbox = self.threads[&volume.image.disk].line.mailbox.clone();
         let held =
             mailbox.ask(|done| Message::Hold { volume: volume.name.clone(), held: Held::Changes, done });
-        let taken = match held.recv_timeout(SNAPSHOT_PATIENCE) {
+        let taken = match held.recv_timeout(HOLD_PATIENCE) {
             Ok(()) => self.disks.pulse.during(|| origin::take(snapshot, &volume)).map_err(|error| {
                 format!("it gets no file in the image's folder or in {}: {error}", origin::SPARE_FOLDER)
             }),
-            Err(_) => {
-                Err(format!("its writes have not ended in {SNAPSHOT_PATIENCE:?}; check its disk and caps"))
-            }
+            Err(_) => Err(format!("its writes have not ended in {HOLD_PATIENCE:?}; check its disk and caps")),
         };
         let taken = taken.and_then(|taken| {
             taken

@@ -11,6 +11,7 @@ use iofair_disk::Baton;
 
 use crate::Volume;
 use crate::disk_thread::Message;
+use crate::engine::HOLD_PATIENCE;
 use crate::mailbox::Mailbox;
 use crate::path::Held;
 
@@ -32,12 +33,21 @@ pub(crate) struct Sharing {
 }
 
 impl Sharing {
-    /// A volume that was served alone until now has the baton when this returns.
+    /// A volume that was served alone until now has the baton when this returns, and nothing left in a cache, which
+    /// a kill would hide from the other daemon.
     pub(crate) fn start(volume: &Volume, mailbox: Mailbox<Message>) -> io::Result<Self> {
         let (wishes, file) = (Arc::<Wishes>::default(), Arc::clone(&volume.image.file));
         let has_baton = Baton(&file).take(false)?;
         if has_baton {
-            mailbox.send(Message::Release(volume.name.clone()));
+            let release = || mailbox.send(Message::Release(volume.name.clone()));
+            release();
+            let held =
+                mailbox.ask(|done| Message::Hold { volume: volume.name.clone(), held: Held::Changes, done });
+            let drained = held.recv_timeout(HOLD_PATIENCE);
+            release();
+            drained.map_err(|_| {
+                io::Error::other("its cache or its writes have not drained; check its disk and caps")
+            })?;
         }
         let side = Side { volume: volume.name.clone(), file, mailbox, wishes: Arc::clone(&wishes) };
         Ok(Self {
