@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 pub enum Action {
     Add {
         assignments: Vec<String>,
-        incoming: bool,
+        incoming: Option<Duration>,
     },
     Remove {
         force: bool,
@@ -31,10 +31,10 @@ pub enum Action {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Migration {
-    /// These two hold how long the other side has to come.
+    /// Each holds how long the other side has to come.
     Local(Duration),
     Outgoing(Duration),
-    Incoming,
+    Incoming(Duration),
     Cancel,
 }
 

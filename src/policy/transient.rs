@@ -17,14 +17,12 @@ pub struct Transient {
     pub sharing: BTreeMap<String, Sharing>,
 }
 
-/// A volume's move between this daemon and another. It ends once the other does not have the image open.
+/// A volume's move between this daemon and another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Sharing {
-    /// But not before this time since the machine started, as the other has yet to come.
-    Outgoing {
-        until: Duration,
-    },
-    Incoming,
+pub struct Sharing {
+    pub is_outgoing: bool,
+    /// It ends when the other has not had the image open for this long. That may have yet to come, or have crashed.
+    pub patience: Duration,
 }
 
 impl Policy {

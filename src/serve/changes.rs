@@ -17,7 +17,6 @@ use serde::{Deserialize, Serialize};
 
 use super::daemon::Daemon;
 use super::manager::Manager;
-use super::migration::time_to_end_sharing;
 use super::parts::LATE_PATIENCE;
 use super::succession::{self, Pending};
 use super::view::View;
@@ -25,8 +24,8 @@ use super::view::View;
 const MOST_WAITING: usize = 256;
 /// A change is cut short by a stop, unless a file keeps it.
 const STOP_PATIENCE: Duration = Duration::from_secs(2);
-/// Between two tries to take back an image from another daemon.
-const SHARING_PAUSE: Duration = Duration::from_secs(2);
+/// Between two looks at whether another daemon still has an image.
+const SHARING_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub enum Task {
@@ -39,7 +38,7 @@ pub enum Task {
         name: String,
         action: Action,
     },
-    EndSharing,
+    ReviewSharing,
     Reload,
     /// A mount that was silent has answered.
     Retry,
@@ -67,7 +66,7 @@ pub struct Changes {
     program: PathBuf,
     done: Bell,
     late_answer: Bell,
-    next_sharing_try: Instant,
+    next_review: Instant,
 }
 
 impl Changes {
@@ -82,7 +81,7 @@ impl Changes {
             program,
             done: Bell::new()?,
             late_answer,
-            next_sharing_try: Instant::now(),
+            next_review: Instant::now(),
         })
     }
 
@@ -107,8 +106,8 @@ impl Changes {
 
     /// After this long, call [`advance`](Self::advance) too.
     pub fn time_to_next_task(&self) -> Option<Duration> {
-        let pause = self.next_sharing_try.saturating_duration_since(Instant::now());
-        time_to_end_sharing(&self.view.policy).map(|time| time.max(pause))
+        let pause = self.next_review.saturating_duration_since(Instant::now());
+        (!self.view.policy.transient.sharing.is_empty()).then_some(pause)
     }
 
     pub fn add(&mut self, task: Task, stream: Option<&UnixStream>) -> anyhow::Result<()> {
@@ -125,9 +124,9 @@ impl Changes {
             let _ = self.add(Task::Retry, None);
         }
         if self.time_to_next_task() == Some(Duration::ZERO) {
-            self.next_sharing_try = Instant::now() + SHARING_PAUSE;
-            if self.jobs.iter().all(|job| job.0 != Task::EndSharing) {
-                let _ = self.add(Task::EndSharing, None);
+            self.next_review = Instant::now() + SHARING_PAUSE;
+            if self.jobs.iter().all(|job| job.0 != Task::ReviewSharing) {
+                let _ = self.add(Task::ReviewSharing, None);
             }
         }
         self.done.silence();
@@ -190,7 +189,7 @@ impl Changes {
             self.jobs.push_front(Job(next, stream));
             return None;
         }
-        if !matches!(task, Task::Set { .. } | Task::EndSharing) {
+        if !matches!(task, Task::Set { .. } | Task::ReviewSharing) {
             manager.ready(&self.view.summary());
         }
         let reply = |warnings| match &task {
@@ -211,8 +210,8 @@ fn carry_out(daemon: &mut Daemon, task: Task, program: &std::path::Path) -> Outc
     match task {
         Task::Set { group, assignments, save } => daemon.set(&group, &assignments, save),
         Task::Volume { name, action } => daemon.provision(&name, &action),
-        Task::EndSharing => {
-            daemon.end_sharing();
+        Task::ReviewSharing => {
+            daemon.review_sharing();
             Ok(Vec::new())
         }
         Task::Reload => daemon.reload(),

@@ -1,6 +1,6 @@
 //! The running policy. Each change does all that can fail first, in steps that undo themselves on drop.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -27,6 +27,8 @@ pub struct Daemon {
     pub view: View,
     pub unsaved: Unsaved,
     pub late: LateAnswers,
+    /// For each shared volume whose image the other daemon does not have open.
+    pub alone_since: BTreeMap<String, Instant>,
 }
 
 impl Daemon {
@@ -55,7 +57,7 @@ impl Daemon {
         let holders = Holders::start(&policy, &workers.catalog, has_record)?;
         let view = View { policy, sockets, vm_sockets, workers, agent, holders, started_at };
         log::info!("{}", view.summary());
-        Ok(Self { view, unsaved: Unsaved::default(), late })
+        Ok(Self { view, unsaved: Unsaved::default(), late, alone_since: BTreeMap::new() })
     }
 
     /// Returns the new policy's warnings.
@@ -152,8 +154,9 @@ impl Daemon {
         let View { workers, agent, sockets, vm_sockets, policy: old, .. } = &mut self.view;
         let claim = Claim::new(&policy, Some(sockets))?;
         let mut parts = Parts { workers, agent, late: &mut self.late, vm_sockets };
-        let mut shortfalls =
-            parts.apply(&policy, &claim.control, attempt, None).inspect_err(|_| agent.stop_if_unused())?;
+        let mut shortfalls = parts
+            .apply(&policy, &claim.control, attempt, || Ok(()))
+            .inspect_err(|_| agent.stop_if_unused())?;
         let (sockets, errors) = claim.commit(Some(sockets), &workers.acceptor);
         shortfalls
             .errors

@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::path::PathBuf;
-use std::sync::mpsc::{SyncSender, sync_channel};
+use std::sync::mpsc::sync_channel;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -33,7 +33,6 @@ pub struct Holders {
     wanted: Mutex<(PathBuf, BTreeMap<String, Sharing>)>,
     /// The last that was written, or `None` once the daemon stops.
     written: Mutex<Option<Written>>,
-    changed: SyncSender<()>,
 }
 
 #[derive(PartialEq)]
@@ -58,10 +57,10 @@ pub fn recall(policy: Running, catalog: &Catalog) -> Result<(Running, bool), Usa
 impl Holders {
     pub fn start(policy: &Policy, catalog: &Arc<Catalog>, has_record: bool) -> io::Result<Arc<Self>> {
         let (changed, changes) = sync_channel(1);
-        catalog.listen(changed.clone());
+        catalog.listen(changed);
         let (wanted, written) =
             (Mutex::default(), Mutex::new(Some(Written(has_record.then(|| (file(policy), String::new()))))));
-        let this = Arc::new(Self { catalog: Arc::clone(catalog), wanted, written, changed });
+        let this = Arc::new(Self { catalog: Arc::clone(catalog), wanted, written });
         this.follow(policy);
         let holders = Arc::clone(&this);
         let work = move || {
@@ -74,9 +73,12 @@ impl Holders {
         Ok(this)
     }
 
+    /// A move that has begun or ended is in the record when this returns.
     pub fn follow(&self, policy: &Policy) {
-        *lock(&self.wanted) = (file(policy), policy.transient.sharing.clone());
-        let _ = self.changed.try_send(());
+        let wanted = (file(policy), policy.transient.sharing.clone());
+        if std::mem::replace(&mut *lock(&self.wanted), wanted.clone()) != wanted {
+            self.write(&mut lock(&self.written));
+        }
     }
 
     /// Before the clients are sent away, as they will come back to the next daemon.

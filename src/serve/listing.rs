@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use iofair::control::volumes::{Listed, Listing};
-use iofair::policy::{Sharing, format_name};
+use iofair::policy::format_name;
 use iofair::snapshot::{JSON_VERSION, Volume as Shown};
 
 use super::view::View;
@@ -31,8 +31,7 @@ impl View {
             clients.sort();
             clients.dedup();
             let migration = match policy.transient.sharing.get(name) {
-                Some(Sharing::Outgoing { .. }) => Some("outgoing"),
-                Some(Sharing::Incoming) => Some("incoming"),
+                Some(sharing) => Some(if sharing.is_outgoing { "outgoing" } else { "incoming" }),
                 None => workers.catalog.takes_second_writer(name).then_some("local"),
             };
             let listed = Listed {

@@ -1,10 +1,10 @@
 //! `iofair volume migrate`: a second writer for a moment, or an image that two daemons share.
 
-use std::time::Duration;
+use std::time::Instant;
 
 use anyhow::Context;
 use iofair::control::volumes::Migration;
-use iofair::policy::{Policy, Sharing};
+use iofair::policy::Sharing;
 use iofair_engine::since_boot;
 
 use super::daemon::Daemon;
@@ -14,10 +14,9 @@ impl Daemon {
     pub(super) fn migrate(&mut self, name: &str, migration: Migration) -> anyhow::Result<Vec<String>> {
         let (volume, catalog) =
             (self.view.declared(name, "migrated")?.clone(), self.view.workers.catalog.clone());
-        let until = |time| since_boot().saturating_add(time);
         let warnings = match migration {
             Migration::Local(time) => {
-                catalog.allow_second_writer(name, Some(until(time)));
+                catalog.allow_second_writer(name, Some(since_boot().saturating_add(time)));
                 let is_open = !volume.exclusive || volume.image.read_only;
                 Vec::from_iter(
                     is_open.then(|| {
@@ -25,14 +24,10 @@ impl Daemon {
                     }),
                 )
             }
-            Migration::Outgoing(time) => {
-                let warnings = self.share(name, Some(Sharing::Outgoing { until: until(time) }))?;
-                catalog.set_leaving(name, true);
-                warnings
-            }
-            Migration::Incoming => {
-                let warnings = self.share(name, Some(Sharing::Incoming))?;
-                catalog.set_leaving(name, false);
+            Migration::Outgoing(patience) | Migration::Incoming(patience) => {
+                let is_outgoing = matches!(migration, Migration::Outgoing(_));
+                let warnings = self.share(name, Some(Sharing { is_outgoing, patience }))?;
+                catalog.set_leaving(name, is_outgoing);
                 warnings
             }
             Migration::Cancel => {
@@ -48,7 +43,7 @@ impl Daemon {
         };
         let done = match migration {
             Migration::Local(_) => "a second writer may connect, for a move",
-            Migration::Outgoing(_) | Migration::Incoming => {
+            Migration::Outgoing(_) | Migration::Incoming(_) => {
                 "its image is shared with another daemon, for a move"
             }
             Migration::Cancel => "no move is allowed any more",
@@ -57,18 +52,27 @@ impl Daemon {
         Ok(warnings)
     }
 
-    /// Takes back each image that is due, unless the other daemon still has it open.
-    pub fn end_sharing(&mut self) {
-        let policy = self.view.policy.clone();
-        for (name, _) in policy.transient.sharing.iter().filter(|(_, it)| time_left(**it).is_zero()) {
-            match self.share(name, None) {
-                Ok(_) => {
-                    self.view.end_moves(name);
-                    log::info!("volume {name:?}: its move is over, and this daemon alone has its image");
+    /// Takes back each image that the other daemon has been away from for long enough.
+    pub fn review_sharing(&mut self) {
+        let (policy, earlier) = (self.view.policy.clone(), std::mem::take(&mut self.alone_since));
+        for (name, Sharing { patience, .. }) in &policy.transient.sharing {
+            let mut transient = self.view.policy.transient.clone();
+            transient.sharing.remove(name);
+            if self.view.policy.revised(None, transient).is_ok_and(|alone| self.could_alter(&alone, name)) {
+                let since = earlier.get(name).copied().unwrap_or_else(Instant::now);
+                if since.elapsed() < *patience || self.end_sharing(name).is_err() {
+                    self.alone_since.insert(name.clone(), since);
                 }
-                Err(error) => log::debug!("volume {name:?} is still shared: {error:#}"),
             }
         }
+    }
+
+    /// Fails while the other daemon has the image open.
+    pub(super) fn end_sharing(&mut self, name: &str) -> anyhow::Result<()> {
+        self.share(name, None)?;
+        self.view.end_moves(name);
+        log::info!("volume {name:?}: its move is over, and this daemon alone has its image");
+        Ok(())
     }
 
     fn share(&mut self, name: &str, sharing: Option<Sharing>) -> anyhow::Result<Vec<String>> {
@@ -77,6 +81,7 @@ impl Daemon {
             Some(sharing) => transient.sharing.insert(name.to_owned(), sharing),
             None => transient.sharing.remove(name),
         };
+        self.alone_since.remove(name);
         if before.or(sharing).is_none() {
             return Ok(Vec::new());
         }
@@ -92,17 +97,5 @@ impl View {
     pub(super) fn end_moves(&self, name: &str) {
         self.workers.catalog.allow_second_writer(name, None);
         self.workers.catalog.set_leaving(name, false);
-    }
-}
-
-/// Until it is time to [end](Daemon::end_sharing) the first sharing, if there is any.
-pub fn time_to_end_sharing(policy: &Policy) -> Option<Duration> {
-    policy.transient.sharing.values().copied().map(time_left).min()
-}
-
-fn time_left(sharing: Sharing) -> Duration {
-    match sharing {
-        Sharing::Outgoing { until } => until.saturating_sub(since_boot()),
-        Sharing::Incoming => Duration::ZERO,
     }
 }

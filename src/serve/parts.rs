@@ -10,7 +10,6 @@ use iofair::socket::SocketFile;
 use rustix::process::geteuid;
 
 use super::agent::Agent;
-use super::editor;
 use super::late::LateAnswers;
 use super::rollout::{Rollout, is_served};
 use super::survey::{Survey, served_plans};
@@ -94,13 +93,13 @@ impl Parts<'_> {
                 && policy.include.is_none()
                 && state.volumes.iter().all(|(name, it)| it.failure(name, &state.all).is_some())
         };
-        let mut shortfalls = self.apply(policy, control, Attempt::START, None)?;
+        let mut shortfalls = self.apply(policy, control, Attempt::START, || Ok(()))?;
         if is_idle(self.workers) && self.late.is_expecting() && self.late.wait(LATE_PATIENCE) {
             shortfalls = self.apply(
                 policy,
                 control,
                 Attempt { mount_patience: LATE_PATIENCE, ..Attempt::START },
-                None,
+                || Ok(()),
             )?;
         }
         match shortfalls.errors.first().filter(|_| is_idle(self.workers) && !self.late.is_expecting()) {
@@ -109,13 +108,13 @@ impl Parts<'_> {
         }
     }
 
-    /// After an error, the old policy stands and `save` is not made. What it returns has been logged.
+    /// After an error, the old policy stands. `confirm` is the last step that can cause one. What it returns has been logged.
     pub fn apply(
         &mut self,
         policy: &Running,
         control: &Arc<SocketFile>,
         attempt: Attempt,
-        save: Option<editor::Prepared>,
+        confirm: impl FnOnce() -> anyhow::Result<()>,
     ) -> anyhow::Result<Shortfalls> {
         let only = attempt.scope.only();
         let tls = if only.is_some() { self.workers.lock().tls.clone() } else { policy.load_tls()? };
@@ -144,7 +143,7 @@ impl Parts<'_> {
             Ok(())
         });
         let prepared = judged.and_then(|()| rollout.prepare(&plans, only));
-        let prepared = prepared.and_then(|it| save.map_or(Ok(()), editor::Prepared::commit).map(|()| it));
+        let prepared = prepared.and_then(|it| confirm().map(|()| it));
         let prepared = prepared.inspect_err(|_| vm_sockets.remove_all_but(self.vm_sockets))?;
 
         if attempt.scope.touches_cgroups() {

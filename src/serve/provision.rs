@@ -39,12 +39,19 @@ impl Daemon {
         }
     }
 
-    fn add(&mut self, name: &str, assignments: &[String], is_incoming: bool) -> anyhow::Result<Warnings> {
+    fn add(
+        &mut self,
+        name: &str,
+        assignments: &[String],
+        incoming: Option<Duration>,
+    ) -> anyhow::Result<Warnings> {
         let (addition, old) = (Addition::volume(name, assignments)?, self.view.policy.clone());
         addition.folder(&old)?;
         let (editor, saved) = Editor::open(&old)?;
         let mut transient = old.transient.clone();
-        transient.sharing.extend(is_incoming.then(|| (name.to_owned(), Sharing::Incoming)));
+        transient
+            .sharing
+            .extend(incoming.map(|patience| (name.to_owned(), Sharing { is_outgoing: false, patience })));
         let (policy, edit) = addition.add_volume(&old, &saved, transient)?;
         let Volume { ublk, group, .. } = policy.volume(name).context("it is not in its own file")?;
         if let Some(obstacle) = ublk.then(iofair_engine::ublk_obstacle).flatten() {
@@ -90,8 +97,8 @@ impl Daemon {
     }
 
     fn resize(&mut self, name: &str, bytes: u64, by: bool) -> anyhow::Result<Warnings> {
-        let (old, volume) = (self.view.policy.clone(), self.view.declared(name, "resized")?.clone());
-        let size = self.view.settled_size(name)?;
+        let volume = self.view.declared(name, "resized")?.clone();
+        let (size, old) = (self.settle(name)?, self.view.policy.clone());
         let bytes = if by { size.saturating_add(bytes) } else { bytes };
         let sizes = [size, bytes].map(show_size);
         ensure!(
@@ -125,7 +132,7 @@ impl Daemon {
     ) -> anyhow::Result<Warnings> {
         let addition = Addition::snapshot(name, assignments)?;
         self.view.declared(volume, "snapshotted")?;
-        self.view.settled_size(volume)?;
+        self.settle(volume)?;
         let advice = "add a path to listen in the policy";
         ensure!(
             !self.view.policy.addresses().is_empty(),
@@ -136,6 +143,18 @@ impl Daemon {
         log::info!("snapshot {name:?}: taken of volume {volume:?}");
         warnings.extend(policy.snapshot(name).and_then(|it| only_watched(&policy, &it.group)));
         Ok(warnings)
+    }
+
+    /// Returns the volume's size. Fails unless it is served, and by this daemon alone.
+    fn settle(&mut self, name: &str) -> anyhow::Result<u64> {
+        if let Some(Sharing { is_outgoing, .. }) = self.view.policy.transient.sharing.get(name).copied() {
+            let has_arrived = !is_outgoing && self.end_sharing(name).is_ok();
+            ensure!(
+                has_arrived,
+                "volume {name:?} is moving between two daemons; finish that first, or cancel it"
+            );
+        }
+        self.view.served_size(name)
     }
 
     /// Puts a policy in force that differs only in one volume or snapshot, or leaves all as it was.
@@ -152,7 +171,7 @@ impl Daemon {
             let message = edit.unplaced(format!("{error:#}"));
             if Usage::caused(&error) { Usage(message).into() } else { anyhow!(message) }
         };
-        let warnings = self.apply_one(policy, name, prepared).map_err(unplaced)?;
+        let warnings = self.apply_one(policy, name, || commit(prepared)).map_err(unplaced)?;
         let failure = {
             let state = self.view.workers.lock();
             state.volumes.get(name).and_then(|it| it.failure(name, &state.all))
@@ -160,17 +179,27 @@ impl Daemon {
         let Some(failure) = failure else { return Ok(warnings) };
         // Some steps, such as growing a file, cannot be tried beforehand.
         let undo = edit.map(|edit| Editor::open(&old)?.0.prepare(edit.reversed())).transpose();
-        match undo.and_then(|undo| self.apply_one(old, name, undo)) {
+        match undo.and_then(|undo| self.apply_one(old, name, || commit(undo))) {
             Ok(_) => bail!(failure),
             Err(error) => bail!("{failure}; nor can the change be taken back: {error:#}"),
         }
+    }
+
+    /// Whether [`alter`](Self::alter) would get past all that can be tried beforehand. It changes nothing.
+    pub(super) fn could_alter(&mut self, policy: &Running, name: &str) -> bool {
+        let mut is_ready = false;
+        let _ = self.apply_one(policy.clone(), name, || {
+            is_ready = true;
+            bail!("it is only tried")
+        });
+        is_ready
     }
 
     fn apply_one(
         &mut self,
         policy: Running,
         name: &str,
-        save: Option<editor::Prepared>,
+        confirm: impl FnOnce() -> anyhow::Result<()>,
     ) -> anyhow::Result<Warnings> {
         let View { workers, agent, vm_sockets, sockets, policy: old, holders, .. } = &mut self.view;
         let changes_groups =
@@ -178,7 +207,7 @@ impl Daemon {
         // A late answer is of no use to a change that has been refused, and others' must still be heard.
         let mut parts = Parts { workers, agent, late: &mut LateAnswers::new()?, vm_sockets };
         let attempt = Attempt { scope: Scope::One { name, changes_groups }, ..Attempt::RELOAD };
-        let shortfalls = parts.apply(&policy, &sockets.control, attempt, save)?;
+        let shortfalls = parts.apply(&policy, &sockets.control, attempt, confirm)?;
         holders.follow(&policy);
         *old = policy;
         Ok([shortfalls.errors, shortfalls.warnings].concat())
@@ -216,10 +245,7 @@ impl View {
         })
     }
 
-    /// Fails unless it is served, and by this daemon alone.
-    fn settled_size(&self, name: &str) -> anyhow::Result<u64> {
-        let is_shared = self.policy.transient.sharing.contains_key(name);
-        ensure!(!is_shared, "volume {name:?} is moving between two daemons; finish that first, or cancel it");
+    fn served_size(&self, name: &str) -> anyhow::Result<u64> {
         let state = self.workers.lock();
         let volume = state.volumes.get(name).with_context(|| format!("volume {name:?} is not served"))?;
         match (volume.standing(name, &state.all), volume.failure(name, &state.all)) {
@@ -254,6 +280,10 @@ impl View {
             None => Ok(()),
         }
     }
+}
+
+fn commit(save: Option<editor::Prepared>) -> anyhow::Result<()> {
+    save.map_or(Ok(()), editor::Prepared::commit)
 }
 
 fn only_watched(policy: &Running, group: &str) -> Option<String> {

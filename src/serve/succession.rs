@@ -250,6 +250,7 @@ fn settle(mut estate: Estate) -> anyhow::Result<(Daemon, Pending)> {
             view: View { policy, sockets, vm_sockets, workers, agent, holders, started_at },
             unsaved,
             late,
+            alone_since: BTreeMap::new(),
         },
         pending,
     ))

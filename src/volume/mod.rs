@@ -13,6 +13,11 @@ use iofair::policy::Addition;
 use iofair::text::{print, print_json};
 use iofair::units::{parse_size, parse_time, show_size, show_time};
 
+/// For the other side of a move to come.
+const ARRIVAL_TIME: Duration = Duration::from_secs(600);
+/// For the daemon that a volume comes from to be started again, if it has crashed. Its VM may still need the image.
+const RETURN_TIME: Duration = Duration::from_secs(30);
+
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]
@@ -98,9 +103,10 @@ Examples:
         /// Take back a move that has not begun
         #[arg(long, group = "kind")]
         cancel: bool,
-        /// How long the second QEMU or the other daemon has to come
-        #[arg(long, value_name = "TIME", default_value = "10min", value_parser = parse_timeout, conflicts_with_all = ["incoming", "cancel"])]
-        timeout: Duration,
+        /// How long to wait for the second QEMU, or for the other daemon to come or come back [default: 10min, and
+        /// 30s with --incoming]
+        #[arg(long, value_name = "TIME", value_parser = parse_timeout, conflicts_with = "cancel")]
+        timeout: Option<Duration>,
     },
 }
 
@@ -116,7 +122,7 @@ pub fn run(Args { command, json, control }: Args) -> anyhow::Result<ExitCode> {
                 assignments.iter().map(|it| Addition::with_full_path(it)).collect::<Result<Vec<_>, _>>()?;
             // A typo gets its own message even when no daemon runs.
             Addition::volume(&name, &assignments)?;
-            (name, Action::Add { assignments, incoming })
+            (name, Action::Add { assignments, incoming: incoming.then_some(RETURN_TIME) })
         }
         Command::Remove { name, force } => (name, Action::Remove { force }),
         Command::Resize { name, size } => {
@@ -130,13 +136,13 @@ pub fn run(Args { command, json, control }: Args) -> anyhow::Result<ExitCode> {
             (new, Action::Snapshot { volume: name, assignments })
         }
         Command::Migrate { name, outgoing, incoming, cancel, timeout } => {
-            let kinds = [
-                (outgoing, Migration::Outgoing(timeout)),
-                (incoming, Migration::Incoming),
-                (cancel, Migration::Cancel),
-            ];
-            let kind = kinds.into_iter().find_map(|(is_named, kind)| is_named.then_some(kind));
-            (name, Action::Migrate(kind.unwrap_or(Migration::Local(timeout))))
+            let migration = match (outgoing, incoming, cancel) {
+                (true, ..) => Migration::Outgoing(timeout.unwrap_or(ARRIVAL_TIME)),
+                (_, true, _) => Migration::Incoming(timeout.unwrap_or(RETURN_TIME)),
+                (.., true) => Migration::Cancel,
+                _ => Migration::Local(timeout.unwrap_or(ARRIVAL_TIME)),
+            };
+            (name, Action::Migrate(migration))
         }
     };
     let listing = control.volumes(&Request::Volume { name: name.clone(), action: action.clone() })?;
@@ -172,6 +178,6 @@ fn outcome(name: &str, action: &Action, listing: &Listing) -> String {
             "volume {name:?}: another daemon may open it with --incoming within {}; remove it here once the VM has moved\n",
             show_time(*time)
         ),
-        Action::Migrate(Migration::Incoming | Migration::Cancel) | Action::Remove { .. } => String::new(),
+        Action::Migrate(Migration::Incoming(_) | Migration::Cancel) | Action::Remove { .. } => String::new(),
     }
 }

@@ -3,8 +3,10 @@
 
 mod changes;
 mod includes;
+mod moves;
 mod reports;
 mod rig;
 mod serve;
+mod snapshots;
 mod trace;
 mod volumes;

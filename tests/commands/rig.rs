@@ -122,6 +122,10 @@ impl Rig {
         serde_json::from_str(&self.ok(&["stat", "--json"])).unwrap()
     }
 
+    pub fn volumes(&self) -> Value {
+        serde_json::from_str::<Value>(&self.ok(&["volume", "list", "--json"])).unwrap()["volumes"].take()
+    }
+
     pub fn connect(&self, export: &str) -> Client {
         let mut stream = UnixStream::connect(self.path("iofair/nbd.sock")).unwrap();
         stream.set_read_timeout(Some(PATIENCE)).unwrap();

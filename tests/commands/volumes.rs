@@ -3,7 +3,7 @@
 use std::fs;
 
 use rustix::process::Signal;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::rig::{Rig, TWO_VOLUMES};
 
@@ -17,12 +17,8 @@ fn words(line: &str) -> Vec<&str> {
     ["volume"].into_iter().chain(line.split(' ')).collect()
 }
 
-fn list(rig: &Rig) -> Value {
-    serde_json::from_str::<Value>(&rig.ok(&words("list --json"))).unwrap()["volumes"].take()
-}
-
 fn names(rig: &Rig) -> Vec<String> {
-    list(rig).as_object().unwrap().keys().cloned().collect()
+    rig.volumes().as_object().unwrap().keys().cloned().collect()
 }
 
 fn files(rig: &Rig, folder: &str) -> Vec<String> {
@@ -45,7 +41,7 @@ fn a_volume_is_added_grown_and_removed_and_each_step_outlasts_a_kill() {
         "{printed}"
     );
     kill(&mut rig);
-    let added = &list(&rig)["c"];
+    let added = &rig.volumes()["c"];
     assert_eq!(
         json!([added["size_bytes"], added["exclusive"], added["state"]]),
         json!([MIB, true, "serving"])
@@ -91,7 +87,7 @@ fn nothing_but_that_volume_changes() {
 fn a_refusal_says_why_and_leaves_nothing_behind() {
     let rig = Rig::serving(&policy());
     fs::write(rig.path("image"), [&b"QFI\xfb"[..], &[0; 4092]].concat()).unwrap();
-    let before = (files(&rig, ""), list(&rig));
+    let before = (files(&rig, ""), rig.volumes());
     for (line, status, why) in [
         ("add c size=1MiB", 2, "path="),
         ("add c path=c.raw sise=1MiB", 2, r#"did you mean "size"?"#),
@@ -118,7 +114,7 @@ fn a_refusal_says_why_and_leaves_nothing_behind() {
     ] {
         rig.fails(&words(line), status, why);
     }
-    assert_eq!((files(&rig, ""), list(&rig)), before);
+    assert_eq!((files(&rig, ""), rig.volumes()), before);
     assert_eq!(rig.read("p.toml"), policy());
     rig.ok(&words("add c path=image format=raw"));
     Rig::serving(TWO_VOLUMES).fails(&words("add c path=c.raw size=1MiB"), 2, "include = ");
@@ -130,11 +126,11 @@ fn a_size_that_the_file_cannot_have_is_taken_back() {
     let (pid, most) = (rustix::process::Pid::from_raw(rig.worker()), Some(16 * MIB));
     let limit = rustix::process::Rlimit { current: most, maximum: most };
     rustix::process::prlimit(pid, rustix::process::Resource::Fsize, limit).unwrap();
-    let (mut client, before) = (rig.connect("a"), list(&rig));
+    let (mut client, before) = (rig.connect("a"), rig.volumes());
     rig.fails(&words("add c path=c.raw size=1GiB"), 1, "cannot grow");
     rig.fails(&words("resize a 1GiB"), 1, "cannot grow");
     client.write(0, b"still here");
-    assert_eq!((list(&rig), rig.read("p.toml"), files(&rig, "volumes")), (before, policy(), vec![]));
+    assert_eq!((rig.volumes(), rig.read("p.toml"), files(&rig, "volumes")), (before, policy(), vec![]));
     rig.ok(&words("add c path=c.raw size=1MiB"));
 }
 
@@ -183,5 +179,5 @@ fn a_group_that_others_have_joined_stays() {
     rig.ok(&words("remove c"));
     rig.ok(&words("add c path=c.raw"));
     rig.ok(&["reload"]);
-    assert_eq!(json!([list(&rig)["c"]["group"], rig.stat()["groups"]["c"]["weight"]]), json!(["c", 5]));
+    assert_eq!(json!([rig.volumes()["c"]["group"], rig.stat()["groups"]["c"]["weight"]]), json!(["c", 5]));
 }
