@@ -86,6 +86,12 @@ impl Chain {
                     format!("lies outside its folder; to trust it, add {folder:?} to `backing-folders`");
                 return Err(says(Cause::Refused, &problem));
             }
+            if !path.is_file() && !matches!(identity, Identity::Device(_)) {
+                return Err(says(
+                    Cause::Refused,
+                    &"is neither a file nor a block device; name one with `qemu-img rebase -u`",
+                ));
+            }
             if seen.contains(&identity) {
                 return Err(says(Cause::Refused, &"makes a loop; mend that with `qemu-img rebase -u`"));
             }

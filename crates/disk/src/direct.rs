@@ -32,9 +32,16 @@ pub(crate) fn set_flag(file: &File, flag: OFlags, on: bool) -> io::Result<()> {
 
 /// Turns `O_DIRECT` on and returns the alignment that it needs, which must divide every one of `bounds`.
 /// Otherwise leaves it off and says why. Never writes.
-pub(crate) fn enable(file: &File, location: Option<&Location>, bounds: &[u64]) -> Result<u32, String> {
+///
+/// One that is `in_use` stays, although XFS asks for more once a file has had a reflink.
+pub(crate) fn enable(
+    file: &File,
+    location: Option<&Location>,
+    bounds: &[u64],
+    in_use: Option<u32>,
+) -> Result<u32, String> {
     set_flag(file, OFlags::DIRECT, true).map_err(|_| REFUSED.to_owned())?;
-    let outcome = match alignment(file, location) {
+    let outcome = match in_use.or_else(|| alignment(file, location)) {
         None => Err(REFUSED.to_owned()),
         Some(needed) if needed > MAX_ALIGNMENT => Err(format!("O_DIRECT needs {needed}-byte sectors there")),
         Some(needed) if bounds.iter().any(|bound| bound % u64::from(needed) != 0) => {

@@ -23,8 +23,7 @@ pub enum Medium {
 /// An open stretch of a file or block device.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Image {
-    /// Opening the same stretch again in the same way gives the same `Arc`, which is how a reload knows
-    /// that a volume is unchanged. The locks belong to [`Images`](crate::Images).
+    /// Opening the stretch again in the same way gives the same `Arc`, also if it has grown. The locks belong to [`Images`](crate::Images).
     #[serde(with = "iofair_link::shared")]
     pub file: Arc<File>,
     pub medium: Medium,
@@ -88,7 +87,7 @@ impl Image {
         let topology = Topology::system();
         let location = name.ancestors().find_map(|path| topology.locate(path).ok());
         Ok(Self {
-            direct_alignment: direct::enable(&file, location.as_ref(), &[offset, size]).ok(),
+            direct_alignment: direct::enable(&file, location.as_ref(), &[offset, size], None).ok(),
             has_checksums: checksums::are_computed(&file, location.as_ref()),
             file: Arc::new(file),
             medium: Medium::File,

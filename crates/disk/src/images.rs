@@ -198,6 +198,7 @@ impl Images {
         });
         let before = self.files.get(&first.identity).map(|it| it.stretches.clone()).unwrap_or_default();
         let mut slot = before.values().next().map(|image| image.disk_position);
+        let in_use = before.values().find_map(|image| image.direct_alignment);
         let (mut opened, mut has_checksums) = ([None, None], None);
         for plan in &arrival.plans {
             if plan.is_base && arrival.file.stretches.contains_key(&key(plan)) {
@@ -211,7 +212,7 @@ impl Images {
                 Some((_, direct)) => (open()?, direct.clone()),
                 unopened => {
                     let file = open()?;
-                    let direct = direct::enable(&file, location.as_ref(), &bounds);
+                    let direct = direct::enable(&file, location.as_ref(), &bounds, in_use);
                     unopened.insert((file, direct)).clone()
                 }
             };

@@ -264,7 +264,7 @@ fn readers_share_and_a_writer_does_not_across_reloads() {
 }
 
 #[test]
-fn only_unchanged_volumes_keep_their_file() {
+fn a_volume_keeps_its_open_file_until_that_is_replaced() {
     let folder = Folder::new();
     let (a, b, mut images) = (folder.spec("a", 0, MIB), folder.spec("b", 0, MIB), folder.images());
     let before = serve(&mut images, [&a, &b]).unwrap();
@@ -274,7 +274,7 @@ fn only_unchanged_volumes_keep_their_file() {
     let after = serve(&mut images, [&folder.spec("b", 0, 2 * MIB), &folder.spec("moved", 0, MIB)]).unwrap();
     assert!(Arc::ptr_eq(&before[0].file, &after[1].file));
     assert_eq!(before[0].disk_position, after[1].disk_position);
-    assert!(!Arc::ptr_eq(&before[1].file, &after[0].file));
+    assert!(Arc::ptr_eq(&before[1].file, &after[0].file) && after[0].size == 2 * MIB);
     assert_refused(&mut folder.images(), [&b], "locked");
 
     fs::write(folder.path("other"), vec![1; 2 << 20]).unwrap();

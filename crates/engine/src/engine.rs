@@ -1,5 +1,6 @@
 //! The engine as its process sees it: the disks' threads, and changes to what they serve.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::mem::ManuallyDrop;
@@ -145,7 +146,10 @@ impl Engine {
         let (kept, leaving): (Vec<_>, _) =
             self.layout.volumes.drain(..).partition(|old| staying.contains(&old.name));
         let kept: BTreeMap<_, _> = kept.into_iter().map(|old| (old.name.clone(), old)).collect();
-        self.sharings.retain(|name, _| kept.contains_key(name));
+        self.sharings.retain(|name, sharing| {
+            let is_shared = layout.volumes.iter().any(|it| it.name == *name && it.image.is_shared);
+            kept.contains_key(name) && if is_shared { !sharing.is_ending() } else { !sharing.end() }
+        });
         let (mut stuck, flushed) = self.retire(&leaving, RELOAD_GRACE);
         stuck
             .iter()
@@ -335,7 +339,7 @@ impl Engine {
     fn grow_qcow2(&self, Volume { name, image, .. }: &Volume, served: Option<&Volume>) -> io::Result<()> {
         match served {
             Some(old) if old.image.size == image.size => Ok(()),
-            _ if image.is_shared || self.sharings.get(name).is_some_and(Sharing::is_running) => {
+            _ if image.is_shared || self.sharings.contains_key(name) => {
                 Err(io::Error::other("it is moving between daemons; try again afterwards"))
             }
             Some(_) => {
@@ -347,23 +351,17 @@ impl Engine {
         }
     }
 
-    /// Starts and ends the passing of volumes between daemons, as the layout says.
+    /// Starts to pass volumes between daemons, as the layout says.
     fn share(&mut self, shortfalls: &mut Shortfalls) {
-        for volume @ Volume { name, image, .. } in &self.layout.volumes {
-            if self.sharings.get(name).is_some_and(|sharing| sharing.carry_on(image.is_shared)) {
-                continue;
-            }
-            self.sharings.remove(name);
-            match image
-                .is_shared
-                .then(|| Sharing::start(volume, self.threads[&image.disk].line.mailbox.clone()))
-            {
-                Some(Ok(sharing)) => drop(self.sharings.insert(name.clone(), sharing)),
-                Some(Err(error)) => {
+        for volume @ Volume { name, image, .. } in self.layout.volumes.iter().filter(|it| it.image.is_shared)
+        {
+            let Entry::Vacant(entry) = self.sharings.entry(name.clone()) else { continue };
+            match Sharing::start(volume, self.threads[&image.disk].line.mailbox.clone()) {
+                Ok(sharing) => _ = entry.insert(sharing),
+                Err(error) => {
                     let failure = format!("volume {name:?} cannot be shared with another daemon: {error}");
                     shortfalls.failures.insert(name.clone(), failure);
                 }
-                None => {}
             }
         }
     }
@@ -373,7 +371,7 @@ impl Engine {
         let is_it = |it: &Volume| it.name == snapshot.volume && it.origin.is_none();
         let index = self.volumes().iter().position(is_it).ok_or("that is not being served")?;
         let volume = self.volumes()[index].clone();
-        if self.sharings.get(&volume.name).is_some_and(Sharing::is_running) {
+        if self.sharings.contains_key(&volume.name) {
             return Err("that is moving between daemons; try again afterwards".into());
         }
         let mailbox = self.threads[&volume.image.disk].line.mailbox.clone();

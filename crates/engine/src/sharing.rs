@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use iofair_disk::Baton;
 
@@ -18,6 +18,7 @@ use crate::path::Held;
 const LOOK_INTERVAL: Duration = Duration::from_millis(5);
 /// So that each side gets something done while both have requests.
 const SHORTEST_TURN: Duration = Duration::from_millis(50);
+const END_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 struct Wishes {
@@ -58,14 +59,20 @@ impl Sharing {
         })
     }
 
-    pub(crate) fn is_running(&self) -> bool {
-        self.thread.as_ref().is_some_and(|thread| !thread.is_finished())
+    /// The other daemon has closed the image. Returns false if a write of that may still be under way; then it ends
+    /// later, by itself.
+    pub(crate) fn end(&self) -> bool {
+        self.wishes.is_alone.store(true, Ordering::Release);
+        let (deadline, has_ended) =
+            (Instant::now() + END_PATIENCE, || self.thread.as_ref().is_none_or(JoinHandle::is_finished));
+        while !has_ended() && Instant::now() < deadline {
+            thread::sleep(LOOK_INTERVAL);
+        }
+        has_ended()
     }
 
-    /// Returns false if it has ended, or must start anew.
-    pub(crate) fn carry_on(&self, is_shared: bool) -> bool {
-        let was_alone = self.wishes.is_alone.fetch_or(!is_shared, Ordering::AcqRel);
-        !(was_alone && (is_shared || !self.is_running()))
+    pub(crate) fn is_ending(&self) -> bool {
+        self.wishes.is_alone.load(Ordering::Acquire)
     }
 }
 

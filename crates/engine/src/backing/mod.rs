@@ -45,6 +45,11 @@ pub(crate) trait Backing {
 
     /// Another daemon may have changed its files. No change of ours is under way.
     fn forget(&self) {}
+
+    /// Those that it has found itself, in files that the disk gave it whole.
+    fn errors(&self) -> u64 {
+        0
+    }
 }
 
 /// `routes` lead to the image's layers. What is done for the whole volume is charged to `payer`.

@@ -107,7 +107,7 @@ impl Commands {
         (command.ticket, command.op, command.clearing) = (dispatch.ticket, dispatch.op, clearing);
         (command.stretch, command.alignment, command.range) = (stretch_key, alignment, start..start);
         (command.file, command.file_key) = (Some(Arc::clone(&stretch.image.file)), stretch.file);
-        (command.lacks_data, command.transfer.is_open_ended) = (false, stretch.is_open_ended);
+        (command.lacks_data, command.transfer.earliest_end) = (false, stretch.least_length);
         command.jobs.clear();
         command.jobs.extend(dispatch.parts.iter().map(|part| part.tag as usize));
         command.range.end += dispatch.parts.iter().map(|part| part.len).sum::<u64>();
@@ -224,6 +224,11 @@ impl Command {
         self.lacks_data = is_write && !lease.copy_out(0, &bounced);
         self.transfer.begin(is_write, offset, alignment, [bounced].into_iter());
         self.bounce = Some((lease, buffer));
+    }
+
+    /// How long the file is at least, once it has succeeded.
+    pub(super) fn length_after(&self) -> u64 {
+        if self.op == Op::Write || self.clearing == Some(Clearing::Extend) { self.range.end } else { 0 }
     }
 
     fn len(&self) -> usize {

@@ -447,6 +447,7 @@ impl DataPath {
         let failure = match result {
             Ok(()) => {
                 self.scheduler.complete(now, command.ticket);
+                stretch.least_length = stretch.least_length.map(|length| length.max(command.length_after()));
                 (command.op == Op::Flush && stretch.faults.lost_writes).then_some(Failure::Io)
             }
             Err(errno) => {
@@ -524,8 +525,13 @@ impl DataPath {
 
     pub(crate) fn volume_snapshot(&self, key: usize, connections: usize) -> VolumeSnapshot {
         let (volume, (dirty_bytes, failed_bytes)) = (&self.volumes.all[key], self.caches.bytes(key));
-        let errors =
-            volume.stretches.iter().flatten().map(|&it| self.volumes.stretches[it].faults.errors).sum();
+        let errors = volume
+            .stretches
+            .iter()
+            .flatten()
+            .map(|&it| self.volumes.stretches[it].faults.errors)
+            .sum::<u64>()
+            + volume.store.errors();
         let failure =
             volume.snapshot.as_ref().and_then(|(_, snapshot)| snapshot.state.borrow().failure.clone());
         VolumeSnapshot { connections, errors, dirty_bytes, failed_bytes, failure }

@@ -44,8 +44,9 @@ pub(crate) struct Faults {
 pub(super) struct Stretch {
     volume: Arc<str>,
     pub image: Image,
-    /// It is a layer of a qcow2 chain, which reads as zeroes past its end and may be written there.
-    pub is_open_ended: bool,
+    /// For a layer of a qcow2 chain, which reads as zeroes past its end and may be written there. If it ends before
+    /// this, somebody has cut it short.
+    pub least_length: Option<u64>,
     /// The key of its file's state.
     pub file: usize,
     /// Jobs that ask for extents; the first is under way. One at a time leaves threads for the others.
@@ -56,9 +57,9 @@ pub(super) struct Stretch {
 }
 
 impl Stretch {
-    pub(super) fn new(volume: Arc<str>, image: Image, is_open_ended: bool, file: usize) -> Self {
+    pub(super) fn new(volume: Arc<str>, image: Image, least_length: Option<u64>, file: usize) -> Self {
         let (queries, faults, unsupported) = Default::default();
-        Self { volume, image, is_open_ended, file, queries, faults, unsupported }
+        Self { volume, image, least_length, file, queries, faults, unsupported }
     }
 
     /// Where one of its bytes lies in the file.
@@ -100,7 +101,7 @@ impl Stretch {
             (Medium::Device { .. }, Op::Trim, _) => &[Clearing::Discard],
             // The kernel would write the zeroes itself, at nobody's expense.
             (Medium::Device { offloads_zeroing: false }, ..) => &[],
-            (Medium::File, _, true) if self.is_open_ended => &[Clearing::Extend],
+            (Medium::File, _, true) if self.least_length.is_some() => &[Clearing::Extend],
             (_, _, true) => &[Clearing::ZeroRange],
             (_, _, false) => &[Clearing::PunchHole, Clearing::ZeroRange],
         };

@@ -28,8 +28,8 @@ struct Edge {
 /// Reused, so that its lists keep their room.
 pub(super) struct Transfer {
     spare: Span,
-    /// What lies past the file's end reads as zeroes.
-    pub is_open_ended: bool,
+    /// If the file ends here or later, what lies past its end reads as zeroes.
+    pub earliest_end: Option<u64>,
     writing: bool,
     alignment: u64,
     /// The next byte to transfer, and the end.
@@ -46,7 +46,7 @@ impl Transfer {
         let (spans, edges) = Default::default();
         Self {
             spare,
-            is_open_ended: false,
+            earliest_end: None,
             writing: false,
             alignment: 1,
             range: 0..0,
@@ -114,7 +114,7 @@ impl Transfer {
     /// Takes the byte count of [`next_op`](Self::next_op), and says whether the transfer is complete.
     pub(super) fn advance(&mut self, mut count: usize) -> Result<bool, Errno> {
         if let Some(edge) = self.unread_edge() {
-            if count < edge.sector.len() && !self.is_open_ended {
+            if count < edge.sector.len() && !self.may_end_at(edge.file_offset + count as u64) {
                 return Err(Errno::IO);
             }
             fill_with_zeroes(&edge.sector.part(count, usize::MAX));
@@ -123,7 +123,10 @@ impl Transfer {
             return Ok(false);
         }
         // A short transfer is tried again from its last whole sector, which brings out the real error.
-        if count < self.alignment as usize && self.is_open_ended && !self.writing {
+        if count < self.alignment as usize
+            && !self.writing
+            && self.may_end_at(self.range.start + count as u64)
+        {
             self.skip(count);
             self.spans[self.done_spans..].iter().for_each(fill_with_zeroes);
             count = (self.range.end - self.range.start) as usize;
@@ -141,6 +144,10 @@ impl Transfer {
             edge.sector.part(edge.skip, edge.client.len()).copy_to(&edge.client, 0);
         }
         Ok(true)
+    }
+
+    fn may_end_at(&self, offset: u64) -> bool {
+        self.earliest_end.is_some_and(|end| offset >= end)
     }
 
     fn skip(&mut self, mut count: usize) {

@@ -76,12 +76,14 @@ impl Volumes {
         let (mut stretches, mut routes) = (Vec::new(), Vec::new());
         for (index, file) in volume.files().enumerate() {
             let elsewhere = self.other_inboxes.get(&file.disk);
-            let is_open_ended = file.qcow2.is_some() || index > 0;
-            let stretch = |key| {
-                self.stretches.insert(Stretch::new(Arc::clone(&name), file.clone(), is_open_ended, key))
+            let mut add = || {
+                let is_layer = file.qcow2.is_some() || index > 0;
+                let length = is_layer.then(|| file.file.metadata()).transpose()?.map(|status| status.len());
+                let stretch =
+                    Stretch::new(Arc::clone(&name), file.clone(), length, files.add_stretch(&file.file)?);
+                io::Result::Ok(self.stretches.insert(stretch))
             };
-            stretches
-                .push(elsewhere.is_none().then(|| files.add_stretch(&file.file).map(stretch)).transpose()?);
+            stretches.push(if elsewhere.is_none() { Some(add()?) } else { None });
             routes.push(Route {
                 file: (Arc::clone(&name), index),
                 inbox: Arc::clone(elsewhere.unwrap_or(&self.inbox)),

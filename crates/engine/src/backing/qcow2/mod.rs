@@ -214,4 +214,8 @@ impl Backing for Qcow2 {
     fn forget(&self) {
         self.chain.forget();
     }
+
+    fn errors(&self) -> u64 {
+        self.chain.tables.errors.get()
+    }
 }

@@ -81,7 +81,7 @@ pub(super) struct TableThread {
     calls: RefCell<Option<Sender<Call>>>,
     calling: futures::lock::Mutex<()>,
     activity: Activity,
-    errors: Cell<u64>,
+    pub errors: Cell<u64>,
 }
 
 impl TableThread {
