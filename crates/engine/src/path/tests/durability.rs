@@ -73,7 +73,7 @@ fn shake(Case { seed, format, writeback, ignores_flushes, is_smooth }: Case) -> 
     Ok(rig)
 }
 
-fn submit_any(rig: &mut Rig, area: usize, next_read: &mut [usize; 2]) {
+pub fn submit_any(rig: &mut Rig, area: usize, next_read: &mut [usize; 2]) {
     let random = &mut rig.random;
     let (volume, grain) = (random.random_range(0..2), [CELL, SECTOR, PAGE][random.random_range(0..3)]);
     let start = random.random_range(0..area / grain) * grain;

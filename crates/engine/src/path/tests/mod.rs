@@ -7,3 +7,4 @@ mod disk;
 mod durability;
 mod ledger;
 mod rig;
+mod snapshots;

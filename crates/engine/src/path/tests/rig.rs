@@ -18,9 +18,12 @@ use crate::cache::{Cache, Folder, Leftover, allowances, divide_cache};
 use crate::driver::Token;
 use crate::mailbox::Bell;
 use crate::memory::{Lease, PAGE, Region, Span};
-use crate::path::DataPath;
+use crate::path::{DataPath, Held};
 use crate::request::{Extent, Front, Kind, Request};
-use crate::{Failure, Group, Layout, Volume};
+use crate::{Failure, Group, Layout, Origin, Volume};
+
+/// The key of the first volume's snapshot.
+pub const SNAPSHOT: usize = 2;
 
 struct Sent {
     kind: Kind,
@@ -43,6 +46,8 @@ pub struct Rig {
     pub volume_bytes: usize,
     /// The first volume's, if that is qcow2.
     pub chain: Option<Chain>,
+    /// What the snapshot must hold.
+    snapshot: Vec<u8>,
     cache_bytes: u64,
     sent: Slab<Sent>,
     cache_folder: Folder,
@@ -78,6 +83,7 @@ impl Rig {
             path: DataPath::new(Box::new(Fair::new()), Bell::new().unwrap()).unwrap(),
             layout: Layout { groups: groups.into(), volumes: volumes.into(), ..Layout::default() },
             chain: None,
+            snapshot: Vec::new(),
             cache_bytes,
             failures: Vec::new(),
             volume_bytes,
@@ -108,6 +114,29 @@ impl Rig {
         let plans = plans.collect();
         self.path.configure(self.now, &self.layout).unwrap();
         self.path.configure_caches(self.now, plans);
+    }
+
+    /// Of the first volume, by copies. Returns what it holds.
+    pub fn take_snapshot(&mut self) -> Result<Vec<u8>, String> {
+        let (done, held) = std::sync::mpsc::sync_channel(1);
+        self.path.hold(0, Held::Changes, done);
+        while held.try_recv().is_err() {
+            self.step(None)?;
+        }
+        self.disk.save();
+        self.snapshot = self.contents(true)?[..self.volume_bytes].into();
+        let copies =
+            Image::scratch(tempfile::tempfile_in(&self.folder).unwrap(), 0, self.volume_bytes as u64)
+                .unwrap();
+        rustix::fs::fcntl_setfl(&copies.file, rustix::fs::OFlags::empty()).unwrap();
+        self.disk.load(&copies.file);
+        let copies = Some(Image { direct_alignment: Some(SECTOR as u32), ..copies });
+        let image = Image { read_only: true, ..self.layout.volumes[0].image.clone() };
+        let origin = Some(Origin { volume: "a".into(), copies });
+        self.layout.volumes.push(Volume { origin, ..Volume::new("snapshot", "b", image) });
+        self.reload([0, 1].map(|index| self.layout.volumes[index].cache_bytes.is_some()));
+        self.path.release(self.now, 0);
+        Ok(self.snapshot.clone())
     }
 
     pub fn under_way(&self) -> usize {
@@ -150,9 +179,11 @@ impl Rig {
         let plan = |(name, parked)| (allowances.remove(&name), name, Cache::take_over(parked).unwrap());
         let plans = self.path.caches.hand_over().into_iter().map(plan);
         let plans = plans.map(|(allowance, name, cache)| (name, (allowance, Some(cache)))).collect();
+        let knowledge: Vec<_> = (0..self.layout.volumes.len()).map(|key| self.path.knowledge(key)).collect();
         self.path = DataPath::new(Box::new(Fair::new()), Bell::new().unwrap()).unwrap();
         self.path.configure(self.now, &self.layout).unwrap();
         self.path.configure_caches(self.now, plans);
+        knowledge.into_iter().enumerate().for_each(|(key, knowledge)| self.path.inherit(key, knowledge));
         Ok(())
     }
 
@@ -221,6 +252,14 @@ impl Rig {
         Ok(contents)
     }
 
+    fn check(&self, position: usize, data: &[u8], owed: Owed) -> Result<(), String> {
+        match position.checked_sub(SNAPSHOT * self.volume_bytes) {
+            Some(offset) if self.snapshot[offset..].starts_with(data) => Ok(()),
+            Some(offset) => Err(format!("the snapshot differs after byte {offset}")),
+            None => self.ledger.check(position, data, owed),
+        }
+    }
+
     fn take_answers(&mut self) -> Result<bool, String> {
         let any = self.path.has_finished();
         while let Some(finished) = self.path.pop_finished(Front::Local) {
@@ -235,7 +274,7 @@ impl Rig {
                     let mut position = range.start;
                     for extent in Extent::load_all(&memory, count) {
                         let zeroes = vec![0; if extent.is_hole() { extent.len as usize } else { 0 }];
-                        self.ledger.check(position, &zeroes, owed)?;
+                        self.check(position, &zeroes, owed)?;
                         position += extent.len as usize;
                     }
                     assert!(position <= range.end);
@@ -243,7 +282,7 @@ impl Rig {
                 _ => {
                     let mut data = Vec::new();
                     memory.extend(&mut data);
-                    self.ledger.check(range.start, &data, owed)?;
+                    self.check(range.start, &data, owed)?;
                 }
             }
         }
