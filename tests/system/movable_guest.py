@@ -86,7 +86,7 @@ class Qemu:
         self.process.kill()
         self.process.communicate()
         self.monitor.close()
-        print(f"{self.folder.name}: {self.console()[-1000:]}")
+        print(f"{self.folder.name}: {self.console()[-300:]}")
 
     def order(self, command, **arguments):
         arguments = {name.replace("_", "-"): value for name, value in arguments.items()}
@@ -148,9 +148,7 @@ class Qemu:
         self.await_migration()
         other.await_arrival()
 
-    def save(self, file):
-        """As `virsh save` does it."""
-        self.order("stop")
+    def send_to_file(self, file):
         self.order("migrate-set-parameters", max_bandwidth=1 << 40)
         self.order("migrate", uri=f"exec:cat >{file}")
         self.await_migration()
