@@ -8,6 +8,7 @@ import errno
 import mmap
 import os
 import random
+import shutil
 import struct
 import subprocess
 import time
@@ -15,11 +16,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import nbd
 
+import images
 import virtio
-from serving import KIB, MIB, sparse_file, volume
+from serving import KIB, MIB, volume
 
 SIZE = 8 * MIB
 CAP_IOPS = 100
+# Each is a format and a cache mode.
+VARIANTS = ["raw-direct", "qcow2-direct", "qcow2-writeback"]
 
 
 class NbdDisk:
@@ -118,23 +122,43 @@ class UblkDisk:
 
 
 class Subject:
-    """A daemon with a volume for each check. `small` is a folder with 1 MiB free."""
+    """A daemon with a volume for each check. `small` is a tmpfs of 1 MiB."""
 
-    def __init__(self, front, daemon, folder, small, unflushable):
-        self.front, self.folder = front, folder
-        (folder / "fixed").write_bytes(b"r" * MIB)
-        volumes = {name: {"size": SIZE} for name in ("data", "cleared", "edge", "cut", "capped")}
-        volumes |= {"cached": {"size": SIZE, "cache": "writeback"}, "fixed": {"read_only": True}}
-        paths = {"full": sparse_file(small / "full", SIZE), "unflushable": unflushable}
-        volumes |= {name: {} for name in paths}
+    def __init__(self, front, variant, daemon, folder, small, unflushable):
+        self.front, self.folder, self.small = front, folder, small
+        self.format, self.cache = variant.split("-")
+        (source := folder / "source").write_bytes(b"r" * SIZE)
+        self.original = (source if self.format == "raw" else images.from_raw(source, folder / "qcow2")).read_bytes()
+        (folder / "fixed").write_bytes(self.original)
+        shutil.copy(folder / "fixed", folder / "cut")
+        with open(unflushable, "r+b") as disk:
+            disk.write(self.original)
+        volumes = {name: {"size": SIZE} for name in ("data", "cleared", "edge", "capped", "full")}
+        volumes |= {"cut": {}, "unflushable": {}, "fixed": {"read_only": True}}
+        volumes |= {"cached": {"size": SIZE, "cache": "writeback"}} if variant == "raw-direct" else {}
+        self.blank = [name for name in ("data", "cached") if name in volumes]
+        paths, common = (
+            {"full": small / "full", "unflushable": unflushable},
+            {"format": self.format, "cache": self.cache},
+        )
         tables = (
-            volume(name, paths.get(name, folder / name), **keys, **front.keys(folder / name))
+            volume(name, paths.get(name, folder / name), **common | keys, **front.keys(folder / name))
             for name, keys in volumes.items()
         )
         self.server = daemon("".join(tables) + f'[group.capped]\nwrite-max = "{CAP_IOPS}iops"\n').start()
 
     def open(self, name):
         return contextlib.closing(self.front(self.server, self.folder, name))
+
+    def stored(self, name):
+        image = self.folder / name
+        return image.read_bytes() if self.format == "raw" else images.contents(image)
+
+    def write_through(self, disk, *pieces):
+        """The writes have reached the file when it returns."""
+        disk.write(*pieces)
+        if self.cache == "writeback":
+            disk.flush()
 
     def close(self):
         self.server.process.terminate()
@@ -151,7 +175,7 @@ def fails(action, *arguments):
 
 def concurrent_requests_agree_with_a_byte_array(subject):
     chance = random.Random(1)
-    for name in ("data", "cached"):
+    for name in subject.blank:
         model = bytearray(SIZE)
         with subject.open(name) as disk:
             assert (disk.size, disk.read_only) == (SIZE, False)
@@ -165,13 +189,13 @@ def concurrent_requests_agree_with_a_byte_array(subject):
                 disk.write(*pieces)
                 assert disk.read(pieces[0][0], offset - pieces[0][0]) == model[pieces[0][0] : offset]
             disk.flush()
-            assert (subject.folder / name).read_bytes() == model
+            assert subject.stored(name) == model
 
 
 def zeroing_is_exact_and_a_trim_frees_space(subject):
     image = subject.folder / "cleared"
     with subject.open("cleared") as disk:
-        disk.write((0, b"x" * 2 * MIB))
+        subject.write_through(disk, (0, b"x" * 2 * MIB))
         disk.zero(512, 9 * KIB)
         assert disk.read(0, 10 * KIB) == b"x" * 512 + bytes(9 * KIB) + b"x" * 512
         before = image.stat().st_blocks
@@ -186,28 +210,34 @@ def the_volumes_end_is_a_wall(subject):
         assert fails(disk.write, (SIZE, b"x" * 512)) and fails(disk.read, SIZE - 512, 1024)
         assert fails(disk.zero, SIZE + 512, 512)
         assert disk.read(SIZE - 512, 512) == b"e" * 512
-    assert (subject.folder / "edge").stat().st_size == SIZE
+        disk.flush()
+    assert subject.stored("edge") == bytes(SIZE - 512) + b"e" * 512
 
 
 def a_read_only_volume_stays_as_it_is(subject):
     with subject.open("fixed") as disk:
         assert disk.read_only and disk.read(512, 512) == b"r" * 512
         assert fails(disk.write, (0, b"x" * 512)) and fails(disk.trim, 0, 4096) and fails(disk.zero, 0, 4096)
-    assert (subject.folder / "fixed").read_bytes() == b"r" * MIB
+    assert (subject.folder / "fixed").read_bytes() == subject.original
 
 
 def a_failed_read_is_an_error_and_service_goes_on(subject):
-    os.truncate(subject.folder / "cut", MIB)
     with subject.open("cut") as disk:
+        # Tables that already point past the end when they are first read are damaged, and fail as a whole.
+        disk.read(4096, 4096)
+        os.truncate(subject.folder / "cut", MIB)
         assert fails(disk.read, 2 * MIB, 4096)
-        assert disk.read(0, 4096) == bytes(4096)
+        assert disk.read(0, 4096) == b"r" * 4096
 
 
 def a_full_disk_is_an_error_and_service_goes_on(subject):
     with subject.open("full") as disk:
         disk.write((0, b"a" * 4096))
-        assert fails(disk.write, (MIB, b"b" * 2 * MIB))
+        assert fails(subject.write_through, disk, (MIB, b"b" * 2 * MIB))
         assert disk.read(0, 4096) == b"a" * 4096
+        subprocess.run(["mount", "-o", "remount,size=4m", subject.small], check=True)
+        subject.write_through(disk, (MIB, b"c" * 2 * MIB))
+        assert disk.read(MIB, 2 * MIB) == b"c" * 2 * MIB
 
 
 def a_flush_reaches_the_disk_and_its_failure_the_client(subject):
@@ -219,7 +249,7 @@ def a_flush_reaches_the_disk_and_its_failure_the_client(subject):
 def a_cap_holds_and_each_request_counts_once(subject):
     with subject.open("capped") as disk:
         began = time.monotonic()
-        disk.write(*((index * 64 * KIB, b"c" * 4096) for index in range(CAP_IOPS // 2)))
+        subject.write_through(disk, *((index * 64 * KIB, b"c" * 4096) for index in range(CAP_IOPS // 2)))
         assert time.monotonic() - began > 0.4
     group = subject.server.stat()["groups"]["capped"]
     assert (group["writes"], group["write_bytes"]) == (CAP_IOPS // 2, CAP_IOPS // 2 * 4096)

@@ -151,32 +151,33 @@ def workplace():
     """Yields a maker of daemons, which are stopped at the end, and an empty folder."""
     with contextlib.ExitStack() as stack:
         folder = Path(tempfile.mkdtemp())
-        os.environ["XDG_STATE_HOME"] = str(folder / "state")
+        os.environ.update(XDG_STATE_HOME=str(folder / "state"), XDG_RUNTIME_DIR=str(folder))
         yield lambda policy: stack.enter_context(Daemon(Path(tempfile.mkdtemp()) / "daemon", policy)), folder
 
 
 def main():
     results = {}
 
-    def attempt(check, *arguments):
-        began, results[check.__name__] = time.monotonic(), None
+    def attempt(name, check, *arguments):
+        began, results[name] = time.monotonic(), None
         try:
             check(*arguments)
         except Exception:
             logs = (log.read_text() for log in Path("/run").glob("*/daemon/log"))
-            results[check.__name__] = "".join([traceback.format_exc(), *logs, run("dmesg", "--level=err,warn")])
-        print(f"{time.monotonic() - began:5.1f} s  {check.__name__}", results[check.__name__] or "", flush=True)
+            results[name] = "".join([traceback.format_exc(), *logs, run("dmesg", "--level=err,warn")])
+        print(f"{time.monotonic() - began:5.1f} s  {name}", results[name] or "", flush=True)
         Path("results.json").write_text(json.dumps(results))
 
     for scenario in SCENARIOS:
         with workplace() as place:
-            attempt(scenario, *place)
-    with workplace() as (daemon, folder):
-        run("mount", "--mkdir", "-t", "tmpfs", "-o", "size=1m", "small", folder / "small")
-        subject = conformance.Subject(conformance.UblkDisk, daemon, folder, folder / "small", "/dev/vda")
-        for check in conformance.CHECKS:
-            attempt(check, subject)
-        subject.close()
+            attempt(scenario.__name__, scenario, *place)
+    for variant in conformance.VARIANTS:
+        with workplace() as (daemon, folder):
+            run("mount", "--mkdir", "-t", "tmpfs", "-o", "size=1m", "small", folder / "small")
+            subject = conformance.Subject(conformance.UblkDisk, variant, daemon, folder, folder / "small", "/dev/vda")
+            for check in conformance.CHECKS:
+                attempt(f"{variant} {check.__name__}", check, subject)
+            subject.close()
 
 
 if __name__ == "__main__":

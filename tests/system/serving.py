@@ -48,7 +48,7 @@ def sparse_file(path, size):
 @contextlib.contextmanager
 def own_filesystem(folder, kind):
     """Yields a new filesystem on a loop device."""
-    with rig.loop_device(sparse_file(folder / kind, 128 * MIB)) as device:
+    with rig.loop_device(sparse_file(folder / kind, (300 if kind == "xfs" else 128) * MIB)) as device:
         run(f"mkfs.{kind}", "-q", device)
         with rig.mounted(device) as mount:
             yield mount
@@ -143,7 +143,7 @@ class Daemon:
         return run(rig.IOFAIR, "check", self.policy_file)
 
     def ask(self, command, *arguments, check=True):
-        return run(rig.IOFAIR, command, "--control", self.control, *arguments, check=check)
+        return run(rig.IOFAIR, command, *arguments, "--control", self.control, check=check)
 
     def stat(self):
         return json.loads(self.ask("stat", "--json"))

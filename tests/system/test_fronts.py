@@ -1,6 +1,7 @@
 """The three front ends under one suite, and under real drivers in the guest. One boot serves every test."""
 
 import contextlib
+import itertools
 import json
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -25,16 +26,17 @@ def workplace():
         pytest.MonkeyPatch.context() as patch,
     ):
         patch.setenv("XDG_STATE_HOME", f"{folder}/state")
+        patch.setenv("XDG_RUNTIME_DIR", folder)
         rig.set_fault(unflushable, "flush")
         yield Path(folder), unflushable
 
 
-@pytest.fixture(scope="class", params=FRONTS)
+@pytest.fixture(scope="class", params=itertools.product(FRONTS, conformance.VARIANTS), ids="-".join)
 def subject(request):
     with workplace() as (folder, unflushable), rig.mounted("small", "-t", "tmpfs", "-o", "size=1m") as small:
-        front = FRONTS[request.param]
+        front, variant = request.param
         subject = conformance.Subject(
-            front, lambda policy: Daemon(folder / "daemon", policy), folder, small, unflushable
+            FRONTS[front], variant, lambda policy: Daemon(folder / "daemon", policy), folder, small, unflushable
         )
         yield subject
         subject.close()
@@ -80,8 +82,10 @@ def guest_results():
 
 
 @pytest.mark.parametrize("check", conformance.CHECKS)
-def test_conformance_of_ublk(guest_results, check):
-    assert not guest_results[check.__name__], guest_results[check.__name__]
+@pytest.mark.parametrize("variant", conformance.VARIANTS)
+def test_conformance_of_ublk(guest_results, variant, check):
+    failure = guest_results[f"{variant} {check.__name__}"]
+    assert not failure, failure
 
 
 @pytest.mark.parametrize("scenario", guest_fronts.SCENARIOS)
