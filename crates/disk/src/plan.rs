@@ -89,6 +89,21 @@ impl Plan {
         self.bases.iter().map(|base| base.path.as_path())
     }
 
+    /// Call it with the plan that is being served. A guest's disk must not change because a backing file's name now
+    /// means another file. Returns a sentence if one does.
+    pub fn keep_bases(&mut self, served: &Self) -> Option<String> {
+        let is_same_image = self.identity == served.identity && self.is_qcow2() && served.is_qcow2();
+        let differs = |(new, old): &(&Self, &Self)| new.identity != old.identity;
+        let (_, replaced) = self.bases.iter().zip(&served.bases).find(differs).filter(|_| is_same_image)?;
+        let notice = self.spec.says(format_args!(
+            "keeps the backing file that it has open, but {:?} is another one now; put the old one back before the \
+             daemon stops",
+            replaced.path
+        ));
+        self.bases.clone_from(&served.bases);
+        Some(notice)
+    }
+
     /// Fails if it may not be served beside `other`.
     pub fn check_beside(&mut self, other: &Self) -> Result<(), ImageError> {
         compare(self, other)

@@ -80,6 +80,9 @@ pub struct Outline {
     pub base: Option<(PathBuf, Format)>,
     l1_table: Range<u64>,
     refcount_table: Range<u64>,
+    refcount_bits: u64,
+    /// For each refcount block that it had when it was read, by offset: the first cluster that it counts.
+    counted_from: BTreeMap<u64, u64>,
     /// By the cluster's offset.
     roles: BTreeMap<u64, Role>,
 }
@@ -90,6 +93,7 @@ type Read<'a> = &'a mut dyn FnMut(Range<u64>) -> io::Result<Vec<u8>>;
 impl Outline {
     /// Where the header says where the refcount table is.
     pub const REFCOUNT_TABLE_FIELDS: Range<usize> = 48..60;
+    pub const SIZE_FIELD: Range<usize> = 24..32;
 
     /// The text of an error of the kind `InvalidData` is a predicate about the file.
     pub fn read(read: Read, length: &dyn Fn() -> io::Result<u64>, writes: bool) -> io::Result<Self> {
@@ -109,6 +113,9 @@ impl Outline {
             let entries = read(table)?;
             // After the entries, as the file may be in use and growing.
             outline.add_entries(role, &entries, length()?)?;
+            if role == Role::RefcountTable {
+                outline.add_blocks(&entries)?;
+            }
         }
         Ok(outline)
     }
@@ -132,6 +139,36 @@ impl Outline {
         offsets.filter(|&at| at != 0).try_for_each(|at| self.add(role, at, length))
     }
 
+    /// Fails if the cluster is a refcount block that calls a table free, so that a new one would overwrite it.
+    pub fn check_refcounts(&self, offset: u64, block: &[u8]) -> io::Result<()> {
+        let Some(&first) = self.counted_from.get(&offset) else { return Ok(()) };
+        let is_free = |at: u64| {
+            let bit = (at - first) / self.clusters.bytes * self.refcount_bits;
+            let bytes = (bit / 8) as usize..(bit + self.refcount_bits).div_ceil(8) as usize;
+            (number(block, bytes) >> (bit % 8)) << (64 - self.refcount_bits) == 0
+        };
+        let mut tables = self.roles.range(first..first.saturating_add(self.block_reach()));
+        tables.find(|(at, _)| is_free(**at)).map_or(Ok(()), |(&at, &role)| Err(uncounted(role, at)))
+    }
+
+    /// How much of the file one refcount block counts.
+    fn block_reach(&self) -> u64 {
+        self.clusters.bytes * 8 / self.refcount_bits * self.clusters.bytes
+    }
+
+    fn add_blocks(&mut self, entries: &[u8]) -> io::Result<()> {
+        let blocks: Vec<_> =
+            entries.chunks_exact(ENTRY_BYTES as usize).map(|entry| number(entry, 0..8)).collect();
+        let reach = self.block_reach();
+        let present = blocks.iter().zip(0u64..).filter(|(at, _)| **at != 0);
+        self.counted_from = present.map(|(&at, index)| (at, index.saturating_mul(reach))).collect();
+        let has_none = |at: u64| blocks.get((at / reach) as usize).is_none_or(|&block| block == 0);
+        self.roles
+            .iter()
+            .find(|(at, _)| has_none(**at))
+            .map_or(Ok(()), |(&at, &role)| Err(uncounted(role, at)))
+    }
+
     fn add(&mut self, role: Role, offset: u64, length: u64) -> io::Result<()> {
         let problem = if !offset.is_multiple_of(self.clusters.bytes) {
             "does not start a cluster".to_owned()
@@ -149,7 +186,7 @@ impl Outline {
         let (cluster_bytes, is_version_3) = (header.len() as u64, number(header, 4..8) == 3);
         let clusters = Clusters { bytes: cluster_bytes, can_be_zero: is_version_3 };
         let table = |start: u64, bytes: u64| start..start.saturating_add(bytes);
-        let (size, l1_entries) = (number(header, 24..32), number(header, 36..40));
+        let (size, l1_entries) = (number(header, Self::SIZE_FIELD), number(header, 36..40));
         if size.div_ceil(clusters.table_reach()) > l1_entries {
             return Err(damaged(format!("its L1 table of {l1_entries} entries cannot hold {size} bytes")));
         }
@@ -168,6 +205,8 @@ impl Outline {
             base: name.map(|name| base(OsStr::from_bytes(name).into(), format)).transpose()?,
             l1_table: table(number(header, 40..48), l1_entries * ENTRY_BYTES),
             refcount_table,
+            refcount_bits: if is_version_3 { 1 << number(header, 96..100) } else { 16 },
+            counted_from: BTreeMap::new(),
             roles: [(0, Role::Header)].into(),
         })
     }
@@ -247,6 +286,10 @@ fn part(header: &[u8], Range { start, end }: Range<u64>) -> Result<&[u8], String
 
 fn damaged(how: impl std::fmt::Display) -> String {
     format!("is a damaged qcow2 image: {how}; examine it with `qemu-img check`")
+}
+
+fn uncounted(role: Role, offset: u64) -> io::Error {
+    invalid(damaged(format!("its {} at byte {offset} has no refcount", role.name())))
 }
 
 fn invalid(predicate: String) -> io::Error {

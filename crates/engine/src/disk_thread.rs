@@ -11,7 +11,7 @@ use std::time::Duration;
 use iofair_sched::{Fair, Instant, Schedule};
 use serde::{Deserialize, Serialize};
 
-use crate::backing::{Inbox, Served};
+use crate::backing::Inbox;
 use crate::cache::{CachePlans, Edit, FileNumbers, ParkedCache};
 use crate::client::{Client, Connection, Seat};
 use crate::disks::{Callback, Line};
@@ -19,7 +19,7 @@ use crate::driver::{Driver, Token};
 use crate::engine::RELOAD_GRACE;
 use crate::front::{Chosen, FrontEnd, Turn};
 use crate::mailbox::{Bell, Mailbox};
-use crate::path::{DataPath, Held, VolumeKnowledge};
+use crate::path::{DataPath, Errand, Held, VolumeKnowledge};
 use crate::pulse::Pulse;
 use crate::trace::Tracer;
 use crate::{DiskSnapshot, Error, Layout, clock, nbd, ublk, vhost};
@@ -58,12 +58,7 @@ pub(crate) enum Message {
         answer: SyncSender<bool>,
     },
     Release(String),
-    /// Of a qcow2 image. Its clients hear of it with the next layout.
-    Grow {
-        volume: String,
-        size: u64,
-        done: SyncSender<Served>,
-    },
+    Run(String, Errand),
     /// The engine's own thread begins or ends a change to an image.
     Edit {
         file: FileNumbers,
@@ -308,9 +303,7 @@ impl DiskThread {
                 self.with_volume(&volume, |path, key| _ = answer.send(path.is_waiting(key)));
             }
             Message::Release(volume) => self.with_volume(&volume, |path, key| path.release(now, key)),
-            Message::Grow { volume, size, done } => {
-                self.with_volume(&volume, |path, key| path.grow(key, size, done))
-            }
+            Message::Run(volume, errand) => self.with_volume(&volume, |path, key| path.run(key, errand)),
             Message::LiftLimits => self.path.lift_limits(now),
             Message::Snapshot(answer) => drop(answer.send(self.snapshot(now))),
             Message::Learned(answer) => {

@@ -21,7 +21,7 @@ use crate::disk_thread::{DiskHandle, Knowledge, Message, ParkedDisk};
 use crate::layout::same_file;
 use crate::mailbox::Mailbox;
 use crate::offline::Offline;
-use crate::path::Held;
+use crate::path::{Chore, Errand, Held};
 use crate::pulse::Pulse;
 use crate::sharing::Sharing;
 use crate::{DiskSnapshot, Disks, Error, Group, Layout, Learned, Snapshot, Volume, origin, ublk};
@@ -32,7 +32,7 @@ const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
 /// A pause is called off when the disk has answered nothing for the first of these, and after the second in any case.
 const PAUSE_PATIENCE: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(5));
 const PAUSE_LOOK_INTERVAL: Duration = Duration::from_millis(20);
-/// For a volume's cache to be written out, and its writes to end, before a snapshot or a move.
+/// For a volume's cache to be written out and its writes to end, before a snapshot or a move; and for its growth.
 pub(crate) const HOLD_PATIENCE: Duration = Duration::from_secs(60);
 
 /// What a layout that is in force still lacks. The next change tries again.
@@ -342,11 +342,9 @@ impl Engine {
             _ if image.is_shared || self.sharings.contains_key(name) => {
                 Err(io::Error::other("it is moving between daemons; try again afterwards"))
             }
-            Some(_) => {
-                let grow = |done| Message::Grow { volume: name.clone(), size: image.size, done };
-                let answer = self.threads[&image.disk].line.mailbox.ask(grow);
-                answer.recv().map_err(io::Error::other)?.map(drop).map_err(io::Error::other)
-            }
+            Some(_) => Errand::carry_out(Chore::Grow(image.size), HOLD_PATIENCE, |errand| {
+                self.threads[&image.disk].line.mailbox.send(Message::Run(name.clone(), errand));
+            }),
             None => self.disks.pulse.during(|| Offline::new(name, image)?.grow(image.size)),
         }
     }

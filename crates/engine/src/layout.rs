@@ -123,11 +123,10 @@ impl Volume {
     /// Whether clients of `old` can carry on with this volume: same bytes, perhaps with more after them.
     pub(crate) fn succeeds(&self, old: &Self) -> bool {
         let (new, old) = (&self.image, &old.image);
-        same_file(new, old)
+        new.layers().zip(old.layers()).all(|(new, old)| same_file(new, old) && new.disk == old.disk)
             && new.size >= old.size
             && (new.offset, new.read_only, new.direct_alignment)
                 == (old.offset, old.read_only, old.direct_alignment)
-            && new.disk == old.disk
             && new.qcow2.is_some() == old.qcow2.is_some()
     }
 }

@@ -1,7 +1,7 @@
 //! Changes to a qcow2 image that is not being served, made on the calling thread and by the code that serves it.
 
 use std::io;
-use std::sync::mpsc::sync_channel;
+use std::time::Duration;
 
 use iofair_disk::Image;
 use iofair_sched::{Fair, GroupSettings};
@@ -9,7 +9,7 @@ use iofair_sched::{Fair, GroupSettings};
 use crate::driver::{Driver, Token};
 use crate::mailbox::Bell;
 use crate::memory::{Lease, Region};
-use crate::path::DataPath;
+use crate::path::{Chore, DataPath, Errand};
 use crate::request::{Front, Kind, Request};
 use crate::{Group, Layout, Volume, clock};
 
@@ -43,10 +43,11 @@ impl Offline {
     }
 
     pub(crate) fn grow(&mut self, size: u64) -> io::Result<()> {
-        let (done, answer) = sync_channel(1);
-        self.path.grow(0, size, done);
-        self.finish()?;
-        answer.recv().map_err(io::Error::other)?.map(drop).map_err(io::Error::other)
+        Errand::carry_out(Chore::Grow(size), Duration::ZERO, |errand| {
+            self.path.run(0, errand);
+            // Only requests fail it, and there is none.
+            let _ = self.finish();
+        })
     }
 
     fn submit(&mut self, kind: Kind, range: std::ops::Range<u64>, memory: Lease) {

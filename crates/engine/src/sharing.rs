@@ -13,7 +13,7 @@ use crate::Volume;
 use crate::disk_thread::Message;
 use crate::engine::HOLD_PATIENCE;
 use crate::mailbox::Mailbox;
-use crate::path::Held;
+use crate::path::{Chore, Errand, Held};
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(5);
 /// So that each side gets something done while both have requests.
@@ -44,11 +44,13 @@ impl Sharing {
             release();
             let held =
                 mailbox.ask(|done| Message::Hold { volume: volume.name.clone(), held: Held::Changes, done });
-            let drained = held.recv_timeout(HOLD_PATIENCE);
+            if held.recv_timeout(HOLD_PATIENCE).is_err() {
+                log::warn!(
+                    "volume {:?}: its writes have not drained yet, which delays its move",
+                    volume.name
+                );
+            }
             release();
-            drained.map_err(|_| {
-                io::Error::other("its cache or its writes have not drained; check its disk and caps")
-            })?;
         }
         let side = Side { volume: volume.name.clone(), file, mailbox, wishes: Arc::clone(&wishes) };
         Ok(Self {
@@ -129,11 +131,18 @@ impl Side {
         while !is_closed && !self.must_stop() && baton.is_wanted().unwrap_or(false) {
             is_closed = closed.recv_timeout(LOOK_INTERVAL).is_ok();
         }
-        let given = is_closed.then(|| self.file.sync_data().and_then(|()| baton.give_up()));
+        let given = is_closed.then(|| self.flush().and_then(|()| baton.give_up()));
         if !matches!(given, Some(Ok(()))) {
             self.mailbox.send(Message::Release(self.volume.clone()));
         }
         given.transpose().map(|given| given.is_none())
+    }
+
+    /// By the way of the clients' flushes, so that they hear of a lost write too.
+    fn flush(&self) -> io::Result<()> {
+        Errand::carry_out(Chore::Flush, HOLD_PATIENCE, |errand| {
+            self.mailbox.send(Message::Run(self.volume.clone(), errand))
+        })
     }
 
     fn must_stop(&self) -> bool {

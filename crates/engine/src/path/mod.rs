@@ -24,6 +24,7 @@ mod volumes;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fs::File;
 use std::io;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::SyncSender;
@@ -41,8 +42,9 @@ use self::groups::Groups;
 use self::job::{Job, Way};
 use self::stretch::Faults;
 use self::tasks::Tasks;
+pub(crate) use self::tasks::{Chore, Errand};
 use self::volumes::{VolumeState, Volumes};
-use crate::backing::{Common, Inbox, Order, Served, SnapshotState};
+use crate::backing::{Common, Inbox, Order, SnapshotState};
 use crate::cache::{Action, CachePlans, Caches, Edit, FileNumbers};
 use crate::driver::{Driver, FileOp, Outcome, Token};
 use crate::mailbox::Bell;
@@ -169,6 +171,8 @@ impl DataPath {
     /// For a volume that has no clients left. Returns true once it may be removed.
     pub(crate) fn vacate(&mut self, now: Instant, volume: usize) -> bool {
         self.caches.vacate(now, volume)
+            // Each task has its payer.
+            && Rc::strong_count(&self.volumes.all[volume].payer) == 1
             && self.volumes.all[volume].snapshot.as_ref().is_none_or(|it| it.1.close())
     }
 
@@ -197,8 +201,8 @@ impl DataPath {
         state.gate.open().into_iter().for_each(|job| self.route(now, job));
     }
 
-    pub(crate) fn grow(&mut self, volume: usize, size: u64, done: SyncSender<Served>) {
-        self.tasks.grow(&self.volumes.all[volume], size, done);
+    pub(crate) fn run(&mut self, volume: usize, errand: Errand) {
+        self.tasks.run(&self.volumes.all[volume], errand);
     }
 
     /// Soon gives the disk no more commands, until [`resume`](Self::resume).
@@ -328,7 +332,7 @@ impl DataPath {
 
     /// Runs the backing stores' tasks, and starts what they order, until all wait.
     fn settle_tasks(&mut self, now: Instant) {
-        while self.volumes.inbox.calm() {
+        while self.has_tasks_to_run() && self.volumes.inbox.calm() {
             if self.volumes.inbox.take_cancellations() {
                 self.withdraw_cancelled(now, &Job::was_cancelled);
             }
@@ -339,6 +343,11 @@ impl DataPath {
             self.volumes.inbox.take().into_iter().for_each(|order| self.start_order(now, order));
             self.settle_caches(now);
         }
+    }
+
+    /// After a restart, another disk's thread may send orders before this one has its volumes.
+    fn has_tasks_to_run(&self) -> bool {
+        self.volumes.inbox.is_stirred() && !self.volumes.all.is_empty()
     }
 
     fn close_gates(&mut self) {
@@ -411,7 +420,7 @@ impl DataPath {
     /// When to dispatch again, if nothing else happens first.
     pub(crate) fn next_deadline(&self) -> Option<Instant> {
         let scheduler = self.scheduler.next_deadline().filter(|_| self.takes_commands());
-        let tasks = self.volumes.inbox.is_stirred().then(Instant::default);
+        let tasks = self.has_tasks_to_run().then(Instant::default);
         [scheduler, tasks, self.pause_by, self.caches.next_deadline(), self.commands.files.next_renewal()]
             .into_iter()
             .flatten()

@@ -1,10 +1,12 @@
 //! Runs the backing stores' tasks on the disk's thread.
 
+use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::mpsc::SyncSender;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{SyncSender, sync_channel};
 use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
 use futures::StreamExt;
 use futures::future::LocalBoxFuture;
@@ -13,6 +15,33 @@ use futures::stream::FuturesUnordered;
 use super::volumes::VolumeState;
 use crate::backing::{Answer, Inbox, Io, Served, Work};
 use crate::request::Request;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Chore {
+    /// Of a qcow2 image. Its clients hear of it with the next layout.
+    Grow(u64),
+    Flush,
+}
+
+/// A task for the engine itself, which passes neither the volume's cache nor its gate.
+pub(crate) struct Errand {
+    chore: Chore,
+    is_cancelled: Arc<AtomicBool>,
+    done: SyncSender<Served>,
+}
+
+impl Errand {
+    /// `send` takes it to its volume. It is cancelled if it has not ended in time.
+    pub(crate) fn carry_out(chore: Chore, patience: Duration, send: impl FnOnce(Self)) -> io::Result<()> {
+        let (is_cancelled, (done, answer)) = (Arc::<AtomicBool>::default(), sync_channel(1));
+        send(Self { chore, is_cancelled: Arc::clone(&is_cancelled), done });
+        let served = answer.recv_timeout(patience).map_err(|_| {
+            is_cancelled.store(true, Ordering::Release);
+            io::Error::other(format!("that has not ended in {patience:?}; check its disk and caps"))
+        });
+        served?.map(drop).map_err(io::Error::other)
+    }
+}
 
 pub(super) struct Tasks {
     /// Each ends with its job, if it has one.
@@ -41,10 +70,14 @@ impl Tasks {
         is_cancelled
     }
 
-    pub(super) fn grow(&mut self, volume: &VolumeState, size: u64, done: SyncSender<Served>) {
-        let (store, io) = (Rc::clone(&volume.store), Io::new(Rc::clone(&volume.payer), None, None));
+    pub(super) fn run(&mut self, volume: &VolumeState, Errand { chore, is_cancelled, done }: Errand) {
+        let (store, io) =
+            (Rc::clone(&volume.store), Io::new(Rc::clone(&volume.payer), None, Some(is_cancelled)));
         self.add(async move {
-            let _ = done.send(store.grow(&io, size).await);
+            let _ = done.send(match chore {
+                Chore::Grow(size) => store.grow(&io, size).await,
+                Chore::Flush => store.serve(&io, Work::flush()).await,
+            });
             None
         });
     }

@@ -150,6 +150,12 @@ impl Volumes {
     }
 }
 
+impl Drop for Volumes {
+    fn drop(&mut self) {
+        self.inbox.close();
+    }
+}
+
 fn place(volume: &Volume) -> Arc<Place> {
     Arc::new(Place {
         disk: volume.image.disk.clone(),

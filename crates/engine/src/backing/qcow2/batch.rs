@@ -31,6 +31,7 @@ pub(super) enum Change {
     /// Marks whole clusters of one table as zero, and trims or zeroes their places.
     Clear(Rc<Chunk>, Range<u64>, Kind),
     Grow(u64),
+    SetSize(u64),
 }
 
 struct Member {
@@ -122,6 +123,7 @@ impl Batch<'_> {
             Change::Fill(_, cluster, _) => Edit::Allocate(cluster.start),
             Change::Clear(_, range, _) => Edit::Zero(range.clone()),
             Change::Grow(size) => Edit::Grow(*size),
+            Change::SetSize(size) => Edit::SetSize(*size),
         };
         let edits: Vec<_> = self.members.iter().map(edit).collect();
         let (places, commit) = chain.tables.call(move |tables| tables.edit(&edits)).await?;
@@ -150,6 +152,7 @@ impl Batch<'_> {
                     chain.size.set(*size);
                     chain.map.clear();
                 }
+                Change::SetSize(_) => {}
             }
             member.outcome.set(Some(Ok(true)));
         }

@@ -15,16 +15,22 @@ pub(super) struct Claims {
 }
 
 impl Claims {
+    pub(super) fn are_free(&self, range: &Range<u64>) -> bool {
+        self.ranges.borrow().range(..range.end).next_back().is_none_or(|(_, &end)| end <= range.start)
+    }
+
+    pub(super) async fn wait_for(&self, range: &Range<u64>) {
+        self.released.until(|| self.are_free(range)).await;
+    }
+
     /// If another has any of the range, it only waits for that and returns false, as the plan is out of date then.
     pub(super) async fn with(
         &self,
         range: Range<u64>,
         change: impl Future<Output = Result<bool, Failure>>,
     ) -> Result<bool, Failure> {
-        let is_free =
-            || self.ranges.borrow().range(..range.end).next_back().is_none_or(|(_, &end)| end <= range.start);
-        if !is_free() {
-            self.released.until(is_free).await;
+        if !self.are_free(&range) {
+            self.wait_for(&range).await;
             return Ok(false);
         }
         self.ranges.borrow_mut().insert(range.start, range.end);

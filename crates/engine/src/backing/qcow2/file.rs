@@ -42,6 +42,8 @@ pub(super) struct TableFile {
     stored: BTreeMap<u64, Vec<u8>>,
     oldest_first: VecDeque<u64>,
     pub packed: Option<Packed>,
+    /// A size that `imago` sees in the header, and that the file does not have yet.
+    pub coming_size: Option<u64>,
     /// Of the tables that `imago` has read or made.
     pub table_bytes: u64,
     /// It would give a freed cluster away at once, while the file still points at that.
@@ -52,7 +54,7 @@ pub(super) struct TableFile {
 
 impl TableFile {
     pub(super) fn new(image: Image, clusters: Clusters, reader: Reader) -> Self {
-        let (outline, drafts, stored, oldest_first, packed, table_bytes, has_freed, failure) =
+        let (outline, drafts, stored, oldest_first, packed, coming_size, table_bytes, has_freed, failure) =
             Default::default();
         Self {
             image,
@@ -63,6 +65,7 @@ impl TableFile {
             stored,
             oldest_first,
             packed,
+            coming_size,
             table_bytes,
             has_freed,
             failure,
@@ -83,7 +86,6 @@ impl TableFile {
         self.drafts.remove(&cluster);
     }
 
-    /// It refuses new tables on top of others, where a damaged image's refcounts would put them.
     pub(super) fn commit(&mut self) -> io::Result<Commit> {
         let Some(outline) = &mut self.outline else { return Commit::plan(&self.drafts) };
         for Draft { old, new } in self.drafts.values() {
@@ -107,7 +109,7 @@ impl TableFile {
             return self.forget();
         }
         self.has_freed = false;
-        drafts.into_iter().for_each(|(at, draft)| self.store(at, draft.new));
+        drafts.into_iter().for_each(|(at, draft)| self.store(at, || draft.new));
     }
 
     pub(super) fn forget(&mut self) {
@@ -145,17 +147,25 @@ impl TableFile {
             None => self.read_file(range.clone())?,
         };
         if is_table && !self.image.read_only && self.outline()?.role(range.start).is_some() {
-            self.store(range.start, bytes.clone());
+            if !self.stored.contains_key(&range.start) {
+                self.outline()?.check_refcounts(range.start, &bytes)?;
+                self.store(range.start, || bytes.clone());
+            }
         }
         for (&at, draft) in self.drafts.range(range.start / unit * unit..range.end) {
             let (from, to) = (at.max(range.start), (at + unit).min(range.end));
             let part = |start: u64| (from - start) as usize..(to - start) as usize;
             bytes[part(range.start)].copy_from_slice(&draft.new[part(at)]);
         }
+        let size_field = bytes.get_mut(Outline::SIZE_FIELD).filter(|_| range.start == 0);
+        size_field
+            .zip(self.coming_size)
+            .into_iter()
+            .for_each(|(field, size)| field.copy_from_slice(&size.to_be_bytes()));
         Ok(bytes)
     }
 
-    fn write(&mut self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+    pub(super) fn write(&mut self, offset: u64, bytes: &[u8]) -> io::Result<()> {
         let unit = self.clusters.bytes;
         for part in cut(offset..offset + bytes.len() as u64, unit) {
             let (at, within) = (part.start / unit * unit, |start: u64| {
@@ -163,6 +173,9 @@ impl TableFile {
             });
             let mut draft = self.drafts.remove(&at).map_or_else(|| self.new_draft(at), Ok)?;
             draft.new[within(at)].copy_from_slice(&bytes[within(offset)]);
+            if let (Some((Role::Header, old)), Some(_)) = (&draft.old, self.coming_size) {
+                draft.new[Outline::SIZE_FIELD].copy_from_slice(&old[Outline::SIZE_FIELD]);
+            }
             self.drafts.insert(at, draft);
         }
         Ok(())
@@ -173,18 +186,22 @@ impl TableFile {
             self.table_bytes += self.clusters.bytes;
             return Ok(Draft { old: None, new: vec![0; self.clusters.bytes as usize] });
         };
-        let old =
-            self.stored.get(&at).cloned().map_or_else(|| self.read_file(at..at + self.clusters.bytes), Ok)?;
+        self.oldest_first.retain(|&other| other != at);
+        let old = self.stored.remove(&at).map_or_else(|| self.read_file(at..at + self.clusters.bytes), Ok)?;
         Ok(Draft { new: old.clone(), old: Some((role, old)) })
     }
 
-    fn store(&mut self, at: u64, bytes: Vec<u8>) {
-        if self.stored.insert(at, bytes).is_none() {
+    fn store(&mut self, at: u64, bytes: impl FnOnce() -> Vec<u8>) {
+        if !self.stored.contains_key(&at) {
+            // Drafts have the same room.
+            while (self.stored.len() + self.drafts.len()) as u64 * self.clusters.bytes >= STORED_BYTES
+                && let Some(oldest) = self.oldest_first.pop_front()
+            {
+                self.stored.remove(&oldest);
+            }
             self.oldest_first.push_back(at);
         }
-        if self.stored.len() as u64 * self.clusters.bytes > STORED_BYTES {
-            self.oldest_first.pop_front().map(|oldest| self.stored.remove(&oldest));
-        }
+        self.stored.insert(at, bytes());
     }
 }
 
@@ -213,9 +230,9 @@ impl Storage for SharedFile {
     }
 
     unsafe fn pure_writev(&self, from: IoVector<'_>, offset: u64) -> io::Result<()> {
-        let mut bytes = vec![0; from.len() as usize];
-        from.copy_into_slice(&mut bytes);
-        self.lock().write(offset, &bytes)
+        let write =
+            |at: u64, slice: &io::IoSlice| self.lock().write(at, slice).map(|()| at + slice.len() as u64);
+        from.into_inner().iter().try_fold(offset, write).map(drop)
     }
 
     /// It only zeroes the rest of a data cluster, which its batch does.

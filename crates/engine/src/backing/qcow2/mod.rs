@@ -20,6 +20,7 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 use iofair_disk::{Clusters, Image};
 
@@ -89,7 +90,8 @@ impl Qcow2 {
                 (Source::Own(offset), _) => {
                     io.run(chain.top(), work.part(run.clone()).at(offset)).await.map(|_| run.end)?
                 }
-                (Source::Zero, Kind::Zero { .. }) => run.end,
+                (Source::Zero, Kind::Zero { .. }) if self.claims.are_free(&run) => run.end,
+                (Source::Zero, Kind::Zero { .. }) => self.claims.wait_for(&run).map(|()| run.start).await,
                 (_, Kind::Zero { fast: true, .. }) => return Err(Failure::Unsupported),
                 _ => {
                     if self.fill(io, chunk, work.part(in_cluster.clone())).await? {
@@ -135,6 +137,8 @@ impl Qcow2 {
         let chain = &self.chain;
         for part in cut(range, chain.map.chunk_bytes.min(chain.clusters.table_reach())) {
             loop {
+                // A write whose client has gone must not land afterwards.
+                self.claims.wait_for(&part).await;
                 let chunk = chain.chunk(io, part.start).await?;
                 let runs = chunk.runs(part.clone());
                 let is_settled =
@@ -161,6 +165,17 @@ impl Qcow2 {
         self.write(io, work.part(work.range.start..whole.start)).await?;
         self.write(io, work.part(whole.end..work.range.end)).await?;
         self.clear(io, work.kind, whole).await
+    }
+
+    /// The header gets the size last, so that a crash never shows a longer base, or the rest of the last cluster.
+    async fn extend(&self, io: &Io, old_size: u64, size: u64) -> Served {
+        let (chain, zero) = (&self.chain, Kind::Zero { keep_allocated: false, fast: false });
+        while !self.batches.join(chain, io, Change::Grow(size)).await? {}
+        let end = chain.base_size().max(old_size).next_multiple_of(chain.clusters.bytes).min(size);
+        self.zero(io, Work::bare(zero, old_size..end)).await?;
+        io.run(chain.top(), Work::flush()).await?;
+        while !self.batches.join(chain, io, Change::SetSize(size)).await? {}
+        io.run(chain.top(), Work::flush()).await
     }
 
     /// The last cluster is whole as far as the disk goes.
@@ -201,13 +216,12 @@ impl Backing for Qcow2 {
     fn grow<'a>(&'a self, io: &'a Io, size: u64) -> LocalBoxFuture<'a, Served> {
         Box::pin(async move {
             let old_size = self.chain.tables.call(|tables| tables.size()).await?;
-            while !self.batches.join(&self.chain, io, Change::Grow(size)).await? {}
-            // Neither a longer base nor the rest of the last cluster may show.
-            let end =
-                self.chain.base_size().max(old_size).next_multiple_of(self.chain.clusters.bytes).min(size);
-            let zero = Kind::Zero { keep_allocated: false, fast: false };
-            self.zero(io, Work::bare(zero, old_size.min(end)..end)).await?;
-            io.run(self.chain.top(), Work::flush()).await
+            if old_size >= size {
+                return Ok(0);
+            }
+            let grown = self.extend(io, old_size, size).await;
+            self.chain.tables.tell(|tables| tables.end_growth());
+            grown.inspect_err(|_| self.chain.size.set(old_size))
         })
     }
 

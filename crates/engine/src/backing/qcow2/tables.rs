@@ -8,7 +8,7 @@ use imago::ShallowMapping;
 use imago::format::PreallocateMode;
 use imago::format::drivers::FormatDriverInstance;
 use imago::qcow2::Qcow2;
-use iofair_disk::{Clusters, Image};
+use iofair_disk::{Clusters, Image, Outline};
 
 use super::commit::Commit;
 use super::file::{Packed, SharedFile, TableFile};
@@ -29,7 +29,9 @@ pub(super) enum Edit {
     Allocate(u64),
     /// Whole clusters of one table.
     Zero(Range<u64>),
+    /// The tables get room for this size, and the header keeps its own.
     Grow(u64),
+    SetSize(u64),
 }
 
 struct Layer {
@@ -125,7 +127,15 @@ impl Tables {
                     let end = end.next_multiple_of(clusters.bytes).min(image.size());
                     image.ensure_zero_mapping(start, end - start).map(|_| None)?
                 }
-                Edit::Grow(size) => image.resize_grow(size, PreallocateMode::None).map(|()| None)?,
+                Edit::Grow(size) => {
+                    file.lock().coming_size = Some(size);
+                    image.resize_grow(size, PreallocateMode::None).map(|()| None)?
+                }
+                Edit::SetSize(size) => {
+                    let mut file = file.lock();
+                    file.coming_size = None;
+                    file.write(Outline::SIZE_FIELD.start as u64, &size.to_be_bytes()).map(|()| None)?
+                }
             });
             if file.lock().has_freed || tables.len() as u64 * clusters.bytes >= DRAFT_BYTES {
                 break;
@@ -137,6 +147,12 @@ impl Tables {
 
     pub(super) fn settle(&mut self) {
         self.layers[0].file.lock().settle();
+    }
+
+    /// Also after a failure, which leaves `imago` with a size that the file does not have.
+    pub(super) fn end_growth(&mut self) {
+        self.layers[0].file.lock().coming_size = None;
+        self.layers[0].close();
     }
 
     pub(super) fn forget(&mut self) {
