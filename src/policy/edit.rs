@@ -36,7 +36,7 @@ pub(super) fn rewrite(
         // Inside braces or after a dotted key, an empty list says "the default" without moving anything.
         (Some((_, span)), None, _) => text.replace_range(span, "[]"),
         (None, Some(value), _) => {
-            let (at, addition) = addition(&document, (kind, name), &format!("{key} = {value}"), newline);
+            let (at, addition) = addition(document, (kind, name), &format!("{key} = {value}"), newline);
             text.insert_str(at, &addition);
         }
         (None, None, _) => {}
@@ -102,7 +102,7 @@ fn newline(text: &str) -> &'static str {
 
 /// Where a new `assignment` goes, and what to put there.
 fn addition(
-    document: &Document<&str>,
+    document: &Document<String>,
     (kind, name): (&str, &str),
     assignment: &str,
     newline: &str,

@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use iofair_sched::GroupSettings;
-use toml_edit::Document;
 
 use super::access::read_tls;
 use super::members::{CGROUP_KEYS, read_cgroups};
@@ -52,8 +51,7 @@ impl Policy {
     }
 
     fn parse_files(source: &Source, included: &[Arc<Source>]) -> Result<Self, Usage> {
-        let document = source.document()?;
-        let top = read_top(source, &document)?;
+        let top = read_top(source)?;
         let mut policy = Self {
             file: source.file.to_path_buf(),
             include: top.get("include").map(read_include).transpose()?,
@@ -80,9 +78,8 @@ impl Policy {
                 format!("{control:?} is for both control and listen; give each socket its own path");
             return Err(Usage(policy.at(top.lines.of("control").max(top.lines.of("listen")), message)));
         }
-        let documents = included.iter().map(|source| source.document()).collect::<Result<Vec<_>, _>>()?;
-        let tops = included.iter().zip(&documents).map(|(source, document)| read_top(source, document));
-        let tops = [Ok(top)].into_iter().chain(tops).collect::<Result<Vec<_>, _>>()?;
+        let tops = [Ok(top)].into_iter().chain(included.iter().map(|source| read_top(source)));
+        let tops = tops.collect::<Result<Vec<_>, _>>()?;
         for entry in policy.named_tables(&tops, "group")? {
             policy.groups.insert(entry.key.to_owned(), read_group(&entry)?);
         }
@@ -178,12 +175,12 @@ impl Policy {
 
 /// The folder that a main file includes.
 pub(super) fn include(main: &Source) -> Result<Option<PathBuf>, Usage> {
-    read_top(main, &main.document()?)?.get("include").map(read_include).transpose()
+    read_top(main)?.get("include").map(read_include).transpose()
 }
 
-fn read_top<'a>(source: &'a Source, document: &'a Document<&str>) -> Result<Table<'a>, Usage> {
+fn read_top(source: &Source) -> Result<Table<'_>, Usage> {
     let known = if source.is_included { &["group", "volume"] } else { TOP_KEYS };
-    Table::new(Entry::all(source, "", document.as_table()), source.place(1), known, |entry| {
+    Table::new(Entry::all(source, "", source.document()?.as_table()), source.place(1), known, |entry| {
         advise(entry, known)
     })
 }

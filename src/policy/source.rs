@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::Read;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use toml_edit::Document;
 use toml_parser::parser::{RecursionGuard, parse_document};
@@ -27,6 +27,8 @@ pub struct Source {
     pub(super) folder: PathBuf,
     pub(super) text: String,
     line_ends: Vec<usize>,
+    /// Kept, so that adding one file to a thousand parses one.
+    document: OnceLock<Document<String>>,
 }
 
 impl Source {
@@ -57,31 +59,57 @@ impl Source {
         let absolute = std::path::absolute(file);
         let mut folder = absolute.map_err(|error| Usage(format!("cannot find {file:?}: {error}")))?;
         folder.pop();
-        Ok(Self { file: file.into(), is_included: false, folder, line_ends: line_ends(&text), text })
+        Ok(Self {
+            file: file.into(),
+            is_included: false,
+            folder,
+            line_ends: line_ends(&text),
+            text,
+            document: OnceLock::new(),
+        })
     }
 
     /// `file` is absolute.
     pub(super) fn included(file: &Path, text: String) -> Self {
         let folder = file.parent().unwrap_or(file).to_owned();
-        Self { file: file.into(), is_included: true, folder, line_ends: line_ends(&text), text }
+        Self {
+            file: file.into(),
+            is_included: true,
+            folder,
+            line_ends: line_ends(&text),
+            text,
+            document: OnceLock::new(),
+        }
     }
 
     pub(super) fn with_text(&self, text: String) -> Self {
         let (file, folder) = (Arc::clone(&self.file), self.folder.clone());
-        Self { file, is_included: self.is_included, folder, line_ends: line_ends(&text), text }
+        Self {
+            file,
+            is_included: self.is_included,
+            folder,
+            line_ends: line_ends(&text),
+            text,
+            document: OnceLock::new(),
+        }
     }
 
     pub fn text(&self) -> &str {
         &self.text
     }
 
-    pub(super) fn document(&self) -> Result<Document<&str>, Usage> {
+    pub(super) fn document(&self) -> Result<&Document<String>, Usage> {
+        if let Some(document) = self.document.get() {
+            return Ok(document);
+        }
         // toml_edit builds on past a slip of syntax, and can then panic, as with `a==` before `[a.b]`.
         if let Some(error) = syntax_error(&self.text) {
             let span = error.unexpected().map(|span| span.start()..span.end());
             return Err(self.explain(span, &cause(&error)));
         }
-        Document::parse(self.text.as_str()).map_err(|error| self.explain(error.span(), error.message()))
+        let document = Document::parse(self.text.clone())
+            .map_err(|error| self.explain(error.span(), error.message()))?;
+        Ok(self.document.get_or_init(|| document))
     }
 
     pub(super) fn line(&self, span: Option<Range<usize>>) -> usize {

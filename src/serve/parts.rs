@@ -40,7 +40,7 @@ pub enum Scope<'a> {
     /// Unless the policy no longer has this volume or snapshot, nothing changes if it cannot be served.
     One {
         name: &'a str,
-        changes_groups: bool,
+        touches_cgroups: bool,
     },
 }
 
@@ -56,7 +56,7 @@ impl<'a> Scope<'a> {
     }
 
     pub fn touches_cgroups(self) -> bool {
-        !matches!(self, Self::One { changes_groups: false, .. })
+        !matches!(self, Self::One { touches_cgroups: false, .. })
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, anyhow, bail, ensure};
 use iofair::Usage;
 use iofair::control::volumes::Action;
-use iofair::policy::{Addition, Edit, Mode, Running, Sharing, Sources, Volume};
+use iofair::policy::{Addition, Edit, Mode, Running, Sharing, Sources, Volume, lineage};
 use iofair::text::{composed, suggest};
 use iofair::units::show_size;
 
@@ -13,6 +13,7 @@ use super::daemon::Daemon;
 use super::editor::{self, Editor, cannot_take};
 use super::late::LateAnswers;
 use super::parts::{Attempt, Parts, Scope};
+use super::rollout::is_served;
 use super::view::View;
 use super::volumes::Standing;
 
@@ -172,11 +173,7 @@ impl Daemon {
             if Usage::caused(&error) { Usage(message).into() } else { anyhow!(message) }
         };
         let warnings = self.apply_one(policy, name, || commit(prepared)).map_err(unplaced)?;
-        let failure = {
-            let state = self.view.workers.lock();
-            state.volumes.get(name).and_then(|it| it.failure(name, &state.all))
-        };
-        let Some(failure) = failure else { return Ok(warnings) };
+        let Some(failure) = self.view.failure(name) else { return Ok(warnings) };
         // Some steps, such as growing a file, cannot be tried beforehand.
         let undo = edit.map(|edit| Editor::open(&old)?.0.prepare(edit.reversed())).transpose();
         match undo.and_then(|undo| self.apply_one(old, name, || commit(undo))) {
@@ -202,11 +199,10 @@ impl Daemon {
         confirm: impl FnOnce() -> anyhow::Result<()>,
     ) -> anyhow::Result<Warnings> {
         let View { workers, agent, vm_sockets, sockets, policy: old, holders, .. } = &mut self.view;
-        let changes_groups =
-            old.volumes.len() != policy.volumes.len() || old.groups.len() != policy.groups.len();
+        let touches_cgroups = concerns_cgroups(old, &policy, name);
         // A late answer is of no use to a change that has been refused, and others' must still be heard.
         let mut parts = Parts { workers, agent, late: &mut LateAnswers::new()?, vm_sockets };
-        let attempt = Attempt { scope: Scope::One { name, changes_groups }, ..Attempt::RELOAD };
+        let attempt = Attempt { scope: Scope::One { name, touches_cgroups }, ..Attempt::RELOAD };
         let shortfalls = parts.apply(&policy, &sockets.control, attempt, confirm)?;
         holders.follow(&policy);
         *old = policy;
@@ -243,6 +239,15 @@ impl View {
                 Usage(format!("there is no volume {name:?}; {}", suggest(name, &names)))
             }
         })
+    }
+
+    fn failure(&self, name: &str) -> Option<String> {
+        let state = self.workers.lock();
+        // It would be taken whenever the disk answers, and not at the moment that its user has chosen.
+        let is_late = self.policy.snapshot(name).is_some() && !is_served(&state, name);
+        let late =
+            || format!("snapshot {name:?} is not taken, as its disk does not answer; try again when it does");
+        state.volumes.get(name)?.failure(name, &state.all).or_else(|| is_late.then(late))
     }
 
     fn served_size(&self, name: &str) -> anyhow::Result<u64> {
@@ -282,13 +287,22 @@ impl View {
     }
 }
 
+/// The agent knows only whether there are volumes, and the groups that share a tree with its own.
+fn concerns_cgroups(old: &Running, new: &Running, name: &str) -> bool {
+    let groups = [old, new].into_iter().flat_map(|it| it.exports()).filter(|(it, _)| *it == name);
+    let tops: Vec<_> = groups.map(|(_, group)| lineage(group).last()).collect();
+    let mut governors = old.groups.iter().filter(|(_, it)| it.cgroups.is_some());
+    old.volumes.is_empty() != new.volumes.is_empty()
+        || governors.any(|(it, _)| tops.contains(&lineage(it).last()))
+}
+
 fn commit(save: Option<editor::Prepared>) -> anyhow::Result<()> {
     save.map_or(Ok(()), editor::Prepared::commit)
 }
 
 fn only_watched(policy: &Running, group: &str) -> Option<String> {
     let has_settings = |name| policy.groups.get(name).is_some_and(|it| it.settings != Default::default());
-    (policy.mode_of(group) == Mode::Watch && iofair::policy::lineage(group).any(has_settings)).then(|| {
+    (policy.mode_of(group) == Mode::Watch && lineage(group).any(has_settings)).then(|| {
         format!("group {group:?} is only watched; set mode=enforce on it for its settings to take effect")
     })
 }

@@ -308,13 +308,15 @@ impl Prepared<'_> {
     /// Puts it in force, with who may connect and how. Returns why some snapshots end with it.
     pub fn commit(mut self, vm_sockets: &VmSockets, tls: Option<Tls>) -> Vec<String> {
         let (Rollout { workers, policy, .. }, number) = (self.rollout, self.number());
-        let (mut state, mut ended) = (workers.lock(), Vec::new());
+        let (mut state, mut live) = (workers.lock(), Vec::new());
         for Snapshot { name, .. } in &policy.transient.snapshots {
             match (state.volumes.get(name).map(|it| &it.place), self.places.get_mut(name)) {
                 // Its worker may have died since it was placed.
                 (Some(Err(why)), Some(place)) => *place = Err(why.clone()),
-                (_, Some(Err(why))) => ended.push(why.clone()),
-                _ => {}
+                (_, place) => {
+                    place.into_iter().filter_map(|it| it.as_ref().err()).for_each(|why| log::error!("{why}"));
+                    live.push(name);
+                }
             }
         }
         let volume = |(name, mut volume): (String, Volume)| {
@@ -341,12 +343,9 @@ impl Prepared<'_> {
         }
         workers.catalog.set_exclusive(exclusive_volumes(policy));
         workers.publish(&state);
-        self.rollout
-            .wait(state, |worker| !worker.is_idle())
-            .past
-            .keep_groups(|name| policy.groups.contains_key(name));
-        ended.iter().for_each(|why| log::error!("{why}"));
-        ended
+        let mut state = self.rollout.wait(state, |worker| !worker.is_idle());
+        state.past.keep_groups(|name| policy.groups.contains_key(name));
+        live.into_iter().filter_map(|name| state.volumes.get(name)?.place.clone().err()).collect()
     }
 
     fn number(&self) -> u64 {

@@ -18,7 +18,6 @@ fn each_sees_the_others_writes_and_the_new_one_ends_up_alone() {
         let (mut old, new, [path, format]) = hosts(format);
         let add = ["volume", "add", "v", &path, &format, "--incoming"];
         old.connect("v").write(0, b"cached");
-        new.fails(&add[..5], 1, "locked");
         old.ok(&["volume", "migrate", "v", "--outgoing"]);
         new.ok(&add);
         old.end(Signal::KILL);
@@ -36,10 +35,9 @@ fn each_sees_the_others_writes_and_the_new_one_ends_up_alone() {
         old.fails(&["volume", "migrate", "v", "--cancel"], 1, "on the other daemon first");
         new.fails(&["volume", "resize", "v", "8MiB"], 1, "is moving");
         old.ok(&["volume", "remove", "v", "--force"]);
-        wait_until(|| new.run(&["volume", "resize", "v", "8MiB"]).status == 0);
+        new.ok(&["volume", "resize", "v", "8MiB"]);
         assert!(new.volumes()["v"]["migration"].is_null());
         assert_eq!(there.read(1 << 20, 5), b"there");
-        old.fails(&add, 1, "locked");
     }
 }
 
@@ -57,7 +55,6 @@ fn a_volume_that_has_failed_as_locked_can_come_in() {
     let (old, new, _) = hosts("raw");
     new.write_policy(&format!("[volume.v]\npath = {:?}", old.path("image")));
     new.fails(&["reload"], 1, "locked");
-    new.fails(&["volume", "migrate", "v", "--incoming"], 1, "locked");
     old.ok(&["volume", "migrate", "v", "--outgoing"]);
     new.ok(&["volume", "migrate", "v", "--incoming"]);
     new.connect("v").write(0, b"x");

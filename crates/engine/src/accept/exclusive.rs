@@ -44,6 +44,8 @@ impl Exclusive {
             let new = |link| Device { link, fenced: None, wished_until: Duration::ZERO };
             self.volumes.insert(name, link.map(|link| before.flatten().unwrap_or_else(|| new(link))));
         }
+        let others = self.writers.iter_mut().filter(|(name, _)| !self.volumes.contains_key(*name));
+        others.for_each(|(_, writers)| writers.release());
         self.tell();
     }
 

@@ -109,6 +109,12 @@ impl Writers {
         }
     }
 
+    /// The volume is kept for nobody.
+    pub(super) fn release(&mut self) {
+        self.expected.clear();
+        self.leaving_with.clear();
+    }
+
     pub(super) fn allow_second(&mut self, until: Option<Duration>) {
         self.second_until = until;
     }
