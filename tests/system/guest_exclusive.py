@@ -1,7 +1,6 @@
-"""Scenarios for the guest, which has ublk: a block device and a client on a socket keep each other out."""
+"""A scenario for guest_fronts.py, which has ublk: a block device and a client on a socket keep each other out."""
 
 import errno
-import json
 import os
 from pathlib import Path
 
@@ -39,5 +38,3 @@ def an_exclusive_volume_has_its_ublk_device_or_a_client(daemon, folder):
     wait_until(lambda: run("blockdev", "--getro", LINK).strip() == "1")
     client.shutdown()
     wait_until(device_takes_writes)
-    server.ask("volume", "remove", "v")
-    assert not LINK.exists() and json.loads(server.ask("volume", "list", "--json"))["volumes"] == {}

@@ -116,6 +116,8 @@ impl Exclusive {
         let now = since_boot();
         self.writers.retain(|_, it| !it.is_blank(now));
         self.writers.iter_mut().filter(|(name, _)| is_served(name)).for_each(|(_, it)| it.on_served(now));
+        // A block device may have been made anew.
+        self.tell();
     }
 
     pub(super) fn save(&self) -> Option<String> {
