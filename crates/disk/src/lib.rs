@@ -20,6 +20,7 @@ mod plan;
 mod qcow2;
 mod signature;
 mod spec;
+mod target;
 mod topology;
 mod uncounted;
 

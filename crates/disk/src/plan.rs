@@ -2,10 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, Metadata};
-use std::io::{self, ErrorKind};
+use std::io;
 use std::ops::Range;
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -16,6 +15,7 @@ use crate::busy::{self, Busy};
 use crate::chain::Chain;
 use crate::claims::Claims;
 use crate::footprint::{Extent, Footprint, Identity, Route, Tracer};
+use crate::target::{Served, Target, find};
 use crate::{
     Cause, Clusters, Device, Format, History, ImageError, ImageSpec, Location, SECTOR_BYTES, Topology, lanes,
 };
@@ -123,15 +123,6 @@ impl Plan {
     }
 }
 
-/// What is at a volume's path now.
-struct Target {
-    path: PathBuf,
-    identity: Identity,
-    device: Option<Device>,
-    /// `None` if it is missing. For qcow2 it becomes what the guest sees.
-    length: Option<u64>,
-}
-
 /// What was learned of one volume by itself. Its footprint reaches to the end of the file if it has no size.
 struct Finding {
     target: Target,
@@ -216,9 +207,6 @@ pub fn sharing_disks<'a>(plans: &[&'a Plan]) -> Vec<BTreeSet<&'a str>> {
     sets
 }
 
-/// Reads the record of served images, when it is first needed.
-type Served<'a> = dyn Fn() -> &'a io::Result<BTreeSet<PathBuf>> + 'a;
-
 fn examine(volume: &ImageSpec, tracer: &Tracer, served: &Served) -> Result<Finding, ImageError> {
     let (mut target, mut bases, mut clusters) = (find(volume, tracer.topology, served)?, Vec::new(), None);
     let is_qcow2 = volume.format == Some(Format::Qcow2);
@@ -286,77 +274,6 @@ fn plan_base(
         is_base: true,
         clusters: *clusters,
     })
-}
-
-fn find(volume: &ImageSpec, topology: &Topology, history: &Served) -> Result<Target, ImageError> {
-    let found = fs::canonicalize(&volume.path).and_then(|path| Ok((fs::metadata(&path)?, path)));
-    let (metadata, path) = match found {
-        Ok(found) => found,
-        Err(error) if error.kind() == ErrorKind::NotFound => return find_place(volume, history()),
-        Err(error) => {
-            return Err(volume.error(Cause::Missing, "path", format_args!("cannot be reached: {error}")));
-        }
-    };
-    let identity = Identity::of(&metadata);
-    let device = match identity {
-        Identity::Device(number) => {
-            Some(topology.device(number).map_err(|e| volume.refused(format_args!("is unusable: {e}")))?)
-        }
-        _ if metadata.is_file() => None,
-        _ => {
-            let kind = describe(&metadata);
-            return Err(volume.wrong("path", format_args!("is {kind}; name a file or a block device")));
-        }
-    };
-    let length = device.as_ref().map_or(metadata.len(), |device| device.size_bytes);
-    Ok(Target { path, identity, device, length: Some(length) })
-}
-
-fn describe(metadata: &Metadata) -> &'static str {
-    match metadata.file_type() {
-        kind if kind.is_dir() => "a directory",
-        kind if kind.is_fifo() => "a named pipe",
-        kind if kind.is_socket() => "a socket",
-        _ => "a character device",
-    }
-}
-
-/// Decides whether a missing image may be created, and where.
-fn find_place(volume: &ImageSpec, history: &io::Result<BTreeSet<PathBuf>>) -> Result<Target, ImageError> {
-    let given = &volume.path;
-    let missing = |advice: &str| volume.error(Cause::Missing, "path", format_args!("does not exist{advice}"));
-    if let Ok(target) = fs::read_link(given) {
-        let target = target.display();
-        return Err(missing(&format!(": it links to {target}, which is missing. Is its disk mounted?")));
-    }
-    let name = given.file_name().filter(|_| !given.as_os_str().as_bytes().ends_with(b"/"));
-    let parent = given.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
-    let folder = fs::canonicalize(parent).and_then(|folder| Ok((fs::metadata(&folder)?, folder)));
-    let (Some(name), Ok((metadata, folder))) = (name, folder) else {
-        return Err(missing(", nor does its folder. Mount its disk, or create the folder"));
-    };
-    let path = folder.join(name);
-    if path.starts_with("/dev") && !path.starts_with("/dev/shm") {
-        return Err(missing(". Is the device attached? iofair creates no files in /dev"));
-    }
-    let history = match history.as_ref().map(|served| served.contains(given) || served.contains(&path)) {
-        Ok(false) => None,
-        Ok(true) => Some("iofair has served it before".to_owned()),
-        Err(error) => Some(format!("iofair may have served it before ({error})")),
-    };
-    if let Some(history) = history {
-        let quoted = given.to_string_lossy().replace('\'', r"'\''");
-        return Err(volume.refused(format_args!(
-            "is missing, and {history}. Is its disk mounted? To start afresh with a blank volume, \
-             create an empty file there: install -m 600 /dev/null '{quoted}'"
-        )));
-    }
-    if volume.size.is_none() {
-        return Err(missing("; correct the path, or set `size` to have it created"));
-    }
-    let identity =
-        Identity::Planned { filesystem: metadata.dev(), folder_inode: metadata.ino(), name: name.into() };
-    Ok(Target { path, identity, device: None, length: None })
 }
 
 /// Checks `offset` and `size`, and returns how long they need the file to be.

@@ -121,7 +121,7 @@ impl DiskHandle {
             thread::Builder::new().name("iofair-disk".into()).spawn(move || {
                 match DiskThread::new(name, scheduler, bell, messages, pulse) {
                     Ok(disk) => {
-                        let _ = report.send(Ok(disk.path.inbox()));
+                        let _ = report.send(Ok(Arc::clone(&disk.path.volumes.inbox)));
                         disk.run();
                     }
                     Err(error) => drop(report.send(Err(error))),
@@ -255,7 +255,7 @@ impl DiskThread {
         let mut turn = Turn { now, path: &mut self.path, driver: &mut self.driver };
         match message {
             Message::Configure { mut layout, caches, other_inboxes, inherited, done } => {
-                turn.path.set_other_inboxes(other_inboxes);
+                turn.path.volumes.other_inboxes = other_inboxes;
                 let result = turn.path.configure(now, &layout);
                 turn.path.configure_caches(now, caches);
                 layout.volumes.retain(|volume| *volume.image.disk == *self.name);
@@ -270,7 +270,7 @@ impl DiskThread {
                     !self.is_suspended
                         && self.retirement.as_ref().is_none_or(|it| !it.volumes.contains_key(key))
                 };
-                let Some(volume) = turn.path.volume_keys().get(&name).copied().filter(is_open) else {
+                let Some(volume) = turn.path.volumes.keys.get(&name).copied().filter(is_open) else {
                     return;
                 };
                 match (
@@ -286,7 +286,7 @@ impl DiskThread {
             }
             Message::Evict(ids) => self.wind_down(now + RELOAD_GRACE, Chosen::Clients(ids)),
             Message::Retire { volumes, grace, done } => {
-                let keys = self.path.volume_keys();
+                let keys = &self.path.volumes.keys;
                 let volumes: BTreeMap<_, _> =
                     volumes.into_iter().filter_map(|name| Some((*keys.get(&name)?, name))).collect();
                 self.wind_down(now + grace, Chosen::OfVolumes(volumes.keys().copied().collect()));
@@ -300,7 +300,7 @@ impl DiskThread {
                 self.with_volume(&volume, |path, key| path.hold(key, held, done))
             }
             Message::IsWaiting { volume, answer } => {
-                self.with_volume(&volume, |path, key| _ = answer.send(path.is_waiting(key)));
+                self.with_volume(&volume, |path, key| _ = answer.send(path.volumes.is_waiting(key)));
             }
             Message::Release(volume) => self.with_volume(&volume, |path, key| path.release(now, key)),
             Message::Run(volume, errand) => self.with_volume(&volume, |path, key| path.run(key, errand)),
@@ -337,12 +337,12 @@ impl DiskThread {
     fn inherit(&mut self, now: Instant, Knowledge { learned, volumes }: Knowledge) {
         self.path.scheduler.load(now, &learned);
         for (name, knowledge) in volumes {
-            self.with_volume(&name, |path, key| path.inherit(key, knowledge));
+            self.with_volume(&name, |path, key| path.volumes.inherit(key, knowledge));
         }
     }
 
     fn with_volume(&mut self, name: &str, act: impl FnOnce(&mut DataPath, usize)) {
-        if let Some(&key) = self.path.volume_keys().get(name) {
+        if let Some(&key) = self.path.volumes.keys.get(name) {
             act(&mut self.path, key);
         }
     }
@@ -385,9 +385,10 @@ impl DiskThread {
         let Some(successor) = self.successor.take_if(is_at_rest) else { return };
         let volumes = self
             .path
-            .volume_keys()
+            .volumes
+            .keys
             .iter()
-            .map(|(name, &key)| (name.clone(), self.path.knowledge(key)))
+            .map(|(name, &key)| (name.clone(), self.path.volumes.knowledge(key)))
             .collect();
         let _ = successor.send(ParkedDisk {
             last_snapshot: self.snapshot(now),
@@ -423,9 +424,10 @@ impl DiskThread {
     fn snapshot(&mut self, now: Instant) -> DiskSnapshot {
         let volumes = self
             .path
-            .volume_keys()
+            .volumes
+            .keys
             .iter()
-            .filter(|(_, key)| !self.path.backing(**key).is_visitor)
+            .filter(|(_, key)| !self.path.volumes.is_visitor(**key))
             .map(|(name, &key)| (name.clone(), self.path.volume_snapshot(key, self.connections(key))));
         DiskSnapshot {
             name: self.name.to_string(),

@@ -6,32 +6,25 @@ use std::io;
 use std::mem::ManuallyDrop;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, RecvTimeoutError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use iofair_disk::{Image, Medium};
 use serde::{Deserialize, Serialize};
 
-use crate::cache::{
-    Cache, CachePlans, CacheSearch, Edit, Editor, FileNumbers, Folder, Identity, Names, Stuck, allowances,
-    clock_lead, has_own_clock,
-};
+use crate::cache::{Cache, CacheSearch, Folder, Names, Stuck, clock_lead, has_own_clock};
 use crate::client::{Client, Connection, Seat, Ticket};
-use crate::disk_thread::{DiskHandle, Knowledge, Message, ParkedDisk};
+use crate::disk_thread::{Message, ParkedDisk};
+use crate::disk_threads::DiskThreads;
 use crate::layout::same_file;
 use crate::mailbox::Mailbox;
 use crate::offline::Offline;
 use crate::path::{Chore, Errand, Held};
-use crate::pulse::Pulse;
 use crate::sharing::Sharing;
 use crate::{DiskSnapshot, Disks, Error, Group, Layout, Learned, Snapshot, Volume, origin, ublk};
 
 /// How long the clients of a volume that goes away have to get their answers. Then they are cut off.
 pub(crate) const RELOAD_GRACE: Duration = Duration::from_millis(800);
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
-/// A pause is called off when the disk has answered nothing for the first of these, and after the second in any case.
-const PAUSE_PATIENCE: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(5));
-const PAUSE_LOOK_INTERVAL: Duration = Duration::from_millis(20);
 /// For a volume's cache to be written out and its writes to end, before a snapshot or a move; and for its growth.
 pub(crate) const HOLD_PATIENCE: Duration = Duration::from_secs(60);
 
@@ -77,7 +70,7 @@ impl Handover {
 
 pub struct Engine {
     disks: Arc<Disks>,
-    threads: BTreeMap<String, DiskHandle>,
+    threads: DiskThreads,
     /// Of the volumes, it has only those that are served.
     layout: Layout,
     cache_folder: Folder,
@@ -90,7 +83,8 @@ pub struct Engine {
 
 impl Engine {
     pub fn new(disks: Arc<Disks>, cache_folder: PathBuf, search: CacheSearch) -> Self {
-        let (threads, layout, devices, sharings, recalled) = Default::default();
+        let (threads, (layout, devices, sharings, recalled)) =
+            (DiskThreads::new(Arc::clone(&disks)), Default::default());
         Self {
             disks,
             threads,
@@ -159,7 +153,7 @@ impl Engine {
         let arriving: Vec<_> =
             layout.volumes.iter().filter(|it| !kept.contains_key(&it.name)).cloned().collect();
         // Before all else, since it needs its image unchanged, and makes room for the new caches.
-        stuck.extend(pulse.during(|| self.cache_folder.recover(&arriving, &kept, self)));
+        stuck.extend(pulse.during(|| self.cache_folder.recover(&arriving, &kept, &self.threads)));
 
         let failures = &mut shortfalls.failures;
         let mut fail =
@@ -190,7 +184,9 @@ impl Engine {
                     }
                 }
             }
-            if let Err(error) = volume.files().try_for_each(|file| self.start_thread(&file.disk)) {
+            if let Err(error) =
+                volume.files().try_for_each(|file| self.threads.start(&file.disk, &mut self.recalled))
+            {
                 shortfalls.failures.insert(volume.name.clone(), format!("volume {:?}: {error}", volume.name));
             }
         }
@@ -203,7 +199,7 @@ impl Engine {
         };
         let growing = layout.volumes.iter().map(|volume| &volume.image).filter(is_short);
         let mut short =
-            pulse.during(|| self.change_metadata(growing, || grow(&|name| wanted.contains(name))));
+            pulse.during(|| self.threads.change_metadata(growing, || grow(&|name| wanted.contains(name))));
         for volume in
             layout.volumes.iter().filter(|it| it.image.qcow2.as_ref().is_some_and(|it| it.must_grow))
         {
@@ -219,20 +215,19 @@ impl Engine {
         failures.extend(short);
 
         let earlier = std::mem::replace(&mut self.layout, layout).snapshots;
-        self.configure(caches, BTreeMap::new());
+        self.threads.configure(&self.layout, caches, BTreeMap::new());
         self.share(&mut shortfalls);
-        for snapshot in self.layout.snapshots.clone().into_iter().filter(|it| !kept.contains_key(&it.name)) {
-            let taken = match earlier
-                .iter()
-                .any(|old| (&old.name, &old.volume) == (&snapshot.name, &snapshot.volume))
-            {
-                true => Err("its moment has passed; remove it, and take another".to_owned()),
-                false => self.take_snapshot(&snapshot, &mut shortfalls),
-            };
+        for snapshot in self.layout.snapshots.clone().iter().filter(|it| !kept.contains_key(&it.name)) {
             let Snapshot { name, volume, .. } = snapshot;
-            let refusal =
-                |problem| (name.clone(), Error::Snapshot { snapshot: name, volume, problem }.to_string());
-            shortfalls.failures.extend(taken.err().map(refusal));
+            let taken = match earlier.iter().any(|old| old.name == *name && old.volume == *volume) {
+                true => Err("its moment has passed; remove it, and take another".to_owned()),
+                false => self.take_snapshot(snapshot, &mut shortfalls),
+            };
+            if let Err(why) = taken {
+                shortfalls
+                    .failures
+                    .insert(name.clone(), format!("snapshot {name:?} of volume {volume:?}: {why}"));
+            }
         }
         self.disks.route(self.layout.number, self.mailboxes());
         self.start_devices(&mut shortfalls);
@@ -242,30 +237,22 @@ impl Engine {
     /// Changes the groups' settings, and nothing else.
     pub fn regroup(&mut self, groups: Vec<Group>) {
         self.layout.groups = groups;
-        self.configure(BTreeMap::new(), BTreeMap::new());
+        self.threads.configure(&self.layout, BTreeMap::new(), BTreeMap::new());
     }
 
     /// Stops once the disks have finished their commands, and serves nothing afterwards. If they do not finish
     /// them soon, it carries on as before and returns `None`.
     pub fn hand_over(&mut self) -> Option<Handover> {
-        if !self.pause() {
-            self.threads.values().for_each(|thread| thread.line.mailbox.send(Message::Resume));
+        if !self.threads.pause() {
+            self.threads.tell_all(|| Message::Resume);
             return None;
         }
         // Further clients wait, in case this engine takes its own back.
         self.disks.route(0, BTreeMap::new());
         self.sharings.clear();
-        let answers: Vec<_> = self.threads.values().map(|it| it.line.mailbox.ask(Message::Suspend)).collect();
-        answers.iter().for_each(|answer| _ = answer.recv());
-        let answers: Vec<_> =
-            self.threads.iter().map(|(name, it)| (name, it.line.mailbox.ask(Message::HandOver))).collect();
-        let disks = answers
-            .into_iter()
-            .filter_map(|(name, answer)| Some((name.clone(), answer.recv().ok()?)))
-            .collect();
-        self.disks.set_lines(Vec::new());
+        let disks = self.threads.hand_over();
         // Now the kernel lets go of the block devices.
-        (self.threads, self.devices) = Default::default();
+        self.devices = Default::default();
         let (layout, cache_names) = (std::mem::take(&mut self.layout), self.cache_folder.names.clone());
         Some(Handover { layout, cache_names, disks, waiting: self.disks.take_waiting() })
     }
@@ -279,7 +266,10 @@ impl Engine {
         accept: impl FnOnce() -> io::Result<()>,
     ) -> io::Result<Shortfalls> {
         let Handover { layout, cache_names, disks, waiting } = handover;
-        disks.keys().try_for_each(|name| self.start_thread(name)).map_err(io::Error::other)?;
+        disks
+            .keys()
+            .try_for_each(|name| self.threads.start(name, &mut self.recalled))
+            .map_err(io::Error::other)?;
         // Until then the files are the other engine's, and dropping a cache could remove one.
         let mut caches = ManuallyDrop::new(BTreeMap::new());
         let (mut learned, mut all_clients) = (BTreeMap::new(), Vec::new());
@@ -292,7 +282,7 @@ impl Engine {
         }
         accept()?;
         (self.layout, self.cache_folder.names) = (layout, cache_names);
-        self.configure(ManuallyDrop::into_inner(caches), learned);
+        self.threads.configure(&self.layout, ManuallyDrop::into_inner(caches), learned);
         // They go before any new client, which may have come in place of one that has hung up meanwhile.
         let mailboxes = self.mailboxes();
         for Client { ticket, connection } in all_clients {
@@ -313,37 +303,31 @@ impl Engine {
 
     /// Answers what clients have sent, without regard to caps, then closes and flushes every volume.
     pub fn shutdown(&mut self) -> Result<(), Error> {
-        self.threads.values().for_each(|thread| thread.line.mailbox.send(Message::LiftLimits));
+        self.threads.tell_all(|| Message::LiftLimits);
         self.devices.leave(&|| self.disks.host.opened_devices());
         self.sharings.clear();
         let volumes = std::mem::take(&mut self.layout.volumes);
         let (stuck, flushed) = self.retire(&volumes, SHUTDOWN_GRACE);
-        self.configure(BTreeMap::new(), BTreeMap::new());
+        self.threads.configure(&self.layout, BTreeMap::new(), BTreeMap::new());
         let mut errors = stuck.into_iter().map(|stuck| stuck.error).chain(flushed.err());
         let first = errors.next();
         errors.for_each(|error| log::error!("{error}"));
         first.map_or(Ok(()), Err)
     }
 
-    fn start_thread(&mut self, disk: &str) -> Result<(), Error> {
-        if !self.threads.contains_key(disk) {
-            let learned = self.recalled.remove(disk).unwrap_or_default();
-            let thread = DiskHandle::start(disk, &learned, Pulse::new(&self.disks.alarm));
-            self.threads
-                .insert(disk.to_owned(), thread.map_err(Error::system("start a thread for its disk"))?);
-        }
-        Ok(())
-    }
-
     /// `served` is the volume as it is served now, if it is.
-    fn grow_qcow2(&self, Volume { name, image, .. }: &Volume, served: Option<&Volume>) -> io::Result<()> {
+    fn grow_qcow2(
+        &self,
+        volume @ Volume { name, image, .. }: &Volume,
+        served: Option<&Volume>,
+    ) -> io::Result<()> {
         match served {
             Some(old) if old.image.size == image.size => Ok(()),
             _ if image.is_shared || self.sharings.contains_key(name) => {
                 Err(io::Error::other("it is moving between daemons; try again afterwards"))
             }
             Some(_) => Errand::carry_out(Chore::Grow(image.size), HOLD_PATIENCE, |errand| {
-                self.threads[&image.disk].line.mailbox.send(Message::Run(name.clone(), errand));
+                self.threads.mailbox(volume).send(Message::Run(name.clone(), errand));
             }),
             None => self.disks.pulse.during(|| Offline::new(name, image)?.grow(image.size)),
         }
@@ -351,10 +335,9 @@ impl Engine {
 
     /// Starts to pass volumes between daemons, as the layout says.
     fn share(&mut self, shortfalls: &mut Shortfalls) {
-        for volume @ Volume { name, image, .. } in self.layout.volumes.iter().filter(|it| it.image.is_shared)
-        {
+        for volume @ Volume { name, .. } in self.layout.volumes.iter().filter(|it| it.image.is_shared) {
             let Entry::Vacant(entry) = self.sharings.entry(name.clone()) else { continue };
-            match Sharing::start(volume, self.threads[&image.disk].line.mailbox.clone()) {
+            match Sharing::start(volume, self.threads.mailbox(volume).clone()) {
                 Ok(sharing) => _ = entry.insert(sharing),
                 Err(error) => {
                     let failure = format!("volume {name:?} cannot be shared with another daemon: {error}");
@@ -367,24 +350,26 @@ impl Engine {
     /// The volume's changes wait meanwhile. Its cache is written out first, and it gets a new one.
     fn take_snapshot(&mut self, snapshot: &Snapshot, shortfalls: &mut Shortfalls) -> Result<(), String> {
         let is_it = |it: &Volume| it.name == snapshot.volume && it.origin.is_none();
-        let index = self.volumes().iter().position(is_it).ok_or("that is not being served")?;
+        let index = self.volumes().iter().position(is_it).ok_or("the volume is not being served")?;
         let volume = self.volumes()[index].clone();
         if self.sharings.contains_key(&volume.name) {
-            return Err("that is moving between daemons; try again afterwards".into());
+            return Err("the volume is moving between daemons; try again afterwards".into());
         }
-        let mailbox = self.threads[&volume.image.disk].line.mailbox.clone();
+        let mailbox = self.threads.mailbox(&volume).clone();
         let held =
             mailbox.ask(|done| Message::Hold { volume: volume.name.clone(), held: Held::Changes, done });
         let taken = match held.recv_timeout(HOLD_PATIENCE) {
             Ok(()) => self.disks.pulse.during(|| origin::take(snapshot, &volume)).map_err(|error| {
                 format!("it gets no file in the image's folder or in {}: {error}", origin::SPARE_FOLDER)
             }),
-            Err(_) => Err(format!("its writes have not ended in {HOLD_PATIENCE:?}; check its disk and caps")),
+            Err(_) => Err(format!(
+                "the volume's writes have not ended in {HOLD_PATIENCE:?}; check its disk and caps"
+            )),
         };
         let taken = taken.and_then(|taken| {
             taken
                 .files()
-                .try_for_each(|file| self.start_thread(&file.disk))
+                .try_for_each(|file| self.threads.start(&file.disk, &mut self.recalled))
                 .map_err(|error| error.to_string())?;
             self.layout.volumes.push(taken);
             Ok(())
@@ -398,102 +383,28 @@ impl Engine {
             }
             None => {}
         }
-        self.configure(caches, BTreeMap::new());
+        self.threads.configure(&self.layout, caches, BTreeMap::new());
         mailbox.send(Message::Release(volume.name));
         taken
-    }
-
-    /// Whether the disks have finished their commands in time. They are given no more.
-    fn pause(&self) -> bool {
-        let answers: Vec<_> = self.threads.values().map(|it| it.line.mailbox.ask(Message::Pause)).collect();
-        let deadline = Instant::now() + PAUSE_PATIENCE.1;
-        let has_paused = |answer: &Receiver<()>| loop {
-            match answer.recv_timeout(PAUSE_LOOK_INTERVAL) {
-                Err(RecvTimeoutError::Timeout)
-                    if self.disks.silence() < Some(PAUSE_PATIENCE.0) && Instant::now() < deadline => {}
-                outcome => break outcome.is_ok(),
-            }
-        };
-        answers.iter().all(has_paused)
     }
 
     fn create_cache(&mut self, volume: &Volume) -> Result<Cache, Error> {
         let (mut cache, image) = (self.cache_folder.create(volume)?, &volume.image);
         if !image.read_only && has_own_clock(&image.file) {
-            cache.clock_lead = self.change_metadata([image], || clock_lead(&image.file));
+            cache.clock_lead = self.threads.change_metadata([image], || clock_lead(&image.file));
         }
         Ok(cache)
     }
 
-    fn change_metadata<'a, T>(
-        &self,
-        images: impl IntoIterator<Item = &'a Image>,
-        change: impl FnOnce() -> T,
-    ) -> T {
-        let identities = images.into_iter().filter_map(|image| Identity::of(&image.file).ok());
-        let files: BTreeSet<_> = identities.map(|identity| identity.numbers()).collect();
-        files.iter().for_each(|&file| self.begin(file, Edit::METADATA));
-        let result = change();
-        files.iter().for_each(|&file| self.end(file, Edit::METADATA));
-        result
-    }
-
-    /// Returns when the caches know of it.
-    fn announce(&self, file: FileNumbers, edit: Edit, has_ended: bool) {
-        let ask = |it: &DiskHandle| it.line.mailbox.ask(|done| Message::Edit { file, edit, has_ended, done });
-        let answers: Vec<_> = self.threads.values().map(ask).collect();
-        answers.iter().for_each(|answer| _ = answer.recv());
-        self.beat();
-    }
-
-    /// Gives each thread its part of the layout, with these new caches, and ends those that have none.
-    fn configure(&mut self, mut caches: BTreeMap<String, Cache>, mut inherited: BTreeMap<String, Knowledge>) {
-        let (layout, mut allowances) = (&self.layout, allowances(&self.layout));
-        let by_disk = layout.by_disk();
-        self.disks.set_lines(by_disk.keys().map(|&name| self.threads[name].line.clone()).collect());
-        self.threads.retain(|name, _| by_disk.contains_key(name.as_str()));
-        for (name, volumes) in by_disk {
-            let plan =
-                |Volume { name, .. }: &Volume| (name.clone(), (allowances.remove(name), caches.remove(name)));
-            let caches: CachePlans = volumes.iter().filter(|it| it.image.disk == name).map(plan).collect();
-            let volumes_elsewhere = layout.volumes_elsewhere + layout.volumes.len() - caches.len();
-            let others = self.threads.iter().filter(|(other, _)| *other != name);
-            let other_inboxes =
-                others.map(|(other, thread)| (other.clone(), Arc::clone(&thread.inbox))).collect();
-            let layout = Layout {
-                groups: layout.groups.clone(),
-                volumes,
-                snapshots: Vec::new(),
-                volumes_elsewhere,
-                number: layout.number,
-            };
-            let inherited = inherited.remove(name);
-            let answer = self.threads[name].line.mailbox.ask(|done| Message::Configure {
-                layout,
-                caches,
-                other_inboxes,
-                inherited,
-                done,
-            });
-            // The layout was checked, so a refusal is a fault of ours, and the rest is still worth serving.
-            if let Ok(Err(error)) = self.disks.pulse.during(|| answer.recv()) {
-                log::error!("disk {name}: {error}");
-            }
-        }
-    }
-
     /// By volume.
     fn mailboxes(&self) -> BTreeMap<String, Mailbox<Message>> {
-        self.volumes()
-            .iter()
-            .map(|it| (it.name.clone(), self.threads[&it.image.disk].line.mailbox.clone()))
-            .collect()
+        self.volumes().iter().map(|it| (it.name.clone(), self.threads.mailbox(it).clone())).collect()
     }
 
     fn start_devices(&mut self, shortfalls: &mut Shortfalls) {
         let attach = |volume: &Volume, file| {
             let seat = Seat::new(Ticket { volume: volume.name.clone(), ..Ticket::default() }, None);
-            let mailbox = &self.threads[&volume.image.disk].line.mailbox;
+            let mailbox = self.threads.mailbox(volume);
             mailbox
                 .ask(|done| Message::Adopt(Connection::Ublk(file), seat, Some(done)))
                 .recv()
@@ -518,23 +429,9 @@ impl Engine {
     /// Returns the images whose caches cannot be written out, and whether the last flushes worked.
     fn retire(&self, leaving: &[Volume], grace: Duration) -> (Vec<Stuck>, Result<(), Error>) {
         self.disks.withdraw(leaving.iter().map(|volume| &volume.name));
-        let mut by_disk: BTreeMap<&str, Vec<String>> = BTreeMap::new();
-        leaving
-            .iter()
-            .for_each(|volume| by_disk.entry(&volume.image.disk).or_default().push(volume.name.clone()));
-        let ask = |(disk, volumes): (&str, _)| {
-            self.threads[disk].line.mailbox.ask(|done| Message::Retire { volumes, grace, done })
-        };
-        let answers: Vec<_> = by_disk.into_iter().map(ask).collect();
-        let mut failed: BTreeSet<String> =
-            answers.iter().filter_map(|answer| answer.recv().ok()).flatten().collect();
-        // Only now can the other disks, which have their bases or copies, let go of them.
-        let names: Vec<_> = leaving.iter().map(|volume| volume.name.clone()).collect();
-        let others = self.threads.keys().filter(|_| self.threads.len() > 1 && !names.is_empty());
-        let answers: Vec<_> = others.map(|disk| ask((disk, names.clone()))).collect();
-        answers.iter().for_each(|answer| _ = answer.recv());
+        let mut failed = self.threads.retire(leaving, grace);
         // A cache that has not emptied through the scheduler has left its file behind.
-        let stuck = self.disks.pulse.during(|| self.cache_folder.finish(leaving, self));
+        let stuck = self.disks.pulse.during(|| self.cache_folder.finish(leaving, &self.threads));
         let mut flushed = BTreeMap::new();
         for Volume { name, image, .. } in leaving.iter().filter(|volume| !volume.image.read_only) {
             let flush = || self.disks.pulse.during(|| image.file.sync_data()).is_ok();
@@ -543,20 +440,6 @@ impl Engine {
             }
         }
         (stuck, if failed.is_empty() { Ok(()) } else { Err(Error::LastFlush(failed.into_iter().collect())) })
-    }
-}
-
-impl Editor for Engine {
-    fn begin(&self, file: FileNumbers, edit: Edit) {
-        self.announce(file, edit, false);
-    }
-
-    fn end(&self, file: FileNumbers, edit: Edit) {
-        self.announce(file, edit, true);
-    }
-
-    fn beat(&self) {
-        self.disks.pulse.beat();
     }
 }
 

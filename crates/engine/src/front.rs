@@ -101,7 +101,7 @@ pub(crate) struct Terms {
 
 impl Terms {
     pub(crate) fn new(name: &str, volume: usize, path: &DataPath) -> Self {
-        let image = &path.backing(volume).image;
+        let image = path.image(volume);
         Self { name: name.to_owned(), volume, size: image.size, read_only: image.read_only }
     }
 

@@ -11,6 +11,7 @@ mod cache;
 mod client;
 mod clock;
 mod disk_thread;
+mod disk_threads;
 mod disks;
 mod driver;
 mod engine;
@@ -73,8 +74,6 @@ pub enum Error {
     Ublk { volume: String, reason: String },
     #[error("volume {volume:?} is in use as {path:?}; unmount and close that before changing the volume")]
     InUse { volume: String, path: std::path::PathBuf },
-    #[error("snapshot {snapshot:?} cannot be taken of volume {volume:?}: {problem}")]
-    Snapshot { snapshot: String, volume: String, problem: String },
     #[error("cannot start a request: {0}")]
     Request(&'static str),
 }

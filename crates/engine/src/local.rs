@@ -50,7 +50,7 @@ impl LocalDisk {
         let mut path = DataPath::new(scheduler, bell.clone()).map_err(Error::system("reserve memory"))?;
         path.configure(clock::now(), &layout)?;
         let volumes = layout.volumes.iter().map(|volume| LocalVolume {
-            key: path.volume_keys()[&volume.name],
+            key: path.volumes.keys[&volume.name],
             size: volume.image.size,
             read_only: volume.image.read_only,
         });

@@ -24,15 +24,14 @@ mod volumes;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fs::File;
 use std::io;
-use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::SyncSender;
 use std::time::Duration;
 
+use iofair_disk::Image;
 use iofair_sched::{self as sched, DiskStatus, Hold, Instant, Op, Part, Schedule};
 use rustix::io::Errno;
-use serde::{Deserialize, Serialize};
 use slab::Slab;
 
 use self::bypass::Bypass;
@@ -40,11 +39,11 @@ use self::command::Commands;
 pub(crate) use self::gate::Held;
 use self::groups::Groups;
 use self::job::{Job, Way};
-use self::stretch::Faults;
 use self::tasks::Tasks;
 pub(crate) use self::tasks::{Chore, Errand};
-use self::volumes::{VolumeState, Volumes};
-use crate::backing::{Common, Inbox, Order, SnapshotState};
+pub(crate) use self::volumes::VolumeKnowledge;
+use self::volumes::Volumes;
+use crate::backing::{Common, Inbox, Order};
 use crate::cache::{Action, CachePlans, Caches, Edit, FileNumbers};
 use crate::driver::{Driver, FileOp, Outcome, Token};
 use crate::mailbox::Bell;
@@ -55,15 +54,6 @@ use crate::{Error, GroupSnapshot, Layout, TraceRecord, VolumeSnapshot};
 
 /// A pause waits this long for the tables of qcow2 images to be written. Cutting that short only leaks clusters.
 const COMMIT_PATIENCE: Duration = Duration::from_secs(1);
-
-/// What a restart must carry over of one volume.
-#[derive(Default, Serialize, Deserialize)]
-pub(crate) struct VolumeKnowledge {
-    #[serde(flatten)]
-    faults: Faults,
-    #[serde(default)]
-    snapshot: Option<SnapshotState>,
-}
 
 /// The part of the driver that the data path uses. Tests put a disk that loses power in its place.
 pub(crate) trait FileDriver {
@@ -80,14 +70,12 @@ impl FileDriver for Driver {
 pub(crate) struct DataPath {
     pub scheduler: Bypass,
     groups: Groups,
-    volumes: Volumes,
+    pub volumes: Volumes,
     jobs: Slab<Job>,
     tasks: Tasks,
     commands: Commands,
     /// Stretches whose first query has yet to start.
     querying: Vec<usize>,
-    /// Volumes whose gates are to close.
-    closing: Vec<usize>,
     /// By front end.
     finished: [VecDeque<Finished>; Front::ALL.len()],
     pub caches: Caches,
@@ -110,7 +98,6 @@ impl DataPath {
             volumes: Volumes::new(inbox, Common::new()?),
             commands: Commands::new()?,
             querying: Vec::new(),
-            closing: Vec::new(),
             finished: Default::default(),
             caches: Caches::default(),
             tracer: None,
@@ -118,15 +105,6 @@ impl DataPath {
             pause_by: None,
             is_paused: false,
         })
-    }
-
-    pub(crate) fn inbox(&self) -> Arc<Inbox> {
-        Arc::clone(&self.volumes.inbox)
-    }
-
-    /// By the disk's name. Call it before a layout that has files on those.
-    pub(crate) fn set_other_inboxes(&mut self, inboxes: BTreeMap<String, Arc<Inbox>>) {
-        self.volumes.other_inboxes = inboxes;
     }
 
     /// Adds and updates volumes and groups. Volumes that are not in the layout must be removed first.
@@ -170,27 +148,18 @@ impl DataPath {
 
     /// For a volume that has no clients left. Returns true once it may be removed.
     pub(crate) fn vacate(&mut self, now: Instant, volume: usize) -> bool {
-        self.caches.vacate(now, volume)
-            // Each task has its payer.
-            && Rc::strong_count(&self.volumes.all[volume].payer) == 1
-            && self.volumes.all[volume].snapshot.as_ref().is_none_or(|it| it.1.close())
+        self.caches.vacate(now, volume) && self.volumes.vacate(volume)
     }
 
     /// Returns false if it is known to have lost writes.
     pub(crate) fn remove_volume(&mut self, key: usize) -> bool {
-        self.closing.retain(|&volume| volume != key);
         self.volumes.remove(key, &mut self.commands.files)
     }
 
     /// Has the volume's cache written out, and then holds its requests. Answers when none of those is under way.
     pub(crate) fn hold(&mut self, volume: usize, held: Held, done: SyncSender<()>) {
         self.caches.drain(volume);
-        self.volumes.all[volume].gate.plan_to_close(held, done);
-        self.closing.push(volume);
-    }
-
-    pub(crate) fn is_waiting(&self, volume: usize) -> bool {
-        !self.volumes.all[volume].gate.waiting.is_empty()
+        self.volumes.plan_to_close(volume, held, done);
     }
 
     pub(crate) fn release(&mut self, now: Instant, volume: usize) {
@@ -238,30 +207,8 @@ impl DataPath {
         self.commands.files.on_other_edit(now, file, edit, has_ended);
     }
 
-    pub(crate) fn volume_keys(&self) -> &BTreeMap<String, usize> {
-        &self.volumes.keys
-    }
-
-    pub(crate) fn backing(&self, volume: usize) -> &VolumeState {
-        &self.volumes.all[volume]
-    }
-
-    pub(crate) fn knowledge(&self, volume: usize) -> VolumeKnowledge {
-        let volume = &self.volumes.all[volume];
-        VolumeKnowledge {
-            faults: volume.stretches[0].map(|key| self.volumes.stretches[key].faults).unwrap_or_default(),
-            snapshot: volume.snapshot.as_ref().map(|(_, snapshot)| snapshot.state.borrow().clone()),
-        }
-    }
-
-    pub(crate) fn inherit(&mut self, volume: usize, VolumeKnowledge { faults, snapshot }: VolumeKnowledge) {
-        let volume = &self.volumes.all[volume];
-        volume.stretches[0].into_iter().for_each(|key| self.volumes.stretches[key].faults = faults);
-        volume
-            .snapshot
-            .iter()
-            .zip(snapshot)
-            .for_each(|((_, snapshot), state)| *snapshot.state.borrow_mut() = state);
+    pub(crate) fn image(&self, volume: usize) -> &Image {
+        &self.volumes.all[volume].image
     }
 
     /// How far past a page boundary the memory of a transfer at this offset must start.
@@ -350,15 +297,6 @@ impl DataPath {
         self.volumes.inbox.is_stirred() && !self.volumes.all.is_empty()
     }
 
-    fn close_gates(&mut self) {
-        self.closing.retain(|&key| {
-            let volume = &mut self.volumes.all[key];
-            let is_closed = !self.caches.has(key) && volume.gate.close();
-            volume.snapshots.iter().filter(|_| volume.gate.holds_everything()).for_each(|it| it.lose_sight());
-            !is_closed
-        });
-    }
-
     /// Carries out what the caches ask for, until none has more to do.
     fn settle_caches(&mut self, now: Instant) {
         while let Some(action) = self.caches.next_action(now) {
@@ -376,7 +314,7 @@ impl DataPath {
         self.commands.files.renew(now, false);
         self.settle_caches(now);
         self.settle_tasks(now);
-        self.close_gates();
+        self.volumes.close_gates(&self.caches);
         self.is_paused |=
             self.pause_by.take_if(|by| now >= *by || !self.volumes.common.is_committing()).is_some();
         while self.takes_commands()
@@ -533,16 +471,8 @@ impl DataPath {
     }
 
     pub(crate) fn volume_snapshot(&self, key: usize, connections: usize) -> VolumeSnapshot {
-        let (volume, (dirty_bytes, failed_bytes)) = (&self.volumes.all[key], self.caches.bytes(key));
-        let errors = volume
-            .stretches
-            .iter()
-            .flatten()
-            .map(|&it| self.volumes.stretches[it].faults.errors)
-            .sum::<u64>()
-            + volume.store.errors();
-        let failure =
-            volume.snapshot.as_ref().and_then(|(_, snapshot)| snapshot.state.borrow().failure.clone());
+        let ((errors, failure), (dirty_bytes, failed_bytes)) =
+            (self.volumes.troubles(key), self.caches.bytes(key));
         VolumeSnapshot { connections, errors, dirty_bytes, failed_bytes, failure }
     }
 

@@ -1,52 +1,44 @@
 //! The volumes that have a part on this disk, with their backing stores and their stretches here.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::mpsc::SyncSender;
 
 use iofair_disk::Image;
 use iofair_sched::GroupId;
+use serde::{Deserialize, Serialize};
 use slab::Slab;
 
 use super::files::Files;
-use super::gate::Gate;
-use super::stretch::Stretch;
-use crate::backing::{self, Backing, Common, FileName, Inbox, Payer, Route, Snapshot, Watched};
+use super::gate::{Gate, Held};
+use super::stretch::{Faults, Stretch};
+use crate::backing::{
+    self, Backing, Common, FileName, Inbox, Payer, Route, Snapshot, SnapshotState, Watched,
+};
+use crate::cache::Caches;
 use crate::{Place, Volume};
 
-pub(crate) struct VolumeState {
-    pub(super) place: Arc<Place>,
-    pub(super) group: GroupId,
+pub(super) struct VolumeState {
+    pub place: Arc<Place>,
+    pub group: GroupId,
     pub image: Image,
     /// Another disk's thread serves it, and sends here what it needs of this disk.
-    pub is_visitor: bool,
+    is_visitor: bool,
     /// For each of its files, unless that is on another disk.
-    pub(super) stretches: Vec<Option<usize>>,
+    pub stretches: Vec<Option<usize>>,
     /// Its own, and the same with its snapshots.
-    pub(super) store: Rc<dyn Backing>,
-    pub(super) backing: Rc<dyn Backing>,
-    pub(super) snapshots: Vec<Rc<Snapshot>>,
+    pub store: Rc<dyn Backing>,
+    pub backing: Rc<dyn Backing>,
+    pub snapshots: Vec<Rc<Snapshot>>,
     /// If it is one, with the key of its volume.
-    pub(super) snapshot: Option<(usize, Rc<Snapshot>)>,
-    pub(super) payer: Rc<Payer>,
-    pub(super) gate: Gate,
+    pub snapshot: Option<(usize, Rc<Snapshot>)>,
+    pub payer: Rc<Payer>,
+    pub gate: Gate,
 }
 
 impl VolumeState {
-    pub(crate) fn size(&self) -> u64 {
-        self.image.size
-    }
-
-    pub(crate) fn file(&self) -> &Arc<File> {
-        &self.image.file
-    }
-
-    pub(crate) fn locate(&self, offset: u64) -> u64 {
-        self.image.offset + offset
-    }
-
     fn change_snapshots(&mut self, change: impl FnOnce(&mut Vec<Rc<Snapshot>>)) {
         change(&mut self.snapshots);
         let (volume, snapshots) = (Rc::clone(&self.store), self.snapshots.clone());
@@ -54,20 +46,31 @@ impl VolumeState {
     }
 }
 
-pub(super) struct Volumes {
-    pub all: Slab<VolumeState>,
+/// What a restart must carry over of one volume.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct VolumeKnowledge {
+    #[serde(flatten)]
+    faults: Faults,
+    #[serde(default)]
+    snapshot: Option<SnapshotState>,
+}
+
+pub(crate) struct Volumes {
+    pub(super) all: Slab<VolumeState>,
     pub keys: BTreeMap<String, usize>,
-    pub stretches: Slab<Stretch>,
+    pub(super) stretches: Slab<Stretch>,
     pub inbox: Arc<Inbox>,
     /// Those of the other disks, by name. Every file that is on none of them counts as being on this one.
     pub other_inboxes: BTreeMap<String, Arc<Inbox>>,
-    pub common: Rc<Common>,
+    pub(super) common: Rc<Common>,
+    /// Those whose gates are to close.
+    closing: Vec<usize>,
 }
 
 impl Volumes {
     pub(super) fn new(inbox: Arc<Inbox>, common: Common) -> Self {
-        let (all, keys, stretches, other_inboxes) = Default::default();
-        Self { all, keys, stretches, inbox, other_inboxes, common: Rc::new(common) }
+        let (all, keys, stretches, other_inboxes, closing) = Default::default();
+        Self { all, keys, stretches, inbox, other_inboxes, common: Rc::new(common), closing }
     }
 
     /// A snapshot comes after its volume.
@@ -130,6 +133,7 @@ impl Volumes {
 
     /// It has no jobs, and its snapshots are gone or go with it. Returns false if it is known to have lost writes.
     pub(super) fn remove(&mut self, key: usize, files: &mut Files) -> bool {
+        self.closing.retain(|&volume| volume != key);
         let volume = self.all.remove(key);
         self.keys.remove(&volume.place.volume);
         if let Some((origin, snapshot)) = &volume.snapshot
@@ -143,6 +147,64 @@ impl Volumes {
             .filter(|it| it.faults.lost_writes)
             .count()
             == 0
+    }
+
+    pub(crate) fn knowledge(&self, volume: usize) -> VolumeKnowledge {
+        let volume = &self.all[volume];
+        VolumeKnowledge {
+            faults: volume.stretches[0].map(|key| self.stretches[key].faults).unwrap_or_default(),
+            snapshot: volume.snapshot.as_ref().map(|(_, snapshot)| snapshot.state.borrow().clone()),
+        }
+    }
+
+    pub(crate) fn inherit(&mut self, volume: usize, VolumeKnowledge { faults, snapshot }: VolumeKnowledge) {
+        let volume = &self.all[volume];
+        volume.stretches[0].into_iter().for_each(|key| self.stretches[key].faults = faults);
+        volume
+            .snapshot
+            .iter()
+            .zip(snapshot)
+            .for_each(|((_, snapshot), state)| *snapshot.state.borrow_mut() = state);
+    }
+
+    pub(crate) fn is_waiting(&self, volume: usize) -> bool {
+        !self.all[volume].gate.waiting.is_empty()
+    }
+
+    pub(crate) fn is_visitor(&self, volume: usize) -> bool {
+        self.all[volume].is_visitor
+    }
+
+    /// Its number of errors, and why it has failed if it is a snapshot.
+    pub(super) fn troubles(&self, volume: usize) -> (u64, Option<String>) {
+        let volume = &self.all[volume];
+        let of_disk: u64 =
+            volume.stretches.iter().flatten().map(|&it| self.stretches[it].faults.errors).sum();
+        let failure =
+            volume.snapshot.as_ref().and_then(|(_, snapshot)| snapshot.state.borrow().failure.clone());
+        (of_disk + volume.store.errors(), failure)
+    }
+
+    /// Returns true once no task has a use for it.
+    pub(super) fn vacate(&self, volume: usize) -> bool {
+        let volume = &self.all[volume];
+        Rc::strong_count(&volume.payer) == 1
+            && volume.snapshot.as_ref().is_none_or(|(_, snapshot)| snapshot.close())
+    }
+
+    pub(super) fn plan_to_close(&mut self, volume: usize, held: Held, done: SyncSender<()>) {
+        self.all[volume].gate.plan_to_close(held, done);
+        self.closing.push(volume);
+    }
+
+    /// Each closes once its cache is gone.
+    pub(super) fn close_gates(&mut self, caches: &Caches) {
+        self.closing.retain(|&key| {
+            let volume = &mut self.all[key];
+            let is_closed = !caches.has(key) && volume.gate.close();
+            volume.snapshots.iter().filter(|_| volume.gate.holds_everything()).for_each(|it| it.lose_sight());
+            !is_closed
+        });
     }
 
     pub(super) fn stretch_of(&self, (volume, index): &FileName) -> Option<usize> {

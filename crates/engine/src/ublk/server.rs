@@ -49,8 +49,7 @@ impl FrontEnd for Server {
     /// Takes on the sizes before the kernel does.
     fn configure(&mut self, _: &Layout, turn: &mut Turn) {
         for (_, Device { terms, .. }) in self.devices.iter_mut().filter(|(_, device)| !device.parked) {
-            terms.size =
-                turn.path.volume_keys().get(&terms.name).map_or(0, |&key| turn.path.backing(key).size());
+            terms.size = turn.path.volumes.keys.get(&terms.name).map_or(0, |&key| turn.path.image(key).size);
         }
     }
 

@@ -21,7 +21,7 @@ use super::ring::Shape;
 pub(crate) struct Parked {
     #[serde(with = "iofair_link::owned")]
     pub(super) socket: OwnedFd,
-    pub(super) setup: Setup,
+    pub(super) setup: Box<Setup>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -78,7 +78,7 @@ fn stretch(mapping: &Mapping) -> io::Result<Stretch> {
 
 impl Parked {
     pub(crate) fn new(socket: OwnedFd) -> Self {
-        Self { socket, setup: Setup::default() }
+        Self { socket, setup: Box::default() }
     }
 
     pub(super) fn of(connection: &Connection) -> io::Result<Self> {
@@ -96,7 +96,7 @@ impl Parked {
             message: connection.message.bytes.clone(),
             message_files: connection.message.files.iter().map(copy).collect::<io::Result<_>>()?,
         };
-        Ok(Self { socket: copy(&connection.socket.file)?.0, setup })
+        Ok(Self { socket: copy(&connection.socket.file)?.0, setup: Box::new(setup) })
     }
 }
 

@@ -43,7 +43,7 @@ pub(crate) struct Server {
 impl FrontEnd for Server {
     fn configure(&mut self, _: &Layout, turn: &mut Turn) {
         for (_, Entry { connection, .. }) in &mut self.entries {
-            let size = turn.path.backing(connection.terms.volume).size();
+            let size = turn.path.image(connection.terms.volume).size;
             if std::mem::replace(&mut connection.terms.size, size) != size {
                 connection.announce_at.get_or_insert(turn.now);
                 self.announce_at = Some(turn.now);
@@ -64,8 +64,8 @@ impl FrontEnd for Server {
         let client::Connection::Vhost(Parked { socket, setup }) = connection else {
             unreachable!("it is of another kind")
         };
-        let (backing, key) = (turn.path.backing(volume), self.entries.vacant_key());
-        let fingerprint = fingerprint(backing.file(), backing.locate(0))?;
+        let (image, key) = (turn.path.image(volume), self.entries.vacant_key());
+        let fingerprint = fingerprint(&image.file, image.offset)?;
         let new = || Grant { fingerprint, quota: Default::default(), closer: Default::default() };
         let grant = self.grants.entry((volume, fingerprint)).or_insert_with(new).clone();
         let socket = grant.closer.adopt(socket);

@@ -146,11 +146,10 @@ impl TableFile {
             Some(stored) => stored.clone(),
             None => self.read_file(range.clone())?,
         };
-        if is_table && !self.image.read_only && self.outline()?.role(range.start).is_some() {
-            if !self.stored.contains_key(&range.start) {
-                self.outline()?.check_refcounts(range.start, &bytes)?;
-                self.store(range.start, || bytes.clone());
-            }
+        let is_new = is_table && !self.image.read_only && !self.stored.contains_key(&range.start);
+        if is_new && self.outline()?.role(range.start).is_some() {
+            self.outline()?.check_refcounts(range.start, &bytes)?;
+            self.store(range.start, || bytes.clone());
         }
         for (&at, draft) in self.drafts.range(range.start / unit * unit..range.end) {
             let (from, to) = (at.max(range.start), (at + unit).min(range.end));

@@ -179,11 +179,15 @@ impl Rig {
         let plan = |(name, parked)| (allowances.remove(&name), name, Cache::take_over(parked).unwrap());
         let plans = self.path.caches.hand_over().into_iter().map(plan);
         let plans = plans.map(|(allowance, name, cache)| (name, (allowance, Some(cache)))).collect();
-        let knowledge: Vec<_> = (0..self.layout.volumes.len()).map(|key| self.path.knowledge(key)).collect();
+        let knowledge: Vec<_> =
+            (0..self.layout.volumes.len()).map(|key| self.path.volumes.knowledge(key)).collect();
         self.path = DataPath::new(Box::new(Fair::new()), Bell::new().unwrap()).unwrap();
         self.path.configure(self.now, &self.layout).unwrap();
         self.path.configure_caches(self.now, plans);
-        knowledge.into_iter().enumerate().for_each(|(key, knowledge)| self.path.inherit(key, knowledge));
+        knowledge
+            .into_iter()
+            .enumerate()
+            .for_each(|(key, knowledge)| self.path.volumes.inherit(key, knowledge));
         Ok(())
     }
 
