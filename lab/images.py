@@ -1,6 +1,8 @@
 """Makes qcow2 images, and has QEMU's tools judge them."""
 
 import json
+import os
+import struct
 import subprocess
 import time
 from pathlib import Path
@@ -35,6 +37,29 @@ def create(image: Path, size: int, *options: str, base: Path | str | None = None
     """The base's suffix is its format. It is named as given, and need not exist."""
     backing = ["-u", "-b", base, "-F", "qcow2" if Path(base).suffix == ".qcow2" else "raw"] if base else []
     qemu_img("create", "-f", "qcow2", *(f"-o{option}" for option in options), *backing, image, size)
+    return image
+
+
+def with_empty_tables(image: Path, cluster: int, count: int) -> Path:
+    """A blank image that has all of its `count` L2 tables. QEMU takes minutes to make that many small ones."""
+    create(image, count * cluster * cluster // 8, f"cluster_size={cluster}")
+    first_table = -(-image.stat().st_size // cluster)
+    # New refcounts follow the tables. They have room to count themselves, and count the old ones as used.
+    first_block = first_table + count
+    blocks = 2 * first_block // (cluster // 2) + 1
+    top, top_clusters = first_block + blocks, -(-blocks * 8 // cluster)
+    with open(image, "r+b") as file:
+        [l1_offset] = struct.unpack(">Q", os.pread(file.fileno(), 8, 40))
+        parts = {
+            48: struct.pack(">QI", top * cluster, top_clusters),
+            l1_offset: b"".join(struct.pack(">Q", 1 << 63 | at * cluster) for at in range(first_table, first_block)),
+            first_block * cluster: b"\0\1" * (top + top_clusters),
+            top * cluster: b"".join(struct.pack(">Q", at * cluster) for at in range(first_block, top)),
+        }
+        for offset, data in parts.items():
+            os.pwrite(file.fileno(), data, offset)
+        file.truncate((top + top_clusters) * cluster)
+        os.fsync(file)
     return image
 
 

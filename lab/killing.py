@@ -32,13 +32,14 @@ class Tally:
     leaks: int = 0
 
 
-def until_killed(script: Iterator[Request], server: rig.Family, chance: random.Random) -> Iterator[Request]:
+def until_killed(server: rig.Family, chance: random.Random) -> Iterator[Request]:
     def kill() -> None:
         for pid in family:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
 
     family = [server.pid, *server.children()]
+    script = mirror.requests(chance, SIZE, [SECTOR, 4096], 256 << 10, flushes=0.03)
     yield from itertools.islice(script, chance.randrange(20, 300))
     threading.Timer(chance.uniform(0, 0.01), kill).start()
     yield from script
@@ -63,7 +64,6 @@ def on_one_image(folder: Path, cache: str, seed: int, times: int, tally: Tally) 
     image = images.create(folder / "v.qcow2", SIZE, options, base="base.raw")
     policy = f'[volume.v]\npath = "{image}"\nformat = "qcow2"\ncache = "{cache}"\n'
     model, unanswered, leaks = Mirror(base, cluster), list[Request](), 0
-    script = mirror.requests(chance, SIZE, [SECTOR, 4096], 256 << 10, flushes=0.03)
     for left in range(times, -1, -1):
         with rig.iofair(policy) as socket:
             found = whole_volume(socket)
@@ -72,8 +72,9 @@ def on_one_image(folder: Path, cache: str, seed: int, times: int, tally: Tally) 
                 break
             model = Mirror(found, cluster)
             with contextlib.closing(queues.Nbd(socket, "v")) as queue, contextlib.suppress(ConnectionError, EOFError):
-                model.play(queue, until_killed(script, rig.server(socket), chance))
+                model.play(queue, until_killed(rig.server(socket), chance))
         unanswered = list(queue.out.values())
+        expect(bool(unanswered), "the kill met no request")
         tally.answered += len(model.history)
         tally.unanswered += len(unanswered)
         errors, leaks = images.damage(image)
