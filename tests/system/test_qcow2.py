@@ -304,3 +304,15 @@ def test_a_restart_under_allocating_writes_loses_and_leaks_nothing(daemon, folde
             work.result()
     for name, model in models.items():
         assert images.damage(folder / name) == images.SOUND and images.contents(folder / name) == model.data
+
+
+@pytest.mark.parametrize("command", [wire.READ, wire.WRITE])
+def test_a_request_that_waits_for_a_table_is_not_overtaken_without_end(daemon, folder, command):
+    image, tables = images.with_empty_tables(folder / "v.qcow2", 4 * KIB, 400), range(0, 800 * MIB, 2 * MIB)
+    server = daemon(volume("v", image, format="qcow2")).start()
+    with contextlib.closing(queues.Nbd(server.socket, "v")) as queue:
+        for offset in tables:
+            queue.send(queues.Request(command, offset, 512, b"x" * 512 if command == wire.WRITE else b""))
+            if len(queue.out) == 16:
+                assert not queue.receive().failed
+                assert queue.cookies - min(queue.out) < 200

@@ -219,3 +219,13 @@ def test_an_entry_that_points_astray_fails_its_cluster_and_harms_no_table(daemon
             handle.pwrite(b"x" * 4096, 0)
         assert server.stat()["groups"]["v"]["errors"] and 'volume "v": its qcow2 image' in server.log()
     assert fingerprints(image.parent)[image][::2] == before
+
+
+@pytest.mark.parametrize("entry", [0, 1])
+def test_uncounted_clusters_cost_no_other_volume_its_clients(daemon, image, entry):
+    run("qemu-io", "-f", "qcow2", "-c", f"write 0 {MIB}", images.create(image, SIZE, "cluster_size=512"))
+    poke(image, field(image, "refcount_offset") + 8 * entry, "Q", 0)
+    server = daemon(volume("v", image, format="qcow2") + volume("other", image.with_name("other"), size=MIB)).start()
+    other = server.connect("other")
+    run("qemu-io", "-f", "raw", "-c", f"write {2 * MIB} {MIB}", server.uri("v"), check=False)
+    assert other.pread(1, 0) == b"\0" and "overflow" not in server.log()
