@@ -1,6 +1,6 @@
 //! Settings that are each valid, but not together.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::num::NonZeroU64;
 
 use iofair_sched::{Fair, GroupSettings, Instant, Rate, Rates, Schedule};
@@ -26,7 +26,8 @@ impl Policy {
 
     /// The line and reason of the first volume with a path that is also a socket's.
     pub(super) fn shared_socket(&self) -> Option<(Line, String)> {
-        let mut paths = BTreeMap::new();
+        // Hashed, as paths are slow to put in order.
+        let mut paths = HashMap::new();
         self.socket_paths().into_iter().for_each(|path| *paths.entry(path).or_insert(0) += 1);
         self.volumes.iter().rev().find_map(|volume| {
             if paths.contains_key(&volume.image.path) {

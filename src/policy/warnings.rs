@@ -1,5 +1,6 @@
 //! What is valid in a policy but probably not meant.
 
+use std::cell::LazyCell;
 use std::collections::BTreeSet;
 
 use iofair_disk::Format;
@@ -21,8 +22,9 @@ impl Policy {
 
     /// The warnings that `earlier` did not have, with no place in the file.
     pub fn warnings_since(&self, earlier: &Self) -> Vec<String> {
-        let known: BTreeSet<_> = earlier.warnings_by_line().into_iter().map(|(_, text)| text).collect();
-        self.warnings_by_line().into_iter().map(|(_, text)| text).filter(|new| !known.contains(new)).collect()
+        let texts = |policy: &Self| policy.warnings_by_line().into_iter().map(|(_, text)| text);
+        let known = LazyCell::new(|| texts(earlier).collect::<BTreeSet<_>>());
+        texts(self).filter(|new| !known.contains(new)).collect()
     }
 
     fn warnings_by_line(&self) -> Vec<(Line, String)> {
