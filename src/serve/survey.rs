@@ -61,7 +61,8 @@ impl Survey {
                     kept.push(plans.len());
                     Ok(old)
                 }
-                (Ok(plan), _) => {
+                (Ok(mut plan), old) => {
+                    warnings.extend(old.and_then(|old| plan.keep_bases(&old)));
                     changed.extend((!is_same).then_some(plans.len()));
                     Ok(plan)
                 }
@@ -90,7 +91,7 @@ impl Survey {
         mut question: Question,
         parts: &mut Parts,
     ) -> anyhow::Result<Self> {
-        let mut plans = known_plans(policy, parts.workers);
+        let (mut plans, mut warnings) = (known_plans(policy, parts.workers), Vec::new());
         let index = policy.volumes.iter().position(|it| it.image.name == name);
         if let Some(Volume { image, .. }) = index.map(|index| &policy.volumes[index]) {
             // These reach to the end of the file, so they would grow with it.
@@ -104,7 +105,7 @@ impl Survey {
             inspector::ask(&question, Subject::Images, parts.late)?;
         if let Some((index, found)) = index.zip(found.pop()) {
             let volume = &policy.volumes[index];
-            let plan = found.map_err(|error| policy.blame(volume, &error))?;
+            let mut plan = found.map_err(|error| policy.blame(volume, &error))?;
             if question.reads_signature {
                 refuse_other_formats(&plan, signature)?;
             }
@@ -115,11 +116,13 @@ impl Survey {
                     plan.spec.path
                 );
             }
+            let served = plans[index].as_ref().ok().filter(|_| is_served(&parts.workers.lock(), name));
+            warnings.extend(served.and_then(|old| plan.keep_bases(old)));
             plans[index] = Ok(plan);
             compare(policy, &mut plans, &[index], &Vec::from_iter(0..policy.volumes.len()))?;
         }
         // The warnings about cgroups are not this volume's.
-        Ok(Self { plans, rules: rules.map_err(Usage)?.map(|(rules, _)| rules), ..Self::default() })
+        Ok(Self { plans, rules: rules.map_err(Usage)?.map(|(rules, _)| rules), warnings, ..Self::default() })
     }
 }
 

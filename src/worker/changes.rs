@@ -125,7 +125,8 @@ impl Changes {
                 });
             }
         };
-        let mut gone = self.disks.snapshot(SNAPSHOT_PATIENCE).unwrap_or_default();
+        let mut gone =
+            change.removes_any.then(|| self.disks.snapshot(SNAPSHOT_PATIENCE)).flatten().unwrap_or_default();
         self.engine.recalled.clone_from(&setup.learned);
         let Shortfalls { failures: more, warnings } =
             self.engine.commit(change, &mut |is_wanted| texts(opening.grow(is_wanted, &|| pulse.beat())));

@@ -14,6 +14,7 @@ import traceback
 from pathlib import Path
 
 import conformance
+from guest_exclusive import an_exclusive_volume_has_its_ublk_device_or_a_client
 from serving import MIB, Daemon, run, volume, wait_until
 
 SIZE = 64 * MIB
@@ -139,6 +140,7 @@ def an_open_ublk_device_is_kept_and_no_other_is_orphaned(daemon, folder):
 
 
 SCENARIOS = [
+    an_exclusive_volume_has_its_ublk_device_or_a_client,
     ext4_over_vhost_user_survives_restarts,
     ext4_over_ublk_survives_restarts,
     ext4_over_the_kernels_nbd_client_with_four_connections,

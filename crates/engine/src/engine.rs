@@ -42,6 +42,8 @@ pub struct Change {
     /// The volumes that keep their clients.
     staying: BTreeSet<String>,
     leaving_devices: Vec<String>,
+    /// Whether a volume or a group goes, and its counters with it.
+    pub removes_any: bool,
 }
 
 /// Makes the images of the wanted volumes as long as they are to be, and says why some are left short.
@@ -123,7 +125,10 @@ impl Engine {
                 staying.insert(name.clone());
             }
         }
-        Ok(Change { staying, leaving_devices, layout })
+        let groups: BTreeSet<_> = layout.groups.iter().map(|group| &group.name).collect();
+        let removes_any =
+            staying.len() < served.len() || self.layout.groups.iter().any(|old| !groups.contains(&old.name));
+        Ok(Change { staying, leaving_devices, removes_any, layout })
     }
 
     /// Serves the new layout from now on, but for the volumes that fail.
@@ -132,7 +137,7 @@ impl Engine {
     /// is closed and flushed before this returns. A new one first gets what a dead daemon's cache held for it.
     pub fn commit(
         &mut self,
-        Change { mut layout, staying, leaving_devices }: Change,
+        Change { mut layout, staying, leaving_devices, .. }: Change,
         grow: Grow,
     ) -> Shortfalls {
         let (pulse, mut shortfalls) = (Arc::clone(&self.disks.pulse), Shortfalls::default());
@@ -197,7 +202,8 @@ impl Engine {
             let end = if it.qcow2.is_some() { 1 } else { it.offset + it.size };
             it.medium == Medium::File && it.file.metadata().is_ok_and(|file| file.len() < end)
         };
-        let growing = layout.volumes.iter().map(|volume| &volume.image).filter(is_short);
+        let is_resized = |it: &&Volume| kept.get(&it.name).is_none_or(|old| old.image.size != it.image.size);
+        let growing = layout.volumes.iter().filter(is_resized).map(|volume| &volume.image).filter(is_short);
         let mut short =
             pulse.during(|| self.threads.change_metadata(growing, || grow(&|name| wanted.contains(name))));
         for volume in

@@ -1,8 +1,11 @@
 //! How the tasks of one thread wait for each other.
 
 use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::task::{Poll, Waker};
+
+use futures::channel::oneshot;
 
 #[derive(Default)]
 pub(super) struct Signal(RefCell<Vec<Waker>>);
@@ -25,25 +28,37 @@ impl Signal {
     }
 }
 
-/// A bound on the memory that tasks may hold.
+/// Lets tasks hold so much of something at once, in the order of their coming.
 pub(super) struct Room {
-    free_bytes: Cell<u64>,
-    freed: Signal,
+    free: Cell<u64>,
+    waiting: RefCell<VecDeque<(u64, oneshot::Sender<()>)>>,
 }
 
 impl Room {
-    pub(super) fn new(bytes: u64) -> Self {
-        Self { free_bytes: bytes.into(), freed: Signal::default() }
+    pub(super) fn new(amount: u64) -> Self {
+        Self { free: amount.into(), waiting: RefCell::default() }
     }
 
-    /// Does something once `bytes` are free, which must be no more than it has in all.
-    pub(super) async fn with<T>(&self, bytes: u64, action: impl Future<Output = T>) -> T {
-        self.freed.until(|| self.free_bytes.get() >= bytes).await;
-        self.free_bytes.set(self.free_bytes.get() - bytes);
+    /// Does something once `amount` is free, which must be no more than it has in all.
+    pub(super) async fn with<T>(&self, amount: u64, action: impl Future<Output = T>) -> T {
+        let (admit, admitted) = oneshot::channel();
+        self.waiting.borrow_mut().push_back((amount, admit));
+        self.admit();
+        let _ = admitted.await;
         let result = action.await;
-        self.free_bytes.set(self.free_bytes.get() + bytes);
-        self.freed.notify();
+        self.free.set(self.free.get() + amount);
+        self.admit();
         result
+    }
+
+    fn admit(&self) {
+        let mut waiting = self.waiting.borrow_mut();
+        while waiting.front().is_some_and(|(amount, _)| *amount <= self.free.get())
+            && let Some((amount, admit)) = waiting.pop_front()
+        {
+            self.free.set(self.free.get() - amount);
+            let _ = admit.send(());
+        }
     }
 }
 

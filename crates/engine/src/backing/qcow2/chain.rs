@@ -5,12 +5,11 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use futures::lock::Mutex;
 use iofair_disk::{Clusters, Image};
 
 use super::map::{Chunk, Map, Source};
 use super::thread::TableThread;
-use crate::backing::waiting::Signal;
+use crate::backing::waiting::{Room, Signal};
 use crate::backing::work::{all, cut, scratch};
 use crate::backing::{Io, Route, Served, Work, fill_with_zeroes};
 use crate::memory::Span;
@@ -32,7 +31,8 @@ pub(super) struct Chain {
     pub is_editing: Cell<bool>,
     pub edited: Signal,
     layers: Vec<Layer>,
-    looking_up: Mutex<()>,
+    /// For one at a time.
+    looking_up: Room,
     /// By its layer and offset. Small reads come back for the same one.
     last_unpacked: RefCell<Option<((usize, u64), Span)>>,
 }
@@ -49,7 +49,7 @@ impl Chain {
         let grain = layers.iter().filter_map(|layer| layer.cluster_bytes).fold(clusters.bytes, u64::min);
         let ends = (1..=layers.len())
             .map(|count| layers[1..count].iter().map(|it| it.size).fold(u64::MAX, u64::min));
-        let (map, (is_editing, edited, looking_up, last_unpacked)) =
+        let (map, (is_editing, edited, last_unpacked)) =
             (Map::new(grain, clusters.bytes, ends.collect()), Default::default());
         Self {
             size: image.size.into(),
@@ -59,7 +59,7 @@ impl Chain {
             is_editing,
             edited,
             layers,
-            looking_up,
+            looking_up: Room::new(1),
             last_unpacked,
         }
     }
@@ -88,10 +88,13 @@ impl Chain {
     }
 
     pub(super) async fn chunk(&self, io: &Io, offset: u64) -> Result<Rc<Chunk>, Failure> {
-        if let Some(chunk) = self.map.get(offset) {
-            return Ok(chunk);
+        match self.map.get(offset) {
+            Some(chunk) => Ok(chunk),
+            None => self.looking_up.with(1, self.look_up(io, offset)).await,
         }
-        let _alone = self.looking_up.lock().await;
+    }
+
+    async fn look_up(&self, io: &Io, offset: u64) -> Result<Rc<Chunk>, Failure> {
         loop {
             if let Some(chunk) = self.map.get(offset) {
                 return Ok(chunk);

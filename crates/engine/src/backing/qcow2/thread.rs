@@ -12,6 +12,7 @@ use futures::channel::oneshot;
 use iofair_disk::Image;
 
 use super::tables::Tables;
+use crate::backing::waiting::Room;
 use crate::backing::work::scratch;
 use crate::backing::{Order, Route, Work};
 use crate::request::{Failure, Kind};
@@ -79,14 +80,15 @@ pub(super) struct TableThread {
     tables: Arc<Mutex<Tables>>,
     /// It holds one call, and what was told since the last.
     calls: RefCell<Option<Sender<Call>>>,
-    calling: futures::lock::Mutex<()>,
+    /// For one at a time.
+    calling: Room,
     activity: Activity,
     pub errors: Cell<u64>,
 }
 
 impl TableThread {
     pub(super) fn new(payer: &Arc<str>, image: &Image, routes: &[Route]) -> Self {
-        let (calls, calling, errors, activity) = <(_, _, _, Activity)>::default();
+        let (calling, (calls, errors, activity)) = (Room::new(1), <(_, _, Activity)>::default());
         let reader = |route: &Route| Reader {
             route: route.clone(),
             payer: Arc::clone(payer),
@@ -100,7 +102,6 @@ impl TableThread {
         &self,
         call: impl FnOnce(&mut Tables) -> io::Result<T> + Send + 'static,
     ) -> Result<T, Failure> {
-        let _alone = self.calling.lock().await;
         let ((reply, answer), activity) = (oneshot::channel(), self.activity.clone());
         let call: Call = Box::new(move |tables| {
             let result = call(tables);
@@ -108,8 +109,15 @@ impl TableThread {
             activity.end();
         });
         let calls = self.start().map_err(|error| self.complain(&format!("gets no thread: {error}")))?;
-        self.activity.begin(|| _ = calls.send(call));
-        answer.await.map_err(|_| Failure::Io)??.map_err(|error| self.complain(&error.to_string()))
+        let answered = async {
+            self.activity.begin(|| _ = calls.send(call));
+            answer.await
+        };
+        self.calling
+            .with(1, answered)
+            .await
+            .map_err(|_| Failure::Io)??
+            .map_err(|error| self.complain(&error.to_string()))
     }
 
     /// For what reads nothing, and has nothing to do before the first call.
