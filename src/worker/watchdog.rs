@@ -49,26 +49,48 @@ impl Watchdog {
         Ok(watchdog)
     }
 
-    /// Watches these volumes' images in place of the earlier ones, and looks at each now.
+    /// Watches these volumes' images in place of the earlier ones. It looks now at each that the kernel was not watching.
     pub fn watch(&self, volumes: &[Volume]) {
-        let (mut keys, mut files) = (BTreeMap::new(), BTreeMap::<_, Watched>::new());
-        for (index, Volume { name, image, .. }) in (1..).zip(volumes.iter().filter(|it| it.origin.is_none()))
-        {
-            let key = *keys.entry(image.file.as_raw_fd()).or_insert_with_key(|raw| {
-                let add = |events| {
-                    inotify::add_watch(events, format!("/proc/self/fd/{raw}"), WatchFlags::ATTRIB).ok()
-                };
-                self.disks.pulse.during(|| self.events.as_ref().and_then(add)).unwrap_or(-index)
-            });
-            files.entry(key).or_insert((Arc::downgrade(&image.file), Vec::new())).1.push(name.clone());
+        let mut by_file: BTreeMap<_, Watched> = BTreeMap::new();
+        for Volume { name, image, .. } in volumes.iter().filter(|it| it.origin.is_none()) {
+            let watched =
+                by_file.entry(Arc::as_ptr(&image.file)).or_insert((Arc::downgrade(&image.file), Vec::new()));
+            watched.1.push(name.clone());
         }
-        let deleted = files.values().flat_map(|file| self.disks.pulse.during(|| deleted(file))).collect();
-        let earlier = std::mem::replace(&mut *lock(&self.files), files);
-        for key in earlier.into_keys().filter(|key| !lock(&self.files).contains_key(key)) {
-            self.events.iter().for_each(|events| _ = inotify::remove_watch(events, key));
+        let earlier = lock(&self.files).clone();
+        let earlier: BTreeMap<_, _> =
+            earlier.into_iter().map(|(key, (file, names))| (file.as_ptr(), (key, names))).collect();
+        let (mut files, mut unchanged, mut new) =
+            (BTreeMap::<_, Watched>::new(), BTreeSet::new(), Vec::new());
+        for (index, (address, (file, names))) in (1..).zip(by_file) {
+            let key = match earlier.get(&address).filter(|(key, known)| *key >= 0 && *known == names) {
+                Some(&(key, _)) => {
+                    unchanged.extend(names.iter().cloned());
+                    key
+                }
+                None => {
+                    new.push((file.clone(), names.clone()));
+                    self.disks.pulse.during(|| self.add_watch(&file)).unwrap_or(-index)
+                }
+            };
+            files.entry(key).or_insert((file, Vec::new())).1.extend(names);
         }
-        *lock(&self.deleted) = deleted;
-        self.outbox.send(News::Deleted(lock(&self.deleted).clone()));
+        let ended: Vec<_> =
+            earlier.into_values().map(|(key, _)| key).filter(|key| !files.contains_key(key)).collect();
+        *lock(&self.files) = files;
+        ended
+            .into_iter()
+            .for_each(|key| self.events.iter().for_each(|events| _ = inotify::remove_watch(events, key)));
+        let found: Vec<_> = new.iter().flat_map(|file| self.disks.pulse.during(|| deleted(file))).collect();
+        let mut all = lock(&self.deleted);
+        all.retain(|name| unchanged.contains(name));
+        all.extend(found);
+        self.outbox.send(News::Deleted(all.clone()));
+    }
+
+    fn add_watch(&self, file: &Weak<File>) -> Option<i32> {
+        let (events, file) = self.events.as_ref().zip(file.upgrade())?;
+        inotify::add_watch(events, format!("/proc/self/fd/{}", file.as_raw_fd()), WatchFlags::ATTRIB).ok()
     }
 
     /// If the disk may be hung, waits until that is known and has been told.

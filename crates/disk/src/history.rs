@@ -2,7 +2,7 @@
 //!
 //! The record is a version line and then paths, each ended by a zero byte, least recently served first.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::ffi::OsStr;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Write};
@@ -64,12 +64,14 @@ impl History {
         Ok(paths)
     }
 
-    pub(crate) fn add(&self, paths: &BTreeSet<PathBuf>) -> io::Result<()> {
+    pub(crate) fn add(&self, paths: &[PathBuf]) -> io::Result<()> {
         if paths.is_empty() {
             return Ok(());
         }
         // A record on a data disk would go missing along with the images.
-        let mut removable: BTreeSet<_> = paths.iter().filter_map(|path| filesystem(path)).collect();
+        let parents: HashSet<_> = paths.iter().filter_map(|path| Some(path.parent()?.as_os_str())).collect();
+        let mut removable: BTreeSet<_> =
+            parents.into_iter().filter_map(|it| filesystem(Path::new(it))).collect();
         removable.retain(|&data| Some(data) != filesystem(Path::new("/")));
         let mut folders: Vec<_> = self.folders.iter().collect();
         folders.sort_by_key(|folder| filesystem(folder).is_some_and(|found| removable.contains(&found)));
@@ -127,7 +129,7 @@ fn make(folder: &Path) -> io::Result<()> {
     if is_ours(folder) { Ok(()) } else { Err(io::Error::other("it belongs to another user")) }
 }
 
-fn add_in(folder: &Path, served: &BTreeSet<PathBuf>) -> io::Result<()> {
+fn add_in(folder: &Path, served: &[PathBuf]) -> io::Result<()> {
     make(folder)?;
     let folder_handle = File::open(folder)?;
     take_turn(&folder_handle)?;
@@ -161,8 +163,11 @@ fn take_turn(folder: &File) -> io::Result<()> {
 }
 
 /// Puts `served` last, and forgets what no longer fits. What is being served always fits.
-fn merged(before: &[PathBuf], served: &BTreeSet<PathBuf>) -> Vec<PathBuf> {
-    let mut paths: Vec<_> = before.iter().filter(|path| !served.contains(*path)).cloned().collect();
+fn merged(before: &[PathBuf], served: &[PathBuf]) -> Vec<PathBuf> {
+    // As bytes, since comparing thousands of paths by their parts is slow.
+    let mut names = HashSet::new();
+    let served: Vec<_> = served.iter().filter(|path| names.insert(path.as_os_str())).collect();
+    let mut paths: Vec<_> = before.iter().filter(|path| !names.contains(path.as_os_str())).cloned().collect();
     let mut excess = (paths.len() + served.len()).saturating_sub(MAX_PATHS);
     let temporary = env::temp_dir();
     paths.retain(|path| {
@@ -171,7 +176,7 @@ fn merged(before: &[PathBuf], served: &BTreeSet<PathBuf>) -> Vec<PathBuf> {
         excess -= usize::from(forget);
         !forget
     });
-    paths.into_iter().skip(excess).chain(served.iter().cloned()).collect()
+    paths.into_iter().skip(excess).chain(served.into_iter().cloned()).collect()
 }
 
 #[cfg(test)]
@@ -185,7 +190,7 @@ mod tests {
     #[test]
     fn temporary_images_never_push_out_real_ones() {
         let before: Vec<_> = numbered("/srv", 10).chain(numbered("/tmp", MAX_PATHS - 10)).collect();
-        let after = merged(&before, &numbered("/tmp/more", 100).collect());
+        let after = merged(&before, &numbered("/tmp/more", 100).collect::<Vec<_>>());
         assert_eq!(after.len(), MAX_PATHS);
         assert_eq!(after[..10], before[..10]);
         assert_eq!(after[10], Path::new("/tmp/100"));
@@ -194,7 +199,7 @@ mod tests {
     #[test]
     fn the_least_recently_served_goes_first() {
         let before: Vec<_> = numbered("/srv", MAX_PATHS).collect();
-        let after = merged(&before, &["/srv/0".into(), "/srv/new".into()].into());
+        let after = merged(&before, &["/srv/0".into(), "/srv/new".into()]);
         assert_eq!(after.len(), MAX_PATHS);
         assert!(after.contains(&"/srv/0".into()) && !after.contains(&"/srv/1".into()));
     }

@@ -50,8 +50,9 @@ impl Images {
     /// the commit. `progress` is called each time that a filesystem has answered.
     pub fn open(&mut self, plans: Vec<Plan>, patience: Patience, progress: &dyn Fn()) -> Opening<'_> {
         let mut by_file: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for plan in plans.iter().chain(plans.iter().flat_map(|plan| &plan.bases)) {
-            by_file.entry(plan.identity.clone()).or_default().push(plan.clone());
+        let bases: Vec<_> = plans.iter().flat_map(|plan| &plan.bases).cloned().collect();
+        for plan in plans.into_iter().chain(bases) {
+            by_file.entry(plan.identity.clone()).or_default().push(plan);
         }
         let mut opening = Opening { owner: self, arrivals: Vec::new(), failures: BTreeMap::new() };
         let (mounts, began) = (Topology::system().mounts(), Instant::now());
@@ -425,7 +426,7 @@ impl Opening<'_> {
     /// Keeps the files that have a volume in service, logs what is notable about them, and unlocks all others.
     /// `served_bytes` gives a volume's size. Returns the plans that had a change, as they are now.
     pub fn commit(mut self, history: &History, served_bytes: &dyn Fn(&str) -> Option<u64>) -> Vec<Plan> {
-        let (mut names, mut changed) = (BTreeSet::new(), Vec::new());
+        let (mut names, mut changed) = (Vec::new(), Vec::new());
         self.owner.files.clear();
         for mut arrival in std::mem::take(&mut self.arrivals) {
             for plan in &arrival.plans {

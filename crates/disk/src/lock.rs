@@ -83,6 +83,9 @@ pub(crate) struct Lock {
     /// It came from another process that may still use it, so dropping it must leave the file locked.
     #[serde(skip, default = "yes")]
     pub is_lent: bool,
+    /// What it was last lowered to, unless it was raised since.
+    #[serde(skip)]
+    settled: Option<Hold>,
     /// A name that it had lately.
     #[serde(with = "iofair_link::path")]
     pub path: PathBuf,
@@ -96,11 +99,19 @@ impl Lock {
     /// Locks nothing yet.
     pub fn open(path: &Path, identity: &Identity) -> io::Result<Self> {
         let file = direct::open(path, identity, OFlags::RDONLY)?;
-        Ok(Self { file, identity: identity.clone(), claim: None, is_lent: false, path: path.into() })
+        Ok(Self {
+            file,
+            identity: identity.clone(),
+            claim: None,
+            is_lent: false,
+            settled: None,
+            path: path.into(),
+        })
     }
 
     /// Adds to what is held. After a refusal, `lower` takes back whatever was added.
     pub fn raise(&mut self, hold: Hold) -> Result<(), Refusal> {
+        self.settled = None;
         if hold.claims && self.claim.is_none() {
             self.claim = Some(Passed(self.claim()?));
         }
@@ -125,6 +136,9 @@ impl Lock {
 
     /// Gives up all but `hold`. Only now is a file offered for sharing, as whoever serves it has the baton.
     pub fn lower(&mut self, hold: Hold) {
+        if self.settled.replace(hold) == Some(hold) {
+            return;
+        }
         self.claim.take_if(|_| !hold.claims);
         let offer = if hold.shares { libc::F_RDLCK } else { libc::F_UNLCK };
         let _ = control(&self.file, libc::F_OFD_SETLK, offer, SHARES);
