@@ -5,6 +5,7 @@ import json
 import struct
 from pathlib import Path
 
+import images
 import movable_guest
 import rig
 from serving import MIB, run, wait_until
@@ -154,6 +155,10 @@ def test_a_guest_writes_on_while_it_is_backed_up_grown_migrated_and_saved(daemon
     def kill():
         old.process.kill()
         old.wait()
+        # A kill may leak clusters, and nothing after it may.
+        for image in (folder / f"{disk}.qcow2" for disk in DISKS):
+            assert images.damage(image).errors == 0
+            images.qemu_img("check", "-r", "leaks", image)
         start(old)
 
     old, new = (start(daemon('include = "volumes"\n')) for _ in range(2))
