@@ -1,32 +1,13 @@
-//! The `iofair` program. Each command has a module with `Args` and `run`.
+//! The `iofair` program.
 
-mod advise;
-mod agent;
-mod bench;
-mod check;
+mod commands;
+mod daemon;
+mod descriptors;
 #[cfg(test)]
 mod docs;
-mod files;
-mod hold;
-mod init;
-mod inspect;
+mod experiment;
 mod machine;
-mod manual;
-mod privileges;
-mod process;
-mod reload;
-mod restart;
-mod restore;
-mod run;
-mod serve;
-mod set;
 mod signals;
-mod sim;
-mod stat;
-mod top;
-mod trace;
-mod volume;
-mod worker;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -35,6 +16,12 @@ use clap::{CommandFactory, Parser, Subcommand};
 use iofair::Usage;
 use iofair::text::printable;
 use log::Level;
+
+use self::commands::{
+    advise, bench, check, init, manual, reload, restart, restore, run, serve, set, sim, stat, top, trace,
+    volume,
+};
+use self::daemon::{agent, files, hold, inspect, worker};
 
 #[derive(Parser)]
 #[command(version, about, after_help = "Exit status: 0 done, 1 failed, 2 wrong usage or policy.")]
