@@ -1,4 +1,4 @@
-# From the project's root: podman build -f packaging/kubernetes/Dockerfile -t REGISTRY/iofair .
+# From the project's root: podman build -f packaging/kubernetes/Dockerfile -t REGISTRY/iofair:0.2.0 .
 FROM docker.io/library/rust:1-bookworm AS build
 WORKDIR /source
 COPY . .

@@ -74,7 +74,7 @@ spec:
       hostPID: true
       containers:
         - name: iofair
-          image: registry.example/iofair
+          image: registry.example/iofair:0.2.0
           args: [serve, /etc/iofair/iofair.toml]
           env:
             - { name: NODE_NAME, valueFrom: { fieldRef: { fieldPath: spec.nodeName } } }
