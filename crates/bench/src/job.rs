@@ -1,14 +1,12 @@
 //! A workload as the readers deliver it: checked jobs, and what the user should know about them.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
 use iofair_sched::{GroupSettings, Priority, Rates};
 use serde::Serialize;
 
-use crate::trace::Trace;
+use crate::trace::Replay;
 
 /// Indexes into the tables that have an entry for reads, for writes and for trims.
 pub const READ: usize = 0;
@@ -21,25 +19,6 @@ pub const MAX_PROCESSES: u64 = 4096;
 pub const MAX_DEPTH: u64 = 4096;
 /// Depths times `numjobs`, over the jobs that run together.
 pub const MAX_IN_FLIGHT: u64 = 32_768;
-pub const MAX_BLOCK_BYTES: u64 = 32 << 20;
-/// For a size or an offset.
-pub const MAX_FILE_BYTES: u64 = 64 << 40;
-pub const MAX_TIME: Duration = Duration::from_secs(365 * 86_400);
-
-/// A job file or trace that cannot be run.
-#[derive(Debug, thiserror::Error)]
-#[error("{place}: {cause}")]
-pub struct InputError {
-    /// `FILE:LINE`, or only the file.
-    pub place: String,
-    pub cause: String,
-}
-
-impl InputError {
-    pub fn new(place: impl ToString, cause: impl Into<String>) -> Self {
-        Self { place: place.to_string(), cause: cause.into() }
-    }
-}
 
 /// An option that was read and has no effect.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -150,18 +129,6 @@ pub struct Claims {
 pub enum Source {
     Pattern(Pattern),
     Trace(Replay),
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Replay {
-    pub path: PathBuf,
-    pub trace: Arc<Trace>,
-    /// The index of the only process to replay.
-    pub process: Option<usize>,
-    /// 2 is twice as fast as recorded. `None` pays no heed to the recorded times.
-    pub speed: Option<f64>,
-    /// How many times to play it.
-    pub passes: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

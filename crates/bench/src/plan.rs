@@ -5,7 +5,8 @@ use std::num::NonZeroU64;
 
 use iofair_sched::{GroupId, GroupSettings};
 
-use crate::job::{Declared, InputError, Job, MAX_IN_FLIGHT, Source, Workload};
+use crate::input::InputError;
+use crate::job::{Declared, Job, MAX_IN_FLIGHT, Source, Workload};
 
 const DEEPEST_GROUP: usize = 32;
 const MOST_LISTED: usize = 10;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use iofair_sim::{DeviceModel, Figures};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Experiment, InputError, Plan, Progress, Rig, builtin, fio};
+use crate::{Error, Experiment, InputError, Plan, Progress, Rig, builtin, input};
 
 const VERSION: u32 = 1;
 /// Each probe runs alone, and so for a quarter of this at most.
@@ -71,7 +71,7 @@ impl Profile {
             let cause = format!("this is not a profile from iofair bench --save-profile: {error}");
             InputError::new(format!("{}:{}", path.display(), error.line()), cause)
         };
-        let text = fio::decode(&fio::read_start(path).map_err(|error| refuse(error.to_string()))?);
+        let text = input::decode(&input::read_start(path).map_err(|error| refuse(error.to_string()))?);
         let Versioned { version } = serde_json::from_str(&text).map_err(malformed)?;
         if version != VERSION {
             return Err(refuse(format!(

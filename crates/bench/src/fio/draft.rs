@@ -8,10 +8,8 @@ use iofair_sched::Priority;
 use super::names;
 use super::sections::Setting;
 use super::value::{Numbers, Parsed, ends, flag};
-use crate::job::{
-    BlockSizes, Claims, MAX_BLOCK_BYTES, MAX_DEPTH, MAX_FILE_BYTES, MAX_PROCESSES, Mix, Pace, Pattern, READ,
-    Span, TRIM, WRITE,
-};
+use crate::input::{MAX_BLOCK_BYTES, MAX_FILE_BYTES};
+use crate::job::{BlockSizes, Claims, MAX_DEPTH, MAX_PROCESSES, Mix, Pace, Pattern, READ, Span, TRIM, WRITE};
 
 const SECOND: Duration = Duration::from_secs(1);
 const MAX_COUNT: u64 = 1 << 53;

@@ -11,13 +11,12 @@ use iofair_sched::Rate;
 
 use self::draft::{Draft, Extent, Outcome};
 use self::sections::{Section, Setting};
-pub(crate) use self::sections::{decode, excerpt, read_start};
 pub use self::value::Variables;
+use crate::input::{InputError, MAX_FILE_BYTES, excerpt};
 use crate::job::{
-    Flow, Ignored, InputError, Job, MAX_FILE_BYTES, MAX_JOBS, MAX_PROCESSES, Mix, Pattern, READ, Region,
-    Replay, Source, TRIM, WRITE, Workload,
+    Flow, Ignored, Job, MAX_JOBS, MAX_PROCESSES, Mix, Pattern, READ, Region, Source, TRIM, WRITE, Workload,
 };
-use crate::trace::Trace;
+use crate::trace::{Replay, Trace};
 
 /// For a job that would take its size from a device or an existing file.
 pub(crate) const DEFAULT_FILE_BYTES: u64 = 256 << 20;

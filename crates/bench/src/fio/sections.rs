@@ -1,13 +1,10 @@
 //! The syntax of a job file: encodings, comments, sections and `include`.
 
-use std::fs::{self, File};
-use std::io::Read;
+use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::job::InputError;
+use crate::input::{InputError, MAX_TEXT_BYTES, decode, excerpt, read_start};
 
-/// For a job file together with all that it includes.
-pub const MAX_TEXT_BYTES: u64 = 1 << 20;
 const MAX_INCLUDES: usize = 4096;
 const MAX_INCLUDE_DEPTH: usize = 16;
 
@@ -39,37 +36,6 @@ impl std::fmt::Display for Setting {
         f.write_str(&excerpt(&self.key))?;
         self.value.iter().try_for_each(|value| write!(f, "={}", excerpt(value)))
     }
-}
-
-/// As much of a text as belongs in a message.
-pub fn excerpt(text: &str) -> String {
-    match text.char_indices().nth(80) {
-        Some((end, _)) => format!("{}...", &text[..end]),
-        None => text.to_owned(),
-    }
-}
-
-/// The start of a file: one byte more than [`MAX_TEXT_BYTES`] at most.
-pub fn read_start(path: &Path) -> std::io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes)?;
-    Ok(bytes)
-}
-
-/// UTF-16 if it is marked so, else UTF-8, else Latin-1.
-pub fn decode(bytes: &[u8]) -> String {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(
-            &rest.chunks_exact(2).map(|pair| unit([pair[0], pair[1]])).collect::<Vec<_>>(),
-        )
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => String::from_utf8(bytes.to_vec())
-            .unwrap_or_else(|_| bytes.iter().copied().map(char::from).collect()),
-    };
-    text.replace("\r\n", "\n").replace('\r', "\n").replace(['\u{feff}', '\u{200b}', '\u{1a}'], "")
 }
 
 /// Finds a file that a job file names: from the working folder, as fio does, or else beside the job file.

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use crate::job::MAX_TIME;
+use crate::input::MAX_TIME;
 
 const MAX_VALUE_BYTES: usize = 4096;
 const MAX_NESTING: usize = 32;

@@ -5,8 +5,8 @@ use iofair_sched::Op;
 
 use super::nanos;
 use crate::InputError;
-use crate::job::{BlockSizes, Job, Mix, Pace, Pattern, READ, Replay, Source, TRIM, WRITE};
-use crate::trace::{Entry, Player};
+use crate::job::{BlockSizes, Job, Mix, Pace, Pattern, READ, Source, TRIM, WRITE};
+use crate::trace::{Entry, Player, Replay};
 
 /// A request, with its offset in the process's region.
 #[derive(Clone, Copy)]

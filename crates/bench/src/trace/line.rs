@@ -6,8 +6,7 @@ use std::time::Duration;
 use iofair_sched::Op;
 use serde::Deserialize;
 
-use crate::fio::excerpt;
-use crate::job::{MAX_BLOCK_BYTES, MAX_FILE_BYTES, MAX_TIME};
+use crate::input::{MAX_BLOCK_BYTES, MAX_FILE_BYTES, MAX_TIME, excerpt};
 
 const SECTOR_BYTES: u64 = 512;
 /// Version 2 adds lines for the scheduler's decisions.

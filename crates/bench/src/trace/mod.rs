@@ -16,26 +16,22 @@ use iofair_sched::Op;
 
 pub use self::line::Format;
 use self::line::{BLKPARSE_ACTIONS, Line, Recorded};
-use crate::job::{
-    Claims, InputError, Job, MAX_FILE_BYTES, MAX_TIME, Pace, Region, Replay, Source, Span, Workload,
-};
+use crate::input::{InputError, MAX_FILE_BYTES, MAX_TIME};
 
 const MAX_LINE_BYTES: u64 = 8192;
 const MAX_FILES: usize = 4096;
 /// Each process or group of a trace becomes a job. Any beyond these are replayed together.
 const MAX_PROCESSES: usize = 63;
-/// For a trace that comes without a job file. An iolog with no times is replayed one request at a time.
-const TIMED_DEPTH: u32 = 32;
 const FILE_ALIGNMENT: u64 = 1 << 20;
 
 /// What a first reading of a trace found.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Trace {
-    format: Format,
+    pub format: Format,
     contents: Contents,
     /// The size of the parts of its files that it touches, laid end to end.
     pub span_bytes: u64,
-    lost: u64,
+    pub lost: u64,
 }
 
 /// The requests seen at one of [`BLKPARSE_ACTIONS`].
@@ -133,52 +129,25 @@ impl Trace {
         Ok(Self { format, contents, span_bytes: span_bytes.clamp(FILE_ALIGNMENT, MAX_FILE_BYTES), lost })
     }
 
+    pub fn processes(&self) -> &[String] {
+        &self.contents.processes
+    }
+
     pub fn largest_read(&self) -> u64 {
         self.contents.largest_read
     }
 }
 
-/// The workload of a trace that is given in place of a job file.
-pub fn workload(path: &Path) -> Result<Workload, InputError> {
-    let trace = Arc::new(Trace::survey(path)?);
-    let stem = path.file_stem().unwrap_or_default().to_string_lossy();
-    let job = |(index, process): (usize, &String)| {
-        let name = if process.is_empty() { stem.to_string() } else { process.clone() };
-        let replay = Replay {
-            path: path.to_owned(),
-            trace: trace.clone(),
-            process: Some(index),
-            speed: Some(1.0),
-            passes: 1,
-        };
-        Job {
-            // A kernel thread's name, such as kworker/0:1, is no path in a tree of groups.
-            group: if trace.format == Format::Iofair { name.clone() } else { name.replace('/', "-") },
-            place: path.display().to_string(),
-            name,
-            claims: Claims::default(),
-            processes: 1,
-            depth: if trace.format == Format::Iolog2 { 1 } else { TIMED_DEPTH },
-            source: Source::Trace(replay),
-            region: Region {
-                file: Some(String::new()),
-                offset: 0,
-                offset_increment: 0,
-                size: trace.span_bytes,
-            },
-            pace: Pace::default(),
-            span: Span::default(),
-        }
-    };
-    let jobs = trace.contents.processes.iter().enumerate().map(job).collect();
-    let lost =
-        (trace.lost > 0).then(|| format!("{} requests were lost while the trace was recorded", trace.lost));
-    Ok(Workload {
-        name: path.display().to_string(),
-        jobs,
-        notes: lost.into_iter().collect(),
-        ..Workload::default()
-    })
+#[derive(Clone, Debug, PartialEq)]
+pub struct Replay {
+    pub path: PathBuf,
+    pub trace: Arc<Trace>,
+    /// The index of the only process to replay.
+    pub process: Option<usize>,
+    /// 2 is twice as fast as recorded. `None` pays no heed to the recorded times.
+    pub speed: Option<f64>,
+    /// How many times to play it.
+    pub passes: u64,
 }
 
 /// Hands out a trace's requests in order.
