@@ -11,7 +11,7 @@ use iofair_cgroup::govern::{
     Match, MatchTable, OUTSIDERS, Pattern, Rule, Rules, Survey, open_for_test_reads,
 };
 use iofair_cgroup::{Hierarchy, Version, covered_disks};
-use iofair_disk::{Device, Location, Lookers, Topology, look_at};
+use iofair_disk::{Device, Location, LookThreads, Topology, look_at};
 use iofair_sched::{GroupSettings, Rates};
 use rustix::fs::Access;
 use serde_json::{Map, Value, json};
@@ -33,7 +33,7 @@ pub struct FoundDisks {
 
 impl FoundDisks {
     /// It gives up on a mount that is silent for `patience`.
-    pub fn look(policy: &Policy, patience: Duration) -> io::Result<(Self, Lookers)> {
+    pub fn look(policy: &Policy, patience: Duration) -> io::Result<(Self, LookThreads)> {
         let cgroups = policy.groups.values().filter_map(|group| group.cgroups.as_ref());
         let paths: Vec<_> = cgroups.flat_map(|cgroups| cgroups.disks.clone()).collect();
         let (topology, copy) = (Topology::system(), paths.clone());

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use iofair_cgroup::{PerFlow, Speed};
-use iofair_engine::{Activity, DiskSnapshot};
+use iofair_engine::{Activity, DiskStats};
 use iofair_sched::{GaveWay, GroupStatus, Hold};
 
 use super::forecast::Use;
@@ -13,7 +13,7 @@ use crate::policy::{Mode, Policy, lineage};
 
 impl Snapshot {
     /// Leaves `uptime_seconds` and the addresses to the caller.
-    pub fn gather(policy: &Policy, disks: &[DiskSnapshot]) -> Self {
+    pub fn gather(policy: &Policy, disks: &[DiskStats]) -> Self {
         let mut snapshot = Self { version: JSON_VERSION, ..Self::default() };
         for (name, group) in &policy.groups {
             let mode = Some(policy.mode_of(name));
@@ -53,7 +53,7 @@ impl Snapshot {
         snapshot
     }
 
-    fn foresee_volumes(&mut self, policy: &Policy, disk: &DiskSnapshot) {
+    fn foresee_volumes(&mut self, policy: &Policy, disk: &DiskStats) {
         let serving = policy.exports().filter(|(name, _)| disk.volumes.contains_key(*name));
         let serving: BTreeSet<_> = serving.map(|(_, group)| group).collect();
         if serving.iter().all(|name| policy.mode_of(name) == Mode::Enforce) {
@@ -90,7 +90,7 @@ impl Snapshot {
     }
 }
 
-fn describe(disk: &DiskSnapshot) -> Disk {
+fn describe(disk: &DiskStats) -> Disk {
     let mut activity = Activity::default();
     let top_groups = disk.groups.iter().filter(|(name, _)| !name.contains('/'));
     top_groups.for_each(|(_, group)| activity.add(&group.activity));

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use iofair_engine::DiskSnapshot;
+use iofair_engine::DiskStats;
 use serde::{Deserialize, Serialize};
 
 use super::gather::{traffic, treatment};
@@ -17,7 +17,7 @@ pub struct Past {
 
 impl Past {
     /// Takes the last figures of groups that no longer count on their disks.
-    pub fn add(&mut self, disks: &[DiskSnapshot]) {
+    pub fn add(&mut self, disks: &[DiskStats]) {
         for (disk, (name, group)) in
             disks.iter().flat_map(|disk| disk.groups.iter().map(|it| (&disk.name, it)))
         {

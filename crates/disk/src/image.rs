@@ -2,13 +2,12 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Clusters, Topology, checksums, direct};
+use crate::{Clusters, Topology, checksums, descriptor_path, direct};
 
 /// What holds an image, which decides how it is trimmed and zeroed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -83,7 +82,7 @@ impl Image {
         if metadata.len() < end {
             file.set_len(end)?;
         }
-        let name = std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).unwrap_or_default();
+        let name = std::fs::read_link(descriptor_path(&file)).unwrap_or_default();
         let topology = Topology::system();
         let location = name.ancestors().find_map(|path| topology.locate(path).ok());
         Ok(Self {

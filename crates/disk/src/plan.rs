@@ -17,7 +17,7 @@ use crate::claims::Claims;
 use crate::footprint::{Extent, Footprint, Identity, Route, Tracer};
 use crate::target::{Served, Target, find};
 use crate::{
-    Cause, Clusters, Device, Format, History, ImageError, ImageSpec, Location, SECTOR_BYTES, Topology, lanes,
+    Cause, Clusters, Device, Format, History, ImageError, ImageSpec, Location, SECTOR_BYTES, Topology, look,
 };
 
 /// The most that `offset` or `size` may be, so that their sum is always a valid number.
@@ -141,7 +141,7 @@ pub fn inspect(
     history: &History,
     specs: &[ImageSpec],
     patience: Duration,
-) -> io::Result<(Vec<Result<Plan, ImageError>>, lanes::Lookers)> {
+) -> io::Result<(Vec<Result<Plan, ImageError>>, look::LookThreads)> {
     let mounts = Arc::new(topology.mounts());
     let (owned, served) =
         ((topology.clone(), history.clone(), Arc::clone(&mounts), specs.to_vec()), OnceLock::new());
@@ -151,7 +151,7 @@ pub fn inspect(
         examine(&specs[index], &tracer, &|| served.get_or_init(|| history.paths()))
     };
     let paths = specs.iter().map(|spec| spec.path.clone()).collect();
-    let (findings, threads) = lanes::look_at(paths, &mounts, patience, look)?;
+    let (findings, threads) = look::look_at(paths, &mounts, patience, look)?;
 
     // Volumes may share a file, which then ends where the last of them does.
     let mut lengths = BTreeMap::new();
@@ -191,7 +191,7 @@ pub fn inspect(
 
 /// The disks of these plans, in sets that one process must serve because their locks cover the same bytes,
 /// or one has the backing files of another.
-pub fn sharing_disks<'a>(plans: &[&'a Plan]) -> Vec<BTreeSet<&'a str>> {
+pub fn disks_served_together<'a>(plans: &[&'a Plan]) -> Vec<BTreeSet<&'a str>> {
     let extents = || plans.iter().flat_map(|plan| plan.footprint.0.iter().map(|it| (it, plan.disk.as_str())));
     let guarded = extents().filter(|(extent, _)| extent.route == Route::Alias);
     let guarded: BTreeMap<_, _> = guarded.map(|(extent, disk)| (&extent.identity, disk)).collect();

@@ -8,7 +8,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use crate::footprint::Identity;
-use crate::{Cause, Device, ImageError, ImageSpec, Topology};
+use crate::{Cause, Device, ImageError, ImageSpec, Topology, shell_word};
 
 pub(crate) struct Target {
     pub path: PathBuf,
@@ -78,10 +78,10 @@ fn find_place(volume: &ImageSpec, history: &io::Result<BTreeSet<PathBuf>>) -> Re
         Err(error) => Some(format!("iofair may have served it before ({error})")),
     };
     if let Some(history) = history {
-        let quoted = given.to_string_lossy().replace('\'', r"'\''");
+        let quoted = shell_word(&given.to_string_lossy());
         return Err(volume.refused(format_args!(
             "is missing, and {history}. Is its disk mounted? To start afresh with a blank volume, \
-             create an empty file there: install -m 600 /dev/null '{quoted}'"
+             create an empty file there: install -m 600 /dev/null {quoted}"
         )));
     }
     if volume.size.is_none() {

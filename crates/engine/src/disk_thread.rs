@@ -20,9 +20,9 @@ use crate::engine::RELOAD_GRACE;
 use crate::front::{Chosen, FrontEnd, Turn};
 use crate::mailbox::{Bell, Mailbox};
 use crate::path::{DataPath, Errand, Held, VolumeKnowledge};
-use crate::pulse::Pulse;
 use crate::trace::Tracer;
-use crate::{DiskSnapshot, Error, Layout, clock, nbd, ublk, vhost};
+use crate::wait_timer::WaitTimer;
+use crate::{DiskStats, Error, Layout, clock, nbd, ublk, vhost};
 
 /// A disk that has been quiet for this long gives its buffers' memory back, and then sleeps for good.
 const QUIET_TIME: Duration = Duration::from_secs(2);
@@ -66,7 +66,7 @@ pub(crate) enum Message {
         has_ended: bool,
         done: SyncSender<()>,
     },
-    Snapshot(SyncSender<DiskSnapshot>),
+    Stats(SyncSender<DiskStats>),
     /// Answered with the disk's name and what the scheduler saves.
     Learned(SyncSender<(String, Vec<u8>)>),
     Trace(Tracer),
@@ -95,7 +95,8 @@ pub(crate) struct Knowledge {
 /// All that a thread has, for another to carry on with.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct ParkedDisk {
-    pub last_snapshot: DiskSnapshot,
+    #[serde(rename = "last_snapshot")]
+    pub last_stats: DiskStats,
     pub knowledge: Knowledge,
     pub caches: BTreeMap<String, ParkedCache>,
     pub clients: Vec<Client>,
@@ -110,16 +111,16 @@ pub(crate) struct DiskHandle {
 
 impl DiskHandle {
     /// Its scheduler starts from what was `learned`, if it can use that.
-    pub(crate) fn start(name: &str, learned: &[u8], pulse: Arc<Pulse>) -> io::Result<Self> {
+    pub(crate) fn start(name: &str, learned: &[u8], wait_timer: Arc<WaitTimer>) -> io::Result<Self> {
         let mut scheduler = Box::new(Fair::new());
         scheduler.load(clock::now(), learned);
         let bell = Bell::new()?;
         let (mailbox, messages) = Mailbox::new(bell.clone());
         let (report, started) = sync_channel(1);
-        let (name, line) = (Arc::from(name), Line { mailbox, pulse: Arc::clone(&pulse) });
+        let (name, line) = (Arc::from(name), Line { mailbox, wait_timer: Arc::clone(&wait_timer) });
         let thread =
             thread::Builder::new().name("iofair-disk".into()).spawn(move || {
-                match DiskThread::new(name, scheduler, bell, messages, pulse) {
+                match DiskThread::new(name, scheduler, bell, messages, wait_timer) {
                     Ok(disk) => {
                         let _ = report.send(Ok(Arc::clone(&disk.path.volumes.inbox)));
                         disk.run();
@@ -152,7 +153,7 @@ struct DiskThread {
     path: DataPath,
     /// In the order of [`Front`](crate::request::Front).
     fronts: [Box<dyn FrontEnd>; 3],
-    pulse: Arc<Pulse>,
+    wait_timer: Arc<WaitTimer>,
     retirement: Option<Retirement>,
     /// Connections that are winding down, and when they are cut off.
     deadlines: Vec<(Instant, Chosen)>,
@@ -170,7 +171,7 @@ impl DiskThread {
         scheduler: Box<Fair>,
         bell: Bell,
         messages: Receiver<Message>,
-        pulse: Arc<Pulse>,
+        wait_timer: Arc<WaitTimer>,
     ) -> io::Result<Self> {
         // A client on this machine may be writing out memory through us, so reclaim must not wait on it.
         // That takes a privilege; without it, the warning in the docs applies.
@@ -188,7 +189,7 @@ impl DiskThread {
             ],
             driver,
             path: DataPath::new(scheduler, bell)?,
-            pulse,
+            wait_timer,
             retirement: None,
             deadlines: Vec::new(),
             awaited: None,
@@ -227,7 +228,7 @@ impl DiskThread {
             self.path.dispatch(now, &mut self.driver);
             self.path.trace_decisions(&self.name);
             self.fronts.iter_mut().for_each(|front| front.start_io(&mut self.driver));
-            self.pulse.note(now, self.driver.on_disk() > 0, was_answered);
+            self.wait_timer.note(now, self.driver.on_disk() > 0, was_answered);
             self.end_retirement(now);
             self.end_waits();
             self.end_hand_over(now);
@@ -235,7 +236,7 @@ impl DiskThread {
                 self.note_activity(now),
                 self.path.next_deadline(),
                 self.deadlines.iter().map(|(deadline, _)| *deadline).min(),
-                (self.stopping || self.path.has_finished()).then_some(now),
+                self.stopping.then_some(now),
             ];
             let deadline = deadlines
                 .into_iter()
@@ -305,7 +306,7 @@ impl DiskThread {
             Message::Release(volume) => self.with_volume(&volume, |path, key| path.release(now, key)),
             Message::Run(volume, errand) => self.with_volume(&volume, |path, key| path.run(key, errand)),
             Message::LiftLimits => self.path.lift_limits(now),
-            Message::Snapshot(answer) => drop(answer.send(self.snapshot(now))),
+            Message::Stats(answer) => drop(answer.send(self.stats(now))),
             Message::Learned(answer) => {
                 drop(answer.send((self.name.to_string(), self.path.scheduler.save())))
             }
@@ -391,7 +392,7 @@ impl DiskThread {
             .map(|(name, &key)| (name.clone(), self.path.volumes.knowledge(key)))
             .collect();
         let _ = successor.send(ParkedDisk {
-            last_snapshot: self.snapshot(now),
+            last_stats: self.stats(now),
             knowledge: Knowledge { learned: self.path.scheduler.save(), volumes },
             caches: self.path.caches.hand_over(),
             clients: self.fronts.iter_mut().flat_map(|front| front.hand_over()).collect(),
@@ -421,20 +422,20 @@ impl DiskThread {
         self.path.can_shrink() || self.fronts.iter().any(|front| front.can_shrink())
     }
 
-    fn snapshot(&mut self, now: Instant) -> DiskSnapshot {
+    fn stats(&mut self, now: Instant) -> DiskStats {
         let volumes = self
             .path
             .volumes
             .keys
             .iter()
             .filter(|(_, key)| !self.path.volumes.is_visitor(**key))
-            .map(|(name, &key)| (name.clone(), self.path.volume_snapshot(key, self.connections(key))));
-        DiskSnapshot {
+            .map(|(name, &key)| (name.clone(), self.path.volume_stats(key, self.connections(key))));
+        DiskStats {
             name: self.name.to_string(),
             driver: self.driver.name().into(),
             status: self.path.disk_status(now),
             volumes: volumes.collect(),
-            groups: self.path.group_snapshots(now),
+            groups: self.path.group_stats(now),
         }
     }
 }

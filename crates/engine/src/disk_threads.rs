@@ -10,7 +10,7 @@ use iofair_disk::Image;
 use crate::cache::{Cache, CachePlans, Edit, Editor, FileNumbers, Identity, allowances};
 use crate::disk_thread::{DiskHandle, Knowledge, Message, ParkedDisk};
 use crate::mailbox::Mailbox;
-use crate::pulse::Pulse;
+use crate::wait_timer::WaitTimer;
 use crate::{Disks, Error, Layout, Learned, Volume};
 
 /// A pause is called off when the disk has answered nothing for the first of these, and after the second in any case.
@@ -40,7 +40,7 @@ impl DiskThreads {
     pub(crate) fn start(&mut self, disk: &str, recalled: &mut Learned) -> Result<(), Error> {
         if !self.all.contains_key(disk) {
             let learned = recalled.remove(disk).unwrap_or_default();
-            let thread = DiskHandle::start(disk, &learned, Pulse::new(&self.disks.alarm));
+            let thread = DiskHandle::start(disk, &learned, WaitTimer::new(&self.disks.alarm));
             self.all.insert(disk.to_owned(), thread.map_err(Error::system("start a thread for its disk"))?);
         }
         Ok(())
@@ -81,7 +81,7 @@ impl DiskThreads {
                 done,
             });
             // The layout was checked, so a refusal is a fault of ours, and the rest is still worth serving.
-            if let Ok(Err(error)) = self.disks.pulse.during(|| answer.recv()) {
+            if let Ok(Err(error)) = self.disks.wait_timer.during(|| answer.recv()) {
                 log::error!("disk {name}: {error}");
             }
         }
@@ -113,7 +113,7 @@ impl DiskThreads {
         let has_paused = |answer: &Receiver<()>| loop {
             match answer.recv_timeout(PAUSE_LOOK_INTERVAL) {
                 Err(RecvTimeoutError::Timeout)
-                    if self.disks.silence() < Some(PAUSE_PATIENCE.0) && Instant::now() < deadline => {}
+                    if self.disks.longest_wait() < Some(PAUSE_PATIENCE.0) && Instant::now() < deadline => {}
                 outcome => break outcome.is_ok(),
             }
         };
@@ -145,7 +145,7 @@ impl DiskThreads {
     /// Returns when the caches know of it.
     fn announce(&self, file: FileNumbers, edit: Edit, has_ended: bool) {
         self.ask_all(|done| Message::Edit { file, edit, has_ended, done });
-        self.beat();
+        self.note_progress();
     }
 
     /// By the disk's name.
@@ -165,7 +165,7 @@ impl Editor for DiskThreads {
         self.announce(file, edit, true);
     }
 
-    fn beat(&self) {
-        self.disks.pulse.beat();
+    fn note_progress(&self) {
+        self.disks.wait_timer.note_progress();
     }
 }

@@ -11,9 +11,9 @@ use iofair_sched::{Fair, Schedule};
 use crate::client::{Client, Host, Seat};
 use crate::disk_thread::Message;
 use crate::mailbox::Mailbox;
-use crate::pulse::{Alarm, Pulse};
 use crate::trace::Tracer;
-use crate::{DiskSnapshot, Trace};
+use crate::wait_timer::{WaitAlarm, WaitTimer};
+use crate::{DiskStats, Trace};
 
 /// By disk: what its scheduler saves.
 pub type Learned = BTreeMap<String, Vec<u8>>;
@@ -22,7 +22,7 @@ pub type Learned = BTreeMap<String, Vec<u8>>;
 #[derive(Clone)]
 pub(crate) struct Line {
     pub mailbox: Mailbox<Message>,
-    pub pulse: Arc<Pulse>,
+    pub wait_timer: Arc<WaitTimer>,
 }
 
 /// It is called when its last clone is released.
@@ -49,15 +49,15 @@ struct State {
 pub struct Disks {
     state: Mutex<State>,
     pub(crate) host: Arc<dyn Host>,
-    pub alarm: Arc<Alarm>,
+    pub alarm: Arc<WaitAlarm>,
     /// Of the thread that changes the layout.
-    pub pulse: Arc<Pulse>,
+    pub wait_timer: Arc<WaitTimer>,
 }
 
 impl Disks {
     pub fn new(host: Arc<dyn Host>) -> io::Result<Arc<Self>> {
-        let alarm = Arc::new(Alarm::new()?);
-        Ok(Arc::new(Self { state: Mutex::default(), host, pulse: Pulse::new(&alarm), alarm }))
+        let alarm = Arc::new(WaitAlarm::new()?);
+        Ok(Arc::new(Self { state: Mutex::default(), host, wait_timer: WaitTimer::new(&alarm), alarm }))
     }
 
     /// Serves a client, once the layout with the number `since` or a later one is in force.
@@ -83,8 +83,8 @@ impl Disks {
     }
 
     /// `None` if a disk's thread has not answered in time.
-    pub fn snapshot(&self, patience: Duration) -> Option<Vec<DiskSnapshot>> {
-        self.ask_all(Message::Snapshot, patience).into_iter().collect()
+    pub fn stats(&self, patience: Duration) -> Option<Vec<DiskStats>> {
+        self.ask_all(Message::Stats, patience).into_iter().collect()
     }
 
     /// It leaves out a disk of which nothing is known, and one whose thread has not answered in time.
@@ -113,13 +113,13 @@ impl Disks {
     }
 
     /// The longest that a thread has now waited for a disk with no answer, if any is waiting.
-    pub fn silence(&self) -> Option<Duration> {
+    pub fn longest_wait(&self) -> Option<Duration> {
         self.lock()
             .lines
             .iter()
-            .map(|line| &line.pulse)
-            .chain([&self.pulse])
-            .filter_map(|it| it.silence())
+            .map(|line| &line.wait_timer)
+            .chain([&self.wait_timer])
+            .filter_map(|it| it.waited())
             .max()
     }
 

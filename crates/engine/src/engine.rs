@@ -20,21 +20,13 @@ use crate::mailbox::Mailbox;
 use crate::offline::Offline;
 use crate::path::{Chore, Errand, Held};
 use crate::sharing::Sharing;
-use crate::{DiskSnapshot, Disks, Error, Group, Layout, Learned, Snapshot, Volume, origin, ublk};
+use crate::{DiskStats, Disks, Error, Group, Layout, Learned, Shortfalls, Snapshot, Volume, snapshot, ublk};
 
 /// How long the clients of a volume that goes away have to get their answers. Then they are cut off.
 pub(crate) const RELOAD_GRACE: Duration = Duration::from_millis(800);
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
 /// For a volume's cache to be written out and its writes to end, before a snapshot or a move; and for its growth.
 pub(crate) const HOLD_PATIENCE: Duration = Duration::from_secs(60);
-
-/// What a layout that is in force still lacks. The next change tries again.
-#[derive(Debug, Default)]
-pub struct Shortfalls {
-    /// Why each of these volumes is not served, or not as the layout says.
-    pub failures: BTreeMap<String, String>,
-    pub warnings: Vec<String>,
-}
 
 /// A change that can no longer be refused. Dropping it changes nothing.
 pub struct Change {
@@ -65,8 +57,8 @@ impl Handover {
     }
 
     /// The counters of the engine that has ended. Its successor's start at zero.
-    pub fn last_snapshots(&self) -> Vec<DiskSnapshot> {
-        self.disks.values().map(|disk| disk.last_snapshot.clone()).collect()
+    pub fn last_stats(&self) -> Vec<DiskStats> {
+        self.disks.values().map(|disk| disk.last_stats.clone()).collect()
     }
 }
 
@@ -114,7 +106,7 @@ impl Engine {
         let stays = |new: &&Volume| served.get(&new.name).is_some_and(|old| self.carries_on(old, new));
         let staying: BTreeMap<_, _> = self
             .disks
-            .pulse
+            .wait_timer
             .during(|| layout.volumes.iter().filter(stays).map(|it| (it.name.as_str(), it)).collect());
         let leaving_devices = self.devices.leaving(&staying, &|| self.disks.host.opened_devices())?;
         let mut staying: BTreeSet<_> = staying.into_keys().map(String::from).collect();
@@ -140,7 +132,7 @@ impl Engine {
         Change { mut layout, staying, leaving_devices, .. }: Change,
         grow: Grow,
     ) -> Shortfalls {
-        let (pulse, mut shortfalls) = (Arc::clone(&self.disks.pulse), Shortfalls::default());
+        let (wait_timer, mut shortfalls) = (Arc::clone(&self.disks.wait_timer), Shortfalls::default());
         self.devices.remove(&leaving_devices);
         let (kept, leaving): (Vec<_>, _) =
             self.layout.volumes.drain(..).partition(|old| staying.contains(&old.name));
@@ -158,7 +150,7 @@ impl Engine {
         let arriving: Vec<_> =
             layout.volumes.iter().filter(|it| !kept.contains_key(&it.name)).cloned().collect();
         // Before all else, since it needs its image unchanged, and makes room for the new caches.
-        stuck.extend(pulse.during(|| self.cache_folder.recover(&arriving, &kept, &self.threads)));
+        stuck.extend(wait_timer.during(|| self.cache_folder.recover(&arriving, &kept, &self.threads)));
 
         let failures = &mut shortfalls.failures;
         let mut fail =
@@ -181,7 +173,7 @@ impl Engine {
                 continue;
             }
             if volume.cache_bytes.is_some() && old.is_none_or(|old| old.cache_bytes.is_none()) {
-                match pulse.during(|| self.create_cache(volume)) {
+                match wait_timer.during(|| self.create_cache(volume)) {
                     Ok(cache) => drop(caches.insert(volume.name.clone(), cache)),
                     Err(error) => {
                         shortfalls.failures.entry(volume.name.clone()).or_insert(error.to_string());
@@ -204,8 +196,8 @@ impl Engine {
         };
         let is_resized = |it: &&Volume| kept.get(&it.name).is_none_or(|old| old.image.size != it.image.size);
         let growing = layout.volumes.iter().filter(is_resized).map(|volume| &volume.image).filter(is_short);
-        let mut short =
-            pulse.during(|| self.threads.change_metadata(growing, || grow(&|name| wanted.contains(name))));
+        let mut short = wait_timer
+            .during(|| self.threads.change_metadata(growing, || grow(&|name| wanted.contains(name))));
         for volume in
             layout.volumes.iter().filter(|it| it.image.qcow2.as_ref().is_some_and(|it| it.must_grow))
         {
@@ -335,7 +327,7 @@ impl Engine {
             Some(_) => Errand::carry_out(Chore::Grow(image.size), HOLD_PATIENCE, |errand| {
                 self.threads.mailbox(volume).send(Message::Run(name.clone(), errand));
             }),
-            None => self.disks.pulse.during(|| Offline::new(name, image)?.grow(image.size)),
+            None => self.disks.wait_timer.during(|| Offline::new(name, image)?.grow(image.size)),
         }
     }
 
@@ -365,8 +357,8 @@ impl Engine {
         let held =
             mailbox.ask(|done| Message::Hold { volume: volume.name.clone(), held: Held::Changes, done });
         let taken = match held.recv_timeout(HOLD_PATIENCE) {
-            Ok(()) => self.disks.pulse.during(|| origin::take(snapshot, &volume)).map_err(|error| {
-                format!("it gets no file in the image's folder or in {}: {error}", origin::SPARE_FOLDER)
+            Ok(()) => self.disks.wait_timer.during(|| snapshot::take(snapshot, &volume)).map_err(|error| {
+                format!("it gets no file in the image's folder or in {}: {error}", snapshot::SPARE_FOLDER)
             }),
             Err(_) => Err(format!(
                 "the volume's writes have not ended in {HOLD_PATIENCE:?}; check its disk and caps"
@@ -437,10 +429,10 @@ impl Engine {
         self.disks.withdraw(leaving.iter().map(|volume| &volume.name));
         let mut failed = self.threads.retire(leaving, grace);
         // A cache that has not emptied through the scheduler has left its file behind.
-        let stuck = self.disks.pulse.during(|| self.cache_folder.finish(leaving, &self.threads));
+        let stuck = self.disks.wait_timer.during(|| self.cache_folder.finish(leaving, &self.threads));
         let mut flushed = BTreeMap::new();
         for Volume { name, image, .. } in leaving.iter().filter(|volume| !volume.image.read_only) {
-            let flush = || self.disks.pulse.during(|| image.file.sync_data()).is_ok();
+            let flush = || self.disks.wait_timer.during(|| image.file.sync_data()).is_ok();
             if !*flushed.entry(Arc::as_ptr(&image.file)).or_insert_with(flush) {
                 failed.insert(name.clone());
             }

@@ -9,7 +9,7 @@ use iofair_link::group::parent_name;
 use iofair_sched::{Fair, GroupSettings, Instant, Schedule};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Origin};
+use crate::Error;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Layout {
@@ -54,6 +54,14 @@ pub struct Volume {
     pub origin: Option<Origin>,
 }
 
+/// What makes a volume a snapshot.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Origin {
+    pub(crate) volume: String,
+    /// Where the old data is kept. Without it, the snapshot's image is a reflink.
+    pub(crate) copies: Option<Image>,
+}
+
 /// A read-only export of what a volume held when this first came in a layout.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Snapshot {
@@ -61,6 +69,14 @@ pub struct Snapshot {
     pub volume: String,
     /// Its readers are charged to it.
     pub group: String,
+}
+
+/// What a layout that is in force still lacks. The next change tries again.
+#[derive(Debug, Default)]
+pub struct Shortfalls {
+    /// Why each of these volumes is not served, or not as the layout says.
+    pub failures: BTreeMap<String, String>,
+    pub warnings: Vec<String>,
 }
 
 impl Layout {

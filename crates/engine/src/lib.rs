@@ -24,15 +24,16 @@ mod mailbox;
 mod memory;
 mod nbd;
 mod offline;
-mod origin;
 mod path;
-mod pulse;
 mod request;
 mod sharing;
 mod snapshot;
+mod standalone;
+mod stats;
 mod trace;
 mod ublk;
 mod vhost;
+mod wait_timer;
 
 use std::io;
 
@@ -41,20 +42,19 @@ pub use accept::{
     VmSocket, peer_user,
 };
 pub use activity::{Activity, Counters, Latencies};
-pub use cache::{CacheSearch, divide_cache, report_unclaimed_caches};
+pub use cache::{CacheSearch, divide_cache, report_unserved_caches};
 pub use client::{Client, Host, Ticket};
 pub use clock::since_boot;
 pub use disks::{Disks, Learned};
-pub use engine::{Change, Engine, Grow, Handover, Shortfalls};
-pub use layout::{Group, Layout, Snapshot, Volume};
+pub use engine::{Change, Engine, Grow, Handover};
+pub use layout::{Group, Layout, Origin, Shortfalls, Snapshot, Volume};
 pub use local::{Completion, LocalDisk};
 pub use mailbox::Bell;
-pub use origin::Origin;
-pub use pulse::{Alarm, Pulse};
 pub use request::Failure;
-pub use snapshot::{DiskSnapshot, GroupSnapshot, VolumeSnapshot};
+pub use stats::{DiskStats, GroupStats, VolumeStats};
 pub use trace::{Decided, DecisionRecord, HeldFor, Place, Records, Trace, TraceRecord};
 pub use ublk::{opened_devices, remove_orphaned_devices, ublk_obstacle};
+pub use wait_timer::{WaitAlarm, WaitTimer};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

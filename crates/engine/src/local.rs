@@ -8,11 +8,11 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use slab::Slab;
 
 use crate::clock;
-use crate::driver::{Driver, FileOp, Outcome, Token};
-use crate::mailbox::Bell;
+use crate::driver::{Driver, FileOp, Token};
 use crate::memory::{Buffer, Lease, PAGE, PATTERN_BYTES, Region, Rotation, Span};
-use crate::path::{DataPath, FileDriver};
+use crate::path::FileDriver;
 use crate::request::{Front, Kind, Request};
+use crate::standalone::Standalone;
 use crate::{Error, Failure, Layout};
 
 /// A request past either limit is refused.
@@ -33,36 +33,30 @@ struct LocalVolume {
 
 /// All its volumes count as one disk. Writes send noise, and what is read is dropped.
 pub struct LocalDisk {
-    driver: Driver,
-    path: DataPath,
+    io: Standalone,
     volumes: Vec<LocalVolume>,
     requests: Slab<(u64, Option<Buffer>)>,
     buffers: Rotation,
     noise: Span,
     batch: Vec<u64>,
-    ended: Vec<(Token, Outcome)>,
 }
 
 impl LocalDisk {
     /// Reads go round `round_bytes` of memory. Runs that are to be compared need the same amount.
     pub fn new(scheduler: Box<dyn Schedule>, layout: Layout, round_bytes: usize) -> Result<Self, Error> {
-        let bell = Bell::new().map_err(Error::system("prepare for I/O"))?;
-        let mut path = DataPath::new(scheduler, bell.clone()).map_err(Error::system("reserve memory"))?;
-        path.configure(clock::now(), &layout)?;
+        let io = Standalone::new(scheduler, &layout)?;
         let volumes = layout.volumes.iter().map(|volume| LocalVolume {
-            key: path.volumes.keys[&volume.name],
+            key: io.path.volumes.keys[&volume.name],
             size: volume.image.size,
             read_only: volume.image.read_only,
         });
         Ok(Self {
             volumes: volumes.collect(),
-            driver: Driver::new(bell).map_err(Error::system("prepare for I/O"))?,
-            path,
+            io,
             requests: Slab::new(),
             buffers: Rotation::new(MAX_READ_BYTES, round_bytes).map_err(Error::system("reserve memory"))?,
             noise: noise().map_err(Error::system("prepare data to write"))?,
             batch: Vec::new(),
-            ended: Vec::new(),
         })
     }
 
@@ -91,7 +85,7 @@ impl LocalDisk {
         }
         let (mut memory, mut buffer) = (Lease::Pattern(self.noise.clone()), None);
         if kind == Kind::Read {
-            let skew = self.path.skew(volume.key, offset);
+            let skew = self.io.path.skew(volume.key, offset);
             let taken = self.buffers.take((skew + len as usize).div_ceil(PAGE));
             let taken =
                 taken.ok_or(Error::Request("reads under way would pass 4 GiB; lower the depth or size"))?;
@@ -99,7 +93,8 @@ impl LocalDisk {
         }
         let (owner, arrived) = (self.requests.insert((tag, buffer)), clock::now());
         let range = offset..offset + len;
-        self.path
+        self.io
+            .path
             .submit(arrived, Request::new((Front::Local, owner), volume.key, kind, range, memory, arrived));
         Ok(())
     }
@@ -107,25 +102,15 @@ impl LocalDisk {
     /// Runs the disk until a request has finished or `until` has come. With neither to wait for, it returns.
     pub fn wait(&mut self, until: Option<Instant>, done: &mut Vec<Completion>) {
         let mut now = clock::now();
-        while !self.path.has_finished() && (until.is_some() || !self.path.is_idle()) {
+        while !self.io.path.has_finished() && (until.is_some() || !self.io.path.is_idle()) {
             self.batch.clear();
-            self.path.dispatch(now, &mut Unmerged { driver: &mut self.driver, edges: &mut self.batch });
-            let deadline = [until, self.path.next_deadline(), self.path.has_finished().then_some(now)]
-                .into_iter()
-                .flatten()
-                .min();
-            self.driver.wait(deadline.map(|deadline| deadline.since(now)), &mut self.ended);
-            now = clock::now();
-            for (token, outcome) in self.ended.drain(..) {
-                if let Token::Command(slot) = token {
-                    self.path.on_command(now, slot, outcome, &mut self.driver);
-                }
-            }
+            self.io.path.dispatch(now, &mut Unmerged { driver: &mut self.io.driver, edges: &mut self.batch });
+            now = self.io.wait(now, until);
             if until.is_some_and(|until| now >= until) {
                 break;
             }
         }
-        while let Some(finished) = self.path.pop_finished(Front::Local) {
+        while let Some(finished) = self.io.path.pop_finished(Front::Local) {
             let (tag, buffer) = self.requests.remove(finished.owner);
             if let Some(buffer) = buffer {
                 self.buffers.give_back(buffer);
@@ -138,8 +123,8 @@ impl LocalDisk {
 impl Drop for LocalDisk {
     /// Waits for the disk, so that it is idle for whoever measures next.
     fn drop(&mut self) {
-        self.path.cancel(clock::now(), |_| true);
-        while !self.path.is_idle() {
+        self.io.path.cancel(clock::now(), |_| true);
+        while !self.io.path.is_idle() {
             self.wait(None, &mut Vec::new());
         }
     }

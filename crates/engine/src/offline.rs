@@ -6,27 +6,22 @@ use std::time::Duration;
 use iofair_disk::Image;
 use iofair_sched::{Fair, GroupSettings};
 
-use crate::driver::{Driver, Token};
-use crate::mailbox::Bell;
 use crate::memory::{Lease, Region};
-use crate::path::{Chore, DataPath, Errand};
+use crate::path::{Chore, Errand};
 use crate::request::{Front, Kind, Request};
+use crate::standalone::Standalone;
 use crate::{Group, Layout, Volume, clock};
 
 pub(crate) struct Offline {
-    driver: Driver,
-    path: DataPath,
+    io: Standalone,
 }
 
 impl Offline {
     pub(crate) fn new(name: &str, image: &Image) -> io::Result<Self> {
-        let bell = Bell::new()?;
-        let mut path = DataPath::new(Box::new(Fair::new()), bell.clone())?;
         let groups = vec![Group { is_watched: true, ..Group::new("offline", GroupSettings::default()) }];
         let volumes = vec![Volume::new(name, "offline", Image { is_shared: false, ..image.clone() })];
-        path.configure(clock::now(), &Layout { groups, volumes, ..Layout::default() })
-            .map_err(io::Error::other)?;
-        Ok(Self { driver: Driver::new(bell)?, path })
+        let layout = Layout { groups, volumes, ..Layout::default() };
+        Ok(Self { io: Standalone::new(Box::new(Fair::new()), &layout).map_err(io::Error::other)? })
     }
 
     /// It is done by the next [`flush`](Self::flush), and must not overlap another before that.
@@ -44,7 +39,7 @@ impl Offline {
 
     pub(crate) fn grow(&mut self, size: u64) -> io::Result<()> {
         Errand::carry_out(Chore::Grow(size), Duration::ZERO, |errand| {
-            self.path.run(0, errand);
+            self.io.path.run(0, errand);
             // Only requests fail it, and there is none.
             let _ = self.finish();
         })
@@ -52,27 +47,21 @@ impl Offline {
 
     fn submit(&mut self, kind: Kind, range: std::ops::Range<u64>, memory: Lease) {
         let now = clock::now();
-        self.path.submit(now, Request::new((Front::Local, 0), 0, kind, range, memory, now));
+        self.io.path.submit(now, Request::new((Front::Local, 0), 0, kind, range, memory, now));
     }
 
     /// Waits for all that was started, also after a failure.
     fn finish(&mut self) -> io::Result<()> {
-        let (mut ended, mut result) = (Vec::new(), Ok(0));
+        let (mut now, mut result) = (clock::now(), Ok(0));
         loop {
-            let now = clock::now();
-            for (token, outcome) in ended.drain(..) {
-                if let Token::Command(slot) = token {
-                    self.path.on_command(now, slot, outcome, &mut self.driver);
-                }
-            }
-            self.path.dispatch(now, &mut self.driver);
-            while let Some(finished) = self.path.pop_finished(Front::Local) {
+            self.io.path.dispatch(now, &mut self.io.driver);
+            while let Some(finished) = self.io.path.pop_finished(Front::Local) {
                 result = result.and(finished.result);
             }
-            if self.path.is_idle() {
+            if self.io.path.is_idle() {
                 return result.map(drop).map_err(io::Error::other);
             }
-            self.driver.wait(self.path.next_deadline().map(|deadline| deadline.since(now)), &mut ended);
+            now = self.io.wait(now, None);
         }
     }
 }

@@ -1,7 +1,7 @@
 //! What to change, for which goal, and how.
 
 use iofair::units::show_size;
-use iofair_disk::Uncounted;
+use iofair_disk::{Uncounted, shell_word};
 use serde::Serialize;
 
 use super::facts::{Cgroups, Facts, Queue};
@@ -230,5 +230,5 @@ fn write(value: &str, file: &str) -> String {
 /// One shell word.
 fn quoted(text: &str) -> String {
     let plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-+:".contains(c));
-    if plain { text.to_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+    if plain { text.to_owned() } else { shell_word(text) }
 }

@@ -2,6 +2,7 @@
 
 use iofair::control::volumes::{Listed, Listing};
 use iofair::text::{markup, printable};
+use iofair_disk::shell_word;
 
 /// For how long QEMU holds its NBD requests while the daemon is away.
 const RECONNECT_SECONDS: u32 = 600;
@@ -38,7 +39,7 @@ fn over_vhost_user(name: &str, socket: &str) -> [Section; 2] {
     let qemu = vec![
         "-m 4G -object memory-backend-memfd,id=ram,size=4G,share=on -machine memory-backend=ram \\"
             .to_owned(),
-        format!("-chardev {} -device vhost-user-blk-pci,chardev={id}", quoted(&chardev)),
+        format!("-chardev {} -device vhost-user-blk-pci,chardev={id}", shell_word(&chardev)),
     ];
     let libvirt = vec![
         "<memoryBacking><source type='memfd'/><access mode='shared'/></memoryBacking>".to_owned(),
@@ -66,7 +67,7 @@ fn over_nbd(name: &str, address: &str, uri: &str, is_read_only: bool) -> [Sectio
     let mut qemu = Vec::from_iter(
         has_tls.then(|| "-object tls-creds-x509,id=tls,endpoint=client,dir=FOLDER \\".to_owned()),
     );
-    qemu.push(format!("-drive {}", quoted(&drive)));
+    qemu.push(format!("-drive {}", shell_word(&drive)));
     let host = match address.rsplit_once(':').filter(|_| !address.starts_with('/')) {
         Some((host, port)) => format!("name='{}' port='{port}'", host.trim_matches(['[', ']'])),
         None => format!("transport='unix' socket='{}'", markup(address)),
@@ -90,9 +91,4 @@ fn over_nbd(name: &str, address: &str, uri: &str, is_read_only: bool) -> [Sectio
         ("QEMU, over NBD", qemu),
         ("libvirt, over NBD (before 9.2 it does not reconnect, so use vhost-user there)", libvirt),
     ]
-}
-
-/// One word for a shell.
-fn quoted(text: &str) -> String {
-    format!("'{}'", text.replace('\'', r"'\''"))
 }

@@ -166,7 +166,7 @@ impl Parts<'_> {
         vm_sockets.succeed(self.vm_sockets).iter().for_each(|error| log::error!("{error}"));
         *self.vm_sockets = Arc::new(vm_sockets);
         if only.is_none() {
-            self.report_unclaimed_caches();
+            self.report_unserved_caches();
             errors.extend(rollout.failures().into_iter().chain(rollout.hung_disks()));
         } else {
             warnings.extend(rollout.hung_disks());
@@ -175,11 +175,11 @@ impl Parts<'_> {
         Ok(Shortfalls { errors, warnings })
     }
 
-    fn report_unclaimed_caches(&self) {
+    fn report_unserved_caches(&self) {
         let setups: Vec<_> =
             self.workers.lock().all.values().map(|it| Arc::clone(&it.wanted.volumes)).collect();
         let images =
             setups.iter().flat_map(|volumes| volumes.iter().map(|it| it.plan.path.as_path())).collect();
-        iofair_engine::report_unclaimed_caches(cache_folders::of_user(geteuid().as_raw()), &images);
+        iofair_engine::report_unserved_caches(cache_folders::of_user(geteuid().as_raw()), &images);
     }
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use iofair::policy::{Mode, Policy};
-use iofair_disk::{Plan, sharing_disks};
+use iofair_disk::{Plan, disks_served_together};
 use iofair_engine::{Group, Learned, Snapshot, Tls, divide_cache};
 
 use super::vm_sockets::VmSockets;
@@ -207,7 +207,7 @@ impl Rollout<'_> {
             .into_iter();
         let (state, planned) = (self.workers.lock(), plans.iter().flatten().collect::<Vec<_>>());
         let mut owners = BTreeMap::new();
-        for disks in sharing_disks(&planned) {
+        for disks in disks_served_together(&planned) {
             let owner = disks.iter().find(|disk| state.all.contains_key(**disk)).or(disks.first()).copied();
             owners.extend(disks.into_iter().zip(std::iter::repeat(owner.unwrap_or_default())));
         }
@@ -227,8 +227,7 @@ impl Rollout<'_> {
                 let volume = messages::Volume {
                     plan: plan.clone(),
                     group: volume.group.clone(),
-                    // The other daemon would not see what it holds.
-                    cache_bytes: cache_bytes.filter(|_| !plan.spec.is_shared),
+                    cache_bytes,
                     ublk: volume.ublk,
                 };
                 shares.entry(place.worker.clone()).or_default().extend((!is_moving).then_some(volume));

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use iofair_disk::Location;
-use iofair_engine::{DiskSnapshot, Learned};
+use iofair_engine::{DiskStats, Learned};
 use iofair_link::Link;
 use serde::{Deserialize, Serialize};
 
@@ -72,7 +72,7 @@ pub struct Talk {
     pub warnings: Vec<String>,
     /// It has been asked to say when its disk answers, for a renewal.
     pub awaits_disk: bool,
-    pub snapshots: Vec<DiskSnapshot>,
+    pub snapshots: Vec<DiskStats>,
     pub snapshot_asked_at: Option<Instant>,
     /// Its last answer to that was late, or lacked a disk.
     pub is_silent: bool,

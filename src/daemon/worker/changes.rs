@@ -66,7 +66,7 @@ impl Changes {
                 Change::Stop => {
                     self.outbox.send(News::Learned(self.disks.learned(SNAPSHOT_PATIENCE)));
                     let flushed = self.engine.shutdown().map_err(|error| error.to_string());
-                    self.disks.pulse.during(|| self.images = Images::default());
+                    self.disks.wait_timer.during(|| self.images = Images::default());
                     self.outbox.send(News::Stopped(flushed));
                     self.exit(0);
                 }
@@ -84,8 +84,10 @@ impl Changes {
         setup: &Setup,
         goes_on: &mut dyn FnMut(&Outbox<News>, Prepared) -> bool,
     ) -> Option<Outcome> {
-        let (pulse, plans) = (&self.disks.pulse, setup.volumes.iter().map(|it| it.plan.clone()).collect());
-        let mut opening = pulse.during(|| self.images.open(plans, self.patience, &|| pulse.beat()));
+        let (wait_timer, plans) =
+            (&self.disks.wait_timer, setup.volumes.iter().map(|it| it.plan.clone()).collect());
+        let mut opening =
+            wait_timer.during(|| self.images.open(plans, self.patience, &|| wait_timer.note_progress()));
         let images = opening.images();
         let volumes = setup.volumes.iter().filter_map(|it| {
             let (name, image) = images.get_key_value(it.plan.spec.name.as_str())?;
@@ -107,7 +109,7 @@ impl Changes {
         let (change, mut failures) =
             (change.map_err(|error| error.to_string()), texts(std::mem::take(&mut opening.failures)));
         if !goes_on(&self.outbox, change.as_ref().map(|_| failures.clone()).map_err(String::clone)) {
-            pulse.during(|| drop((change, opening)));
+            wait_timer.during(|| drop((change, opening)));
             return None;
         }
         let change = match change {
@@ -126,15 +128,17 @@ impl Changes {
             }
         };
         let mut gone =
-            change.removes_any.then(|| self.disks.snapshot(SNAPSHOT_PATIENCE)).flatten().unwrap_or_default();
+            change.removes_any.then(|| self.disks.stats(SNAPSHOT_PATIENCE)).flatten().unwrap_or_default();
         self.engine.recalled.clone_from(&setup.learned);
-        let Shortfalls { failures: more, warnings } =
-            self.engine.commit(change, &mut |is_wanted| texts(opening.grow(is_wanted, &|| pulse.beat())));
+        let Shortfalls { failures: more, warnings } = self
+            .engine
+            .commit(change, &mut |is_wanted| texts(opening.grow(is_wanted, &|| wait_timer.note_progress())));
         failures.extend(more);
         let volumes = self.engine.volumes();
         let served: BTreeMap<_, _> =
             volumes.iter().map(|volume| (volume.name.clone(), volume.image.size)).collect();
-        let plans = pulse.during(|| opening.commit(&History::standard(), &|name| served.get(name).copied()));
+        let plans =
+            wait_timer.during(|| opening.commit(&History::standard(), &|name| served.get(name).copied()));
         self.watchdog.watch(volumes);
         self.patience = LATER_PATIENCE;
         let disks: BTreeSet<_> = volumes.iter().flat_map(Volume::disks).collect();
@@ -176,7 +180,7 @@ impl Changes {
                 self.exit(0);
             }
             Some(received) => received.and_then(|Estate { engine, images }| {
-                let news = News::TookOver(engine.tickets(), engine.last_snapshots());
+                let news = News::TookOver(engine.tickets(), engine.last_stats());
                 (self.images, self.patience) = (images, LATER_PATIENCE);
                 // A device that does not start is reported with the next setup, which tries it again.
                 self.engine.take_over(engine, || predecessor.send(&()).map(|()| self.outbox.send(news)))

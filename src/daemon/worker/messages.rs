@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use iofair_disk::Plan;
-use iofair_engine::{Client, DecisionRecord, DiskSnapshot, Group, Learned, Snapshot, TraceRecord};
+use iofair_engine::{Client, DecisionRecord, DiskStats, Group, Learned, Snapshot, TraceRecord};
 use iofair_link::Link;
 use serde::{Deserialize, Serialize};
 
@@ -67,7 +67,7 @@ pub enum Change {
 pub enum News {
     Closed(u64),
     /// `None` if a disk's thread is stuck. It follows the news of whether the disk is hung.
-    Snapshot(Option<Vec<DiskSnapshot>>),
+    Snapshot(Option<Vec<DiskStats>>),
     /// When it is asked, and before it stops.
     Learned(Learned),
     /// With the number that were lost.
@@ -86,7 +86,7 @@ pub enum News {
     /// The setup with this number is dealt with. There is no outcome if its volumes are as they were.
     Done(u64, Option<Outcome>),
     /// With its clients' tickets, and its predecessor's last counters.
-    TookOver(BTreeSet<u64>, Vec<DiskSnapshot>),
+    TookOver(BTreeSet<u64>, Vec<DiskStats>),
     /// Its predecessor carries on, as the disk has not finished its commands.
     Declined,
     Stopped(Result<(), String>),
@@ -101,5 +101,5 @@ pub struct Outcome {
     /// Of the images that were created or grown, as they are now.
     pub plans: Vec<Plan>,
     /// The last counters of groups that no longer count on their disks.
-    pub gone: Vec<DiskSnapshot>,
+    pub gone: Vec<DiskStats>,
 }

@@ -76,7 +76,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             Ok(Order::Adopt(since, client)) => disks.adopt(since, client),
             Ok(Order::Evict(ids)) => disks.evict(ids),
             Ok(Order::Snapshot) => {
-                let snapshot = disks.snapshot(SNAPSHOT_PATIENCE);
+                let snapshot = disks.stats(SNAPSHOT_PATIENCE);
                 watchdog.judge_soon();
                 outbox.send(News::Snapshot(snapshot));
             }

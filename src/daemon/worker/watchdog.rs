@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread;
 use std::time::Duration;
 
+use iofair_disk::descriptor_path;
 use iofair_engine::{Disks, Volume};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
@@ -70,7 +71,7 @@ impl Watchdog {
                 }
                 None => {
                     new.push((file.clone(), names.clone()));
-                    self.disks.pulse.during(|| self.add_watch(&file)).unwrap_or(-index)
+                    self.disks.wait_timer.during(|| self.add_watch(&file)).unwrap_or(-index)
                 }
             };
             files.entry(key).or_insert((file, Vec::new())).1.extend(names);
@@ -81,7 +82,8 @@ impl Watchdog {
         ended
             .into_iter()
             .for_each(|key| self.events.iter().for_each(|events| _ = inotify::remove_watch(events, key)));
-        let found: Vec<_> = new.iter().flat_map(|file| self.disks.pulse.during(|| deleted(file))).collect();
+        let found: Vec<_> =
+            new.iter().flat_map(|file| self.disks.wait_timer.during(|| deleted(file))).collect();
         let mut all = lock(&self.deleted);
         all.retain(|name| unchanged.contains(name));
         all.extend(found);
@@ -90,7 +92,7 @@ impl Watchdog {
 
     fn add_watch(&self, file: &Weak<File>) -> Option<i32> {
         let (events, file) = self.events.as_ref().zip(file.upgrade())?;
-        inotify::add_watch(events, format!("/proc/self/fd/{}", file.as_raw_fd()), WatchFlags::ATTRIB).ok()
+        inotify::add_watch(events, descriptor_path(&file), WatchFlags::ATTRIB).ok()
     }
 
     /// If the disk may be hung, waits until that is known and has been told.
@@ -101,7 +103,7 @@ impl Watchdog {
     }
 
     fn judge(&self) -> Option<Duration> {
-        let (mut was_hung, silence) = (lock(&self.is_hung), self.disks.silence());
+        let (mut was_hung, silence) = (lock(&self.is_hung), self.disks.longest_wait());
         let is_hung = silence >= Some(HUNG_AFTER);
         if std::mem::replace(&mut *was_hung, is_hung) != is_hung {
             self.outbox.send(News::Hung(is_hung));
@@ -116,7 +118,7 @@ impl Watchdog {
                 let _ = poll(&mut [PollFd::new(&*self.disks.alarm, PollFlags::IN)], None::<&Timespec>);
             }
             self.outbox.send(News::Busy);
-            let until_hung = HUNG_AFTER.checked_sub(self.disks.silence().unwrap_or_default());
+            let until_hung = HUNG_AFTER.checked_sub(self.disks.longest_wait().unwrap_or_default());
             thread::sleep(until_hung.map_or(LOOK_INTERVAL, |time| time.min(LOOK_INTERVAL)));
         }
     }

@@ -14,6 +14,7 @@ use std::os::unix::net::UnixListener;
 use std::sync::Arc;
 use std::time::Instant;
 
+use iofair_disk::descriptor_path;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
@@ -61,7 +62,7 @@ impl VmSocket {
         listen(&self.listener, 0)?;
         let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
         let client = socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
-        match connect(client, &SocketAddrUnix::new(format!("/proc/self/fd/{}", self.file.as_raw_fd()))?) {
+        match connect(client, &SocketAddrUnix::new(descriptor_path(&self.file))?) {
             Err(Errno::AGAIN) => Ok(()),
             outcome => outcome,
         }

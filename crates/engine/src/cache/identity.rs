@@ -2,11 +2,10 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
-use std::path::PathBuf;
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use iofair_disk::descriptor_path;
 use rustix::fs::{Timespec, Timestamps, UTIME_NOW, UTIME_OMIT, futimens, major, minor};
 use serde::{Deserialize, Serialize};
 
@@ -29,7 +28,7 @@ pub(crate) struct Identity {
 impl Identity {
     pub(crate) fn of(file: &File) -> io::Result<Self> {
         let status = file.metadata()?;
-        let path = fs::read_link(reopening_path(file)).unwrap_or_default().to_string_lossy().into_owned();
+        let path = fs::read_link(descriptor_path(file)).unwrap_or_default().to_string_lossy().into_owned();
         if !status.file_type().is_block_device() {
             let birth = status.created().ok().map(nanos);
             let filesystem = rustix::fs::fstatvfs(file)
@@ -113,10 +112,6 @@ pub(super) fn boot() -> String {
 
 pub(super) fn nanos(time: SystemTime) -> u64 {
     time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_nanos() as u64)
-}
-
-pub(super) fn reopening_path(file: &File) -> PathBuf {
-    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
 fn attribute(device: u64, name: &str) -> Option<String> {

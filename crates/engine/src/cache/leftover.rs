@@ -6,7 +6,7 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
-use iofair_disk::Image;
+use iofair_disk::{Image, descriptor_path};
 use iofair_sched::Dispatch;
 use rustix::fs::{Advice, fadvise};
 
@@ -14,7 +14,7 @@ use super::end_mark::EndMark;
 use super::format::{
     END_MARK_AT, Entry, HEADER_BYTES, Label, ODOMETER_AT, entry_position, file_bytes, slot_position,
 };
-use super::identity::{nanos, reopening_path};
+use super::identity::nanos;
 use super::tracker::Edit;
 use crate::memory::PAGE;
 use crate::offline::Offline;
@@ -85,7 +85,7 @@ impl Leftover {
                 self.replay_part(part, |data, position| image.write(data, position)).and(image.flush())
             });
         }
-        let mut cached = File::options().write(true).open(reopening_path(&image.file))?;
+        let mut cached = File::options().write(true).open(descriptor_path(&image.file))?;
         let end =
             self.label.offset.checked_add(self.entries.last().map_or(0, |(entry, _)| entry.range().end));
         if !end.is_some_and(|end| cached.seek(SeekFrom::End(0)).is_ok_and(|length| end <= length)) {

@@ -16,7 +16,7 @@ mod recovery;
 mod store;
 mod throttle;
 mod tracker;
-mod unclaimed;
+mod unserved;
 mod volume;
 
 use std::collections::VecDeque;
@@ -31,7 +31,7 @@ pub(crate) use self::identity::{FileNumbers, Identity, clock_lead, has_own_clock
 pub(crate) use self::leftover::Leftover;
 pub(crate) use self::recovery::{Editor, Stuck};
 pub(crate) use self::tracker::{ChangeTracker, Edit};
-pub use self::unclaimed::report_unclaimed_caches;
+pub use self::unserved::report_unserved_caches;
 pub(crate) use self::volume::{Cache, ParkedCache};
 use crate::request::{Failure, Request};
 

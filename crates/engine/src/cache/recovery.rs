@@ -30,7 +30,7 @@ pub(crate) trait Editor {
     fn end(&self, file: FileNumbers, edit: Edit);
 
     /// It is waiting, but not for the disk.
-    fn beat(&self);
+    fn note_progress(&self);
 }
 
 /// An image that lacks answered writes, and so must not be served.
@@ -132,7 +132,7 @@ impl Folder {
             let mut claims = Claims::default();
             for path in self.files_of(own_user) {
                 examine(&path, &mut targets, &mut claims);
-                editor.beat();
+                editor.note_progress();
             }
         }
         let mut others = BTreeMap::new();
@@ -235,7 +235,7 @@ fn await_lock(file: &Labelled, editor: &dyn Editor) -> Result<(), String> {
         if Instant::now() >= deadline {
             return Err("another process has it locked".to_owned());
         }
-        editor.beat();
+        editor.note_progress();
         sleep(Duration::from_millis(5));
     }
     Ok(())

@@ -7,7 +7,7 @@ use iofair_link::group::{lineage, parent_name};
 use iofair_sched::{GroupId, GroupSettings, Instant, Schedule};
 
 use crate::activity::{Counters, Meter};
-use crate::{Error, Group, GroupSnapshot};
+use crate::{Error, Group, GroupStats};
 
 struct Node {
     name: Arc<str>,
@@ -106,26 +106,26 @@ impl Groups {
     }
 
     /// `dirty` has each volume's group and dirty bytes.
-    pub(super) fn snapshot<'a>(
+    pub(super) fn stats<'a>(
         &mut self,
         now: Instant,
         scheduler: &dyn Schedule,
         dirty: impl Iterator<Item = (&'a str, u64)>,
-    ) -> BTreeMap<String, GroupSnapshot> {
-        let snapshots = self.ids.iter().filter_map(|(name, &id)| {
+    ) -> BTreeMap<String, GroupStats> {
+        let stats = self.ids.iter().filter_map(|(name, &id)| {
             let activity = self.nodes[id.0 as usize].as_mut()?.meter.activity(now);
             Some((
                 name.clone(),
-                GroupSnapshot { activity, status: scheduler.group_status(now, id)?, dirty_bytes: 0 },
+                GroupStats { activity, status: scheduler.group_status(now, id)?, dirty_bytes: 0 },
             ))
         });
-        let mut snapshots: BTreeMap<_, _> = snapshots.collect();
+        let mut stats: BTreeMap<_, _> = stats.collect();
         for (group, bytes) in dirty.filter(|(_, bytes)| *bytes > 0) {
             for name in lineage(group) {
-                snapshots.get_mut(name).into_iter().for_each(|group| group.dirty_bytes += bytes);
+                stats.get_mut(name).into_iter().for_each(|group| group.dirty_bytes += bytes);
             }
         }
-        snapshots
+        stats
     }
 }
 

@@ -50,7 +50,7 @@ use crate::mailbox::Bell;
 use crate::memory::{Lease, Span};
 use crate::request::{Failure, Finished, Front, Kind, Request};
 use crate::trace::Tracer;
-use crate::{Error, GroupSnapshot, Layout, TraceRecord, VolumeSnapshot};
+use crate::{Error, GroupStats, Layout, TraceRecord, VolumeStats};
 
 /// A pause waits this long for the tables of qcow2 images to be written. Cutting that short only leaks clusters.
 const COMMIT_PATIENCE: Duration = Duration::from_secs(1);
@@ -355,11 +355,11 @@ impl DataPath {
         !self.is_paused && !self.commands.is_full()
     }
 
-    /// When to dispatch again, if nothing else happens first.
+    /// When to dispatch again or take finished requests, if nothing else happens first.
     pub(crate) fn next_deadline(&self) -> Option<Instant> {
         let scheduler = self.scheduler.next_deadline().filter(|_| self.takes_commands());
-        let tasks = self.has_tasks_to_run().then(Instant::default);
-        [scheduler, tasks, self.pause_by, self.caches.next_deadline(), self.commands.files.next_renewal()]
+        let at_once = (self.has_tasks_to_run() || self.has_finished()).then(Instant::default);
+        [scheduler, at_once, self.pause_by, self.caches.next_deadline(), self.commands.files.next_renewal()]
             .into_iter()
             .flatten()
             .min()
@@ -464,16 +464,16 @@ impl DataPath {
         self.scheduler.disk_status(now)
     }
 
-    pub(crate) fn group_snapshots(&mut self, now: Instant) -> BTreeMap<String, GroupSnapshot> {
+    pub(crate) fn group_stats(&mut self, now: Instant) -> BTreeMap<String, GroupStats> {
         let dirty =
             self.volumes.all.iter().map(|(key, volume)| (&*volume.place.group, self.caches.bytes(key).0));
-        self.groups.snapshot(now, &self.scheduler, dirty)
+        self.groups.stats(now, &self.scheduler, dirty)
     }
 
-    pub(crate) fn volume_snapshot(&self, key: usize, connections: usize) -> VolumeSnapshot {
+    pub(crate) fn volume_stats(&self, key: usize, connections: usize) -> VolumeStats {
         let ((errors, failure), (dirty_bytes, failed_bytes)) =
             (self.volumes.troubles(key), self.caches.bytes(key));
-        VolumeSnapshot { connections, errors, dirty_bytes, failed_bytes, failure }
+        VolumeStats { connections, errors, dirty_bytes, failed_bytes, failure }
     }
 
     /// Sends a job of a client or a cache on its way.

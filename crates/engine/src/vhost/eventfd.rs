@@ -6,6 +6,7 @@
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::{fs, io, ptr};
 
+use iofair_disk::descriptor_path;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 const POLL: u16 = 5;
@@ -29,7 +30,7 @@ pub(super) struct EventFd(OwnedFd);
 impl EventFd {
     /// Gives anything else back. Unlike `fstat`, reading the link never waits for the file's own filesystem.
     pub(super) fn new(file: OwnedFd) -> Result<Self, OwnedFd> {
-        match fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())) {
+        match fs::read_link(descriptor_path(&file)) {
             Ok(name) if name.as_os_str() == "anon_inode:[eventfd]" => Ok(Self(file)),
             _ => Err(file),
         }

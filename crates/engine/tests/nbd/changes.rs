@@ -30,7 +30,7 @@ fn queued_requests_follow_their_volume_to_another_group() {
     for _ in 1..200 {
         client.receive().unwrap().1.unwrap();
     }
-    assert!(fixture.snapshot()[0].groups.keys().eq(["top", "top/new"]));
+    assert!(fixture.stats()[0].groups.keys().eq(["top", "top/new"]));
     assert!(fixture.counters("top").writes > 100);
     assert_eq!(fixture.counters("top"), fixture.counters("top/new"));
 }
@@ -68,8 +68,7 @@ fn a_refused_layout_changes_nothing() {
 #[test]
 fn each_disk_has_a_thread_for_as_long_as_it_has_volumes() {
     let mut fixture = Fixture::new(&["a", "b"], MIB);
-    let disks =
-        |fixture: &Fixture| fixture.snapshot().iter().map(|disk| disk.volumes.len()).collect::<Vec<_>>();
+    let disks = |fixture: &Fixture| fixture.stats().iter().map(|disk| disk.volumes.len()).collect::<Vec<_>>();
     assert_eq!(disks(&fixture), [2]);
     fixture.layout.volumes[1].image.disk = "another".into();
     fixture.apply();

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use iofair_disk::Image;
 use iofair_engine::{
-    Acceptor, Catalog, Counters, Destination, DiskSnapshot, Disks, Engine, Group, Host, Layout, Offer, Volume,
+    Acceptor, Catalog, Counters, Destination, DiskStats, Disks, Engine, Group, Host, Layout, Offer, Volume,
 };
 use iofair_sched::GroupSettings;
 use rand::{RngCore, SeedableRng};
@@ -115,8 +115,8 @@ impl Fixture {
         self.engine.take_over(handover, || Ok(())).unwrap();
     }
 
-    pub fn snapshot(&self) -> Vec<DiskSnapshot> {
-        self.disks.snapshot(Duration::from_secs(60)).unwrap()
+    pub fn stats(&self) -> Vec<DiskStats> {
+        self.disks.stats(Duration::from_secs(60)).unwrap()
     }
 
     pub fn cap_iops(&mut self, group: usize, iops: u64) {
@@ -129,12 +129,12 @@ impl Fixture {
     }
 
     pub fn counters(&self, group: &str) -> Counters {
-        self.snapshot()[0].groups[group].activity.total
+        self.stats()[0].groups[group].activity.total
     }
 
-    pub fn wait_until(&self, holds: impl Fn(&DiskSnapshot) -> bool) {
+    pub fn wait_until(&self, holds: impl Fn(&DiskStats) -> bool) {
         let start = Instant::now();
-        while !holds(&self.snapshot()[0]) {
+        while !holds(&self.stats()[0]) {
             assert!(start.elapsed() < Duration::from_secs(60), "it never happened");
             std::thread::sleep(Duration::from_millis(2));
         }

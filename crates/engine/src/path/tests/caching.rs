@@ -68,7 +68,7 @@ fn sequential_readers_are_read_ahead_of_and_random_ones_are_not() {
     }
     assert!(waits <= 5, "{waits} reads waited for the disk");
     assert!((200 * PAGE..=500 * PAGE).contains(&rig.disk.read_bytes));
-    let charged = rig.path.group_snapshots(rig.now)["b"].activity.total;
+    let charged = rig.path.group_stats(rig.now)["b"].activity.total;
     assert_eq!(
         (charged.read_bytes as usize, charged.disk_read_bytes as usize),
         (200 * PAGE, rig.disk.read_bytes)
@@ -135,11 +135,8 @@ fn flushes_fail_until_a_failed_write_out_is_on_the_disk() {
         perform(&mut rig, volume, Kind::Read, 0, 9 * PAGE);
     }
     assert_eq!(std::mem::take(&mut rig.failures), [(Kind::Flush, Failure::Io); 2]);
-    assert_eq!(rig.path.volume_snapshot(0, 0).failed_bytes, PAGE as u64);
+    assert_eq!(rig.path.volume_stats(0, 0).failed_bytes, PAGE as u64);
     rig.disk.bad_sector = None;
     perform(&mut rig, 0, Kind::Flush, 0, 0);
-    assert_eq!(
-        (rig.failures.len(), rig.dirty_bytes(0), rig.path.volume_snapshot(0, 0).failed_bytes),
-        (0, 0, 0)
-    );
+    assert_eq!((rig.failures.len(), rig.dirty_bytes(0), rig.path.volume_stats(0, 0).failed_bytes), (0, 0, 0));
 }

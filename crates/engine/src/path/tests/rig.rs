@@ -144,7 +144,7 @@ impl Rig {
     }
 
     pub fn dirty_bytes(&self, volume: usize) -> u64 {
-        self.path.volume_snapshot(volume, 0).dirty_bytes
+        self.path.volume_stats(volume, 0).dirty_bytes
     }
 
     pub fn submit(&mut self, volume: usize, kind: Kind, range: Range<usize>, fua: bool) {

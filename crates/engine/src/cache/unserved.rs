@@ -11,7 +11,7 @@ use super::folder::files_in;
 use super::leftover::Leftover;
 
 /// Removes those that hold nothing, and names the others in the log. Those of `images` are left to their volumes.
-pub fn report_unclaimed_caches(folders: Vec<PathBuf>, images: &BTreeSet<&Path>) {
+pub fn report_unserved_caches(folders: Vec<PathBuf>, images: &BTreeSet<&Path>) {
     let mut claims = Claims::default();
     for path in files_in(folders) {
         let is_free = |it: &Labelled| !images.contains(Path::new(&it.label.image.path)) && it.try_lock();

@@ -1,6 +1,6 @@
 //! Looks at many paths, so that a filesystem or device that hangs holds up only the paths on it.
 //!
-//! Each mount has a thread, its lane. A path that a link leads elsewhere moves to the lane of that place.
+//! Each mount has a thread. A path that a link leads elsewhere moves to the thread of that place.
 
 use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
@@ -11,73 +11,74 @@ use std::time::{Duration, Instant};
 
 use crate::Mount;
 
-/// Further mounts share the lanes.
-const MAX_LANES: usize = 256;
+/// Further mounts share the threads.
+const MAX_THREADS: usize = 256;
 /// As in the kernel. The look itself then reports the loop.
 const MAX_LINKS: usize = 40;
 
 /// The channels hold each path at most once.
-struct Errand {
+struct Lookup {
     index: usize,
     path: PathBuf,
     links: usize,
 }
 
 enum Progress<T> {
-    Moved(Errand),
+    Moved(Lookup),
     Done(usize, T),
 }
 
-struct Lane {
-    errands: Sender<Errand>,
+struct MountThread {
+    lookups: Sender<Lookup>,
     unfinished: usize,
     heard_at: Instant,
 }
 
-/// They end when their filesystems answer, and until then the process may not be able to.
-pub type Lookers = Vec<JoinHandle<()>>;
+/// The threads of [`look_at`]. They end when their filesystems answer, and the process may be unable to end before.
+pub type LookThreads = Vec<JoinHandle<()>>;
 
-/// Returns what `look` gives for each path's index, or `None` where its lane was silent for `patience`.
+/// Returns what `look` gives for each path's index, or `None` where its mount's thread was silent for `patience`.
 pub fn look_at<T: Send + 'static>(
     paths: Vec<PathBuf>,
     mounts: &[Mount],
     patience: Duration,
     look: impl Fn(usize) -> T + Send + Sync + 'static,
-) -> std::io::Result<(Vec<Option<T>>, Lookers)> {
+) -> std::io::Result<(Vec<Option<T>>, LookThreads)> {
     let (mut results, look): (Vec<_>, _) = (paths.iter().map(|_| None).collect(), Arc::new(look));
-    let (mut numbers, mut lanes, mut threads) = (BTreeMap::new(), Vec::<Lane>::new(), Vec::new());
+    let (mut numbers, mut threads, mut handles) = (BTreeMap::new(), Vec::<MountThread>::new(), Vec::new());
     let (report, reports) = channel();
-    let errand = |(index, path)| Errand { index, path: std::path::absolute(&path).unwrap_or(path), links: 0 };
-    let mut errands: Vec<_> = paths.into_iter().enumerate().map(errand).collect();
+    let lookup = |(index, path)| Lookup { index, path: std::path::absolute(&path).unwrap_or(path), links: 0 };
+    let mut lookups: Vec<_> = paths.into_iter().enumerate().map(lookup).collect();
     loop {
-        for errand in errands.drain(..) {
-            let next = numbers.len() % MAX_LANES;
-            let number = *numbers.entry(place(&errand.path, mounts)).or_insert(next);
-            if number == lanes.len() {
-                let ((errands, inbox), report, look) = (channel(), report.clone(), Arc::clone(&look));
+        for lookup in lookups.drain(..) {
+            let next = numbers.len() % MAX_THREADS;
+            let number = *numbers.entry(place(&lookup.path, mounts)).or_insert(next);
+            if number == threads.len() {
+                let ((lookups, queue), report, look) = (channel(), report.clone(), Arc::clone(&look));
                 let run =
-                    move |errand: Errand| match follow(&errand.path).filter(|_| errand.links < MAX_LINKS) {
-                        Some(path) => Progress::Moved(Errand { path, links: errand.links + 1, ..errand }),
-                        None => Progress::Done(errand.index, look(errand.index)),
+                    move |lookup: Lookup| match follow(&lookup.path).filter(|_| lookup.links < MAX_LINKS) {
+                        Some(path) => Progress::Moved(Lookup { path, links: lookup.links + 1, ..lookup }),
+                        None => Progress::Done(lookup.index, look(lookup.index)),
                     };
-                let work = move || _ = inbox.iter().try_for_each(|errand| report.send((number, run(errand))));
-                threads.push(thread::Builder::new().spawn(work)?);
-                lanes.push(Lane { errands, unfinished: 0, heard_at: Instant::now() });
+                let work = move || _ = queue.iter().try_for_each(|lookup| report.send((number, run(lookup))));
+                handles.push(thread::Builder::new().spawn(work)?);
+                threads.push(MountThread { lookups, unfinished: 0, heard_at: Instant::now() });
             }
-            let lane = &mut lanes[number];
-            if lane.unfinished == 0 {
-                lane.heard_at = Instant::now();
+            let thread = &mut threads[number];
+            if thread.unfinished == 0 {
+                thread.heard_at = Instant::now();
             }
-            lane.unfinished += 1;
-            let _ = lane.errands.send(errand);
+            thread.unfinished += 1;
+            let _ = thread.lookups.send(lookup);
         }
-        let latest = lanes.iter().filter(|lane| lane.unfinished > 0).map(|lane| lane.heard_at).max();
+        let latest =
+            threads.iter().filter(|thread| thread.unfinished > 0).map(|thread| thread.heard_at).max();
         let next = latest.and_then(|at| reports.recv_timeout(patience.saturating_sub(at.elapsed())).ok());
-        let Some((number, progress)) = next else { return Ok((results, threads)) };
-        let lane = &mut lanes[number];
-        (lane.unfinished, lane.heard_at) = (lane.unfinished - 1, Instant::now());
+        let Some((number, progress)) = next else { return Ok((results, handles)) };
+        let thread = &mut threads[number];
+        (thread.unfinished, thread.heard_at) = (thread.unfinished - 1, Instant::now());
         match progress {
-            Progress::Moved(errand) => errands.push(errand),
+            Progress::Moved(lookup) => lookups.push(lookup),
             Progress::Done(index, result) => results[index] = Some(result),
         }
     }

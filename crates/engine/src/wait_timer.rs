@@ -13,12 +13,12 @@ use crate::clock;
 use crate::mailbox::Bell;
 
 /// Once it is armed, it becomes readable when any thread begins to wait for a disk.
-pub struct Alarm {
+pub struct WaitAlarm {
     bell: Bell,
     is_armed: AtomicBool,
 }
 
-impl Alarm {
+impl WaitAlarm {
     pub(crate) fn new() -> io::Result<Self> {
         Ok(Self { bell: Bell::new()?, is_armed: AtomicBool::new(false) })
     }
@@ -30,34 +30,34 @@ impl Alarm {
     }
 }
 
-impl AsFd for Alarm {
+impl AsFd for WaitAlarm {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.bell.as_fd()
     }
 }
 
-/// One thread's.
-pub struct Pulse {
+/// How long one thread has waited for its disk with no answer.
+pub struct WaitTimer {
     /// Since when it has waited for its disk with no answer, or zero.
     waiting_since_ns: AtomicU64,
-    alarm: Arc<Alarm>,
+    alarm: Arc<WaitAlarm>,
 }
 
-impl Pulse {
-    pub(crate) fn new(alarm: &Arc<Alarm>) -> Arc<Self> {
+impl WaitTimer {
+    pub(crate) fn new(alarm: &Arc<WaitAlarm>) -> Arc<Self> {
         Arc::new(Self { waiting_since_ns: AtomicU64::new(0), alarm: Arc::clone(alarm) })
     }
 
-    /// Makes calls that may wait for the disk.
+    /// Times calls that may wait for the disk.
     pub fn during<T>(&self, calls: impl FnOnce() -> T) -> T {
-        self.beat();
+        self.note_progress();
         let result = calls();
         self.note(clock::now(), false, false);
         result
     }
 
-    /// One of those calls has returned.
-    pub fn beat(&self) {
+    /// One of those calls has returned, so the wait counts from now.
+    pub fn note_progress(&self) {
         self.note(clock::now(), true, true);
     }
 
@@ -75,7 +75,7 @@ impl Pulse {
         }
     }
 
-    pub(crate) fn silence(&self) -> Option<Duration> {
+    pub(crate) fn waited(&self) -> Option<Duration> {
         let since = self.waiting_since_ns.load(SeqCst);
         (since > 0).then(|| clock::now().since(Instant::from_nanos(since)))
     }
