@@ -1,14 +1,10 @@
 //! Internal to iofair: what its commands share. Nothing here is a stable interface.
 
-pub mod accounts;
-pub mod cache_folders;
 pub mod cgroups;
 pub mod control;
-pub mod exchange;
+pub mod os;
 pub mod policy;
-pub mod runtime;
-pub mod snapshot;
-pub mod socket;
+pub mod status;
 pub mod table;
 pub mod text;
 pub mod units;

@@ -1,13 +1,14 @@
 //! The `iofair` program.
+//!
+//! `commands` has what users type, and `daemon` the daemon's processes. `experiment` is what `bench` and `sim`
+//! share, and `machine` what `init`, `stat` and `top` read from the kernel. The rest is in `lib.rs`.
 
 mod commands;
 mod daemon;
-mod descriptors;
 #[cfg(test)]
 mod docs;
 mod experiment;
 mod machine;
-mod signals;
 
 use std::io::Write;
 use std::process::ExitCode;

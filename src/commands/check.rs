@@ -5,11 +5,11 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use iofair::cgroups::{FoundDisks, Governing};
+use iofair::os::{runtime, socket};
 use iofair::policy::{GroupKey, Lines, Mode, Policy, Volume, format_name};
-use iofair::snapshot::{JSON_VERSION, Settings};
+use iofair::status::{JSON_VERSION, Settings};
 use iofair::text::{print, print_json, printable};
 use iofair::units::{grouped, show_size};
-use iofair::{runtime, socket};
 use iofair_disk::{Change, History, Plan, Topology};
 use iofair_sched::GroupSettings;
 use serde_json::{Map, Value, json};

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use iofair::snapshot::JSON_VERSION;
+use iofair::status::JSON_VERSION;
 use iofair::text::{print, print_json, printable_json};
 use iofair::units::rough_bytes;
 use iofair_names::{Kind, literal};
@@ -63,13 +63,13 @@ fn survey() -> anyhow::Result<Vec<Found>> {
         log::warn!("cannot get names from {source}: {fault}");
     }
     let mut tasks = tasks.sample();
-    let snapshot = machine.sample(&mut tasks);
+    let status = machine.sample(&mut tasks);
     let mut found = BTreeMap::new();
     for (group, owner) in machine.owners.running() {
         let is_inside =
             |name: &str| name.strip_prefix(group).is_some_and(|it| it.is_empty() || it.starts_with('/'));
         let own = tasks.iter().filter(|task| task.group.as_deref().is_some_and(is_inside));
-        let traffic = snapshot.groups.get(group).map(|it| &it.traffic);
+        let traffic = status.groups.get(group).map(|it| &it.traffic);
         let (kind, name) = (owner.kind, owner.name.clone());
         let it = found.entry((kind, name.clone())).or_insert(Found {
             kind,

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
-use iofair::runtime;
+use iofair::os::runtime;
 
 #[derive(clap::Args)]
 pub struct Args {}

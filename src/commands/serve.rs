@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Context;
+use iofair::os::descriptors;
 
 use crate::daemon::{privileges, supervisor};
-use crate::descriptors;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -5,12 +5,12 @@ use std::process::ExitCode;
 
 use iofair::control::Control;
 use iofair::policy::{Mode, lineage};
-use iofair::snapshot::{Disk, Group, GroupOnDisk, Learned, Snapshot, Traffic, Volume};
+use iofair::status::{Disk, Group, GroupOnDisk, Learned, Status, Traffic, Volume};
 use iofair::table::{Table, or_dash};
 use iofair::text::{print, print_json, printable};
 use iofair::units::{rough_bytes, rough_time};
 
-use crate::machine::{Task, Tasks};
+use crate::machine::{StatusWithTasks, Task, Tasks};
 
 const HEADINGS: [&str; 14] = [
     "GROUP",
@@ -45,42 +45,32 @@ pub struct Args {
     control: Control,
 }
 
-/// What `--json` prints.
-#[derive(serde::Serialize)]
-pub struct Report<'a> {
-    #[serde(flatten)]
-    pub snapshot: &'a Snapshot,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub tasks: Option<&'a [Task]>,
-}
-
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let mut snapshot = args.control.snapshot()?;
+    let mut status = args.control.status()?;
     let mut tasks = if args.tasks { Tasks::new().sample() } else { Vec::new() };
-    Tasks::place(&mut tasks, &mut snapshot);
+    Tasks::place(&mut tasks, &mut status);
     let tasks = args.tasks.then_some(tasks);
     if args.json {
-        print_json(&Report { snapshot: &snapshot, tasks: tasks.as_deref() })?;
+        print_json(&StatusWithTasks { status: &status, tasks: tasks.as_deref() })?;
     } else {
         let tasks = tasks.map(|tasks| format!("\n{}", task_table(&tasks))).unwrap_or_default();
-        print(&(as_text(&snapshot) + &tasks))?;
+        print(&(as_text(&status) + &tasks))?;
     }
     Ok(ExitCode::SUCCESS)
 }
 
-fn as_text(snapshot: &Snapshot) -> String {
+fn as_text(status: &Status) -> String {
     let mut sections: Vec<_> =
-        snapshot.disks.iter().map(|(name, disk)| disk_section(snapshot, name, disk)).collect();
-    let unused = snapshot.groups.iter().filter(|(_, group)| group.disks.is_empty());
+        status.disks.iter().map(|(name, disk)| disk_section(status, name, disk)).collect();
+    let unused = status.groups.iter().filter(|(_, group)| group.disks.is_empty());
     let unused: String = unused
         .map(|(name, group)| line(format!("group {name:?} has no members: {}", group.settings)))
         .collect();
     sections.extend((!unused.is_empty()).then_some(unused));
-    let troubles: String =
-        snapshot.volumes.iter().flat_map(|(name, volume)| troubles(name, volume)).collect();
-    let sources = snapshot.name_sources.iter().filter_map(|(name, it)| Some((name, it.failure.as_ref()?)));
+    let troubles: String = status.volumes.iter().flat_map(|(name, volume)| troubles(name, volume)).collect();
+    let sources = status.name_sources.iter().filter_map(|(name, it)| Some((name, it.failure.as_ref()?)));
     let sources = sources.map(|(name, failure)| line(format!("! cannot get names from {name}: {failure}")));
-    let faults = snapshot.groups.iter().flat_map(|(name, group)| {
+    let faults = status.groups.iter().flat_map(|(name, group)| {
         group.faults.iter().map(move |fault| line(format!("! group {}: {fault}", group.title(name))))
     });
     let troubles = troubles + &sources.chain(faults).collect::<String>();
@@ -97,8 +87,8 @@ fn troubles(name: &str, volume: &Volume) -> impl Iterator<Item = String> {
     [failure, starting, volume.deleted.then_some(deleted)].into_iter().flatten().map(line)
 }
 
-fn disk_section(snapshot: &Snapshot, name: &str, disk: &Disk) -> String {
-    let volumes = || snapshot.volumes.iter().filter(|(_, volume)| volume.disk == name);
+fn disk_section(status: &Status, name: &str, disk: &Disk) -> String {
+    let volumes = || status.volumes.iter().filter(|(_, volume)| volume.disk == name);
     let mut text = line(format!(
         "{name} ({}): {:.0}% busy, {} in flight, {} connected{}{}",
         disk.driver,
@@ -111,7 +101,7 @@ fn disk_section(snapshot: &Snapshot, name: &str, disk: &Disk) -> String {
     for (direction, estimates) in [("reads", &disk.learned_read), ("writes", &disk.learned_write)] {
         text.extend(learned(estimates).map(|learned| line(format!("learned for {direction}: {learned}"))));
     }
-    let mut groups: Vec<_> = snapshot
+    let mut groups: Vec<_> = status
         .groups
         .iter()
         .filter_map(|(path, group)| Some((path, group, group.disks.get(name)?)))
@@ -131,7 +121,7 @@ fn disk_section(snapshot: &Snapshot, name: &str, disk: &Disk) -> String {
         table.row(row(path, group, here));
         let (broken, title) = (here.broken_promises(group).into_iter(), group.title(path));
         let cause =
-            here.treatment.waits_for.as_ref().and_then(|name| Some(snapshot.groups.get(name)?.title(name)));
+            here.treatment.waits_for.as_ref().and_then(|name| Some(status.groups.get(name)?.title(name)));
         let cause = cause.map(|cause| format!(", while {cause} takes most of the disk")).unwrap_or_default();
         alerts.extend(broken.map(|(_, words)| line(format!("! group {title}: {words}{cause}"))));
         let is_tenant = group.cgroup.is_some() || volumes().any(|(_, volume)| volume.group == *path);

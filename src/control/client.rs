@@ -8,8 +8,9 @@ use anyhow::{Context, anyhow, bail};
 use super::trace::Filter;
 use super::volumes::Listing;
 use super::{LONGEST_REPLY_BYTES, Reply, Request, decode, encode};
-use crate::snapshot::Snapshot;
-use crate::{Usage, runtime, socket};
+use crate::Usage;
+use crate::os::{runtime, socket};
+use crate::status::Status;
 
 const STAT_PATIENCE: Duration = Duration::from_secs(10);
 /// A reload waits for removed volumes to be flushed.
@@ -36,9 +37,9 @@ impl Control {
         self.control.is_some()
     }
 
-    pub fn snapshot(&self) -> anyhow::Result<Snapshot> {
+    pub fn status(&self) -> anyhow::Result<Status> {
         match self.ask(&Request::Stat, STAT_PATIENCE)?.0 {
-            Reply::Snapshot(snapshot) => Ok(snapshot),
+            Reply::Status(status) => Ok(status),
             _ => bail!("the daemon's reply holds no figures"),
         }
     }

@@ -9,11 +9,10 @@ pub mod volumes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::Usage;
+use crate::status::Status;
 pub use client::{Control, NoDaemon};
 pub use server::Server;
-
-use crate::Usage;
-use crate::snapshot::Snapshot;
 
 /// Raised only when a message changes its meaning. New commands and fields need no new version.
 const VERSION: u64 = 1;
@@ -44,7 +43,8 @@ pub enum Request {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Reply {
-    Snapshot(Snapshot),
+    #[serde(rename = "snapshot")]
+    Status(Status),
     Done {
         warnings: Vec<String>,
     },

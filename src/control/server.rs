@@ -4,7 +4,7 @@ use anyhow::ensure;
 use rustix::event::PollFd;
 
 use super::{LONGEST_REQUEST_BYTES, Reply, Request, decode, encode};
-use crate::exchange::Exchanges;
+use crate::os::exchange::Exchanges;
 
 const MOST_PEERS: usize = 64;
 

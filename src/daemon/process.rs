@@ -12,6 +12,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
 use std::thread;
 use std::time::Duration;
 
+use iofair::os::signals::Signals;
 use iofair_link::{Link, Passed};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{OFlags, fcntl_setfl};
@@ -21,7 +22,6 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::daemon::privileges;
-use crate::signals::Signals;
 
 /// This very program, even if its file has been replaced.
 pub const OWN_PROGRAM: &str = "/proc/self/exe";

@@ -124,7 +124,7 @@ impl Options {
         let mut workload = workload.map_err(|error| Usage(error.to_string()))?;
         workload.jobs.iter_mut().for_each(|job| job.group = composed(&job.group));
         // Each process that replays a trace keeps it open.
-        crate::descriptors::raise_limit();
+        iofair::os::descriptors::raise_limit();
         let policy = self.policy.as_deref().map(Policy::read).transpose()?.map(declared_groups);
         Plan::new(workload, policy).map_err(|error| Usage(error.to_string()))
     }

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use iofair::policy::lineage;
-use iofair::snapshot::{self, JSON_VERSION, Snapshot};
+use iofair::status::{self, JSON_VERSION, Status};
 use iofair_cgroup::{
     Cgroup, Disk, Flow, Hierarchy, Load, PageCounts, Speed, Traffic, Version, children, covered_disks,
 };
@@ -18,7 +18,7 @@ use iofair_disk::Topology;
 
 use owners::Owners;
 use stalls::Stalls;
-pub use tasks::{Task, Tasks};
+pub use tasks::{StatusWithTasks, Task, Tasks};
 use unwritten::Unwritten;
 
 /// Stands for the processes that are in no cgroup but the top one.
@@ -58,18 +58,18 @@ impl Machine {
 
     /// Each cgroup that has done I/O becomes a group. The kernel charges some I/O to no cgroup, or to one
     /// higher up, so a cgroup is shown with at least what its `tasks` did.
-    pub fn sample(&mut self, tasks: &mut [Task]) -> Snapshot {
+    pub fn sample(&mut self, tasks: &mut [Task]) -> Status {
         let seconds = std::mem::replace(&mut self.sampled, Instant::now()).elapsed().as_secs_f64();
-        let mut snapshot = Snapshot { version: JSON_VERSION, ..Snapshot::default() };
+        let mut status = Status { version: JSON_VERSION, ..Status::default() };
         for (disk, load) in &mut self.disks {
             let Ok(sample) = disk.sample() else { continue };
             load.update(seconds, &sample);
-            let mut shown = snapshot::Disk { busy: load.busy(), ..snapshot::Disk::default() };
+            let mut shown = status::Disk { busy: load.busy(), ..status::Disk::default() };
             (shown.driver, shown.in_flight) = ("kernel".to_owned(), sample.in_flight as usize);
             set_speeds(&mut shown.traffic, &sample.traffic.per(seconds));
-            snapshot.disks.insert(disk.name.clone(), shown);
+            status.disks.insert(disk.name.clone(), shown);
         }
-        let Some(hierarchy) = self.hierarchy.clone() else { return snapshot };
+        let Some(hierarchy) = self.hierarchy.clone() else { return status };
         let name = |folder: &Path| match folder.strip_prefix(&hierarchy.root).map(Path::to_string_lossy) {
             Ok(name) if !name.is_empty() => name.into_owned(),
             _ => TOP_CGROUP.to_owned(),
@@ -108,25 +108,25 @@ impl Machine {
             let unwritten = self.unwritten.entry(name.clone()).or_default();
             speed[Flow::WriteBytes] = unwritten.news(by_tasks, by_cgroup, dirty_bytes) / seconds;
             let (kind, owner) = self.owners.of(&name).map(|it| (it.kind, it.name.clone())).unzip();
-            let group = snapshot.groups.entry(name).or_insert(snapshot::Group {
+            let group = status.groups.entry(name).or_insert(status::Group {
                 kind,
                 name: owner,
                 ..Default::default()
             });
             set_speeds(&mut group.traffic, &speed);
         }
-        self.add_stalls(&mut snapshot, folders.into_iter().collect(), hierarchy.version);
-        snapshot
+        self.add_stalls(&mut status, folders.into_iter().collect(), hierarchy.version);
+        status
     }
 
     /// Also chooses the cgroups to watch next: those that wait or work now, and then those that have done most.
-    fn add_stalls(&mut self, snapshot: &mut Snapshot, mut cgroups: Vec<(String, PathBuf)>, version: Version) {
+    fn add_stalls(&mut self, status: &mut Status, mut cgroups: Vec<(String, PathBuf)>, version: Version) {
         let stalled = self.stalls.take();
-        for (name, group) in &mut snapshot.groups {
+        for (name, group) in &mut status.groups {
             group.treatment.stalled = stalled.get(name).copied();
         }
         cgroups.sort_by_cached_key(|(name, folder)| {
-            let snapshot::Group { traffic, treatment, .. } = &snapshot.groups[name];
+            let status::Group { traffic, treatment, .. } = &status.groups[name];
             let works = traffic.read_bytes_per_second + traffic.write_bytes_per_second > 0.0;
             let total = self.totals.get(folder).map(Traffic::bytes);
             std::cmp::Reverse((treatment.stalled > Some(0.0), works, total))
@@ -153,7 +153,7 @@ impl Machine {
     }
 }
 
-fn set_speeds(traffic: &mut snapshot::Traffic, speed: &Speed) {
+fn set_speeds(traffic: &mut status::Traffic, speed: &Speed) {
     (traffic.read_bytes_per_second, traffic.read_iops) = (speed[Flow::ReadBytes], speed[Flow::Reads]);
     (traffic.write_bytes_per_second, traffic.write_iops) = (speed[Flow::WriteBytes], speed[Flow::Writes]);
 }

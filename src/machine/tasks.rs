@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use iofair::snapshot::Snapshot;
+use iofair::status::Status;
 use iofair_cgroup::{Flow, Hierarchy, Identity, PerFlow, Speed, TaskIo, Traffic, processes};
 use serde::Serialize;
 
@@ -30,6 +30,15 @@ pub struct Task {
     /// The cgroup of a child that it has just reaped, if that is another. Its speed is taken to be that child's.
     #[serde(skip)]
     pub speed_folder: Option<PathBuf>,
+}
+
+/// What `stat --json` and `top --json` print.
+#[derive(Serialize)]
+pub struct StatusWithTasks<'a> {
+    #[serde(flatten)]
+    pub status: &'a Status,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tasks: Option<&'a [Task]>,
 }
 
 pub struct Tasks {
@@ -83,10 +92,10 @@ impl Tasks {
         tasks
     }
 
-    /// Moves what a daemon knows of them from its snapshot.
-    pub fn place(tasks: &mut [Task], snapshot: &mut Snapshot) {
-        let held = std::mem::take(&mut snapshot.held_tasks);
-        let matches = snapshot.groups.iter().filter(|(_, group)| !group.ended);
+    /// Moves what a daemon knows of them from its status.
+    pub fn place(tasks: &mut [Task], status: &mut Status) {
+        let held = std::mem::take(&mut status.held_tasks);
+        let matches = status.groups.iter().filter(|(_, group)| !group.ended);
         let matches = matches.filter_map(|(name, group)| Some((group.cgroup.as_ref()?, name)));
         let matches: BTreeMap<&Path, _> = matches.map(|(folder, name)| (Path::new(folder), name)).collect();
         for task in tasks {

@@ -5,7 +5,7 @@ use iofair_engine::{Allowed, Tls, TlsFiles};
 use super::table::{Entry, Table};
 use super::{Lines, Policy};
 use crate::Usage;
-use crate::accounts::find_user;
+use crate::os::accounts::find_user;
 use crate::text::suggest;
 
 const TLS_KEYS: [&str; 3] = ["certificate", "key", "client-ca"];

@@ -29,13 +29,17 @@ use std::path::{Path, PathBuf};
 
 use iofair_disk::{Cause, ImageError, ImageSpec};
 use iofair_engine::TlsFiles;
+pub use iofair_link::group::lineage;
 use iofair_names::{Selector, SelectorKey};
 use iofair_sched::GroupSettings;
 
+use crate::Usage;
+use crate::os::accounts::UnixGroup;
+use crate::os::runtime;
+use crate::text::composed;
 pub use additions::Addition;
 pub use address::Address;
 pub use change::Change;
-pub use iofair_link::group::lineage;
 pub use keys::{GroupKey, show_rate};
 pub use lines::{Line, Lines};
 pub use mode::Mode;
@@ -46,10 +50,6 @@ pub use sources::{Edit, Included, Sources};
 pub use transient::{Sharing, Transient};
 pub use volume::{Volume, cache_name, format_name};
 pub use wishes::settle;
-
-use crate::accounts::UnixGroup;
-use crate::text::composed;
-use crate::{Usage, runtime};
 
 /// A policy file as understood. Its paths are absolute.
 #[derive(Clone, Debug)]

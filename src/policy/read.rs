@@ -12,7 +12,7 @@ use super::table::{Entry, Table};
 use super::volume::{VOLUME_KEYS, read_volume};
 use super::{Address, Group, GroupKey, Line, Lines, Mode, Policy, Source, Sources, contradiction, lineage};
 use crate::Usage;
-use crate::accounts::UnixGroup;
+use crate::os::accounts::UnixGroup;
 use crate::text::{keyword, nearest, suggest};
 use crate::units::parse_size;
 

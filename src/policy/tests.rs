@@ -252,7 +252,7 @@ fn a_match_keeps_of_each_what_is_not_set_for_it() {
         text = change(name, words).saved(&text);
         assert_eq!(text, format!("{PODS}\n[group.{name:?}]\n{table}"));
         let policy = parse(&text).unwrap();
-        assert_eq!(crate::snapshot::Settings::from(&policy.groups[name].settings).to_string(), settings);
+        assert_eq!(crate::status::Settings::from(&policy.groups[name].settings).to_string(), settings);
         assert_eq!((policy.groups.len(), policy.warnings()), (2, Vec::new()));
     }
 }

@@ -97,7 +97,7 @@ fn is_same_unit(one: &str, other: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::snapshot::Settings;
+    use crate::status::Settings;
 
     fn pairs(text: &str) -> impl Iterator<Item = (&str, &str)> {
         text.split_whitespace().filter_map(|word| word.split_once('='))

@@ -6,9 +6,9 @@ use std::time::Instant;
 use anyhow::bail;
 use iofair::Usage;
 use iofair::control::{Reply, Request, Server};
+use iofair::os::socket::SocketFile;
 use iofair::policy::{Change, Mode, Policy, Source};
-use iofair::snapshot::{Group, JSON_VERSION, Snapshot};
-use iofair::socket::SocketFile;
+use iofair::status::{Group, JSON_VERSION, Status};
 use iofair_cgroup::run::Job;
 use iofair_disk::Device;
 use rustix::event::{PollFd, PollFlags};
@@ -28,7 +28,7 @@ pub struct Control {
 impl Control {
     pub fn bind(path: &Path, disks: Vec<Device>) -> anyhow::Result<Control> {
         let path = std::path::absolute(path)?;
-        iofair::socket::holds_socket(&path).map_err(|error| Usage(format!("--control: {error:#}")))?;
+        iofair::os::socket::holds_socket(&path).map_err(|error| Usage(format!("--control: {error:#}")))?;
         let socket = SocketFile::bind(&path)?;
         socket.listener().set_nonblocking(true)?;
         Ok(Control { socket, server: Server::default(), started: Instant::now(), disks })
@@ -44,7 +44,7 @@ impl Control {
         self.server.accept(self.socket.listener());
         self.server.serve(|request, _| {
             let warnings = match request {
-                Request::Stat => return Some(Reply::Snapshot(snapshot(job, self.started))),
+                Request::Stat => return Some(Reply::Status(status(job, self.started))),
                 Request::Set { group, assignments, save: false } => {
                     set(job, &self.disks, &group, &assignments)
                 }
@@ -69,12 +69,12 @@ impl Control {
     }
 }
 
-fn snapshot(job: &Job, started: Instant) -> Snapshot {
+fn status(job: &Job, started: Instant) -> Status {
     let uptime_seconds = started.elapsed().as_secs_f64();
-    let mut snapshot = Snapshot { version: JSON_VERSION, uptime_seconds, ..Snapshot::default() };
-    snapshot.groups.insert(GROUP.into(), Group { settings: (&job.settings()).into(), ..Group::default() });
-    snapshot.add_cgroups(job.report(GROUP), job.mechanism());
-    snapshot
+    let mut status = Status { version: JSON_VERSION, uptime_seconds, ..Status::default() };
+    status.groups.insert(GROUP.into(), Group { settings: (&job.settings()).into(), ..Group::default() });
+    status.add_cgroups(job.report(GROUP), job.mechanism());
+    status
 }
 
 fn set(job: &mut Job, disks: &[Device], group: &str, assignments: &[String]) -> anyhow::Result<Vec<String>> {

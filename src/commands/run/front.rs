@@ -8,7 +8,8 @@ use std::process::{Child, Command, ExitCode, ExitStatus};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
-use iofair::runtime;
+use iofair::os::runtime;
+use iofair::os::signals::{self, Signals};
 use iofair::text::printable;
 use iofair_cgroup::run::scope_command;
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -18,7 +19,6 @@ use super::inheritance::Inheritance;
 use super::link::{Brief, Link, News, Request, close_inherited};
 use super::relay::Relay;
 use super::{Args, describe};
-use crate::signals::{self, Signals};
 
 /// systemd gives up on a call after 25 s.
 const START_PATIENCE: Duration = Duration::from_secs(30);

@@ -8,7 +8,9 @@ use std::process::{Command, ExitCode};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use iofair::{Usage, runtime};
+use iofair::Usage;
+use iofair::os::runtime;
+use iofair::os::signals::Signals;
 use iofair_cgroup::Identity;
 use iofair_cgroup::run::{Job, Options, Summary};
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -17,7 +19,6 @@ use rustix::process::{Pid, WaitId, WaitIdOptions, WaitOptions};
 use super::control::Control;
 use super::link::{Brief, Link, News, Request, close_inherited};
 use super::{disks, settings};
-use crate::signals::Signals;
 
 const BRIEF_PATIENCE: Timespec = Timespec { tv_sec: 30, tv_nsec: 0 };
 /// Descendants that end so soon after the command are counted with it.
@@ -185,7 +186,7 @@ impl Keeper {
         close_inherited(libc::STDOUT_FILENO);
         // It must keep no mount busy.
         let _ = std::env::set_current_dir("/");
-        crate::descriptors::raise_limit();
+        iofair::os::descriptors::raise_limit();
         while !matches!(self.leader, Leader::Gone) && !self.link.is_closed && (has_command || !self.is_ending)
         {
             self.step();

@@ -6,10 +6,9 @@ use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 
+use iofair::os::signals::{self, Signal};
 use iofair_cgroup::{Identity, SignalState};
 use rustix::process::{Pid, getpgid, getpgrp};
-
-use crate::signals::{self, Signal};
 
 /// A stopped process seems to run for a moment when a tracer lets it go, so one look is not enough.
 const WAKING_LOOKS: u32 = 5;

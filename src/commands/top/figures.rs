@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use iofair::policy::lineage;
-use iofair::snapshot::{Group, Snapshot, Traffic};
+use iofair::status::{Group, Status, Traffic};
 
 use crate::machine::Task;
 
@@ -23,7 +23,7 @@ pub enum Sort {
 
 #[derive(Default)]
 pub struct Figures {
-    pub snapshot: Snapshot,
+    pub status: Status,
     pub tasks: Vec<Task>,
     /// Why the figures are the kernel's and not a daemon's.
     pub no_daemon: Option<String>,
@@ -40,26 +40,26 @@ pub fn iops(traffic: &Traffic) -> f64 {
 }
 
 impl Figures {
-    pub fn update(&mut self, snapshot: Snapshot, no_daemon: Option<String>) {
-        self.history.retain(|name, _| snapshot.groups.contains_key(name));
-        for (name, group) in &snapshot.groups {
+    pub fn update(&mut self, status: Status, no_daemon: Option<String>) {
+        self.history.retain(|name, _| status.groups.contains_key(name));
+        for (name, group) in &status.groups {
             let history = self.history.entry(name.clone()).or_default();
             if history.len() == HISTORY_SAMPLES {
                 history.pop_front();
             }
             history.push_back(rate(&group.traffic));
         }
-        (self.snapshot, self.no_daemon) = (snapshot, no_daemon);
+        (self.status, self.no_daemon) = (status, no_daemon);
     }
 
     /// Only cgroups have them.
     pub fn has_stalls(&self) -> bool {
-        self.snapshot.groups.values().any(|group| group.treatment.stalled.is_some())
+        self.status.groups.values().any(|group| group.treatment.stalled.is_some())
     }
 
     /// The tree from the top down, with siblings in the order asked for.
     pub fn groups(&self, sort: Sort) -> Vec<(&str, &Group)> {
-        let all = &self.snapshot.groups;
+        let all = &self.status.groups;
         let mut children = BTreeMap::<_, Vec<_>>::new();
         for (name, group) in all {
             let parent = lineage(name).skip(1).find(|ancestor| all.contains_key(*ancestor));

@@ -16,7 +16,7 @@ use crossterm::event::KeyEvent;
 use iofair::control::{Control, NoDaemon, Request};
 use iofair::text::{print, print_json};
 
-use crate::machine::{Machine, Tasks};
+use crate::machine::{Machine, StatusWithTasks, Tasks};
 use figures::Figures;
 use terminal::Terminal;
 use view::{Action, View};
@@ -62,10 +62,7 @@ pub fn run(Args { json, control }: Args) -> anyhow::Result<ExitCode> {
     let mut view = View::new(&figures);
     view.message = missed;
     if json {
-        print_json(&crate::commands::stat::Report {
-            snapshot: &figures.snapshot,
-            tasks: Some(&figures.tasks[..]),
-        })?;
+        print_json(&StatusWithTasks { status: &figures.status, tasks: Some(&figures.tasks[..]) })?;
     } else if io::stdout().is_terminal() {
         interact(&mut sampler, &mut figures, &mut view).context("cannot use the terminal")?;
     } else {
@@ -143,15 +140,15 @@ impl Sampler {
     /// Asks for the daemon each time, so the view follows one that comes or goes.
     fn sample(&mut self, figures: &mut Figures) -> anyhow::Result<()> {
         figures.tasks = self.tasks.sample();
-        match self.control.snapshot() {
-            Ok(mut snapshot) => {
-                Tasks::place(&mut figures.tasks, &mut snapshot);
-                figures.update(snapshot, None);
+        match self.control.status() {
+            Ok(mut status) => {
+                Tasks::place(&mut figures.tasks, &mut status);
+                figures.update(status, None);
             }
             Err(error) if !error.is::<NoDaemon>() => return Err(error),
             Err(error) => {
-                let snapshot = self.machine.sample(&mut figures.tasks);
-                figures.update(snapshot, Some(format!("{error:#}")));
+                let status = self.machine.sample(&mut figures.tasks);
+                figures.update(status, Some(format!("{error:#}")));
             }
         }
         Ok(())

@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 
 use iofair::policy::{Mode, lineage};
-use iofair::snapshot::{Disk, Group, Rate, explain_hold};
+use iofair::status::{Disk, Group, Rate, explain_hold};
 use iofair::table::or_dash;
 use iofair::text::printable;
 use iofair::units::{rough_bytes, rough_count, rough_time};
@@ -63,8 +63,8 @@ pub fn draw(figures: &Figures, view: &View, width: usize, height: Option<usize>)
 fn title(figures: &Figures, view: &View) -> String {
     let (count, what) = match (view.shows_tasks, &figures.no_daemon) {
         (true, _) => (figures.tasks.len(), "task"),
-        (false, Some(_)) => (figures.snapshot.groups.len(), "cgroup"),
-        (false, None) => (figures.snapshot.groups.len(), "group"),
+        (false, Some(_)) => (figures.status.groups.len(), "cgroup"),
+        (false, None) => (figures.status.groups.len(), "group"),
     };
     let order = match (view.sort(), view.shows_tasks) {
         (Sort::Name, _) => "name",
@@ -75,13 +75,13 @@ fn title(figures: &Figures, view: &View) -> String {
         (Sort::P99, true) => "time held",
         (Sort::Stall, _) => "time stalled",
     };
-    let broken = figures.snapshot.groups.values().filter(|group| group.treatment.has_broken_promise());
+    let broken = figures.status.groups.values().filter(|group| group.treatment.has_broken_promise());
     let state = match (&figures.no_daemon, broken.count()) {
         (Some(_), _) => "; no daemon, so these are the kernel's figures".to_owned(),
         (None, 0) => String::new(),
         (None, broken) => format!("; {broken} with a broken promise"),
     };
-    let state = match figures.snapshot.groups.values().filter(|it| it.mode == Some(Mode::Watch)).count() {
+    let state = match figures.status.groups.values().filter(|it| it.mode == Some(Mode::Watch)).count() {
         0 => state,
         watched => format!("; {watched} only watched{state}"),
     };
@@ -90,7 +90,7 @@ fn title(figures: &Figures, view: &View) -> String {
 
 /// The busiest first, where not all fit.
 fn disk_lines(figures: &Figures, most: usize) -> Vec<String> {
-    let mut disks: Vec<_> = figures.snapshot.disks.iter().collect();
+    let mut disks: Vec<_> = figures.status.disks.iter().collect();
     let mut hidden = 0;
     if disks.len() > most {
         disks.sort_by(|a, b| b.1.busy.total_cmp(&a.1.busy));
@@ -155,8 +155,7 @@ fn table(figures: &Figures, view: &View, chosen: usize, width: usize) -> (Column
         None => {}
     }
     let row = |(name, group): (&str, &Group)| {
-        let depth =
-            lineage(name).skip(1).filter(|above| figures.snapshot.groups.contains_key(*above)).count();
+        let depth = lineage(name).skip(1).filter(|above| figures.status.groups.contains_key(*above)).count();
         let owner = group.name.as_deref().filter(|_| group.kind.is_some());
         let mut cells = vec!["  ".repeat(depth) + owner.or(name.rsplit('/').next()).unwrap_or(name)];
         cells.extend(if is_machine { cgroup_cells(group) } else { group_cells(group) });

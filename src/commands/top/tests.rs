@@ -1,7 +1,7 @@
 use std::num::NonZeroU64;
 
 use crossterm::event::KeyCode;
-use iofair::snapshot::Snapshot;
+use iofair::status::Status;
 use unicode_width::UnicodeWidthStr;
 
 use super::figures::{Figures, Sort};
@@ -9,14 +9,14 @@ use super::screen::{Style, draw};
 use super::view::{Action, View};
 
 fn figures(groups: &[(&str, f64)]) -> Figures {
-    let mut snapshot = Snapshot::default();
-    snapshot.disks.entry("sda".into()).or_default().busy = 0.5;
+    let mut status = Status::default();
+    status.disks.entry("sda".into()).or_default().busy = 0.5;
     for (name, rate) in groups {
-        let group = snapshot.groups.entry((*name).into()).or_default();
+        let group = status.groups.entry((*name).into()).or_default();
         (group.settings.weight, group.traffic.read_bytes_per_second) = (100, *rate);
     }
     let mut figures = Figures::default();
-    figures.update(snapshot, None);
+    figures.update(status, None);
     figures
 }
 
@@ -36,7 +36,7 @@ fn sorting_keeps_children_under_their_parents() {
 #[test]
 fn a_capped_group_shows_its_rate_against_the_cap_that_binds() {
     let mut figures = figures(&[("batch", 4e6)]);
-    let group = figures.snapshot.groups.get_mut("batch").unwrap();
+    let group = figures.status.groups.get_mut("batch").unwrap();
     group.settings.max.bytes_per_second = NonZeroU64::new(4_000_000);
     group.settings.max.iops = NonZeroU64::new(5000);
     (group.traffic.read_iops, group.traffic.p99_seconds) = (977.0, Some(0.0131));
@@ -50,7 +50,7 @@ fn a_capped_group_shows_its_rate_against_the_cap_that_binds() {
 #[test]
 fn a_share_that_gives_way_to_a_floor_says_so_in_its_row_and_below() {
     let mut figures = figures(&[("batch", 4e6)]);
-    let group = figures.snapshot.groups.get_mut("batch").unwrap();
+    let group = figures.status.groups.get_mut("batch").unwrap();
     (group.treatment.share_kept, group.treatment.share_gave_way_to) = (Some(false), Some("floor".into()));
     group.disks.entry("sda".into()).or_default().treatment = group.treatment.clone();
     let lines = draw(&figures, &View::new(&figures), 80, Some(24));
@@ -61,7 +61,7 @@ fn a_share_that_gives_way_to_a_floor_says_so_in_its_row_and_below() {
 #[test]
 fn the_cgroup_that_stalls_most_can_be_put_first() {
     let mut figures = figures(&[("backup", 4e6), ("db", 1.0)]);
-    figures.snapshot.groups.get_mut("db").unwrap().treatment.stalled = Some(0.87);
+    figures.status.groups.get_mut("db").unwrap().treatment.stalled = Some(0.87);
     let mut view = View::new(&figures);
     press(&mut view, &figures, "ssss");
     let lines = draw(&figures, &view, 80, Some(24));

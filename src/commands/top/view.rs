@@ -30,7 +30,7 @@ impl View {
     pub fn new(figures: &Figures) -> Self {
         let is_machine = figures.no_daemon.is_some();
         Self {
-            shows_tasks: is_machine && figures.snapshot.groups.is_empty(),
+            shows_tasks: is_machine && figures.status.groups.is_empty(),
             group_sort: if is_machine { Sort::Rate } else { Sort::Name },
             task_sort: Sort::Rate,
             group: None,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use iofair::control::trace::Record;
-use iofair::snapshot::JSON_VERSION;
+use iofair::status::JSON_VERSION;
 use iofair::table::Table;
 use iofair::text::printable;
 use iofair::units::rough_time;

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::Duration;
 
-use iofair::runtime;
+use iofair::os::runtime;
 use iofair_cgroup::govern::Health;
 
 const BEAT: Duration = Duration::from_millis(200);
@@ -48,7 +48,7 @@ pub fn start(mut stream: UnixStream) -> io::Result<Arc<Health>> {
 fn give_up(parent: i32) {
     let pid = std::process::id() as i32;
     let _ = iofair_cgroup::restore_killed(&runtime::records(), pid, parent);
-    let _ = crate::signals::send(pid, libc::SIGKILL);
+    let _ = iofair::os::signals::send(pid, libc::SIGKILL);
 }
 
 /// The supervisor's side. `hear` learns whether governed cgroups are in use. Returns true when the agent has

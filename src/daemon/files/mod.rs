@@ -10,8 +10,8 @@ mod sockets;
 use std::process::ExitCode;
 
 use iofair::Usage;
-use iofair::accounts::UnixGroup;
-use iofair::socket::SocketName;
+use iofair::os::accounts::UnixGroup;
+use iofair::os::socket::SocketName;
 use iofair_disk::Location;
 use iofair_link::path::AnyPath;
 use serde::{Deserialize, Serialize};

@@ -5,9 +5,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Context;
-use iofair::accounts::UnixGroup;
-use iofair::runtime;
-use iofair::socket::{self, Draft, SocketFile, SocketName, TEARDOWN};
+use iofair::os::accounts::UnixGroup;
+use iofair::os::runtime;
+use iofair::os::socket::{self, Draft, SocketFile, SocketName, TEARDOWN};
 use iofair_disk::{Topology, look_at};
 use iofair_engine::VmSocket;
 use iofair_link::Link;

@@ -6,9 +6,9 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use iofair::runtime;
-use iofair::snapshot::Snapshot;
-use iofair::socket::SocketFile;
+use iofair::os::socket::SocketFile;
+use iofair::os::{runtime, signals};
+use iofair::status::Status;
 use iofair_cgroup::govern::{Claims, Report, Rules};
 use iofair_cgroup::{Restored, Version};
 use iofair_link::Passed;
@@ -16,7 +16,6 @@ use iofair_link::Passed;
 use super::lock;
 use crate::daemon::agent::{News, Order, heartbeat};
 use crate::daemon::process::{OWN_PROGRAM, Outbox, Process};
-use crate::signals;
 
 const REPORT_PATIENCE: Duration = Duration::from_millis(400);
 /// To start, to put rules in force, and to restore the kernel's settings.
@@ -189,13 +188,13 @@ impl Agent {
         matches.map(|(name, _)| name.clone()).collect()
     }
 
-    pub fn add_to(&self, snapshot: &mut Snapshot) {
+    pub fn add_to(&self, status: &mut Status) {
         let mut state = lock(&self.state);
         let Some(version) = state.rules.as_ref().map(|(rules, _)| rules.hierarchy.version) else { return };
         if state.unanswered == 0 {
             state = self.ask(state, Order::Report, REPORT_PATIENCE);
         }
-        snapshot.add_cgroups(
+        status.add_cgroups(
             state.report.clone(),
             if version == Version::V1 { "cgroup v1" } else { "cgroup v2" },
         );

@@ -5,9 +5,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use iofair::accounts::UnixGroup;
+use iofair::os::accounts::UnixGroup;
+use iofair::os::socket::{Draft, SocketFile, SocketName, TEARDOWN};
 use iofair::policy::{Source, Sources};
-use iofair::socket::{Draft, SocketFile, SocketName, TEARDOWN};
 use iofair_disk::Location;
 use iofair_engine::Learned;
 use iofair_link::path::AnyPath;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use iofair::control::volumes::{Listed, Listing};
 use iofair::policy::format_name;
-use iofair::snapshot::{JSON_VERSION, Volume as Shown};
+use iofair::status::{JSON_VERSION, Volume as Shown};
 
 use super::view::View;
 use super::volumes::Standing;

@@ -38,6 +38,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use iofair::control::{Reply, Request, Server};
+use iofair::os::signals::Signals;
 use iofair::policy::{Running, Sources};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
@@ -49,7 +50,6 @@ use self::metrics::Metrics;
 pub use self::succession::rehearse;
 use self::tracer::Tracer;
 use self::watch::Watch;
-use crate::signals::Signals;
 
 /// Before a restart, the requests that are being read or answered get this long.
 const LAST_ANSWERS: Duration = Duration::from_millis(200);
@@ -122,7 +122,7 @@ fn serve(changes: &mut Changes, signals: &Signals, manager: &mut Manager) -> any
         }
         server.serve(|request, stream| {
             let task = match request {
-                Request::Stat => return Some(Reply::Snapshot(view.snapshot())),
+                Request::Stat => return Some(Reply::Status(view.status())),
                 Request::Trace(filter) => {
                     return tracer.add(&view, stream, filter, false).err().map(Reply::from);
                 }
@@ -140,7 +140,7 @@ fn serve(changes: &mut Changes, signals: &Signals, manager: &mut Manager) -> any
             changes.add(task, Some(stream)).err().map(Reply::from)
         });
         tracer.serve(&view);
-        metrics.serve(if is_open { view.sockets.metrics() } else { &[] }, || view.snapshot());
+        metrics.serve(if is_open { view.sockets.metrics() } else { &[] }, || view.status());
         watch.look(&view);
         manager.show_life();
     }

@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{bail, ensure};
-use iofair::cache_folders;
+use iofair::os::cache_folders;
+use iofair::os::socket::SocketFile;
 use iofair::policy::{Running, Volume};
-use iofair::socket::SocketFile;
 use rustix::process::geteuid;
 
 use super::agent::Agent;

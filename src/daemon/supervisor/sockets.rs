@@ -6,9 +6,9 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use anyhow::{Context, bail};
-use iofair::accounts::UnixGroup;
+use iofair::os::accounts::UnixGroup;
+use iofair::os::socket::{BACKLOG, Draft, LONGEST_PATH_BYTES, RETRY_PAUSE, SocketFile, TEARDOWN};
 use iofair::policy::{Address, Policy};
-use iofair::socket::{BACKLOG, Draft, LONGEST_PATH_BYTES, RETRY_PAUSE, SocketFile, TEARDOWN};
 use iofair_engine::{Acceptor, ListenerId};
 use iofair_link::Passed;
 use serde::{Deserialize, Serialize};

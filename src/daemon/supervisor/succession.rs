@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, ensure};
 use iofair::policy::Running;
-use iofair::snapshot::Past;
+use iofair::status::Past;
 use iofair_engine::{ParkedHandshake, Ticket};
 use iofair_link::Link;
 use rustix::io::{FdFlags, fcntl_setfd};

@@ -10,7 +10,7 @@ use iofair::Usage;
 use iofair::control::trace::{Decision, DecisionLoss, Filter, Loss, Record};
 use iofair::control::{Reply, encode};
 use iofair::policy::{Policy, lineage};
-use iofair::snapshot::hold_name;
+use iofair::status::hold_name;
 use iofair::text::{composed, suggest};
 use iofair_engine::{Decided, DecisionRecord, HeldFor, TraceRecord};
 use iofair_sched::Op;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use iofair::policy::{Mode, Running};
-use iofair::snapshot::Snapshot;
+use iofair::status::Status;
 
 use super::agent::Agent;
 use super::errands;
@@ -27,15 +27,15 @@ pub struct View {
 }
 
 impl View {
-    pub fn snapshot(&self) -> Snapshot {
-        let mut snapshot = Snapshot {
+    pub fn status(&self) -> Status {
+        let mut status = Status {
             uptime_seconds: iofair_engine::since_boot().saturating_sub(self.started_at).as_secs_f64(),
             listen: self.sockets.addresses(),
             metrics: self.sockets.metrics_addresses(),
-            ..self.workers.snapshot(&self.policy)
+            ..self.workers.status(&self.policy)
         };
-        self.agent.add_to(&mut snapshot);
-        snapshot
+        self.agent.add_to(&mut status);
+        status
     }
 
     pub fn summary(&self) -> String {

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::sync::Arc;
 
-use iofair::accounts::UnixGroup;
+use iofair::os::accounts::UnixGroup;
+use iofair::os::socket::SocketFile;
 use iofair::policy::{Policy, Volume};
-use iofair::socket::SocketFile;
 use iofair_engine::VmSocket;
 use iofair_link::path::AnyPath;
 use serde::{Deserialize, Serialize};

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use iofair::policy::Policy;
-use iofair::snapshot::Volume as Shown;
+use iofair::status::Volume as Shown;
 use iofair_engine::{Allowed, Destination, Offer, VmSocket};
 use serde::{Deserialize, Serialize};
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use iofair::policy::{Group, Policy};
-use iofair::snapshot::{Promise, Snapshot};
+use iofair::status::{Promise, Status};
 use iofair_sched::{GroupSettings, Rates};
 
 use super::view::View;
@@ -41,9 +41,9 @@ impl Watch {
         // The kernel carries the traffic of cgroups, so only the agent can tell of it.
         let governs = view.policy.names_cgroups();
         if self.time_to_next_look(&view.policy) == Some(Duration::ZERO) {
-            // A snapshot of many cgroups is costly.
+            // The status of many cgroups is costly.
             if std::mem::take(&mut self.was_woken) || view.agent.is_busy() || !self.broken.is_empty() {
-                self.news(now, &view.snapshot()).iter().for_each(|(level, line)| log::log!(*level, "{line}"));
+                self.news(now, &view.status()).iter().for_each(|(level, line)| log::log!(*level, "{line}"));
             }
             self.next_look = None;
         }
@@ -54,9 +54,9 @@ impl Watch {
         }
     }
 
-    fn news(&mut self, now: Instant, snapshot: &Snapshot) -> Vec<(log::Level, String)> {
+    fn news(&mut self, now: Instant, status: &Status) -> Vec<(log::Level, String)> {
         let mut news = Vec::new();
-        for (name, group) in &snapshot.groups {
+        for (name, group) in &status.groups {
             for (disk, here) in &group.disks {
                 let broken = here.broken_promises(group).into_iter();
                 // A share also dips for a moment whenever a load changes.
@@ -97,10 +97,10 @@ mod tests {
         let (mut watch, start) = (Watch::default(), Instant::now());
         let mut log = Vec::new();
         for second in 0..30 {
-            let mut snapshot = Snapshot::default();
-            let here = snapshot.groups.entry("db".into()).or_default().disks.entry("sda".into()).or_default();
+            let mut status = Status::default();
+            let here = status.groups.entry("db".into()).or_default().disks.entry("sda".into()).or_default();
             here.treatment.floor_scale = Some(if [2, 5, 9].contains(&second) { 0.625 } else { 1.0 });
-            let news = watch.news(start + Duration::from_secs(second), &snapshot);
+            let news = watch.news(start + Duration::from_secs(second), &status);
             log.extend(news.into_iter().map(|(_, line)| format!("{second}: {line}")));
         }
         let shrunk =
@@ -112,10 +112,10 @@ mod tests {
     fn a_share_is_logged_only_while_it_gives_way() {
         let (mut watch, start) = (Watch::default(), Instant::now());
         let mut look = |second, to: Option<&str>| {
-            let mut snapshot = Snapshot::default();
-            let here = snapshot.groups.entry("a".into()).or_default().disks.entry("sda".into()).or_default();
+            let mut status = Status::default();
+            let here = status.groups.entry("a".into()).or_default().disks.entry("sda".into()).or_default();
             (here.treatment.share_kept, here.treatment.share_gave_way_to) = (Some(false), to.map(Into::into));
-            watch.news(start + Duration::from_secs(second), &snapshot).pop().map(|(_, line)| line)
+            watch.news(start + Duration::from_secs(second), &status).pop().map(|(_, line)| line)
         };
         assert_eq!(look(0, None), None);
         assert_eq!(

@@ -6,7 +6,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use iofair::policy::{Policy, cache_name};
-use iofair::snapshot::{Past, Snapshot};
+use iofair::status::{Past, Status};
 use iofair_disk::Plan;
 use iofair_engine::{Acceptor, Bell, Catalog, Tls};
 
@@ -127,23 +127,23 @@ impl Workers {
         state
     }
 
-    pub fn snapshot(&self, policy: &Policy) -> Snapshot {
+    pub fn status(&self, policy: &Policy) -> Status {
         let state = self.refresh();
         let disks: Vec<_> = state.all.values().flat_map(|worker| worker.talk.snapshots.clone()).collect();
-        let mut snapshot = Snapshot::gather(policy, &disks);
+        let mut status = Status::gather(policy, &disks);
         let cached = policy.volumes.iter().filter(|it| it.writeback && !it.image.is_shared);
         let cached: BTreeSet<_> = cached.map(|it| it.image.name.as_str()).collect();
         for (name, group) in policy.exports() {
             let Some(volume) = state.volumes.get(name) else { continue };
-            let shown = snapshot.volumes.entry(name.to_owned()).or_default();
+            let shown = status.volumes.entry(name.to_owned()).or_default();
             (shown.group, shown.cache) = (group.to_owned(), cache_name(cached.contains(name)).into());
             volume.show(name, &state.all, shown);
             if volume.worker(&state.all).is_some_and(Worker::is_unresponsive) {
-                snapshot.disks.entry(shown.disk.clone()).or_default().hung = true;
+                status.disks.entry(shown.disk.clone()).or_default().hung = true;
             }
         }
-        state.past.add_to(&mut snapshot);
-        snapshot
+        state.past.add_to(&mut status);
+        status
     }
 
     /// Has the workers record requests, and returns what they have since the last call.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
-use iofair::{cache_folders, runtime};
+use iofair::os::{cache_folders, runtime};
 use iofair_disk::{History, ImageError, Images, Patience};
 use iofair_engine::{Disks, Engine, Handover, Layout, Shortfalls, Volume};
 use iofair_link::Link;

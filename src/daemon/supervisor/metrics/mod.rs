@@ -1,11 +1,11 @@
-//! Answers Prometheus over HTTP, from a fresh snapshot each time.
+//! Answers Prometheus over HTTP, from a fresh status each time.
 
 mod page;
 
 use std::net::{TcpListener, TcpStream};
 
-use iofair::exchange::Exchanges;
-use iofair::snapshot::Snapshot;
+use iofair::os::exchange::Exchanges;
+use iofair::status::Status;
 use iofair_link::Passed;
 use rustix::event::PollFd;
 
@@ -27,14 +27,14 @@ impl Metrics {
     }
 
     /// Takes each connection as far as it goes without waiting. The listeners must not block.
-    pub fn serve(&mut self, listeners: &[Passed<TcpListener>], snapshot: impl Fn() -> Snapshot) {
+    pub fn serve(&mut self, listeners: &[Passed<TcpListener>], status: impl Fn() -> Status) {
         listeners.iter().for_each(|listener| self.0.admit(listener.0.accept()));
-        self.0.serve(|received, _| respond(received, &snapshot).map(String::into_bytes));
+        self.0.serve(|received, _| respond(received, &status).map(String::into_bytes));
     }
 }
 
 /// `None` while the request is not whole.
-fn respond(received: &[u8], snapshot: impl Fn() -> Snapshot) -> Option<String> {
+fn respond(received: &[u8], status: impl Fn() -> Status) -> Option<String> {
     let mut headers = [httparse::EMPTY_HEADER; MOST_HEADERS];
     let mut request = httparse::Request::new(&mut headers);
     let parsed = request.parse(received);
@@ -43,7 +43,7 @@ fn respond(received: &[u8], snapshot: impl Fn() -> Snapshot) -> Option<String> {
     let (status, body) = match (parsed, request.method, path) {
         (Ok(httparse::Status::Partial), ..) if received.len() <= LONGEST_REQUEST_BYTES => return None,
         (Ok(httparse::Status::Partial) | Err(_), ..) => refuse("400 Bad Request"),
-        (_, Some("GET" | "HEAD"), Some("/metrics")) => ("200 OK", page::render(&snapshot())),
+        (_, Some("GET" | "HEAD"), Some("/metrics")) => ("200 OK", page::render(&status())),
         (_, Some("GET" | "HEAD"), _) => refuse("404 Not Found"),
         _ => refuse("405 Method Not Allowed"),
     };
@@ -71,7 +71,7 @@ mod tests {
             ("\x16\x03\x01", Some("400")),
             (&endless, Some("400")),
         ] {
-            let reply = respond(request.as_bytes(), Snapshot::default);
+            let reply = respond(request.as_bytes(), Status::default);
             assert_eq!(reply.as_deref().and_then(|reply| reply.split(' ').nth(1)), status, "{request:?}");
         }
     }

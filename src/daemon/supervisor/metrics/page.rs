@@ -1,26 +1,25 @@
-//! A snapshot in Prometheus's text format. A figure that is not known has no sample.
+//! The status in Prometheus's text format. A figure that is not known has no sample.
 
 use std::fmt::Write;
 
 use iofair::policy::Mode;
-use iofair::snapshot::{Disk, Group, GroupOnDisk, Learned, Rate, Settings, Snapshot, Volume};
+use iofair::status::{Disk, Group, GroupOnDisk, Learned, Rate, Settings, Status, Volume};
 
 /// Something that figures are given for, with its labels written out.
 type Labelled<'a, T> = Vec<(String, &'a T)>;
 
-pub fn render(snapshot: &Snapshot) -> String {
+pub fn render(status: &Status) -> String {
     let mut page = Page::default();
     let version = vec![(label("version", env!("CARGO_PKG_VERSION")), &())];
     page.family("build_info", "Always 1, with the daemon's version.", &version, |()| Some(1.0));
-    page.disks(snapshot.disks.iter().map(|(name, disk)| (label("disk", name), disk)).collect());
+    page.disks(status.disks.iter().map(|(name, disk)| (label("disk", name), disk)).collect());
     let labels = |name, group: &Group| {
         label("group", name)
             + &group.name.iter().map(|name| format!(",{}", label("name", name))).collect::<String>()
     };
-    let groups = || snapshot.groups.iter().map(|(name, group)| (labels(name, group), group));
+    let groups = || status.groups.iter().map(|(name, group)| (labels(name, group), group));
     page.states(&groups().collect());
-    let sources =
-        snapshot.name_sources.iter().map(|(name, source)| (label("source", name), source)).collect();
+    let sources = status.name_sources.iter().map(|(name, source)| (label("source", name), source)).collect();
     page.family("name_source_up", "1 while a runtime or API server gives names.", &sources, |s| {
         Some(s.failure.is_none().into())
     });
@@ -31,7 +30,7 @@ pub fn render(snapshot: &Snapshot) -> String {
     let on_disks = on_disks.collect();
     page.traffic(&on_disks);
     page.treatment(&on_disks);
-    let volumes = snapshot.volumes.iter().map(|(name, volume)| {
+    let volumes = status.volumes.iter().map(|(name, volume)| {
         let labels = [label("volume", name), label("group", &volume.group), label("disk", &volume.disk)];
         (labels.join(","), volume)
     });
@@ -249,12 +248,12 @@ mod tests {
 
     #[test]
     fn names_stay_text_and_unknown_figures_are_left_out() {
-        let mut snapshot = Snapshot::default();
-        let group = snapshot.groups.entry("a\"} 1\n\\é\x1b[2J".into()).or_default();
+        let mut status = Status::default();
+        let group = status.groups.entry("a\"} 1\n\\é\x1b[2J".into()).or_default();
         let here = group.disks.entry("sda".into()).or_default();
         (here.traffic.write_bytes, here.treatment.latency_met) = (4096, Some(false));
         here.treatment.share_gave_way_to = Some("latency".into());
-        let page = render(&snapshot);
+        let page = render(&status);
         let labels = r#"group="a\"} 1\n\\é//x1b[2J",disk="sda""#;
         assert!(
             page.contains(&format!("\niofair_group_bytes_total{{{labels},op=\"write\"}} 4096\n")),

@@ -6,7 +6,7 @@ use iofair_engine::DiskStats;
 use serde::{Deserialize, Serialize};
 
 use super::gather::{traffic, treatment};
-use super::{GroupOnDisk, Snapshot, Traffic, Treatment};
+use super::{GroupOnDisk, Status, Traffic, Treatment};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Past {
@@ -35,16 +35,16 @@ impl Past {
         self.groups.retain(|(name, _), _| is_kept(name));
     }
 
-    pub fn add_to(&self, snapshot: &mut Snapshot) {
+    pub fn add_to(&self, status: &mut Status) {
         for ((name, disk), kept) in &self.groups {
-            let Some(group) = snapshot.groups.get_mut(name) else { continue };
+            let Some(group) = status.groups.get_mut(name) else { continue };
             add_counters(&mut group.traffic, &mut group.treatment, kept);
             if let Some(here) = group.disks.get_mut(disk) {
                 add_counters(&mut here.traffic, &mut here.treatment, kept);
             }
         }
         for (name, kept) in &self.disks {
-            if let Some(disk) = snapshot.disks.get_mut(name) {
+            if let Some(disk) = status.disks.get_mut(name) {
                 add_traffic(&mut disk.traffic, kept);
             }
         }

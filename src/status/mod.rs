@@ -13,19 +13,18 @@ use std::collections::BTreeMap;
 use iofair_names::Kind;
 use serde::{Deserialize, Serialize};
 
+use crate::policy::Mode;
+use crate::units::{rough_bytes, rough_count};
 pub use gather::{explain_hold, hold_name};
 pub use past::Past;
 pub use settings::{Rate, Settings};
-
-use crate::policy::Mode;
-use crate::units::{rough_bytes, rough_count};
 
 /// Of the JSON that commands print. New fields need no new version.
 pub const JSON_VERSION: u32 = 1;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Snapshot {
+pub struct Status {
     pub version: u32,
     pub uptime_seconds: f64,
     /// As bound, so with the port that `:0` was given.

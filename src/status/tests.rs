@@ -2,7 +2,7 @@ use iofair_cgroup::govern::{Account, DiskReport, GroupReport, Report};
 use iofair_sched::{GaveWay, GroupStatus};
 
 use super::gather::treatment;
-use super::{Group, GroupOnDisk, Settings, Snapshot, Treatment};
+use super::{Group, GroupOnDisk, Settings, Status, Treatment};
 
 fn active(share_kept: Option<bool>) -> GroupStatus {
     let mut status = GroupStatus::default();
@@ -66,9 +66,9 @@ fn only_a_group_with_members_has_a_verdict_and_a_wait_counts_once_over_disks() {
     };
     let (disks, cgroups) =
         (vec![disk("sda", 3.0), disk("sdb", 2.0)], [("db/main".into(), Default::default())]);
-    let mut snapshot = Snapshot::default();
-    snapshot.add_cgroups(Report { disks, cgroups: cgroups.into(), ..Report::default() }, "cgroups");
-    let (db, empty) = (&snapshot.groups["db"], &snapshot.groups["empty"]);
+    let mut status = Status::default();
+    status.add_cgroups(Report { disks, cgroups: cgroups.into(), ..Report::default() }, "cgroups");
+    let (db, empty) = (&status.groups["db"], &status.groups["empty"]);
     assert_eq!((db.treatment.verdict(&db.settings), db.treatment.stalled_seconds), ("yes", Some(3.0)));
     for treatment in [&empty.treatment, &empty.disks["sda"].treatment] {
         assert_eq!(treatment.promises().map(|(_, kept)| kept), [None; 3]);

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use rustix::process::geteuid;
 
-use crate::runtime;
+use crate::os::runtime;
 
 /// Like the caches, it ends with the boot, and every user can write in it.
 const SHARED_MEMORY: &str = "/dev/shm";

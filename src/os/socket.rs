@@ -18,7 +18,7 @@ use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use serde::{Deserialize, Serialize};
 
-use crate::accounts::UnixGroup;
+use crate::os::accounts::UnixGroup;
 
 /// What fits in a socket's address.
 pub const LONGEST_PATH_BYTES: usize = 107;

@@ -1,4 +1,4 @@
-//! From the engine's figures for each disk to one [`Snapshot`].
+//! From the engine's figures for each disk to one [`Status`].
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -8,13 +8,13 @@ use iofair_engine::{Activity, DiskStats};
 use iofair_sched::{GaveWay, GroupStatus, Hold};
 
 use super::forecast::Use;
-use super::{Disk, Group, GroupOnDisk, JSON_VERSION, Learned, Promise, Snapshot, Traffic, Treatment, Volume};
+use super::{Disk, Group, GroupOnDisk, JSON_VERSION, Learned, Promise, Status, Traffic, Treatment, Volume};
 use crate::policy::{Mode, Policy, lineage};
 
-impl Snapshot {
+impl Status {
     /// Leaves `uptime_seconds` and the addresses to the caller.
     pub fn gather(policy: &Policy, disks: &[DiskStats]) -> Self {
-        let mut snapshot = Self { version: JSON_VERSION, ..Self::default() };
+        let mut status = Self { version: JSON_VERSION, ..Self::default() };
         for (name, group) in &policy.groups {
             let mode = Some(policy.mode_of(name));
             let mut summed = Group { settings: (&group.settings).into(), mode, ..Group::default() };
@@ -29,13 +29,13 @@ impl Snapshot {
                 summed.disks.insert(disk.name.clone(), GroupOnDisk { traffic, treatment, share, progress });
             }
             summed.traffic = traffic(&activity, dirty_bytes);
-            snapshot.groups.insert(name.clone(), summed);
+            status.groups.insert(name.clone(), summed);
         }
         let declared: BTreeMap<_, _> =
             policy.volumes.iter().map(|volume| (&volume.image.name, volume)).collect();
         for disk in disks {
-            snapshot.disks.insert(disk.name.clone(), describe(disk));
-            snapshot.foresee_volumes(policy, disk);
+            status.disks.insert(disk.name.clone(), describe(disk));
+            status.forecast_volumes(policy, disk);
             for (name, volume) in &disk.volumes {
                 let described = Volume {
                     group: declared.get(name).map(|declared| declared.group.clone()).unwrap_or_default(),
@@ -47,13 +47,13 @@ impl Snapshot {
                     failed_bytes: volume.failed_bytes,
                     ..Volume::default()
                 };
-                snapshot.volumes.insert(name.clone(), described);
+                status.volumes.insert(name.clone(), described);
             }
         }
-        snapshot
+        status
     }
 
-    fn foresee_volumes(&mut self, policy: &Policy, disk: &DiskStats) {
+    fn forecast_volumes(&mut self, policy: &Policy, disk: &DiskStats) {
         let serving = policy.exports().filter(|(name, _)| disk.volumes.contains_key(*name));
         let serving: BTreeSet<_> = serving.map(|(_, group)| group).collect();
         if serving.iter().all(|name| policy.mode_of(name) == Mode::Enforce) {
@@ -86,7 +86,7 @@ impl Snapshot {
         }
         // The scheduler does not see what goes round it.
         self.disks.entry(disk.name.clone()).and_modify(|disk| disk.busy = disk.busy.max(occupied));
-        self.foresee(&disk.name, occupied, &uses);
+        self.forecast(&disk.name, occupied, &uses);
     }
 }
 

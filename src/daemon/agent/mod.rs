@@ -5,8 +5,8 @@ pub mod heartbeat;
 use std::os::unix::net::UnixStream;
 use std::process::ExitCode;
 
+use iofair::os::runtime;
 use iofair::policy::settle;
-use iofair::runtime;
 use iofair_cgroup::govern::{Claims, Governor, Report, Rules};
 use iofair_link::Passed;
 use serde::{Deserialize, Serialize};

@@ -9,7 +9,7 @@ use iofair_cgroup::{Bound, Speed};
 use iofair_sched::GroupSettings;
 use iofair_sched::internal::{Claim, Divider, Share};
 
-use super::{GroupOnDisk, Slowing, Snapshot, Treatment};
+use super::{GroupOnDisk, Slowing, Status, Treatment};
 use crate::policy::{Mode, lineage};
 
 /// The figures are too coarse to call a nearer miss.
@@ -52,9 +52,9 @@ struct Sum {
     is_hungry: bool,
 }
 
-impl Snapshot {
+impl Status {
     /// `uses` are by the names of the groups that do the I/O themselves.
-    pub(super) fn foresee(&mut self, disk: &str, occupied: f64, uses: &BTreeMap<String, Use>) {
+    pub(super) fn forecast(&mut self, disk: &str, occupied: f64, uses: &BTreeMap<String, Use>) {
         let (mut tenants, busy) =
             (self.tenants(occupied, uses), self.disks.get(disk).map_or(0.0, |it| it.busy));
         if !tenants.iter().any(|it| it.is_watched) {
@@ -227,14 +227,14 @@ mod tests {
     use crate::policy::{Policy, Source};
 
     /// Each tenant has its MB/s and its part of the time waiting, on a full disk.
-    fn foreseen(policy: &str, uses: [(&str, f64, f64); 2]) -> [Treatment; 2] {
+    fn forecastn(policy: &str, uses: [(&str, f64, f64); 2]) -> [Treatment; 2] {
         let policy = Policy::parse(&Source::new(Path::new("p"), policy.into()).unwrap()).unwrap();
-        let mut snapshot = Snapshot::gather(&policy, &[]);
+        let mut status = Status::gather(&policy, &[]);
         let used = |(name, mbps, waiting): (&str, f64, f64)| {
             (name.into(), Use { speed: PerFlow([mbps * 1e6, 0.0, 0.0, 0.0]), waiting, is_outsider: false })
         };
-        snapshot.foresee("sda", 1.0, &uses.map(used).into());
-        uses.map(|(name, ..)| snapshot.groups[name].treatment.clone())
+        status.forecast("sda", 1.0, &uses.map(used).into());
+        uses.map(|(name, ..)| status.groups[name].treatment.clone())
     }
 
     fn slowed(treatment: &Treatment) -> Option<(f64, &str)> {
@@ -245,28 +245,30 @@ mod tests {
 
     #[test]
     fn the_one_who_suffers_is_named_with_its_cause_which_would_get_its_share() {
-        let [db, job] = foreseen("mode = 'watch'\ngroup = { db = { weight = 300 }, job = {} }", STARVED);
+        let [db, job] = forecastn("mode = 'watch'\ngroup = { db = { weight = 300 }, job = {} }", STARVED);
         assert_eq!((db.share_kept, db.waits_for.as_deref(), slowed(&db)), (Some(false), Some("job"), None));
         assert_eq!((job.share_kept, slowed(&job)), (Some(true), Some((25.0, "share"))));
     }
 
     #[test]
     fn nobody_would_be_slowed_for_a_tenant_that_hardly_waits() {
-        let [db, job] =
-            foreseen("mode = 'watch'\ngroup = { db = {}, job = {} }", [("db", 4.0, 0.1), ("job", 96.0, 1.0)]);
+        let [db, job] = forecastn(
+            "mode = 'watch'\ngroup = { db = {}, job = {} }",
+            [("db", 4.0, 0.1), ("job", 96.0, 1.0)],
+        );
         assert_eq!((db.share_kept, slowed(&job)), (Some(true), None));
     }
 
     #[test]
     fn caps_and_floors_are_foreseen() {
         let policy = "mode = 'watch'\ngroup = { db = { min = '8MB/s' }, job = { max = '10MB/s' } }";
-        let [db, job] = foreseen(policy, STARVED);
+        let [db, job] = forecastn(policy, STARVED);
         assert_eq!((db.floor_scale, slowed(&job)), (Some(0.5), Some((10.0, "cap"))));
     }
 
     #[test]
     fn an_enforced_group_gets_no_verdict_from_it_and_may_be_slowed_for_a_watched_one() {
-        let [db, job] = foreseen("group = { db = { mode = 'watch' }, job = {} }", STARVED);
+        let [db, job] = forecastn("group = { db = { mode = 'watch' }, job = {} }", STARVED);
         assert_eq!((db.share_kept, job.share_kept, slowed(&job)), (Some(false), None, Some((50.0, "share"))));
     }
 }

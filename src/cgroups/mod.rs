@@ -20,7 +20,7 @@ use self::reach::{Escapes, caps_writes, is_steered};
 pub use self::reach::{steered_key, uncounted};
 use crate::Usage;
 use crate::policy::{Cgroups, Group, GroupKey, Mode, Policy, has_cap, lineage, settle};
-use crate::snapshot::Settings;
+use crate::status::Settings;
 
 /// What is under the paths of the `disk` keys.
 pub struct FoundDisks {

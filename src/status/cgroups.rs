@@ -1,4 +1,4 @@
-//! Adds the governor's figures to a [`Snapshot`].
+//! Adds the governor's figures to a [`Status`].
 
 use std::collections::BTreeSet;
 
@@ -8,10 +8,10 @@ use iofair_sched::GroupSettings;
 
 use super::forecast::Use;
 use super::gather::treatment;
-use super::{Disk, NameSource, Snapshot, Traffic, Treatment};
+use super::{Disk, NameSource, Status, Traffic, Treatment};
 use crate::policy::{Mode, lineage};
 
-impl Snapshot {
+impl Status {
     pub fn add_cgroups(&mut self, mut report: Report, mechanism: &str) {
         self.held_tasks = report.held_tasks;
         self.name_sources =
@@ -65,7 +65,7 @@ impl Snapshot {
                 let used = Use { speed: served, waiting, is_outsider: group.mode.is_none() };
                 (group.cgroup.is_some() && !group.ended).then(|| (name.clone(), used))
             };
-            self.foresee(&disk.name, disk.occupied, &disk.groups.iter().filter_map(used).collect());
+            self.forecast(&disk.name, disk.occupied, &disk.groups.iter().filter_map(used).collect());
         }
     }
 }
