@@ -46,7 +46,7 @@ impl Plan {
         }
         let has_policy = policy.is_some();
         let declared = policy.unwrap_or_else(|| std::mem::take(&mut workload.groups));
-        let (starts, disk_bytes) = place(&workload.jobs, u64::MAX);
+        let (starts, disk_bytes) = lay_out(&workload.jobs, u64::MAX);
         let mut plan = Self { workload, groups: Vec::new(), group_of_job: Vec::new(), starts, disk_bytes };
         for job in plan.workload.jobs.clone() {
             let group = plan.add_groups(&job, &declared)?;
@@ -136,13 +136,21 @@ impl Plan {
         jobs.filter(|(job, _)| job.writes_back()).map(|(_, &group)| GroupId(group as u32)).collect()
     }
 
+    /// Whether a job of another group runs beside this one, and in step with it.
+    pub(crate) fn shares_flow_with_other_group(&self, job: usize) -> bool {
+        let flow_of = |job: &Job| job.pace.flow.map(|flow| (job.span.stage, flow.id));
+        let (flow, group) = (flow_of(&self.workload.jobs[job]), self.group_of_job[job]);
+        let mut jobs = self.workload.jobs.iter().zip(&self.group_of_job);
+        flow.is_some() && jobs.any(|(other, its_group)| flow_of(other) == flow && *its_group != group)
+    }
+
     /// A group and those above it.
     pub(crate) fn lineage(&self, group: usize) -> impl Iterator<Item = usize> {
         std::iter::successors(Some(group), |&group| self.groups[group].parent)
     }
 
     pub(crate) fn bytes_if_shrunk(&self, region_bytes: u64) -> u64 {
-        place(&self.workload.jobs, region_bytes).1
+        lay_out(&self.workload.jobs, region_bytes).1
     }
 
     pub(crate) fn shrink(&mut self, region_bytes: u64) {
@@ -158,13 +166,13 @@ impl Plan {
         let larger =
             self.workload.jobs.iter_mut().filter(|job| chosen(job) && job.region.size > region_bytes);
         let shrunk = larger.map(|job| job.region.size = region_bytes).count();
-        (self.starts, self.disk_bytes) = place(&self.workload.jobs, u64::MAX);
+        (self.starts, self.disk_bytes) = lay_out(&self.workload.jobs, u64::MAX);
         shrunk > 0
     }
 }
 
 /// Lays the files end to end, without the parts that no job touches. Returns the starts and the total.
-fn place(jobs: &[Job], most_region_bytes: u64) -> (Vec<Vec<u64>>, u64) {
+fn lay_out(jobs: &[Job], most_region_bytes: u64) -> (Vec<Vec<u64>>, u64) {
     #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
     enum File<'a> {
         Own(usize, usize),

@@ -29,6 +29,10 @@ pub struct Tally {
     pub timeline: Vec<u64>,
     /// The run's limit stopped it.
     pub cut: bool,
+    /// The part of its requests in flight that it went without, over its window, to keep in step with its flow.
+    pub yielded: f64,
+    /// One of its processes had no rate to keep, or ended behind it.
+    pub wanted_more: bool,
 }
 
 pub fn new_histogram() -> Histogram<u64> {
@@ -46,6 +50,8 @@ impl Tally {
             latency: new_histogram(),
             timeline: vec![0; TIMELINE_STEPS],
             cut: false,
+            yielded: 0.0,
+            wanted_more: false,
         }
     }
 

@@ -252,7 +252,7 @@ impl<'a, D: Disk> Load<'a, D> {
     }
 
     fn end(&mut self, now: u64, index: usize, by_limit: bool) {
-        let Some(process) = self.processes[index].take() else { return };
+        let Some(mut process) = self.processes[index].take() else { return };
         self.alive -= 1;
         self.running[process.job_index] -= 1;
         if let Some(flow) = process.job.pace.flow {
@@ -266,6 +266,7 @@ impl<'a, D: Disk> Load<'a, D> {
                 // Starved throughout: its requests took at least this long.
                 tally.latency.saturating_record(window.end - window.start);
             }
+            process.tally_restraint(&window, tally);
             tally.cover(process.began, window);
         }
     }

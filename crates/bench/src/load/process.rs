@@ -9,9 +9,12 @@ use super::nanos;
 use super::stream::{Access, Next, Stream};
 use crate::InputError;
 use crate::job::{Job, Mix, Source};
+use crate::record::Tally;
 
 /// A process that the run's limit will cut short spends at most one part in this many on its ramp.
 const RAMP_PARTS: u64 = 4;
+/// A process has kept its rate if it was idle and on time within the last of this many parts of its window.
+const ON_TIME_PARTS: u64 = 20;
 
 pub enum Step {
     Send(Access),
@@ -41,6 +44,12 @@ pub struct Process<'a> {
     flushing: bool,
     /// Since it last thought: when it went on, and its requests.
     spell: (u64, u64),
+    /// When it last stopped for its flow, and how many more requests it could have sent.
+    yielding: Option<(u64, u32)>,
+    /// Such requests times the time that they were held back, within its window.
+    yielded_ns: f64,
+    /// Up to then, all that its rate or its trace asked for was done.
+    on_time_until: u64,
 }
 
 impl<'a> Process<'a> {
@@ -71,10 +80,14 @@ impl<'a> Process<'a> {
             unflushed_writes: 0,
             flushing: false,
             spell: (began, 0),
+            yielding: None,
+            yielded_ns: 0.0,
+            on_time_until: 0,
         })
     }
 
     pub fn step(&mut self, now: u64, ahead_of_flow: bool, random: &mut Rng) -> Result<Step, InputError> {
+        self.stop_yielding(now);
         let (flush_every, flush_at_end) = match &self.job.source {
             Source::Pattern(pattern) => (pattern.flush_every, pattern.flush_at_end),
             Source::Trace(_) => (0, false),
@@ -102,6 +115,7 @@ impl<'a> Process<'a> {
             return Ok(Step::Sleep(self.not_before.min(self.window.end)));
         }
         if ahead_of_flow {
+            self.yielding = Some((now, self.job.depth - self.in_flight));
             return Ok(Step::Yield);
         }
         match self.stream.next(now, random)? {
@@ -117,11 +131,31 @@ impl<'a> Process<'a> {
                 self.unflushed_writes += u64::from(access.op == Op::Write);
                 Ok(self.send(access))
             }
-            Next::At(due) => Ok(Step::Sleep(due.min(self.window.end))),
+            Next::At(due) => {
+                if self.in_flight == 0 {
+                    self.on_time_until = due;
+                }
+                Ok(Step::Sleep(due.min(self.window.end)))
+            }
             Next::End => {
                 self.requests_left = 0;
                 Ok(if self.in_flight == 0 { Step::End } else { Step::Wait })
             }
+        }
+    }
+
+    /// Notes how far it held itself back, once it has ended and been counted for `window`.
+    pub fn tally_restraint(&mut self, window: &Range<u64>, tally: &mut Tally) {
+        self.stop_yielding(window.end);
+        let length = window.end.saturating_sub(window.start).max(1);
+        tally.yielded += self.yielded_ns / length as f64 / self.job.requests_at_once() as f64;
+        tally.wanted_more |= self.on_time_until < window.end.saturating_sub(length / ON_TIME_PARTS);
+    }
+
+    fn stop_yielding(&mut self, now: u64) {
+        if let Some((since, requests)) = self.yielding.take() {
+            let time = now.min(self.window.end).saturating_sub(since.max(self.window.start));
+            self.yielded_ns += time as f64 * f64::from(requests);
         }
     }
 

@@ -103,3 +103,31 @@ fn a_default_weight_that_is_stated_wins_too_and_idle_groups_are_named() {
     assert_near(owed(&report, "a"), 0.5, 0.01);
     assert!(report.notes.iter().any(|note| note.contains("[\"typo\"]")));
 }
+
+#[test]
+fn a_job_that_holds_itself_back_breaks_no_promise() {
+    for words in [
+        "[a] flow=1 [b] flow=10",
+        "[a] flow=1 rate_min=20m [b] flow=10 [c]",
+        "[a] flow=1 [b] flow=1 rate_iops=20",
+        "[global] iodepth=1 [a] flow=1 bs=1m [b] flow=4 bs=4k",
+        "[a] flow=1 [b] flow=1 thinktime=100ms",
+        "[a] rate_iops=3 rate_iops_min=3 rate_process=poisson",
+        "[a] rate=100k bssplit=4k/90:1m/10 cgroup_weight=9000 [b]",
+    ] {
+        let report = run(words, policy(&[]), "fair");
+        let promises = &report.runs[0].promises;
+        assert!(!promises.is_empty() && promises.iter().all(|promise| promise.kept), "{words}: {promises:?}");
+    }
+}
+
+#[test]
+fn a_job_with_a_flow_or_a_rate_can_still_be_drowned() {
+    for words in [
+        "[a] flow=1 [b] flow=1 [c] iodepth=64",
+        "[a] rate=30m [c] iodepth=64",
+        "[a] rate=45m [c] iodepth=64 startdelay=2",
+    ] {
+        assert!(!verdict(&run(words, policy(&[]), "none"), "a", "weight"), "{words}");
+    }
+}
