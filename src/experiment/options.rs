@@ -20,7 +20,7 @@ const RUNTIMES: std::ops::RangeInclusive<Duration> = Duration::from_millis(1)..=
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// A fio job file, or a trace to replay: a fio iolog, blkparse's text or `iofair trace --json`
+    /// A fio job file, or a trace to replay: a fio iolog, blkparse's text, MSR or Alibaba CSV, or `iofair trace --json`
     #[arg(value_name = "JOBS.fio")]
     jobs: Option<PathBuf>,
     /// A built-in workload, in place of a file [default: noisy-neighbour]

@@ -42,18 +42,18 @@ pub fn read_start(path: &Path) -> std::io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// UTF-16 if it is marked so, else UTF-8, else Latin-1.
+/// UTF-8, or UTF-16 if it is marked so, with plain line ends and spaces, and nothing invisible.
 pub fn decode(bytes: &[u8]) -> String {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(
-            &rest.chunks_exact(2).map(|pair| unit([pair[0], pair[1]])).collect::<Vec<_>>(),
-        )
+    let text = encoding_rs::UTF_8.decode(bytes).0.replace("\r\n", "\n");
+    let plain = |c: char| match c {
+        '\r' => '\n',
+        _ if c.is_whitespace() && !c.is_ascii() => ' ',
+        _ => c,
     };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => String::from_utf8(bytes.to_vec())
-            .unwrap_or_else(|_| bytes.iter().copied().map(char::from).collect()),
-    };
-    text.replace("\r\n", "\n").replace('\r', "\n").replace(['\u{feff}', '\u{200b}', '\u{1a}'], "")
+    text.chars().filter(|c| !is_invisible(*c)).map(plain).collect()
+}
+
+/// Marks of no width that editors and web pages leave in text, and the end-of-file mark of DOS.
+pub fn is_invisible(c: char) -> bool {
+    matches!(c, '\u{1a}' | '\u{ad}' | '\u{200b}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{feff}')
 }

@@ -111,7 +111,7 @@ impl Job {
                 sizes[READ].bounds().1
             }
             Source::Pattern(_) => 0,
-            Source::Trace(replay) => replay.trace.largest_read(),
+            Source::Trace(replay) => replay.tenant.largest_read,
         }
     }
 }

@@ -1,25 +1,30 @@
 //! Reads fio's job files. No file or device that a job names is opened, apart from includes and traces.
 
+mod arithmetic;
 mod draft;
+mod engine;
+mod list;
 mod names;
+mod pattern;
 mod sections;
 mod value;
 
+use std::num::NonZeroU64;
 use std::path::Path;
 
-use iofair_sched::Rate;
-
 use self::draft::{Draft, Extent, Outcome};
+use self::engine::Engine;
+pub use self::sections::{Likeness, likeness};
 use self::sections::{Section, Setting};
 pub use self::value::Variables;
 use crate::input::{InputError, MAX_FILE_BYTES, excerpt};
 use crate::job::{
     Flow, Ignored, Job, MAX_JOBS, MAX_PROCESSES, Mix, Pattern, READ, Region, Source, TRIM, WRITE, Workload,
 };
-use crate::trace::{Replay, Trace};
+use crate::trace::{Replay, Survey};
 
 /// For a job that would take its size from a device or an existing file.
-pub(crate) const DEFAULT_FILE_BYTES: u64 = 256 << 20;
+const DEFAULT_FILE_BYTES: u64 = 256 << 20;
 
 /// Reads the job file at `path`, whose content is `bytes`.
 pub fn parse(path: &Path, bytes: &[u8], variables: Variables) -> Result<Workload, InputError> {
@@ -63,7 +68,7 @@ impl Reader<'_> {
             match typed.value.as_deref().map(|text| value::expand(text, self.variables)).transpose() {
                 Ok(value) => setting.value = value,
                 Err(_) if typed.key == "filename" || names::why_ignored(&typed.key).is_some() => {}
-                Err(cause) => return queues_requests(draft).and(Err(typed.refuse(cause))),
+                Err(cause) => return draft.engine().and(Err(typed.refuse(cause))),
             }
             let outcome = match typed.key.as_str() {
                 "name" if is_global => Outcome::Ignored("each job keeps its section's name"),
@@ -76,11 +81,17 @@ impl Reader<'_> {
                 Outcome::Applied => {}
                 Outcome::Ignored(reason) => self.ignore(&setting, reason),
                 Outcome::Unknown => {
-                    queues_requests(draft)?;
-                    let hint = names::nearest(&setting.key).map(|name| format!("did you mean {name}?"));
-                    let hint =
-                        hint.unwrap_or_else(|| "remove it, or start the line with ; to skip it".to_owned());
-                    return Err(setting.refuse(format!("unknown option; {hint}")));
+                    match (draft.engine()?.is_plugin, names::nearest_option(&setting.key)) {
+                        (true, _) => self
+                            .ignore(&setting, "fio has no such option, so it is taken for the engine's own"),
+                        (_, Some(name)) => {
+                            return Err(setting.refuse(format!("unknown option; did you mean {name}?")));
+                        }
+                        (_, None) => {
+                            return Err(setting
+                                .refuse("unknown option; remove it, or start the line with ; to skip it"));
+                        }
+                    }
                 }
             }
         }
@@ -111,16 +122,19 @@ impl Reader<'_> {
         if let Some(mode) = draft.zone_mode.as_ref().filter(|mode| mode.value.as_deref() == Some("zbd")) {
             return Err(mode.refuse("zoned devices cannot be measured or simulated"));
         }
-        let depth = self.depth(&draft)?;
+        let engine = draft.engine()?;
+        draft.direct |= engine.is_transport;
+        let depth = self.depth(&draft, engine);
+        self.note_engine(&draft, engine);
         let source = match &draft.trace {
             Some(setting) => {
                 draft
                     .pattern_settings
                     .iter()
                     .for_each(|setting| self.ignore(setting, "a trace sets its own requests"));
-                Source::Trace(replay(&draft, setting)?)
+                Source::Trace(self.replay(&draft, setting)?)
             }
-            None => Source::Pattern(draft.access.pattern(draft.direct)),
+            None => Source::Pattern(draft.pattern.finish(draft.direct)),
         };
         let region = self.region(&draft, &source).map_err(refuse)?;
         if let Source::Pattern(pattern) = &source {
@@ -128,8 +142,12 @@ impl Reader<'_> {
         }
 
         let Draft { mut claims, mut pace, mut span, .. } = draft;
+        for (floor, direction) in [(&mut claims.min.read, READ), (&mut claims.min.write, WRITE)] {
+            floor.bytes_per_second = NonZeroU64::new(draft.least_bytes_per_second[direction]);
+            floor.iops = NonZeroU64::new(draft.least_iops[direction]);
+        }
         // Linux turns a level into a weight in proportion to 8 - level, and the default level is 4.
-        claims.weight = claims.weight.or(draft.level.map(|level| (8 - level as u32) * 25));
+        claims.weight = claims.weight.or(draft.priority_level.map(|level| (8 - level as u32) * 25));
         pace.flow = (draft.flow_weight > 0).then_some(Flow { id: draft.flow_id, weight: draft.flow_weight });
         if pace.think_after_requests == 0 && pace.think_after_time.is_zero() {
             pace.think_after_requests = 1;
@@ -159,24 +177,35 @@ impl Reader<'_> {
         Ok(())
     }
 
-    fn depth(&mut self, draft: &Draft) -> Result<u32, InputError> {
+    fn depth(&mut self, draft: &Draft, engine: Engine) -> u32 {
         let depth = draft.depth.unwrap_or(1) as u32;
-        if !draft.direct {
-            self.workload.note(format!("Jobs without direct=1 run as if they had it: {}", names::UNCACHED));
-        }
-        match (queues_requests(draft)?, &draft.engine) {
-            (false, Some(engine)) if depth > 1 => {
+        match &draft.engine {
+            Some(setting) if depth > 1 && !engine.queues => {
                 self.workload
-                    .note(format!("{}: {engine} is synchronous, so iodepth is 1, as in fio", engine.place));
-                return Ok(1);
+                    .note(format!("{}: {setting} is synchronous, so iodepth is 1, as in fio", setting.place));
+                return 1;
             }
-            (_, None) if depth > 1 => {
+            None if depth > 1 => {
                 self.workload
                     .note("iodepth is used as written; fio would use 1 without ioengine=libaio".to_owned());
             }
             _ => {}
         }
-        Ok(depth)
+        depth
+    }
+
+    /// Says where the requests take another way than they would in fio.
+    fn note_engine(&mut self, draft: &Draft, engine: Engine) {
+        if !draft.direct {
+            self.workload.note(format!("Jobs without direct=1 run as if they had it: {}", names::UNCACHED));
+        }
+        if let Some(setting) = draft.engine.as_ref().filter(|_| engine.is_transport) {
+            self.ignore(setting, "it names a transport, and only a scratch file is used");
+            self.workload.note(format!(
+                "{}: {setting} is ignored: the same requests go to the disk of this report, and nothing is contacted",
+                setting.place
+            ));
+        }
     }
 
     fn region(&mut self, draft: &Draft, source: &Source) -> Result<Region, String> {
@@ -189,7 +218,7 @@ impl Reader<'_> {
             _ => None,
         };
         let whole = files_bytes.or(stated).unwrap_or_else(|| match source {
-            Source::Trace(replay) => replay.trace.span_bytes,
+            Source::Trace(replay) => replay.trace.size,
             Source::Pattern(_) => {
                 self.workload.note(format!(
                     "Jobs with no size in bytes get a file of {} MiB",
@@ -226,10 +255,11 @@ impl Reader<'_> {
                 region.size
             ));
         }
-        for (floor, direction) in [(&mut draft.claims.min.read, READ), (&mut draft.claims.min.write, WRITE)] {
-            if !directions.contains(&direction) {
-                *floor = Rate::default();
-            }
+        for direction in [READ, WRITE].into_iter().filter(|direction| !directions.contains(direction)) {
+            (draft.least_bytes_per_second[direction], draft.least_iops[direction]) = (0, 0);
+        }
+        if directions.contains(&TRIM) && draft.least_bytes_per_second[TRIM] + draft.least_iops[TRIM] > 0 {
+            self.workload.note("rate_min and rate_iops_min set no floor for trims".to_owned());
         }
         if !draft.time_based {
             let stated = draft.io_size.or(draft.size).map(|extent| match extent {
@@ -241,26 +271,15 @@ impl Reader<'_> {
         }
         Ok(())
     }
-}
 
-/// Whether the job's engine can have several requests in flight. Engines that do no file I/O are refused.
-fn queues_requests(draft: &Draft) -> Result<bool, InputError> {
-    let Some(setting) = &draft.engine else { return Ok(false) };
-    let engine = setting.value.as_deref().unwrap_or_default().to_lowercase();
-    let queues = names::is_among(&engine, names::QUEUEING_ENGINES);
-    if queues || names::is_among(&engine, names::SYNCHRONOUS_ENGINES) {
-        return Ok(queues);
+    fn replay(&mut self, draft: &Draft, setting: &Setting) -> Result<Replay, InputError> {
+        let name = setting.value.as_deref().unwrap_or_default();
+        let path = sections::locate(name, &setting.folder).map_err(|cause| setting.refuse(cause))?;
+        let speed = draft.trace_speed_percent.unwrap_or(100) as f64 / 100.0;
+        let speed = (!draft.ignores_trace_times).then_some(speed);
+        let passes = if draft.time_based { u64::MAX } else { draft.loops.unwrap_or(1) };
+        let survey = Survey::of(&path)?;
+        survey.notes.iter().for_each(|note| self.workload.note(note.clone()));
+        Ok(Replay { tenant: survey.everybody().into(), trace: survey.trace.into(), speed, passes })
     }
-    Err(setting.refuse(
-        "only engines that read and write ordinary files can be run, such as libaio, io_uring or psync",
-    ))
-}
-
-fn replay(draft: &Draft, setting: &Setting) -> Result<Replay, InputError> {
-    let name = setting.value.as_deref().unwrap_or_default();
-    let path = sections::locate(name, &setting.folder).map_err(|cause| setting.refuse(cause))?;
-    let speed = draft.trace_speed_percent.unwrap_or(100) as f64 / 100.0;
-    let speed = (!draft.ignores_trace_times).then_some(speed);
-    let passes = if draft.time_based { u64::MAX } else { draft.loops.unwrap_or(1) };
-    Ok(Replay { trace: Trace::survey(&path)?.into(), path, process: None, speed, passes })
 }

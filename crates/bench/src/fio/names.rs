@@ -1,21 +1,18 @@
-//! The names of fio's options and engines, and why those that have no effect here have none.
+//! The names of fio's options, and why those that have no effect here have none.
 
-/// Engines that have one request in flight whatever `iodepth` says.
-pub const SYNCHRONOUS_ENGINES: &str = "sync psync vsync pvsync pvsync2 mmap splice";
-pub const QUEUEING_ENGINES: &str = "libaio aio io_uring posixaio windowsaio solarisaio";
-
-pub const ON_SCRATCH: &str = "only a scratch file is used";
+const ON_SCRATCH: &str = "only a scratch file is used";
+pub const OF_AN_ENGINE: &str = "it belongs to an engine of fio's, and only a scratch file is used";
 pub const UNCACHED: &str = "all I/O is direct, with no page cache";
 
-/// Only for suggestions: `Draft::apply` decides what is read.
-const READ: &str = "name numjobs iodepth ioengine direct buffered rw readwrite rwmixread rwmixwrite \
+/// Only for messages: `Draft::apply` decides what is read.
+const APPLIED: &str = "name numjobs iodepth ioengine direct buffered rw readwrite rwmixread rwmixwrite \
     percentage_random bs blocksize bsrange bssplit blockalign filename size filesize nrfiles io_size offset \
     offset_increment number_ios loops runtime timeout time_based ramp_time startdelay stonewall wait_for exitall \
     rate rate_iops rate_min rate_iops_min rate_process thinktime thinktime_blocks thinktime_iotime flow flow_id \
     fsync fdatasync end_fsync sync prio prioclass cgroup cgroup_weight read_iolog replay_no_stall \
     replay_time_scale kb_base zonemode include";
 
-const IGNORED: [(&str, &str); 8] = [
+const IGNORED: [(&str, &str); 9] = [
     ("no command is ever run", "exec_prerun exec_postrun"),
     (
         ON_SCRATCH,
@@ -23,6 +20,21 @@ const IGNORED: [(&str, &str); 8] = [
         fallocate overwrite file_append fill_device fill_fs unlink unlink_each_loop create_serialize \
         create_fsync create_on_open create_only allow_file_create allow_mounted_write replay_redirect \
         ioscheduler cgroup_nodelete uid gid",
+    ),
+    (
+        OF_AN_ENGINE,
+        "uri clustername rbdname pool clientname conf busy_poll touch_objects rbd_encryption_format \
+        rbd_encryption_passphrase libblkio_driver libblkio_path libblkio_pre_connect_props libblkio_num_entries \
+        libblkio_queue_size libblkio_pre_start_props libblkio_vectored libblkio_write_zeroes_on_trim \
+        libblkio_wait_mode libblkio_force_enable_completion_eventfd initiator nfs_url volume brick \
+        single_instance cont chunk_size chunck_size object_class svcl https http_host http_user http_pass \
+        http_s3_key http_s3_keyid http_s3_security_token http_swift_auth_token http_s3_region \
+        http_s3_sse_customer_key http_s3_sse_customer_algorithm http_s3_storage_class http_mode http_verbose \
+        http_object_mode namenode hostname port hdfsdirectory hdfs_use_direct gpu_dev_id gpu_dev_ids cuda_io \
+        rocm_io skip_bad readfua writefua write_mode read_mode verify_mode verify_bytchk cmd_type cdb_len deac \
+        md_per_io_size pi_act pi_chk apptag apptag_mask sg_write_mode stream_id xnvme_be xnvme_mem xnvme_async \
+        xnvme_sync xnvme_admin xnvme_dev_nsid xnvme_dev_subnqn xnvme_iovec serverip direct_write_to_pmem \
+        busy_wait_polling no_completion_thread spdk_conf spdk_json_conf spdk_mem spdk_single_seg",
     ),
     (UNCACHED, "invalidate pre_read fadvise_hint sync_file_range uncached end_syncfs"),
     (
@@ -69,7 +81,7 @@ const IGNORED: [(&str, &str); 8] = [
         merge_blktrace_file merge_blktrace_scalars merge_blktrace_iters zonesize zonecapacity zonerange \
         zoneskip read_beyond_wp max_open_zones job_max_open_zones ignore_zone_limits zone_reset_threshold \
         zone_reset_frequency num_range fdp fdp_pli fdp_pli_select dataplacement data_placement plids \
-        plid_select dp_scheme",
+        plid_select dp_scheme write_zone_remainder recover_zbd_write_error",
     ),
 ];
 
@@ -83,9 +95,17 @@ pub fn why_ignored(option: &str) -> Option<&'static str> {
 }
 
 /// The option that `typed` is most likely a slip for.
-pub fn nearest(typed: &str) -> Option<&'static str> {
+pub fn nearest_option(typed: &str) -> Option<&'static str> {
+    nearest_among(typed, [APPLIED].into_iter().chain(IGNORED.map(|(_, names)| names)))
+}
+
+pub fn is_option(name: &str) -> bool {
+    is_among(name, APPLIED) || why_ignored(name).is_some()
+}
+
+pub fn nearest_among(typed: &str, lists: impl IntoIterator<Item = &'static str>) -> Option<&'static str> {
     let typed: String = typed.chars().take(64).collect();
-    let known = [READ].into_iter().chain(IGNORED.map(|(_, names)| names)).flat_map(str::split_whitespace);
+    let known = lists.into_iter().flat_map(str::split_whitespace);
     let (distance, name) =
         known.map(|name| (strsim::osa_distance(&typed, name), name)).min_by_key(|pair| pair.0)?;
     (distance <= name.len().div_ceil(3).min(3)).then_some(name)

@@ -1,8 +1,9 @@
-//! The syntax of a job file: encodings, comments, sections and `include`.
+//! The syntax of a job file: comments, sections and `include`.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use super::names;
 use crate::input::{InputError, MAX_TEXT_BYTES, decode, excerpt, read_start};
 
 const MAX_INCLUDES: usize = 4096;
@@ -50,6 +51,37 @@ pub fn locate(name: &str, folder: &Path) -> Result<PathBuf, String> {
     }
 }
 
+/// How much a text looks like a job file.
+pub enum Likeness {
+    JobFile,
+    /// It starts as one does, but so do files of many other kinds.
+    Sections,
+    Empty,
+    /// With the number of its first line that is no comment.
+    Other {
+        line: usize,
+    },
+}
+
+/// Goes by the first line, and by the first that starts no section.
+pub fn likeness(text: &str) -> Likeness {
+    let lines = || text.lines().map(without_comment).zip(1..).filter(|(line, _)| !line.is_empty());
+    let Some((first, line)) = lines().next() else { return Likeness::Empty };
+    let is_option = |line: &str| {
+        is_command_line(line)
+            || line.starts_with("include ")
+            || names::is_option(&plain_key(line))
+            || line.split_once('=').is_some_and(|(key, _)| names::nearest_option(&plain_key(key)).is_some())
+    };
+    match lines().find(|(line, _)| !line.starts_with('[')) {
+        Some((option, _)) if is_option(option) => Likeness::JobFile,
+        _ if first.starts_with('[') && serde_json::from_str::<serde::de::IgnoredAny>(text).is_err() => {
+            Likeness::Sections
+        }
+        _ => Likeness::Other { line },
+    }
+}
+
 pub fn parse(path: &Path, bytes: &[u8]) -> Result<Vec<Section>, InputError> {
     let mut parser = Parser::default();
     parser.file(path, bytes)?;
@@ -83,11 +115,8 @@ impl Parser {
     }
 
     fn line(&mut self, line: &str, place: &str, folder: &Path) -> Result<(), InputError> {
-        if line.contains('\0') {
-            return Err(InputError::new(
-                place,
-                "this is not text; for a binary blktrace, give blkparse's output",
-            ));
+        if line.contains('\0') || without_comment(line).contains(char::REPLACEMENT_CHARACTER) {
+            return Err(InputError::new(place, "this line is not UTF-8 text; save the file as UTF-8"));
         }
         if let Some(rest) = line.strip_prefix('[') {
             let ends = |at: &usize| without_comment(&rest[at + 1..]).is_empty();
@@ -114,13 +143,13 @@ impl Parser {
         if line.is_empty() {
             return Ok(());
         }
-        if line.starts_with("fio ") && line.contains(" --") {
+        if is_command_line(line) {
             let cause = "this is a fio command line; write [NAME], and then each option on a line of its own";
             return Err(InputError::new(place, cause));
         }
         let (key, value) = line.split_once('=').map_or((line, None), |(key, value)| (key, Some(value)));
         let setting = Setting {
-            key: key.trim().trim_start_matches("--").to_lowercase().replace('-', "_"),
+            key: plain_key(key),
             value: value.map(|value| unquoted(value).to_owned()),
             place: place.to_owned(),
             folder: folder.to_owned(),
@@ -153,6 +182,14 @@ impl Parser {
         let bytes = read_start(&path).map_err(|error| refuse(error.to_string()))?;
         self.file(&path, &bytes)
     }
+}
+
+fn is_command_line(line: &str) -> bool {
+    line.starts_with("fio ") && line.contains(" --")
+}
+
+fn plain_key(typed: &str) -> String {
+    typed.trim().trim_start_matches("--").to_lowercase().replace('-', "_")
 }
 
 fn without_comment(line: &str) -> &str {

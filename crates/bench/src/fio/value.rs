@@ -1,19 +1,21 @@
-//! The values in a job file: variables, arithmetic, sizes, times, flags and lists.
+//! The values in a job file: variables, sizes, times and flags.
 
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use super::arithmetic::evaluate;
 use crate::input::MAX_TIME;
 
 const MAX_VALUE_BYTES: usize = 4096;
-const MAX_NESTING: usize = 32;
+/// The largest that the arithmetic keeps exact.
+pub const MAX_COUNT: u64 = 1 << 53;
 
 pub type Parsed<T> = Result<T, String>;
 
 /// Looks up an environment variable.
 pub type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
 
-/// Replaces `${NAME}` and fio's reserved words.
+/// Replaces `${NAME}`.
 pub fn expand(text: &str, variables: Variables) -> Parsed<String> {
     let (mut expanded, mut rest) = (String::new(), text);
     while let Some((before, after)) = rest.split_once("${") {
@@ -30,16 +32,11 @@ pub fn expand(text: &str, variables: Variables) -> Parsed<String> {
     if expanded.len() > MAX_VALUE_BYTES {
         return Err(format!("the limit for a value is {MAX_VALUE_BYTES} bytes"));
     }
-    if expanded.contains('$') {
-        let memory = rustix::system::sysinfo();
-        let memory_mib = (memory.totalram as u128 * u128::from(memory.mem_unit)) >> 20;
-        let cpus = std::thread::available_parallelism().map_or(1, usize::from);
-        expanded = expanded
-            .replace("$pagesize", &rustix::param::page_size().to_string())
-            .replace("$mb_memory", &memory_mib.to_string())
-            .replace("$ncpus", &cpus.to_string());
-    }
     Ok(expanded.trim().to_owned())
+}
+
+pub fn required(value: Option<&str>) -> Parsed<&str> {
+    value.filter(|text| !text.is_empty()).ok_or_else(|| "it needs a value".to_owned())
 }
 
 pub fn flag(text: Option<&str>) -> Parsed<bool> {
@@ -48,13 +45,6 @@ pub fn flag(text: Option<&str>) -> Parsed<bool> {
         Some("0" | "false" | "no" | "off") => Ok(false),
         Some(_) => Err("use 1 or 0".to_owned()),
     }
-}
-
-/// The two ends of `A-B` or `A:B`, or the one value twice.
-pub fn ends(text: &str) -> (&str, &str) {
-    text.split_once([':', '-'])
-        .filter(|(low, _)| !low.is_empty() && !text.contains('('))
-        .unwrap_or((text, text))
 }
 
 /// Reads numbers, and collects remarks on those that may not mean what they seem to.
@@ -95,6 +85,8 @@ impl Numbers {
                     "{unit:?} is not a unit here; write a number such as 16, 4k, 512m or 2g"
                 ));
             };
+            // fio knows `KiB`, but takes `Ki` for `k`.
+            let iec = iec && (standard_units || unit.ends_with('b'));
             decimal_iec |= iec && !standard_units;
             Ok(if iec == standard_units { 1024f64 } else { 1000f64 }.powi(power as i32))
         })?;
@@ -137,102 +129,6 @@ impl Numbers {
         }
         Ok(time)
     }
-
-    /// `A`, `A,B` or `A,B,C`, for reads, writes and trims. The last holds for the rest, and an empty one
-    /// changes nothing.
-    pub fn each_direction<T: Clone>(
-        &mut self,
-        text: &str,
-        table: &mut [T; 3],
-        mut parse: impl FnMut(&mut Self, &str) -> Parsed<T>,
-    ) -> Parsed<()> {
-        let parts: Vec<&str> = text.split(',').map(str::trim).collect();
-        if parts.len() > table.len() {
-            return Err("give at most three values: for reads, writes and trims".to_owned());
-        }
-        if let [first, second, ..] = parts[..]
-            && (1..=3).contains(&first.len())
-            && first.bytes().all(|byte| byte.is_ascii_digit())
-            && first != second
-        {
-            self.remarks.push(format!("is {first} for reads and {second} for writes, not one number"));
-        }
-        for (index, entry) in table.iter_mut().enumerate() {
-            let part = parts[index.min(parts.len() - 1)];
-            if !part.is_empty() {
-                *entry = parse(self, part)?;
-            }
-        }
-        Ok(())
-    }
-}
-
-/// Works out `+ - * / % ^` and brackets. `scale` gives the worth of a number's unit.
-fn evaluate(text: &str, scale: &mut dyn FnMut(&str) -> Parsed<f64>) -> Parsed<f64> {
-    let text = text.to_lowercase();
-    let mut calculator = Calculator { rest: &text, scale };
-    let value = calculator.expression(0, 0)?;
-    match calculator.rest.trim() {
-        "" if value.is_finite() => Ok(value),
-        "" => Err("it is past every limit, or divides by zero".to_owned()),
-        _ => Err("this is not a number; write one such as 16, 4k or 1.5g, with no separators".to_owned()),
-    }
-}
-
-struct Calculator<'a> {
-    rest: &'a str,
-    scale: &'a mut dyn FnMut(&str) -> Parsed<f64>,
-}
-
-impl<'a> Calculator<'a> {
-    fn eat(&mut self, symbol: &str) -> bool {
-        self.rest.trim_start().strip_prefix(symbol).map(|rest| self.rest = rest).is_some()
-    }
-
-    fn take_while(&mut self, wanted: impl Fn(char) -> bool) -> &'a str {
-        let text = self.rest.trim_start();
-        let (taken, rest) = text.split_at(text.find(|c| !wanted(c)).unwrap_or(text.len()));
-        self.rest = rest;
-        taken
-    }
-
-    /// Takes operators that bind at least as tightly as `tightness`.
-    fn expression(&mut self, tightness: u8, nesting: usize) -> Parsed<f64> {
-        const OPERATORS: [(&str, u8); 6] = [("+", 0), ("-", 0), ("*", 1), ("/", 1), ("%", 1), ("^", 2)];
-        let mut value = self.operand(nesting)?;
-        while let Some((symbol, own)) =
-            OPERATORS.into_iter().find(|(symbol, own)| *own >= tightness && self.eat(symbol))
-        {
-            let right = self.expression(own + 1, nesting)?;
-            value = match symbol {
-                "+" => value + right,
-                "-" => value - right,
-                "*" => value * right,
-                "/" => value / right,
-                "%" => value % right,
-                _ => value.powf(right),
-            };
-        }
-        Ok(value)
-    }
-
-    fn operand(&mut self, nesting: usize) -> Parsed<f64> {
-        let sign = if !self.eat("+") && self.eat("-") { -1.0 } else { 1.0 };
-        let number = if nesting < MAX_NESTING && self.eat("(") {
-            let inner = self.expression(0, nesting + 1)?;
-            return self.eat(")").then_some(sign * inner).ok_or_else(|| "the ( has no )".to_owned());
-        } else if self.eat("0x") {
-            u64::from_str_radix(self.take_while(|c| c.is_ascii_hexdigit()), 16)
-                .ok()
-                .map(|number| number as f64)
-        } else {
-            self.take_while(|c| c.is_ascii_digit() || c == '.').parse().ok()
-        };
-        let number = number.ok_or("a number is missing")?;
-        let unit = self.take_while(char::is_alphabetic);
-        self.eat("/s");
-        Ok(sign * number * (self.scale)(unit)?)
-    }
 }
 
 #[cfg(test)]
@@ -246,6 +142,7 @@ mod tests {
             ("4KB", 4096),
             ("4 K", 4096),
             ("4KiB", 4000),
+            ("4Ki", 4096),
             ("0x1000", 4096),
             ("512b", 512),
             ("1.5g", 3 << 29),

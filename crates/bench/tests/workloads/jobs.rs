@@ -51,6 +51,72 @@ fn block_sizes_follow_their_split() {
 }
 
 #[test]
+fn lists_are_split_as_fio_splits_them() {
+    for (options, kib) in [
+        ("bs=8k-64k", [8, 64]),
+        ("bs=8k:64k", [8, 64]),
+        ("bs=8k-16k-32k", [8, 16]),
+        ("bs=8k-16k,32k", [8, 32]),
+        ("bs=8k,16k,32k,64k", [8, 16]),
+        ("bs=8k,", [8, 4]),
+        ("bs=8k-", [8, 4]),
+        ("bs=8k,,32k", [8, 4]),
+        ("bs=32k bs=,8k,", [32, 8]),
+        ("bs=(16384-8192):(4*4096)", [8, 16]),
+        ("bsrange=,8k:8k", [4, 8]),
+        ("bsrange=16k-16k,", [16, 4]),
+        ("bssplit=,8k/100:16k/0", [4, 8]),
+    ] {
+        let size = |rw| totals(&simulate(jobs(&format!("[a] number_ios=1 rw={rw} {options}"))), "a").0 >> 10;
+        assert_eq!(["read", "write"].map(size), kib, "{options}");
+    }
+    assert!(jobs("[a] bs=8k-64k").notes[0].contains("8k for reads and 64k for writes"));
+}
+
+#[test]
+fn every_spelling_of_a_list_or_range_gives_the_same_job() {
+    let job = |options| jobs(&format!("[a] rw=randrw\n{options}")).jobs.remove(0);
+    for (spelling, plain) in [
+        ("rate=1m-2m", "rate=1m,2m,2m"),
+        ("rate_iops=100:200", "rate_iops=100,200"),
+        ("rate_min=1m rate_min=,2m", "rate_min=1m,2m"),
+        ("rate_iops_min=5-6", "rate_iops_min=5,6"),
+        ("percentage_random=20-80", "percentage_random=20,80"),
+        ("blockalign=8k:16k", "blockalign=8k,16k"),
+        ("bsrange=64k:4k", "bsrange=4k-64k"),
+        ("filesize=3m,1m", "filesize=2m"),
+        ("startdelay=2:1", "startdelay=1-2"),
+        ("startdelay=1s,2s", "startdelay=1-2"),
+        ("iodepth=32-16", "iodepth=32"),
+        ("size=1m:2m runtime=5-9 rwmixread=70,30", "size=1m runtime=5 rwmixread=70"),
+        ("iodepth=$ncpus-$ncpus+3", "iodepth=3"),
+    ] {
+        let (mut job, plain) = (job(spelling), job(plain));
+        job.place.clone_from(&plain.place);
+        assert_eq!(job, plain, "{spelling}");
+    }
+    assert!(jobs("[a] iodepth=32-16").notes[0].contains("is 32, as in fio"));
+}
+
+#[test]
+fn an_engine_that_only_names_a_transport_runs_with_a_note() {
+    for (engine, own_option, depth) in [
+        ("nbd", "uri=${UNSET}", 16),
+        ("rbd", "pool=vms", 16),
+        ("libblkio", "libblkio_driver=virtio-blk-vhost-user", 16),
+        ("gfapi", "brick=b", 1),
+        ("spdk_bdev", "log_flags=all", 16),
+        ("external:/opt/engine.so", "anything=1", 16),
+    ] {
+        let workload = jobs(&format!("[a] {own_option} ioengine={engine} iodepth=16 size=1m"));
+        assert_eq!(workload.jobs[0].depth, depth, "{engine}");
+        assert!(workload.notes.iter().any(|note| note.contains(&format!("ioengine={engine} is ignored"))));
+        assert!(own_option.starts_with(&workload.ignored[0].option), "{engine}");
+        assert_eq!(totals(&simulate(workload), "a"), (1 << 20, 256), "{engine}");
+    }
+}
+
+#[test]
 fn flushes_cost_time_but_are_not_counted_as_iops() {
     let run = |options| simulate(jobs(&format!("[a] rw=randwrite size=400k {options}")));
     let (plain, flushed, at_end) = (run(""), run("fdatasync=1"), run("end_fsync=1"));
@@ -144,6 +210,8 @@ fn files_as_people_save_them_read_the_same() {
     };
     assert_eq!(read(clean.as_bytes()).largest_read(), 8192);
     assert_eq!(read(untidy.as_bytes()), read(clean.as_bytes()));
+    let pasted = "\u{a0}[global]\u{200e}\ninclude\u{a0}common.fio\n[a]\nrw\u{202f}=randrw\u{2060}\nrun\u{ad}time=30\nsize=1536m";
+    assert_eq!(read(pasted.as_bytes()), read(clean.as_bytes()));
     assert_eq!(read(&utf16), read(clean.as_bytes()));
 }
 
