@@ -32,7 +32,8 @@ def test_the_examples_run_without_privileges(page, folder):
     shutil.copy(rig.IOFAIR, folder / "iofair")
     for path in [folder, *folder.rglob("*")]:
         os.chown(path, NOBODY, NOBODY)
-    script = examples(page)
+    # `bash -e` would overlook a failure before `&&`.
+    script = examples(page).replace(" &&\n", "\n")
     # A page that starts no daemon takes it that the example's is running.
     script = (script if SERVE in script else SERVE + script).replace(SERVE, SERVE + PAUSE)
     done = subprocess.run(

@@ -1,4 +1,14 @@
 //! Internal to iofair: finds the disk under a path, and opens and locks images.
+//!
+//! A disk is named after the whole devices at the bottom of its stack, joined by `+`, so that volumes which compete
+//! share a scheduler. Where there is no device, the name is `zfs:POOL` or `TYPE:MOUNT POINT`.
+//!
+//! A plan changes nothing, so a refused policy leaves no file created or grown. Overlaps are found through links,
+//! partitions, loop devices, overlays and linear device-mapper targets. A read-only volume may overlap a writable one
+//! in the same raw file, and may serve a file that is also loop-mounted.
+//!
+//! A writable block device is opened exclusively, so that the kernel refuses to mount it. Changing from a disk to
+//! its partitions therefore takes two reloads: one to release it, and one to open them.
 
 mod baton;
 mod busy;

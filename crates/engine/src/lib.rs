@@ -3,6 +3,47 @@
 //! Each disk has one thread. It turns its clients' messages into requests (`nbd`, `vhost`, `ublk`), takes those
 //! through the `cache` and the scheduler to the disk (`path`), and does all its waiting in one place (`driver`).
 //! Clients are let in elsewhere, even in another process (`accept`).
+//!
+//! A front end checks its client's message once, and turns it into the one request type, which owns a lease on its
+//! memory until it is finished. Splitting, alignment, flush rules, limits and accounting exist once, in `path`. The
+//! cache's write-outs and read-aheads are jobs like any other, and so is a `backing` store's own I/O, which is why
+//! they are charged to their group.
+//!
+//! There is no async runtime. Other threads reach a disk through a bounded mailbox and get copies of its counters,
+//! so a plain request takes no lock and allocates nothing. Helper threads do what io_uring cannot.
+//!
+//! # Choices and their reasons
+//!
+//! | Choice | Reason |
+//! |---|---|
+//! | A panic ends the process | Clients reconnect to a new one. A dead disk thread would leave them hanging. |
+//! | The disk's thread is an I/O flusher | A local client may be writing out memory through it. |
+//! | Buffers are divided beforehand, and only part is lent | A throttled client keeps what it has taken. |
+//! | A hang-up makes the volume finish that client's commands first | A resent write must not be overtaken by its older self. |
+//! | A stop sends no `ESHUTDOWN` | Clients that reconnect then carry on with the next daemon. |
+//! | TLS runs elsewhere, at the cost of a copy | One tenant's cryptography must not add to another's latency. |
+//! | A write to the cache takes a new slot | Readers keep a stable copy, and a kill never leaves half a sector. |
+//! | The cache's memory is not lent | A loan would come back only at the borrower's speed, which may be capped. |
+//! | The disk's own thread writes the cache out | It has the scheduler, and a slow disk never delays a fast one. |
+//! | A leftover cache bypasses the scheduler | Its volume must wait for it, and it is a few seconds' work at most. |
+//! | A qcow2 write that allocates waits for a flush and its table | A table in memory would not survive a kill, and one written before the data could lose the cluster's other bytes in a power cut. |
+//! | `imago`'s writes are only drafts | It does not order them for a power cut. |
+//! | Guest memory is copied for storage that checksums | A guest may change a page while the disk uses it. |
+//! | Guest memory is never registered with io_uring | That would pin it all, and a ballooned page would take the disk's data in place of the guest's new one. |
+//! | A ublk device gets the scheduler `none`, and as many requests as it has tags | Recovery from a kill can otherwise take 30 s. |
+//!
+//! # A VM is not trusted
+//!
+//! | Fault | Result |
+//! |---|---|
+//! | Data outside the guest's memory or the volume | That request fails. |
+//! | Descriptors that loop, or have no valid status byte | That queue stops until the guest resets the device. |
+//! | A bad control message, or a dirty log that is too small | That connection is closed. |
+//! | Memory that is cut short | A write from it stores nothing that the guest did not send. |
+//! | A notifier that is no eventfd, or memory in an ordinary file | That connection is closed, as either could block the disk's thread. |
+//! | The VM vanishes | Its memory stays mapped until the disk has finished, and later writes to those bytes wait. |
+//!
+//! Packed queues and post-copy migration are not offered.
 
 mod accept;
 mod activity;

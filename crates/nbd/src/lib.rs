@@ -1,6 +1,13 @@
 //! Internal to iofair: the server's side of the NBD protocol, as a state machine over bytes.
 //!
 //! Nothing here touches a socket. The reference is `doc/proto.md` in NetworkBlockDevice/nbd.
+//!
+//! The handshake is fixed newstyle, with `GO`, `INFO`, `LIST`, `EXPORT_NAME`, `ABORT`, `STARTTLS`, structured
+//! replies and the `base:allocation` context. Any other option is refused, and the handshake goes on. There is no
+//! default export, and `DF` is not offered.
+//!
+//! A request past the end gets `EINVAL`, or `ENOSPC` if it writes. A read over 32 MiB gets `EOVERFLOW`, or `EINVAL`
+//! without structured replies. A bad magic number or a write over 32 MiB ends the connection.
 #![forbid(unsafe_code)]
 
 mod export;

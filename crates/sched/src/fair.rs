@@ -1,4 +1,4 @@
-//! The path of a request through the scheduler's parts. `docs/algorithm.md` explains them as a whole.
+//! The path of a request through the scheduler's parts. The crate's opening comment explains them as a whole.
 
 use alloc::collections::VecDeque;
 use alloc::vec::Vec;

@@ -1,7 +1,7 @@
 //! Planning for the cgroups on one disk: samples in, limits out. Nothing here reads a clock or a file.
 //!
 //! The scheduler's `control` says what each cgroup is due. This module measures what they get, and turns the
-//! difference into the kernel's limits. `docs/cgroups.md` explains how.
+//! difference into the kernel's limits. The crate's opening comment explains how.
 
 mod cap_table;
 mod caps;
