@@ -17,7 +17,7 @@ const MAX_BASES: usize = 64;
 const MAX_L1_BYTES: u64 = 4 << 20;
 const NEW_CLUSTERS: Clusters = Clusters { bytes: 64 << 10, can_be_zero: true };
 
-pub(crate) struct Chain {
+pub(crate) struct CheckedChain {
     /// What the guest sees of the image itself. `None` if that is still to be made.
     pub size: Option<u64>,
     pub clusters: Clusters,
@@ -25,7 +25,7 @@ pub(crate) struct Chain {
     pub bases: Vec<(ImageSpec, Option<Clusters>)>,
 }
 
-impl Chain {
+impl CheckedChain {
     /// `found` is what is at the volume's path, unless that is missing or empty.
     pub fn follow(volume: &ImageSpec, found: Option<(&Path, &Identity)>) -> Result<Self, ImageError> {
         if volume.offset != 0 {

@@ -24,7 +24,7 @@ pub(crate) fn open(path: &Path, expected: &Identity, flags: OFlags) -> io::Resul
     Ok(file)
 }
 
-pub(crate) fn set_flag(file: &File, flag: OFlags, on: bool) -> io::Result<()> {
+fn set_flag(file: &File, flag: OFlags, on: bool) -> io::Result<()> {
     let mut flags = fcntl_getfl(file)?;
     flags.set(flag, on);
     Ok(fcntl_setfl(file, flags)?)

@@ -1,4 +1,4 @@
-//! Every name that a stretch of bytes has, so that overlaps show through links and layers.
+//! Every name that a range of bytes has, so that overlaps show through links and layers.
 
 use std::collections::BTreeSet;
 use std::fs::{self, Metadata};
@@ -59,7 +59,7 @@ impl Route {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Extent {
+pub(crate) struct NamedRange {
     pub identity: Identity,
     #[serde(with = "iofair_link::path")]
     pub path: PathBuf,
@@ -67,7 +67,7 @@ pub(crate) struct Extent {
     pub route: Route,
 }
 
-impl Extent {
+impl NamedRange {
     fn overlaps(&self, other: &Self) -> bool {
         self.identity == other.identity
             && self.range.start.max(other.range.start) < self.range.end.min(other.range.end)
@@ -77,42 +77,42 @@ impl Extent {
 
 /// The same bytes in each layer, topmost first. It does not go from a file to its filesystem's device.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Footprint(pub Vec<Extent>);
+pub(crate) struct Footprint(pub Vec<NamedRange>);
 
 impl Footprint {
     /// The first layer in which the two share bytes.
-    pub fn overlap(&self, other: &Self) -> Option<&Extent> {
+    pub fn overlap(&self, other: &Self) -> Option<&NamedRange> {
         self.0.iter().find(|mine| other.0.iter().any(|theirs| mine.overlaps(theirs)))
     }
 }
 
-pub(crate) struct Tracer<'a> {
+pub(crate) struct FootprintFinder<'a> {
     pub topology: &'a Topology,
     pub mounts: &'a [Mount],
     /// The filesystems whose files matter, if not all do. Any other is not touched, as it may hang.
     pub filesystems: Option<BTreeSet<DeviceNumber>>,
 }
 
-impl Tracer<'_> {
+impl FootprintFinder<'_> {
     pub fn path(&self, path: &Path, range: Range<u64>) -> Footprint {
         let mut found = Vec::new();
-        self.trace_path(path, range, Route::Alias, 0, &mut found);
+        self.follow_path(path, range, Route::Alias, 0, &mut found);
         Footprint(found)
     }
 
     pub fn device(&self, device: &Device) -> Footprint {
         let mut found = Vec::new();
-        self.trace_device(device, 0..device.size_bytes, Route::Alias, 0, &mut found);
+        self.follow_device(device, 0..device.size_bytes, Route::Alias, 0, &mut found);
         Footprint(found)
     }
 
-    fn trace_path(
+    fn follow_path(
         &self,
         path: &Path,
         range: Range<u64>,
         route: Route,
         depth: usize,
-        found: &mut Vec<Extent>,
+        found: &mut Vec<NamedRange>,
     ) {
         if let Some((filesystems, mount)) =
             self.filesystems.as_ref().zip(crate::Mount::deepest(self.mounts, path))
@@ -125,34 +125,34 @@ impl Tracer<'_> {
         if let Identity::Device(number) = identity
             && let Ok(device) = self.topology.device(number)
         {
-            return self.trace_device(&device, range, route, depth, found);
+            return self.follow_device(&device, range, route, depth, found);
         }
-        found.push(Extent { identity, path: path.into(), range: range.clone(), route });
+        found.push(NamedRange { identity, path: path.into(), range: range.clone(), route });
         if let Some(mount) = mounts::holding(self.mounts, path)
             && let Some(upper) = &mount.upper
             && depth < MAX_STACK_DEPTH
         {
-            self.trace_path(&mount.in_layer(upper, path), range, route, depth + 1, found);
+            self.follow_path(&mount.in_layer(upper, path), range, route, depth + 1, found);
         }
     }
 
-    fn trace_device(
+    fn follow_device(
         &self,
         device: &Device,
         range: Range<u64>,
         route: Route,
         depth: usize,
-        found: &mut Vec<Extent>,
+        found: &mut Vec<NamedRange>,
     ) {
         if depth > MAX_STACK_DEPTH || range.is_empty() {
             return;
         }
         let identity = Identity::Device(device.number);
-        found.push(Extent { identity, path: device.node(), range: range.clone(), route });
+        found.push(NamedRange { identity, path: device.node(), range: range.clone(), route });
         let table =
             (device.kind == DeviceKind::Mapper).then(|| mapper::linear_table(device.number)).flatten();
         let mut descend = |below, range, step: Route| {
-            self.trace_device(below, range, route.max(step), depth + 1, found);
+            self.follow_device(below, range, route.max(step), depth + 1, found);
         };
         match (device.kind, table) {
             (DeviceKind::Partition, _) => {
@@ -162,7 +162,7 @@ impl Tracer<'_> {
             (DeviceKind::Loop, _) => {
                 if let Some(file) = device.attribute("loop/backing_file") {
                     let range = shifted(range, device.count("loop/offset"));
-                    self.trace_path(Path::new(&file), range, route, depth + 1, found);
+                    self.follow_path(Path::new(&file), range, route, depth + 1, found);
                 }
             }
             (_, Some(table)) => {

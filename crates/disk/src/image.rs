@@ -19,14 +19,14 @@ pub enum Medium {
     },
 }
 
-/// An open stretch of a file or block device.
+/// An open range of a file or block device.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Image {
-    /// Opening the stretch again in the same way gives the same `Arc`, also if it has grown. The locks belong to [`Images`](crate::Images).
+    /// Opening the range again in the same way gives the same `Arc`, also if it has grown. The locks belong to [`Images`](crate::Images).
     #[serde(with = "iofair_link::shared")]
     pub file: Arc<File>,
     pub medium: Medium,
-    /// Where the stretch starts in `file`.
+    /// Where the range starts in `file`.
     pub offset: u64,
     pub size: u64,
     pub read_only: bool,
@@ -42,14 +42,14 @@ pub struct Image {
     pub disk_position: u64,
     /// With it, `size` is what the guest sees and says nothing of the file.
     #[serde(default)]
-    pub qcow2: Option<Qcow2>,
-    /// Another daemon may have it open too, and only the one with the [`Baton`](crate::Baton) may use it.
+    pub qcow2: Option<Qcow2Info>,
+    /// Another daemon may have it open too, and only the one with the [`AccessLock`](crate::AccessLock) may use it.
     #[serde(default)]
     pub is_shared: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Qcow2 {
+pub struct Qcow2Info {
     pub clusters: Clusters,
     /// Its backing files, nearest first. They list none of their own.
     pub bases: Vec<Image>,
@@ -72,12 +72,12 @@ impl Image {
         [self].into_iter().chain(self.qcow2.iter().flat_map(|it| &it.bases))
     }
 
-    /// A writable stretch of a regular file that the caller made, which may be unlinked. It is grown if
+    /// A writable range of a regular file that the caller made, which may be unlinked. It is grown if
     /// short, and uses `O_DIRECT` if it can, as every clone of `file` then does. Nothing is locked or recorded.
     pub fn scratch(file: File, offset: u64, size: u64) -> io::Result<Self> {
         let metadata = file.metadata()?;
         let Some(end) = offset.checked_add(size).filter(|_| metadata.is_file()) else {
-            return Err(io::Error::new(io::ErrorKind::InvalidInput, "not a stretch of a regular file"));
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, "not a range of a regular file"));
         };
         if metadata.len() < end {
             file.set_len(end)?;

@@ -11,11 +11,11 @@ use std::time::{Duration, Instant};
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 
-use crate::footprint::{Identity, Route, Tracer};
+use crate::footprint::{FootprintFinder, Identity, Route};
 use crate::image::slot_position;
-use crate::lock::{Hold, Lock, Refusal, mark_writer};
+use crate::lock::{Lock, LockError, LockNeeds, mark_writer};
 use crate::{
-    Change, Device, History, Image, ImageError, ImageSpec, Medium, Mount, Plan, Qcow2, SECTOR_BYTES,
+    Change, Device, History, Image, ImageError, ImageSpec, Medium, Mount, Plan, Qcow2Info, SECTOR_BYTES,
     Topology, chain, checksums, direct, format_notice,
 };
 
@@ -40,9 +40,10 @@ pub struct Images {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 struct OpenFile {
     /// By offset, size and whether they are read-only.
-    stretches: BTreeMap<(u64, u64, bool), Image>,
+    #[serde(rename = "stretches")]
+    ranges: BTreeMap<(u64, u64, bool), Image>,
     /// On it and its other names.
-    holds: BTreeMap<Identity, Hold>,
+    holds: BTreeMap<Identity, LockNeeds>,
 }
 
 impl Images {
@@ -54,14 +55,14 @@ impl Images {
         for plan in plans.into_iter().chain(bases) {
             by_file.entry(plan.identity.clone()).or_default().push(plan);
         }
-        let mut opening = Opening { owner: self, arrivals: Vec::new(), failures: BTreeMap::new() };
+        let mut opening = Opening { owner: self, candidates: Vec::new(), failures: BTreeMap::new() };
         let (mounts, began) = (Topology::system().mounts(), Instant::now());
         for plans in by_file.into_values() {
-            let mut arrival =
-                Arrival { plans, file: OpenFile::default(), undo: Vec::new(), notices: Vec::new() };
-            match opening.owner.open_file(&mut arrival, &mounts, (began, patience), progress) {
-                Ok(()) => opening.arrivals.push(arrival),
-                Err(predicate) => opening.failures.extend(arrival.errors(&predicate)),
+            let mut candidate =
+                Candidate { plans, file: OpenFile::default(), undo: Vec::new(), notices: Vec::new() };
+            match opening.owner.open_file(&mut candidate, &mounts, (began, patience), progress) {
+                Ok(()) => opening.candidates.push(candidate),
+                Err(predicate) => opening.failures.extend(candidate.errors(&predicate)),
             }
             progress();
         }
@@ -76,56 +77,56 @@ impl Images {
     /// Fails with what there is to say of the file.
     fn open_file(
         &mut self,
-        arrival: &mut Arrival,
+        candidate: &mut Candidate,
         mounts: &[Mount],
         wait: (Instant, Patience),
         progress: &dyn Fn(),
     ) -> Result<(), String> {
-        let keys: BTreeSet<_> = arrival.plans.iter().map(key).collect();
+        let keys: BTreeSet<_> = candidate.plans.iter().map(key).collect();
         // Not by its path, which it may have lost.
-        if let Some(known) = self.files.get(arrival.identity()).filter(|it| it.stretches.keys().eq(&keys))
-            && arrival.plans.iter().all(|plan| known.stretches[&key(plan)].disk == plan.disk)
-            && known.stretches.values().any(|image| image.is_shared) == arrival.is_shared()
+        if let Some(known) = self.files.get(candidate.identity()).filter(|it| it.ranges.keys().eq(&keys))
+            && candidate.plans.iter().all(|plan| known.ranges[&key(plan)].disk == plan.disk)
+            && known.ranges.values().any(|image| image.is_shared) == candidate.is_shared()
         {
-            arrival.file = known.clone();
+            candidate.file = known.clone();
             return Ok(());
         }
-        let is_new = arrival.plans[0].change == Some(Change::Create);
+        let is_new = candidate.plans[0].change == Some(Change::Create);
         if is_new {
-            let path = arrival.plans[0].path.clone();
+            let path = candidate.plans[0].path.clone();
             let identity = create(&path).map_err(|error| format!("cannot be created: {error}"))?;
-            arrival.plans.iter_mut().for_each(|plan| plan.identity = identity.clone());
-            arrival.undo.push(Undo::Remove(path));
+            candidate.plans.iter_mut().for_each(|plan| plan.identity = identity.clone());
+            candidate.undo.push(Undo::Remove(path));
         }
         let (began, patience) = wait;
         loop {
-            match self.lock(arrival) {
+            match self.lock(candidate) {
                 Ok(()) => break,
-                Err(Refusal::StillWritten) if began.elapsed() < patience.writes => {}
-                Err(Refusal::Locked | Refusal::Claimed) if began.elapsed() < patience.locks => progress(),
+                Err(LockError::StillWritten) if began.elapsed() < patience.writes => {}
+                Err(LockError::Locked | LockError::Claimed) if began.elapsed() < patience.locks => progress(),
                 Err(refusal) => {
                     // Whoever locked our new file before we could is using it now.
-                    arrival.undo.pop_if(|_| matches!(refusal, Refusal::Locked));
-                    return Err(explain(&arrival.plans[0].spec, refusal));
+                    candidate.undo.pop_if(|_| matches!(refusal, LockError::Locked));
+                    return Err(explain(&candidate.plans[0].spec, refusal));
                 }
             }
             std::thread::sleep(RETRY_PAUSE);
         }
         // In an overlay, a file gets its other name when it is created or first opened for writing.
-        let tracer = Tracer { topology: &Topology::system(), mounts, filesystems: None };
-        for plan in arrival.plans.iter_mut().filter(|plan| plan.device.is_none()) {
-            plan.footprint = tracer.path(&plan.path, plan.file_range());
+        let finder = FootprintFinder { topology: &Topology::system(), mounts, filesystems: None };
+        for plan in candidate.plans.iter_mut().filter(|plan| plan.device.is_none()) {
+            plan.footprint = finder.path(&plan.path, plan.file_range());
         }
-        self.lock_other_names(arrival)?;
-        self.open_stretches(arrival, mounts)
+        self.lock_other_names(candidate)?;
+        self.open_ranges(candidate, mounts)
     }
 
-    fn lock(&mut self, arrival: &mut Arrival) -> Result<(), Refusal> {
-        let (plan, writes) = (&arrival.plans[0], arrival.plans.iter().any(|plan| !plan.spec.read_only));
-        let (claims, shares) = (writes && plan.device.is_some(), arrival.is_shared());
-        let hold = Hold { writes, guards: true, claims, shares };
-        match self.hold(&mut arrival.file, &plan.path, &plan.identity, hold) {
-            Err(Refusal::Unsupported(error)) if !shares => arrival
+    fn lock(&mut self, candidate: &mut Candidate) -> Result<(), LockError> {
+        let (plan, writes) = (&candidate.plans[0], candidate.plans.iter().any(|plan| !plan.spec.read_only));
+        let (claims, shares) = (writes && plan.device.is_some(), candidate.is_shared());
+        let hold = LockNeeds { writes, guards: true, claims, shares };
+        match self.hold(&mut candidate.file, &plan.path, &plan.identity, hold) {
+            Err(LockError::Unsupported(error)) if !shares => candidate
                 .notices
                 .push(plan.spec.says(format_args!(
                     "cannot be locked ({error}), so nothing keeps other programs off it"
@@ -140,16 +141,20 @@ impl Images {
     }
 
     /// Locks the layers below a volume, and the partitions of a device.
-    fn lock_other_names(&mut self, Arrival { plans, file, .. }: &mut Arrival) -> Result<(), String> {
-        let mut names: BTreeMap<Identity, (PathBuf, Hold)> = BTreeMap::new();
+    fn lock_other_names(&mut self, Candidate { plans, file, .. }: &mut Candidate) -> Result<(), String> {
+        let mut names: BTreeMap<Identity, (PathBuf, LockNeeds)> = BTreeMap::new();
         let partitions: Vec<_> = plans[0].device.iter().flat_map(Device::partitions).collect();
         for plan in plans {
             let writes = !plan.spec.read_only;
-            let alone = Hold { writes, guards: true, claims: false, shares: plan.spec.is_shared };
+            let alone = LockNeeds { writes, guards: true, claims: false, shares: plan.spec.is_shared };
             // A disk is shared with its other partitions, so there we only announce that we write.
             let below =
                 plan.footprint.0.iter().skip(1).filter(|it| writes || it.route == Route::Alias).map(|it| {
-                    (it.identity.clone(), it.path.clone(), Hold { guards: it.route == Route::Alias, ..alone })
+                    (
+                        it.identity.clone(),
+                        it.path.clone(),
+                        LockNeeds { guards: it.route == Route::Alias, ..alone },
+                    )
                 });
             let above = partitions.iter().map(|part| (Identity::Device(part.number), part.node(), alone));
             for (identity, path, hold) in below.chain(above) {
@@ -159,7 +164,7 @@ impl Images {
         }
         for (identity, (path, hold)) in names {
             // These names may be out of our reach, as they are in a container. That is no reason to fail.
-            if let Err(Refusal::Locked) = self.hold(file, &path, &identity, hold) {
+            if let Err(LockError::Locked) = self.hold(file, &path, &identity, hold) {
                 return Err(format!("shares its bytes with {}, which is {LOCKED}", path.display()));
             }
         }
@@ -171,11 +176,11 @@ impl Images {
         file: &mut OpenFile,
         path: &Path,
         identity: &Identity,
-        hold: Hold,
-    ) -> Result<(), Refusal> {
+        hold: LockNeeds,
+    ) -> Result<(), LockError> {
         let lock = match self.locks.remove(identity) {
             Some(lock) => lock,
-            None => Lock::open(path, identity).map_err(Refusal::Failed)?,
+            None => Lock::open(path, identity).map_err(LockError::Failed)?,
         };
         let lock = self.locks.entry(identity.clone()).or_insert(lock);
         lock.path = path.into();
@@ -184,12 +189,12 @@ impl Images {
         lock.raise(hold)
     }
 
-    fn open_stretches(&mut self, arrival: &mut Arrival, mounts: &[Mount]) -> Result<(), String> {
-        let first = &arrival.plans[0];
+    fn open_ranges(&mut self, candidate: &mut Candidate, mounts: &[Mount]) -> Result<(), String> {
+        let first = &candidate.plans[0];
         // All volumes of a file use the page cache or none does: writing back a page that two of them
         // share would undo the other's direct writes.
-        let stretches = arrival.plans.iter().filter(|plan| !plan.is_layer());
-        let bounds: Vec<_> = stretches.flat_map(|plan| [plan.offset, plan.size]).collect();
+        let ranges = candidate.plans.iter().filter(|plan| !plan.is_layer());
+        let bounds: Vec<_> = ranges.flat_map(|plan| [plan.offset, plan.size]).collect();
         let location = match first.spec.disk {
             Some(_) => Topology::system().locate_among(mounts, &first.path).ok(),
             None => Some(first.location.clone()),
@@ -197,12 +202,12 @@ impl Images {
         let medium = first.device.as_ref().map_or(Medium::File, |device| Medium::Device {
             offloads_zeroing: device.whole().count("queue/write_zeroes_max_bytes") > 0,
         });
-        let before = self.files.get(&first.identity).map(|it| it.stretches.clone()).unwrap_or_default();
+        let before = self.files.get(&first.identity).map(|it| it.ranges.clone()).unwrap_or_default();
         let mut slot = before.values().next().map(|image| image.disk_position);
         let in_use = before.values().find_map(|image| image.direct_alignment);
         let (mut opened, mut has_checksums) = ([None, None], None);
-        for plan in &arrival.plans {
-            if plan.is_base && arrival.file.stretches.contains_key(&key(plan)) {
+        for plan in &candidate.plans {
+            if plan.is_base && candidate.file.ranges.contains_key(&key(plan)) {
                 continue;
             }
             let read_only = plan.spec.read_only;
@@ -220,13 +225,13 @@ impl Images {
             let direct_alignment = direct.as_ref().ok().copied();
             let is_alike = |old: &&Image| old.direct_alignment == direct_alignment;
             let known = before.get(&key(plan)).filter(is_alike);
-            // The baton goes with the descriptor, so growth must not replace that.
+            // The access lock goes with the descriptor, so growth must not replace that.
             let grown = before.values().find(|old| (old.offset, old.read_only) == (plan.offset, read_only));
             let grown = grown.filter(is_alike);
             if known.is_none() {
                 let cached = |why| plan.spec.says(format_args!("goes through the page cache: {why}"));
-                arrival.notices.extend(plan.notices.iter().cloned().chain(direct.err().map(cached)));
-                arrival.notices.extend(format_notice(plan));
+                candidate.notices.extend(plan.notices.iter().cloned().chain(direct.err().map(cached)));
+                candidate.notices.extend(format_notice(plan));
             }
             let image = Image {
                 has_checksums: *has_checksums
@@ -242,7 +247,7 @@ impl Images {
                 qcow2: None,
                 is_shared: plan.spec.is_shared && !read_only,
             };
-            arrival.file.stretches.insert(key(plan), image);
+            candidate.file.ranges.insert(key(plan), image);
         }
         Ok(())
     }
@@ -261,7 +266,7 @@ impl Images {
     }
 
     fn unlock_unused(&mut self) {
-        let mut needed: BTreeMap<_, Hold> = BTreeMap::new();
+        let mut needed: BTreeMap<_, LockNeeds> = BTreeMap::new();
         for (identity, hold) in self.files.values().flat_map(|file| &file.holds) {
             needed.entry(identity).and_modify(|all| *all = all.and(*hold)).or_insert(*hold);
         }
@@ -289,18 +294,18 @@ fn open_for_use(plan: &Plan) -> io::Result<Arc<File>> {
 
 const LOCKED: &str = "locked by another process, such as QEMU or another iofair; stop that process first";
 
-fn explain(spec: &ImageSpec, refusal: Refusal) -> String {
+fn explain(spec: &ImageSpec, refusal: LockError) -> String {
     match refusal {
-        Refusal::Locked => format!("is {LOCKED}"),
-        Refusal::Claimed => "is in use: it or its disk is mounted, or locked by a program such as another \
+        LockError::Locked => format!("is {LOCKED}"),
+        LockError::Claimed => "is in use: it or its disk is mounted, or locked by a program such as another \
             iofair; release it first. Changing between a disk and its partitions takes two reloads"
             .into(),
-        Refusal::StillWritten => {
+        LockError::StillWritten => {
             "still has requests of a killed iofair under way, which could land on newer \
             data; try again when its disk answers"
                 .into()
         }
-        Refusal::Unsupported(error) | Refusal::Failed(error) => unopened(spec, &error),
+        LockError::Unsupported(error) | LockError::Failed(error) => unopened(spec, &error),
     }
 }
 
@@ -319,7 +324,7 @@ enum Undo {
 
 /// A file on its way into service. Dropping it takes back its creation and growth.
 #[derive(Debug)]
-struct Arrival {
+struct Candidate {
     /// Its volumes, of which there is at least one.
     plans: Vec<Plan>,
     file: OpenFile,
@@ -327,7 +332,7 @@ struct Arrival {
     notices: Vec<String>,
 }
 
-impl Arrival {
+impl Candidate {
     fn identity(&self) -> &Identity {
         &self.plans[0].identity
     }
@@ -362,7 +367,7 @@ impl Arrival {
     }
 }
 
-impl Drop for Arrival {
+impl Drop for Candidate {
     fn drop(&mut self) {
         for undo in self.undo.drain(..).rev() {
             let outcome = match &undo {
@@ -381,7 +386,7 @@ impl Drop for Arrival {
 #[must_use = "call commit once the images are in service"]
 pub struct Opening<'a> {
     owner: &'a mut Images,
-    arrivals: Vec<Arrival>,
+    candidates: Vec<Candidate>,
     /// The volumes that could not be opened, by name.
     pub failures: BTreeMap<String, ImageError>,
 }
@@ -389,13 +394,13 @@ pub struct Opening<'a> {
 impl Opening<'_> {
     /// By the volume's name.
     pub fn images(&self) -> BTreeMap<&str, Image> {
-        let files: BTreeMap<_, _> = self.arrivals.iter().map(|it| (it.identity(), &it.file)).collect();
+        let files: BTreeMap<_, _> = self.candidates.iter().map(|it| (it.identity(), &it.file)).collect();
         let layer = |plan: &Plan, bases| {
             let must_grow = matches!(plan.change, Some(Change::Grow { from_bytes: 1.. }));
-            let qcow2 = plan.clusters.map(|clusters| Qcow2 { clusters, bases, must_grow });
-            Some(Image { qcow2, ..files.get(&plan.identity)?.stretches[&key(plan)].clone() })
+            let qcow2 = plan.clusters.map(|clusters| Qcow2Info { clusters, bases, must_grow });
+            Some(Image { qcow2, ..files.get(&plan.identity)?.ranges[&key(plan)].clone() })
         };
-        let volumes = self.arrivals.iter().flat_map(|it| &it.plans).filter(|plan| !plan.is_base);
+        let volumes = self.candidates.iter().flat_map(|it| &it.plans).filter(|plan| !plan.is_base);
         let image = |plan: &Plan| {
             layer(plan, plan.bases.iter().map(|base| layer(base, Vec::new())).collect::<Option<_>>()?)
         };
@@ -409,13 +414,13 @@ impl Opening<'_> {
         progress: &dyn Fn(),
     ) -> BTreeMap<String, ImageError> {
         let mut failures = BTreeMap::new();
-        for arrival in &mut self.arrivals {
+        for candidate in &mut self.candidates {
             let is_short = |plan: &&Plan| plan.change.is_some() && is_wanted(&plan.spec.name);
-            let Some(end) = arrival.plans.iter().filter(is_short).map(Plan::end).max() else { continue };
-            if let Err(error) = arrival.lengthen(end) {
+            let Some(end) = candidate.plans.iter().filter(is_short).map(Plan::end).max() else { continue };
+            if let Err(error) = candidate.lengthen(end) {
                 let refuse =
                     |plan: &Plan| plan.spec.refused(format_args!("cannot grow to {end} bytes: {error}"));
-                let short = arrival.plans.iter().filter(is_short);
+                let short = candidate.plans.iter().filter(is_short);
                 failures.extend(short.map(|plan| (plan.spec.name.clone(), refuse(plan))));
             }
             progress();
@@ -428,12 +433,12 @@ impl Opening<'_> {
     pub fn commit(mut self, history: &History, served_bytes: &dyn Fn(&str) -> Option<u64>) -> Vec<Plan> {
         let (mut names, mut changed) = (Vec::new(), Vec::new());
         self.owner.files.clear();
-        for mut arrival in std::mem::take(&mut self.arrivals) {
-            for plan in &arrival.plans {
+        for mut candidate in std::mem::take(&mut self.candidates) {
+            for plan in &candidate.plans {
                 let Some(size) = served_bytes(&plan.spec.name) else { continue };
-                arrival.undo.clear();
-                self.owner.files.entry(plan.identity.clone()).or_insert_with(|| arrival.file.clone());
-                arrival.notices.drain(..).for_each(|notice| log::warn!("{notice}"));
+                candidate.undo.clear();
+                self.owner.files.entry(plan.identity.clone()).or_insert_with(|| candidate.file.clone());
+                candidate.notices.drain(..).for_each(|notice| log::warn!("{notice}"));
                 changed.extend(plan.change.map(|_| Plan { change: None, size, ..plan.clone() }));
                 if plan.device.is_none() && !plan.is_base {
                     names.extend(std::path::absolute(&plan.spec.path).into_iter().chain([plan.path.clone()]));
@@ -452,7 +457,7 @@ impl Opening<'_> {
 
 impl Drop for Opening<'_> {
     fn drop(&mut self) {
-        self.arrivals.clear();
+        self.candidates.clear();
         self.owner.unlock_unused();
     }
 }

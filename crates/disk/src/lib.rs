@@ -10,11 +10,9 @@
 //! A writable block device is opened exclusively, so that the kernel refuses to mount it. Changing from a disk to
 //! its partitions therefore takes two reloads: one to release it, and one to open them.
 
-mod baton;
-mod busy;
+mod access_lock;
 mod chain;
 mod checksums;
-mod claims;
 mod descriptor;
 mod device;
 mod direct;
@@ -22,11 +20,13 @@ mod footprint;
 mod history;
 mod image;
 mod images;
+mod in_use;
 mod location;
 mod lock;
 mod look;
 mod mapper;
 mod mounts;
+mod overlaps;
 mod plan;
 mod qcow2;
 mod shell;
@@ -36,11 +36,11 @@ mod target;
 mod topology;
 mod uncounted;
 
-pub use baton::Baton;
+pub use access_lock::AccessLock;
 pub use descriptor::descriptor_path;
 pub use device::{Device, DeviceKind, DeviceNumber};
 pub use history::History;
-pub use image::{Image, Medium, Qcow2};
+pub use image::{Image, Medium, Qcow2Info};
 pub use images::{Images, Opening, Patience};
 pub use location::{Filesystem, Location};
 pub use look::{LookThreads, look_at};

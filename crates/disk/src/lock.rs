@@ -30,7 +30,7 @@ const SHARES: i64 = 301;
 
 /// What this process needs of one file or device, beyond reading it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Hold {
+pub(crate) struct LockNeeds {
     pub writes: bool,
     /// Nobody else may write or resize it.
     pub guards: bool,
@@ -40,7 +40,7 @@ pub(crate) struct Hold {
     pub shares: bool,
 }
 
-impl Hold {
+impl LockNeeds {
     pub fn and(self, other: Self) -> Self {
         Self {
             writes: self.writes || other.writes,
@@ -61,7 +61,7 @@ impl Hold {
     }
 }
 
-pub(crate) enum Refusal {
+pub(crate) enum LockError {
     /// Another process holds a conflicting lock.
     Locked,
     /// The device is mounted, or open exclusively.
@@ -85,7 +85,7 @@ pub(crate) struct Lock {
     pub is_lent: bool,
     /// What it was last lowered to, unless it was raised since.
     #[serde(skip)]
-    settled: Option<Hold>,
+    settled: Option<LockNeeds>,
     /// A name that it had lately.
     #[serde(with = "iofair_link::path")]
     pub path: PathBuf,
@@ -110,68 +110,68 @@ impl Lock {
     }
 
     /// Adds to what is held. After a refusal, `lower` takes back whatever was added.
-    pub fn raise(&mut self, hold: Hold) -> Result<(), Refusal> {
+    pub fn raise(&mut self, hold: LockNeeds) -> Result<(), LockError> {
         self.settled = None;
         if hold.claims && self.claim.is_none() {
             self.claim = Some(Passed(self.claim()?));
         }
         let wanted = || hold.bytes().into_iter().filter(|&(.., wanted)| wanted);
         let refusal = |error: io::Error| match error.raw_os_error() {
-            Some(libc::EAGAIN | libc::EACCES) => Refusal::Locked,
-            _ => Refusal::Unsupported(error),
+            Some(libc::EAGAIN | libc::EACCES) => LockError::Locked,
+            _ => LockError::Unsupported(error),
         };
         for (byte, ..) in wanted() {
-            control(&self.file, libc::F_OFD_SETLK, libc::F_RDLCK, byte).map_err(refusal)?;
+            lock_byte(&self.file, libc::F_OFD_SETLK, libc::F_RDLCK, byte).map_err(refusal)?;
         }
         if hold.shares && is_held_elsewhere(&self.file, SHARES).map_err(refusal)? {
             return Ok(());
         }
         for (_, opposite, _) in wanted() {
             if is_held_elsewhere(&self.file, opposite).map_err(refusal)? {
-                return Err(Refusal::Locked);
+                return Err(LockError::Locked);
             }
         }
         Ok(())
     }
 
-    /// Gives up all but `hold`. Only now is a file offered for sharing, as whoever serves it has the baton.
-    pub fn lower(&mut self, hold: Hold) {
+    /// Gives up all but `hold`. Only now is a file offered for sharing, as whoever serves it has the access lock.
+    pub fn lower(&mut self, hold: LockNeeds) {
         if self.settled.replace(hold) == Some(hold) {
             return;
         }
         self.claim.take_if(|_| !hold.claims);
         let offer = if hold.shares { libc::F_RDLCK } else { libc::F_UNLCK };
-        let _ = control(&self.file, libc::F_OFD_SETLK, offer, SHARES);
+        let _ = lock_byte(&self.file, libc::F_OFD_SETLK, offer, SHARES);
         for (byte, ..) in hold.bytes().into_iter().filter(|&(.., wanted)| !wanted) {
             // This fails only where locking failed too.
-            let _ = control(&self.file, libc::F_OFD_SETLK, libc::F_UNLCK, byte);
+            let _ = lock_byte(&self.file, libc::F_OFD_SETLK, libc::F_UNLCK, byte);
         }
     }
 
     /// Fails if someone else has claimed the device, but leaves it free for other readers.
-    pub fn expect_unclaimed(&self) -> Result<(), Refusal> {
+    pub fn expect_unclaimed(&self) -> Result<(), LockError> {
         if self.claim.is_none() { self.claim().map(drop) } else { Ok(()) }
     }
 
     /// Fails while a write of a dead process can land on newer data. We must have no writer open.
-    pub fn expect_no_writes(&self) -> Result<(), Refusal> {
+    pub fn expect_no_writes(&self) -> Result<(), LockError> {
         match is_held_elsewhere(&self.file, MAY_BE_WRITING) {
-            Ok(true) => Err(Refusal::StillWritten),
+            Ok(true) => Err(LockError::StillWritten),
             _ => Ok(()),
         }
     }
 
-    /// By another daemon, whose writes the baton keeps apart from ours.
+    /// By another daemon, whose writes the access lock keeps apart from ours.
     pub fn is_shared(&self) -> bool {
         is_held_elsewhere(&self.file, SHARES).unwrap_or(false)
     }
 
-    fn claim(&self) -> Result<File, Refusal> {
+    fn claim(&self) -> Result<File, LockError> {
         direct::open(&self.path, &self.identity, OFlags::RDONLY | OFlags::EXCL).map_err(|error| {
             if error.kind() == io::ErrorKind::ResourceBusy {
-                Refusal::Claimed
+                LockError::Claimed
             } else {
-                Refusal::Failed(error)
+                LockError::Failed(error)
             }
         })
     }
@@ -181,7 +181,7 @@ impl Drop for Lock {
     fn drop(&mut self) {
         // Closing is not enough while a child that is just starting still shares the descriptor.
         if !self.is_lent {
-            self.lower(Hold::default());
+            self.lower(LockNeeds::default());
         }
     }
 }
@@ -189,15 +189,15 @@ impl Drop for Lock {
 /// Has [`Lock::expect_no_writes`] fail for as long as this descriptor exists.
 pub(crate) fn mark_writer(file: &File) {
     // Where this fails, locking has failed too, and was reported.
-    let _ = control(file, libc::F_OFD_SETLK, libc::F_RDLCK, MAY_BE_WRITING);
+    let _ = lock_byte(file, libc::F_OFD_SETLK, libc::F_RDLCK, MAY_BE_WRITING);
 }
 
 pub(crate) fn is_held_elsewhere(file: &File, byte: i64) -> io::Result<bool> {
-    control(file, libc::F_OFD_GETLK, libc::F_WRLCK, byte).map(|kind| kind != libc::F_UNLCK)
+    lock_byte(file, libc::F_OFD_GETLK, libc::F_WRLCK, byte).map(|kind| kind != libc::F_UNLCK)
 }
 
 /// Sets or tests the lock on one byte, and returns the lock type that the kernel leaves in the request.
-pub(crate) fn control(
+pub(crate) fn lock_byte(
     file: &File,
     command: libc::c_int,
     kind: libc::c_int,

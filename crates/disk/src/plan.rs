@@ -11,11 +11,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::busy::{self, Busy};
-use crate::chain::Chain;
-use crate::claims::Claims;
-use crate::footprint::{Extent, Footprint, Identity, Route, Tracer};
-use crate::target::{Served, Target, find};
+use crate::chain::CheckedChain;
+use crate::footprint::{Footprint, FootprintFinder, Identity, NamedRange, Route};
+use crate::in_use::{self, KernelUses};
+use crate::overlaps::OverlapIndex;
+use crate::target::{ServedPaths, Target, find};
 use crate::{
     Cause, Clusters, Device, Format, History, ImageError, ImageSpec, Location, SECTOR_BYTES, Topology, look,
 };
@@ -111,7 +111,7 @@ impl Plan {
 
     /// Whether they name the same file or device, or one lies in the other.
     pub fn shares_a_lock_with(&self, other: &Self) -> bool {
-        let meet = |ours: &Extent, theirs: &Extent| {
+        let meet = |ours: &NamedRange, theirs: &NamedRange| {
             ours.identity == theirs.identity && ours.route.min(theirs.route) == Route::Alias
         };
         let is_met = |ours| other.layers().flat_map(|it| &it.footprint.0).any(|theirs| meet(ours, theirs));
@@ -147,8 +147,8 @@ pub fn inspect(
         ((topology.clone(), history.clone(), Arc::clone(&mounts), specs.to_vec()), OnceLock::new());
     let look = move |index: usize| {
         let (topology, history, mounts, specs) = &owned;
-        let tracer = Tracer { topology, mounts, filesystems: None };
-        examine(&specs[index], &tracer, &|| served.get_or_init(|| history.paths()))
+        let finder = FootprintFinder { topology, mounts, filesystems: None };
+        examine(&specs[index], &finder, &|| served.get_or_init(|| history.paths()))
     };
     let paths = specs.iter().map(|spec| spec.path.clone()).collect();
     let (findings, threads) = look::look_at(paths, &mounts, patience, look)?;
@@ -173,16 +173,16 @@ pub fn inspect(
         finding.ok_or_else(silent)?.and_then(|it| plan(spec, lengths[&it.target.identity], it))
     });
     let mut plans: Vec<_> = planned.collect();
-    let tracer = Tracer { topology, mounts: &mounts, filesystems: None };
-    let busy = Busy::survey(&tracer, plans.iter().flatten().map(|plan| &plan.footprint));
-    let mut claims = Claims::default();
+    let finder = FootprintFinder { topology, mounts: &mounts, filesystems: None };
+    let uses = KernelUses::survey(&finder, plans.iter().flatten().map(|plan| &plan.footprint));
+    let mut overlaps = OverlapIndex::default();
     for index in 0..plans.len() {
         let (earlier, [Ok(plan), ..]) = plans.split_at_mut(index) else { continue };
         let others: BTreeSet<_> =
-            plan.layers().flat_map(|it| claims.add(index, it.spec.read_only, &it.footprint)).collect();
+            plan.layers().flat_map(|it| overlaps.add(index, it.spec.read_only, &it.footprint)).collect();
         let compared =
             others.into_iter().flat_map(|other| &earlier[other]).try_for_each(|other| compare(plan, other));
-        if let Err(error) = refuse_if_busy(plan, &busy).and(compared) {
+        if let Err(error) = refuse_if_in_use(plan, &uses).and(compared) {
             plans[index] = Err(error);
         }
     }
@@ -192,11 +192,11 @@ pub fn inspect(
 /// The disks of these plans, in sets that one process must serve because their locks cover the same bytes,
 /// or one has the backing files of another.
 pub fn disks_served_together<'a>(plans: &[&'a Plan]) -> Vec<BTreeSet<&'a str>> {
-    let extents = || plans.iter().flat_map(|plan| plan.footprint.0.iter().map(|it| (it, plan.disk.as_str())));
-    let guarded = extents().filter(|(extent, _)| extent.route == Route::Alias);
-    let guarded: BTreeMap<_, _> = guarded.map(|(extent, disk)| (&extent.identity, disk)).collect();
+    let ranges = || plans.iter().flat_map(|plan| plan.footprint.0.iter().map(|it| (it, plan.disk.as_str())));
+    let guarded = ranges().filter(|(named, _)| named.route == Route::Alias);
+    let guarded: BTreeMap<_, _> = guarded.map(|(named, disk)| (&named.identity, disk)).collect();
     let mut pairs: BTreeSet<_> =
-        extents().map(|(extent, disk)| [disk, guarded.get(&extent.identity).unwrap_or(&disk)]).collect();
+        ranges().map(|(named, disk)| [disk, guarded.get(&named.identity).unwrap_or(&disk)]).collect();
     pairs.extend(plans.iter().flat_map(|plan| plan.bases.iter().map(|base| [&*plan.disk, &*base.disk])));
     let mut sets: Vec<BTreeSet<_>> = Vec::new();
     for pair in pairs {
@@ -207,17 +207,23 @@ pub fn disks_served_together<'a>(plans: &[&'a Plan]) -> Vec<BTreeSet<&'a str>> {
     sets
 }
 
-fn examine(volume: &ImageSpec, tracer: &Tracer, served: &Served) -> Result<Finding, ImageError> {
-    let (mut target, mut bases, mut clusters) = (find(volume, tracer.topology, served)?, Vec::new(), None);
+fn examine(
+    volume: &ImageSpec,
+    finder: &FootprintFinder,
+    served: &ServedPaths,
+) -> Result<Finding, ImageError> {
+    let (mut target, mut bases, mut clusters) = (find(volume, finder.topology, served)?, Vec::new(), None);
     let is_qcow2 = volume.format == Some(Format::Qcow2);
     if is_qcow2 {
-        let chain =
-            Chain::follow(volume, (target.length > Some(0)).then_some((&target.path, &target.identity)))?;
+        let chain = CheckedChain::follow(
+            volume,
+            (target.length > Some(0)).then_some((&target.path, &target.identity)),
+        )?;
         (target.length, clusters) = (chain.size.or(target.length), Some(chain.clusters));
         bases = chain
             .bases
             .iter()
-            .map(|base| plan_base(base, volume, tracer, served))
+            .map(|base| plan_base(base, volume, finder, served))
             .collect::<Result<_, _>>()?;
     }
     if is_qcow2 && volume.is_shared && target.device.is_some() {
@@ -228,14 +234,14 @@ fn examine(volume: &ImageSpec, tracer: &Tracer, served: &Served) -> Result<Findi
     let end = if volume.size.is_some() { needed_length } else { target.length.unwrap_or(0) };
     let range = if is_qcow2 { WHOLE_FILE } else { volume.offset..end };
     let footprint = match target.length {
-        Some(_) => tracer.path(&target.path, range),
+        Some(_) => finder.path(&target.path, range),
         None => {
             let (identity, path) = (target.identity.clone(), target.path.clone());
-            Footprint(vec![Extent { identity, path, range, route: Route::Alias }])
+            Footprint(vec![NamedRange { identity, path, range, route: Route::Alias }])
         }
     };
     Ok(Finding {
-        location: locate(volume, &target, tracer)?,
+        location: locate(volume, &target, finder)?,
         target,
         needed_length,
         footprint,
@@ -247,16 +253,16 @@ fn examine(volume: &ImageSpec, tracer: &Tracer, served: &Served) -> Result<Findi
 fn plan_base(
     (base, clusters): &(ImageSpec, Option<Clusters>),
     volume: &ImageSpec,
-    tracer: &Tracer,
-    served: &Served,
+    finder: &FootprintFinder,
+    served: &ServedPaths,
 ) -> Result<Plan, ImageError> {
     // What a file names is never a mistake in the policy, which would stop all other volumes.
     let target =
-        find(base, tracer.topology, served).map_err(|it| ImageError { cause: Cause::Refused, ..it })?;
+        find(base, finder.topology, served).map_err(|it| ImageError { cause: Cause::Refused, ..it })?;
     let filesystem = |path: &Path| fs::metadata(path).ok().filter(Metadata::is_file).map(|it| it.dev());
     let is_beside = filesystem(&base.path).is_some_and(|it| Some(it) == filesystem(&volume.path));
     let spec = ImageSpec { disk: volume.disk.clone().filter(|_| is_beside), ..base.clone() };
-    let (location, footprint) = (locate(&spec, &target, tracer)?, tracer.path(&target.path, WHOLE_FILE));
+    let (location, footprint) = (locate(&spec, &target, finder)?, finder.path(&target.path, WHOLE_FILE));
     let Target { path, identity, device, length } = target;
     Ok(Plan {
         size: spec.size.or(length).unwrap_or(0),
@@ -336,8 +342,8 @@ fn plan(volume: &ImageSpec, final_length: u64, finding: Finding) -> Result<Plan,
         None => Some(Change::Create),
     };
     // Only a file can grow for another volume's sake, and all its names have the same offsets.
-    let is_stretch = target.device.is_none() && volume.format != Some(Format::Qcow2);
-    footprint.0.iter_mut().filter(|_| is_stretch).for_each(|extent| extent.range.end = end);
+    let is_range_of_file = target.device.is_none() && volume.format != Some(Format::Qcow2);
+    footprint.0.iter_mut().filter(|_| is_range_of_file).for_each(|named| named.range.end = end);
     let mut notices = Vec::new();
     if let Some(Change::Grow { from_bytes: from @ 1.. }) = change {
         notices.push(volume.says(format_args!("holds {from} bytes, and grows to {end}")));
@@ -362,8 +368,8 @@ fn plan(volume: &ImageSpec, final_length: u64, finding: Finding) -> Result<Plan,
     })
 }
 
-fn locate(volume: &ImageSpec, target: &Target, tracer: &Tracer) -> Result<Location, ImageError> {
-    let under = |path| tracer.topology.locate_among(tracer.mounts, path);
+fn locate(volume: &ImageSpec, target: &Target, finder: &FootprintFinder) -> Result<Location, ImageError> {
+    let under = |path| finder.topology.locate_among(finder.mounts, path);
     if let Some(disk) = &volume.disk {
         return under(disk).map_err(|error| {
             volume.error(
@@ -388,13 +394,13 @@ fn locate(volume: &ImageSpec, target: &Target, tracer: &Tracer) -> Result<Locati
     Ok(location)
 }
 
-fn refuse_if_busy(plan: &Plan, busy: &Busy) -> Result<(), ImageError> {
+fn refuse_if_in_use(plan: &Plan, uses: &KernelUses) -> Result<(), ImageError> {
     let (volume, read_only) = (&plan.spec, plan.spec.read_only);
     // Reading a file that is also loop-mounted, such as an installer's image, harms nobody.
     if read_only && plan.device.is_none() {
         return Ok(());
     }
-    if let Some(reason) = busy.reason(&plan.footprint).or_else(|| busy::held(plan.device.as_ref()?)) {
+    if let Some(reason) = uses.reason(&plan.footprint).or_else(|| in_use::held(plan.device.as_ref()?)) {
         return Err(volume.refused(format_args!("is in use: {reason}")));
     }
     if !read_only && plan.device.as_ref().is_some_and(|device| device.count("ro") != 0) {

@@ -19,9 +19,13 @@ pub(crate) struct Target {
 }
 
 /// Reads the record of served images, when it is first needed.
-pub(crate) type Served<'a> = dyn Fn() -> &'a io::Result<BTreeSet<PathBuf>> + 'a;
+pub(crate) type ServedPaths<'a> = dyn Fn() -> &'a io::Result<BTreeSet<PathBuf>> + 'a;
 
-pub(crate) fn find(volume: &ImageSpec, topology: &Topology, history: &Served) -> Result<Target, ImageError> {
+pub(crate) fn find(
+    volume: &ImageSpec,
+    topology: &Topology,
+    history: &ServedPaths,
+) -> Result<Target, ImageError> {
     let found = fs::canonicalize(&volume.path).and_then(|path| Ok((fs::metadata(&path)?, path)));
     let (metadata, path) = match found {
         Ok(found) => found,

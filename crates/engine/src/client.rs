@@ -52,12 +52,12 @@ impl Connection {
 }
 
 /// A ticket in use. Dropping it tells the host.
-pub(crate) struct Seat {
+pub(crate) struct TicketGuard {
     pub ticket: Ticket,
     host: Option<Arc<dyn Host>>,
 }
 
-impl Seat {
+impl TicketGuard {
     pub(crate) fn new(ticket: Ticket, host: Option<Arc<dyn Host>>) -> Self {
         Self { ticket, host }
     }
@@ -69,7 +69,7 @@ impl Seat {
     }
 }
 
-impl Drop for Seat {
+impl Drop for TicketGuard {
     fn drop(&mut self) {
         self.host.iter().for_each(|host| host.on_closed(self.ticket.id));
     }

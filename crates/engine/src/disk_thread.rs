@@ -11,15 +11,15 @@ use std::time::Duration;
 use iofair_sched::{Fair, Instant, Schedule};
 use serde::{Deserialize, Serialize};
 
-use crate::backing::Inbox;
+use crate::backing::OrderQueue;
 use crate::cache::{CachePlans, Edit, FileNumbers, ParkedCache};
-use crate::client::{Client, Connection, Seat};
-use crate::disks::{Callback, Line};
+use crate::client::{Client, Connection, TicketGuard};
+use crate::disks::{Callback, DiskContact};
 use crate::driver::{Driver, Token};
 use crate::engine::RELOAD_GRACE;
 use crate::front::{Chosen, FrontEnd, Turn};
 use crate::mailbox::{Bell, Mailbox};
-use crate::path::{DataPath, Errand, Held, VolumeKnowledge};
+use crate::path::{DataPath, EngineTask, Held, VolumeKnowledge};
 use crate::trace::Tracer;
 use crate::wait_timer::WaitTimer;
 use crate::{DiskStats, Error, Layout, clock, nbd, ublk, vhost};
@@ -32,11 +32,11 @@ pub(crate) enum Message {
     Configure {
         layout: Layout,
         caches: CachePlans,
-        other_inboxes: BTreeMap<String, Arc<Inbox>>,
+        other_queues: BTreeMap<String, Arc<OrderQueue>>,
         inherited: Option<Knowledge>,
         done: SyncSender<Result<(), Error>>,
     },
-    Adopt(Connection, Seat, Option<SyncSender<io::Result<()>>>),
+    Adopt(Connection, TicketGuard, Option<SyncSender<io::Result<()>>>),
     Evict(BTreeSet<u64>),
     /// Answered, once the volumes are gone, with those that are known to have lost writes.
     Retire {
@@ -58,7 +58,7 @@ pub(crate) enum Message {
         answer: SyncSender<bool>,
     },
     Release(String),
-    Run(String, Errand),
+    Run(String, EngineTask),
     /// The engine's own thread begins or ends a change to an image.
     Edit {
         file: FileNumbers,
@@ -104,8 +104,8 @@ pub(crate) struct ParkedDisk {
 
 /// Dropping it ends the thread, whose volumes must have been retired or handed over.
 pub(crate) struct DiskHandle {
-    pub line: Line,
-    pub inbox: Arc<Inbox>,
+    pub contact: DiskContact,
+    pub order_queue: Arc<OrderQueue>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -117,25 +117,25 @@ impl DiskHandle {
         let bell = Bell::new()?;
         let (mailbox, messages) = Mailbox::new(bell.clone());
         let (report, started) = sync_channel(1);
-        let (name, line) = (Arc::from(name), Line { mailbox, wait_timer: Arc::clone(&wait_timer) });
+        let (name, contact) = (Arc::from(name), DiskContact { mailbox, wait_timer: Arc::clone(&wait_timer) });
         let thread =
             thread::Builder::new().name("iofair-disk".into()).spawn(move || {
                 match DiskThread::new(name, scheduler, bell, messages, wait_timer) {
                     Ok(disk) => {
-                        let _ = report.send(Ok(Arc::clone(&disk.path.volumes.inbox)));
+                        let _ = report.send(Ok(Arc::clone(&disk.path.volumes.order_queue)));
                         disk.run();
                     }
                     Err(error) => drop(report.send(Err(error))),
                 }
             })?;
-        let inbox = started.recv().map_err(io::Error::other)??;
-        Ok(Self { line, inbox, thread: Some(thread) })
+        let order_queue = started.recv().map_err(io::Error::other)??;
+        Ok(Self { contact, order_queue, thread: Some(thread) })
     }
 }
 
 impl Drop for DiskHandle {
     fn drop(&mut self) {
-        self.line.mailbox.send(Message::Stop);
+        self.contact.mailbox.send(Message::Stop);
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }
@@ -255,8 +255,8 @@ impl DiskThread {
     fn on_message(&mut self, now: Instant, message: Message) {
         let mut turn = Turn { now, path: &mut self.path, driver: &mut self.driver };
         match message {
-            Message::Configure { mut layout, caches, other_inboxes, inherited, done } => {
-                turn.path.volumes.other_inboxes = other_inboxes;
+            Message::Configure { mut layout, caches, other_queues, inherited, done } => {
+                turn.path.volumes.other_queues = other_queues;
                 let result = turn.path.configure(now, &layout);
                 turn.path.configure_caches(now, caches);
                 layout.volumes.retain(|volume| *volume.image.disk == *self.name);
@@ -265,8 +265,8 @@ impl DiskThread {
                 inherited.into_iter().for_each(|knowledge| self.inherit(now, knowledge));
                 let _ = done.send(result);
             }
-            Message::Adopt(connection, seat, done) => {
-                let name = seat.ticket.volume.clone();
+            Message::Adopt(connection, ticket_guard, done) => {
+                let name = ticket_guard.ticket.volume.clone();
                 let is_open = |key: &usize| {
                     !self.is_suspended
                         && self.retirement.as_ref().is_none_or(|it| !it.volumes.contains_key(key))
@@ -275,7 +275,12 @@ impl DiskThread {
                     return;
                 };
                 match (
-                    self.fronts[connection.front() as usize].adopt(connection, volume, seat, &mut turn),
+                    self.fronts[connection.front() as usize].adopt(
+                        connection,
+                        volume,
+                        ticket_guard,
+                        &mut turn,
+                    ),
                     done,
                 ) {
                     (result, Some(done)) => drop(done.send(result)),
@@ -304,7 +309,7 @@ impl DiskThread {
                 self.with_volume(&volume, |path, key| _ = answer.send(path.volumes.is_waiting(key)));
             }
             Message::Release(volume) => self.with_volume(&volume, |path, key| path.release(now, key)),
-            Message::Run(volume, errand) => self.with_volume(&volume, |path, key| path.run(key, errand)),
+            Message::Run(volume, task) => self.with_volume(&volume, |path, key| path.run(key, task)),
             Message::LiftLimits => self.path.lift_limits(now),
             Message::Stats(answer) => drop(answer.send(self.stats(now))),
             Message::Learned(answer) => {
@@ -428,7 +433,7 @@ impl DiskThread {
             .volumes
             .keys
             .iter()
-            .filter(|(_, key)| !self.path.volumes.is_visitor(**key))
+            .filter(|(_, key)| !self.path.volumes.is_served_elsewhere(**key))
             .map(|(name, &key)| (name.clone(), self.path.volume_stats(key, self.connections(key))));
         DiskStats {
             name: self.name.to_string(),

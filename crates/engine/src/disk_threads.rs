@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use iofair_disk::Image;
 
-use crate::cache::{Cache, CachePlans, Edit, Editor, FileNumbers, Identity, allowances};
+use crate::cache::{Cache, CachePlans, Edit, EditNotifier, FileNumbers, ImageIdentity, allowances};
 use crate::disk_thread::{DiskHandle, Knowledge, Message, ParkedDisk};
 use crate::mailbox::Mailbox;
 use crate::wait_timer::WaitTimer;
@@ -29,11 +29,11 @@ impl DiskThreads {
 
     /// Of the thread that serves it.
     pub(crate) fn mailbox(&self, volume: &Volume) -> &Mailbox<Message> {
-        &self.all[&volume.image.disk].line.mailbox
+        &self.all[&volume.image.disk].contact.mailbox
     }
 
     pub(crate) fn tell_all(&self, message: impl Fn() -> Message) {
-        self.all.values().for_each(|thread| thread.line.mailbox.send(message()));
+        self.all.values().for_each(|thread| thread.contact.mailbox.send(message()));
     }
 
     /// Unless the disk has one. It starts from what is `recalled` of it.
@@ -55,7 +55,7 @@ impl DiskThreads {
     ) {
         let mut allowances = allowances(layout);
         let by_disk = layout.by_disk();
-        self.disks.set_lines(by_disk.keys().map(|&name| self.all[name].line.clone()).collect());
+        self.disks.set_contacts(by_disk.keys().map(|&name| self.all[name].contact.clone()).collect());
         self.all.retain(|name, _| by_disk.contains_key(name.as_str()));
         for (name, volumes) in by_disk {
             let plan =
@@ -63,8 +63,8 @@ impl DiskThreads {
             let caches: CachePlans = volumes.iter().filter(|it| it.image.disk == name).map(plan).collect();
             let volumes_elsewhere = layout.volumes_elsewhere + layout.volumes.len() - caches.len();
             let others = self.all.iter().filter(|(other, _)| *other != name);
-            let other_inboxes =
-                others.map(|(other, thread)| (other.clone(), Arc::clone(&thread.inbox))).collect();
+            let other_queues =
+                others.map(|(other, thread)| (other.clone(), Arc::clone(&thread.order_queue))).collect();
             let layout = Layout {
                 groups: layout.groups.clone(),
                 volumes,
@@ -73,10 +73,10 @@ impl DiskThreads {
                 number: layout.number,
             };
             let inherited = inherited.remove(name);
-            let answer = self.all[name].line.mailbox.ask(|done| Message::Configure {
+            let answer = self.all[name].contact.mailbox.ask(|done| Message::Configure {
                 layout,
                 caches,
-                other_inboxes,
+                other_queues,
                 inherited,
                 done,
             });
@@ -94,7 +94,7 @@ impl DiskThreads {
             .iter()
             .for_each(|volume| by_disk.entry(&volume.image.disk).or_default().push(volume.name.clone()));
         let ask = |(disk, volumes): (&str, _)| {
-            self.all[disk].line.mailbox.ask(|done| Message::Retire { volumes, grace, done })
+            self.all[disk].contact.mailbox.ask(|done| Message::Retire { volumes, grace, done })
         };
         let answers: Vec<_> = by_disk.into_iter().map(ask).collect();
         let failed = answers.iter().filter_map(|answer| answer.recv().ok()).flatten().collect();
@@ -108,7 +108,7 @@ impl DiskThreads {
 
     /// Whether the disks have finished their commands in time. They are given no more.
     pub(crate) fn pause(&self) -> bool {
-        let answers: Vec<_> = self.all.values().map(|it| it.line.mailbox.ask(Message::Pause)).collect();
+        let answers: Vec<_> = self.all.values().map(|it| it.contact.mailbox.ask(Message::Pause)).collect();
         let deadline = Instant::now() + PAUSE_PATIENCE.1;
         let has_paused = |answer: &Receiver<()>| loop {
             match answer.recv_timeout(PAUSE_LOOK_INTERVAL) {
@@ -124,7 +124,7 @@ impl DiskThreads {
     pub(crate) fn hand_over(&mut self) -> BTreeMap<String, ParkedDisk> {
         self.ask_all(Message::Suspend);
         let parked = self.ask_all(Message::HandOver);
-        self.disks.set_lines(Vec::new());
+        self.disks.set_contacts(Vec::new());
         self.all.clear();
         parked
     }
@@ -134,7 +134,7 @@ impl DiskThreads {
         images: impl IntoIterator<Item = &'a Image>,
         change: impl FnOnce() -> T,
     ) -> T {
-        let identities = images.into_iter().filter_map(|image| Identity::of(&image.file).ok());
+        let identities = images.into_iter().filter_map(|image| ImageIdentity::of(&image.file).ok());
         let files: BTreeSet<_> = identities.map(|identity| identity.numbers()).collect();
         files.iter().for_each(|&file| self.begin(file, Edit::METADATA));
         let result = change();
@@ -151,12 +151,12 @@ impl DiskThreads {
     /// By the disk's name.
     fn ask_all<A>(&self, question: impl Fn(SyncSender<A>) -> Message) -> BTreeMap<String, A> {
         let answers: Vec<_> =
-            self.all.iter().map(|(name, it)| (name, it.line.mailbox.ask(&question))).collect();
+            self.all.iter().map(|(name, it)| (name, it.contact.mailbox.ask(&question))).collect();
         answers.into_iter().filter_map(|(name, answer)| Some((name.clone(), answer.recv().ok()?))).collect()
     }
 }
 
-impl Editor for DiskThreads {
+impl EditNotifier for DiskThreads {
     fn begin(&self, file: FileNumbers, edit: Edit) {
         self.announce(file, edit, false);
     }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use iofair_sched::{Fair, Schedule};
 
-use crate::client::{Client, Host, Seat};
+use crate::client::{Client, Host, TicketGuard};
 use crate::disk_thread::Message;
 use crate::mailbox::Mailbox;
 use crate::trace::Tracer;
@@ -20,7 +20,7 @@ pub type Learned = BTreeMap<String, Vec<u8>>;
 
 /// One disk's thread.
 #[derive(Clone)]
-pub(crate) struct Line {
+pub(crate) struct DiskContact {
     pub mailbox: Mailbox<Message>,
     pub wait_timer: Arc<WaitTimer>,
 }
@@ -37,7 +37,7 @@ impl Callback {
 
 #[derive(Default)]
 struct State {
-    lines: Vec<Line>,
+    contacts: Vec<DiskContact>,
     volumes: BTreeMap<String, Mailbox<Message>>,
     /// The number of the layout in force.
     number: u64,
@@ -68,9 +68,9 @@ impl Disks {
         }
         let mailbox = state.volumes.get(&client.ticket.volume).cloned();
         drop(state);
-        let seat = Seat::new(client.ticket, Some(Arc::clone(&self.host)));
+        let ticket_guard = TicketGuard::new(client.ticket, Some(Arc::clone(&self.host)));
         if let Some(mailbox) = mailbox {
-            mailbox.send(Message::Adopt(client.connection, seat, None));
+            mailbox.send(Message::Adopt(client.connection, ticket_guard, None));
         }
     }
 
@@ -79,7 +79,7 @@ impl Disks {
         let barred: Vec<_> =
             self.lock().waiting.extract_if(.., |(_, it)| ids.contains(&it.ticket.id)).collect();
         barred.iter().for_each(|(_, client)| self.host.on_closed(client.ticket.id));
-        self.lines().iter().for_each(|line| line.mailbox.send(Message::Evict(ids.clone())));
+        self.contacts().iter().for_each(|contact| contact.mailbox.send(Message::Evict(ids.clone())));
     }
 
     /// `None` if a disk's thread has not answered in time.
@@ -100,7 +100,9 @@ impl Disks {
     /// Calls back once the disks have finished all the commands that they hold now, unless the layout changes first.
     pub fn await_commands(&self, then: impl FnOnce() + Send + Sync + 'static) {
         let callback = Callback(Arc::new(Box::new(then)));
-        self.lines().iter().for_each(|line| line.mailbox.send(Message::AwaitCommands(callback.clone())));
+        self.contacts()
+            .iter()
+            .for_each(|contact| contact.mailbox.send(Message::AwaitCommands(callback.clone())));
         callback.release();
     }
 
@@ -108,27 +110,27 @@ impl Disks {
     pub fn start_trace(&self) -> Trace {
         let (tracer, trace) = Tracer::new();
         self.lock().tracer = Some(tracer.clone());
-        self.lines().iter().for_each(|line| line.mailbox.send(Message::Trace(tracer.clone())));
+        self.contacts().iter().for_each(|contact| contact.mailbox.send(Message::Trace(tracer.clone())));
         trace
     }
 
     /// The longest that a thread has now waited for a disk with no answer, if any is waiting.
     pub fn longest_wait(&self) -> Option<Duration> {
         self.lock()
-            .lines
+            .contacts
             .iter()
-            .map(|line| &line.wait_timer)
+            .map(|contact| &contact.wait_timer)
             .chain([&self.wait_timer])
             .filter_map(|it| it.waited())
             .max()
     }
 
-    pub(crate) fn set_lines(&self, lines: Vec<Line>) {
-        self.lock().lines = lines.clone();
+    pub(crate) fn set_contacts(&self, contacts: Vec<DiskContact>) {
+        self.lock().contacts = contacts.clone();
         let tracer = self.lock().tracer.clone();
-        tracer
-            .iter()
-            .for_each(|it| lines.iter().for_each(|line| line.mailbox.send(Message::Trace(it.clone()))));
+        tracer.iter().for_each(|it| {
+            contacts.iter().for_each(|contact| contact.mailbox.send(Message::Trace(it.clone())))
+        });
     }
 
     /// The clients of these volumes wait from now on, or are turned away.
@@ -140,7 +142,7 @@ impl Disks {
     /// A layout has come into force.
     pub(crate) fn route(&self, number: u64, volumes: BTreeMap<String, Mailbox<Message>>) {
         self.lock().volumes = volumes;
-        // Newcomers keep waiting meanwhile, since one may have come in place of a client that has hung up.
+        // New clients keep waiting meanwhile, since one may have come in place of a client that has hung up.
         loop {
             let mut state = self.lock();
             let due: Vec<_> = state.waiting.extract_if(.., |(since, _)| *since <= number).collect();
@@ -159,13 +161,14 @@ impl Disks {
 
     fn ask_all<A>(&self, question: fn(SyncSender<A>) -> Message, patience: Duration) -> Vec<Option<A>> {
         let deadline = Instant::now() + patience;
-        let answers: Vec<_> = self.lines().iter().map(|line| line.mailbox.try_ask(question)).collect();
+        let answers: Vec<_> =
+            self.contacts().iter().map(|contact| contact.mailbox.try_ask(question)).collect();
         let left = || deadline.saturating_duration_since(Instant::now());
         answers.iter().map(|answer| answer.recv_timeout(left()).ok()).collect()
     }
 
-    fn lines(&self) -> Vec<Line> {
-        self.lock().lines.clone()
+    fn contacts(&self) -> Vec<DiskContact> {
+        self.lock().contacts.clone()
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {

@@ -12,14 +12,14 @@ use iofair_disk::{Image, Medium};
 use serde::{Deserialize, Serialize};
 
 use crate::cache::{Cache, CacheSearch, Folder, Names, Stuck, clock_lead, has_own_clock};
-use crate::client::{Client, Connection, Seat, Ticket};
+use crate::client::{Client, Connection, Ticket, TicketGuard};
 use crate::disk_thread::{Message, ParkedDisk};
 use crate::disk_threads::DiskThreads;
 use crate::layout::same_file;
 use crate::mailbox::Mailbox;
 use crate::offline::Offline;
-use crate::path::{Chore, Errand, Held};
-use crate::sharing::Sharing;
+use crate::path::{EngineTask, EngineTaskKind, Held};
+use crate::shared_image::AccessThread;
 use crate::{DiskStats, Disks, Error, Group, Layout, Learned, Shortfalls, Snapshot, Volume, snapshot, ublk};
 
 /// How long the clients of a volume that goes away have to get their answers. Then they are cut off.
@@ -29,7 +29,7 @@ const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
 pub(crate) const HOLD_PATIENCE: Duration = Duration::from_secs(60);
 
 /// A change that can no longer be refused. Dropping it changes nothing.
-pub struct Change {
+pub struct PreparedLayout {
     layout: Layout,
     /// The volumes that keep their clients.
     staying: BTreeSet<String>,
@@ -70,14 +70,14 @@ pub struct Engine {
     cache_folder: Folder,
     devices: ublk::Devices,
     /// By volume.
-    sharings: BTreeMap<String, Sharing>,
+    access_threads: BTreeMap<String, AccessThread>,
     /// What a disk that is not yet served will start from.
     pub recalled: Learned,
 }
 
 impl Engine {
     pub fn new(disks: Arc<Disks>, cache_folder: PathBuf, search: CacheSearch) -> Self {
-        let (threads, (layout, devices, sharings, recalled)) =
+        let (threads, (layout, devices, access_threads, recalled)) =
             (DiskThreads::new(Arc::clone(&disks)), Default::default());
         Self {
             disks,
@@ -85,7 +85,7 @@ impl Engine {
             layout,
             cache_folder: Folder::new(cache_folder, search),
             devices,
-            sharings,
+            access_threads,
             recalled,
         }
     }
@@ -94,7 +94,7 @@ impl Engine {
         &self.layout.volumes
     }
 
-    pub fn prepare(&self, mut layout: Layout) -> Result<Change, Error> {
+    pub fn prepare(&self, mut layout: Layout) -> Result<PreparedLayout, Error> {
         layout.check()?;
         // The other daemon would not see what a cache holds.
         layout
@@ -120,16 +120,16 @@ impl Engine {
         let groups: BTreeSet<_> = layout.groups.iter().map(|group| &group.name).collect();
         let removes_any =
             staying.len() < served.len() || self.layout.groups.iter().any(|old| !groups.contains(&old.name));
-        Ok(Change { staying, leaving_devices, removes_any, layout })
+        Ok(PreparedLayout { staying, leaving_devices, removes_any, layout })
     }
 
     /// Serves the new layout from now on, but for the volumes that fail.
     ///
-    /// A volume keeps its clients if it is the same stretch of the same file, or has only grown. Any other
+    /// A volume keeps its clients if it is the same range of the same file, or has only grown. Any other
     /// is closed and flushed before this returns. A new one first gets what a dead daemon's cache held for it.
     pub fn commit(
         &mut self,
-        Change { mut layout, staying, leaving_devices, .. }: Change,
+        PreparedLayout { mut layout, staying, leaving_devices, .. }: PreparedLayout,
         grow: Grow,
     ) -> Shortfalls {
         let (wait_timer, mut shortfalls) = (Arc::clone(&self.disks.wait_timer), Shortfalls::default());
@@ -137,9 +137,10 @@ impl Engine {
         let (kept, leaving): (Vec<_>, _) =
             self.layout.volumes.drain(..).partition(|old| staying.contains(&old.name));
         let kept: BTreeMap<_, _> = kept.into_iter().map(|old| (old.name.clone(), old)).collect();
-        self.sharings.retain(|name, sharing| {
+        self.access_threads.retain(|name, access_thread| {
             let is_shared = layout.volumes.iter().any(|it| it.name == *name && it.image.is_shared);
-            kept.contains_key(name) && if is_shared { !sharing.is_ending() } else { !sharing.end() }
+            kept.contains_key(name)
+                && if is_shared { !access_thread.is_ending() } else { !access_thread.end() }
         });
         let (mut stuck, flushed) = self.retire(&leaving, RELOAD_GRACE);
         stuck
@@ -247,7 +248,7 @@ impl Engine {
         }
         // Further clients wait, in case this engine takes its own back.
         self.disks.route(0, BTreeMap::new());
-        self.sharings.clear();
+        self.access_threads.clear();
         let disks = self.threads.hand_over();
         // Now the kernel lets go of the block devices.
         self.devices = Default::default();
@@ -287,7 +288,7 @@ impl Engine {
             let Some(mailbox) = mailboxes.get(&ticket.volume) else { continue };
             mailbox.send(Message::Adopt(
                 connection,
-                Seat::new(ticket, Some(Arc::clone(&self.disks.host))),
+                TicketGuard::new(ticket, Some(Arc::clone(&self.disks.host))),
                 None,
             ));
         }
@@ -303,7 +304,7 @@ impl Engine {
     pub fn shutdown(&mut self) -> Result<(), Error> {
         self.threads.tell_all(|| Message::LiftLimits);
         self.devices.leave(&|| self.disks.host.opened_devices());
-        self.sharings.clear();
+        self.access_threads.clear();
         let volumes = std::mem::take(&mut self.layout.volumes);
         let (stuck, flushed) = self.retire(&volumes, SHUTDOWN_GRACE);
         self.threads.configure(&self.layout, BTreeMap::new(), BTreeMap::new());
@@ -321,11 +322,11 @@ impl Engine {
     ) -> io::Result<()> {
         match served {
             Some(old) if old.image.size == image.size => Ok(()),
-            _ if image.is_shared || self.sharings.contains_key(name) => {
+            _ if image.is_shared || self.access_threads.contains_key(name) => {
                 Err(io::Error::other("it is moving between daemons; try again afterwards"))
             }
-            Some(_) => Errand::carry_out(Chore::Grow(image.size), HOLD_PATIENCE, |errand| {
-                self.threads.mailbox(volume).send(Message::Run(name.clone(), errand));
+            Some(_) => EngineTask::carry_out(EngineTaskKind::Grow(image.size), HOLD_PATIENCE, |task| {
+                self.threads.mailbox(volume).send(Message::Run(name.clone(), task));
             }),
             None => self.disks.wait_timer.during(|| Offline::new(name, image)?.grow(image.size)),
         }
@@ -334,9 +335,9 @@ impl Engine {
     /// Starts to pass volumes between daemons, as the layout says.
     fn share(&mut self, shortfalls: &mut Shortfalls) {
         for volume @ Volume { name, .. } in self.layout.volumes.iter().filter(|it| it.image.is_shared) {
-            let Entry::Vacant(entry) = self.sharings.entry(name.clone()) else { continue };
-            match Sharing::start(volume, self.threads.mailbox(volume).clone()) {
-                Ok(sharing) => _ = entry.insert(sharing),
+            let Entry::Vacant(entry) = self.access_threads.entry(name.clone()) else { continue };
+            match AccessThread::start(volume, self.threads.mailbox(volume).clone()) {
+                Ok(access_thread) => _ = entry.insert(access_thread),
                 Err(error) => {
                     let failure = format!("volume {name:?} cannot be shared with another daemon: {error}");
                     shortfalls.failures.insert(name.clone(), failure);
@@ -350,7 +351,7 @@ impl Engine {
         let is_it = |it: &Volume| it.name == snapshot.volume && it.origin.is_none();
         let index = self.volumes().iter().position(is_it).ok_or("the volume is not being served")?;
         let volume = self.volumes()[index].clone();
-        if self.sharings.contains_key(&volume.name) {
+        if self.access_threads.contains_key(&volume.name) {
             return Err("the volume is moving between daemons; try again afterwards".into());
         }
         let mailbox = self.threads.mailbox(&volume).clone();
@@ -401,10 +402,11 @@ impl Engine {
 
     fn start_devices(&mut self, shortfalls: &mut Shortfalls) {
         let attach = |volume: &Volume, file| {
-            let seat = Seat::new(Ticket { volume: volume.name.clone(), ..Ticket::default() }, None);
+            let ticket_guard =
+                TicketGuard::new(Ticket { volume: volume.name.clone(), ..Ticket::default() }, None);
             let mailbox = self.threads.mailbox(volume);
             mailbox
-                .ask(|done| Message::Adopt(Connection::Ublk(file), seat, Some(done)))
+                .ask(|done| Message::Adopt(Connection::Ublk(file), ticket_guard, Some(done)))
                 .recv()
                 .map_err(io::Error::other)?
         };

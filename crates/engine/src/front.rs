@@ -9,7 +9,7 @@ use std::time::UNIX_EPOCH;
 use iofair_sched::Instant;
 
 use crate::Layout;
-use crate::client::{Client, Connection, Seat};
+use crate::client::{Client, Connection, TicketGuard};
 use crate::driver::{Driver, Outcome, Queues};
 use crate::path::DataPath;
 use crate::request::Kind;
@@ -29,10 +29,12 @@ pub(crate) enum Chosen {
 }
 
 impl Chosen {
-    pub(crate) fn has(&self, volume: usize, seat: Option<&Seat>) -> bool {
+    pub(crate) fn has(&self, volume: usize, ticket_guard: Option<&TicketGuard>) -> bool {
         match self {
             Self::OfVolumes(volumes) => volumes.contains(&volume),
-            Self::Clients(ids) => seat.is_some_and(|seat| ids.contains(&seat.ticket.id)),
+            Self::Clients(ids) => {
+                ticket_guard.is_some_and(|ticket_guard| ids.contains(&ticket_guard.ticket.id))
+            }
         }
     }
 }
@@ -43,8 +45,13 @@ pub(crate) trait FrontEnd: Queues {
     fn configure(&mut self, layout: &Layout, turn: &mut Turn);
 
     /// Takes a connection of its own kind: a new one, or one that another process has handed over.
-    fn adopt(&mut self, connection: Connection, volume: usize, seat: Seat, turn: &mut Turn)
-    -> io::Result<()>;
+    fn adopt(
+        &mut self,
+        connection: Connection,
+        volume: usize,
+        ticket_guard: TicketGuard,
+        turn: &mut Turn,
+    ) -> io::Result<()>;
 
     /// Takes the end of an operation that it has started.
     fn on_event(&mut self, key: usize, outcome: Outcome);

@@ -7,7 +7,7 @@ use iofair_disk::Image;
 use iofair_sched::{Fair, GroupSettings};
 
 use crate::memory::{Lease, Region};
-use crate::path::{Chore, Errand};
+use crate::path::{EngineTask, EngineTaskKind};
 use crate::request::{Front, Kind, Request};
 use crate::standalone::Standalone;
 use crate::{Group, Layout, Volume, clock};
@@ -38,8 +38,8 @@ impl Offline {
     }
 
     pub(crate) fn grow(&mut self, size: u64) -> io::Result<()> {
-        Errand::carry_out(Chore::Grow(size), Duration::ZERO, |errand| {
-            self.io.path.run(0, errand);
+        EngineTask::carry_out(EngineTaskKind::Grow(size), Duration::ZERO, |task| {
+            self.io.path.run(0, task);
             // Only requests fail it, and there is none.
             let _ = self.finish();
         })

@@ -3,7 +3,7 @@
 //! A message is a datagram: two words, then MessagePack with named fields. A long one travels in a memfd, so
 //! it is never left half read. After an upgrade two releases talk to each other: a new field needs a default.
 
-mod enclosures;
+mod descriptors;
 pub mod group;
 pub mod path;
 
@@ -23,7 +23,7 @@ use rustix::net::{
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-pub use enclosures::{Passed, owned, shared};
+pub use descriptors::{Passed, owned, shared};
 
 /// Raised when a message changes its meaning, which rules out `iofair restart` from an earlier release.
 const VERSION: u32 = 1;
@@ -60,7 +60,7 @@ impl Link {
     }
 
     pub fn send(&self, message: &impl Serialize) -> io::Result<()> {
-        enclosures::pack(message, |body, files| {
+        descriptors::pack(message, |body, files| {
             let spilled = (body.len() > INLINE_BYTES).then(|| spill(body)).transpose()?;
             let files: Vec<_> = files.iter().copied().chain(spilled.as_ref().map(AsFd::as_fd)).collect();
             let header = [VERSION, files.len() as u32].map(u32::to_ne_bytes);
@@ -84,11 +84,11 @@ impl Link {
             self.receive_datagram(&mut [0; HEADER_BYTES], &mut files)?;
         }
         let Some(spilled) = files.pop_if(|_| len == HEADER_BYTES) else {
-            return enclosures::unpack(&bytes[HEADER_BYTES..len], files);
+            return descriptors::unpack(&bytes[HEADER_BYTES..len], files);
         };
         let mut body = Vec::new();
         File::from(spilled).read_to_end(&mut body)?;
-        enclosures::unpack(&body, files)
+        descriptors::unpack(&body, files)
     }
 
     fn send_datagram(&self, header: &[u8], body: &[u8], files: &[BorrowedFd]) -> io::Result<()> {

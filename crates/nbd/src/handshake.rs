@@ -13,7 +13,7 @@ const MAX_OPTION_BYTES: usize = 16 << 10;
 
 #[derive(Clone, Copy)]
 #[repr(u32)]
-enum Answer {
+enum OptionReply {
     Ack = 1,
     Server = 2,
     Info = 3,
@@ -27,7 +27,7 @@ enum Answer {
 }
 
 /// An error reply, and its text for the client's user.
-type Rejection = (Answer, String);
+type Rejection = (OptionReply, String);
 
 /// How a handshake ends, or is interrupted.
 #[derive(Debug, PartialEq, Eq)]
@@ -138,13 +138,13 @@ impl<T> Handshake<T> {
                 Some(Known::ExportName) if self.lacks_tls(exports, TlsRule::Required) => return None,
                 Some(Known::ExportName) => self.open_by_name(message, exports)?,
                 option => match self.answer_option(option, message, exports) {
-                    Ok(()) => self.answer(Answer::Ack, &[]),
+                    Ok(()) => self.answer(OptionReply::Ack, &[]),
                     // The volume may be one that only a certificate reveals.
-                    Err((Answer::Unknown, text))
+                    Err((OptionReply::Unknown, text))
                         if matches!(option, Some(Known::Info | Known::Go))
                             && self.lacks_tls(exports, TlsRule::Optional) =>
                     {
-                        self.answer(Answer::TlsRequired, &[text.as_bytes(), b", or connect with TLS"]);
+                        self.answer(OptionReply::TlsRequired, &[text.as_bytes(), b", or connect with TLS"]);
                     }
                     Err((answer, text)) => self.answer(answer, &[text.as_bytes()]),
                 },
@@ -166,18 +166,21 @@ impl<T> Handshake<T> {
             Some(Known::Abort) => self.outcome = Some(Outcome::Close),
             Some(Known::StartTls) => self.start_tls(payload, exports)?,
             _ if self.lacks_tls(exports, TlsRule::Required) => {
-                return Err((Answer::TlsRequired, "connect with TLS and a client certificate".to_owned()));
+                return Err((
+                    OptionReply::TlsRequired,
+                    "connect with TLS and a client certificate".to_owned(),
+                ));
             }
             None | Some(Known::ExportName) => {
-                return Err((Answer::Unsupported, format!("option {} is not supported", self.option)));
+                return Err((OptionReply::Unsupported, format!("option {} is not supported", self.option)));
             }
             _ if payload.len() > MAX_OPTION_BYTES => {
-                return Err((Answer::TooBig, format!("an option may carry {MAX_OPTION_BYTES} bytes")));
+                return Err((OptionReply::TooBig, format!("an option may carry {MAX_OPTION_BYTES} bytes")));
             }
             Some(Known::List | Known::StructuredReply) if !payload.is_empty() => return Err(malformed()),
             Some(Known::List) => {
                 for name in exports.names() {
-                    self.answer(Answer::Server, &[&(name.len() as u32).to_be_bytes(), name.as_bytes()]);
+                    self.answer(OptionReply::Server, &[&(name.len() as u32).to_be_bytes(), name.as_bytes()]);
                 }
             }
             Some(Known::StructuredReply) => self.structured_replies = true,
@@ -202,10 +205,10 @@ impl<T> Handshake<T> {
 
     fn start_tls(&mut self, payload: &[u8], exports: &impl Exports) -> Result<(), Rejection> {
         if self.inside_tls || !payload.is_empty() {
-            return Err((Answer::Invalid, "TLS starts once, by an option with no payload".to_owned()));
+            return Err((OptionReply::Invalid, "TLS starts once, by an option with no payload".to_owned()));
         }
         if !self.fixed_newstyle || exports.tls_rule() == TlsRule::Unavailable {
-            return Err((Answer::Policy, "this server has no TLS; connect without it".to_owned()));
+            return Err((OptionReply::Policy, "this server has no TLS; connect without it".to_owned()));
         }
         // Whoever was in between may have altered what was agreed in the clear.
         (self.inside_tls, self.structured_replies, self.allocation_for) = (true, false, None);
@@ -228,7 +231,7 @@ impl<T> Handshake<T> {
         let text = str::from_utf8(name).map_err(|_| unknown(name))?;
         let (export, opened) = exports.open(text).map_err(|refusal| match refusal {
             Refusal::Unknown => unknown(name),
-            Refusal::Policy(reason) => (Answer::Policy, reason),
+            Refusal::Policy(reason) => (OptionReply::Policy, reason),
         })?;
         let block_status = self.allocation_for.as_deref() == Some(name);
         let session = Session { export, structured_replies: self.structured_replies, block_status };
@@ -239,12 +242,12 @@ impl<T> Handshake<T> {
     fn describe(&mut self, export: Export, query: &InfoQuery) {
         let [about_export, about_name, about_sizes] = [0u16, 1, 3].map(u16::to_be_bytes);
         let flags = export.transmission_flags().to_be_bytes();
-        self.answer(Answer::Info, &[&about_export, &export.size.to_be_bytes(), &flags]);
+        self.answer(OptionReply::Info, &[&about_export, &export.size.to_be_bytes(), &flags]);
         if query.wants_name {
-            self.answer(Answer::Info, &[&about_name, query.name]);
+            self.answer(OptionReply::Info, &[&about_name, query.name]);
         }
         let [minimum, preferred, maximum] = [1, 4096, MAX_PAYLOAD].map(u32::to_be_bytes);
-        self.answer(Answer::Info, &[&about_sizes, &minimum, &preferred, &maximum]);
+        self.answer(OptionReply::Info, &[&about_sizes, &minimum, &preferred, &maximum]);
     }
 
     fn answer_contexts(
@@ -254,13 +257,13 @@ impl<T> Handshake<T> {
         exports: &impl Exports<Opened = T>,
     ) -> Result<(), Rejection> {
         if !listing && !self.structured_replies {
-            return Err((Answer::Invalid, "ask for structured replies first".to_owned()));
+            return Err((OptionReply::Invalid, "ask for structured replies first".to_owned()));
         }
         let query = ContextQuery::parse(payload, listing).ok_or_else(malformed)?;
         describe(query.name, exports)?;
         if query.matches_allocation {
             let id = if listing { 0 } else { ALLOCATION_CONTEXT_ID };
-            self.answer(Answer::MetaContext, &[&id.to_be_bytes(), ALLOCATION_CONTEXT]);
+            self.answer(OptionReply::MetaContext, &[&id.to_be_bytes(), ALLOCATION_CONTEXT]);
             if !listing {
                 self.allocation_for = Some(query.name.to_vec());
             }
@@ -268,7 +271,7 @@ impl<T> Handshake<T> {
         Ok(())
     }
 
-    fn answer(&mut self, answer: Answer, fields: &[&[u8]]) {
+    fn answer(&mut self, answer: OptionReply, fields: &[&[u8]]) {
         let payload = fields.concat();
         self.output.extend(REPLY_MAGIC.to_be_bytes());
         self.output.extend([self.option, answer as u32, payload.len() as u32].map(u32::to_be_bytes).concat());
@@ -281,11 +284,11 @@ fn describe(name: &[u8], exports: &impl Exports) -> Result<Export, Rejection> {
 }
 
 fn malformed() -> Rejection {
-    (Answer::Invalid, "the option's payload is malformed".to_owned())
+    (OptionReply::Invalid, "the option's payload is malformed".to_owned())
 }
 
 fn unknown(name: &[u8]) -> Rejection {
     // Cut short, because the reply is a protocol string too, and escapes take room.
     let name = String::from_utf8_lossy(&name[..name.len().min(256)]);
-    (Answer::Unknown, format!("there is no volume named {name:?}; list the exports to see their names"))
+    (OptionReply::Unknown, format!("there is no volume named {name:?}; list the exports to see their names"))
 }

@@ -16,7 +16,7 @@ use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
 
 use super::catalog::{Catalog, Permit};
 use super::fence;
-use super::handshake::{Newcomer, ParkedHandshake, Step};
+use super::handshake::{HandshakeStep, ParkedHandshake, PendingClient};
 use super::owners::Owners;
 use super::relay::Relay;
 use super::vm_socket::{VmSocket, VmSockets};
@@ -35,7 +35,7 @@ const KEEPALIVE_TIME: Duration = Duration::from_secs(60);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ListenerId(u64);
 
-enum Order {
+enum Message {
     Listen(ListenerId, OwnedFd),
     Unlisten(ListenerId, SyncSender<()>),
     ServeVms(Vec<(String, Arc<VmSocket>)>),
@@ -46,7 +46,7 @@ enum Order {
 
 /// Dropping it closes the listeners and ends the handshakes under way.
 pub struct Acceptor {
-    mailbox: Mailbox<Order>,
+    mailbox: Mailbox<Message>,
     thread: Option<JoinHandle<()>>,
     next_id: AtomicU64,
 }
@@ -54,7 +54,7 @@ pub struct Acceptor {
 impl Acceptor {
     pub fn start(catalog: Arc<Catalog>) -> io::Result<Self> {
         let bell = Bell::new()?;
-        let (mailbox, orders) = Mailbox::new(bell.clone());
+        let (mailbox, messages) = Mailbox::new(bell.clone());
         fence::start(&catalog)?;
         let state = AcceptLoop {
             owners: Owners::start(bell.clone())?,
@@ -62,14 +62,14 @@ impl Acceptor {
             catalog,
             listeners: BTreeMap::new(),
             vms: VmSockets::new()?,
-            newcomers: VecDeque::new(),
+            pending: VecDeque::new(),
             paused_until: None,
             is_suspended: false,
             relay: None,
             tls_failures: 0,
         };
         let thread =
-            thread::Builder::new().name("iofair-accept".into()).spawn(move || state.run(&bell, &orders))?;
+            thread::Builder::new().name("iofair-accept".into()).spawn(move || state.run(&bell, &messages))?;
         Ok(Self { mailbox, thread: Some(thread), next_id: AtomicU64::new(0) })
     }
 
@@ -78,33 +78,33 @@ impl Acceptor {
         // This cannot fail on an open socket.
         let _ = rustix::io::ioctl_fionbio(&listener, true);
         let id = ListenerId(self.next_id.fetch_add(1, Ordering::Relaxed));
-        self.mailbox.send(Order::Listen(id, listener));
+        self.mailbox.send(Message::Listen(id, listener));
         id
     }
 
     /// Returns once the socket is closed. Its clients stay.
     pub fn unlisten(&self, id: ListenerId) {
-        let _ = self.mailbox.ask(|closed| Order::Unlisten(id, closed)).recv();
+        let _ = self.mailbox.ask(|closed| Message::Unlisten(id, closed)).recv();
     }
 
     /// Accepts VMs for these volumes. On the sockets that it had before, they wait from now on.
     pub fn serve_vms(&self, sockets: Vec<(String, Arc<VmSocket>)>) {
-        self.mailbox.send(Order::ServeVms(sockets));
+        self.mailbox.send(Message::ServeVms(sockets));
     }
 
     /// Lets nobody in until [`resume`](Self::resume), and gives up the handshakes under way.
     pub fn suspend(&self) -> Vec<ParkedHandshake> {
-        self.mailbox.ask(Order::Suspend).recv().unwrap_or_default()
+        self.mailbox.ask(Message::Suspend).recv().unwrap_or_default()
     }
 
     pub fn resume(&self, handshakes: Vec<ParkedHandshake>) {
-        self.mailbox.send(Order::Resume(handshakes));
+        self.mailbox.send(Message::Resume(handshakes));
     }
 }
 
 impl Drop for Acceptor {
     fn drop(&mut self) {
-        self.mailbox.send(Order::Stop);
+        self.mailbox.send(Message::Stop);
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }
@@ -116,7 +116,7 @@ struct AcceptLoop {
     owners: Owners,
     next_retry: Instant,
     /// Oldest first.
-    newcomers: VecDeque<Newcomer>,
+    pending: VecDeque<PendingClient>,
     /// Set from a failure to accept until the next success.
     paused_until: Option<Instant>,
     is_suspended: bool,
@@ -126,7 +126,7 @@ struct AcceptLoop {
 }
 
 impl AcceptLoop {
-    fn run(mut self, bell: &Bell, orders: &Receiver<Order>) {
+    fn run(mut self, bell: &Bell, messages: &Receiver<Message>) {
         // This thread and the relay's read what strangers send.
         let none = CapabilitySet::empty();
         let _ =
@@ -139,43 +139,43 @@ impl AcceptLoop {
                 self.next_retry = now + RETRY_PAUSE;
                 self.vms.retry(&self.catalog);
             }
-            for (mut newcomer, ready) in std::mem::take(&mut self.newcomers).into_iter().zip(ready) {
-                let step = match (newcomer.is_waiting(), ready) {
-                    (false, true) => newcomer.converse(&self.catalog),
+            for (mut client, ready) in std::mem::take(&mut self.pending).into_iter().zip(ready) {
+                let step = match (client.is_waiting(), ready) {
+                    (false, true) => client.advance(&self.catalog),
                     // It has hung up.
-                    (true, true) => Step::Close,
-                    (true, false) if retries => newcomer.retry(&self.catalog, &self.owners),
-                    (_, false) => Step::Wait,
+                    (true, true) => HandshakeStep::Close,
+                    (true, false) if retries => client.retry(&self.catalog, &self.owners),
+                    (_, false) => HandshakeStep::Wait,
                 };
                 match step {
-                    Step::Transmit(session, permit) => match self.plain_socket(newcomer, &permit) {
+                    HandshakeStep::Transmit(session, permit) => match self.plain_socket(client, &permit) {
                         Ok(socket) => permit.pass_on(socket, session),
                         Err(error) => log::warn!("cannot take on a TLS client: {error}"),
                     },
-                    Step::Wait if now < newcomer.deadline => self.newcomers.push_back(newcomer),
-                    Step::TlsFailed(error) => self.note_tls_failure(&newcomer, &error),
-                    Step::Close | Step::Wait => {}
+                    HandshakeStep::Wait if now < client.deadline => self.pending.push_back(client),
+                    HandshakeStep::TlsFailed(error) => self.note_tls_failure(&client, &error),
+                    HandshakeStep::Close | HandshakeStep::Wait => {}
                 }
             }
-            for order in orders.try_iter() {
-                match order {
-                    Order::Listen(id, socket) => drop(self.listeners.insert(id, socket)),
-                    Order::Unlisten(id, closed) => {
+            for message in messages.try_iter() {
+                match message {
+                    Message::Listen(id, socket) => drop(self.listeners.insert(id, socket)),
+                    Message::Unlisten(id, closed) => {
                         self.listeners.remove(&id);
                         let _ = closed.send(());
                     }
-                    Order::ServeVms(sockets) => self.vms.replace(sockets),
-                    Order::Suspend(answer) => {
+                    Message::ServeVms(sockets) => self.vms.replace(sockets),
+                    Message::Suspend(answer) => {
                         self.is_suspended = true;
-                        let parked = self.newcomers.drain(..).filter_map(Newcomer::park);
+                        let parked = self.pending.drain(..).filter_map(PendingClient::park);
                         let _ = answer.send(parked.chain(self.vms.park()).collect());
                     }
-                    Order::Resume(handshakes) => {
+                    Message::Resume(handshakes) => {
                         self.is_suspended = false;
                         for parked in handshakes {
                             match parked.into_vm() {
-                                Ok((volume, socket)) => self.vms.welcome(volume, socket, &self.catalog),
-                                Err(parked) => self.newcomers.extend(Newcomer::resume(
+                                Ok((volume, socket)) => self.vms.add_client(volume, socket, &self.catalog),
+                                Err(parked) => self.pending.extend(PendingClient::resume(
                                     parked,
                                     &self.catalog,
                                     now + HANDSHAKE_TIME,
@@ -183,7 +183,7 @@ impl AcceptLoop {
                             }
                         }
                     }
-                    Order::Stop => return,
+                    Message::Stop => return,
                 }
             }
             if !self.is_suspended {
@@ -193,41 +193,35 @@ impl AcceptLoop {
     }
 
     /// Where the disk's thread can speak to the client in the clear.
-    fn plain_socket(&mut self, newcomer: Newcomer, permit: &Permit) -> io::Result<OwnedFd> {
-        let Some(tunnel) = newcomer.tunnel else { return Ok(newcomer.socket) };
+    fn plain_socket(&mut self, client: PendingClient, permit: &Permit) -> io::Result<OwnedFd> {
+        let Some(tunnel) = client.tunnel else { return Ok(client.socket) };
         let relay = self.relay.take().map_or_else(Relay::start, Ok)?;
-        self.relay.insert(relay).link(newcomer.socket, *tunnel, permit.tls_seat.clone()).inspect(tune)
+        self.relay.insert(relay).take_on(client.socket, *tunnel, permit.tls_slot.clone()).inspect(tune)
     }
 
     /// Anyone can cause these, so the log thins out.
-    fn note_tls_failure(&mut self, newcomer: &Newcomer, error: &io::Error) {
+    fn note_tls_failure(&mut self, client: &PendingClient, error: &io::Error) {
         self.tls_failures += 1;
         if self.tls_failures <= 16 || self.tls_failures.is_power_of_two() {
-            log::warn!(
-                "refused {}: TLS failed: {error} (failure {})",
-                newcomer.describe(),
-                self.tls_failures
-            );
+            log::warn!("refused {}: TLS failed: {error} (failure {})", client.describe(), self.tls_failures);
         }
     }
 
-    /// Says for each newcomer whether its socket is ready.
+    /// Says for each pending client whether its socket is ready.
     fn wait(&self, bell: &Bell) -> Vec<bool> {
         let now = Instant::now();
         let pause = self.paused_until.filter(|&until| until > now);
         let mut polled: Vec<_> =
-            self.newcomers.iter().map(|newcomer| PollFd::new(&newcomer.socket, newcomer.events())).collect();
+            self.pending.iter().map(|client| PollFd::new(&client.socket, client.events())).collect();
         polled.push(PollFd::new(bell, PollFlags::IN));
         if pause.is_none() && !self.is_suspended {
             polled.push(PollFd::new(&self.vms, PollFlags::IN));
             polled.extend(self.listeners.values().map(|socket| PollFd::new(socket, PollFlags::IN)));
         }
-        let retry = (self.vms.has_waiting() || self.newcomers.iter().any(Newcomer::is_waiting))
+        let retry = (self.vms.has_waiting() || self.pending.iter().any(PendingClient::is_waiting))
             .then_some(self.next_retry);
-        let deadline = [self.newcomers.front().map(|newcomer| newcomer.deadline), pause, retry]
-            .into_iter()
-            .flatten()
-            .min();
+        let deadline =
+            [self.pending.front().map(|client| client.deadline), pause, retry].into_iter().flatten().min();
         let timeout = deadline.and_then(|deadline| Timespec::try_from(deadline.duration_since(now)).ok());
         // After an interruption nothing is marked ready, and the caller comes back.
         let _ = poll(&mut polled, timeout.as_ref());
@@ -239,10 +233,10 @@ impl AcceptLoop {
         for listener in self.listeners.values() {
             outcomes.push(accept_with(listener, SocketFlags::CLOEXEC).map(|socket| {
                 tune(&socket);
-                if self.newcomers.len() >= MAX_HANDSHAKES {
-                    self.newcomers.pop_front();
+                if self.pending.len() >= MAX_HANDSHAKES {
+                    self.pending.pop_front();
                 }
-                self.newcomers.push_back(Newcomer::new(socket, self.catalog.tls(), now + HANDSHAKE_TIME));
+                self.pending.push_back(PendingClient::new(socket, self.catalog.tls(), now + HANDSHAKE_TIME));
             }));
         }
         for outcome in outcomes {

@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 
 use serde::{Deserialize, Serialize};
 
-use super::origin::{Origin, credentials};
+use super::endpoint::{Endpoint, credentials};
 
 /// The clients that may open a volume. With both lists empty, all that can connect.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -23,27 +23,27 @@ pub(crate) struct Peer {
     /// The names in a certificate that was verified.
     pub certificate: Option<Vec<String>>,
     pub is_vm: bool,
-    #[serde(default)]
-    pub origin: Origin,
+    #[serde(default, rename = "origin")]
+    pub endpoint: Endpoint,
 }
 
 impl Peer {
     pub(super) fn new(socket: impl AsFd, is_vm: bool) -> Self {
-        Self { user: peer_user(&socket), certificate: None, is_vm, origin: Origin::of(&socket) }
+        Self { user: peer_user(&socket), certificate: None, is_vm, endpoint: Endpoint::of(&socket) }
     }
 
     pub(super) fn is_same(&self, other: &Self) -> bool {
-        let is_remote = matches!(self.origin, Origin::Remote(_));
-        self.origin.is_same(&other.origin) && (!is_remote || self.certificate == other.certificate)
+        let is_remote = matches!(self.endpoint, Endpoint::Remote(_));
+        self.endpoint.is_same(&other.endpoint) && (!is_remote || self.certificate == other.certificate)
     }
 }
 
 impl fmt::Display for Peer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match (&self.origin, self.user) {
-            (Origin::Process { pid, name }, _) => write!(f, "process {pid} ({name:?})"),
-            (Origin::Local { client, .. }, _) => write!(f, "the client at {client}"),
-            (Origin::Remote(address), _) => write!(f, "a client at {address}"),
+        match (&self.endpoint, self.user) {
+            (Endpoint::Process { pid, name }, _) => write!(f, "process {pid} ({name:?})"),
+            (Endpoint::Local { client, .. }, _) => write!(f, "the client at {client}"),
+            (Endpoint::Remote(address), _) => write!(f, "a client at {address}"),
             (_, Some(user)) => write!(f, "a process of user {user} in another namespace"),
             (_, None) => write!(f, "an unknown client"),
         }?;

@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use iofair_nbd::{Export, Exports, Refusal, Session, TlsRule};
 
+use super::endpoint::Endpoint;
 use super::exclusive::Exclusive;
-use super::origin::Origin;
 use super::writers::Verdict;
 use super::{Allowed, Peer, Tls};
 use crate::client::{Client, Connection, Ticket};
@@ -19,7 +19,7 @@ use crate::{clock, nbd, vhost};
 
 const MAX_VOLUME_CONNECTIONS: usize = 128;
 const MAX_VOLUME_VMS: usize = 64;
-/// Up to this many in all, a connection gets a large inbox.
+/// Up to this many in all, a connection gets a large receive buffer.
 const ROOMY_CONNECTIONS: usize = 256;
 /// Past this many, only volumes that have no connection take one.
 const CROWDED_CONNECTIONS: usize = 4096;
@@ -65,7 +65,7 @@ struct State {
 pub struct Catalog {
     state: Mutex<State>,
     /// Each TLS connection has a clone for as long as it lasts.
-    tls_seats: Arc<()>,
+    tls_slots: Arc<()>,
 }
 
 impl Catalog {
@@ -169,7 +169,7 @@ impl Catalog {
     }
 
     pub fn tls_connections(&self) -> usize {
-        Arc::strong_count(&self.tls_seats) - 1
+        Arc::strong_count(&self.tls_slots) - 1
     }
 
     pub(super) fn tls(&self) -> Option<Tls> {
@@ -271,7 +271,7 @@ pub(super) struct Permit {
     catalog: Arc<Catalog>,
     id: Option<u64>,
     is_roomy: bool,
-    pub tls_seat: Option<Arc<()>>,
+    pub tls_slot: Option<Arc<()>>,
 }
 
 impl Permit {
@@ -309,8 +309,8 @@ impl View<'_> {
     }
 
     fn judge(&self, state: &mut State, volume: &str) -> Verdict {
-        match self.peer.origin {
-            Origin::Local { .. } if self.lacks_owner && state.exclusive.contains(volume) => Verdict::Wait,
+        match self.peer.endpoint {
+            Endpoint::Local { .. } if self.lacks_owner && state.exclusive.contains(volume) => Verdict::Wait,
             _ => state.judge(volume, self.peer, self.waited),
         }
     }
@@ -374,7 +374,7 @@ impl Exports for View<'_> {
             catalog: Arc::clone(self.catalog),
             id: Some(state.issue(name, self.peer, !export.read_only)),
             is_roomy: all < ROOMY_CONNECTIONS,
-            tls_seat: self.peer.certificate.as_ref().map(|_| Arc::clone(&self.catalog.tls_seats)),
+            tls_slot: self.peer.certificate.as_ref().map(|_| Arc::clone(&self.catalog.tls_slots)),
         };
         Ok((export, permit))
     }

@@ -10,7 +10,7 @@ use super::writers::{Verdict, Writers};
 use crate::clock::since_boot;
 
 /// A client that waits for a block device asks again much sooner than this.
-const WISH_TIME: Duration = Duration::from_millis(200);
+const REQUEST_TIME: Duration = Duration::from_millis(200);
 /// udev opens a device for a moment after each change.
 const DEVICE_PATIENCE: Duration = Duration::from_secs(1);
 /// For a look at the device that does not end.
@@ -19,18 +19,18 @@ const LOOK_PATIENCE: Duration = Duration::from_secs(10);
 #[derive(Default)]
 pub(super) struct Exclusive {
     /// The volumes that are, each with its block device if it has one.
-    volumes: BTreeMap<String, Option<Device>>,
+    volumes: BTreeMap<String, Option<DeviceFence>>,
     writers: BTreeMap<String, Writers>,
     second_writers: u64,
     /// They hear when the writers of an exclusive volume change.
     listeners: Vec<SyncSender<()>>,
 }
 
-struct Device {
+struct DeviceFence {
     link: PathBuf,
     /// Whether it is read-only for a client's sake, or else who uses it. `None` until somebody has looked.
     fenced: Option<Result<(), String>>,
-    wished_until: Duration,
+    wanted_until: Duration,
 }
 
 impl Exclusive {
@@ -41,7 +41,7 @@ impl Exclusive {
             if before.is_none() && self.writers.get(&name).is_some_and(|it| it.present().len() > 1) {
                 log::warn!("volume {name:?} is now exclusive, but keeps the several clients that it has");
             }
-            let new = |link| Device { link, fenced: None, wished_until: Duration::ZERO };
+            let new = |link| DeviceFence { link, fenced: None, wanted_until: Duration::ZERO };
             self.volumes.insert(name, link.map(|link| before.flatten().unwrap_or_else(|| new(link))));
         }
         let others = self.writers.iter_mut().filter(|(name, _)| !self.volumes.contains_key(*name));
@@ -61,7 +61,7 @@ impl Exclusive {
         let Some(device) = device.as_mut().filter(|_| is_first && verdict == Verdict::Admit) else {
             return verdict;
         };
-        device.wished_until = now + WISH_TIME;
+        device.wanted_until = now + REQUEST_TIME;
         let refuse = |user: &str| {
             Verdict::Refuse(format!(
                 "is exclusive, and {:?} is {user}; unmount and close that first",
@@ -81,7 +81,7 @@ impl Exclusive {
     pub(super) fn add(&mut self, volume: &str, id: u64, peer: &Peer) {
         let other = self.change(volume, |writers, now| writers.add(id, peer, now));
         match self.volumes.get_mut(volume) {
-            Some(device) => device.iter_mut().for_each(|it| it.wished_until = Duration::ZERO),
+            Some(device) => device.iter_mut().for_each(|it| it.wanted_until = Duration::ZERO),
             None => other.iter().for_each(|other| self.note_second_writer(volume, peer, other)),
         }
     }
@@ -137,12 +137,12 @@ impl Exclusive {
     pub(super) fn devices(&self) -> (Vec<(String, PathBuf, bool)>, bool) {
         let (mut devices, mut is_unsettled, now) = (Vec::new(), false, since_boot());
         for (name, device) in self.volumes.iter().filter_map(|(name, it)| Some((name, it.as_ref()?))) {
-            let (writers, is_wished) = (self.writers.get(name), now < device.wished_until);
-            is_unsettled |= is_wished || writers.is_some_and(|it| it.awaits_return(now));
+            let (writers, is_wanted) = (self.writers.get(name), now < device.wanted_until);
+            is_unsettled |= is_wanted || writers.is_some_and(|it| it.awaits_return(now));
             devices.push((
                 name.clone(),
                 device.link.clone(),
-                is_wished || writers.is_some_and(|it| it.is_held(now)),
+                is_wanted || writers.is_some_and(|it| it.is_held(now)),
             ));
         }
         (devices, is_unsettled)

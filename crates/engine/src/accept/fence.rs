@@ -13,7 +13,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use super::Catalog;
-use super::origin::Origin;
+use super::endpoint::Endpoint;
 use super::owners::find_opener;
 
 const BLKROSET: libc::Ioctl = 0x125d;
@@ -68,8 +68,8 @@ fn raise(link: &Path) -> Result<(), String> {
         .is_some_and(|id| crate::opened_devices().contains(&id))
     {
         let node = Path::new("/dev").join(name);
-        return Err(match find_opener(|target| target == node).map(Origin::process) {
-            Some(Origin::Process { pid, name }) => format!("open in process {pid} ({name:?})"),
+        return Err(match find_opener(|target| target == node).map(Endpoint::process) {
+            Some(Endpoint::Process { pid, name }) => format!("open in process {pid} ({name:?})"),
             _ => "open".to_owned(),
         });
     }

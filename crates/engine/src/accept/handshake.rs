@@ -15,8 +15,8 @@ use serde::{Deserialize, Serialize};
 use super::Tls;
 use super::access::Peer;
 use super::catalog::{Catalog, Permit, View};
-use super::origin::Origin;
-use super::owners::{Answer, Owners};
+use super::endpoint::Endpoint;
+use super::owners::{FoundOwner, Owners};
 use super::tunnel::{NonBlocking, Tunnel};
 
 /// So that a chatty client delays nobody.
@@ -52,14 +52,14 @@ impl ParkedHandshake {
     }
 }
 
-pub(super) enum Step {
+pub(super) enum HandshakeStep {
     Wait,
     Transmit(Session, Permit),
     TlsFailed(io::Error),
     Close,
 }
 
-pub(super) struct Newcomer {
+pub(super) struct PendingClient {
     pub socket: OwnedFd,
     pub tunnel: Option<Box<Tunnel>>,
     pub deadline: Instant,
@@ -73,10 +73,10 @@ pub(super) struct Newcomer {
     /// The volume that it waits for, and since when.
     awaited: Option<(String, Instant)>,
     /// The process of a client on loopback, once that has been asked for.
-    owner: Option<Arc<Answer>>,
+    owner: Option<Arc<FoundOwner>>,
 }
 
-impl Newcomer {
+impl PendingClient {
     pub(super) fn new(socket: OwnedFd, tls: Option<Tls>, deadline: Instant) -> Self {
         let (peer, handshake, heard) = (Peer::new(&socket, false), Handshake::default(), Some(Vec::new()));
         Self {
@@ -113,20 +113,20 @@ impl Newcomer {
     }
 
     /// Asks for its volume once more.
-    pub(super) fn retry(&mut self, catalog: &Arc<Catalog>, owners: &Owners) -> Step {
-        if let Origin::Local { client, server } = self.peer.origin {
+    pub(super) fn retry(&mut self, catalog: &Arc<Catalog>, owners: &Owners) -> HandshakeStep {
+        if let Endpoint::Local { client, server } = self.peer.endpoint {
             let Some(owner) = self.owner.get_or_insert_with(|| owners.ask(client, server)).get() else {
-                return Step::Wait;
+                return HandshakeStep::Wait;
             };
-            owner.iter().for_each(|owner| self.peer.origin = owner.clone());
+            owner.iter().for_each(|owner| self.peer.endpoint = owner.clone());
         }
         if self.awaited.as_ref().is_some_and(|(volume, _)| self.view(catalog).must_wait(volume)) {
-            return Step::Wait;
+            return HandshakeStep::Wait;
         }
         match self.hear_again(catalog) {
-            Some(()) if self.is_waiting() => Step::Wait,
-            Some(()) => self.converse(catalog),
-            None => Step::Close,
+            Some(()) if self.is_waiting() => HandshakeStep::Wait,
+            Some(()) => self.advance(catalog),
+            None => HandshakeStep::Close,
         }
     }
 
@@ -163,35 +163,37 @@ impl Newcomer {
         address.map_or_else(user, |address| address.to_string())
     }
 
-    pub(super) fn converse(&mut self, catalog: &Arc<Catalog>) -> Step {
+    pub(super) fn advance(&mut self, catalog: &Arc<Catalog>) -> HandshakeStep {
         self.cut_short = false;
         for _ in 0..CALLS_PER_TURN {
-            let result = self.exchange(catalog);
+            let result = self.send_or_receive(catalog);
             if self.is_waiting() {
-                return Step::Wait;
+                return HandshakeStep::Wait;
             }
             match (self.handshake.take_outcome(), result) {
-                (Some(Outcome::Transmit(session, permit)), _) => return Step::Transmit(session, permit),
+                (Some(Outcome::Transmit(session, permit)), _) => {
+                    return HandshakeStep::Transmit(session, permit);
+                }
                 (Some(Outcome::StartTls), _) => match self.tls.as_ref().map(Tunnel::new) {
                     Some(Ok(tunnel)) => self.tunnel = Some(Box::new(tunnel)),
-                    _ => return Step::Close,
+                    _ => return HandshakeStep::Close,
                 },
                 (Some(Outcome::Close), _) | (None, Ok(0)) => return self.close(),
                 (None, Ok(_)) => {}
                 (None, Err(error)) => match error.kind() {
                     ErrorKind::Interrupted => {}
-                    ErrorKind::WouldBlock => return Step::Wait,
-                    ErrorKind::InvalidData => return Step::TlsFailed(error),
-                    _ => return Step::Close,
+                    ErrorKind::WouldBlock => return HandshakeStep::Wait,
+                    ErrorKind::InvalidData => return HandshakeStep::TlsFailed(error),
+                    _ => return HandshakeStep::Close,
                 },
             }
         }
         self.cut_short = true;
-        Step::Wait
+        HandshakeStep::Wait
     }
 
     /// Sends or receives once, and returns the count.
-    fn exchange(&mut self, catalog: &Arc<Catalog>) -> io::Result<usize> {
+    fn send_or_receive(&mut self, catalog: &Arc<Catalog>) -> io::Result<usize> {
         let mut buffer = [0; 4096];
         let wanted = &mut buffer[..self.handshake.wants().min(4096)];
         if wanted.is_empty() {
@@ -242,12 +244,12 @@ impl Newcomer {
         }
     }
 
-    fn close(&mut self) -> Step {
+    fn close(&mut self) -> HandshakeStep {
         if let Some(tunnel) = &mut self.tunnel {
             tunnel.close();
             // The client that does not take it has gone, or does not care.
             let _ = tunnel.flush(&self.socket);
         }
-        Step::Close
+        HandshakeStep::Close
     }
 }

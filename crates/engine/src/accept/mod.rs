@@ -3,10 +3,10 @@
 mod acceptor;
 mod access;
 mod catalog;
+mod endpoint;
 mod exclusive;
 mod fence;
 mod handshake;
-mod origin;
 mod owners;
 mod relay;
 mod tls;

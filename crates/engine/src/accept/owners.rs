@@ -8,26 +8,26 @@ use std::path::Path;
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::sync::{Arc, OnceLock, Weak};
 
-use super::origin::Origin;
+use super::endpoint::Endpoint;
 use crate::mailbox::Bell;
 
 const MOST_QUESTIONS: usize = 1024;
 
 /// It is set to `None` if no process was found.
-pub(super) type Answer = OnceLock<Option<Origin>>;
+pub(super) type FoundOwner = OnceLock<Option<Endpoint>>;
 
 /// Dropping it ends the thread.
-pub(super) struct Owners(SyncSender<([SocketAddr; 2], Weak<Answer>)>);
+pub(super) struct Owners(SyncSender<([SocketAddr; 2], Weak<FoundOwner>)>);
 
 impl Owners {
     /// `answered` rings for each answer.
     pub(super) fn start(answered: Bell) -> io::Result<Self> {
-        let (sender, questions) = sync_channel::<(_, Weak<Answer>)>(MOST_QUESTIONS);
+        let (sender, questions) = sync_channel::<(_, Weak<FoundOwner>)>(MOST_QUESTIONS);
         let work = move || {
             for (ends, answer) in
                 questions.iter().filter_map(|(ends, answer)| Some((ends, answer.upgrade()?)))
             {
-                answer.get_or_init(|| find_owner(ends).map(Origin::process));
+                answer.get_or_init(|| find_owner(ends).map(Endpoint::process));
                 answered.ring();
             }
         };
@@ -35,8 +35,8 @@ impl Owners {
         Ok(Self(sender))
     }
 
-    pub(super) fn ask(&self, client: SocketAddr, server: SocketAddr) -> Arc<Answer> {
-        let answer = Arc::new(Answer::new());
+    pub(super) fn ask(&self, client: SocketAddr, server: SocketAddr) -> Arc<FoundOwner> {
+        let answer = Arc::new(FoundOwner::new());
         if self.0.try_send(([client, server], Arc::downgrade(&answer))).is_err() {
             answer.get_or_init(|| None);
         }

@@ -26,14 +26,14 @@ const LINGER: Duration = Duration::from_secs(2);
 const CALLS_PER_TURN: usize = 16;
 const BELL: u64 = u64::MAX;
 
-enum Order {
-    Link(Box<Link>),
+enum Message {
+    Add(Box<Relayed>),
     Stop,
 }
 
 /// Dropping it waits for the last replies to go out.
 pub(super) struct Relay {
-    mailbox: Mailbox<Order>,
+    mailbox: Mailbox<Message>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -41,24 +41,30 @@ impl Relay {
     pub(super) fn start() -> io::Result<Self> {
         let (bell, poller) = (Bell::new()?, epoll::create(epoll::CreateFlags::CLOEXEC)?);
         epoll::add(&poller, &bell, EventData::new_u64(BELL), EventFlags::IN)?;
-        let (mailbox, orders) = Mailbox::new(bell.clone());
-        let links = Links { poller, all: Slab::new(), stirred: Vec::new(), deadline: None };
-        let thread =
-            thread::Builder::new().name("iofair-tls".into()).spawn(move || links.run(&bell, &orders))?;
+        let (mailbox, messages) = Mailbox::new(bell.clone());
+        let relay_loop = RelayLoop { poller, all: Slab::new(), ready: Vec::new(), deadline: None };
+        let thread = thread::Builder::new()
+            .name("iofair-tls".into())
+            .spawn(move || relay_loop.run(&bell, &messages))?;
         Ok(Self { mailbox, thread: Some(thread) })
     }
 
-    /// Returns the disk's end. `seat` is kept for as long as the client's socket.
-    pub(super) fn link(&self, client: OwnedFd, tunnel: Tunnel, seat: Option<Arc<()>>) -> io::Result<OwnedFd> {
+    /// Returns the disk's end. `slot` is kept for as long as the client's socket.
+    pub(super) fn take_on(
+        &self,
+        client: OwnedFd,
+        tunnel: Tunnel,
+        slot: Option<Arc<()>>,
+    ) -> io::Result<OwnedFd> {
         let (ours, theirs) = UnixStream::pair()?;
         let (disk, requests) = (ours.into(), Requests::Coming);
-        self.mailbox.send(Order::Link(Box::new(Link {
+        self.mailbox.send(Message::Add(Box::new(Relayed {
             client,
             disk,
             tunnel,
             requests,
             ends_at: None,
-            _seat: seat,
+            _slot: slot,
         })));
         Ok(theirs.into())
     }
@@ -66,18 +72,18 @@ impl Relay {
 
 impl Drop for Relay {
     fn drop(&mut self) {
-        self.mailbox.send(Order::Stop);
+        self.mailbox.send(Message::Stop);
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }
 
-struct Link {
+struct Relayed {
     client: OwnedFd,
     disk: OwnedFd,
     tunnel: Tunnel,
     requests: Requests,
     ends_at: Option<Instant>,
-    _seat: Option<Arc<()>>,
+    _slot: Option<Arc<()>>,
 }
 
 enum Requests {
@@ -89,14 +95,14 @@ enum Requests {
 
 /// Why a link's turn has ended.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Pause {
+enum TurnEnd {
     Blocked,
     MoreToDo,
     Over,
 }
 
-impl Link {
-    fn pass_requests(&mut self) -> Pause {
+impl Relayed {
+    fn pass_requests(&mut self) -> TurnEnd {
         for _ in 0..CALLS_PER_TURN {
             let mut disk = NonBlocking(&self.disk);
             let passed = match &mut self.requests {
@@ -104,15 +110,15 @@ impl Link {
                 Requests::Last(rest) => {
                     disk.write(rest.as_slices().0).inspect(|&count| drop(rest.drain(..count)))
                 }
-                Requests::Ended => return Pause::Blocked,
+                Requests::Ended => return TurnEnd::Blocked,
             };
             match passed.map_err(|error| error.kind()) {
                 Ok(1..) | Err(ErrorKind::Interrupted) => {}
-                Err(ErrorKind::WouldBlock) => return Pause::Blocked,
+                Err(ErrorKind::WouldBlock) => return TurnEnd::Blocked,
                 _ => self.end_requests(),
             }
         }
-        Pause::MoreToDo
+        TurnEnd::MoreToDo
     }
 
     /// Unless the client has asked to disconnect, the disk must hear at once, before another takes its place.
@@ -130,7 +136,7 @@ impl Link {
         self.requests = Requests::Last(rest.into());
         // Room for them, in case the client does not stay for the replies either.
         let _ = sockopt::set_socket_send_buffer_size(&self.disk, 8 << 20);
-        while self.pass_requests() == Pause::MoreToDo {}
+        while self.pass_requests() == TurnEnd::MoreToDo {}
         if !asked_to_disconnect {
             self.end_requests();
         }
@@ -141,7 +147,7 @@ impl Link {
         let _ = shutdown(&self.disk, Shutdown::Write);
     }
 
-    fn pass_replies(&mut self, buffer: &mut [u8]) -> io::Result<Pause> {
+    fn pass_replies(&mut self, buffer: &mut [u8]) -> io::Result<TurnEnd> {
         for _ in 0..CALLS_PER_TURN {
             self.tunnel.flush(&self.client)?;
             let count = match NonBlocking(&self.disk).read(buffer) {
@@ -151,58 +157,58 @@ impl Link {
             };
             if count == 0 {
                 self.tunnel.close();
-                return self.tunnel.flush(&self.client).map(|()| Pause::Over);
+                return self.tunnel.flush(&self.client).map(|()| TurnEnd::Over);
             }
             if self.tunnel.send(&self.client, &buffer[..count])? < count {
-                return Ok(Pause::Over);
+                return Ok(TurnEnd::Over);
             }
         }
-        Ok(Pause::MoreToDo)
+        Ok(TurnEnd::MoreToDo)
     }
 }
 
-struct Links {
+struct RelayLoop {
     poller: OwnedFd,
-    all: Slab<Link>,
-    stirred: Vec<usize>,
+    all: Slab<Relayed>,
+    ready: Vec<usize>,
     /// No link ends by itself before this.
     deadline: Option<Instant>,
 }
 
-impl Links {
-    fn run(mut self, bell: &Bell, orders: &Receiver<Order>) {
+impl RelayLoop {
+    fn run(mut self, bell: &Bell, messages: &Receiver<Message>) {
         let (mut buffer, mut stopping) = (vec![0; CHUNK_BYTES], false);
         while !(stopping && self.all.is_empty()) {
             if self.wait() {
                 bell.silence();
-                for order in orders.try_iter() {
-                    match order {
-                        Order::Link(link) => self.add(*link),
-                        Order::Stop => stopping = true,
+                for message in messages.try_iter() {
+                    match message {
+                        Message::Add(relayed) => self.add(*relayed),
+                        Message::Stop => stopping = true,
                     }
                 }
             }
             let now = Instant::now();
             if stopping || self.deadline.take_if(|deadline| now >= *deadline).is_some() {
-                self.all.retain(|_, link| {
-                    link.ends_at = link.ends_at.or(stopping.then_some(now + LINGER));
-                    link.ends_at.is_none_or(|at| now < at)
+                self.all.retain(|_, relayed| {
+                    relayed.ends_at = relayed.ends_at.or(stopping.then_some(now + LINGER));
+                    relayed.ends_at.is_none_or(|at| now < at)
                 });
-                self.deadline = self.all.iter().filter_map(|(_, link)| link.ends_at).min();
+                self.deadline = self.all.iter().filter_map(|(_, relayed)| relayed.ends_at).min();
             }
             self.take_turns(&mut buffer);
         }
     }
 
-    fn add(&mut self, link: Link) {
+    fn add(&mut self, relayed: Relayed) {
         let key = self.all.vacant_key();
         let events = EventFlags::IN | EventFlags::OUT | EventFlags::RDHUP | EventFlags::ET;
         let watch = |(side, socket)| {
             epoll::add(&self.poller, socket, EventData::new_u64(2 * key as u64 + side), events)
         };
-        let watched = (0..).zip([&link.client, &link.disk]).try_for_each(watch);
+        let watched = (0..).zip([&relayed.client, &relayed.disk]).try_for_each(watch);
         match watched {
-            Ok(()) => self.stirred.push(self.all.insert(link)),
+            Ok(()) => self.ready.push(self.all.insert(relayed)),
             Err(errno) => log::warn!("cannot take on a TLS client: {errno}"),
         }
     }
@@ -210,48 +216,48 @@ impl Links {
     /// Returns whether the bell has rung.
     fn wait(&mut self) -> bool {
         let left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-        let timeout = if self.stirred.is_empty() { left } else { Some(Duration::ZERO) };
+        let timeout = if self.ready.is_empty() { left } else { Some(Duration::ZERO) };
         let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
         let (mut room, mut has_mail) = ([MaybeUninit::uninit(); 256], false);
         let Ok((events, _)) = epoll::wait(&self.poller, &mut room, timeout.as_ref()) else { return false };
         for &mut epoll::Event { data, flags, .. } in events {
             has_mail |= data.u64() == BELL;
             let (key, is_disk) = ((data.u64() / 2) as usize, data.u64() % 2 == 1);
-            let Some(link) = self.all.get_mut(key) else { continue };
-            self.stirred.push(key);
+            let Some(relayed) = self.all.get_mut(key) else { continue };
+            self.ready.push(key);
             if !flags.intersects(EventFlags::RDHUP | EventFlags::HUP | EventFlags::ERR) {
                 continue;
             }
             if is_disk {
-                let ends_at = *link.ends_at.get_or_insert(Instant::now() + LINGER);
+                let ends_at = *relayed.ends_at.get_or_insert(Instant::now() + LINGER);
                 self.deadline = Some(self.deadline.map_or(ends_at, |deadline| deadline.min(ends_at)));
             } else {
-                link.on_hang_up();
+                relayed.on_hang_up();
             }
         }
         has_mail
     }
 
     fn take_turns(&mut self, buffer: &mut [u8]) {
-        self.stirred.sort_unstable();
-        self.stirred.dedup();
-        self.stirred.retain(|&key| {
-            let Some(link) = self.all.get_mut(key) else { return false };
-            let requests = link.pass_requests();
-            let replies = link.pass_replies(buffer).unwrap_or_else(|error| match error.kind() {
-                ErrorKind::WouldBlock => Pause::Blocked,
-                ErrorKind::Interrupted => Pause::MoreToDo,
+        self.ready.sort_unstable();
+        self.ready.dedup();
+        self.ready.retain(|&key| {
+            let Some(relayed) = self.all.get_mut(key) else { return false };
+            let requests = relayed.pass_requests();
+            let replies = relayed.pass_replies(buffer).unwrap_or_else(|error| match error.kind() {
+                ErrorKind::WouldBlock => TurnEnd::Blocked,
+                ErrorKind::Interrupted => TurnEnd::MoreToDo,
                 _ => {
                     // What it sent before it went may end with a request to disconnect.
-                    link.on_hang_up();
-                    Pause::Over
+                    relayed.on_hang_up();
+                    TurnEnd::Over
                 }
             });
-            let pause = requests.max(replies);
-            if pause == Pause::Over {
+            let end = requests.max(replies);
+            if end == TurnEnd::Over {
                 self.all.remove(key);
             }
-            pause == Pause::MoreToDo
+            end == TurnEnd::MoreToDo
         });
     }
 }

@@ -69,13 +69,13 @@ impl VmSocket {
     }
 }
 
-struct Served {
+struct VolumeSocket {
     volume: String,
     socket: Arc<VmSocket>,
 }
 
 /// A VM that has been accepted, and not yet answered.
-struct Arrival {
+struct WaitingVm {
     volume: String,
     socket: OwnedFd,
     peer: Peer,
@@ -85,9 +85,9 @@ struct Arrival {
 /// Those whose volumes are served. It is readable while one has a VM waiting.
 pub(super) struct VmSockets {
     poller: OwnedFd,
-    served: BTreeMap<RawFd, Served>,
+    served: BTreeMap<RawFd, VolumeSocket>,
     /// For an exclusive volume that may be about to change hands.
-    waiting: Vec<Arrival>,
+    waiting: Vec<WaitingVm>,
     /// By volume.
     refusals: BTreeMap<String, u64>,
 }
@@ -111,11 +111,11 @@ impl VmSockets {
                     .and(listen(listener, BACKLOG))
             };
             match earlier.remove(&key).map_or_else(open, |_| Ok(())) {
-                Ok(()) => drop(self.served.insert(key, Served { volume, socket })),
+                Ok(()) => drop(self.served.insert(key, VolumeSocket { volume, socket })),
                 Err(errno) => log::error!("volume {volume:?} takes no vhost-user clients: {errno}"),
             }
         }
-        for Served { volume, socket } in earlier.into_values() {
+        for VolumeSocket { volume, socket } in earlier.into_values() {
             self.refusals.remove(&volume);
             let _ = epoll::delete(&self.poller, &socket.listener);
             socket.pause();
@@ -129,16 +129,16 @@ impl VmSockets {
             return Vec::new();
         };
         let mut accept = |key| {
-            let Served { volume, socket } = self.served.get(&key)?;
+            let VolumeSocket { volume, socket } = self.served.get(&key)?;
             let (volume, client) = (volume.clone(), accept_with(&socket.listener, SocketFlags::CLOEXEC));
-            Some(client.map(|client| self.welcome(volume, client, catalog)))
+            Some(client.map(|client| self.add_client(volume, client, catalog)))
         };
         events.iter().filter_map(|event| accept(event.data.u64() as RawFd)).collect()
     }
 
-    pub(super) fn welcome(&mut self, volume: String, socket: OwnedFd, catalog: &Catalog) {
+    pub(super) fn add_client(&mut self, volume: String, socket: OwnedFd, catalog: &Catalog) {
         let peer = Peer::new(&socket, true);
-        self.admit(Arrival { volume, socket, peer, since: Instant::now() }, catalog);
+        self.admit(WaitingVm { volume, socket, peer, since: Instant::now() }, catalog);
     }
 
     pub(super) fn has_waiting(&self) -> bool {
@@ -146,14 +146,14 @@ impl VmSockets {
     }
 
     pub(super) fn retry(&mut self, catalog: &Catalog) {
-        std::mem::take(&mut self.waiting).into_iter().for_each(|arrival| self.admit(arrival, catalog));
+        std::mem::take(&mut self.waiting).into_iter().for_each(|vm| self.admit(vm, catalog));
     }
 
     pub(super) fn park(&mut self) -> impl Iterator<Item = ParkedHandshake> {
         self.waiting.drain(..).map(|it| ParkedHandshake::of_vm(it.volume, it.socket))
     }
 
-    fn admit(&mut self, Arrival { volume, socket, peer, since }: Arrival, catalog: &Catalog) {
+    fn admit(&mut self, WaitingVm { volume, socket, peer, since }: WaitingVm, catalog: &Catalog) {
         if has_left(&socket) {
             return;
         }
@@ -161,7 +161,7 @@ impl VmSockets {
         let refusal = match catalog.admit_vm(&volume, &peer, since.elapsed(), socket) {
             Ok(None) => return,
             Ok(Some(socket)) if has_room() => {
-                return self.waiting.push(Arrival { volume, socket, peer, since });
+                return self.waiting.push(WaitingVm { volume, socket, peer, since });
             }
             Ok(Some(_)) => format!("{MOST_WAITING} are waiting for it"),
             Err(refusal) => refusal,

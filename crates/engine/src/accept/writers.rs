@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Peer;
-use super::origin::Origin;
+use super::endpoint::Endpoint;
 
 /// A second writer is refused only after this long, as the first may just have left.
 const LEAVING_TIME: Duration = Duration::from_secs(1);
@@ -54,12 +54,12 @@ impl Writers {
                 Verdict::Wait
             };
         }
-        let is_draining = present.iter().any(|it| it.origin.has_ended());
+        let is_draining = present.iter().any(|it| it.endpoint.has_ended());
         if waited < if is_draining { DRAINING_TIME } else { LEAVING_TIME } {
             return Verdict::Wait;
         }
         let holders = present.iter().map(ToString::to_string).collect::<Vec<_>>().join(" and ");
-        let way_out = match peer.origin.is_known() {
+        let way_out = match peer.endpoint.is_known() {
             true => "end that first, or allow a move with `iofair volume migrate`",
             false => "iofair cannot tell which process this client is, so it may have only one connection",
         };
@@ -71,8 +71,8 @@ impl Writers {
         let was_expected = self.expected.extract_if(.., |it| it.is_same(peer)).count() > 0;
         let is_new = !was_expected && !self.connected.values().any(|it| it.is_same(peer));
         // Two connections over loopback are most likely one process's.
-        let is_local = |it: &Peer| matches!(it.origin, Origin::Local { .. });
-        let is_other = |it: &&Peer| !(it.origin.has_ended() || is_local(it) && is_local(peer));
+        let is_local = |it: &Peer| matches!(it.endpoint, Endpoint::Local { .. });
+        let is_other = |it: &&Peer| !(it.endpoint.has_ended() || is_local(it) && is_local(peer));
         let other =
             self.connected.values().chain(self.expected(now)).filter(|_| is_new).find(is_other).cloned();
         self.connected.insert(id, peer.clone());
@@ -85,7 +85,7 @@ impl Writers {
 
     /// The connection has ended through no wish of the client's.
     pub(super) fn cut_off(&mut self, id: u64, now: Duration) {
-        let Some(peer) = self.connected.remove(&id).filter(|it| it.origin.is_known()) else { return };
+        let Some(peer) = self.connected.remove(&id).filter(|it| it.endpoint.is_known()) else { return };
         self.expected = self.expected(now).filter(|it| !it.is_same(&peer)).chain([&peer]).cloned().collect();
         self.expected_until = None;
     }
@@ -126,7 +126,7 @@ impl Writers {
     pub(super) fn set_leaving(&mut self, is_leaving: bool, now: Duration) {
         if !is_leaving || self.leaving_with.is_empty() {
             let holders = self.present().into_iter().chain(self.expected(now));
-            self.leaving_with = holders.filter(|it| is_leaving && it.origin.is_known()).cloned().collect();
+            self.leaving_with = holders.filter(|it| is_leaving && it.endpoint.is_known()).cloned().collect();
         }
     }
 
@@ -156,7 +156,7 @@ impl Writers {
 
     fn expected(&self, now: Duration) -> impl Iterator<Item = &Peer> {
         let is_due = self.expected_until.is_none_or(|until| now < until);
-        self.expected.iter().filter(move |it| is_due && !it.origin.has_ended())
+        self.expected.iter().filter(move |it| is_due && !it.endpoint.has_ended())
     }
 }
 
@@ -168,7 +168,7 @@ mod tests {
     const LONG: Duration = Duration::from_secs(25);
 
     fn peer(number: u8) -> Peer {
-        Peer { origin: Origin::Remote([192, 0, 2, number].into()), ..Peer::default() }
+        Peer { endpoint: Endpoint::Remote([192, 0, 2, number].into()), ..Peer::default() }
     }
 
     fn held_by(peer: &Peer) -> Writers {

@@ -9,14 +9,14 @@ use std::time::Duration;
 use futures::channel::oneshot;
 use iofair_sched::Op;
 
-use super::waiting::{Room, Signal};
+use super::waiting::{Condition, Semaphore};
 use super::work::scratch;
-use super::{Order, Route, Served, Work};
+use super::{FileRoute, Order, TaskResult, Work};
 use crate::memory::{Lease, PAGE, PATTERN_BYTES, Pool, Region, Span};
 use crate::request::Failure;
 
 /// Twice the largest cluster: for one as it is stored, and unpacked.
-const UNPACKING_BYTES: u64 = 4 << 20;
+const DECOMPRESSING_BYTES: u64 = 4 << 20;
 /// Past this, tasks map memory anew each time, which is slower.
 const POOL_PAGES: usize = (16 << 20) / PAGE;
 
@@ -24,30 +24,36 @@ const POOL_PAGES: usize = (16 << 20) / PAGE;
 pub(crate) struct Payer {
     name: Arc<str>,
     /// Each has its own, so that none waits for another's caps.
-    pub(super) unpacking: Room,
-    common: Rc<Common>,
+    pub(super) decompressing: Semaphore,
+    resources: Rc<TaskResources>,
 }
 
 impl Payer {
-    pub(crate) fn new(name: Arc<str>, common: Rc<Common>) -> Self {
-        Self { name, unpacking: Room::new(UNPACKING_BYTES), common }
+    pub(crate) fn new(name: Arc<str>, resources: Rc<TaskResources>) -> Self {
+        Self { name, decompressing: Semaphore::new(DECOMPRESSING_BYTES), resources }
     }
 }
 
 /// What the tasks of one disk share.
-pub(crate) struct Common {
+pub(crate) struct TaskResources {
     pub zeroes: Span,
     pub pool: RefCell<Pool>,
     /// Series of writes that would leak clusters if they were cut short.
     commits: Cell<usize>,
     holds_commits: Cell<bool>,
-    released: Signal,
+    released: Condition,
 }
 
-impl Common {
+impl TaskResources {
     pub(crate) fn new() -> std::io::Result<Self> {
         let (zeroes, pool) = (Region::anonymous(PATTERN_BYTES)?, Pool::new(POOL_PAGES)?.into());
-        Ok(Self { zeroes, pool, commits: 0.into(), holds_commits: false.into(), released: Signal::default() })
+        Ok(Self {
+            zeroes,
+            pool,
+            commits: 0.into(),
+            holds_commits: false.into(),
+            released: Condition::default(),
+        })
     }
 
     pub(crate) fn hold_commits(&self, holds: bool) {
@@ -102,11 +108,11 @@ impl Io {
         self.is_cancelled.as_ref().is_some_and(|it| it.load(Ordering::Acquire))
     }
 
-    pub(super) async fn run(&self, route: &Route, work: Work) -> Served {
+    pub(super) async fn run(&self, route: &FileRoute, work: Work) -> TaskResult {
         let counts = work.kind.op().is_some() && work.kind.op() == self.uncounted.get();
         self.uncounted.set(self.uncounted.get().filter(|_| !counts));
         let (reply, answer) = oneshot::channel();
-        route.inbox.send(Order {
+        route.order_queue.send(Order {
             file: route.file.clone(),
             payer: Arc::clone(&self.payer.name),
             work,
@@ -119,8 +125,8 @@ impl Io {
         served
     }
 
-    pub(super) async fn commit(&self, writes: impl Future<Output = Served>) -> Served {
-        let Common { commits, holds_commits, released, .. } = &*self.payer.common;
+    pub(super) async fn commit(&self, writes: impl Future<Output = TaskResult>) -> TaskResult {
+        let TaskResources { commits, holds_commits, released, .. } = &*self.payer.resources;
         released.until(|| !holds_commits.get()).await;
         commits.set(commits.get() + 1);
         let served = writes.await;
@@ -128,14 +134,14 @@ impl Io {
         served
     }
 
-    /// Lends memory that starts on a page, once the `room` allows. It never waits for another volume.
+    /// Lends memory that starts on a page, once the `budget` allows. It never waits for another volume.
     pub(super) async fn with_memory<T>(
         &self,
-        room: &Room,
+        budget: &Semaphore,
         bytes: u64,
         action: impl AsyncFnOnce(Span) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
-        let Common { pool, zeroes, .. } = &*self.payer.common;
+        let TaskResources { pool, zeroes, .. } = &*self.payer.resources;
         if bytes == 0 {
             return action(zeroes.part(0, 0)).await;
         }
@@ -147,11 +153,11 @@ impl Io {
             buffer.into_iter().for_each(|buffer| pool.borrow_mut().give_back(buffer));
             result
         };
-        room.with(bytes, lent).await
+        budget.with(bytes, lent).await
     }
 
     /// Only to be written.
     pub(super) fn zeroes(&self, len: u64) -> Vec<Span> {
-        Lease::Pattern(self.payer.common.zeroes.clone()).runs(0, len as usize).collect()
+        Lease::Pattern(self.payer.resources.zeroes.clone()).runs(0, len as usize).collect()
     }
 }

@@ -3,13 +3,13 @@
 //! Where one range of one file serves a request, the data path takes it there itself. All else is a task, which
 //! runs on the disk's thread and waits for the [`Io`] that it orders. That passes the scheduler of the file's disk.
 
-mod inbox;
 mod io;
+mod orders;
 mod qcow2;
 mod raw;
 mod snapshot;
 mod waiting;
-mod watched;
+mod with_snapshots;
 mod work;
 
 use std::ops::Range;
@@ -19,15 +19,15 @@ use std::sync::Arc;
 use futures::future::LocalBoxFuture;
 use iofair_disk::Image;
 
-pub(crate) use self::inbox::{Answer, FileName, Inbox, Order, Route};
-pub(crate) use self::io::{Common, Io, Payer};
-pub(crate) use self::snapshot::{Snapshot, SnapshotState};
-pub(crate) use self::watched::Watched;
+pub(crate) use self::io::{Io, Payer, TaskResources};
+pub(crate) use self::orders::{Answer, FileName, FileRoute, Order, OrderQueue};
+pub(crate) use self::snapshot::{SnapshotState, SnapshotStore};
+pub(crate) use self::with_snapshots::WithSnapshots;
 pub(crate) use self::work::{Work, fill_with_zeroes};
 use crate::request::{Failure, Kind};
 
 /// The number of extents, for a query; otherwise zero.
-pub(crate) type Served = Result<usize, Failure>;
+pub(crate) type TaskResult = Result<usize, Failure>;
 
 pub(crate) trait Backing {
     /// The index of a layer and the offset in it, if doing just the same there is all that it takes.
@@ -36,10 +36,10 @@ pub(crate) trait Backing {
     }
 
     /// When it ends, so has all that it ordered.
-    fn serve<'a>(&'a self, io: &'a Io, work: Work) -> LocalBoxFuture<'a, Served>;
+    fn serve<'a>(&'a self, io: &'a Io, work: Work) -> LocalBoxFuture<'a, TaskResult>;
 
     /// Where the length of its file does not decide its size.
-    fn grow<'a>(&'a self, _io: &'a Io, _size: u64) -> LocalBoxFuture<'a, Served> {
+    fn grow<'a>(&'a self, _io: &'a Io, _size: u64) -> LocalBoxFuture<'a, TaskResult> {
         Box::pin(async { Ok(0) })
     }
 
@@ -53,7 +53,7 @@ pub(crate) trait Backing {
 }
 
 /// `routes` lead to the image's layers. What is done for the whole volume is charged to `payer`.
-pub(crate) fn open(payer: &Arc<str>, image: &Image, mut routes: Vec<Route>) -> Rc<dyn Backing> {
+pub(crate) fn open(payer: &Arc<str>, image: &Image, mut routes: Vec<FileRoute>) -> Rc<dyn Backing> {
     match &image.qcow2 {
         Some(format) => Rc::new(qcow2::Qcow2::new(payer, image, format.clusters, routes)),
         None => Rc::new(raw::Raw(routes.swap_remove(0))),

@@ -9,9 +9,9 @@ use std::sync::Arc;
 use futures::future::LocalBoxFuture;
 use serde::{Deserialize, Serialize};
 
-use super::waiting::{Room, Signal};
+use super::waiting::{Condition, Semaphore};
 use super::work::{all, cut, scratch};
-use super::{Backing, Io, Route, Served, Work};
+use super::{Backing, FileRoute, Io, TaskResult, Work};
 use crate::memory::{PAGE, Span};
 use crate::request::{Extent, Failure, Kind};
 
@@ -30,30 +30,30 @@ pub(crate) struct SnapshotState {
     pub failure: Option<String>,
 }
 
-pub(crate) struct Snapshot {
+pub(crate) struct SnapshotStore {
     name: Arc<str>,
     size: u64,
     /// The reflink, or the volume itself.
     source: Rc<dyn Backing>,
     is_reflink: bool,
     /// The reflink, or the copies, which lie at their own offsets.
-    file: Route,
+    file: FileRoute,
     pub state: RefCell<SnapshotState>,
     copying: RefCell<BTreeSet<u64>>,
-    room: Room,
+    copy_budget: Semaphore,
     is_freeing: Cell<bool>,
-    changed: Signal,
+    changed: Condition,
 }
 
-impl Snapshot {
-    pub(crate) fn new(size: u64, source: Rc<dyn Backing>, is_reflink: bool, file: Route) -> Self {
+impl SnapshotStore {
+    pub(crate) fn new(size: u64, source: Rc<dyn Backing>, is_reflink: bool, file: FileRoute) -> Self {
         let (state, copying, is_freeing, changed) = Default::default();
-        let (name, room) = (Arc::clone(&file.file.0), Room::new(COPYING_BYTES));
-        Self { name, size, source, is_reflink, file, state, copying, room, is_freeing, changed }
+        let (name, copy_budget) = (Arc::clone(&file.file.0), Semaphore::new(COPYING_BYTES));
+        Self { name, size, source, is_reflink, file, state, copying, copy_budget, is_freeing, changed }
     }
 
     /// Somebody else is about to change the volume.
-    pub(crate) fn lose_sight(&self) {
+    pub(crate) fn fail_unless_reflink(&self) {
         if !self.is_reflink {
             self.fail("its volume was handed to another daemon");
         }
@@ -83,7 +83,7 @@ impl Snapshot {
     }
 
     /// Copies what a change of the volume is about to replace, at the volume's expense. Only a cancellation fails it.
-    pub(super) async fn keep(&self, io: &Io, range: Range<u64>) -> Served {
+    pub(super) async fn keep(&self, io: &Io, range: Range<u64>) -> TaskResult {
         let range =
             range.start / CHUNK_BYTES * CHUNK_BYTES..range.end.next_multiple_of(CHUNK_BYTES).min(self.size);
         let io = io.uncounted();
@@ -93,7 +93,7 @@ impl Snapshot {
             }
             let wanted = cut(part, CHUNK_BYTES).filter(|chunk| !self.is_kept(chunk.start));
             match all(wanted.map(|chunk| {
-                io.with_memory(&self.room, chunk.end - chunk.start, async |bytes| {
+                io.with_memory(&self.copy_budget, chunk.end - chunk.start, async |bytes| {
                     self.copy(&io, chunk, bytes).await
                 })
             }))
@@ -120,7 +120,7 @@ impl Snapshot {
         }
     }
 
-    async fn copy(&self, io: &Io, chunk: Range<u64>, bytes: Span) -> Served {
+    async fn copy(&self, io: &Io, chunk: Range<u64>, bytes: Span) -> TaskResult {
         self.changed.until(|| !self.copying.borrow().contains(&chunk.start)).await;
         if self.is_kept(chunk.start) || self.has_failed() {
             return Ok(0);
@@ -138,7 +138,7 @@ impl Snapshot {
         copied
     }
 
-    async fn read(&self, io: &Io, work: Work) -> Served {
+    async fn read(&self, io: &Io, work: Work) -> TaskResult {
         let piece = async |range: Range<u64>| {
             if !self.is_kept(range.start) {
                 self.source.serve(io, work.part(range.clone())).await?;
@@ -156,7 +156,7 @@ impl Snapshot {
         all(alike.map(piece)).await
     }
 
-    async fn query(&self, io: &Io, work: Work) -> Served {
+    async fn query(&self, io: &Io, work: Work) -> TaskResult {
         let Some(range) = self.first_run(work.range.clone()) else { return Ok(0) };
         let work = Work { range: range.clone(), ..work };
         if self.is_kept(range.start) {
@@ -203,8 +203,8 @@ impl Snapshot {
     }
 }
 
-impl Backing for Snapshot {
-    fn serve<'a>(&'a self, io: &'a Io, work: Work) -> LocalBoxFuture<'a, Served> {
+impl Backing for SnapshotStore {
+    fn serve<'a>(&'a self, io: &'a Io, work: Work) -> LocalBoxFuture<'a, TaskResult> {
         Box::pin(async move {
             let served = match work.kind {
                 _ if self.has_failed() => Err(Failure::Io),

@@ -8,9 +8,9 @@ use std::task::{Poll, Waker};
 use futures::channel::oneshot;
 
 #[derive(Default)]
-pub(super) struct Signal(RefCell<Vec<Waker>>);
+pub(super) struct Condition(RefCell<Vec<Waker>>);
 
-impl Signal {
+impl Condition {
     /// Asks again after each [`notify`](Self::notify).
     pub(super) async fn until(&self, holds: impl Fn() -> bool) {
         poll_fn(|context| {
@@ -29,12 +29,12 @@ impl Signal {
 }
 
 /// Lets tasks hold so much of something at once, in the order of their coming.
-pub(super) struct Room {
+pub(super) struct Semaphore {
     free: Cell<u64>,
     waiting: RefCell<VecDeque<(u64, oneshot::Sender<()>)>>,
 }
 
-impl Room {
+impl Semaphore {
     pub(super) fn new(amount: u64) -> Self {
         Self { free: amount.into(), waiting: RefCell::default() }
     }

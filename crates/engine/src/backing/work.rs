@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use futures::{StreamExt, stream};
 
-use super::Served;
+use super::TaskResult;
 use crate::memory::{Lease, PAGE, Region, Span};
 use crate::request::{Extent, Failure, Kind, Request};
 
@@ -96,8 +96,8 @@ pub(super) fn cut(Range { mut start, end }: Range<u64>, unit: u64) -> impl Itera
 }
 
 /// Waits for every piece, also after one has failed. The disk's error outweighs a cancellation.
-pub(super) async fn all(pieces: impl IntoIterator<Item = impl Future<Output = Served>>) -> Served {
-    let worse = async |so_far: Served, next: Served| match so_far {
+pub(super) async fn all(pieces: impl IntoIterator<Item = impl Future<Output = TaskResult>>) -> TaskResult {
+    let worse = async |so_far: TaskResult, next: TaskResult| match so_far {
         Ok(_) | Err(Failure::Cancelled) if next.is_err() => next,
         _ => so_far,
     };

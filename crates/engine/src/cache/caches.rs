@@ -11,7 +11,7 @@ use crate::request::{Failure, Request};
 /// By the volume's name: its allowance if it is to be a write-back volume, and a cache if it lacks one.
 pub(crate) type CachePlans = BTreeMap<String, (Option<Allowance>, Option<Cache>)>;
 
-struct Entry {
+struct NamedCache {
     name: String,
     cache: Cache,
     timer: Option<Instant>,
@@ -22,9 +22,9 @@ struct Entry {
 #[derive(Default)]
 pub(crate) struct Caches {
     /// By the data path's key.
-    all: Vec<Option<Box<Entry>>>,
+    all: Vec<Option<Box<NamedCache>>>,
     /// Those that are to be polled.
-    stirred: Vec<usize>,
+    ready: Vec<usize>,
     timers: BTreeSet<(Instant, usize)>,
     actions: Actions,
 }
@@ -43,9 +43,9 @@ impl Caches {
             cache.attach(now, volume, tracker);
             self.all.resize_with(self.all.len().max(volume + 1), || None);
             self.all[volume] =
-                Some(Box::new(Entry { name: name.into(), cache, timer: None, is_stuck: false }));
+                Some(Box::new(NamedCache { name: name.into(), cache, timer: None, is_stuck: false }));
         }
-        match (self.stir(volume), allowance) {
+        match (self.mark_ready(volume), allowance) {
             (Some((cache, _)), Some(allowance)) => cache.open(&allowance, volume_size),
             (Some((cache, _)), None) => cache.drain(),
             (None, _) => {}
@@ -54,7 +54,7 @@ impl Caches {
 
     /// Has a volume's cache written out, and then dropped.
     pub(crate) fn drain(&mut self, volume: usize) {
-        self.stir(volume).into_iter().for_each(|(cache, _)| cache.drain());
+        self.mark_ready(volume).into_iter().for_each(|(cache, _)| cache.drain());
     }
 
     pub(crate) fn has(&self, volume: usize) -> bool {
@@ -63,19 +63,19 @@ impl Caches {
 
     /// Gives the request back if its volume has no cache.
     pub(crate) fn submit(&mut self, now: Instant, request: Request) -> Option<Request> {
-        let Some((cache, actions)) = self.stir(request.volume) else { return Some(request) };
+        let Some((cache, actions)) = self.mark_ready(request.volume) else { return Some(request) };
         cache.submit(now, request, actions);
         None
     }
 
     /// Takes the end of any request that went to the disk. Returns the number of extents, for a query.
     pub(crate) fn on_passed(&mut self, request: &Request, overlay: Option<usize>, extents: usize) -> usize {
-        let cache = self.stir(request.volume).filter(|_| request.front.has_clients());
+        let cache = self.mark_ready(request.volume).filter(|_| request.front.has_clients());
         cache.map_or(extents, |(cache, _)| cache.on_passed(request, overlay, extents))
     }
 
     pub(crate) fn on_transferred(&mut self, now: Instant, request: Request, result: Result<(), Failure>) {
-        let (cache, actions) = self.stir(request.volume).expect("a cache outlives its transfers");
+        let (cache, actions) = self.mark_ready(request.volume).expect("a cache outlives its transfers");
         cache.on_transferred(now, request, result, actions);
     }
 
@@ -87,7 +87,7 @@ impl Caches {
     /// Empties the cache of a volume that has no clients left. Returns true once it has none.
     pub(crate) fn vacate(&mut self, now: Instant, volume: usize) -> bool {
         let Some(Some(entry)) = self.all.get_mut(volume) else { return true };
-        self.stirred.extend(entry.cache.close(now).then_some(volume));
+        self.ready.extend(entry.cache.close(now).then_some(volume));
         false
     }
 
@@ -109,14 +109,14 @@ impl Caches {
     pub(crate) fn next_action(&mut self, now: Instant) -> Option<Action> {
         while self.actions.is_empty() {
             let due = self.timers.first().filter(|(at, _)| now >= *at).map(|&(_, volume)| volume);
-            let volume = self.stirred.pop().or(due)?;
+            let volume = self.ready.pop().or(due)?;
             self.poll(now, volume);
         }
         self.actions.pop_front()
     }
 
     pub(crate) fn next_deadline(&self) -> Option<Instant> {
-        let has_work = !(self.stirred.is_empty() && self.actions.is_empty());
+        let has_work = !(self.ready.is_empty() && self.actions.is_empty());
         has_work.then_some(Instant::default()).or(self.timers.first().map(|&(at, _)| at))
     }
 
@@ -125,10 +125,10 @@ impl Caches {
     }
 
     /// Has a cache polled after whatever is done to it now.
-    fn stir(&mut self, volume: usize) -> Option<(&mut Cache, &mut Actions)> {
+    fn mark_ready(&mut self, volume: usize) -> Option<(&mut Cache, &mut Actions)> {
         let entry = self.all.get_mut(volume)?.as_mut()?;
-        if self.stirred.last() != Some(&volume) {
-            self.stirred.push(volume);
+        if self.ready.last() != Some(&volume) {
+            self.ready.push(volume);
         }
         Some((&mut entry.cache, &mut self.actions))
     }
@@ -157,7 +157,7 @@ impl Caches {
     }
 }
 
-impl Entry {
+impl NamedCache {
     fn tell_of_failures(&mut self) {
         let (name, is_stuck) = (&self.name, self.cache.failed_bytes() > 0);
         match (std::mem::replace(&mut self.is_stuck, is_stuck), is_stuck) {

@@ -45,14 +45,14 @@ impl Run {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Load {
     pub pages: usize,
-    /// Stretches of adjacent pages.
+    /// Groups of adjacent pages.
     pub runs: usize,
 }
 
 /// Why a page was not taken in.
-pub(super) enum Refusal {
+pub(super) enum NotTaken {
     NoRoom,
-    /// It has dirty bytes that the new ones do not touch, and a page holds only one stretch.
+    /// It has dirty bytes that the new ones do not touch, and a page holds only one range.
     Apart,
     /// The client's memory has vanished.
     Lost,
@@ -106,20 +106,20 @@ impl Dirty {
         store: &mut Store,
         may_add: impl FnOnce(Load) -> bool,
         fill: impl FnOnce(&Span) -> bool,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), NotTaken> {
         let (old, neighbours) = self.around(number);
         match old {
             Some(old) => {
                 // Bytes on their way out do not count: they leave the page, and must leave no gap.
                 let present = old.untaken.as_ref().map_or(&old.bytes, |(_, bytes)| bytes);
                 if bytes.end < present.start || present.end < bytes.start {
-                    return Err(Refusal::Apart);
+                    return Err(NotTaken::Apart);
                 }
             }
             None if may_add(Load { pages: self.pages.len() + 1, runs: self.runs + 1 - neighbours }) => {}
-            None => return Err(Refusal::NoRoom),
+            None => return Err(NotTaken::NoRoom),
         }
-        let slot = store.take().ok_or(Refusal::NoRoom)?;
+        let slot = store.take().ok_or(NotTaken::NoRoom)?;
         let all = old.map_or(bytes.clone(), |old| hull(&old.bytes, &bytes));
         if let Some(old) = old.filter(|_| all != bytes) {
             let [from, to] = [old.slot, slot].map(|slot| store.span(slot, old.bytes.clone()));
@@ -127,7 +127,7 @@ impl Dirty {
         }
         if !fill(&store.span(slot, bytes.clone())) {
             store.release(slot);
-            return Err(Refusal::Lost);
+            return Err(NotTaken::Lost);
         }
         // A kill may leave both slots published. Each has all that was answered, so either will do.
         store.publish(slot, &Entry { page: number, bytes: all.clone() });

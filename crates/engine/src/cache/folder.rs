@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::Cache;
 use super::end_mark::EndMark;
 use super::format::{END_MARK_AT, Entry, Label};
-use super::identity::{Identity, boot};
+use super::identity::{ImageIdentity, boot};
 use super::store::Store;
 use crate::memory::PAGE;
 use crate::{Error, Volume};
@@ -76,7 +76,7 @@ impl Folder {
         if volume.image.size / PAGE as u64 >= Entry::PAGES {
             return Err(io::Error::other("the volume has 2 PiB or more"));
         }
-        let image = Identity::of(&volume.image.file)?;
+        let image = ImageIdentity::of(&volume.image.file)?;
         let path = folder.join(format!(
             "{}{}{}.{EXTENSION}",
             image.prefix(),

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | 0 to 16 | `MAGIC` |
 //! | 16 to 24 | the version |
-//! | 24 to 32 | the highest reading of the image's odometer that iofair's own writes can explain |
+//! | 24 to 32 | the highest reading of the image's change counter that iofair's own writes can explain |
 //! | 32 to 32,760 | the [`Label`] as JSON, then zeroes |
 //! | 32,760 to 32,768 | zero, or a mark that tells when its process has ended; changes until then are explained too |
 //! | from there on | blocks: a page of 512 [`Entry`]s, then the 512 slots of a page each that they describe |
@@ -14,12 +14,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde::{Deserialize, Serialize};
 
-use super::identity::Identity;
+use super::identity::ImageIdentity;
 use crate::memory::{PAGE, Span};
 
 const MAGIC: &[u8; 16] = b"iofair cache\n\0\0\0";
 const VERSION: u64 = 1;
-pub(super) const ODOMETER_AT: usize = 24;
+pub(super) const CHANGE_COUNTER_AT: usize = 24;
 const LABEL_AT: usize = 32;
 pub(super) const HEADER_BYTES: usize = 8 * PAGE;
 pub(super) const END_MARK_AT: usize = HEADER_BYTES - size_of::<u64>();
@@ -31,7 +31,7 @@ const BLOCK_SLOTS: usize = PAGE / ENTRY_BYTES;
 pub(super) struct Label {
     pub boot: String,
     pub volume: String,
-    pub image: Identity,
+    pub image: ImageIdentity,
     /// Where the volume starts in the image.
     pub offset: u64,
     /// Its pages are those of the disk inside the image.
@@ -41,22 +41,23 @@ pub(super) struct Label {
 
 impl Label {
     /// `None` if the names are too long for it.
-    pub(super) fn header(&self, odometer: u64) -> Option<Vec<u8>> {
+    pub(super) fn header(&self, change_counter: u64) -> Option<Vec<u8>> {
         let label = serde_json::to_vec(self).ok()?;
-        let header = [MAGIC, &VERSION.to_ne_bytes()[..], &odometer.to_ne_bytes(), &label].concat();
+        let header = [MAGIC, &VERSION.to_ne_bytes()[..], &change_counter.to_ne_bytes(), &label].concat();
         (header.len() < END_MARK_AT).then_some(header)
     }
 
-    /// The label and the odometer's reading, or what is wrong with the file.
+    /// The label and the change counter's reading, or what is wrong with the file.
     pub(super) fn from_header(header: &[u8]) -> Result<(Self, u64), String> {
         let number = |at: usize| Some(u64::from_ne_bytes(*header.get(at..)?.first_chunk()?));
-        let numbers = number(MAGIC.len()).zip(number(ODOMETER_AT)).filter(|_| header.starts_with(MAGIC));
-        let (version, odometer) = numbers.ok_or("it is damaged")?;
+        let numbers =
+            number(MAGIC.len()).zip(number(CHANGE_COUNTER_AT)).filter(|_| header.starts_with(MAGIC));
+        let (version, change_counter) = numbers.ok_or("it is damaged")?;
         if version != VERSION {
             return Err(format!("it has version {version}, and this iofair reads version {VERSION}"));
         }
         let text = header[LABEL_AT..].split(|&byte| byte == 0).next().unwrap_or_default();
-        Ok((serde_json::from_slice(text).map_err(|_| "it is damaged")?, odometer))
+        Ok((serde_json::from_slice(text).map_err(|_| "it is damaged")?, change_counter))
     }
 }
 
@@ -124,7 +125,7 @@ mod tests {
         let label =
             br#"{"boot":"b","volume":"v","image":{"device":1,"inode":2,"birth":3,"path":"/i"},"offset":4}"#;
         let header = [b"iofair cache\n\0\0\0", &1u64.to_ne_bytes()[..], &9u64.to_ne_bytes(), label].concat();
-        let (read, odometer) = Label::from_header(&header).unwrap();
-        assert_eq!(read.header(odometer), Some(header));
+        let (read, change_counter) = Label::from_header(&header).unwrap();
+        assert_eq!(read.header(change_counter), Some(header));
     }
 }

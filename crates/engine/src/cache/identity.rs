@@ -1,4 +1,4 @@
-//! Which file or device an image is, and its odometer: a number that rises with every change to it.
+//! Which file or device an image is, and its change counter: a number that rises with every change to it.
 
 use std::fs::{self, File};
 use std::io;
@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) type FileNumbers = (u64, Option<u64>);
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
-pub(crate) struct Identity {
+pub(crate) struct ImageIdentity {
     device: u64,
     /// `None` for a block device.
     inode: Option<u64>,
@@ -25,7 +25,7 @@ pub(crate) struct Identity {
     filesystem: Option<u64>,
 }
 
-impl Identity {
+impl ImageIdentity {
     pub(crate) fn of(file: &File) -> io::Result<Self> {
         let status = file.metadata()?;
         let path = fs::read_link(descriptor_path(file)).unwrap_or_default().to_string_lossy().into_owned();
@@ -71,11 +71,11 @@ impl Identity {
 
     /// For a file, the time of its last change. For a device, whose times udev touches, the sectors written
     /// and discarded. Zero if the kernel does not say.
-    pub(super) fn odometer(&self, file: &File) -> u64 {
+    pub(super) fn change_counter(&self, file: &File) -> u64 {
         if self.is_device() { self.changed_sectors() } else { changed_at(file) }
     }
 
-    /// The odometer of a device.
+    /// The change counter of a device.
     pub(super) fn changed_sectors(&self) -> u64 {
         let counters = attribute(self.device, "stat").unwrap_or_default();
         let field = |index| counters.split_whitespace().nth(index)?.parse::<u64>().ok();
@@ -88,7 +88,7 @@ pub(crate) fn has_own_clock(file: &File) -> bool {
     file.metadata().is_ok_and(|status| status.is_file() && major(status.dev()) == 0)
 }
 
-/// By how many nanoseconds a file's clock is ahead of ours. It moves the odometer, and waits if that is frozen.
+/// By how many nanoseconds a file's clock is ahead of ours. It moves the change counter, and waits if that is frozen.
 pub(crate) fn clock_lead(file: &File) -> u64 {
     // Setting the access time makes the filesystem show its clock.
     let before = nanos(SystemTime::now());

@@ -12,7 +12,7 @@ use rustix::fs::{Advice, fadvise};
 
 use super::end_mark::EndMark;
 use super::format::{
-    END_MARK_AT, Entry, HEADER_BYTES, Label, ODOMETER_AT, entry_position, file_bytes, slot_position,
+    CHANGE_COUNTER_AT, END_MARK_AT, Entry, HEADER_BYTES, Label, entry_position, file_bytes, slot_position,
 };
 use super::identity::nanos;
 use super::tracker::Edit;
@@ -25,7 +25,7 @@ const FIRST_PART_PAGES: usize = 32;
 const MOST_PART_PAGES: usize = 1024;
 
 /// Is given each part of a write-out, and what carries that out.
-pub(crate) type Parts<'a> = &'a dyn Fn(Edit, &mut dyn FnMut() -> io::Result<()>) -> io::Result<()>;
+pub(crate) type RunPart<'a> = &'a dyn Fn(Edit, &mut dyn FnMut() -> io::Result<()>) -> io::Result<()>;
 
 /// With their slots.
 type Entries = [(Entry, usize)];
@@ -34,7 +34,7 @@ pub(crate) struct Leftover {
     file: File,
     pub(super) label: Label,
     /// The highest reading that its daemon's writes explain.
-    pub(super) odometer: u64,
+    pub(super) change_counter: u64,
     pub(super) end_mark: u64,
     /// Entries and their slots, in the order of their pages.
     entries: Vec<(Entry, usize)>,
@@ -44,10 +44,10 @@ impl Leftover {
     /// Fails with what is wrong with the file.
     pub(crate) fn read(file: File) -> Result<Self, String> {
         let header = read_header(&file)?;
-        let (label, odometer) = Label::from_header(&header)?;
+        let (label, change_counter) = Label::from_header(&header)?;
         let end_mark = header.get(END_MARK_AT..).and_then(<[u8]>::first_chunk);
         let end_mark = end_mark.map_or(EndMark::NONE, |word| u64::from_ne_bytes(*word));
-        let odometer = odometer.max(EndMark::time_of(end_mark).map_or(0, nanos));
+        let change_counter = change_counter.max(EndMark::time_of(end_mark).map_or(0, nanos));
         let len = (&file).seek(SeekFrom::End(0)).map_err(|error| error.to_string())?;
         // Of two for one page, either will do.
         let mut entries = BTreeMap::new();
@@ -63,25 +63,25 @@ impl Leftover {
                 entries.insert(entry.page, (entry, slot));
             }
         }
-        Ok(Self { file, label, odometer, end_mark, entries: entries.into_values().collect() })
+        Ok(Self { file, label, change_counter, end_mark, entries: entries.into_values().collect() })
     }
 
     pub(super) fn is_empty(&self) -> bool {
         self.entries.is_empty()
     }
 
-    pub(super) fn explain(&self, odometer: u64, end_mark: u64) {
-        for (word, position) in [(odometer, ODOMETER_AT), (end_mark, END_MARK_AT)] {
+    pub(super) fn explain(&self, change_counter: u64, end_mark: u64) {
+        for (word, position) in [(change_counter, CHANGE_COUNTER_AT), (end_mark, END_MARK_AT)] {
             // If this fails, a later start may take our own writes for someone else's, and ask.
             let _ = self.file.write_all_at(&word.to_ne_bytes(), position as u64);
         }
     }
 
     /// Writes it to its image and flushes that. Returns the number of bytes.
-    pub(crate) fn write_out(&self, image: &Image, parts: Parts) -> io::Result<u64> {
+    pub(crate) fn write_out(&self, image: &Image, run_part: RunPart) -> io::Result<u64> {
         if self.label.is_qcow2 {
             let mut image = Offline::new(&self.label.volume, image)?;
-            return self.in_parts(parts, &mut |part| {
+            return self.in_parts(run_part, &mut |part| {
                 self.replay_part(part, |data, position| image.write(data, position)).and(image.flush())
             });
         }
@@ -91,18 +91,22 @@ impl Leftover {
         if !end.is_some_and(|end| cached.seek(SeekFrom::End(0)).is_ok_and(|length| end <= length)) {
             return Err(io::Error::other("the image is shorter than they need"));
         }
-        let bytes = self.in_parts(parts, &mut |part| self.write_part(part, image, &cached))?;
+        let bytes = self.in_parts(run_part, &mut |part| self.write_part(part, image, &cached))?;
         fadvise(&cached, 0, None, Advice::DontNeed)?;
         Ok(bytes)
     }
 
-    fn in_parts(&self, parts: Parts, write: &mut dyn FnMut(&Entries) -> io::Result<()>) -> io::Result<u64> {
+    fn in_parts(
+        &self,
+        run_part: RunPart,
+        write: &mut dyn FnMut(&Entries) -> io::Result<()>,
+    ) -> io::Result<u64> {
         let (mut rest, mut pages) = (&self.entries[..], FIRST_PART_PAGES);
         while !rest.is_empty() {
             let part;
             (part, rest) = rest.split_at(pages.min(rest.len()));
             let (began, bytes) = (Instant::now(), (part.len() * rustix::param::page_size()) as u64);
-            parts(Edit { bytes, is_inexact: true }, &mut || write(part))?;
+            run_part(Edit { bytes, is_inexact: true }, &mut || write(part))?;
             pages =
                 if began.elapsed() < PART_TIME { MOST_PART_PAGES.min(2 * pages) } else { pages.div_ceil(2) };
         }
@@ -114,7 +118,7 @@ impl Leftover {
         self.label.is_qcow2
     }
 
-    /// Gives `write` each stretch of data and its position in the image, in order.
+    /// Gives `write` each range of data and its position in the image, in order.
     #[cfg(test)]
     pub(crate) fn replay(&self, write: impl FnMut(&[u8], u64) -> io::Result<()>) -> io::Result<()> {
         self.replay_part(&self.entries, write)
@@ -142,17 +146,16 @@ impl Leftover {
         part: &[(Entry, usize)],
         mut write: impl FnMut(&[u8], u64) -> io::Result<()>,
     ) -> io::Result<()> {
-        let (mut stretch, mut entries) = (Vec::new(), part.iter().peekable());
+        let (mut run, mut entries) = (Vec::new(), part.iter().peekable());
         while let Some((entry, slot)) = entries.next() {
-            let (filled, end) = (stretch.len(), entry.range().end);
-            stretch.resize(filled + entry.bytes.len(), 0);
-            self.file
-                .read_exact_at(&mut stretch[filled..], (slot_position(*slot) + entry.bytes.start) as u64)?;
-            let len = stretch.len() as u64;
+            let (filled, end) = (run.len(), entry.range().end);
+            run.resize(filled + entry.bytes.len(), 0);
+            self.file.read_exact_at(&mut run[filled..], (slot_position(*slot) + entry.bytes.start) as u64)?;
+            let len = run.len() as u64;
             if len >= Dispatch::MAX_BYTES || entries.peek().is_none_or(|(next, _)| next.range().start != end)
             {
-                write(&stretch, self.label.offset + end - len)?;
-                stretch.clear();
+                write(&run, self.label.offset + end - len)?;
+                run.clear();
             }
         }
         Ok(())

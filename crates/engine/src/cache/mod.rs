@@ -2,7 +2,6 @@
 
 mod allowance;
 mod caches;
-mod claim;
 mod dirty;
 mod end_mark;
 mod flusher;
@@ -14,6 +13,7 @@ mod overlay;
 mod readahead;
 mod recovery;
 mod store;
+mod sweep;
 mod throttle;
 mod tracker;
 mod unserved;
@@ -26,10 +26,10 @@ pub(crate) use self::allowance::{Allowance, allowances};
 pub(crate) use self::caches::{CachePlans, Caches};
 pub use self::folder::CacheSearch;
 pub(crate) use self::folder::{Folder, Names};
-pub(crate) use self::identity::{FileNumbers, Identity, clock_lead, has_own_clock};
+pub(crate) use self::identity::{FileNumbers, ImageIdentity, clock_lead, has_own_clock};
 #[cfg(any(test, feature = "fuzz"))]
 pub(crate) use self::leftover::Leftover;
-pub(crate) use self::recovery::{Editor, Stuck};
+pub(crate) use self::recovery::{EditNotifier, Stuck};
 pub(crate) use self::tracker::{ChangeTracker, Edit};
 pub use self::unserved::report_unserved_caches;
 pub(crate) use self::volume::{Cache, ParkedCache};

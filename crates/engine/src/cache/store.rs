@@ -46,10 +46,10 @@ pub(super) struct Store {
     capacity: usize,
     used: usize,
     /// Slots in use beyond a capacity that has shrunk.
-    stranded: usize,
+    beyond_capacity: usize,
     published: usize,
     /// The file could not grow, and is not asked again until it has been emptied.
-    cramped: bool,
+    cannot_grow: bool,
 }
 
 impl Store {
@@ -87,9 +87,9 @@ impl Store {
             free: BinaryHeap::new(),
             capacity: 0,
             used: 0,
-            stranded: 0,
+            beyond_capacity: 0,
             published: 0,
-            cramped: false,
+            cannot_grow: false,
         })
     }
 
@@ -98,14 +98,14 @@ impl Store {
         let (within, beyond) = self.holders.split_at(slots.min(self.holders.len()));
         self.free =
             (0..within.len() as u32).filter(|&slot| within[slot as usize] == 0).map(Reverse).collect();
-        self.stranded = beyond.iter().filter(|&&holders| holders > 0).count();
-        if self.stranded == 0 {
+        self.beyond_capacity = beyond.iter().filter(|&&holders| holders > 0).count();
+        if self.beyond_capacity == 0 {
             self.truncate(slots);
         }
     }
 
     pub(super) fn capacity(&self) -> usize {
-        if self.cramped { self.holders.len().min(self.capacity) } else { self.capacity }
+        if self.cannot_grow { self.holders.len().min(self.capacity) } else { self.capacity }
     }
 
     pub(super) fn used(&self) -> usize {
@@ -113,14 +113,14 @@ impl Store {
     }
 
     pub(super) fn has_memory(&self) -> bool {
-        !self.holders.is_empty() || self.cramped
+        !self.holders.is_empty() || self.cannot_grow
     }
 
     /// Gives the memory back, if no slot is in use.
     pub(super) fn shrink(&mut self) {
         if self.used == 0 {
             self.truncate(0);
-            (self.free, self.cramped) = (BinaryHeap::new(), false);
+            (self.free, self.cannot_grow) = (BinaryHeap::new(), false);
         }
     }
 
@@ -135,7 +135,7 @@ impl Store {
                 "the cache file {path:?} cannot grow beyond {bytes} bytes: {error}; make room in its folder, or \
                  lower cache-size"
             );
-            self.cramped = true;
+            self.cannot_grow = true;
         }
         let Reverse(slot) = self.free.pop()?;
         self.holders[slot as usize] = 1;
@@ -156,8 +156,8 @@ impl Store {
         if (slot as usize) < self.capacity {
             return self.free.push(Reverse(slot));
         }
-        self.stranded -= 1;
-        if self.stranded == 0 {
+        self.beyond_capacity -= 1;
+        if self.beyond_capacity == 0 {
             self.truncate(self.capacity);
         }
     }

@@ -1,4 +1,4 @@
-//! Tells an image's cache files how far iofair's own writes can have moved its odometer.
+//! Tells an image's cache files how far iofair's own writes can have moved its change counter.
 //!
 //! After a crash, a higher reading means that someone else has written to the image.
 
@@ -9,12 +9,12 @@ use std::time::{Duration, SystemTime};
 use iofair_sched::Instant;
 
 use super::end_mark::EndMark;
-use super::format::{END_MARK_AT, ODOMETER_AT, set_word};
-use super::identity::{Identity, nanos};
+use super::format::{CHANGE_COUNTER_AT, END_MARK_AT, set_word};
+use super::identity::{ImageIdentity, nanos};
 use crate::memory::Span;
 
 /// A write that is under way stamps its file at a time that we do not learn, so this much is allowed.
-const LEASE: Duration = Duration::from_secs(1);
+const MARGIN: Duration = Duration::from_secs(1);
 /// With no edit ending for this long, the filesystem may be frozen.
 const STALL: Duration = Duration::from_millis(200);
 const SECTOR_BYTES: u64 = 512;
@@ -33,12 +33,13 @@ impl Edit {
     pub(crate) const METADATA: Self = Self { bytes: 0, is_inexact: false };
 
     /// The highest reading that it can lead to, if it starts now.
-    pub(super) fn highest_reading(self, identity: &Identity, file: &File) -> u64 {
+    pub(super) fn highest_reading(self, identity: &ImageIdentity, file: &File) -> u64 {
         match identity.is_device() {
             true => identity.changed_sectors() + self.most_sectors(),
-            false => {
-                identity.odometer(file).max(nanos(SystemTime::now())).saturating_add(LEASE.as_nanos() as u64)
-            }
+            false => identity
+                .change_counter(file)
+                .max(nanos(SystemTime::now()))
+                .saturating_add(MARGIN.as_nanos() as u64),
         }
     }
 
@@ -48,11 +49,11 @@ impl Edit {
 }
 
 pub(crate) struct ChangeTracker {
-    identity: Identity,
+    identity: ImageIdentity,
     headers: Vec<Weak<Span>>,
     edits_under_way: usize,
     sectors_under_way: u64,
-    /// The highest reading that is explained without a lease.
+    /// The highest reading that is explained without a margin.
     explained: u64,
     /// By how many nanoseconds a file server's clock is ahead of ours.
     clock_lead: u64,
@@ -63,12 +64,12 @@ pub(crate) struct ChangeTracker {
 }
 
 impl ChangeTracker {
-    /// How often to call [`tick`](Self::tick) while it [`has_lease`](Self::has_lease).
+    /// How often to call [`tick`](Self::tick) while it [`has_margin`](Self::has_margin).
     pub(crate) const RENEWAL: Duration = Duration::from_millis(250);
 
     /// It must see all of iofair's changes to the file from now on.
-    pub(crate) fn new(identity: Identity, file: &File) -> Self {
-        let (explained, headers) = (identity.odometer(file), Vec::new());
+    pub(crate) fn new(identity: ImageIdentity, file: &File) -> Self {
+        let (explained, headers) = (identity.change_counter(file), Vec::new());
         Self {
             identity,
             headers,
@@ -120,7 +121,7 @@ impl ChangeTracker {
         self.renew();
     }
 
-    pub(crate) fn has_lease(&self) -> bool {
+    pub(crate) fn has_margin(&self) -> bool {
         self.edits_under_way > 0 && !self.headers.is_empty() && !self.identity.is_device()
     }
 
@@ -137,8 +138,8 @@ impl ChangeTracker {
     }
 
     fn publish(&mut self) {
-        let lease = if self.has_lease() { LEASE.as_nanos() as u64 } else { 0 };
-        self.set_words(ODOMETER_AT, self.explained + lease);
+        let margin = if self.has_margin() { MARGIN.as_nanos() as u64 } else { 0 };
+        self.set_words(CHANGE_COUNTER_AT, self.explained + margin);
     }
 
     fn set_words(&mut self, position: usize, word: u64) {

@@ -12,7 +12,7 @@ use iofair_sched::Instant;
 use serde::{Deserialize, Serialize};
 use slab::Slab;
 
-use super::dirty::{Dirty, Generation, Refusal, page_numbers};
+use super::dirty::{Dirty, Generation, NotTaken, page_numbers};
 use super::flusher::Flusher;
 use super::format::Entry;
 use super::overlay::Overlay;
@@ -326,7 +326,7 @@ impl Cache {
             match is_open.then(|| self.absorb(now, &request, &mut done)) {
                 Some(Ok(())) => actions.push_back(Action::Finish(request, Ok(()))),
                 // Only a write-out that works makes room. Otherwise, the disk answers the write itself.
-                Some(Err(Refusal::NoRoom)) if !self.dirty.is_empty() && self.dirty.failed_pages() == 0 => {
+                Some(Err(NotTaken::NoRoom)) if !self.dirty.is_empty() && self.dirty.failed_pages() == 0 => {
                     self.out_of_room = true;
                     return self.writes.push_front((request, done));
                 }
@@ -336,7 +336,7 @@ impl Cache {
     }
 
     /// Copies a write into dirty pages, from its byte `done` on.
-    fn absorb(&mut self, now: Instant, request: &Request, done: &mut u64) -> Result<(), Refusal> {
+    fn absorb(&mut self, now: Instant, request: &Request, done: &mut u64) -> Result<(), NotTaken> {
         self.read_ahead.spoil(&request.range(), &mut self.store);
         self.flusher.on_dirtied(now);
         let (before, mut result) = (self.dirty.load(), Ok(()));

@@ -16,12 +16,12 @@ use std::time::{Duration, Instant};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 
-use self::operation::{Action, Operations};
 pub(crate) use self::operation::{FileOp, SocketOp, Token};
+use self::operation::{OperationKind, Operations};
 use self::poller::Poller;
-use self::polling::Budget;
+use self::polling::PollBudget;
 pub(crate) use self::polling::Queues;
-use self::ring::Ring;
+use self::ring::Uring;
 use self::threads::Threads;
 use crate::mailbox::Bell;
 use crate::memory::Span;
@@ -30,7 +30,7 @@ use crate::memory::Span;
 pub(crate) type Outcome = Result<usize, Errno>;
 
 enum Waiter {
-    Ring(Box<Ring>),
+    Ring(Box<Uring>),
     Poller(Poller),
 }
 
@@ -42,7 +42,7 @@ pub(crate) struct Driver {
     /// Operations that have ended, by their keys.
     reaped: Vec<(usize, Outcome)>,
     bell: Bell,
-    budget: Budget,
+    budget: PollBudget,
     /// File operations that have not ended.
     on_disk: usize,
 }
@@ -50,7 +50,7 @@ pub(crate) struct Driver {
 impl Driver {
     /// Must be called on the thread that will use it. [`wait`](Self::wait) reports each ring of `bell`.
     pub(crate) fn new(bell: Bell) -> io::Result<Self> {
-        let waiter = Ring::new().map_or_else(
+        let waiter = Uring::new().map_or_else(
             |cause| {
                 static NOTICE: Once = Once::new();
                 NOTICE.call_once(|| {
@@ -69,7 +69,7 @@ impl Driver {
             operations: Operations::default(),
             reaped: Vec::new(),
             bell,
-            budget: Budget::default(),
+            budget: PollBudget::default(),
             on_disk: 0,
         };
         driver.watch_bell();
@@ -99,7 +99,7 @@ impl Driver {
         op: SocketOp,
         memory: impl IntoIterator<Item = Span>,
     ) {
-        let key = self.operations.insert(token, Some(socket.clone()), Action::Socket(op), memory);
+        let key = self.operations.insert(token, Some(socket.clone()), OperationKind::Socket(op), memory);
         match &mut self.waiter {
             Waiter::Ring(ring) => ring.start(key, &self.operations[key]),
             Waiter::Poller(poller) => poller.start(key, &self.operations),
@@ -108,7 +108,12 @@ impl Driver {
 
     pub(crate) fn start_file(&mut self, token: Token, file: &Arc<File>, op: FileOp, memory: &[Span]) {
         self.on_disk += 1;
-        let key = self.operations.insert(token, Some(file.clone()), Action::File(op), memory.iter().cloned());
+        let key = self.operations.insert(
+            token,
+            Some(file.clone()),
+            OperationKind::File(op),
+            memory.iter().cloned(),
+        );
         match &mut self.waiter {
             Waiter::Ring(ring) if ring::can_do(op) => ring.start(key, &self.operations[key]),
             _ => self.threads.start(key, Arc::clone(file), op, memory.to_vec()),
@@ -126,9 +131,9 @@ impl Driver {
     }
 
     /// Names the memory that most transfers use, for the kernel to pin once. It must never be released.
-    pub(crate) fn favour(&mut self, memory: Span) {
+    pub(crate) fn pin_when_used(&mut self, memory: Span) {
         if let Waiter::Ring(ring) = &mut self.waiter {
-            ring.favour(memory);
+            ring.pin_when_used(memory);
         }
     }
 
@@ -157,8 +162,12 @@ impl Driver {
         buffer: Span,
     ) {
         let Waiter::Ring(ring) = &mut self.waiter else { unreachable!("only a ring takes commands") };
-        let key =
-            self.operations.insert(token, None, Action::Command(device.as_raw_fd(), op, command), [buffer]);
+        let key = self.operations.insert(
+            token,
+            None,
+            OperationKind::Command(device.as_raw_fd(), op, command),
+            [buffer],
+        );
         ring.start(key, &self.operations[key]);
     }
 
@@ -220,7 +229,7 @@ impl Driver {
             self.threads.collect(&mut self.reaped);
         }
         for (key, outcome) in self.reaped.drain(..) {
-            self.on_disk -= usize::from(matches!(self.operations[key].action, Action::File(_)));
+            self.on_disk -= usize::from(matches!(self.operations[key].kind, OperationKind::File(_)));
             ended.push((self.operations.remove(key), outcome));
         }
     }

@@ -59,7 +59,7 @@ pub(crate) enum FileOp {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Action {
+pub(super) enum OperationKind {
     Socket(SocketOp),
     File(FileOp),
     Command(RawFd, u32, [u8; 16]),
@@ -70,7 +70,7 @@ type Descriptor = Arc<dyn AsFd>;
 /// What the kernel reads of it lies on the heap, so it may move.
 pub(super) struct Operation {
     pub token: Token,
-    pub action: Action,
+    pub kind: OperationKind,
     descriptor: Option<Descriptor>,
     spans: Vec<Span>,
     pub vectors: Vec<iovec>,
@@ -96,17 +96,17 @@ impl Operations {
         &mut self,
         token: Token,
         descriptor: Option<Descriptor>,
-        action: Action,
+        kind: OperationKind,
         memory: impl IntoIterator<Item = Span>,
     ) -> usize {
         let key = self.vacant.pop().unwrap_or_else(|| {
             // SAFETY: all zeroes are an empty message, which names no memory.
             let (message, (spans, vectors)) = (Box::new(unsafe { std::mem::zeroed() }), Default::default());
-            self.all.push(Operation { token, action, descriptor: None, spans, vectors, message });
+            self.all.push(Operation { token, kind, descriptor: None, spans, vectors, message });
             self.all.len() - 1
         });
         let operation = &mut self.all[key];
-        (operation.token, operation.action, operation.descriptor) = (token, action, descriptor);
+        (operation.token, operation.kind, operation.descriptor) = (token, kind, descriptor);
         operation.spans.extend(memory);
         operation.vectors.extend(operation.spans.iter().map(Span::vector));
         operation.message.msg_iov = operation.vectors.as_mut_ptr();
@@ -130,7 +130,7 @@ impl Operations {
     }
 
     pub(super) fn on_files(&self) -> impl Iterator<Item = Token> {
-        let is_one = |it: &&Operation| it.descriptor.is_some() && matches!(it.action, Action::File(_));
+        let is_one = |it: &&Operation| it.descriptor.is_some() && matches!(it.kind, OperationKind::File(_));
         self.all.iter().filter(is_one).map(|operation| operation.token)
     }
 

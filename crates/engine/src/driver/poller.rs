@@ -6,7 +6,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
-use super::operation::{Action, Operation, Operations};
+use super::operation::{Operation, OperationKind, Operations};
 use super::{Outcome, SocketOp, outcome};
 
 #[derive(Default)]
@@ -66,9 +66,9 @@ impl Poller {
 }
 
 fn events(operation: &Operation) -> PollFlags {
-    match operation.action {
-        Action::Socket(SocketOp::Poll(events)) => events,
-        Action::Socket(SocketOp::Send) => PollFlags::OUT,
+    match operation.kind {
+        OperationKind::Socket(SocketOp::Poll(events)) => events,
+        OperationKind::Socket(SocketOp::Send) => PollFlags::OUT,
         _ => PollFlags::IN,
     }
 }
@@ -82,9 +82,11 @@ fn attempt(operation: &Operation, happened: PollFlags) -> Option<Outcome> {
     let (socket, mut message) = (operation.descriptor().as_raw_fd(), *operation.message);
     // SAFETY: the operation owns the memory that its message names, and is borrowed for the call.
     let result = outcome(unsafe {
-        match operation.action {
-            Action::Socket(SocketOp::Receive) => libc::recvmsg(socket, &mut message, libc::MSG_DONTWAIT),
-            Action::Socket(SocketOp::Send) => {
+        match operation.kind {
+            OperationKind::Socket(SocketOp::Receive) => {
+                libc::recvmsg(socket, &mut message, libc::MSG_DONTWAIT)
+            }
+            OperationKind::Socket(SocketOp::Send) => {
                 libc::sendmsg(socket, &message, libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL)
             }
             _ => happened.bits() as isize,

@@ -43,14 +43,14 @@ impl<Q: Queues + ?Sized, const N: usize> Queues for [Box<Q>; N] {
 }
 
 #[derive(Default)]
-pub(super) struct Budget {
+pub(super) struct PollBudget {
     /// The most commands that the disk has held lately.
     depth: usize,
     back_off: u32,
     waits_to_skip: u32,
 }
 
-impl Budget {
+impl PollBudget {
     /// How long to poll before this wait, if at all.
     pub(super) fn allow(&mut self, on_disk: usize, has_queues: bool) -> Option<Duration> {
         self.depth = on_disk.max(self.depth * 7 / 8);
@@ -82,7 +82,7 @@ mod tests {
     use super::*;
 
     /// Of 10,000 waits, how many begin with polling, if one attempt in `period` finds nothing.
-    fn attempts(budget: &mut Budget, period: usize) -> usize {
+    fn attempts(budget: &mut PollBudget, period: usize) -> usize {
         let mut attempts = 0;
         for _ in 0..10_000 {
             if budget.allow(1, true).is_some() {
@@ -95,7 +95,7 @@ mod tests {
 
     #[test]
     fn polling_stops_while_it_misses_often_and_resumes_when_it_pays() {
-        let mut budget = Budget::default();
+        let mut budget = PollBudget::default();
         assert!(attempts(&mut budget, 1) < 50);
         assert!(attempts(&mut budget, 2) < 100);
         assert!(attempts(&mut budget, 50) > 9000);
@@ -103,7 +103,7 @@ mod tests {
 
     #[test]
     fn a_deep_load_on_sockets_is_not_polled_even_between_its_batches() {
-        let mut budget = Budget::default();
+        let mut budget = PollBudget::default();
         assert!([32, 0, 0, 16, 1, 0].iter().all(|&on_disk| budget.allow(on_disk, false).is_none()));
     }
 }

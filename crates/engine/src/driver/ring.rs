@@ -10,7 +10,7 @@ use io_uring::{EnterFlags, IoUring, opcode};
 use rustix::io::Errno;
 use rustix::thread::{CapabilitySet, capabilities};
 
-use super::operation::{Action, Operation};
+use super::operation::{Operation, OperationKind};
 use super::{FileOp, Outcome, SocketOp};
 use crate::memory::Span;
 
@@ -22,17 +22,17 @@ const DISK_BATCH: usize = 8;
 /// In place of a key: nobody waits for it.
 const UNNAMED: u64 = u64::MAX;
 
-pub(super) struct Ring {
+pub(super) struct Uring {
     ring: IoUring,
     defers_work: bool,
     /// Memory that is worth registering, and whether it is, once a transfer has used it.
-    favourite: Option<Span>,
+    pinnable: Option<Span>,
     is_registered: Option<bool>,
     /// Completions taken early, to make room.
     ended: Vec<(usize, Outcome)>,
 }
 
-impl Ring {
+impl Uring {
     pub(super) fn new() -> io::Result<Self> {
         let mut plain = IoUring::builder();
         plain.setup_cqsize(COMPLETIONS);
@@ -46,21 +46,21 @@ impl Ring {
         }
         // A filter may let a ring be made, and still forbid its use.
         ring.submit()?;
-        Ok(Self { ring, defers_work, favourite: None, is_registered: None, ended: Vec::new() })
+        Ok(Self { ring, defers_work, pinnable: None, is_registered: None, ended: Vec::new() })
     }
 
     pub(super) fn defers_work(&self) -> bool {
         self.defers_work
     }
 
-    pub(super) fn favour(&mut self, memory: Span) {
-        self.favourite = Some(memory);
+    pub(super) fn pin_when_used(&mut self, memory: Span) {
+        self.pinnable = Some(memory);
     }
 
     /// A transfer that lies within the favourite memory needs no pinning of its own.
     fn is_pinned(&mut self, vectors: &[libc::iovec]) -> bool {
-        let (Some(favourite), [vector]) = (&self.favourite, vectors) else { return false };
-        let skip = vector.iov_base.addr().checked_sub(favourite.address());
+        let (Some(pinnable), [vector]) = (&self.pinnable, vectors) else { return false };
+        let skip = vector.iov_base.addr().checked_sub(pinnable.address());
         let register = || {
             // Without the privilege it would use up locked memory that the user's other rings need. Older kernels,
             // which do not defer work, first wait for every operation to end.
@@ -68,9 +68,9 @@ impl Ring {
             // SAFETY: the ring keeps the span, and the kernel touches it only for our transfers.
             is_free
                 && self.defers_work
-                && unsafe { self.ring.submitter().register_buffers(&[favourite.vector()]) }.is_ok()
+                && unsafe { self.ring.submitter().register_buffers(&[pinnable.vector()]) }.is_ok()
         };
-        skip.is_some_and(|skip| skip + vector.iov_len <= favourite.len())
+        skip.is_some_and(|skip| skip + vector.iov_len <= pinnable.len())
             && *self.is_registered.get_or_insert_with(register)
     }
 
@@ -88,15 +88,15 @@ impl Ring {
 
     /// The caller keeps the operation until `wait` reports its key.
     pub(super) fn start(&mut self, key: usize, operation: &Operation) {
-        let entry = match operation.action {
-            Action::Socket(op) => socket_entry(op, operation),
-            Action::File(op) => file_entry(op, operation, self.is_pinned(&operation.vectors)),
-            Action::Command(device, op, command) => {
+        let entry = match operation.kind {
+            OperationKind::Socket(op) => socket_entry(op, operation),
+            OperationKind::File(op) => file_entry(op, operation, self.is_pinned(&operation.vectors)),
+            OperationKind::Command(device, op, command) => {
                 opcode::UringCmd16::new(Fd(device), op).cmd(command).build()
             }
         };
         self.push(&entry.user_data(key as u64));
-        if matches!(operation.action, Action::File(_)) && self.ring.submission().len() >= DISK_BATCH {
+        if matches!(operation.kind, OperationKind::File(_)) && self.ring.submission().len() >= DISK_BATCH {
             self.submit();
         }
     }

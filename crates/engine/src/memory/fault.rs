@@ -14,20 +14,20 @@ use std::{mem, ptr};
 /// With their twins, half of the mappings that Linux allows a process by default. Further ones are refused.
 const MAX_MAPPINGS: usize = 16_384;
 
-struct Slot {
+struct GuardSlot {
     start: AtomicUsize,
     end: AtomicUsize,
     lost: AtomicBool,
 }
 
-static SLOTS: [Slot; MAX_MAPPINGS] =
-    [const { Slot { start: AtomicUsize::new(0), end: AtomicUsize::new(0), lost: AtomicBool::new(false) } };
-        MAX_MAPPINGS];
+static SLOTS: [GuardSlot; MAX_MAPPINGS] = [const {
+    GuardSlot { start: AtomicUsize::new(0), end: AtomicUsize::new(0), lost: AtomicBool::new(false) }
+}; MAX_MAPPINGS];
 static LOSSES: AtomicUsize = AtomicUsize::new(0);
 static EARLIER_HANDLER: OnceLock<libc::sigaction> = OnceLock::new();
 
 /// Covers a mapping until it is dropped, which must happen before the mapping goes.
-pub(super) struct FaultGuard(&'static Slot);
+pub(super) struct FaultGuard(&'static GuardSlot);
 
 impl FaultGuard {
     pub(super) fn new(addresses: Range<usize>) -> Option<Self> {

@@ -108,7 +108,8 @@ impl Span {
         self.write(skip, value.as_bytes());
     }
 
-    pub(crate) fn extend(&self, bytes: &mut Vec<u8>) {
+    /// Adds a copy of its bytes to the end of `bytes`.
+    pub(crate) fn read_to_vec(&self, bytes: &mut Vec<u8>) {
         let filled = bytes.len();
         bytes.resize(filled + self.len, 0);
         self.read(0, &mut bytes[filled..]);

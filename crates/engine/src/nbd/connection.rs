@@ -12,12 +12,12 @@ use rustix::event::PollFlags;
 use rustix::io::{Errno, ioctl_fionread};
 use rustix::net::{RecvFlags, Shutdown, recv, shutdown};
 
-use super::exchange::{Replies, Shared};
-use super::inbox::Inbox;
 use super::intake::{Intake, Need};
-use super::outbox::Outbox;
 use super::parked::{Backlog, Parked};
-use crate::client::{self, Client, Seat};
+use super::receive_buffer::ReceiveBuffer;
+use super::replies::{Replies, Shared};
+use super::send_queue::SendQueue;
+use crate::client::{self, Client, TicketGuard};
 use crate::driver::{Driver, Outcome, SocketOp, Token};
 use crate::front::Turn;
 use crate::memory::Span;
@@ -44,7 +44,7 @@ enum State {
 
 /// The operations that the driver has under way on the socket.
 #[derive(Default)]
-struct Busy {
+struct UnderWay {
     receiving: bool,
     sending: bool,
     watching: bool,
@@ -53,47 +53,56 @@ struct Busy {
 pub(super) struct Connection {
     key: usize,
     socket: Arc<OwnedFd>,
-    pub seat: Seat,
+    pub ticket_guard: TicketGuard,
     state: State,
     /// Replies can still reach the client.
     listening: bool,
-    busy: Busy,
+    under_way: UnderWay,
     need: Need,
     intake: Intake,
     pub replies: Replies,
 }
 
 impl Connection {
-    pub(super) fn new(key: usize, parked: Parked, volume: usize, seat: Seat) -> io::Result<Self> {
+    pub(super) fn new(
+        key: usize,
+        parked: Parked,
+        volume: usize,
+        ticket_guard: TicketGuard,
+    ) -> io::Result<Self> {
         let Parked { socket, session, is_roomy, backlog } = parked;
-        let inbox = Inbox::new(is_roomy, &backlog.received)?;
+        let buffer = ReceiveBuffer::new(is_roomy, &backlog.received)?;
         Ok(Self {
             key,
             socket: Arc::new(socket),
-            seat,
+            ticket_guard,
             state: if backlog.is_leaving { State::Leaving } else { State::Open },
             listening: !backlog.is_deaf,
-            busy: Busy::default(),
+            under_way: UnderWay::default(),
             need: Need::Bytes,
-            intake: Intake::new(key, inbox, backlog.commands, backlog.has_disconnect),
-            replies: Replies::new(session, volume, Outbox::new(&backlog.unsent)?, backlog.is_streaming),
+            intake: Intake::new(key, buffer, backlog.commands, backlog.has_disconnect),
+            replies: Replies::new(session, volume, SendQueue::new(&backlog.unsent)?, backlog.is_streaming),
         })
     }
 
     /// Once it is suspended and not busy. `None` if it was ending anyway.
-    pub(super) fn hand_over(mut self, exchanges: &[usize], shared: &Shared) -> Option<Client> {
+    pub(super) fn hand_over(mut self, pending_requests: &[usize], shared: &Shared) -> Option<Client> {
         let backlog = Backlog {
-            unsent: self.replies.outbox.bytes(&shared.pieces),
+            unsent: self.replies.send_queue.bytes(&shared.pieces),
             is_streaming: self.replies.streaming,
             is_leaving: self.state == State::Leaving,
             is_deaf: !self.listening,
-            ..self.intake.backlog(exchanges, shared)
+            ..self.intake.backlog(pending_requests, shared)
         };
         let socket =
             Arc::into_inner(self.socket).filter(|_| matches!(self.state, State::Open | State::Leaving))?;
-        let parked =
-            Parked { socket, session: self.replies.session, is_roomy: self.intake.inbox.is_roomy(), backlog };
-        Some(self.seat.hand_over(client::Connection::Nbd(parked)))
+        let parked = Parked {
+            socket,
+            session: self.replies.session,
+            is_roomy: self.intake.buffer.is_roomy(),
+            backlog,
+        };
+        Some(self.ticket_guard.hand_over(client::Connection::Nbd(parked)))
     }
 
     pub(super) fn volume(&self) -> usize {
@@ -101,7 +110,7 @@ impl Connection {
     }
 
     pub(super) fn on_event(&mut self, operation: usize, outcome: Outcome, shared: &mut Shared) {
-        let Busy { receiving, sending, watching } = &mut self.busy;
+        let UnderWay { receiving, sending, watching } = &mut self.under_way;
         *[receiving, sending, watching][operation] = false;
         let gone = usize::from((PollFlags::HUP | PollFlags::ERR).bits());
         match (operation, outcome) {
@@ -109,7 +118,7 @@ impl Connection {
             (RECEIVE, Ok(count @ 1..)) => self.intake.received(count),
             (RECEIVE, _) => self.fail(),
             (SEND, Ok(count)) => {
-                self.replies.outbox.sent(count, &mut self.replies.holder, &mut shared.pieces)
+                self.replies.send_queue.sent(count, &mut self.replies.holder, &mut shared.pieces)
             }
             (_, outcome) => self.hang_up(outcome.is_ok_and(|events| events & gone == 0)),
         }
@@ -138,21 +147,21 @@ impl Connection {
 
     /// Moves on as far as it can without I/O. While `fenced`, it takes no requests.
     pub(super) fn advance(&mut self, fenced: bool, shared: &mut Shared, turn: &mut Turn) {
-        if self.state == State::HungUp && !self.busy.receiving {
+        if self.state == State::HungUp && !self.under_way.receiving {
             self.state = if self.asked_to_disconnect() { State::Leaving } else { State::Failed };
         }
         self.drop_undeliverable(shared);
         if matches!(self.state, State::Open | State::Leaving) {
             self.take_requests(fenced && !self.fences() || self.replies.suspended, shared, turn);
             let answered = self.intake.has_ended() && self.replies.unanswered == 0;
-            if self.replies.broken || (answered && self.replies.outbox.is_empty()) {
+            if self.replies.broken || (answered && self.replies.send_queue.is_empty()) {
                 self.fail();
             }
         }
         if self.state == State::Failed {
             self.close(shared, turn);
         }
-        if self.state == State::Closed && !self.busy.receiving {
+        if self.state == State::Closed && !self.under_way.receiving {
             self.intake.abandon(&mut self.replies, shared);
         }
     }
@@ -164,26 +173,26 @@ impl Connection {
         }
         let token = |operation| Token::Front(Front::Nbd, self.key * OPERATIONS + operation);
         if self.listening
-            && !self.replies.outbox.is_empty()
-            && !std::mem::replace(&mut self.busy.sending, true)
+            && !self.replies.send_queue.is_empty()
+            && !std::mem::replace(&mut self.under_way.sending, true)
         {
-            self.replies.outbox.gather(&shared.pieces, spans);
+            self.replies.send_queue.gather(&shared.pieces, spans);
             driver.start_socket(token(SEND), &self.socket, SocketOp::Send, spans.drain(..));
         }
         if matches!(self.state, State::Open | State::Leaving)
             && self.need == Need::Bytes
-            && !std::mem::replace(&mut self.busy.receiving, true)
+            && !std::mem::replace(&mut self.under_way.receiving, true)
         {
             driver.start_socket(token(RECEIVE), &self.socket, SocketOp::Receive, [self.intake.room(shared)]);
         }
         // A throttled connection is not read from, so only this would notice that its client has gone.
-        if self.state == State::Open && !std::mem::replace(&mut self.busy.watching, true) {
+        if self.state == State::Open && !std::mem::replace(&mut self.under_way.watching, true) {
             driver.start_socket(token(WATCH), &self.socket, SocketOp::Poll(PollFlags::RDHUP), []);
         }
     }
 
     pub(super) fn is_busy(&self) -> bool {
-        self.busy.receiving || self.busy.sending || self.busy.watching
+        self.under_way.receiving || self.under_way.sending || self.under_way.watching
     }
 
     /// Whether neither the kernel nor the data path knows of it any longer.
@@ -195,7 +204,7 @@ impl Connection {
         if fenced {
             self.need = Need::Nothing;
         }
-        while !fenced && !self.busy.receiving {
+        while !fenced && !self.under_way.receiving {
             match self.intake.advance(&mut self.replies, shared, turn) {
                 Ok(need) => self.need = need,
                 Err(violation) => {
@@ -228,9 +237,9 @@ impl Connection {
 
     /// Returns whether there were any replies to drop.
     fn drop_undeliverable(&mut self, shared: &mut Shared) -> bool {
-        let undeliverable = !self.listening && !self.busy.sending && !self.replies.outbox.is_empty();
+        let undeliverable = !self.listening && !self.under_way.sending && !self.replies.send_queue.is_empty();
         if undeliverable {
-            self.replies.outbox.clear(&mut self.replies.holder, &mut shared.pieces);
+            self.replies.send_queue.clear(&mut self.replies.holder, &mut shared.pieces);
         }
         undeliverable
     }

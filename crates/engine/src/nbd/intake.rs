@@ -7,9 +7,9 @@ use std::collections::VecDeque;
 use iofair_nbd::{Action, Command, REQUEST_BYTES, Session, Violation};
 use iofair_sched::{Dispatch, Instant};
 
-use super::exchange::{Replies, Shared};
-use super::inbox::Inbox;
 use super::parked::Backlog;
+use super::receive_buffer::ReceiveBuffer;
+use super::replies::{Replies, Shared};
 use crate::front::Turn;
 use crate::memory::{Lease, PAGE, Span};
 use crate::request::{Extent, Front, Kind, Request};
@@ -20,7 +20,7 @@ const IN_PLACE_BYTES: usize = 16 << 10;
 /// The request being taken in.
 struct Cursor {
     command: Command,
-    exchange: usize,
+    pending: usize,
     arrived: Instant,
     /// Bytes that have been passed on, or dropped from a refused write.
     taken: u32,
@@ -40,8 +40,8 @@ pub(super) enum Need {
 
 pub(super) struct Intake {
     connection: usize,
-    pub inbox: Inbox,
-    /// Those that another process has read. Their payloads are first in the inbox.
+    pub buffer: ReceiveBuffer,
+    /// Those that another process has read. Their payloads are first in the receive buffer.
     inherited: VecDeque<Command>,
     cursor: Option<Cursor>,
     receiving_in_place: bool,
@@ -52,11 +52,16 @@ pub(super) struct Intake {
 }
 
 impl Intake {
-    pub(super) fn new(connection: usize, inbox: Inbox, inherited: Vec<Command>, disconnected: bool) -> Self {
+    pub(super) fn new(
+        connection: usize,
+        buffer: ReceiveBuffer,
+        inherited: Vec<Command>,
+        disconnected: bool,
+    ) -> Self {
         Self {
             connection,
-            received_bytes: inbox.len() as u64,
-            inbox,
+            received_bytes: buffer.len() as u64,
+            buffer,
             inherited: inherited.into(),
             cursor: None,
             receiving_in_place: false,
@@ -68,10 +73,10 @@ impl Intake {
     /// Whether the client has asked to disconnect, in what was taken or at the end of what is `unread`.
     pub(super) fn ends_with_disconnect(&self, unread: &[u8]) -> bool {
         let mut tail = Vec::new();
-        self.inbox
+        self.buffer
             .unused()
-            .part(self.inbox.len().saturating_sub(REQUEST_BYTES), REQUEST_BYTES)
-            .extend(&mut tail);
+            .part(self.buffer.len().saturating_sub(REQUEST_BYTES), REQUEST_BYTES)
+            .read_to_vec(&mut tail);
         tail.extend(&unread[unread.len().saturating_sub(REQUEST_BYTES)..]);
         self.disconnected || tail.last_chunk().is_some_and(iofair_nbd::is_disconnect)
     }
@@ -82,7 +87,7 @@ impl Intake {
     }
 
     pub(super) fn has_ended(&self) -> bool {
-        let position = self.received_bytes - self.inbox.len() as u64;
+        let position = self.received_bytes - self.buffer.len() as u64;
         self.cursor.is_none()
             && self.inherited.is_empty()
             && (self.disconnected || position >= self.stop_at_byte)
@@ -97,7 +102,7 @@ impl Intake {
             .map(|(key, filled)| shared.pieces.all[key].data.part(filled, usize::MAX));
         let in_place = rest.filter(|rest| rest.len() >= IN_PLACE_BYTES);
         self.receiving_in_place = in_place.is_some();
-        in_place.unwrap_or_else(|| self.inbox.room())
+        in_place.unwrap_or_else(|| self.buffer.room())
     }
 
     /// The kernel has filled that much of the last [`room`](Self::room).
@@ -105,29 +110,30 @@ impl Intake {
         self.received_bytes += count as u64;
         match self.cursor.as_mut().and_then(|cursor| cursor.filling.as_mut()) {
             Some((_, filled)) if self.receiving_in_place => *filled += count,
-            _ => self.inbox.filled(count),
+            _ => self.buffer.filled(count),
         }
     }
 
-    /// What it has read and not answered, given the keys of the connection's exchanges.
-    pub(super) fn backlog(&self, exchanges: &[usize], shared: &Shared) -> Backlog {
+    /// What it has read and not answered, given the keys of the connection's pending requests.
+    pub(super) fn backlog(&self, pending_requests: &[usize], shared: &Shared) -> Backlog {
         let mut backlog = Backlog { has_disconnect: self.disconnected, ..Backlog::default() };
-        let whole = exchanges.iter().filter(|&&key| self.cursor.as_ref().is_none_or(|it| it.exchange != key));
-        // The payload of the one being taken in goes on in the inbox, so that comes last.
+        let whole =
+            pending_requests.iter().filter(|&&key| self.cursor.as_ref().is_none_or(|it| it.pending != key));
+        // The payload of the one being taken in goes on in the receive buffer, so that comes last.
         for (key, taken) in
-            whole.map(|&key| (key, 0)).chain(self.cursor.iter().map(|it| (it.exchange, it.taken)))
+            whole.map(|&key| (key, 0)).chain(self.cursor.iter().map(|it| (it.pending, it.taken)))
         {
-            backlog.commands.push(shared.exchanges[key].remainder(
+            backlog.commands.push(shared.pending_requests[key].remainder(
                 taken,
                 &shared.pieces,
                 &mut backlog.received,
             ));
         }
         if let Some((key, filled)) = self.cursor.as_ref().and_then(|cursor| cursor.filling) {
-            shared.pieces.all[key].data.part(0, filled).extend(&mut backlog.received);
+            shared.pieces.all[key].data.part(0, filled).read_to_vec(&mut backlog.received);
         }
         backlog.commands.extend(&self.inherited);
-        self.inbox.unused().extend(&mut backlog.received);
+        self.buffer.unused().read_to_vec(&mut backlog.received);
         backlog
     }
 
@@ -137,7 +143,7 @@ impl Intake {
             if let Some((piece, _)) = cursor.filling {
                 shared.pieces.release(piece, &mut replies.holder);
             }
-            replies.abandon(cursor.exchange, shared);
+            replies.abandon(cursor.pending, shared);
         }
     }
 
@@ -153,19 +159,19 @@ impl Intake {
                 return Ok(Need::Nothing);
             }
             if let Some(cursor) = &mut self.cursor {
-                match cursor.take_piece(self.connection, &mut self.inbox, replies, shared, turn) {
+                match cursor.take_piece(self.connection, &mut self.buffer, replies, shared, turn) {
                     Ok(true) => self.cursor = None,
                     Ok(false) => {}
-                    Err(Need::Memory) if replies.relieve(cursor.exchange, shared) => {}
+                    Err(Need::Memory) if replies.relieve(cursor.pending, shared) => {}
                     Err(need) => return Ok(need),
                 }
-            } else if replies.streaming && replies.unanswered > 0 || replies.outbox.is_overfull() {
+            } else if replies.streaming && replies.unanswered > 0 || replies.send_queue.is_overfull() {
                 return Ok(Need::Memory);
             } else if let Some(command) = self.next_command(&replies.session)? {
                 self.disconnected |= command.action == Action::Disconnect;
                 self.cursor = (command.action != Action::Disconnect).then(|| {
-                    let exchange = replies.open(self.connection, command, shared);
-                    Cursor { command, exchange, arrived: turn.now, taken: 0, filling: None }
+                    let pending = replies.open(self.connection, command, shared);
+                    Cursor { command, pending, arrived: turn.now, taken: 0, filling: None }
                 });
             } else {
                 return Ok(Need::Bytes);
@@ -175,7 +181,7 @@ impl Intake {
 
     fn next_command(&mut self, session: &Session) -> Result<Option<Command>, Violation> {
         let parse = |bytes| Command::parse(&bytes, session);
-        self.inherited.pop_front().map(Ok).or_else(|| self.inbox.take_request().map(parse)).transpose()
+        self.inherited.pop_front().map(Ok).or_else(|| self.buffer.take_request().map(parse)).transpose()
     }
 }
 
@@ -184,7 +190,7 @@ impl Cursor {
     fn take_piece(
         &mut self,
         connection: usize,
-        inbox: &mut Inbox,
+        buffer: &mut ReceiveBuffer,
         replies: &mut Replies,
         shared: &mut Shared,
         turn: &mut Turn,
@@ -197,7 +203,7 @@ impl Cursor {
             Action::Zero { no_hole, fast } => Kind::Zero { keep_allocated: no_hole, fast },
             Action::BlockStatus { .. } => Kind::Extents,
             Action::Answer { result, payload } => {
-                self.taken += inbox.take_up_to((payload - self.taken) as usize).len() as u32;
+                self.taken += buffer.take_up_to((payload - self.taken) as usize).len() as u32;
                 if self.taken < payload {
                     return Err(Need::Bytes);
                 }
@@ -214,7 +220,7 @@ impl Cursor {
         };
         let piece = &shared.pieces.all[key];
         if kind == Kind::Write {
-            let bytes = inbox.take_up_to(piece.data.len() - filled);
+            let bytes = buffer.take_up_to(piece.data.len() - filled);
             bytes.copy_to(&piece.data, filled);
             if filled + bytes.len() < piece.data.len() {
                 self.filling = Some((key, filled + bytes.len()));
@@ -260,7 +266,7 @@ impl Cursor {
         }
         shared
             .pieces
-            .admit(&mut replies.holder, (connection, self.exchange), offset, skew, len)
+            .admit(&mut replies.holder, (connection, self.pending), offset, skew, len)
             .ok_or(Need::Memory)
     }
 }

@@ -1,12 +1,12 @@
 //! The NBD front end, for clients that have finished their handshakes.
 
 mod connection;
-mod exchange;
-mod inbox;
 mod intake;
-mod outbox;
 mod parked;
 mod pieces;
+mod receive_buffer;
+mod replies;
+mod send_queue;
 mod server;
 
 pub(crate) use parked::Parked;

@@ -13,7 +13,7 @@ pub(crate) struct Parked {
     #[serde(with = "iofair_link::owned")]
     pub(super) socket: OwnedFd,
     pub(super) session: Session,
-    /// There were few connections before it, so it may have a large inbox.
+    /// There were few connections before it, so it may have a large receive buffer.
     pub(super) is_roomy: bool,
     pub(super) backlog: Backlog,
 }

@@ -15,7 +15,7 @@ pub(super) const BUFFER_PAGES: usize = (144 << 20) / PAGE;
 
 pub(super) struct Piece {
     pub connection: usize,
-    pub exchange: usize,
+    pub pending: usize,
     /// Where its data starts in the volume.
     pub offset: u64,
     pub data: Span,
@@ -29,11 +29,11 @@ pub(super) struct Piece {
 
 /// Pieces in order, linked through themselves, so that a connection needs no room of its own for them.
 #[derive(Default)]
-pub(super) struct Queue {
+pub(super) struct PieceList {
     ends: Option<(usize, usize)>,
 }
 
-impl Queue {
+impl PieceList {
     pub(super) fn is_empty(&self) -> bool {
         self.ends.is_none()
     }
@@ -88,7 +88,7 @@ impl Pieces {
     pub(super) fn admit(
         &mut self,
         holder: &mut Holder,
-        (connection, exchange): (usize, usize),
+        (connection, pending): (usize, usize),
         offset: u64,
         skew: usize,
         len: usize,
@@ -104,16 +104,7 @@ impl Pieces {
         }?;
         self.budget.charge(holder, buffer.pages());
         let (data, reply, is_done) = (buffer.span.part(skew, len), Reply::default(), false);
-        Some(self.all.insert(Piece {
-            connection,
-            exchange,
-            offset,
-            data,
-            is_done,
-            reply,
-            buffer,
-            next: None,
-        }))
+        Some(self.all.insert(Piece { connection, pending, offset, data, is_done, reply, buffer, next: None }))
     }
 
     pub(super) fn release(&mut self, key: usize, holder: &mut Holder) {

@@ -6,10 +6,10 @@ use std::io;
 use slab::Slab;
 
 use super::connection::{Connection, OPERATIONS};
-use super::exchange::Shared;
 use super::pieces::{BUFFER_PAGES, Pieces};
+use super::replies::Shared;
 use crate::Layout;
-use crate::client::{self, Client, Seat};
+use crate::client::{self, Client, TicketGuard};
 use crate::driver::{Driver, Outcome, Queues};
 use crate::front::{Chosen, FrontEnd, Turn};
 use crate::memory::Span;
@@ -21,7 +21,7 @@ const PINNED_BYTES: usize = 2 << 20;
 struct Entry {
     connection: Connection,
     /// It is on the list of that name.
-    stirred: bool,
+    ready: bool,
     advanced: bool,
     /// It is counted in its volume's `fences`.
     fencing: bool,
@@ -39,7 +39,7 @@ pub(crate) struct Server {
     volumes: Vec<VolumeClients>,
     shared: Shared,
     /// Connections to which something has happened.
-    stirred: Vec<usize>,
+    ready: Vec<usize>,
     /// Connections that may have I/O to start.
     advanced: Vec<usize>,
     /// Reused, so that it keeps its room.
@@ -62,17 +62,17 @@ impl FrontEnd for Server {
         &mut self,
         connection: client::Connection,
         volume: usize,
-        seat: Seat,
+        ticket_guard: TicketGuard,
         _: &mut Turn,
     ) -> io::Result<()> {
         let client::Connection::Nbd(parked) = connection else { unreachable!("it is of another kind") };
         let key = self.entries.vacant_key();
-        let connection = Connection::new(key, parked, volume, seat)?;
+        let connection = Connection::new(key, parked, volume, ticket_guard)?;
         self.volumes.resize(self.volumes.len().max(volume + 1), VolumeClients::default());
         self.volumes[volume].connections += 1;
         self.shared.pieces.connections += 1;
-        self.entries.insert(Entry { connection, stirred: false, advanced: false, fencing: false });
-        self.stir(key);
+        self.entries.insert(Entry { connection, ready: false, advanced: false, fencing: false });
+        self.mark_ready(key);
         Ok(())
     }
 
@@ -81,7 +81,7 @@ impl FrontEnd for Server {
         self.entries[key].connection.on_event(operation, outcome, &mut self.shared);
         // At once, so that no other connection of this batch gets ahead of a fence.
         self.update_fence(key);
-        self.stir(key);
+        self.mark_ready(key);
     }
 
     fn advance(&mut self, turn: &mut Turn) {
@@ -89,16 +89,16 @@ impl FrontEnd for Server {
             while let Some(Finished { owner, result, .. }) = turn.path.pop_finished(Front::Nbd) {
                 let key = self.shared.pieces.all[owner].connection;
                 self.entries[key].connection.replies.on_finished(owner, result, &mut self.shared);
-                self.stir(key);
+                self.mark_ready(key);
             }
-            if self.stirred.is_empty() {
+            if self.ready.is_empty() {
                 return;
             }
-            let batch = self.stirred.len();
+            let batch = self.ready.len();
             for index in 0..batch {
-                self.advance_one(self.stirred[index], turn);
+                self.advance_one(self.ready[index], turn);
             }
-            self.stirred.drain(..batch);
+            self.ready.drain(..batch);
         }
     }
 
@@ -120,11 +120,11 @@ impl FrontEnd for Server {
     }
 
     fn wind_down(&mut self, chosen: &Chosen) {
-        self.for_connections(|it| chosen.has(it.volume(), Some(&it.seat)), Connection::wind_down);
+        self.for_connections(|it| chosen.has(it.volume(), Some(&it.ticket_guard)), Connection::wind_down);
     }
 
     fn disconnect(&mut self, chosen: &Chosen, _: &mut Turn) {
-        self.for_connections(|it| chosen.has(it.volume(), Some(&it.seat)), Connection::fail);
+        self.for_connections(|it| chosen.has(it.volume(), Some(&it.ticket_guard)), Connection::fail);
     }
 
     fn suspend(&mut self) {
@@ -136,13 +136,13 @@ impl FrontEnd for Server {
     }
 
     fn hand_over(&mut self) -> Vec<Client> {
-        let mut exchanges: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        let mut pending_requests: BTreeMap<_, Vec<_>> = BTreeMap::new();
         self.shared
-            .exchanges
+            .pending_requests
             .iter()
-            .for_each(|(key, it)| exchanges.entry(it.connection).or_default().push(key));
+            .for_each(|(key, it)| pending_requests.entry(it.connection).or_default().push(key));
         let park = |(key, entry): (usize, Entry)| {
-            entry.connection.hand_over(&exchanges.remove(&key).unwrap_or_default(), &self.shared)
+            entry.connection.hand_over(&pending_requests.remove(&key).unwrap_or_default(), &self.shared)
         };
         std::mem::take(&mut self.entries).into_iter().filter_map(park).collect()
     }
@@ -158,15 +158,15 @@ impl FrontEnd for Server {
 
 impl Server {
     pub(crate) fn new(driver: &mut Driver) -> io::Result<Self> {
-        let mut shared = Shared { pieces: Pieces::new()?, exchanges: Slab::new() };
-        driver.favour(shared.pieces.pool.keep_first(PINNED_BYTES));
-        let (entries, volumes, stirred, advanced, spans) = Default::default();
-        Ok(Self { entries, volumes, shared, stirred, advanced, spans })
+        let mut shared = Shared { pieces: Pieces::new()?, pending_requests: Slab::new() };
+        driver.pin_when_used(shared.pieces.pool.keep_first(PINNED_BYTES));
+        let (entries, volumes, ready, advanced, spans) = Default::default();
+        Ok(Self { entries, volumes, shared, ready, advanced, spans })
     }
 
     fn advance_one(&mut self, key: usize, turn: &mut Turn) {
         let entry = &mut self.entries[key];
-        entry.stirred = false;
+        entry.ready = false;
         let fenced = self.volumes[entry.connection.volume()].fences > usize::from(entry.fencing);
         entry.connection.advance(fenced, &mut self.shared, turn);
         if !std::mem::replace(&mut entry.advanced, true) {
@@ -192,19 +192,19 @@ impl Server {
     fn for_connections(&mut self, chosen: impl Fn(&Connection) -> bool, change: impl Fn(&mut Connection)) {
         for (key, entry) in self.entries.iter_mut().filter(|(_, entry)| chosen(&entry.connection)) {
             change(&mut entry.connection);
-            entry.stir(key, &mut self.stirred);
+            entry.mark_ready(key, &mut self.ready);
         }
     }
 
-    fn stir(&mut self, key: usize) {
-        self.entries[key].stir(key, &mut self.stirred);
+    fn mark_ready(&mut self, key: usize) {
+        self.entries[key].mark_ready(key, &mut self.ready);
     }
 }
 
 impl Entry {
-    fn stir(&mut self, key: usize, stirred: &mut Vec<usize>) {
-        if !std::mem::replace(&mut self.stirred, true) {
-            stirred.push(key);
+    fn mark_ready(&mut self, key: usize, ready: &mut Vec<usize>) {
+        if !std::mem::replace(&mut self.ready, true) {
+            ready.push(key);
         }
     }
 }

@@ -11,9 +11,9 @@ use rustix::io::Errno;
 use super::FileDriver;
 use super::bounce::Bounces;
 use super::files::Files;
-use super::overlap::{Change, Overlaps};
-use super::stretch::{Clearing, Stretch};
+use super::overlap::{ChangedRange, Overlaps};
 use super::transfer::{SPARE_BYTES, Transfer};
+use super::volume_file::{Clearing, VolumeFile};
 use crate::cache::Edit;
 use crate::driver::{FileOp, Outcome, Token};
 use crate::memory::{Buffer, Lease, Pool, Region, Span};
@@ -24,12 +24,12 @@ const MAX_COMMANDS: usize = 512;
 pub(super) struct Command {
     pub ticket: Ticket,
     pub op: Op,
-    pub stretch: usize,
+    pub volume_file: usize,
     /// How it trims or zeroes.
     pub clearing: Option<Clearing>,
     /// The jobs that it serves.
     pub jobs: Vec<usize>,
-    /// Where it starts in the stretch.
+    /// Where it starts in the volume file.
     pub offset: u64,
     /// In the file.
     range: Range<u64>,
@@ -92,7 +92,7 @@ impl Commands {
         &mut self,
         now: Instant,
         dispatch: &Dispatch,
-        (stretch_key, stretch): (usize, &Stretch),
+        (volume_file_key, volume_file): (usize, &VolumeFile),
         clearing: Option<Clearing>,
         memory: impl Iterator<Item = Span>,
         driver: &mut impl FileDriver,
@@ -102,28 +102,33 @@ impl Commands {
             self.slots.len() - 1
         });
         let command = &mut self.slots[slot];
-        command.offset = dispatch.parts[0].offset - stretch.position();
-        let (start, alignment) = (stretch.locate(command.offset), stretch.alignment());
+        command.offset = dispatch.parts[0].offset - volume_file.position();
+        let (start, alignment) = (volume_file.locate(command.offset), volume_file.alignment());
         (command.ticket, command.op, command.clearing) = (dispatch.ticket, dispatch.op, clearing);
-        (command.stretch, command.alignment, command.range) = (stretch_key, alignment, start..start);
-        (command.file, command.file_key) = (Some(Arc::clone(&stretch.image.file)), stretch.file);
-        (command.lacks_data, command.transfer.earliest_end) = (false, stretch.least_length);
+        (command.volume_file, command.alignment, command.range) = (volume_file_key, alignment, start..start);
+        (command.file, command.file_key) = (Some(Arc::clone(&volume_file.image.file)), volume_file.file);
+        (command.lacks_data, command.transfer.earliest_end) = (false, volume_file.least_length);
         command.jobs.clear();
         command.jobs.extend(dispatch.parts.iter().map(|part| part.tag as usize));
         command.range.end += dispatch.parts.iter().map(|part| part.len).sum::<u64>();
         if command.transfers() {
             self.memory.extend(memory);
-            command.plan_transfer(&mut self.memory, stretch.needs_stable_memory(), &mut self.bounces);
+            command.plan_transfer(&mut self.memory, volume_file.needs_stable_memory(), &mut self.bounces);
         }
         let range = start & !(alignment - 1)..command.range.end.next_multiple_of(alignment);
         if command.changes_data() {
-            self.files.on_edit_started(now, stretch.file, command.edit());
+            self.files.on_edit_started(now, volume_file.file, command.edit());
         }
-        let change = Change { command: slot, stretch: stretch_key, patches: range != command.range, range };
+        let change = ChangedRange {
+            command: slot,
+            volume_file: volume_file_key,
+            patches: range != command.range,
+            range,
+        };
         let may_start = match command.op {
             Op::Read => true,
             // The page cache reports a lost write to each descriptor, so each must ask for itself.
-            Op::Flush => stretch.is_cached() || self.files.all[stretch.file].join_flush(slot),
+            Op::Flush => volume_file.is_cached() || self.files.all[volume_file.file].join_flush(slot),
             _ => self.overlaps.enter(change),
         };
         if may_start {
@@ -188,7 +193,7 @@ impl Command {
         Self {
             ticket: Ticket(0),
             op: Op::Flush,
-            stretch: 0,
+            volume_file: 0,
             clearing: None,
             jobs: Vec::new(),
             offset: 0,

@@ -9,11 +9,11 @@ use std::io;
 use iofair_sched::Instant;
 use slab::Slab;
 
-use crate::cache::{ChangeTracker, Edit, FileNumbers, Identity};
+use crate::cache::{ChangeTracker, Edit, FileNumbers, ImageIdentity};
 
 pub(super) struct FileState {
     numbers: FileNumbers,
-    stretches: usize,
+    users: usize,
     pub tracker: ChangeTracker,
     /// Commands: those that the flush on the disk serves, its own first, and those for the next one.
     flushing: Vec<usize>,
@@ -29,26 +29,26 @@ pub(super) struct Files {
 
 impl Files {
     /// Returns the file's key.
-    pub(super) fn add_stretch(&mut self, file: &File) -> io::Result<usize> {
-        let identity = Identity::of(file)?;
+    pub(super) fn add_user(&mut self, file: &File) -> io::Result<usize> {
+        let identity = ImageIdentity::of(file)?;
         let numbers = identity.numbers();
         let key = *self.keys.entry(numbers).or_insert_with(|| {
             let tracker = ChangeTracker::new(identity, file);
             self.all.insert(FileState {
                 numbers,
-                stretches: 0,
+                users: 0,
                 tracker,
                 flushing: Vec::new(),
                 waiting: Vec::new(),
             })
         });
-        self.all[key].stretches += 1;
+        self.all[key].users += 1;
         Ok(key)
     }
 
-    pub(super) fn remove_stretch(&mut self, key: usize) {
-        self.all[key].stretches -= 1;
-        if self.all[key].stretches == 0 {
+    pub(super) fn remove_user(&mut self, key: usize) {
+        self.all[key].users -= 1;
+        if self.all[key].users == 0 {
             self.keys.remove(&self.all.remove(key).numbers);
         }
     }
@@ -56,7 +56,7 @@ impl Files {
     pub(super) fn on_edit_started(&mut self, now: Instant, key: usize, edit: Edit) {
         let tracker = &mut self.all[key].tracker;
         tracker.on_edit_started(now, edit);
-        if tracker.has_lease() {
+        if tracker.has_margin() {
             self.renewal.get_or_insert(now + ChangeTracker::RENEWAL);
         }
     }
@@ -74,20 +74,20 @@ impl Files {
         }
     }
 
-    /// Renews the leases, if it is time, or if `all` trackers may have something new to explain.
+    /// Renews the margins, if it is time, or if `all` trackers may have something new to explain.
     pub(super) fn renew(&mut self, now: Instant, all: bool) {
         if self.renewal.take_if(|at| now >= *at).is_none() && !all {
             return;
         }
         for (_, FileState { tracker, .. }) in
-            self.all.iter_mut().filter(|(_, file)| all || file.tracker.has_lease())
+            self.all.iter_mut().filter(|(_, file)| all || file.tracker.has_margin())
         {
             if all {
                 tracker.renew()
             } else {
                 tracker.tick(now)
             }
-            self.renewal = self.renewal.or(tracker.has_lease().then_some(now + ChangeTracker::RENEWAL));
+            self.renewal = self.renewal.or(tracker.has_margin().then_some(now + ChangeTracker::RENEWAL));
         }
     }
 }

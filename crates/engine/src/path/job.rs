@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use iofair_sched::{Dispatch, Instant, Op};
 
-use super::stretch::{Clearing, Stretch};
+use super::volume_file::{Clearing, VolumeFile};
 use crate::activity::Counters;
 use crate::backing::{Answer, Order};
 use crate::memory::{Lease, PAGE, Span};
@@ -30,8 +30,8 @@ impl Step {
 
     /// The scheduler cuts at whole pages from a step's start, and a block that is cut in two is never freed. So a
     /// long trim or zeroing first goes as far as the next page of the file.
-    fn up_to_a_page(self, stretch: &Stretch) -> Self {
-        let start = stretch.locate(self.offset);
+    fn up_to_a_page(self, volume_file: &VolumeFile) -> Self {
+        let start = volume_file.locate(self.offset);
         let head = start.next_multiple_of(PAGE as u64) - start;
         let is_cut_badly = self.clearing.is_some() && head > 0 && self.len > Dispatch::MAX_BYTES;
         if is_cut_badly { Self { len: head, rest: self.len - head, ..self } } else { self }
@@ -39,18 +39,18 @@ impl Step {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Way {
+pub(super) enum Routing {
     /// It is at its volume's gate, or has needed nothing of the disk.
     Waiting,
     /// Its backing store serves it with requests of its own.
     Task,
-    /// It goes to the disk as it is, to this offset in this stretch.
-    Direct { stretch: usize, offset: u64 },
+    /// It goes to the disk as it is, to this offset in this volume file.
+    Direct { volume_file: usize, offset: u64 },
 }
 
 pub(super) struct Job {
     pub request: Request,
-    pub way: Way,
+    pub routing: Routing,
     /// A task has one, and shares it with what it orders.
     pub is_cancelled: Option<Arc<AtomicBool>>,
     /// For a backing store's request.
@@ -79,7 +79,7 @@ impl Job {
             on_disk_since: request.arrived,
             continues: request.earlier_bytes > 0,
             request,
-            way: Way::Waiting,
+            routing: Routing::Waiting,
             is_cancelled: None,
             reply: None,
             overlay: None,
@@ -98,12 +98,12 @@ impl Job {
         Self { overlay, ..Self::new(request) }
     }
 
-    pub(super) fn ordered(now: Instant, order: Order, payer: usize, stretch: usize) -> Self {
+    pub(super) fn ordered(now: Instant, order: Order, payer: usize, volume_file: usize) -> Self {
         let Order { work, counts, is_cancelled, reply, .. } = order;
-        let (way, memory) =
-            (Way::Direct { stretch, offset: work.range.start }, Lease::Scattered(work.memory));
+        let (routing, memory) =
+            (Routing::Direct { volume_file, offset: work.range.start }, Lease::Scattered(work.memory));
         let request = Request::new((Front::Backing, 0), payer, work.kind, work.range, memory, now);
-        Self { way, is_cancelled, reply: Some(reply), continues: !counts, ..Self::new(request) }
+        Self { routing, is_cancelled, reply: Some(reply), continues: !counts, ..Self::new(request) }
     }
 
     /// One that needs nothing of the disk.
@@ -111,10 +111,12 @@ impl Job {
         Self { failure: result.err(), ..Self::new(request) }
     }
 
-    /// The stretch, and where it starts there.
+    /// The volume file, and where it starts there.
     pub(super) fn target(&self) -> (usize, u64) {
-        let Way::Direct { stretch, offset } = self.way else { unreachable!("it does not go to the disk") };
-        (stretch, offset)
+        let Routing::Direct { volume_file, offset } = self.routing else {
+            unreachable!("it does not go to the disk")
+        };
+        (volume_file, offset)
     }
 
     pub(super) fn was_cancelled(&self) -> bool {
@@ -133,39 +135,40 @@ impl Job {
     }
 
     /// Moves on to the next step. `None` when the job has finished.
-    pub(super) fn next_step(&mut self, op: Op, stretch: &Stretch) -> Option<Step> {
+    pub(super) fn next_step(&mut self, op: Op, volume_file: &VolumeFile) -> Option<Step> {
         if self.failure.is_some() {
             return None;
         }
         let flush = Step::new(Op::Flush, None, 0, 0);
         let step = match self.step {
-            None if op == Op::Flush => (!stretch.image.read_only).then_some(flush),
-            None => self.main_step(op, stretch),
-            Some(_) if std::mem::take(&mut self.turned_down) => self.main_step(op, stretch),
+            None if op == Op::Flush => (!volume_file.image.read_only).then_some(flush),
+            None => self.main_step(op, volume_file),
+            Some(_) if std::mem::take(&mut self.turned_down) => self.main_step(op, volume_file),
             Some(Step { op: Op::Flush, .. }) => None,
             Some(Step { op, clearing, offset, len, rest: rest @ 1.. }) => {
                 Some(Step::new(op, clearing, offset + len, rest))
             }
             Some(_) => (self.request.fua && self.request.kind.changes_data()).then_some(flush),
         };
-        let step = step?.up_to_a_page(stretch);
+        let step = step?.up_to_a_page(volume_file);
         self.wrote |= step.op == Op::Write;
         (self.step, self.queued) = (Some(step), Some(step.len));
         Some(step)
     }
 
-    fn main_step(&mut self, op: Op, stretch: &Stretch) -> Option<Step> {
+    fn main_step(&mut self, op: Op, volume_file: &VolumeFile) -> Option<Step> {
         let ((_, offset), len) = (self.target(), self.request.len);
-        let unit = stretch.clearing_unit();
+        let unit = volume_file.clearing_unit();
         match self.request.kind {
             // A trim is a hint: what cannot be trimmed is left as it is.
             Kind::Trim => {
                 let (start, end) = (offset.next_multiple_of(unit), (offset + len) / unit * unit);
-                let clearing = stretch.clearing(op, false).filter(|_| start < end)?;
+                let clearing = volume_file.clearing(op, false).filter(|_| start < end)?;
                 Some(Step::new(op, Some(clearing), start, end - start))
             }
             Kind::Zero { keep_allocated, fast } => {
-                let clearing = stretch.clearing(op, keep_allocated).filter(|_| (offset | len) % unit == 0);
+                let clearing =
+                    volume_file.clearing(op, keep_allocated).filter(|_| (offset | len) % unit == 0);
                 if clearing.is_none() && fast {
                     self.failure = Some(Failure::Unsupported);
                     return None;
@@ -176,7 +179,7 @@ impl Job {
         }
     }
 
-    /// The memory for `len` of the stretch's bytes from `offset` on.
+    /// The memory for `len` of the volume file's bytes from `offset` on.
     pub(super) fn memory(&self, offset: u64, len: u64, alignment: u64) -> impl Iterator<Item = Span> {
         let skip = match self.request.memory {
             Lease::Pattern(_) => offset % alignment,

@@ -14,11 +14,11 @@ mod gate;
 mod groups;
 mod job;
 mod overlap;
-mod stretch;
 mod tasks;
 #[cfg(test)]
 mod tests;
 mod transfer;
+mod volume_file;
 mod volumes;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -38,12 +38,12 @@ use self::bypass::Bypass;
 use self::command::Commands;
 pub(crate) use self::gate::Held;
 use self::groups::Groups;
-use self::job::{Job, Way};
+use self::job::{Job, Routing};
 use self::tasks::Tasks;
-pub(crate) use self::tasks::{Chore, Errand};
+pub(crate) use self::tasks::{EngineTask, EngineTaskKind};
 pub(crate) use self::volumes::VolumeKnowledge;
 use self::volumes::Volumes;
-use crate::backing::{Common, Inbox, Order};
+use crate::backing::{Order, OrderQueue, TaskResources};
 use crate::cache::{Action, CachePlans, Caches, Edit, FileNumbers};
 use crate::driver::{Driver, FileOp, Outcome, Token};
 use crate::mailbox::Bell;
@@ -74,7 +74,7 @@ pub(crate) struct DataPath {
     jobs: Slab<Job>,
     tasks: Tasks,
     commands: Commands,
-    /// Stretches whose first query has yet to start.
+    /// Volume files whose first query has yet to start.
     querying: Vec<usize>,
     /// By front end.
     finished: [VecDeque<Finished>; Front::ALL.len()],
@@ -89,13 +89,13 @@ pub(crate) struct DataPath {
 impl DataPath {
     /// Other threads ring `bell` when they have something for it.
     pub(crate) fn new(scheduler: Box<dyn Schedule>, bell: Bell) -> io::Result<Self> {
-        let inbox = Inbox::new(bell);
+        let order_queue = OrderQueue::new(bell);
         Ok(Self {
             scheduler: Bypass::new(scheduler),
             groups: Groups::default(),
             jobs: Slab::new(),
-            tasks: Tasks::new(&inbox),
-            volumes: Volumes::new(inbox, Common::new()?),
+            tasks: Tasks::new(&order_queue),
+            volumes: Volumes::new(order_queue, TaskResources::new()?),
             commands: Commands::new()?,
             querying: Vec::new(),
             finished: Default::default(),
@@ -137,8 +137,8 @@ impl DataPath {
     /// The cache of a volume that has no plan is drained, and then dropped.
     pub(crate) fn configure_caches(&mut self, now: Instant, mut plans: CachePlans) {
         for (key, volume) in &self.volumes.all {
-            let Some(stretch) = volume.stretches[0] else { continue };
-            let (name, file) = (&volume.place.volume, self.volumes.stretches[stretch].file);
+            let Some(volume_file) = volume.volume_files[0] else { continue };
+            let (name, file) = (&volume.place.volume, self.volumes.volume_files[volume_file].file);
             let (plan, tracker) =
                 (plans.remove(name).unwrap_or_default(), &mut self.commands.files.all[file].tracker);
             self.caches.configure(now, (key, name), plan, volume.image.size, tracker);
@@ -170,13 +170,13 @@ impl DataPath {
         state.gate.open().into_iter().for_each(|job| self.route(now, job));
     }
 
-    pub(crate) fn run(&mut self, volume: usize, errand: Errand) {
-        self.tasks.run(&self.volumes.all[volume], errand);
+    pub(crate) fn run(&mut self, volume: usize, task: EngineTask) {
+        self.tasks.run(&self.volumes.all[volume], task);
     }
 
     /// Soon gives the disk no more commands, until [`resume`](Self::resume).
     pub(crate) fn pause(&mut self, now: Instant) {
-        self.volumes.common.hold_commits(true);
+        self.volumes.resources.hold_commits(true);
         self.pause_by = Some(now + COMMIT_PATIENCE);
     }
 
@@ -185,14 +185,14 @@ impl DataPath {
     }
 
     pub(crate) fn resume(&mut self) {
-        self.volumes.common.hold_commits(false);
+        self.volumes.resources.hold_commits(false);
         (self.pause_by, self.is_paused) = (None, false);
     }
 
     /// Cancels all that it has, and all that its backing stores would start for that.
     pub(crate) fn abandon(&mut self, now: Instant) {
-        self.volumes.inbox.close();
-        self.volumes.common.hold_commits(false);
+        self.volumes.order_queue.close();
+        self.volumes.resources.hold_commits(false);
         self.cancel(now, |_| true);
     }
 
@@ -239,9 +239,9 @@ impl DataPath {
         let (mut gates, mut has_tasks) = (BTreeSet::new(), false);
         for (_, job) in self.jobs.iter_mut().filter(|(_, job)| chosen(&job.request)) {
             job.failure.get_or_insert(Failure::Cancelled);
-            match (job.way, &job.is_cancelled) {
-                (Way::Waiting, _) => _ = gates.insert(job.request.volume),
-                (Way::Task, Some(flag)) => {
+            match (job.routing, &job.is_cancelled) {
+                (Routing::Waiting, _) => _ = gates.insert(job.request.volume),
+                (Routing::Task, Some(flag)) => {
                     flag.store(true, Ordering::Release);
                     has_tasks = true;
                 }
@@ -255,10 +255,10 @@ impl DataPath {
             cancelled.into_iter().for_each(|key| self.end(now, key, 0));
         }
         self.volumes
-            .other_inboxes
+            .other_queues
             .values()
             .filter(|_| has_tasks)
-            .for_each(|inbox| inbox.note_cancellations());
+            .for_each(|order_queue| order_queue.note_cancellations());
         self.withdraw_cancelled(now, &|job| chosen(&job.request) || job.was_cancelled());
     }
 
@@ -279,22 +279,22 @@ impl DataPath {
 
     /// Runs the backing stores' tasks, and starts what they order, until all wait.
     fn settle_tasks(&mut self, now: Instant) {
-        while self.has_tasks_to_run() && self.volumes.inbox.calm() {
-            if self.volumes.inbox.take_cancellations() {
+        while self.has_tasks_to_run() && self.volumes.order_queue.take_notified() {
+            if self.volumes.order_queue.take_cancellations() {
                 self.withdraw_cancelled(now, &Job::was_cancelled);
             }
             while let Some((key, (served, disk_time))) = self.tasks.pop_ended() {
                 self.jobs[key].on_task_ended(now, served.err(), disk_time);
                 self.end(now, key, served.unwrap_or(0));
             }
-            self.volumes.inbox.take().into_iter().for_each(|order| self.start_order(now, order));
+            self.volumes.order_queue.take().into_iter().for_each(|order| self.start_order(now, order));
             self.settle_caches(now);
         }
     }
 
     /// After a restart, another disk's thread may send orders before this one has its volumes.
     fn has_tasks_to_run(&self) -> bool {
-        self.volumes.inbox.is_stirred() && !self.volumes.all.is_empty()
+        self.volumes.order_queue.is_notified() && !self.volumes.all.is_empty()
     }
 
     /// Carries out what the caches ask for, until none has more to do.
@@ -316,7 +316,7 @@ impl DataPath {
         self.settle_tasks(now);
         self.volumes.close_gates(&self.caches);
         self.is_paused |=
-            self.pause_by.take_if(|by| now >= *by || !self.volumes.common.is_committing()).is_some();
+            self.pause_by.take_if(|by| now >= *by || !self.volumes.resources.is_committing()).is_some();
         while self.takes_commands()
             && let Some(dispatch) = self.scheduler.poll(now)
         {
@@ -325,28 +325,28 @@ impl DataPath {
             }
             let first = &self.jobs[dispatch.parts[0].tag as usize];
             let ((key, _), clearing) = (first.target(), first.step.and_then(|step| step.clearing));
-            let stretch = &self.volumes.stretches[key];
-            let (position, alignment) = (stretch.position(), stretch.alignment());
+            let volume_file = &self.volumes.volume_files[key];
+            let (position, alignment) = (volume_file.position(), volume_file.alignment());
             let memory = |part: &Part| {
                 self.jobs[part.tag as usize].memory(part.offset - position, part.len, alignment)
             };
             self.commands.start(
                 now,
                 &dispatch,
-                (key, stretch),
+                (key, volume_file),
                 clearing,
                 dispatch.parts.iter().flat_map(memory),
                 driver,
             );
         }
-        while let Some(stretch) = self.querying.pop() {
-            let key = self.volumes.stretches[stretch].queries[0];
+        while let Some(volume_file) = self.querying.pop() {
+            let key = self.volumes.volume_files[volume_file].queries[0];
             if self.jobs[key].failure.is_some() {
                 self.end_query(now, key, 0);
             } else if self.is_paused {
-                return self.querying.push(stretch);
+                return self.querying.push(volume_file);
             } else {
-                self.start_query(stretch, driver);
+                self.start_query(volume_file, driver);
             }
         }
     }
@@ -388,18 +388,19 @@ impl DataPath {
         driver: &mut impl FileDriver,
     ) {
         let command = self.commands.get(slot);
-        let stretch = &mut self.volumes.stretches[command.stretch];
+        let volume_file = &mut self.volumes.volume_files[command.volume_file];
         let turned_down =
-            result.err().zip(command.clearing).is_some_and(|(errno, way)| stretch.rules_out(way, errno));
+            result.err().zip(command.clearing).is_some_and(|(errno, way)| volume_file.rules_out(way, errno));
         let failure = match result {
             Ok(()) => {
                 self.scheduler.complete(now, command.ticket);
-                stretch.least_length = stretch.least_length.map(|length| length.max(command.length_after()));
-                (command.op == Op::Flush && stretch.faults.lost_writes).then_some(Failure::Io)
+                volume_file.least_length =
+                    volume_file.least_length.map(|length| length.max(command.length_after()));
+                (command.op == Op::Flush && volume_file.faults.lost_writes).then_some(Failure::Io)
             }
             Err(errno) => {
                 self.scheduler.abandon(now, command.ticket);
-                (!turned_down).then(|| stretch.note_error(command.op, command.offset, errno))
+                (!turned_down).then(|| volume_file.note_error(command.op, command.offset, errno))
             }
         };
         for index in 0..command.jobs.len() {
@@ -431,11 +432,11 @@ impl DataPath {
     }
 
     fn end_query(&mut self, now: Instant, key: usize, extents: usize) {
-        let (stretch, _) = self.jobs[key].target();
+        let (volume_file, _) = self.jobs[key].target();
         self.end(now, key, extents);
-        let queries = &mut self.volumes.stretches[stretch].queries;
+        let queries = &mut self.volumes.volume_files[volume_file].queries;
         queries.pop_front();
-        self.querying.extend((!queries.is_empty()).then_some(stretch));
+        self.querying.extend((!queries.is_empty()).then_some(volume_file));
     }
 
     pub(crate) fn pop_finished(&mut self, front: Front) -> Option<Finished> {
@@ -448,12 +449,12 @@ impl DataPath {
 
     /// Whether it has memory that an idle disk can give back.
     pub(crate) fn can_shrink(&mut self) -> bool {
-        self.commands.bounce_pool().can_shrink() || self.volumes.common.pool.borrow().can_shrink()
+        self.commands.bounce_pool().can_shrink() || self.volumes.resources.pool.borrow().can_shrink()
     }
 
     pub(crate) fn shrink(&mut self) {
         self.commands.bounce_pool().shrink();
-        self.volumes.common.pool.borrow_mut().shrink();
+        self.volumes.resources.pool.borrow_mut().shrink();
     }
 
     pub(crate) fn is_idle(&self) -> bool {
@@ -489,24 +490,27 @@ impl DataPath {
             return;
         }
         let located = volume.backing.locate(request.kind, request.range());
-        match located
-            .and_then(|(layer, offset)| Some(Way::Direct { stretch: volume.stretches[layer]?, offset }))
-        {
-            Some(way) => {
-                job.way = way;
+        match located.and_then(|(layer, offset)| {
+            Some(Routing::Direct { volume_file: volume.volume_files[layer]?, offset })
+        }) {
+            Some(routing) => {
+                job.routing = routing;
                 self.send(now, key);
             }
-            None => (job.is_cancelled, job.way) = (Some(self.tasks.serve(key, request, volume)), Way::Task),
+            None => {
+                (job.is_cancelled, job.routing) =
+                    (Some(self.tasks.serve(key, request, volume)), Routing::Task)
+            }
         }
     }
 
     fn start_order(&mut self, now: Instant, order: Order) {
-        let Some((&payer, stretch)) =
-            self.volumes.keys.get(&*order.payer).zip(self.volumes.stretch_of(&order.file))
+        let Some((&payer, volume_file)) =
+            self.volumes.keys.get(&*order.payer).zip(self.volumes.volume_file_of(&order.file))
         else {
             return order.fail(Failure::Io);
         };
-        let mut job = Job::ordered(now, order, payer, stretch);
+        let mut job = Job::ordered(now, order, payer, volume_file);
         job.failure = job.was_cancelled().then_some(Failure::Cancelled);
         let key = self.jobs.insert(job);
         self.send(now, key);
@@ -516,22 +520,22 @@ impl DataPath {
     fn send(&mut self, now: Instant, key: usize) {
         let job = &mut self.jobs[key];
         if matches!(job.request.kind, Kind::Zero { .. }) {
-            job.request.memory = Lease::Pattern(self.volumes.common.zeroes.clone());
+            job.request.memory = Lease::Pattern(self.volumes.resources.zeroes.clone());
         }
         if job.request.kind != Kind::Extents {
             return self.advance(now, key);
         }
-        let (stretch, _) = job.target();
-        let queries = &mut self.volumes.stretches[stretch].queries;
+        let (volume_file, _) = job.target();
+        let queries = &mut self.volumes.volume_files[volume_file].queries;
         queries.push_back(key);
         if queries.len() == 1 {
-            self.querying.push(stretch);
+            self.querying.push(volume_file);
         }
     }
 
     fn end(&mut self, now: Instant, key: usize, extents: usize) {
         let job = self.jobs.remove(key);
-        if job.way != Way::Waiting && job.request.front != Front::Backing {
+        if job.routing != Routing::Waiting && job.request.front != Front::Backing {
             self.volumes.all[job.request.volume].gate.leave(job.request.kind);
         }
         let extents = self.caches.on_passed(&job.request, job.overlay, extents);
@@ -553,17 +557,17 @@ impl DataPath {
     fn advance(&mut self, now: Instant, key: usize) {
         let job = &mut self.jobs[key];
         let Some(op) = job.request.kind.op().filter(|_| job.is_between_steps()) else { return };
-        let ((stretch_key, _), continues) = (job.target(), job.step.is_some() || job.continues);
-        let (stretch, group) =
-            (&self.volumes.stretches[stretch_key], self.volumes.all[job.request.volume].group);
-        let Some(step) = job.next_step(op, stretch) else {
+        let ((volume_file_key, _), continues) = (job.target(), job.step.is_some() || job.continues);
+        let (volume_file, group) =
+            (&self.volumes.volume_files[volume_file_key], self.volumes.all[job.request.volume].group);
+        let Some(step) = job.next_step(op, volume_file) else {
             return self.end(now, key, 0);
         };
         let mut request =
-            sched::Request::new(key as u64, group, step.op, stretch.position() + step.offset, step.len);
+            sched::Request::new(key as u64, group, step.op, volume_file.position() + step.offset, step.len);
         let mergeable = matches!(step.op, Op::Read | Op::Write)
-            && (step.offset | step.len) & (stretch.alignment() - 1) == 0;
-        request.merge_key = mergeable.then_some(stretch_key as u32);
+            && (step.offset | step.len) & (volume_file.alignment() - 1) == 0;
+        request.merge_key = mergeable.then_some(volume_file_key as u32);
         request.continues = continues;
         self.enqueue(now, request);
     }
@@ -591,15 +595,15 @@ impl DataPath {
         withdrawn
     }
 
-    fn start_query(&mut self, stretch: usize, driver: &mut impl FileDriver) {
-        let stretch = &self.volumes.stretches[stretch];
-        let (key, job) = (stretch.queries[0], &self.jobs[stretch.queries[0]]);
+    fn start_query(&mut self, volume_file: usize, driver: &mut impl FileDriver) {
+        let volume_file = &self.volumes.volume_files[volume_file];
+        let (key, job) = (volume_file.queries[0], &self.jobs[volume_file.queries[0]]);
         let (offset, len) =
-            (stretch.locate(job.target().1), u32::try_from(job.request.len).unwrap_or(u32::MAX));
+            (volume_file.locate(job.target().1), u32::try_from(job.request.len).unwrap_or(u32::MAX));
         let room = job.request.memory.runs(0, usize::MAX).next();
         driver.start_file(
             Token::Extents(key),
-            &stretch.image.file,
+            &volume_file.image.file,
             FileOp::Extents { offset, len },
             room.as_slice(),
         );

@@ -4,18 +4,18 @@
 
 use std::ops::Range;
 
-pub(super) struct Change {
+pub(super) struct ChangedRange {
     pub command: usize,
-    pub stretch: usize,
+    pub volume_file: usize,
     /// Widened to whole sectors.
     pub range: Range<u64>,
     pub patches: bool,
 }
 
-impl Change {
+impl ChangedRange {
     fn conflicts_with(&self, other: &Self) -> bool {
         (self.patches || other.patches)
-            && self.stretch == other.stretch
+            && self.volume_file == other.volume_file
             && self.range.start < other.range.end
             && other.range.start < self.range.end
     }
@@ -24,13 +24,13 @@ impl Change {
 /// The changes that are under way or waiting, oldest first, each with the command that it waits for.
 #[derive(Default)]
 pub(super) struct Overlaps {
-    changes: Vec<(Change, Option<usize>)>,
+    changes: Vec<(ChangedRange, Option<usize>)>,
     patching: usize,
 }
 
 impl Overlaps {
     /// Whether the change may start now. If not, a later [`leave`](Self::leave) will name it.
-    pub(super) fn enter(&mut self, change: Change) -> bool {
+    pub(super) fn enter(&mut self, change: ChangedRange) -> bool {
         self.patching += usize::from(change.patches);
         let blocker = if self.patching > 0 { blocker(&change, &self.changes) } else { None };
         self.changes.push((change, blocker));
@@ -67,7 +67,7 @@ impl Overlaps {
     }
 }
 
-fn blocker(change: &Change, earlier: &[(Change, Option<usize>)]) -> Option<usize> {
+fn blocker(change: &ChangedRange, earlier: &[(ChangedRange, Option<usize>)]) -> Option<usize> {
     earlier.iter().rev().find(|(other, _)| other.conflicts_with(change)).map(|(other, _)| other.command)
 }
 
@@ -78,7 +78,7 @@ mod tests {
     #[test]
     fn only_overlapping_changes_wait_for_a_guarded_one() {
         let mut overlaps = Overlaps::default();
-        let change = |command, range| Change { command, stretch: 0, range, patches: false };
+        let change = |command, range| ChangedRange { command, volume_file: 0, range, patches: false };
         assert!(overlaps.enter(change(0, 0..1024)));
         overlaps.guard(|command| command == 0);
         assert!(!overlaps.enter(change(1, 512..1024)) && overlaps.enter(change(2, 1024..2048)));
@@ -98,8 +98,8 @@ mod tests {
             (0, 0..512, false),
             (1, 512..1024, true),
         ];
-        let started = changes.into_iter().enumerate().map(|(command, (stretch, range, patches))| {
-            overlaps.enter(Change { command, stretch, range, patches })
+        let started = changes.into_iter().enumerate().map(|(command, (volume_file, range, patches))| {
+            overlaps.enter(ChangedRange { command, volume_file, range, patches })
         });
         assert_eq!(started.collect::<Vec<_>>(), [true, true, false, false, true, true]);
         let unblocked = [5, 1, 0, 2].map(|command| {

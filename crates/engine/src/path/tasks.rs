@@ -13,28 +13,32 @@ use futures::future::LocalBoxFuture;
 use futures::stream::FuturesUnordered;
 
 use super::volumes::VolumeState;
-use crate::backing::{Answer, Inbox, Io, Served, Work};
+use crate::backing::{Answer, Io, OrderQueue, TaskResult, Work};
 use crate::request::Request;
 
 #[derive(Clone, Copy)]
-pub(crate) enum Chore {
+pub(crate) enum EngineTaskKind {
     /// Of a qcow2 image. Its clients hear of it with the next layout.
     Grow(u64),
     Flush,
 }
 
 /// A task for the engine itself, which passes neither the volume's cache nor its gate.
-pub(crate) struct Errand {
-    chore: Chore,
+pub(crate) struct EngineTask {
+    task_kind: EngineTaskKind,
     is_cancelled: Arc<AtomicBool>,
-    done: SyncSender<Served>,
+    done: SyncSender<TaskResult>,
 }
 
-impl Errand {
+impl EngineTask {
     /// `send` takes it to its volume. It is cancelled if it has not ended in time.
-    pub(crate) fn carry_out(chore: Chore, patience: Duration, send: impl FnOnce(Self)) -> io::Result<()> {
+    pub(crate) fn carry_out(
+        task_kind: EngineTaskKind,
+        patience: Duration,
+        send: impl FnOnce(Self),
+    ) -> io::Result<()> {
         let (is_cancelled, (done, answer)) = (Arc::<AtomicBool>::default(), sync_channel(1));
-        send(Self { chore, is_cancelled: Arc::clone(&is_cancelled), done });
+        send(Self { task_kind, is_cancelled: Arc::clone(&is_cancelled), done });
         let served = answer.recv_timeout(patience).map_err(|_| {
             is_cancelled.store(true, Ordering::Release);
             io::Error::other(format!("that has not ended in {patience:?}; check its disk and caps"))
@@ -50,8 +54,8 @@ pub(super) struct Tasks {
 }
 
 impl Tasks {
-    pub(super) fn new(inbox: &Arc<Inbox>) -> Self {
-        Self { running: FuturesUnordered::new(), waker: Arc::clone(inbox).into() }
+    pub(super) fn new(order_queue: &Arc<OrderQueue>) -> Self {
+        Self { running: FuturesUnordered::new(), waker: Arc::clone(order_queue).into() }
     }
 
     /// Returns the flag that cancels it.
@@ -70,13 +74,17 @@ impl Tasks {
         is_cancelled
     }
 
-    pub(super) fn run(&mut self, volume: &VolumeState, Errand { chore, is_cancelled, done }: Errand) {
+    pub(super) fn run(
+        &mut self,
+        volume: &VolumeState,
+        EngineTask { task_kind, is_cancelled, done }: EngineTask,
+    ) {
         let (store, io) =
             (Rc::clone(&volume.store), Io::new(Rc::clone(&volume.payer), None, Some(is_cancelled)));
         self.add(async move {
-            let _ = done.send(match chore {
-                Chore::Grow(size) => store.grow(&io, size).await,
-                Chore::Flush => store.serve(&io, Work::flush()).await,
+            let _ = done.send(match task_kind {
+                EngineTaskKind::Grow(size) => store.grow(&io, size).await,
+                EngineTaskKind::Flush => store.serve(&io, Work::flush()).await,
             });
             None
         });

@@ -1,4 +1,4 @@
-//! The volumes that have a part on this disk, with their backing stores and their stretches here.
+//! The volumes that have a part on this disk, with their backing stores and their volume files here.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -13,9 +13,10 @@ use slab::Slab;
 
 use super::files::Files;
 use super::gate::{Gate, Held};
-use super::stretch::{Faults, Stretch};
+use super::volume_file::{Faults, VolumeFile};
 use crate::backing::{
-    self, Backing, Common, FileName, Inbox, Payer, Route, Snapshot, SnapshotState, Watched,
+    self, Backing, FileName, FileRoute, OrderQueue, Payer, SnapshotState, SnapshotStore, TaskResources,
+    WithSnapshots,
 };
 use crate::cache::Caches;
 use crate::{Place, Volume};
@@ -25,24 +26,25 @@ pub(super) struct VolumeState {
     pub group: GroupId,
     pub image: Image,
     /// Another disk's thread serves it, and sends here what it needs of this disk.
-    is_visitor: bool,
+    is_served_elsewhere: bool,
     /// For each of its files, unless that is on another disk.
-    pub stretches: Vec<Option<usize>>,
+    pub volume_files: Vec<Option<usize>>,
     /// Its own, and the same with its snapshots.
     pub store: Rc<dyn Backing>,
     pub backing: Rc<dyn Backing>,
-    pub snapshots: Vec<Rc<Snapshot>>,
+    pub snapshots: Vec<Rc<SnapshotStore>>,
     /// If it is one, with the key of its volume.
-    pub snapshot: Option<(usize, Rc<Snapshot>)>,
+    pub snapshot: Option<(usize, Rc<SnapshotStore>)>,
     pub payer: Rc<Payer>,
     pub gate: Gate,
 }
 
 impl VolumeState {
-    fn change_snapshots(&mut self, change: impl FnOnce(&mut Vec<Rc<Snapshot>>)) {
+    fn change_snapshots(&mut self, change: impl FnOnce(&mut Vec<Rc<SnapshotStore>>)) {
         change(&mut self.snapshots);
         let (volume, snapshots) = (Rc::clone(&self.store), self.snapshots.clone());
-        self.backing = if snapshots.is_empty() { volume } else { Rc::new(Watched { volume, snapshots }) };
+        self.backing =
+            if snapshots.is_empty() { volume } else { Rc::new(WithSnapshots { volume, snapshots }) };
     }
 }
 
@@ -58,38 +60,38 @@ pub(crate) struct VolumeKnowledge {
 pub(crate) struct Volumes {
     pub(super) all: Slab<VolumeState>,
     pub keys: BTreeMap<String, usize>,
-    pub(super) stretches: Slab<Stretch>,
-    pub inbox: Arc<Inbox>,
+    pub(super) volume_files: Slab<VolumeFile>,
+    pub order_queue: Arc<OrderQueue>,
     /// Those of the other disks, by name. Every file that is on none of them counts as being on this one.
-    pub other_inboxes: BTreeMap<String, Arc<Inbox>>,
-    pub(super) common: Rc<Common>,
+    pub other_queues: BTreeMap<String, Arc<OrderQueue>>,
+    pub(super) resources: Rc<TaskResources>,
     /// Those whose gates are to close.
     closing: Vec<usize>,
 }
 
 impl Volumes {
-    pub(super) fn new(inbox: Arc<Inbox>, common: Common) -> Self {
-        let (all, keys, stretches, other_inboxes, closing) = Default::default();
-        Self { all, keys, stretches, inbox, other_inboxes, common: Rc::new(common), closing }
+    pub(super) fn new(order_queue: Arc<OrderQueue>, resources: TaskResources) -> Self {
+        let (all, keys, volume_files, other_queues, closing) = Default::default();
+        Self { all, keys, volume_files, order_queue, other_queues, resources: Rc::new(resources), closing }
     }
 
     /// A snapshot comes after its volume.
     pub(super) fn add(&mut self, volume: &Volume, group: GroupId, files: &mut Files) -> io::Result<()> {
         let (name, image): (Arc<str>, _) = (volume.name.as_str().into(), &volume.image);
-        let (mut stretches, mut routes) = (Vec::new(), Vec::new());
+        let (mut volume_files, mut routes) = (Vec::new(), Vec::new());
         for (index, file) in volume.files().enumerate() {
-            let elsewhere = self.other_inboxes.get(&file.disk);
+            let elsewhere = self.other_queues.get(&file.disk);
             let mut add = || {
                 let is_layer = file.qcow2.is_some() || index > 0;
                 let length = is_layer.then(|| file.file.metadata()).transpose()?.map(|status| status.len());
-                let stretch =
-                    Stretch::new(Arc::clone(&name), file.clone(), length, files.add_stretch(&file.file)?);
-                io::Result::Ok(self.stretches.insert(stretch))
+                let volume_file =
+                    VolumeFile::new(Arc::clone(&name), file.clone(), length, files.add_user(&file.file)?);
+                io::Result::Ok(self.volume_files.insert(volume_file))
             };
-            stretches.push(if elsewhere.is_none() { Some(add()?) } else { None });
-            routes.push(Route {
+            volume_files.push(if elsewhere.is_none() { Some(add()?) } else { None });
+            routes.push(FileRoute {
                 file: (Arc::clone(&name), index),
-                inbox: Arc::clone(elsewhere.unwrap_or(&self.inbox)),
+                order_queue: Arc::clone(elsewhere.unwrap_or(&self.order_queue)),
             });
         }
         let origin =
@@ -99,7 +101,7 @@ impl Volumes {
                 true => backing::open(&name, image, routes.clone()),
                 false => Rc::clone(&self.all[key].store),
             };
-            let snapshot = Rc::new(Snapshot::new(image.size, source, is_reflink, routes[0].clone()));
+            let snapshot = Rc::new(SnapshotStore::new(image.size, source, is_reflink, routes[0].clone()));
             self.all[key].change_snapshots(|all| all.push(Rc::clone(&snapshot)));
             (key, snapshot)
         });
@@ -108,13 +110,13 @@ impl Volumes {
             place: place(volume),
             group,
             image: image.clone(),
-            is_visitor: self.other_inboxes.contains_key(&image.disk),
-            stretches,
+            is_served_elsewhere: self.other_queues.contains_key(&image.disk),
+            volume_files,
             backing: Rc::clone(&store),
             store,
             snapshots: Vec::new(),
             snapshot,
-            payer: Rc::new(Payer::new(name, Rc::clone(&self.common))),
+            payer: Rc::new(Payer::new(name, Rc::clone(&self.resources))),
             gate: if image.is_shared { Gate::closed() } else { Gate::default() },
         });
         self.keys.insert(volume.name.clone(), key);
@@ -125,8 +127,8 @@ impl Volumes {
     pub(super) fn update(&mut self, key: usize, volume: &Volume) {
         let state = &mut self.all[key];
         (state.place, state.image) = (place(volume), volume.image.clone());
-        if let Some((stretch, file)) = state.stretches[0].zip(volume.files().next()) {
-            let image = &mut self.stretches[stretch].image;
+        if let Some((volume_file, file)) = state.volume_files[0].zip(volume.files().next()) {
+            let image = &mut self.volume_files[volume_file].image;
             *image = Image { disk_position: image.disk_position, ..file.clone() };
         }
     }
@@ -141,9 +143,9 @@ impl Volumes {
         {
             origin.change_snapshots(|all| all.retain(|other| !Rc::ptr_eq(other, snapshot)));
         }
-        let stretches = volume.stretches.into_iter().flatten().map(|key| self.stretches.remove(key));
-        stretches
-            .inspect(|stretch| files.remove_stretch(stretch.file))
+        let volume_files = volume.volume_files.into_iter().flatten().map(|key| self.volume_files.remove(key));
+        volume_files
+            .inspect(|volume_file| files.remove_user(volume_file.file))
             .filter(|it| it.faults.lost_writes)
             .count()
             == 0
@@ -152,14 +154,14 @@ impl Volumes {
     pub(crate) fn knowledge(&self, volume: usize) -> VolumeKnowledge {
         let volume = &self.all[volume];
         VolumeKnowledge {
-            faults: volume.stretches[0].map(|key| self.stretches[key].faults).unwrap_or_default(),
+            faults: volume.volume_files[0].map(|key| self.volume_files[key].faults).unwrap_or_default(),
             snapshot: volume.snapshot.as_ref().map(|(_, snapshot)| snapshot.state.borrow().clone()),
         }
     }
 
     pub(crate) fn inherit(&mut self, volume: usize, VolumeKnowledge { faults, snapshot }: VolumeKnowledge) {
         let volume = &self.all[volume];
-        volume.stretches[0].into_iter().for_each(|key| self.stretches[key].faults = faults);
+        volume.volume_files[0].into_iter().for_each(|key| self.volume_files[key].faults = faults);
         volume
             .snapshot
             .iter()
@@ -171,15 +173,15 @@ impl Volumes {
         !self.all[volume].gate.waiting.is_empty()
     }
 
-    pub(crate) fn is_visitor(&self, volume: usize) -> bool {
-        self.all[volume].is_visitor
+    pub(crate) fn is_served_elsewhere(&self, volume: usize) -> bool {
+        self.all[volume].is_served_elsewhere
     }
 
     /// Its number of errors, and why it has failed if it is a snapshot.
     pub(super) fn troubles(&self, volume: usize) -> (u64, Option<String>) {
         let volume = &self.all[volume];
         let of_disk: u64 =
-            volume.stretches.iter().flatten().map(|&it| self.stretches[it].faults.errors).sum();
+            volume.volume_files.iter().flatten().map(|&it| self.volume_files[it].faults.errors).sum();
         let failure =
             volume.snapshot.as_ref().and_then(|(_, snapshot)| snapshot.state.borrow().failure.clone());
         (of_disk + volume.store.errors(), failure)
@@ -202,19 +204,23 @@ impl Volumes {
         self.closing.retain(|&key| {
             let volume = &mut self.all[key];
             let is_closed = !caches.has(key) && volume.gate.close();
-            volume.snapshots.iter().filter(|_| volume.gate.holds_everything()).for_each(|it| it.lose_sight());
+            volume
+                .snapshots
+                .iter()
+                .filter(|_| volume.gate.holds_everything())
+                .for_each(|it| it.fail_unless_reflink());
             !is_closed
         });
     }
 
-    pub(super) fn stretch_of(&self, (volume, index): &FileName) -> Option<usize> {
-        *self.all[*self.keys.get(&**volume)?].stretches.get(*index)?
+    pub(super) fn volume_file_of(&self, (volume, index): &FileName) -> Option<usize> {
+        *self.all[*self.keys.get(&**volume)?].volume_files.get(*index)?
     }
 }
 
 impl Drop for Volumes {
     fn drop(&mut self) {
-        self.inbox.close();
+        self.order_queue.close();
     }
 }
 

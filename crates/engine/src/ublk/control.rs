@@ -74,12 +74,12 @@ impl Control {
     }
 
     pub(super) fn info(&mut self, id: u32) -> io::Result<DeviceInfo> {
-        self.exchange(abi::GET_DEV_INFO, id, DeviceInfo::default())
+        self.command_with_buffer(abi::GET_DEV_INFO, id, DeviceInfo::default())
     }
 
     pub(super) fn size(&mut self, id: u32) -> io::Result<u64> {
         let asked = Params { len: size_of::<Params>() as u32, ..Params::default() };
-        Ok(self.exchange(abi::GET_PARAMS, id, asked)?.sectors * SECTOR_BYTES)
+        Ok(self.command_with_buffer(abi::GET_PARAMS, id, asked)?.sectors * SECTOR_BYTES)
     }
 
     /// Returns the id of a new device, which has no block device until it starts.
@@ -95,7 +95,7 @@ impl Control {
             label,
             ..DeviceInfo::default()
         };
-        Ok(self.exchange(abi::ADD_DEV, wanted.id, wanted)?.id)
+        Ok(self.command_with_buffer(abi::ADD_DEV, wanted.id, wanted)?.id)
     }
 
     pub(super) fn describe(&mut self, id: u32, size: u64, read_only: bool) -> io::Result<()> {
@@ -121,13 +121,13 @@ impl Control {
             max_discard_segments: 1,
             ..Params::default()
         };
-        self.exchange(abi::SET_PARAMS, id, params).map(drop)
+        self.command_with_buffer(abi::SET_PARAMS, id, params).map(drop)
     }
 
     /// Fails the requests of whoever has it open.
     pub(super) fn remove(&mut self, id: u32) -> io::Result<()> {
         // The older command also waits until everyone has closed the device.
-        match self.order(abi::DEL_DEV_ASYNC, id).or_else(|_| self.order(abi::DEL_DEV, id)) {
+        match self.command(abi::DEL_DEV_ASYNC, id).or_else(|_| self.command(abi::DEL_DEV, id)) {
             Err(error) if Errno::from_io_error(&error) == Some(Errno::NODEV) => Ok(()),
             removed => removed,
         }
@@ -135,21 +135,26 @@ impl Control {
 
     /// Only for a device that has started. It fails before Linux 6.16.
     pub(super) fn resize(&mut self, id: u32, size: u64) -> io::Result<()> {
-        self.order_with(abi::UPDATE_SIZE, id, size / SECTOR_BYTES)
+        self.command_with_data(abi::UPDATE_SIZE, id, size / SECTOR_BYTES)
     }
 
     /// A command with no buffer. Those that name the device's server name this process.
-    pub(super) fn order(&mut self, op: u32, device: u32) -> io::Result<()> {
-        self.order_with(op, device, std::process::id().into())
+    pub(super) fn command(&mut self, op: u32, device: u32) -> io::Result<()> {
+        self.command_with_data(op, device, std::process::id().into())
     }
 
-    fn order_with(&mut self, op: u32, device: u32, data: u64) -> io::Result<()> {
+    fn command_with_data(&mut self, op: u32, device: u32, data: u64) -> io::Result<()> {
         let command = ControlCommand { device, data, ..ControlCommand::default() };
         // SAFETY: no memory is lent.
         unsafe { self.call(op, command, Some(Instant::now() + PATIENCE)) }
     }
 
-    fn exchange<T: FromBytes + IntoBytes>(&mut self, op: u32, device: u32, mut buffer: T) -> io::Result<T> {
+    fn command_with_buffer<T: FromBytes + IntoBytes>(
+        &mut self,
+        op: u32,
+        device: u32,
+        mut buffer: T,
+    ) -> io::Result<T> {
         let (address, len) =
             (buffer.as_mut_bytes().as_mut_ptr().expose_provenance() as u64, size_of::<T>() as u16);
         // SAFETY: this function owns the buffer, which may take any bytes, and waits without a deadline.

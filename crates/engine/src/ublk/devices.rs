@@ -7,7 +7,7 @@ use std::path::Path;
 
 use super::control::Control;
 use super::openers::{self, Openers};
-use super::plan::{self, Arrival, Device};
+use super::plan::{self, KernelDevice, ReadyDevice};
 use super::{DEPTH, abi, link};
 use crate::front::SECTOR_BYTES;
 use crate::{Error, Shortfalls, Volume};
@@ -15,7 +15,7 @@ use crate::{Error, Shortfalls, Volume};
 #[derive(Default)]
 pub(crate) struct Devices {
     /// By volume, with the size that the volume had last.
-    served: BTreeMap<String, (Device, u64)>,
+    served: BTreeMap<String, (KernelDevice, u64)>,
 }
 
 impl Devices {
@@ -47,7 +47,7 @@ impl Devices {
         match (!leaving.is_empty()).then(Control::open) {
             Some(Ok(mut control)) => {
                 // One that somebody else has removed may have left its number to another.
-                let is_ours = |device: &Device, control: &mut Control| {
+                let is_ours = |device: &KernelDevice, control: &mut Control| {
                     control.info(device.id).is_ok_and(|it| it.label == device.label)
                 };
                 for (device, _) in leaving {
@@ -92,8 +92,8 @@ impl Devices {
         });
         for volume in wanted() {
             if !self.served.contains_key(&volume.name) {
-                let arrival = plan::arrange(volume, &others, &mut control, openers);
-                match arrival.and_then(|arrival| start(volume, arrival, &mut control, &attach)) {
+                let ready = plan::arrange(volume, &others, &mut control, openers);
+                match ready.and_then(|ready| start(volume, ready, &mut control, &attach)) {
                     Ok(device) => drop(self.served.insert(volume.name.clone(), (device, device.size))),
                     Err(reason) => fail(volume, reason),
                 }
@@ -143,13 +143,13 @@ fn warn_in_use(id: u32) {
 
 fn start(
     volume: &Volume,
-    Arrival { device, file, recovered }: Arrival,
+    ReadyDevice { device, file, recovered }: ReadyDevice,
     control: &mut Control,
     attach: impl Fn(&Volume, File) -> io::Result<()>,
-) -> Result<Device, String> {
+) -> Result<KernelDevice, String> {
     let id = device.id;
-    let order = if recovered { abi::END_USER_RECOVERY } else { abi::START_DEV };
-    if let Err(error) = attach(volume, file).and_then(|()| control.order(order, id)) {
+    let command = if recovered { abi::END_USER_RECOVERY } else { abi::START_DEV };
+    if let Err(error) = attach(volume, file).and_then(|()| control.command(command, id)) {
         if !recovered {
             remove(id, control);
         }

@@ -23,7 +23,7 @@ const DEATH_NOTICED: Duration = Duration::from_secs(40);
 const RETRY_PAUSE: Duration = Duration::from_millis(2);
 
 #[derive(Clone, Copy)]
-pub(super) struct Device {
+pub(super) struct KernelDevice {
     pub id: u32,
     pub label: u64,
     /// As the kernel has it. Older ones fix it when the device is made.
@@ -31,8 +31,8 @@ pub(super) struct Device {
 }
 
 /// A device that only lacks its server.
-pub(super) struct Arrival {
-    pub device: Device,
+pub(super) struct ReadyDevice {
+    pub device: KernelDevice,
     pub file: File,
     /// A predecessor made it.
     pub recovered: bool,
@@ -55,7 +55,7 @@ pub(super) fn arrange(
     others: &[DeviceInfo],
     control: &mut Control,
     openers: Openers,
-) -> Result<Arrival, String> {
+) -> Result<ReadyDevice, String> {
     let path = link::path(&volume.name);
     let failed = |action: &'static str| move |error: io::Error| format!("iofair cannot {action}: {error}");
     let label = label(volume).map_err(failed("inspect its file"))?;
@@ -64,7 +64,7 @@ pub(super) fn arrange(
     for info in others.iter().filter(|info| info.label == label || Some(info.id) == linked) {
         let id = info.id;
         if info.state != abi::STATE_DEAD {
-            await_death(id, control).map_err(|error| match Errno::from_io_error(&error) {
+            await_server_end(id, control).map_err(|error| match Errno::from_io_error(&error) {
                 Some(Errno::BUSY) => format!("another daemon serves {path:?}; stop it, or rename the volume"),
                 _ => failed("take over its device")(error),
             })?;
@@ -77,22 +77,22 @@ pub(super) fn arrange(
                          path, offset, size and read-only, and change them once it is unmounted"
                     ));
                 }
-                recovered = Some(Device { id, label, size });
+                recovered = Some(KernelDevice { id, label, size });
                 continue;
             }
         }
         link::remove_all(id);
         control.remove(id).map_err(failed("remove its old device"))?;
     }
-    let arrival = |device, file| Arrival { device, file, recovered: recovered.is_some() };
+    let ready = |device, file| ReadyDevice { device, file, recovered: recovered.is_some() };
     if let Some(device) = recovered {
-        return Ok(arrival(device, open(device.id).map_err(failed("open its device"))?));
+        return Ok(ready(device, open(device.id).map_err(failed("open its device"))?));
     }
     let id = control.add(label).map_err(|error| {
         format!("the kernel refuses a ublk device: {error}; that needs root, and Linux 6.4 or later")
     })?;
     match control.describe(id, volume.image.size, volume.image.read_only).and_then(|()| open(id)) {
-        Ok(file) => Ok(arrival(Device { id, label, size: volume.image.size }, file)),
+        Ok(file) => Ok(ready(KernelDevice { id, label, size: volume.image.size }, file)),
         Err(error) => {
             let _ = control.remove(id);
             Err(format!("iofair cannot set up {:?}: {error}; is /dev the host's?", link::server_device(id)))
@@ -101,10 +101,10 @@ pub(super) fn arrange(
 }
 
 /// Waits until the kernel has parted with the device's last server, and begins the recovery.
-fn await_death(id: u32, control: &mut Control) -> io::Result<()> {
+fn await_server_end(id: u32, control: &mut Control) -> io::Result<()> {
     let start = Instant::now();
     loop {
-        let Err(error) = control.order(abi::START_USER_RECOVERY, id) else { return Ok(()) };
+        let Err(error) = control.command(abi::START_USER_RECOVERY, id) else { return Ok(()) };
         match Errno::from_io_error(&error) {
             // An earlier recovery began, and did not end.
             Some(Errno::INVAL) => return Ok(()),

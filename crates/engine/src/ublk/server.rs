@@ -14,13 +14,13 @@ use slab::Slab;
 use super::abi::{self, IoCommand, IoDescriptor};
 use super::{BUFFER_BYTES, DEPTH};
 use crate::Layout;
-use crate::client::{Client, Connection, Seat};
+use crate::client::{Client, Connection, TicketGuard};
 use crate::driver::{Driver, Outcome, Queues, Token};
 use crate::front::{Chosen, FrontEnd, SECTOR_BYTES, Terms, Turn};
 use crate::memory::{Lease, Region, Span};
 use crate::request::{Failure, Finished, Front, Kind, Request};
 
-struct Device {
+struct ServedDevice {
     terms: Terms,
     file: File,
     descriptors: Span,
@@ -37,7 +37,7 @@ struct Device {
 
 #[derive(Default)]
 pub(crate) struct Server {
-    devices: Slab<Device>,
+    devices: Slab<ServedDevice>,
     /// Owners whose requests have come.
     arrived: Vec<usize>,
     touched: bool,
@@ -48,7 +48,7 @@ impl Queues for Server {}
 impl FrontEnd for Server {
     /// Takes on the sizes before the kernel does.
     fn configure(&mut self, _: &Layout, turn: &mut Turn) {
-        for (_, Device { terms, .. }) in self.devices.iter_mut().filter(|(_, device)| !device.parked) {
+        for (_, ServedDevice { terms, .. }) in self.devices.iter_mut().filter(|(_, device)| !device.parked) {
             terms.size = turn.path.volumes.keys.get(&terms.name).map_or(0, |&key| turn.path.image(key).size);
         }
     }
@@ -57,7 +57,7 @@ impl FrontEnd for Server {
         &mut self,
         connection: Connection,
         volume: usize,
-        seat: Seat,
+        ticket_guard: TicketGuard,
         turn: &mut Turn,
     ) -> io::Result<()> {
         let Connection::Ublk(file) = connection else { unreachable!("it is of another kind") };
@@ -67,8 +67,8 @@ impl FrontEnd for Server {
         // The kernel insists on exactly this length.
         let descriptor_bytes =
             (DEPTH * size_of::<IoDescriptor>()).next_multiple_of(rustix::param::page_size());
-        let key = self.devices.insert(Device {
-            terms: Terms::new(&seat.ticket.volume, volume, turn.path),
+        let key = self.devices.insert(ServedDevice {
+            terms: Terms::new(&ticket_guard.ticket.volume, volume, turn.path),
             descriptors: Region::of_file(&file, descriptor_bytes, false)?,
             file,
             buffers: Region::anonymous(DEPTH * BUFFER_BYTES)?,
@@ -126,7 +126,7 @@ impl FrontEnd for Server {
     /// A device counts as one, until it is parked and has nothing under way.
     fn connections(&self, volume: usize) -> usize {
         let counts =
-            |device: &Device| device.terms.volume == volume && (!device.parked || device.under_way > 0);
+            |device: &ServedDevice| device.terms.volume == volume && (!device.parked || device.under_way > 0);
         self.devices.iter().filter(|(_, device)| counts(device)).count()
     }
 
@@ -189,7 +189,7 @@ impl Server {
     }
 }
 
-impl Device {
+impl ServedDevice {
     /// Fails with the answer, if the request gets one.
     fn decode(&mut self, owner: usize, now: Instant) -> Result<Request, Option<i32>> {
         if self.parked {

@@ -1,6 +1,6 @@
 //! The virtio block device: what it offers, and what a chain asks of it.
 
-use super::chain::Chain;
+use super::chain::DescriptorChain;
 use crate::Failure;
 use crate::front::{SECTOR_BYTES, Terms, stable_hash};
 use crate::request::Kind;
@@ -49,7 +49,7 @@ impl From<Failure> for Status {
 }
 
 /// Work for the disk. For a read or write, the chain is left with the data alone.
-pub(super) struct Work {
+pub(super) struct DiskRequest {
     pub kind: Kind,
     pub offset: u64,
     pub len: u64,
@@ -98,10 +98,10 @@ fn serial(name: &str) -> [u8; SERIAL_BYTES] {
 
 /// Fails with the answer, and the number of bytes filled in, if the request needs nothing of the disk.
 /// Neither means anything if memory has been lost, which the caller checks afterwards.
-pub(super) fn decode(chain: &mut Chain, terms: &Terms) -> Result<Work, (Status, u32)> {
+pub(super) fn decode(chain: &mut DescriptorChain, terms: &Terms) -> Result<DiskRequest, (Status, u32)> {
     let (refused, unsupported) = (Err((Status::IoError, 0)), Err((Status::Unsupported, 0)));
     let (sent, room) = (chain.readable_bytes.checked_sub(HEADER_BYTES), chain.writable_bytes - 1);
-    let Some(sent) = sent.filter(|&sent| !chain.strays && sent.max(room) <= MAX_DATA_BYTES) else {
+    let Some(sent) = sent.filter(|&sent| !chain.is_outside_memory && sent.max(room) <= MAX_DATA_BYTES) else {
         return refused;
     };
     let fetch = |skip: u64| {
@@ -114,7 +114,7 @@ pub(super) fn decode(chain: &mut Chain, terms: &Terms) -> Result<Work, (Status, 
     let (kind, sector, len) = match code {
         0 if sent == 0 => (Kind::Read, sector, room),
         1 if room == 0 => (Kind::Write, sector, sent),
-        4 => return Ok(Work { kind: Kind::Flush, offset: 0, len: 0 }),
+        4 => return Ok(DiskRequest { kind: Kind::Flush, offset: 0, len: 0 }),
         8 => {
             let (len, serial) = (SERIAL_BYTES.min(room as usize), serial(&terms.name));
             chain.for_parts(chain.readable_bytes as usize, len, |part, done| {
@@ -140,5 +140,5 @@ pub(super) fn decode(chain: &mut Chain, terms: &Terms) -> Result<Work, (Status, 
         return Err((Status::Ok, 0));
     }
     chain.narrow(HEADER_BYTES, len);
-    Ok(Work { kind, offset, len })
+    Ok(DiskRequest { kind, offset, len })
 }

@@ -28,17 +28,17 @@ struct Descriptor {
 
 /// Reused, so that its list keeps its room.
 #[derive(Default)]
-pub(super) struct Chain {
+pub(super) struct DescriptorChain {
     /// Those that we may read come first.
     segments: Vec<Span>,
     pub readable_bytes: u64,
     pub writable_bytes: u64,
     /// Part of it lies outside the guest's memory, so the segments are of no use.
-    pub strays: bool,
+    pub is_outside_memory: bool,
     pub descriptors: usize,
 }
 
-impl Chain {
+impl DescriptorChain {
     /// Follows the chain from `head`, and returns its last writable byte, which takes the status. Without
     /// that byte a request cannot even be failed.
     pub(super) fn follow(
@@ -48,7 +48,7 @@ impl Chain {
         memory: &GuestMemory,
     ) -> Result<Span, Violation> {
         self.segments.clear();
-        (self.readable_bytes, self.writable_bytes, self.strays) = (0, 0, false);
+        (self.readable_bytes, self.writable_bytes, self.is_outside_memory) = (0, 0, false);
         let (mut index, mut size, mut indirect_table, mut status) =
             (u64::from(head), table.len() as u64 / DESCRIPTOR_BYTES, None, None);
         for descriptors in 1..=MAX_DESCRIPTORS + 1 {
@@ -122,7 +122,7 @@ impl Chain {
     }
 
     fn append(&mut self, mut address: u64, mut len: u64, memory: &GuestMemory) {
-        while len > 0 && !self.strays {
+        while len > 0 && !self.is_outside_memory {
             match memory.at_guest(address).filter(|_| self.segments.len() < MAX_SEGMENTS) {
                 Some(mut room) => {
                     let taken = len.min(room.len() as u64);
@@ -130,7 +130,7 @@ impl Chain {
                     self.segments.push(room);
                     (address, len) = (address + taken, len - taken);
                 }
-                None => self.strays = true,
+                None => self.is_outside_memory = true,
             }
         }
     }

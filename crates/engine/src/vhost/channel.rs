@@ -11,7 +11,7 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 
-use super::foreign::{Closer, Foreign};
+use super::closer::{Closer, PeerFd};
 use super::{Violation, require};
 
 const HEADER_BYTES: usize = 12;
@@ -29,7 +29,7 @@ const NEEDS_REPLY: u32 = 1 << 3;
 #[derive(Default)]
 pub(super) struct Message {
     pub bytes: Vec<u8>,
-    pub files: Vec<Foreign>,
+    pub files: Vec<PeerFd>,
 }
 
 impl Message {
@@ -101,7 +101,7 @@ impl Message {
         self.field(offset).map(u64::from_ne_bytes)
     }
 
-    pub(super) fn take_file(&mut self) -> Result<Foreign, Violation> {
+    pub(super) fn take_file(&mut self) -> Result<PeerFd, Violation> {
         self.files.pop().ok_or(Violation::Rule("a message lacks its descriptor"))
     }
 

@@ -7,18 +7,18 @@ use std::time::Duration;
 use iofair_sched::Instant;
 
 use super::Violation;
-use super::blk::{self, Status, Work};
+use super::blk::{self, DiskRequest, Status};
 use super::channel::Message;
+use super::closer::{Closer, PeerFd};
 use super::dirty_log::DirtyLog;
-use super::exchange::{Exchange, Exchanges};
-use super::foreign::{Closer, Foreign};
 use super::journal::Journals;
 use super::mapping::Quota;
 use super::memory::GuestMemory;
+use super::pending::{PendingRequest, PendingRequests};
 use super::queue::{Queue, Stopping, signal};
 use super::ring::Ring;
 use super::watch::{Watched, Watcher};
-use crate::client::Seat;
+use crate::client::TicketGuard;
 use crate::front::Terms;
 use crate::memory::{self, Lease, PAGE};
 use crate::path::DataPath;
@@ -56,21 +56,22 @@ enum State {
 pub(super) struct Context<'a> {
     pub now: Instant,
     pub path: &'a mut DataPath,
-    pub exchanges: &'a mut Exchanges,
+    pub pending_requests: &'a mut PendingRequests,
     pub watcher: &'a Watcher,
     /// How many lost mappings the connections have been checked for.
     pub seen_losses: usize,
 }
 
 impl Context<'_> {
-    fn cancel(&mut self, chosen: impl Fn(&Exchange) -> bool) {
-        self.path.cancel(self.now, |it| it.front == Front::Vhost && chosen(&self.exchanges.all[it.owner]));
+    fn cancel(&mut self, chosen: impl Fn(&PendingRequest) -> bool) {
+        self.path
+            .cancel(self.now, |it| it.front == Front::Vhost && chosen(&self.pending_requests.all[it.owner]));
     }
 }
 
 /// What all of a volume's connections have in common, for as long as it is served.
 #[derive(Clone)]
-pub(super) struct Grant {
+pub(super) struct VolumeResources {
     pub fingerprint: u64,
     pub quota: Rc<Quota>,
     pub closer: Closer,
@@ -78,11 +79,11 @@ pub(super) struct Grant {
 
 pub(super) struct Connection {
     pub key: usize,
-    pub seat: Seat,
+    pub ticket_guard: TicketGuard,
     pub terms: Terms,
-    pub grant: Grant,
-    pub socket: Watched<Foreign>,
-    pub back_channel: Option<Foreign>,
+    pub resources: VolumeResources,
+    pub socket: Watched<PeerFd>,
+    pub back_channel: Option<PeerFd>,
     /// The size in the config that the VM last fetched. QEMU fetches none when it reconnects.
     pub fetched_size: Option<u64>,
     /// When to tell the VM that its config may be out of date.
@@ -107,12 +108,18 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub(super) fn new(key: usize, seat: Seat, terms: Terms, grant: Grant, socket: Watched<Foreign>) -> Self {
+    pub(super) fn new(
+        key: usize,
+        ticket_guard: TicketGuard,
+        terms: Terms,
+        resources: VolumeResources,
+        socket: Watched<PeerFd>,
+    ) -> Self {
         Self {
             key,
-            seat,
+            ticket_guard,
             terms,
-            grant,
+            resources,
             socket,
             back_channel: None,
             fetched_size: None,
@@ -140,24 +147,29 @@ impl Connection {
         }
     }
 
-    pub(super) fn on_finished(&mut self, exchange: &Exchange, data: &Lease, result: Result<usize, Failure>) {
+    pub(super) fn on_finished(
+        &mut self,
+        pending: &PendingRequest,
+        data: &Lease,
+        result: Result<usize, Failure>,
+    ) {
         self.under_way -= 1;
         if !matches!(self.state, State::Open | State::WindingDown | State::Suspended) {
             return;
         }
         // A read that fails may have changed part of its memory too.
         if self.log.is_on() {
-            let filled = data.runs(0, exchange.read_bytes as usize);
-            filled.for_each(|run| self.log.mark_span(&run, &exchange.memory));
+            let filled = data.runs(0, pending.read_bytes as usize);
+            filled.for_each(|run| self.log.mark_span(&run, &pending.memory));
         }
-        let queue = &mut self.queues[usize::from(exchange.queue)];
+        let queue = &mut self.queues[usize::from(pending.queue)];
         match (result, &mut queue.ring) {
-            (Ok(_), _) => self.answer(exchange, Status::Ok, exchange.read_bytes),
+            (Ok(_), _) => self.answer(pending, Status::Ok, pending.read_bytes),
             (Err(Failure::Cancelled), Some(ring)) if queue.stopping == Stopping::CallingBack => {
-                ring.release(exchange.head)
+                ring.release(pending.head)
             }
             (Err(Failure::Cancelled), _) => {}
-            (Err(failure), _) => self.answer(exchange, failure.into(), 0),
+            (Err(failure), _) => self.answer(pending, failure.into(), 0),
         }
     }
 
@@ -188,7 +200,7 @@ impl Connection {
     /// Returns false while the queue has requests under way.
     pub(super) fn stop_queue(&mut self, index: u8, context: &mut Context) -> bool {
         let has_stopped = self.queues[usize::from(index)].stop(|heads| {
-            let is_chosen = |it: &Exchange| {
+            let is_chosen = |it: &PendingRequest| {
                 (it.connection, it.queue) == (self.key, index) && heads.binary_search(&it.head).is_ok()
             };
             context.cancel(is_chosen)
@@ -210,7 +222,7 @@ impl Connection {
             || self.log.is_lost()
             || self.journals.as_ref().is_some_and(|journals| journals.is_lost())
         {
-            self.expel(&Violation::Rule("its memory was cut short, or the system is out of huge pages"));
+            self.fail_for(&Violation::Rule("its memory was cut short, or the system is out of huge pages"));
         }
     }
 
@@ -267,7 +279,7 @@ impl Connection {
         self.under_way < MAX_UNDER_WAY
     }
 
-    pub(super) fn expel(&mut self, violation: &Violation) {
+    pub(super) fn fail_for(&mut self, violation: &Violation) {
         if self.state == State::Open {
             log::warn!("volume {:?}: closing a vhost-user connection: {violation}", self.terms.name);
         }
@@ -276,25 +288,26 @@ impl Connection {
 
     fn listen(&mut self, context: &mut Context) {
         if self.state == State::Open
-            && let Err(violation) = self.obey_messages(context)
+            && let Err(violation) = self.handle_messages(context)
         {
-            self.expel(&violation);
+            self.fail_for(&violation);
         }
     }
 
-    fn obey_messages(&mut self, context: &mut Context) -> Result<(), Violation> {
+    fn handle_messages(&mut self, context: &mut Context) -> Result<(), Violation> {
         for _ in 0..MESSAGES_PER_TURN {
             // The next message may be the one after which the VM reads its log for the last time.
             if self.log.is_filling_gap() {
                 self.log.fill_gap(&self.memory);
                 break;
             }
-            self.readable = self.readable && self.message.receive(&self.socket.file, &self.grant.closer)?;
+            self.readable =
+                self.readable && self.message.receive(&self.socket.file, &self.resources.closer)?;
             if !self.readable {
                 break;
             }
             let mut message = std::mem::take(&mut self.message);
-            self.draining = !self.obey(&mut message, context)?;
+            self.draining = !self.handle(&mut message, context)?;
             self.message = message;
             self.plan_announcement(context.now);
             if self.draining {
@@ -336,7 +349,7 @@ impl Connection {
     fn take_request(&mut self, index: u8, context: &mut Context) -> Option<usize> {
         let queue = &mut self.queues[usize::from(index)];
         let ring = queue.open_ring()?;
-        let chain = &mut context.exchanges.chain;
+        let chain = &mut context.pending_requests.chain;
         let (head, status) = match ring.take(chain, &self.memory) {
             Ok(taken) => taken?,
             Err(violation) => {
@@ -345,7 +358,7 @@ impl Connection {
             }
         };
         let (connection, memory) = (self.key, Rc::clone(&self.memory));
-        let mut exchange = Exchange { connection, queue: index, head, status, read_bytes: 0, memory };
+        let mut pending = PendingRequest { connection, queue: index, head, status, read_bytes: 0, memory };
         let decoded = blk::decode(chain, &self.terms);
         // Lost memory reads as zeroes, which can make up a request that the guest never sent.
         if memory::losses() != context.seen_losses {
@@ -354,21 +367,21 @@ impl Connection {
                 return None;
             }
         }
-        let Work { kind, offset, len } = match decoded {
+        let DiskRequest { kind, offset, len } = match decoded {
             Ok(work) => work,
             Err((status, filled_bytes)) => {
                 chain.for_parts(chain.readable_bytes as usize, filled_bytes as usize, |part, _| {
                     self.log.mark_span(part, &self.memory)
                 });
-                self.answer(&exchange, status, filled_bytes);
+                self.answer(&pending, status, filled_bytes);
                 return Some(chain.descriptors);
             }
         };
-        exchange.read_bytes = if kind == Kind::Read { len as u32 } else { 0 };
+        pending.read_bytes = if kind == Kind::Read { len as u32 } else { 0 };
         let pages = if matches!(kind, Kind::Read | Kind::Write) { len as usize / PAGE } else { 0 };
         let work = chain.descriptors + pages;
         let (owner, memory) =
-            ((Front::Vhost, context.exchanges.all.insert(exchange)), context.exchanges.lend());
+            ((Front::Vhost, context.pending_requests.all.insert(pending)), context.pending_requests.lend());
         let request = Request::new(owner, self.terms.volume, kind, offset..offset + len, memory, context.now);
         self.under_way += 1;
         context.path.submit(context.now, Request { fua: self.features & blk::FLUSH == 0, ..request });
@@ -390,15 +403,15 @@ impl Connection {
         }
     }
 
-    fn answer(&mut self, exchange: &Exchange, status: Status, filled_bytes: u32) {
-        let ring = self.queues[usize::from(exchange.queue)].ring.as_mut();
-        exchange.status.write(0, &[status as u8]);
+    fn answer(&mut self, pending: &PendingRequest, status: Status, filled_bytes: u32) {
+        let ring = self.queues[usize::from(pending.queue)].ring.as_mut();
+        pending.status.write(0, &[status as u8]);
         if self.log.is_on() {
-            self.log.mark_span(&exchange.status.part(0, 1), &exchange.memory);
+            self.log.mark_span(&pending.status.part(0, 1), &pending.memory);
         }
-        ring.expect("a queue stops only when it has drained").answer(exchange.head, filled_bytes + 1);
-        if !self.answered.contains(&exchange.queue) {
-            self.answered.push(exchange.queue);
+        ring.expect("a queue stops only when it has drained").answer(pending.head, filled_bytes + 1);
+        if !self.answered.contains(&pending.queue) {
+            self.answered.push(pending.queue);
         }
     }
 

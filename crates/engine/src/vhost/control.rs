@@ -13,10 +13,10 @@ use super::dirty_log::DirtyLog;
 use super::eventfd::EventFd;
 use super::journal::{Journal, Journals};
 use super::mapping::Mapping;
-use super::memory::{GuestMemory, MAX_REGIONS, Place};
+use super::memory::{GuestMemory, GuestRange, MAX_REGIONS};
 use super::queue::{Queue, signal};
 use super::ring::Ring;
-use super::watch::{Source, Watcher};
+use super::watch::{EventSource, Watcher};
 use super::{Violation, require};
 
 const GET_FEATURES: u32 = 1;
@@ -83,7 +83,7 @@ fn number(value: u64) -> Result<Reply, Violation> {
 
 impl Connection {
     /// Carries out a message and answers it. Returns false if it must be offered again later.
-    pub(super) fn obey(&mut self, message: &mut Message, context: &mut Context) -> Result<bool, Violation> {
+    pub(super) fn handle(&mut self, message: &mut Message, context: &mut Context) -> Result<bool, Violation> {
         let reply = self.carry_out(message, context)?;
         let socket = &self.socket.file;
         match reply {
@@ -162,7 +162,7 @@ impl Connection {
                     offset,
                     queues,
                     entries,
-                    &self.grant.quota,
+                    &self.resources.quota,
                 )?));
             }
             _ => return Err(Violation::Rule("the VM sent a message for a feature that was not offered")),
@@ -184,7 +184,7 @@ impl Connection {
 
     fn set_dirty_log(&mut self, message: &mut Message) -> Result<Reply, Violation> {
         let (len, offset) = (message.u64_at(0)?, message.u64_at(8)?);
-        let bitmap = Mapping::new(message.take_file()?, offset, len, &self.grant.quota)?;
+        let bitmap = Mapping::new(message.take_file()?, offset, len, &self.resources.quota)?;
         DirtyLog::check_room(&bitmap, &self.memory)?;
         self.log.set_bitmap(bitmap);
         // The specification has no reply, but QEMU waits for one.
@@ -193,7 +193,7 @@ impl Connection {
 
     fn change_memory(&mut self, message: &Message) -> Result<(), Violation> {
         let place = |at| -> Result<_, Violation> {
-            Ok(Place {
+            Ok(GuestRange {
                 guest: message.u64_at(at)?,
                 len: message.u64_at(at + 8)?,
                 process: message.u64_at(at + 16)?,
@@ -208,7 +208,7 @@ impl Connection {
         } else {
             require(message.files.len() == added, "each memory region needs one descriptor")?;
             for (file, at) in message.files.iter().zip((REGIONS_AT..).step_by(REGION_BYTES)) {
-                memory.add(place(at)?, file, message.u64_at(at + 24)?, &self.grant.quota)?;
+                memory.add(place(at)?, file, message.u64_at(at + 24)?, &self.resources.quota)?;
             }
         }
         self.memory = Rc::new(memory);
@@ -269,11 +269,11 @@ impl Connection {
     ) -> Result<(), Violation> {
         let kick = kick.ok_or(Violation::Rule("a queue's kicks need an eventfd"))?;
         let queue = &mut self.queues[usize::from(index)];
-        queue.kick = Some(watcher.watch(kick, Source::Kick { connection: self.key, queue: index })?);
+        queue.kick = Some(watcher.watch(kick, EventSource::Kick { connection: self.key, queue: index })?);
         if queue.ring.is_none() {
             let journal = self.journals.as_ref().map(|all| Journal::new(all, index.into(), queue.shape.size));
             let journal = journal.transpose()?;
-            if journal.as_ref().is_some_and(|journal| !journal.claim(self.grant.fingerprint)) {
+            if journal.as_ref().is_some_and(|journal| !journal.bind_to(self.resources.fingerprint)) {
                 let violation =
                     Violation::Rule("it was using another file; restore the volume's path and offset");
                 self.break_queue(index, &violation);

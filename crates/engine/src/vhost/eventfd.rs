@@ -57,7 +57,7 @@ impl AsFd for EventFd {
 /// The kernel's `struct iocb`.
 #[derive(Default)]
 #[repr(C)]
-struct Operation {
+struct Iocb {
     unused_head: [u64; 2],
     code: u16,
     priority: i16,
@@ -68,7 +68,7 @@ struct Operation {
     eventfd: u32,
 }
 
-const _: () = assert!(size_of::<Operation>() == 64);
+const _: () = assert!(size_of::<Iocb>() == 64);
 
 struct Signaller {
     context: libc::c_ulong,
@@ -87,13 +87,13 @@ impl Signaller {
     }
 
     fn signal(&self, target: &EventFd) -> bool {
-        let mut operation = Operation {
+        let mut operation = Iocb {
             code: POLL,
             file: self.ready.as_raw_fd() as u32,
             events: PollFlags::OUT.bits().into(),
             flags: SIGNAL_AT_END,
             eventfd: target.0.as_raw_fd() as u32,
-            ..Operation::default()
+            ..Iocb::default()
         };
         let list = [&raw mut operation];
         // SAFETY: the kernel uses the operation only during the call.

@@ -89,7 +89,7 @@ impl Journal {
     }
 
     /// Ties the journal to an image. Returns false if the guest has been using another.
-    pub(super) fn claim(&self, fingerprint: u64) -> bool {
+    pub(super) fn bind_to(&self, fingerprint: u64) -> bool {
         let earlier = self.field::<AtomicU64>(FINGERPRINT).compare_exchange(0, fingerprint, Release, Acquire);
         earlier.is_ok() || earlier == Err(fingerprint)
     }

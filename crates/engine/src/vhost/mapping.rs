@@ -1,4 +1,4 @@
-//! A stretch of a file that a VM shares with us.
+//! A range of a file that a VM shares with us.
 
 use std::cell::Cell;
 use std::fs::File;

@@ -14,7 +14,7 @@ pub(super) const MAX_REGIONS: usize = 509;
 
 /// Where a region lies for the guest and for the VM's process.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Place {
+pub(super) struct GuestRange {
     pub guest: u64,
     pub len: u64,
     pub process: u64,
@@ -24,13 +24,13 @@ pub(super) struct Place {
 #[derive(Clone, Default)]
 pub(super) struct GuestMemory {
     /// Sorted by guest address, and disjoint.
-    pub regions: Vec<(Place, Rc<Mapping>)>,
+    pub regions: Vec<(GuestRange, Rc<Mapping>)>,
 }
 
 impl GuestMemory {
     pub(super) fn add(
         &mut self,
-        place: Place,
+        place: GuestRange,
         file: impl AsFd,
         offset: u64,
         quota: &Rc<Quota>,
@@ -38,7 +38,7 @@ impl GuestMemory {
         require(self.regions.len() < MAX_REGIONS, "the VM has too many memory regions")?;
         let end =
             place.guest.checked_add(place.len).ok_or(Violation::Rule("a memory region wraps around"))?;
-        let apart = |other: &Place| other.guest >= end || other.guest + other.len <= place.guest;
+        let apart = |other: &GuestRange| other.guest >= end || other.guest + other.len <= place.guest;
         require(self.regions.iter().all(|(other, _)| apart(other)), "two memory regions overlap")?;
         let mapping = Rc::new(Mapping::new(file, offset, place.len, quota)?);
         self.regions
@@ -46,7 +46,7 @@ impl GuestMemory {
         Ok(())
     }
 
-    pub(super) fn remove(&mut self, place: Place) -> Result<(), Violation> {
+    pub(super) fn remove(&mut self, place: GuestRange) -> Result<(), Violation> {
         let index = self.regions.iter().position(|(other, _)| *other == place);
         self.regions.remove(index.ok_or(Violation::Rule("the memory region to remove does not exist"))?);
         Ok(())

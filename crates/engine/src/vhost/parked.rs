@@ -13,7 +13,7 @@ use super::connection::{Connection, Context};
 use super::dirty_log::{DirtyLog, Gap};
 use super::journal::Journals;
 use super::mapping::Mapping;
-use super::memory::{GuestMemory, Place};
+use super::memory::{GuestMemory, GuestRange};
 use super::queue::Queue;
 use super::ring::Shape;
 
@@ -29,9 +29,9 @@ pub(super) struct Setup {
     back_channel: Option<Passed>,
     fetched_size: Option<u64>,
     features: u64,
-    regions: Vec<(Place, Stretch)>,
+    regions: Vec<(GuestRange, MappedFile)>,
     /// With the number of queues, and of entries in each.
-    journals: Option<(Stretch, u16, u16)>,
+    journals: Option<(MappedFile, u16, u16)>,
     #[serde(default)]
     log: LogSetup,
     queues: Vec<QueueSetup>,
@@ -42,7 +42,7 @@ pub(super) struct Setup {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Stretch {
+struct MappedFile {
     file: Passed,
     offset: u64,
 }
@@ -50,7 +50,7 @@ struct Stretch {
 #[derive(Default, Serialize, Deserialize)]
 struct LogSetup {
     /// With its length.
-    bitmap: Option<(Stretch, u64)>,
+    bitmap: Option<(MappedFile, u64)>,
     notifier: Option<Passed>,
     gap: Gap,
 }
@@ -72,8 +72,8 @@ fn copy(file: impl AsFd) -> io::Result<Passed> {
     file.as_fd().try_clone_to_owned().map(Passed)
 }
 
-fn stretch(mapping: &Mapping) -> io::Result<Stretch> {
-    Ok(Stretch { file: copy(&mapping.file)?, offset: mapping.offset })
+fn mapped_file(mapping: &Mapping) -> io::Result<MappedFile> {
+    Ok(MappedFile { file: copy(&mapping.file)?, offset: mapping.offset })
 }
 
 impl Parked {
@@ -82,9 +82,10 @@ impl Parked {
     }
 
     pub(super) fn of(connection: &Connection) -> io::Result<Self> {
-        let regions = connection.memory.regions.iter().map(|(place, it)| Ok((*place, stretch(it)?)));
-        let journals =
-            |it: &Rc<Journals>| stretch(&it.mapping).map(|stretch| (stretch, it.queues, it.entries));
+        let regions = connection.memory.regions.iter().map(|(place, it)| Ok((*place, mapped_file(it)?)));
+        let journals = |it: &Rc<Journals>| {
+            mapped_file(&it.mapping).map(|mapped_file| (mapped_file, it.queues, it.entries))
+        };
         let setup = Setup {
             back_channel: connection.back_channel.as_ref().map(copy).transpose()?,
             fetched_size: connection.fetched_size,
@@ -103,24 +104,24 @@ impl Parked {
 impl Setup {
     /// Brings a new connection to where the old one was.
     pub(super) fn restore(self, connection: &mut Connection, context: &mut Context) -> Result<(), Violation> {
-        let (closer, quota) = (connection.grant.closer.clone(), Rc::clone(&connection.grant.quota));
+        let (closer, quota) = (connection.resources.closer.clone(), Rc::clone(&connection.resources.quota));
         let adopt = |Passed(file): Passed| closer.adopt(file);
         connection.back_channel = self.back_channel.map(adopt);
         connection.message.files = self.message_files.into_iter().map(adopt).collect();
         (connection.message.bytes, connection.readable) = (self.message, true);
         (connection.fetched_size, connection.features) = (self.fetched_size, self.features);
         let mut memory = GuestMemory::default();
-        for (place, Stretch { file, offset }) in self.regions {
+        for (place, MappedFile { file, offset }) in self.regions {
             memory.add(place, file.0, offset, &quota)?;
         }
         connection.memory = Rc::new(memory);
-        if let Some((Stretch { file, offset }, queues, entries)) = self.journals {
+        if let Some((MappedFile { file, offset }, queues, entries)) = self.journals {
             connection.journals = Some(Rc::new(Journals::open(file.0, offset, queues, entries, &quota)?));
         }
         let eventfd = |file: Option<Passed>| file.map(|file| adopt(file).into_eventfd()).transpose();
         connection.log.switch(self.features & blk::LOG_ALL != 0);
         connection.log.notifier.replace(eventfd(self.log.notifier)?);
-        if let Some((Stretch { file, offset }, len)) = self.log.bitmap {
+        if let Some((MappedFile { file, offset }, len)) = self.log.bitmap {
             connection.log.set_bitmap(Mapping::new(file.0, offset, len, &quota)?);
         }
         for (index, setup) in (0..=u8::MAX).zip(self.queues) {
@@ -146,7 +147,7 @@ impl Setup {
 
 impl LogSetup {
     fn of(log: &DirtyLog) -> io::Result<Self> {
-        let bitmap = |it: &Mapping| stretch(it).map(|stretch| (stretch, it.span.len() as u64));
+        let bitmap = |it: &Mapping| mapped_file(it).map(|mapped_file| (mapped_file, it.span.len() as u64));
         Ok(Self {
             bitmap: log.bitmap().as_ref().map(bitmap).transpose()?,
             notifier: log.notifier.borrow().as_ref().map(copy).transpose()?,

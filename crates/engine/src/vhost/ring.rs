@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU16, AtomicU32, fence};
 
 use serde::{Deserialize, Serialize};
 
-use super::chain::{Chain, DESCRIPTOR_BYTES};
+use super::chain::{DESCRIPTOR_BYTES, DescriptorChain};
 use super::dirty_log::DirtyLog;
 use super::journal::Journal;
 use super::memory::GuestMemory;
@@ -33,14 +33,14 @@ pub(super) struct Shape {
 }
 
 /// The queue's three parts, and what counts them against the volume's quota.
-struct Parts {
+struct RingMemory {
     descriptors: Span,
     available: Span,
     used: Span,
     _memory: Rc<GuestMemory>,
 }
 
-impl Parts {
+impl RingMemory {
     fn find(shape: &Shape, memory: &Rc<GuestMemory>) -> Option<Self> {
         let size = u64::from(shape.size);
         let find = |address, len, alignment| {
@@ -57,9 +57,9 @@ impl Parts {
 
 pub(super) struct Ring {
     shape: Shape,
-    parts: Parts,
+    parts: RingMemory,
     /// The VM has removed the region of the parts, as it does for a moment to resize it.
-    stranded: bool,
+    is_unmapped: bool,
     event_index: bool,
     next_available: u16,
     next_used: u16,
@@ -83,13 +83,13 @@ impl Ring {
         journal: Option<Journal>,
         log: &Rc<DirtyLog>,
     ) -> Result<Self, Violation> {
-        let parts = Parts::find(&shape, memory).filter(|_| shape.size > 0);
+        let parts = RingMemory::find(&shape, memory).filter(|_| shape.size > 0);
         let mut ring = Self {
             shape,
             parts: parts.ok_or(Violation::Rule(
                 "a queue is empty, misaligned or outside the shared memory; is all of the VM's memory shared?",
             ))?,
-            stranded: false,
+            is_unmapped: false,
             event_index,
             next_available: base,
             next_used: 0,
@@ -113,8 +113,8 @@ impl Ring {
 
     /// Lets go of the older table, unless the queue is missing from the new one for the moment.
     pub(super) fn move_to(&mut self, memory: &Rc<GuestMemory>) {
-        let parts = Parts::find(&self.shape, memory);
-        self.stranded = parts.is_none();
+        let parts = RingMemory::find(&self.shape, memory);
+        self.is_unmapped = parts.is_none();
         if let Some(parts) = parts {
             self.parts = parts;
         }
@@ -177,17 +177,18 @@ impl Ring {
     }
 
     pub(super) fn has_requests(&self) -> bool {
-        !self.stranded && (!self.inherited.is_empty() || load(self.available(INDEX)) != self.next_available)
+        !self.is_unmapped
+            && (!self.inherited.is_empty() || load(self.available(INDEX)) != self.next_available)
     }
 
     /// Reads the next request into `chain`, and returns its head and its status byte.
     pub(super) fn take(
         &mut self,
-        chain: &mut Chain,
+        chain: &mut DescriptorChain,
         memory: &GuestMemory,
     ) -> Result<Option<(u16, Span)>, Violation> {
         let head = match self.inherited.last() {
-            _ if self.stranded => return Ok(None),
+            _ if self.is_unmapped => return Ok(None),
             Some(&head) => head,
             None => {
                 let waiting = load(self.available(INDEX)).wrapping_sub(self.next_available);

@@ -7,11 +7,11 @@ use iofair_sched::Instant;
 use rustix::event::PollFlags;
 use slab::Slab;
 
-use super::connection::{Connection, Context, Grant};
-use super::exchange::Exchanges;
+use super::connection::{Connection, Context, VolumeResources};
 use super::parked::Parked;
-use super::watch::{Source, Watcher};
-use crate::client::{self, Client, Seat};
+use super::pending::PendingRequests;
+use super::watch::{EventSource, Watcher};
+use crate::client::{self, Client, TicketGuard};
 use crate::driver::{Driver, Outcome, Queues, SocketOp, Token};
 use crate::front::{Chosen, FrontEnd, Terms, Turn, fingerprint};
 use crate::request::{Finished, Front};
@@ -29,14 +29,14 @@ pub(crate) struct Server {
     watching: bool,
     suspended: bool,
     /// By the data path's key and the fingerprint, since keys are reused.
-    grants: BTreeMap<(usize, u64), Grant>,
+    resources_by_volume: BTreeMap<(usize, u64), VolumeResources>,
     counts: BTreeMap<usize, usize>,
     entries: Slab<Entry>,
     /// Connections that need a turn.
     active: Vec<usize>,
     /// No connection's announcement is due before this.
     announce_at: Option<Instant>,
-    exchanges: Exchanges,
+    pending_requests: PendingRequests,
     seen_losses: usize,
 }
 
@@ -49,8 +49,8 @@ impl FrontEnd for Server {
                 self.announce_at = Some(turn.now);
             }
         }
-        self.grants.retain(|(volume, _), grant| {
-            self.counts.get(volume).is_some_and(|count| *count > 0) || grant.closer.is_busy()
+        self.resources_by_volume.retain(|(volume, _), resources| {
+            self.counts.get(volume).is_some_and(|count| *count > 0) || resources.closer.is_busy()
         });
     }
 
@@ -58,7 +58,7 @@ impl FrontEnd for Server {
         &mut self,
         connection: client::Connection,
         volume: usize,
-        seat: Seat,
+        ticket_guard: TicketGuard,
         turn: &mut Turn,
     ) -> io::Result<()> {
         let client::Connection::Vhost(Parked { socket, setup }) = connection else {
@@ -66,17 +66,18 @@ impl FrontEnd for Server {
         };
         let (image, key) = (turn.path.image(volume), self.entries.vacant_key());
         let fingerprint = fingerprint(&image.file, image.offset)?;
-        let new = || Grant { fingerprint, quota: Default::default(), closer: Default::default() };
-        let grant = self.grants.entry((volume, fingerprint)).or_insert_with(new).clone();
-        let socket = grant.closer.adopt(socket);
-        grant.closer.check().map_err(io::Error::other)?;
-        let socket = self.watcher.watch(socket, Source::Control { connection: key })?;
-        let terms = Terms::new(&seat.ticket.volume, volume, turn.path);
-        let mut connection = Connection::new(key, seat, terms, grant, socket);
+        let new = || VolumeResources { fingerprint, quota: Default::default(), closer: Default::default() };
+        let resources = self.resources_by_volume.entry((volume, fingerprint)).or_insert_with(new).clone();
+        let socket = resources.closer.adopt(socket);
+        resources.closer.check().map_err(io::Error::other)?;
+        let socket = self.watcher.watch(socket, EventSource::Control { connection: key })?;
+        let terms = Terms::new(&ticket_guard.ticket.volume, volume, turn.path);
+        let mut connection = Connection::new(key, ticket_guard, terms, resources, socket);
         let (now, path, watcher, seen_losses) = (turn.now, &mut *turn.path, &self.watcher, self.seen_losses);
-        let mut context = Context { now, path, exchanges: &mut self.exchanges, watcher, seen_losses };
+        let mut context =
+            Context { now, path, pending_requests: &mut self.pending_requests, watcher, seen_losses };
         if let Err(violation) = setup.restore(&mut connection, &mut context) {
-            connection.expel(&violation);
+            connection.fail_for(&violation);
         }
         *self.counts.entry(volume).or_default() += 1;
         self.entries.insert(Entry { connection, active: false });
@@ -87,14 +88,14 @@ impl FrontEnd for Server {
     fn on_event(&mut self, _: usize, _: Outcome) {
         self.watching = self.suspended;
         self.watcher.collect(|source, hung_up| match source {
-            Source::Control { connection: key } => {
+            EventSource::Control { connection: key } => {
                 let connection = self.entries[key].activate(key, &mut self.active);
                 connection.readable = true;
                 if hung_up {
                     connection.fail();
                 }
             }
-            Source::Kick { connection: key, queue } => {
+            EventSource::Kick { connection: key, queue } => {
                 self.entries[key].activate(key, &mut self.active).on_kick(queue)
             }
         });
@@ -104,10 +105,10 @@ impl FrontEnd for Server {
         // First, because a copy into lost memory looks like a success.
         self.notice_losses();
         while let Some(Finished { owner, memory, result }) = turn.path.pop_finished(Front::Vhost) {
-            let exchange = self.exchanges.all.remove(owner);
-            let key = exchange.connection;
-            self.entries[key].activate(key, &mut self.active).on_finished(&exchange, &memory, result);
-            self.exchanges.take_back(memory);
+            let pending = self.pending_requests.all.remove(owner);
+            let key = pending.connection;
+            self.entries[key].activate(key, &mut self.active).on_finished(&pending, &memory, result);
+            self.pending_requests.take_back(memory);
         }
         self.advance_active(turn);
         if self.notice_losses() {
@@ -136,11 +137,11 @@ impl FrontEnd for Server {
     }
 
     fn wind_down(&mut self, chosen: &Chosen) {
-        self.for_connections(|it| chosen.has(it.terms.volume, Some(&it.seat)), Connection::wind_down);
+        self.for_connections(|it| chosen.has(it.terms.volume, Some(&it.ticket_guard)), Connection::wind_down);
     }
 
     fn disconnect(&mut self, chosen: &Chosen, _: &mut Turn) {
-        self.for_connections(|it| chosen.has(it.terms.volume, Some(&it.seat)), Connection::fail);
+        self.for_connections(|it| chosen.has(it.terms.volume, Some(&it.ticket_guard)), Connection::fail);
     }
 
     fn suspend(&mut self) {
@@ -154,7 +155,7 @@ impl FrontEnd for Server {
                 log::warn!("volume {:?}: a VM must reconnect: {error}", connection.terms.name)
             };
             let parked = Parked::of(&connection).inspect_err(warn).ok().filter(|_| connection.let_go())?;
-            Some(connection.seat.hand_over(client::Connection::Vhost(parked)))
+            Some(connection.ticket_guard.hand_over(client::Connection::Vhost(parked)))
         };
         self.active.clear();
         self.entries.drain().filter_map(park).collect()
@@ -167,12 +168,12 @@ impl Server {
             watcher: Watcher::new()?,
             watching: false,
             suspended: false,
-            grants: BTreeMap::new(),
+            resources_by_volume: BTreeMap::new(),
             counts: BTreeMap::new(),
             entries: Slab::new(),
             active: Vec::new(),
             announce_at: None,
-            exchanges: Exchanges::default(),
+            pending_requests: PendingRequests::default(),
             seen_losses: 0,
         })
     }
@@ -188,7 +189,8 @@ impl Server {
 
     fn advance_active(&mut self, turn: &mut Turn) {
         let (now, path, watcher, seen_losses) = (turn.now, &mut *turn.path, &self.watcher, self.seen_losses);
-        let mut context = Context { now, path, exchanges: &mut self.exchanges, watcher, seen_losses };
+        let mut context =
+            Context { now, path, pending_requests: &mut self.pending_requests, watcher, seen_losses };
         self.active.retain(|&key| {
             let entry = &mut self.entries[key];
             entry.connection.advance(&mut context);
@@ -201,7 +203,7 @@ impl Server {
             entry.active = entry.connection.is_polled();
             entry.active
         });
-        self.exchanges.chain.clear();
+        self.pending_requests.chain.clear();
     }
 
     fn for_connections(&mut self, chosen: impl Fn(&Connection) -> bool, change: impl Fn(&mut Connection)) {

@@ -14,7 +14,7 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 const BATCH: usize = 64;
 
 #[derive(Clone, Copy)]
-pub(super) enum Source {
+pub(super) enum EventSource {
     Control { connection: usize },
     Kick { connection: usize, queue: u8 },
 }
@@ -32,10 +32,10 @@ impl Watcher {
         &self.0
     }
 
-    pub(super) fn watch<F: AsFd>(&self, file: F, source: Source) -> io::Result<Watched<F>> {
+    pub(super) fn watch<F: AsFd>(&self, file: F, source: EventSource) -> io::Result<Watched<F>> {
         let (kind, key, queue) = match source {
-            Source::Control { connection } => (1, connection, 0),
-            Source::Kick { connection, queue } => (2, connection, queue),
+            EventSource::Control { connection } => (1, connection, 0),
+            EventSource::Kick { connection, queue } => (2, connection, queue),
         };
         let data = EventData::new_u64((key as u64) << 16 | u64::from(queue) << 8 | kind);
         epoll::add(&*self.0, &file, data, EventFlags::IN | EventFlags::RDHUP | EventFlags::ET)?;
@@ -43,14 +43,14 @@ impl Watcher {
     }
 
     /// Reports each source that has an event, and whether its peer has hung up.
-    pub(super) fn collect(&self, mut report: impl FnMut(Source, bool)) {
+    pub(super) fn collect(&self, mut report: impl FnMut(EventSource, bool)) {
         let mut room = [MaybeUninit::uninit(); BATCH];
         let Ok((events, _)) = epoll::wait(&*self.0, &mut room, Some(&Timespec::default())) else { return };
         for &mut epoll::Event { flags, data, .. } in events {
             let (key, queue) = ((data.u64() >> 16) as usize, (data.u64() >> 8) as u8);
             let source = match data.u64() as u8 {
-                1 => Source::Control { connection: key },
-                _ => Source::Kick { connection: key, queue },
+                1 => EventSource::Control { connection: key },
+                _ => EventSource::Kick { connection: key, queue },
             };
             report(source, flags.intersects(EventFlags::HUP | EventFlags::RDHUP | EventFlags::ERR));
         }

@@ -7,13 +7,13 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::rc::Rc;
 
-use super::chain::Chain;
+use super::chain::BackingChain;
 use super::commit::Commit;
 use super::map::{Chunk, Source};
-use super::tables::Edit;
-use crate::backing::waiting::{Signal, let_others_run};
+use super::tables::TableEdit;
+use crate::backing::waiting::{Condition, let_others_run};
 use crate::backing::work::all;
-use crate::backing::{Io, Served, Work};
+use crate::backing::{Io, TaskResult, Work};
 use crate::memory::{PAGE, Span};
 use crate::request::{Failure, Kind};
 
@@ -25,7 +25,7 @@ const MAX_CHANGES: usize = 256;
 pub(super) type Contents = [(u64, Option<Vec<Span>>); 3];
 
 /// The map keeps a chunk that a change has, so it is never looked up in tables that are ahead of the file.
-pub(super) enum Change {
+pub(super) enum TableChange {
     /// Gives one cluster a place of its own.
     Fill(Rc<Chunk>, Range<u64>, Contents),
     /// Marks whole clusters of one table as zero, and trims or zeroes their places.
@@ -35,7 +35,7 @@ pub(super) enum Change {
 }
 
 struct Member {
-    change: Change,
+    change: TableChange,
     io: Io,
     /// False if it was not done, and must be planned again.
     outcome: Cell<Option<Result<bool, Failure>>>,
@@ -46,12 +46,17 @@ struct Member {
 pub(super) struct Batches {
     waiting: RefCell<VecDeque<Rc<Member>>>,
     is_running: Cell<bool>,
-    ended: Signal,
+    ended: Condition,
 }
 
 impl Batches {
     /// Whoever finds no batch running runs the next. Returns false if the change must be planned again.
-    pub(super) async fn join(&self, chain: &Chain, io: &Io, change: Change) -> Result<bool, Failure> {
+    pub(super) async fn join(
+        &self,
+        chain: &BackingChain,
+        io: &Io,
+        change: TableChange,
+    ) -> Result<bool, Failure> {
         let member = Rc::new(Member { change, io: io.lend(), outcome: None.into() });
         self.waiting.borrow_mut().push_back(Rc::clone(&member));
         let_others_run().await;
@@ -69,13 +74,13 @@ impl Batches {
         }
     }
 
-    fn gather(&self, chain: &Chain) -> Vec<Rc<Member>> {
+    fn gather(&self, chain: &BackingChain) -> Vec<Rc<Member>> {
         let most = MAX_CHANGES.min((BATCH_BYTES / chain.clusters.bytes) as usize);
         let (mut waiting, mut members) = (self.waiting.borrow_mut(), Vec::new());
         while let Some(member) = (members.len() < most).then(|| waiting.pop_front()).flatten() {
             match &member.change {
                 _ if member.io.is_cancelled() => member.outcome.set(Some(Err(Failure::Cancelled))),
-                Change::Fill(chunk, ..) | Change::Clear(chunk, ..) if !chain.map.has(chunk) => {
+                TableChange::Fill(chunk, ..) | TableChange::Clear(chunk, ..) if !chain.map.has(chunk) => {
                     member.outcome.set(Some(Ok(false)));
                 }
                 _ => members.push(member),
@@ -87,7 +92,7 @@ impl Batches {
 }
 
 struct Batch<'a> {
-    chain: &'a Chain,
+    chain: &'a BackingChain,
     io: Io,
     members: Vec<Rc<Member>>,
 }
@@ -117,13 +122,13 @@ impl Batch<'_> {
         self.members
     }
 
-    async fn edit(&self) -> Served {
+    async fn edit(&self) -> TaskResult {
         let chain = self.chain;
         let edit = |member: &Rc<Member>| match &member.change {
-            Change::Fill(_, cluster, _) => Edit::Allocate(cluster.start),
-            Change::Clear(_, range, _) => Edit::Zero(range.clone()),
-            Change::Grow(size) => Edit::Grow(*size),
-            Change::SetSize(size) => Edit::SetSize(*size),
+            TableChange::Fill(_, cluster, _) => TableEdit::Allocate(cluster.start),
+            TableChange::Clear(_, range, _) => TableEdit::Zero(range.clone()),
+            TableChange::Grow(size) => TableEdit::Grow(*size),
+            TableChange::SetSize(size) => TableEdit::SetSize(*size),
         };
         let edits: Vec<_> = self.members.iter().map(edit).collect();
         let (places, commit) = chain.tables.call(move |tables| tables.edit(&edits)).await?;
@@ -131,10 +136,10 @@ impl Batch<'_> {
         let are_blank = self.make_room(places.iter().flatten().copied().collect()).await?;
         let data = members().map(async |(member, place)| {
             let written = match (&member.change, place) {
-                (Change::Fill(.., contents), Some(place)) => {
+                (TableChange::Fill(.., contents), Some(place)) => {
                     self.fill(&member.io, *place, contents, are_blank).await
                 }
-                (Change::Clear(chunk, range, kind), _) => {
+                (TableChange::Clear(chunk, range, kind), _) => {
                     self.clear(&member.io, chunk, range.clone(), *kind).await
                 }
                 _ => Ok(0),
@@ -145,14 +150,14 @@ impl Batch<'_> {
         self.io.commit(self.write_tables(commit, places.iter().any(Option::is_some))).await?;
         for (member, place) in members() {
             match &member.change {
-                Change::Fill(chunk, range, _) | Change::Clear(chunk, range, _) => {
+                TableChange::Fill(chunk, range, _) | TableChange::Clear(chunk, range, _) => {
                     chunk.set(range.clone(), place.map_or(Source::Zero, Source::Own));
                 }
-                Change::Grow(size) => {
+                TableChange::Grow(size) => {
                     chain.size.set(*size);
                     chain.map.clear();
                 }
-                Change::SetSize(_) => {}
+                TableChange::SetSize(_) => {}
             }
             member.outcome.set(Some(Ok(true)));
         }
@@ -174,7 +179,7 @@ impl Batch<'_> {
         }
     }
 
-    async fn fill(&self, io: &Io, mut place: u64, contents: &Contents, is_blank: bool) -> Served {
+    async fn fill(&self, io: &Io, mut place: u64, contents: &Contents, is_blank: bool) -> TaskResult {
         let is_needed = |(len, bytes): &(u64, Option<_>)| *len > 0 && (bytes.is_some() || !is_blank);
         let Some((first, last)) =
             contents.iter().position(is_needed).zip(contents.iter().rposition(is_needed))
@@ -191,7 +196,7 @@ impl Batch<'_> {
     }
 
     /// Gives the room of cleared clusters back. The tables hide whatever stays.
-    async fn clear(&self, io: &Io, chunk: &Chunk, range: Range<u64>, kind: Kind) -> Served {
+    async fn clear(&self, io: &Io, chunk: &Chunk, range: Range<u64>, kind: Kind) -> TaskResult {
         let runs = chunk.runs(range);
         // Later writes wait for the mark, which may come after its client has gone and must not hide them.
         for (range, source) in &runs {
@@ -210,7 +215,7 @@ impl Batch<'_> {
         }
     }
 
-    async fn write_tables(&self, Commit(stages): Commit, mut needs_flush: bool) -> Served {
+    async fn write_tables(&self, Commit(stages): Commit, mut needs_flush: bool) -> TaskResult {
         for (index, stage) in stages.into_iter().enumerate().filter(|(_, stage)| !stage.is_empty()) {
             if index > 0 && needs_flush {
                 self.io.run(self.chain.top(), Work::flush()).await?;

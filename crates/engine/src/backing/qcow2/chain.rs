@@ -9,36 +9,36 @@ use iofair_disk::{Clusters, Image};
 
 use super::map::{Chunk, Map, Source};
 use super::thread::TableThread;
-use crate::backing::waiting::{Room, Signal};
+use crate::backing::waiting::{Condition, Semaphore};
 use crate::backing::work::{all, cut, scratch};
-use crate::backing::{Io, Route, Served, Work, fill_with_zeroes};
+use crate::backing::{FileRoute, Io, TaskResult, Work, fill_with_zeroes};
 use crate::memory::Span;
 use crate::request::{Extent, Failure, Kind};
 
 struct Layer {
-    route: Route,
+    route: FileRoute,
     size: u64,
     /// `None` for a raw one.
     cluster_bytes: Option<u64>,
 }
 
-pub(super) struct Chain {
+pub(super) struct BackingChain {
     pub size: Cell<u64>,
     pub clusters: Clusters,
     pub map: Map,
     pub tables: TableThread,
     /// The tables are ahead of the file and the map.
     pub is_editing: Cell<bool>,
-    pub edited: Signal,
+    pub edited: Condition,
     layers: Vec<Layer>,
     /// For one at a time.
-    looking_up: Room,
+    looking_up: Semaphore,
     /// By its layer and offset. Small reads come back for the same one.
-    last_unpacked: RefCell<Option<((usize, u64), Span)>>,
+    last_decompressed: RefCell<Option<((usize, u64), Span)>>,
 }
 
-impl Chain {
-    pub(super) fn new(payer: &Arc<str>, image: &Image, clusters: Clusters, routes: Vec<Route>) -> Self {
+impl BackingChain {
+    pub(super) fn new(payer: &Arc<str>, image: &Image, clusters: Clusters, routes: Vec<FileRoute>) -> Self {
         let tables = TableThread::new(payer, image, &routes);
         let layer = |(image, route): (&Image, _)| Layer {
             route,
@@ -49,7 +49,7 @@ impl Chain {
         let grain = layers.iter().filter_map(|layer| layer.cluster_bytes).fold(clusters.bytes, u64::min);
         let ends = (1..=layers.len())
             .map(|count| layers[1..count].iter().map(|it| it.size).fold(u64::MAX, u64::min));
-        let (map, (is_editing, edited, last_unpacked)) =
+        let (map, (is_editing, edited, last_decompressed)) =
             (Map::new(grain, clusters.bytes, ends.collect()), Default::default());
         Self {
             size: image.size.into(),
@@ -59,12 +59,12 @@ impl Chain {
             is_editing,
             edited,
             layers,
-            looking_up: Room::new(1),
-            last_unpacked,
+            looking_up: Semaphore::new(1),
+            last_decompressed,
         }
     }
 
-    pub(super) fn top(&self) -> &Route {
+    pub(super) fn top(&self) -> &FileRoute {
         &self.layers[0].route
     }
 
@@ -84,7 +84,7 @@ impl Chain {
     pub(super) fn forget(&self) {
         self.tables.tell(|tables| tables.forget());
         self.map.clear();
-        self.last_unpacked.take();
+        self.last_decompressed.take();
     }
 
     pub(super) async fn chunk(&self, io: &Io, offset: u64) -> Result<Rc<Chunk>, Failure> {
@@ -102,16 +102,16 @@ impl Chain {
             if io.is_cancelled() {
                 return Err(Failure::Cancelled);
             }
-            let (start, era) = (self.map.chunk_start(offset), self.map.era.get());
+            let (start, epoch) = (self.map.chunk_start(offset), self.map.epoch.get());
             let (range, grain) = (start..start + self.map.chunk_bytes, self.map.grain);
             let entries = self.tables.call(move |tables| tables.look_up(range, grain)).await?;
-            if self.map.era.get() == era {
+            if self.map.epoch.get() == epoch {
                 return Ok(self.map.insert(start, entries));
             }
         }
     }
 
-    pub(super) async fn read(&self, io: &Io, work: Work) -> Served {
+    pub(super) async fn read(&self, io: &Io, work: Work) -> TaskResult {
         for part in cut(work.range.clone(), self.map.chunk_bytes) {
             let runs = self.chunk(io, part.start).await?.runs(part);
             all(runs.into_iter().map(|(range, source)| self.read_run(io, work.part(range), source))).await?;
@@ -119,7 +119,7 @@ impl Chain {
         Ok(0)
     }
 
-    async fn read_run(&self, io: &Io, work: Work, source: Source) -> Served {
+    async fn read_run(&self, io: &Io, work: Work, source: Source) -> TaskResult {
         match source {
             Source::Zero => {
                 work.memory.iter().for_each(fill_with_zeroes);
@@ -136,10 +136,10 @@ impl Chain {
         }
     }
 
-    async fn read_compressed(&self, io: &Io, work: Work, layer: usize, unit: u64) -> Served {
+    async fn read_compressed(&self, io: &Io, work: Work, layer: usize, unit: u64) -> TaskResult {
         let start = work.range.start / unit * unit;
         if let Some(cluster) =
-            io.payer.unpacking.with(2 * unit, self.unpack(io, layer, start..start + unit)).await?
+            io.payer.decompressing.with(2 * unit, self.decompress(io, layer, start..start + unit)).await?
         {
             let part = cluster.part((work.range.start - start) as usize, work.len() as usize);
             work.fill_from(&part);
@@ -151,25 +151,27 @@ impl Chain {
     }
 
     /// `None` if it is no longer compressed.
-    async fn unpack(&self, io: &Io, layer: usize, cluster: Range<u64>) -> Result<Option<Span>, Failure> {
-        let (start, era) = (cluster.start, self.map.era.get());
-        if let Some((_, bytes)) = self.last_unpacked.borrow().as_ref().filter(|it| it.0 == (layer, start)) {
+    async fn decompress(&self, io: &Io, layer: usize, cluster: Range<u64>) -> Result<Option<Span>, Failure> {
+        let (start, epoch) = (cluster.start, self.map.epoch.get());
+        if let Some((_, bytes)) = self.last_decompressed.borrow().as_ref().filter(|it| it.0 == (layer, start))
+        {
             return Ok(Some(bytes.clone()));
         }
-        let Some(place) = self.tables.call(move |tables| tables.find_packed(layer, start)).await? else {
+        let Some(place) = self.tables.call(move |tables| tables.find_compressed(layer, start)).await? else {
             return Ok(None);
         };
         // Here and not on that thread, so that it is this reader who is charged, and who waits.
-        let packed = Work::transfer(Kind::Read, place.start, scratch(place.end - place.start)?);
-        io.run(&self.layers[layer].route, packed.clone()).await?;
-        let bytes = self.tables.call(move |tables| tables.unpack(layer, cluster, &packed.memory[0])).await?;
-        if self.map.era.get() == era {
-            self.last_unpacked.replace(bytes.clone().map(|bytes| ((layer, start), bytes)));
+        let compressed = Work::transfer(Kind::Read, place.start, scratch(place.end - place.start)?);
+        io.run(&self.layers[layer].route, compressed.clone()).await?;
+        let bytes =
+            self.tables.call(move |tables| tables.decompress(layer, cluster, &compressed.memory[0])).await?;
+        if self.map.epoch.get() == epoch {
+            self.last_decompressed.replace(bytes.clone().map(|bytes| ((layer, start), bytes)));
         }
         Ok(bytes)
     }
 
-    pub(super) async fn query(&self, io: &Io, work: Work) -> Served {
+    pub(super) async fn query(&self, io: &Io, work: Work) -> TaskResult {
         let (most, mut extents) = (work.memory[0].len() / size_of::<Extent>(), Vec::<Extent>::new());
         let end = work.range.end.min(work.range.start + u64::from(u32::MAX));
         for part in cut(work.range.start..end, self.map.chunk_bytes) {

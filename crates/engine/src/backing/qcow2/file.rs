@@ -27,7 +27,7 @@ pub(super) struct Draft {
 }
 
 /// A read of compressed data, which is not made here.
-pub(super) enum Packed {
+pub(super) enum CompressedRead {
     Wanted,
     At(Range<u64>),
     Given(Vec<u8>),
@@ -41,7 +41,7 @@ pub(super) struct TableFile {
     drafts: BTreeMap<u64, Draft>,
     stored: BTreeMap<u64, Vec<u8>>,
     oldest_first: VecDeque<u64>,
-    pub packed: Option<Packed>,
+    pub compressed: Option<CompressedRead>,
     /// A size that `imago` sees in the header, and that the file does not have yet.
     pub coming_size: Option<u64>,
     /// Of the tables that `imago` has read or made.
@@ -54,7 +54,7 @@ pub(super) struct TableFile {
 
 impl TableFile {
     pub(super) fn new(image: Image, clusters: Clusters, reader: Reader) -> Self {
-        let (outline, drafts, stored, oldest_first, packed, coming_size, table_bytes, has_freed, failure) =
+        let (outline, drafts, stored, oldest_first, compressed, coming_size, table_bytes, has_freed, failure) =
             Default::default();
         Self {
             image,
@@ -64,7 +64,7 @@ impl TableFile {
             drafts,
             stored,
             oldest_first,
-            packed,
+            compressed,
             coming_size,
             table_bytes,
             has_freed,
@@ -131,10 +131,12 @@ impl TableFile {
     }
 
     fn read(&mut self, range: Range<u64>) -> io::Result<Vec<u8>> {
-        match self.packed.take() {
-            Some(Packed::Given(bytes)) if bytes.len() as u64 == range.end - range.start => return Ok(bytes),
+        match self.compressed.take() {
+            Some(CompressedRead::Given(bytes)) if bytes.len() as u64 == range.end - range.start => {
+                return Ok(bytes);
+            }
             Some(_) => {
-                self.packed = Some(Packed::At(range));
+                self.compressed = Some(CompressedRead::At(range));
                 return Err(io::ErrorKind::WouldBlock.into());
             }
             None => {}

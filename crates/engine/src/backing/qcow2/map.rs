@@ -112,19 +112,19 @@ pub(super) struct Map {
     chunks: RefCell<HashMap<u64, Rc<Chunk>>>,
     oldest_first: RefCell<VecDeque<u64>>,
     /// It rises when all is forgotten.
-    pub era: Cell<u64>,
+    pub epoch: Cell<u64>,
 }
 
 impl Map {
     pub(super) fn new(grain: u64, cluster_bytes: u64, ends: Rc<[u64]>) -> Self {
-        let (chunks, oldest_first, era) = Default::default();
+        let (chunks, oldest_first, epoch) = Default::default();
         Self {
             grain,
             chunk_bytes: cluster_bytes.max(FEWEST_ENTRIES * grain),
             ends,
             chunks,
             oldest_first,
-            era,
+            epoch,
         }
     }
 
@@ -171,6 +171,6 @@ impl Map {
     pub(super) fn clear(&self) {
         self.chunks.take();
         self.oldest_first.take();
-        self.era.set(self.era.get() + 1);
+        self.epoch.set(self.epoch.get() + 1);
     }
 }

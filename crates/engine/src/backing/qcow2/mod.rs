@@ -9,9 +9,9 @@
 
 mod batch;
 mod chain;
-mod claims;
 mod commit;
 mod file;
+mod locks;
 mod map;
 mod tables;
 mod thread;
@@ -24,37 +24,37 @@ use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 use iofair_disk::{Clusters, Image};
 
-use self::batch::{Batches, Change};
-use self::chain::Chain;
-use self::claims::Claims;
+use self::batch::{Batches, TableChange};
+use self::chain::BackingChain;
+use self::locks::ClusterLocks;
 use self::map::{Chunk, Source};
-use super::waiting::Room;
+use super::waiting::Semaphore;
 use super::work::{all, cut};
-use super::{Backing, Io, Route, Served, Work};
+use super::{Backing, FileRoute, Io, TaskResult, Work};
 use crate::request::{Failure, Kind};
 
 /// For the old bytes of clusters that are being filled.
 const FILLING_BYTES: u64 = 4 << 20;
 
 pub(super) struct Qcow2 {
-    chain: Chain,
-    claims: Claims,
+    chain: BackingChain,
+    locks: ClusterLocks,
     batches: Batches,
-    old_bytes: Room,
+    old_bytes: Semaphore,
 }
 
 impl Qcow2 {
-    pub(super) fn new(payer: &Arc<str>, image: &Image, clusters: Clusters, routes: Vec<Route>) -> Self {
+    pub(super) fn new(payer: &Arc<str>, image: &Image, clusters: Clusters, routes: Vec<FileRoute>) -> Self {
         Self {
-            chain: Chain::new(payer, image, clusters, routes),
-            claims: Claims::default(),
+            chain: BackingChain::new(payer, image, clusters, routes),
+            locks: ClusterLocks::default(),
             batches: Batches::default(),
-            old_bytes: Room::new(FILLING_BYTES),
+            old_bytes: Semaphore::new(FILLING_BYTES),
         }
     }
 
     /// A write, or zeroing that leaves the clusters as data.
-    async fn write(&self, io: &Io, work: Work) -> Served {
+    async fn write(&self, io: &Io, work: Work) -> TaskResult {
         let chain = &self.chain;
         for part in cut(work.range.clone(), chain.map.chunk_bytes) {
             let runs = chain.chunk(io, part.start).await?.runs(part);
@@ -79,7 +79,7 @@ impl Qcow2 {
     }
 
     /// It lies in one cluster, or was in clusters of our own when it was cut.
-    async fn write_piece(&self, io: &Io, mut work: Work) -> Served {
+    async fn write_piece(&self, io: &Io, mut work: Work) -> TaskResult {
         let chain = &self.chain;
         while !work.range.is_empty() {
             let chunk = chain.chunk(io, work.range.start).await?;
@@ -90,8 +90,8 @@ impl Qcow2 {
                 (Source::Own(offset), _) => {
                     io.run(chain.top(), work.part(run.clone()).at(offset)).await.map(|_| run.end)?
                 }
-                (Source::Zero, Kind::Zero { .. }) if self.claims.are_free(&run) => run.end,
-                (Source::Zero, Kind::Zero { .. }) => self.claims.wait_for(&run).map(|()| run.start).await,
+                (Source::Zero, Kind::Zero { .. }) if self.locks.are_free(&run) => run.end,
+                (Source::Zero, Kind::Zero { .. }) => self.locks.wait_for(&run).map(|()| run.start).await,
                 (_, Kind::Zero { fast: true, .. }) => return Err(Failure::Unsupported),
                 _ => {
                     if self.fill(io, chunk, work.part(in_cluster.clone())).await? {
@@ -126,19 +126,19 @@ impl Qcow2 {
             all([0, 1].into_iter().filter_map(read).map(|side| chain.read(&reading, side))).await?;
             let new = (work.len(), (work.kind == Kind::Write).then(|| work.memory.clone()));
             self.batches
-                .join(chain, io, Change::Fill(chunk, start..start + unit, [old(0), new, old(1)]))
+                .join(chain, io, TableChange::Fill(chunk, start..start + unit, [old(0), new, old(1)]))
                 .await
         });
-        self.claims.with(start..start + unit, change).await
+        self.locks.with(start..start + unit, change).await
     }
 
     /// Trims or zeroes whole clusters.
-    async fn clear(&self, io: &Io, kind: Kind, range: Range<u64>) -> Served {
+    async fn clear(&self, io: &Io, kind: Kind, range: Range<u64>) -> TaskResult {
         let chain = &self.chain;
         for part in cut(range, chain.map.chunk_bytes.min(chain.clusters.table_reach())) {
             loop {
                 // A write whose client has gone must not land afterwards.
-                self.claims.wait_for(&part).await;
+                self.locks.wait_for(&part).await;
                 let chunk = chain.chunk(io, part.start).await?;
                 let runs = chunk.runs(part.clone());
                 let is_settled =
@@ -147,8 +147,8 @@ impl Qcow2 {
                     all(chain.own(runs).map(|own| io.run(chain.top(), Work::bare(kind, own)))).await?;
                     break;
                 }
-                let change = self.batches.join(chain, io, Change::Clear(chunk, part.clone(), kind));
-                if self.claims.with(part.clone(), change).await? {
+                let change = self.batches.join(chain, io, TableChange::Clear(chunk, part.clone(), kind));
+                if self.locks.with(part.clone(), change).await? {
                     break;
                 }
             }
@@ -156,7 +156,7 @@ impl Qcow2 {
         Ok(0)
     }
 
-    async fn zero(&self, io: &Io, work: Work) -> Served {
+    async fn zero(&self, io: &Io, work: Work) -> TaskResult {
         let whole = self.whole_clusters(&work.range);
         if whole.is_empty() || !self.chain.clusters.can_be_zero {
             return self.write(io, work).await;
@@ -168,13 +168,13 @@ impl Qcow2 {
     }
 
     /// The header gets the size last, so that a crash never shows a longer base, or the rest of the last cluster.
-    async fn extend(&self, io: &Io, old_size: u64, size: u64) -> Served {
+    async fn extend(&self, io: &Io, old_size: u64, size: u64) -> TaskResult {
         let (chain, zero) = (&self.chain, Kind::Zero { keep_allocated: false, fast: false });
-        while !self.batches.join(chain, io, Change::Grow(size)).await? {}
+        while !self.batches.join(chain, io, TableChange::Grow(size)).await? {}
         let end = chain.base_size().max(old_size).next_multiple_of(chain.clusters.bytes).min(size);
         self.zero(io, Work::bare(zero, old_size..end)).await?;
         io.run(chain.top(), Work::flush()).await?;
-        while !self.batches.join(chain, io, Change::SetSize(size)).await? {}
+        while !self.batches.join(chain, io, TableChange::SetSize(size)).await? {}
         io.run(chain.top(), Work::flush()).await
     }
 
@@ -198,7 +198,7 @@ impl Backing for Qcow2 {
         }
     }
 
-    fn serve<'a>(&'a self, io: &'a Io, work: Work) -> LocalBoxFuture<'a, Served> {
+    fn serve<'a>(&'a self, io: &'a Io, work: Work) -> LocalBoxFuture<'a, TaskResult> {
         match work.kind {
             Kind::Read => Box::pin(self.chain.read(io, work)),
             Kind::Extents => Box::pin(self.chain.query(io, work)),
@@ -213,7 +213,7 @@ impl Backing for Qcow2 {
         }
     }
 
-    fn grow<'a>(&'a self, io: &'a Io, size: u64) -> LocalBoxFuture<'a, Served> {
+    fn grow<'a>(&'a self, io: &'a Io, size: u64) -> LocalBoxFuture<'a, TaskResult> {
         Box::pin(async move {
             let old_size = self.chain.tables.call(|tables| tables.size()).await?;
             if old_size >= size {

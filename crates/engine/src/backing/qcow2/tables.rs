@@ -11,7 +11,7 @@ use imago::qcow2::Qcow2;
 use iofair_disk::{Clusters, Image, Outline};
 
 use super::commit::Commit;
-use super::file::{Packed, SharedFile, TableFile};
+use super::file::{CompressedRead, SharedFile, TableFile};
 use super::map::Source;
 use super::thread::Reader;
 use crate::memory::{Region, Span};
@@ -24,7 +24,7 @@ const CACHE_BYTES: (u64, u64) = (10 << 20, 3 << 20);
 /// For the L2 tables that one batch changes.
 const DRAFT_BYTES: u64 = 2 << 20;
 
-pub(super) enum Edit {
+pub(super) enum TableEdit {
     /// The cluster that starts here.
     Allocate(u64),
     /// Whole clusters of one table.
@@ -34,7 +34,7 @@ pub(super) enum Edit {
     SetSize(u64),
 }
 
-struct Layer {
+struct TableLayer {
     file: SharedFile,
     clusters: Clusters,
     writes: bool,
@@ -44,7 +44,7 @@ struct Layer {
 
 pub(super) struct Tables {
     /// Only the last of a chain can be raw, and it has none.
-    layers: Vec<Layer>,
+    layers: Vec<TableLayer>,
     raw_base_size: u64,
 }
 
@@ -54,7 +54,13 @@ impl Tables {
         let layer = |(index, (image, reader)): (usize, (&Image, _))| {
             let clusters = image.qcow2.as_ref()?.clusters;
             let file = SharedFile::new(TableFile::new(image.clone(), clusters, reader));
-            Some(Layer { file, clusters, writes: !image.read_only, has_base: index + 1 < count, open: None })
+            Some(TableLayer {
+                file,
+                clusters,
+                writes: !image.read_only,
+                has_base: index + 1 < count,
+                open: None,
+            })
         };
         let layers = image.layers().zip(readers).enumerate().filter_map(layer).collect();
         Self { layers, raw_base_size: image.layers().find(|it| it.qcow2.is_none()).map_or(0, |raw| raw.size) }
@@ -83,55 +89,55 @@ impl Tables {
     }
 
     /// Where a cluster's compressed data lies. `None` if it is not compressed.
-    pub(super) fn find_packed(&mut self, layer: usize, cluster: u64) -> io::Result<Option<Range<u64>>> {
+    pub(super) fn find_compressed(&mut self, layer: usize, cluster: u64) -> io::Result<Option<Range<u64>>> {
         let layer = &mut self.layers[layer];
-        let (outcome, packed) = layer.read_packed(cluster, &mut [0], Packed::Wanted)?;
-        match packed {
-            Some(Packed::At(range)) if range.start < layer.file.lock().length()? => Ok(Some(range)),
-            Some(Packed::At(range)) => Err(misplaced(range.start)),
+        let (outcome, compressed) = layer.read_compressed(cluster, &mut [0], CompressedRead::Wanted)?;
+        match compressed {
+            Some(CompressedRead::At(range)) if range.start < layer.file.lock().length()? => Ok(Some(range)),
+            Some(CompressedRead::At(range)) => Err(misplaced(range.start)),
             _ => outcome.map(|_| None),
         }
     }
 
     /// `None` if it is no longer compressed.
-    pub(super) fn unpack(
+    pub(super) fn decompress(
         &mut self,
         layer: usize,
         cluster: Range<u64>,
-        packed: &Span,
+        compressed: &Span,
     ) -> io::Result<Option<Span>> {
         let (mut given, mut bytes) = (Vec::new(), vec![0; (cluster.end - cluster.start) as usize]);
-        packed.extend(&mut given);
-        let is_unpacked =
-            self.layers[layer].read_packed(cluster.start, &mut bytes, Packed::Given(given))?.0?;
+        compressed.read_to_vec(&mut given);
+        let is_decompressed =
+            self.layers[layer].read_compressed(cluster.start, &mut bytes, CompressedRead::Given(given))?.0?;
         let copy = || Region::anonymous(bytes.len()).inspect(|memory| memory.write(0, &bytes));
-        is_unpacked.then(copy).transpose()
+        is_decompressed.then(copy).transpose()
     }
 
     /// Drafts the first edits, at least one. For each of those it gives the place of the cluster that it allocates.
     /// Call [`settle`](Self::settle) or [`forget`](Self::forget) afterwards.
-    pub(super) fn edit(&mut self, edits: &[Edit]) -> io::Result<(Vec<Option<u64>>, Commit)> {
+    pub(super) fn edit(&mut self, edits: &[TableEdit]) -> io::Result<(Vec<Option<u64>>, Commit)> {
         let top = &mut self.layers[0];
         let (file, clusters, (mut places, mut tables)) =
             (top.file.clone(), top.clusters, (Vec::new(), BTreeSet::new()));
         let image = top.open()?;
         for edit in edits {
             places.push(match *edit {
-                Edit::Allocate(start) => {
+                TableEdit::Allocate(start) => {
                     tables.insert(start / clusters.table_reach());
                     Some(allocate(image, &file, start..start + clusters.bytes)?)
                 }
-                Edit::Zero(Range { start, end }) => {
+                TableEdit::Zero(Range { start, end }) => {
                     tables.insert(start / clusters.table_reach());
                     // Its own size may have bytes after the last whole sector.
                     let end = end.next_multiple_of(clusters.bytes).min(image.size());
                     image.ensure_zero_mapping(start, end - start).map(|_| None)?
                 }
-                Edit::Grow(size) => {
+                TableEdit::Grow(size) => {
                     file.lock().coming_size = Some(size);
                     image.resize_grow(size, PreallocateMode::None).map(|()| None)?
                 }
-                Edit::SetSize(size) => {
+                TableEdit::SetSize(size) => {
                     let mut file = file.lock();
                     file.coming_size = None;
                     file.write(Outline::SIZE_FIELD.start as u64, &size.to_be_bytes()).map(|()| None)?
@@ -164,15 +170,19 @@ impl Tables {
     pub(super) fn tidy(&mut self) -> Option<Failure> {
         let (top, bases) = self.layers.split_at_mut(1);
         for (layers, limit) in [(top, CACHE_BYTES.0), (bases, CACHE_BYTES.1)] {
-            while layers.iter().map(Layer::cached_bytes).sum::<u64>() > limit {
-                layers.iter_mut().max_by_key(|layer| layer.cached_bytes()).into_iter().for_each(Layer::close);
+            while layers.iter().map(TableLayer::cached_bytes).sum::<u64>() > limit {
+                layers
+                    .iter_mut()
+                    .max_by_key(|layer| layer.cached_bytes())
+                    .into_iter()
+                    .for_each(TableLayer::close);
             }
         }
         self.layers.iter().filter_map(|layer| layer.file.lock().failure.take()).last()
     }
 }
 
-impl Layer {
+impl TableLayer {
     fn open(&mut self) -> io::Result<&Qcow2<SharedFile>> {
         // First, as `imago` trusts more of a file than it should.
         if self.file.lock().outline()?.base.is_some() != self.has_base {
@@ -236,20 +246,20 @@ impl Layer {
         Ok(missing)
     }
 
-    /// Returns whether the cluster was compressed, and what has become of `packed`.
-    fn read_packed(
+    /// Returns whether the cluster was compressed, and what has become of `compressed`.
+    fn read_compressed(
         &mut self,
         cluster: u64,
         into: &mut [u8],
-        packed: Packed,
-    ) -> io::Result<(io::Result<bool>, Option<Packed>)> {
+        compressed: CompressedRead,
+    ) -> io::Result<(io::Result<bool>, Option<CompressedRead>)> {
         let file = self.file.clone();
         let image = self.open()?;
         // With the table at hand, the one read that follows is that of the data.
         image.get_mapping(cluster, 1)?;
-        file.lock().packed = Some(packed);
+        file.lock().compressed = Some(compressed);
         let outcome = image.try_readv_special(into.into(), cluster).map(|rest| rest.is_none());
-        Ok((outcome, file.lock().packed.take()))
+        Ok((outcome, file.lock().compressed.take()))
     }
 }
 

@@ -12,18 +12,18 @@ use futures::channel::oneshot;
 use iofair_disk::Image;
 
 use super::tables::Tables;
-use crate::backing::waiting::Room;
+use crate::backing::waiting::Semaphore;
 use crate::backing::work::scratch;
-use crate::backing::{Order, Route, Work};
+use crate::backing::{FileRoute, Order, Work};
 use crate::request::{Failure, Kind};
 
 type Call = Box<dyn FnOnce(&mut Tables) + Send>;
 
 /// Whether the thread is computing. Tests wait until it is not, so that a seed decides all that happens.
 #[derive(Clone, Default)]
-struct Activity(Arc<AtomicBool>);
+struct Computing(Arc<AtomicBool>);
 
-impl Activity {
+impl Computing {
     fn begin(&self, wake: impl FnOnce()) {
         self.0.store(true, Ordering::Release);
         wake();
@@ -39,9 +39,9 @@ impl Activity {
 
 /// The thread's way to one file.
 pub(super) struct Reader {
-    route: Route,
+    route: FileRoute,
     payer: Arc<str>,
-    activity: Activity,
+    computing: Computing,
 }
 
 impl Reader {
@@ -50,10 +50,10 @@ impl Reader {
         if range.is_empty() {
             return Ok(bytes);
         }
-        let (memory, (reply, answer), activity) =
-            (scratch(range.end - range.start)?, sync_channel(1), self.activity.clone());
+        let (memory, (reply, answer), computing) =
+            (scratch(range.end - range.start)?, sync_channel(1), self.computing.clone());
         let reader = thread::current().id();
-        self.route.inbox.send(Order {
+        self.route.order_queue.send(Order {
             file: self.route.file.clone(),
             payer: Arc::clone(&self.payer),
             work: Work::transfer(Kind::Read, range.start, memory.clone()),
@@ -62,15 +62,15 @@ impl Reader {
             reply: Box::new(move |(served, _)| match thread::current().id() == reader {
                 // A closed inbox answers at once.
                 true => _ = reply.send(served),
-                false => activity.begin(|| _ = reply.send(served)),
+                false => computing.begin(|| _ = reply.send(served)),
             }),
         });
         let served = answer.try_recv().or_else(|_| {
-            self.activity.end();
+            self.computing.end();
             answer.recv()
         });
         served.map_err(|_| Failure::Cancelled)??;
-        memory.extend(&mut bytes);
+        memory.read_to_vec(&mut bytes);
         Ok(bytes)
     }
 }
@@ -81,36 +81,36 @@ pub(super) struct TableThread {
     /// It holds one call, and what was told since the last.
     calls: RefCell<Option<Sender<Call>>>,
     /// For one at a time.
-    calling: Room,
-    activity: Activity,
+    calling: Semaphore,
+    computing: Computing,
     pub errors: Cell<u64>,
 }
 
 impl TableThread {
-    pub(super) fn new(payer: &Arc<str>, image: &Image, routes: &[Route]) -> Self {
-        let (calling, (calls, errors, activity)) = (Room::new(1), <(_, _, Activity)>::default());
-        let reader = |route: &Route| Reader {
+    pub(super) fn new(payer: &Arc<str>, image: &Image, routes: &[FileRoute]) -> Self {
+        let (calling, (calls, errors, computing)) = (Semaphore::new(1), <(_, _, Computing)>::default());
+        let reader = |route: &FileRoute| Reader {
             route: route.clone(),
             payer: Arc::clone(payer),
-            activity: activity.clone(),
+            computing: computing.clone(),
         };
         let tables = Arc::new(Mutex::new(Tables::new(image, routes.iter().map(reader).collect())));
-        Self { volume: Arc::clone(payer), tables, calls, calling, activity, errors }
+        Self { volume: Arc::clone(payer), tables, calls, calling, computing, errors }
     }
 
     pub(super) async fn call<T: Send + 'static>(
         &self,
         call: impl FnOnce(&mut Tables) -> io::Result<T> + Send + 'static,
     ) -> Result<T, Failure> {
-        let ((reply, answer), activity) = (oneshot::channel(), self.activity.clone());
+        let ((reply, answer), computing) = (oneshot::channel(), self.computing.clone());
         let call: Call = Box::new(move |tables| {
             let result = call(tables);
             let _ = reply.send(tables.tidy().map_or(Ok(result), Err));
-            activity.end();
+            computing.end();
         });
         let calls = self.start().map_err(|error| self.complain(&format!("gets no thread: {error}")))?;
         let answered = async {
-            self.activity.begin(|| _ = calls.send(call));
+            self.computing.begin(|| _ = calls.send(call));
             answer.await
         };
         self.calling

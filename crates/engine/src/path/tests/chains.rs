@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
-use iofair_disk::{Clusters, Image, Qcow2};
+use iofair_disk::{Clusters, Image, Qcow2Info};
 
 use super::disk::SECTOR;
 use super::ledger::Ledger;
@@ -76,12 +76,12 @@ fn qemu_img(folder: &Path, command: &str) -> (Option<i32>, String) {
     (output.status.code(), String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned())
 }
 
-pub struct Chain {
+pub struct TestChain {
     folder: PathBuf,
     pub image: Image,
 }
 
-impl Chain {
+impl TestChain {
     /// Notes its data in a ledger that has no other yet.
     pub fn new(seed: u64, folder: &Path, ledger: &mut Ledger) -> Self {
         let index = seed as usize % RECIPES.len();
@@ -90,7 +90,7 @@ impl Chain {
         let layer = |depth: usize, name, shape: Option<(u64, bool)>, bases| {
             fs::write(folder.join(name), FILES[index][depth].as_ref().unwrap()).unwrap();
             let file = File::options().read(true).write(true).open(folder.join(name)).unwrap();
-            let qcow2 = shape.map(|(bytes, can_be_zero)| Qcow2 {
+            let qcow2 = shape.map(|(bytes, can_be_zero)| Qcow2Info {
                 clusters: Clusters { bytes, can_be_zero },
                 bases,
                 must_grow: false,

@@ -11,7 +11,7 @@ use rand_chacha::ChaCha8Rng;
 use slab::Slab;
 use tempfile::TempDir;
 
-use super::chains::Chain;
+use super::chains::TestChain;
 use super::disk::{Disk, SECTOR};
 use super::ledger::{Ledger, Owed};
 use crate::cache::{Cache, Folder, Leftover, allowances, divide_cache};
@@ -45,7 +45,7 @@ pub struct Rig {
     pub failures: Vec<(Kind, Failure)>,
     pub volume_bytes: usize,
     /// The first volume's, if that is qcow2.
-    pub chain: Option<Chain>,
+    pub chain: Option<TestChain>,
     /// What the snapshot must hold.
     snapshot: Vec<u8>,
     cache_bytes: u64,
@@ -92,7 +92,7 @@ impl Rig {
             folder,
         };
         if format == Format::Qcow2 {
-            let chain = rig.chain.insert(Chain::new(seed, rig.folder.path(), &mut rig.ledger));
+            let chain = rig.chain.insert(TestChain::new(seed, rig.folder.path(), &mut rig.ledger));
             chain.image.layers().for_each(|layer| rig.disk.load(&layer.file));
             rig.layout.volumes[0].image = chain.image.clone();
         }
@@ -285,7 +285,7 @@ impl Rig {
                 }
                 _ => {
                     let mut data = Vec::new();
-                    memory.extend(&mut data);
+                    memory.read_to_vec(&mut data);
                     self.check(range.start, &data, owed)?;
                 }
             }

@@ -9,7 +9,7 @@ use rand_chacha::ChaCha8Rng;
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::*;
-use crate::vhost::memory::Place;
+use crate::vhost::memory::GuestRange;
 
 const REGION: u64 = 4096;
 /// Guest addresses are offsets in the file.
@@ -30,7 +30,7 @@ impl Guest {
         file.write_all_at(&bytes, 0).unwrap();
         for guest in STARTS {
             memory
-                .add(Place { guest, len: REGION, process: guest }, &file, guest, &Default::default())
+                .add(GuestRange { guest, len: REGION, process: guest }, &file, guest, &Default::default())
                 .unwrap();
         }
         Self(file, memory)
@@ -42,7 +42,7 @@ impl Guest {
         self.0.write_all_at(&bytes.concat(), table + u64::from(index) * DESCRIPTOR_BYTES).unwrap();
     }
 
-    fn follow(&self, chain: &mut Chain, head: u16) -> Result<usize, Violation> {
+    fn follow(&self, chain: &mut DescriptorChain, head: u16) -> Result<usize, Violation> {
         let table = self.1.at_process(0, u64::from(SIZE) * DESCRIPTOR_BYTES).unwrap();
         chain.follow(&table, head, &self.1).map(|status| status.address())
     }
@@ -56,7 +56,7 @@ impl Guest {
 #[test]
 fn a_well_formed_chain_gives_exactly_its_bytes() {
     let mut random = ChaCha8Rng::seed_from_u64(1);
-    let (guest, mut chain) = (Guest::new(&mut random), Chain::default());
+    let (guest, mut chain) = (Guest::new(&mut random), DescriptorChain::default());
     for _ in 0..1000 {
         let count = random.random_range(1..usize::from(SIZE));
         let (readable, direct) = (random.random_range(0..count), random.random_range(0..=count));
@@ -87,7 +87,7 @@ fn a_well_formed_chain_gives_exactly_its_bytes() {
             guest.1.at_guest(status).unwrap().address()
         );
         let totals = (readable_bytes, expected.len() as u64 - readable_bytes, false);
-        assert_eq!((chain.readable_bytes, chain.writable_bytes, chain.strays), totals);
+        assert_eq!((chain.readable_bytes, chain.writable_bytes, chain.is_outside_memory), totals);
         let skip = random.random_range(0..expected.len());
         let mut copied = vec![0; random.random_range(0..=expected.len() - skip)];
         chain.narrow(skip as u64, copied.len() as u64);
@@ -99,7 +99,7 @@ fn a_well_formed_chain_gives_exactly_its_bytes() {
 #[test]
 fn no_table_leads_outside_the_guests_memory() {
     let mut random = ChaCha8Rng::seed_from_u64(2);
-    let (guest, mut chain) = (Guest::new(&mut random), Chain::default());
+    let (guest, mut chain) = (Guest::new(&mut random), DescriptorChain::default());
     let edges = [0, SECOND_TABLE, REGION, 2 * REGION, 3 * REGION, 4 * REGION, 1 << 63];
     let lens = [0, 1, 16, 17, 256, 4096, 4097, 8192, u32::MAX - 15, u32::MAX];
     let (mut accepted, mut strayed, mut refused) = (0, 0, 0);
@@ -124,8 +124,8 @@ fn no_table_leads_outside_the_guests_memory() {
         assert!(guest.holds(status, 1) && chain.segments.len() <= MAX_SEGMENTS);
         assert!(chain.segments.iter().all(|segment| guest.holds(segment.address(), segment.len())));
         let total: usize = chain.segments.iter().map(Span::len).sum();
-        assert_eq!(total as u64 != chain.readable_bytes + chain.writable_bytes, chain.strays);
-        *if chain.strays { &mut strayed } else { &mut accepted } += 1;
+        assert_eq!(total as u64 != chain.readable_bytes + chain.writable_bytes, chain.is_outside_memory);
+        *if chain.is_outside_memory { &mut strayed } else { &mut accepted } += 1;
     }
     assert!(accepted.min(strayed).min(refused) > 200, "{accepted} {strayed} {refused}");
 }

@@ -6,7 +6,7 @@ use std::task::Wake;
 use std::thread::{self, ThreadId};
 use std::time::Duration;
 
-use super::{Served, Work};
+use super::{TaskResult, Work};
 use crate::mailbox::Bell;
 use crate::request::Failure;
 
@@ -14,7 +14,7 @@ use crate::request::Failure;
 pub(crate) type FileName = (Arc<str>, usize);
 
 /// With the time on the disk.
-pub(crate) type Answer = (Served, Duration);
+pub(crate) type Answer = (TaskResult, Duration);
 
 pub(crate) struct Order {
     pub file: FileName,
@@ -28,27 +28,27 @@ pub(crate) struct Order {
 }
 
 #[derive(Clone)]
-pub(crate) struct Route {
+pub(crate) struct FileRoute {
     pub file: FileName,
-    pub inbox: Arc<Inbox>,
+    pub order_queue: Arc<OrderQueue>,
 }
 
 /// One disk's. The tasks that fill it are bounded by their front ends, and so is the number of each one's orders.
-pub(crate) struct Inbox {
+pub(crate) struct OrderQueue {
     /// `None` once it is closed.
     orders: Mutex<Option<Vec<Order>>>,
     /// There may be an order, a cancellation, or a task that can go on.
-    is_stirred: AtomicBool,
+    is_notified: AtomicBool,
     has_cancellations: AtomicBool,
     owner: ThreadId,
     bell: Bell,
 }
 
-impl Inbox {
+impl OrderQueue {
     /// For the calling thread, which waits on `bell`.
     pub(crate) fn new(bell: Bell) -> Arc<Self> {
         let (orders, owner) = (Mutex::new(Some(Vec::new())), thread::current().id());
-        Arc::new(Self { orders, is_stirred: false.into(), has_cancellations: false.into(), owner, bell })
+        Arc::new(Self { orders, is_notified: false.into(), has_cancellations: false.into(), owner, bell })
     }
 
     pub(super) fn send(&self, order: Order) {
@@ -58,7 +58,7 @@ impl Inbox {
             return order.fail(Failure::Cancelled);
         };
         list.push(order);
-        self.stir();
+        self.notify();
     }
 
     pub(crate) fn take(&self) -> Vec<Order> {
@@ -71,25 +71,25 @@ impl Inbox {
         orders.into_iter().flatten().for_each(|order| order.fail(Failure::Cancelled));
     }
 
-    pub(crate) fn stir(&self) {
-        if !self.is_stirred.swap(true, Ordering::AcqRel) && thread::current().id() != self.owner {
+    pub(crate) fn notify(&self) {
+        if !self.is_notified.swap(true, Ordering::AcqRel) && thread::current().id() != self.owner {
             self.bell.ring();
         }
     }
 
-    pub(crate) fn is_stirred(&self) -> bool {
-        self.is_stirred.load(Ordering::Acquire)
+    pub(crate) fn is_notified(&self) -> bool {
+        self.is_notified.load(Ordering::Acquire)
     }
 
     /// Returns whether it was stirred.
-    pub(crate) fn calm(&self) -> bool {
-        self.is_stirred() && self.is_stirred.swap(false, Ordering::AcqRel)
+    pub(crate) fn take_notified(&self) -> bool {
+        self.is_notified() && self.is_notified.swap(false, Ordering::AcqRel)
     }
 
     /// Some orders that it has had may be cancelled now.
     pub(crate) fn note_cancellations(&self) {
         self.has_cancellations.store(true, Ordering::Release);
-        self.stir();
+        self.notify();
     }
 
     pub(crate) fn take_cancellations(&self) -> bool {
@@ -101,9 +101,9 @@ impl Inbox {
     }
 }
 
-impl Wake for Inbox {
+impl Wake for OrderQueue {
     fn wake(self: Arc<Self>) {
-        self.stir();
+        self.notify();
     }
 }
 

@@ -4,17 +4,17 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::backing::waiting::Signal;
+use crate::backing::waiting::Condition;
 use crate::request::Failure;
 
 #[derive(Default)]
-pub(super) struct Claims {
+pub(super) struct ClusterLocks {
     /// Their ends, by their starts.
     ranges: RefCell<BTreeMap<u64, u64>>,
-    released: Signal,
+    released: Condition,
 }
 
-impl Claims {
+impl ClusterLocks {
     pub(super) fn are_free(&self, range: &Range<u64>) -> bool {
         self.ranges.borrow().range(..range.end).next_back().is_none_or(|(_, &end)| end <= range.start)
     }

@@ -11,13 +11,13 @@ use crate::memory::{Region, Span};
 const ROOMY_BYTES: usize = 68 << 10;
 const TIGHT_BYTES: usize = 4096 + 16 * REQUEST_BYTES;
 
-pub(super) struct Inbox {
+pub(super) struct ReceiveBuffer {
     bytes: Span,
     capacity: usize,
     unused: Range<usize>,
 }
 
-impl Inbox {
+impl ReceiveBuffer {
     /// What has been `received` by another process may be more than its capacity.
     pub(super) fn new(is_roomy: bool, received: &[u8]) -> io::Result<Self> {
         let capacity = if is_roomy { ROOMY_BYTES } else { TIGHT_BYTES };

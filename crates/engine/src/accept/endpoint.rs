@@ -15,7 +15,7 @@ const SO_PEERPIDFD: libc::c_int = 77;
 const PIDFS_MAGIC: u64 = 0x5049_4446;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) enum Origin {
+pub(crate) enum Endpoint {
     Process {
         pid: i32,
         name: String,
@@ -32,7 +32,7 @@ pub(crate) enum Origin {
     Unknown,
 }
 
-impl Origin {
+impl Endpoint {
     pub(super) fn of(socket: impl AsFd) -> Self {
         match credentials(&socket) {
             Some(libc::ucred { pid: 0, .. }) => hidden_number(&socket).map_or(Self::Unknown, Self::Hidden),

@@ -16,12 +16,12 @@ use super::identity::boot;
 use super::leftover::{Leftover, read_header};
 
 /// A cache file that a daemon may be using.
-pub(super) struct Labelled {
+pub(super) struct CacheFile {
     pub file: File,
     pub label: Label,
 }
 
-impl Labelled {
+impl CacheFile {
     /// `None` if it has gone.
     pub(super) fn open(path: &Path, owner: u32, access: OFlags) -> Result<Option<Self>, String> {
         let flags = access | OFlags::NONBLOCK | OFlags::NOFOLLOW | OFlags::CLOEXEC;
@@ -44,23 +44,23 @@ impl Labelled {
 
 /// One pass over the cache files. Several can name one [`EndMark`], so the marks are removed when it is dropped.
 #[derive(Default)]
-pub(super) struct Claims {
+pub(super) struct Sweep {
     marks: BTreeSet<u64>,
 }
 
-impl Claims {
+impl Sweep {
     /// Reads a file that is locked. `None` if it has gone, or is removed now as it holds nothing.
     pub(super) fn take(
         &mut self,
         path: &Path,
-        Labelled { file, .. }: Labelled,
+        CacheFile { file, .. }: CacheFile,
     ) -> Result<Option<Leftover>, String> {
         if file.metadata().is_ok_and(|it| it.nlink() == 0) {
             return Ok(None);
         }
         let leftover = Leftover::read(file)?;
         if leftover.label.boot == boot() {
-            leftover.explain(leftover.odometer, EndMark::NONE);
+            leftover.explain(leftover.change_counter, EndMark::NONE);
             self.marks.insert(leftover.end_mark);
             if !leftover.is_empty() {
                 return Ok(Some(leftover));
@@ -74,7 +74,7 @@ impl Claims {
     }
 }
 
-impl Drop for Claims {
+impl Drop for Sweep {
     fn drop(&mut self) {
         self.marks.iter().copied().for_each(EndMark::remove);
     }

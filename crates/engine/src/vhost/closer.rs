@@ -14,61 +14,61 @@ use super::eventfd::EventFd;
 const MAX_WAITING: usize = 4096;
 
 #[derive(Default)]
-struct Backlog {
+struct CloseQueue {
     files: Vec<OwnedFd>,
     has_thread: bool,
 }
 
 #[derive(Clone, Default)]
-pub(super) struct Closer(Arc<Mutex<Backlog>>);
+pub(super) struct Closer(Arc<Mutex<CloseQueue>>);
 
 impl Closer {
-    pub(super) fn adopt(&self, file: impl Into<OwnedFd>) -> Foreign {
-        Foreign { file: Some(file.into()), closer: self.clone() }
+    pub(super) fn adopt(&self, file: impl Into<OwnedFd>) -> PeerFd {
+        PeerFd { file: Some(file.into()), closer: self.clone() }
     }
 
     pub(super) fn check(&self) -> Result<(), Violation> {
         super::require(
-            self.backlog().files.len() <= MAX_WAITING,
+            self.queue().files.len() <= MAX_WAITING,
             "a descriptor that a VM has passed does not close; end that VM's process",
         )
     }
 
     pub(super) fn is_busy(&self) -> bool {
-        self.backlog().has_thread
+        self.queue().has_thread
     }
 
     fn close(&self, file: OwnedFd) {
-        let mut backlog = self.backlog();
-        backlog.files.push(file);
-        if !backlog.has_thread {
+        let mut queue = self.queue();
+        queue.files.push(file);
+        if !queue.has_thread {
             let closer = self.clone();
             // If there is no thread to be had, the next descriptor tries again.
             let started = thread::Builder::new().name("iofair-close".into()).spawn(move || closer.run());
-            backlog.has_thread = started.is_ok();
+            queue.has_thread = started.is_ok();
         }
     }
 
     fn run(&self) {
         let next = || {
-            let mut backlog = self.backlog();
-            backlog.has_thread = !backlog.files.is_empty();
-            backlog.files.pop()
+            let mut queue = self.queue();
+            queue.has_thread = !queue.files.is_empty();
+            queue.files.pop()
         };
         std::iter::from_fn(next).for_each(drop);
     }
 
-    fn backlog(&self) -> MutexGuard<'_, Backlog> {
+    fn queue(&self) -> MutexGuard<'_, CloseQueue> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-pub(super) struct Foreign {
+pub(super) struct PeerFd {
     file: Option<OwnedFd>,
     closer: Closer,
 }
 
-impl Foreign {
+impl PeerFd {
     pub(super) fn into_eventfd(mut self) -> Result<EventFd, Violation> {
         EventFd::new(self.file.take().expect("it has its file until it goes")).map_err(|file| {
             self.file = Some(file);
@@ -77,13 +77,13 @@ impl Foreign {
     }
 }
 
-impl AsFd for Foreign {
+impl AsFd for PeerFd {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.file.as_ref().expect("it has its file until it goes").as_fd()
     }
 }
 
-impl Drop for Foreign {
+impl Drop for PeerFd {
     fn drop(&mut self) {
         if let Some(file) = self.file.take() {
             self.closer.close(file);

@@ -4,29 +4,29 @@ use std::io;
 
 use iofair_nbd::Reply;
 
-use super::pieces::{Pieces, Queue};
+use super::pieces::{PieceList, Pieces};
 use crate::memory::{Holder, Region, Span};
 
 const REPLIES_PER_SEND: usize = 32;
 /// A client that has left this much of an earlier process's replies unread gets no new ones.
 const MOST_INHERITED_BYTES: usize = 32 << 20;
 
-pub(super) struct Outbox {
+pub(super) struct SendQueue {
     /// Another process's replies, which go first.
     inherited: Option<Span>,
-    queue: Queue,
+    queue: PieceList,
     /// Of the first reply in the queue.
     sent_bytes: usize,
     /// What the kernel reads during a send. Pieces move in memory, so it has copies of their headers.
     headers: Span,
 }
 
-impl Outbox {
+impl SendQueue {
     pub(super) fn new(unsent: &[u8]) -> io::Result<Self> {
         let inherited = (!unsent.is_empty()).then(|| Region::anonymous(unsent.len())).transpose()?;
         inherited.iter().for_each(|span| span.write(0, unsent));
         let headers = Region::anonymous(REPLIES_PER_SEND * size_of::<Reply>())?;
-        Ok(Self { inherited, queue: Queue::default(), sent_bytes: 0, headers })
+        Ok(Self { inherited, queue: PieceList::default(), sent_bytes: 0, headers })
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -86,10 +86,10 @@ impl Outbox {
     /// All that it has yet to send.
     pub(super) fn bytes(&self, pieces: &Pieces) -> Vec<u8> {
         let mut bytes = Vec::new();
-        self.inherited.iter().for_each(|span| span.extend(&mut bytes));
+        self.inherited.iter().for_each(|span| span.read_to_vec(&mut bytes));
         for piece in self.queue.iter(pieces) {
             bytes.extend(piece.reply.as_bytes());
-            piece.data.extend(&mut bytes);
+            piece.data.read_to_vec(&mut bytes);
         }
         bytes.drain(..self.sent_bytes);
         bytes

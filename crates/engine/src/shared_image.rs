@@ -7,13 +7,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use iofair_disk::Baton;
+use iofair_disk::AccessLock;
 
 use crate::Volume;
 use crate::disk_thread::Message;
 use crate::engine::HOLD_PATIENCE;
 use crate::mailbox::Mailbox;
-use crate::path::{Chore, Errand, Held};
+use crate::path::{EngineTask, EngineTaskKind, Held};
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(5);
 /// So that each side gets something done while both have requests.
@@ -21,25 +21,25 @@ const SHORTEST_TURN: Duration = Duration::from_millis(50);
 const END_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-struct Wishes {
-    /// The other daemon has closed the image, so it ends as soon as it has the baton.
+struct EndFlags {
+    /// The other daemon has closed the image, so it ends as soon as it has the access lock.
     is_alone: AtomicBool,
     must_stop: AtomicBool,
 }
 
-/// A thread, since a lock on shared storage waits for its server. Dropping it leaves the baton where it is.
-pub(crate) struct Sharing {
-    wishes: Arc<Wishes>,
+/// A thread, since a lock on shared storage waits for its server. Dropping it leaves the access lock where it is.
+pub(crate) struct AccessThread {
+    flags: Arc<EndFlags>,
     thread: Option<JoinHandle<()>>,
 }
 
-impl Sharing {
-    /// A volume that was served alone until now has the baton when this returns, and nothing left in a cache, which
+impl AccessThread {
+    /// A volume that was served alone until now has the access lock when this returns, and nothing left in a cache, which
     /// a kill would hide from the other daemon.
     pub(crate) fn start(volume: &Volume, mailbox: Mailbox<Message>) -> io::Result<Self> {
-        let (wishes, file) = (Arc::<Wishes>::default(), Arc::clone(&volume.image.file));
-        let has_baton = Baton(&file).take(false)?;
-        if has_baton {
+        let (flags, file) = (Arc::<EndFlags>::default(), Arc::clone(&volume.image.file));
+        let has_lock = AccessLock(&file).take(false)?;
+        if has_lock {
             let release = || mailbox.send(Message::Release(volume.name.clone()));
             release();
             let held =
@@ -52,11 +52,14 @@ impl Sharing {
             }
             release();
         }
-        let side = Side { volume: volume.name.clone(), file, mailbox, wishes: Arc::clone(&wishes) };
+        let access_loop =
+            AccessLoop { volume: volume.name.clone(), file, mailbox, flags: Arc::clone(&flags) };
         Ok(Self {
-            wishes,
+            flags,
             thread: Some(
-                thread::Builder::new().name("iofair-share".into()).spawn(move || side.run(has_baton))?,
+                thread::Builder::new()
+                    .name("iofair-share".into())
+                    .spawn(move || access_loop.run(has_lock))?,
             ),
         })
     }
@@ -64,7 +67,7 @@ impl Sharing {
     /// The other daemon has closed the image. Returns false if a write of that may still be under way; then it ends
     /// later, by itself.
     pub(crate) fn end(&self) -> bool {
-        self.wishes.is_alone.store(true, Ordering::Release);
+        self.flags.is_alone.store(true, Ordering::Release);
         let (deadline, has_ended) =
             (Instant::now() + END_PATIENCE, || self.thread.as_ref().is_none_or(JoinHandle::is_finished));
         while !has_ended() && Instant::now() < deadline {
@@ -74,30 +77,30 @@ impl Sharing {
     }
 
     pub(crate) fn is_ending(&self) -> bool {
-        self.wishes.is_alone.load(Ordering::Acquire)
+        self.flags.is_alone.load(Ordering::Acquire)
     }
 }
 
-impl Drop for Sharing {
+impl Drop for AccessThread {
     fn drop(&mut self) {
-        self.wishes.must_stop.store(true, Ordering::Release);
+        self.flags.must_stop.store(true, Ordering::Release);
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }
 
-struct Side {
+struct AccessLoop {
     volume: String,
     file: Arc<File>,
     mailbox: Mailbox<Message>,
-    wishes: Arc<Wishes>,
+    flags: Arc<EndFlags>,
 }
 
-impl Side {
-    fn run(&self, mut has_baton: bool) {
+impl AccessLoop {
+    fn run(&self, mut has_lock: bool) {
         let mut has_complained = false;
-        while !(self.must_stop() || has_baton && self.wishes.is_alone.load(Ordering::Acquire)) {
-            match if has_baton { self.offer() } else { self.claim() } {
-                Ok(has_now) => has_baton = has_now,
+        while !(self.must_stop() || has_lock && self.flags.is_alone.load(Ordering::Acquire)) {
+            match if has_lock { self.offer() } else { self.acquire() } {
+                Ok(has_now) => has_lock = has_now,
                 Err(error) if !std::mem::replace(&mut has_complained, true) => {
                     log::error!("volume {:?} cannot be passed between the daemons: {error}", self.volume);
                 }
@@ -107,13 +110,13 @@ impl Side {
         }
     }
 
-    /// Each returns whether we have the baton afterwards.
-    fn claim(&self) -> io::Result<bool> {
-        let (baton, volume) = (Baton(&self.file), self.volume.clone());
+    /// Each returns whether we have the access lock afterwards.
+    fn acquire(&self) -> io::Result<bool> {
+        let (lock, volume) = (AccessLock(&self.file), self.volume.clone());
         let is_needed =
             || self.mailbox.ask(|answer| Message::IsWaiting { volume, answer }).recv().unwrap_or(false);
         // After we have let go, it is the other's until that has had it.
-        if baton.is_wanted()? || !baton.take(is_needed())? {
+        if lock.is_wanted()? || !lock.take(is_needed())? {
             return Ok(false);
         }
         self.mailbox.send(Message::Release(self.volume.clone()));
@@ -122,16 +125,16 @@ impl Side {
     }
 
     fn offer(&self) -> io::Result<bool> {
-        let (baton, volume) = (Baton(&self.file), self.volume.clone());
-        if !baton.is_wanted()? {
+        let (lock, volume) = (AccessLock(&self.file), self.volume.clone());
+        if !lock.is_wanted()? {
             return Ok(true);
         }
         let closed = self.mailbox.ask(|done| Message::Hold { volume, held: Held::Everything, done });
         let mut is_closed = false;
-        while !is_closed && !self.must_stop() && baton.is_wanted().unwrap_or(false) {
+        while !is_closed && !self.must_stop() && lock.is_wanted().unwrap_or(false) {
             is_closed = closed.recv_timeout(LOOK_INTERVAL).is_ok();
         }
-        let given = is_closed.then(|| self.flush().and_then(|()| baton.give_up()));
+        let given = is_closed.then(|| self.flush().and_then(|()| lock.give_up()));
         if !matches!(given, Some(Ok(()))) {
             self.mailbox.send(Message::Release(self.volume.clone()));
         }
@@ -140,12 +143,12 @@ impl Side {
 
     /// By the way of the clients' flushes, so that they hear of a lost write too.
     fn flush(&self) -> io::Result<()> {
-        Errand::carry_out(Chore::Flush, HOLD_PATIENCE, |errand| {
-            self.mailbox.send(Message::Run(self.volume.clone(), errand))
+        EngineTask::carry_out(EngineTaskKind::Flush, HOLD_PATIENCE, |task| {
+            self.mailbox.send(Message::Run(self.volume.clone(), task))
         })
     }
 
     fn must_stop(&self) -> bool {
-        self.wishes.must_stop.load(Ordering::Acquire)
+        self.flags.must_stop.load(Ordering::Acquire)
     }
 }

@@ -7,18 +7,18 @@
 use iofair_nbd::{Action, Command, ErrorCode, Reply, Session, extent_descriptor};
 use slab::Slab;
 
-use super::outbox::Outbox;
-use super::pieces::{Pieces, Queue};
+use super::pieces::{PieceList, Pieces};
+use super::send_queue::SendQueue;
 use crate::memory::{Holder, Span};
 use crate::request::{Extent, Failure};
 
 /// What all connections on a disk share.
 pub(super) struct Shared {
     pub pieces: Pieces,
-    pub exchanges: Slab<Exchange>,
+    pub pending_requests: Slab<PendingRequest>,
 }
 
-pub(super) struct Exchange {
+pub(super) struct PendingRequest {
     pub connection: usize,
     command: Command,
     pieces_on_path: u32,
@@ -26,10 +26,10 @@ pub(super) struct Exchange {
     complete: bool,
     result: Result<(), ErrorCode>,
     /// In order. They leave only from the front, so that what remains of the request is one range.
-    pieces: Queue,
+    pieces: PieceList,
 }
 
-impl Exchange {
+impl PendingRequest {
     /// What is left to do of it, if its pieces from byte `taken` on have not been passed on. Adds its payload.
     pub(super) fn remainder(&self, taken: u32, pieces: &Pieces, payload: &mut Vec<u8>) -> Command {
         let mut command = self.command;
@@ -39,7 +39,7 @@ impl Exchange {
             (command.offset, command.len) = (command.offset + u64::from(done), command.len - done);
         }
         let is_write = command.action == Action::Write;
-        self.pieces.iter(pieces).filter(|_| is_write).for_each(|piece| piece.data.extend(payload));
+        self.pieces.iter(pieces).filter(|_| is_write).for_each(|piece| piece.data.read_to_vec(payload));
         command.action = match (command.action, self.result) {
             (Action::Answer { result, payload }, _) => Action::Answer { result, payload: payload - taken },
             (_, result @ Err(_)) => {
@@ -55,8 +55,8 @@ impl Exchange {
 pub(super) struct Replies {
     pub session: Session,
     pub holder: Holder,
-    pub outbox: Outbox,
-    /// Exchanges that are open.
+    pub send_queue: SendQueue,
+    /// Pending requests.
     pub unanswered: usize,
     /// Pieces on the data path that change data.
     pub changes_on_path: usize,
@@ -69,129 +69,129 @@ pub(super) struct Replies {
 }
 
 impl Replies {
-    pub(super) fn new(session: Session, volume: usize, outbox: Outbox, streaming: bool) -> Self {
+    pub(super) fn new(session: Session, volume: usize, send_queue: SendQueue, streaming: bool) -> Self {
         let (holder, broken, suspended) = (Holder { volume, pages: 0 }, false, false);
-        Self { session, holder, outbox, unanswered: 0, changes_on_path: 0, streaming, broken, suspended }
+        Self { session, holder, send_queue, unanswered: 0, changes_on_path: 0, streaming, broken, suspended }
     }
 
     pub(super) fn open(&mut self, connection: usize, command: Command, shared: &mut Shared) -> usize {
         self.unanswered += 1;
-        shared.exchanges.insert(Exchange {
+        shared.pending_requests.insert(PendingRequest {
             connection,
             command,
             pieces_on_path: 0,
             complete: false,
             result: Ok(()),
-            pieces: Queue::default(),
+            pieces: PieceList::default(),
         })
     }
 
     /// Notes that a piece has gone to the data path.
     pub(super) fn on_submit(&mut self, piece: usize, last: bool, shared: &mut Shared) {
-        let exchange = &mut shared.exchanges[shared.pieces.all[piece].exchange];
-        exchange.pieces_on_path += 1;
-        exchange.complete = last;
-        self.changes_on_path += usize::from(changes_data(exchange.command.action));
-        exchange.pieces.push(piece, &mut shared.pieces);
+        let pending = &mut shared.pending_requests[shared.pieces.all[piece].pending];
+        pending.pieces_on_path += 1;
+        pending.complete = last;
+        self.changes_on_path += usize::from(changes_data(pending.command.action));
+        pending.pieces.push(piece, &mut shared.pieces);
     }
 
-    /// Answers an exchange that needs nothing of the disk.
+    /// Answers a pending request that needs nothing of the disk.
     pub(super) fn answer(&mut self, piece: usize, result: Result<(), ErrorCode>, shared: &mut Shared) {
-        let cookie = self.close(shared.pieces.all[piece].exchange, shared).command.cookie;
-        self.outbox.push(piece, Reply::done(&self.session, cookie, result), 0, &mut shared.pieces);
+        let cookie = self.close(shared.pieces.all[piece].pending, shared).command.cookie;
+        self.send_queue.push(piece, Reply::done(&self.session, cookie, result), 0, &mut shared.pieces);
     }
 
-    /// Gives up on the pieces of an exchange that have not been admitted.
+    /// Gives up on the pieces of a pending request that have not been admitted.
     pub(super) fn abandon(&mut self, key: usize, shared: &mut Shared) {
-        let exchange = &mut shared.exchanges[key];
-        (exchange.complete, exchange.result) = (true, Err(ErrorCode::Io));
-        if exchange.pieces_on_path == 0 {
+        let pending = &mut shared.pending_requests[key];
+        (pending.complete, pending.result) = (true, Err(ErrorCode::Io));
+        if pending.pieces_on_path == 0 {
             self.close(key, shared).pieces.release_all(&mut self.holder, &mut shared.pieces);
         }
     }
 
     pub(super) fn on_finished(&mut self, key: usize, result: Result<usize, Failure>, shared: &mut Shared) {
         let (pieces, is_kept) = (&mut shared.pieces, self.suspended && result == Err(Failure::Cancelled));
-        let exchange_key = pieces.all[key].exchange;
-        let exchange = &mut shared.exchanges[exchange_key];
-        let Command { cookie, action, .. } = exchange.command;
-        exchange.pieces_on_path -= 1;
+        let pending_key = pieces.all[key].pending;
+        let pending = &mut shared.pending_requests[pending_key];
+        let Command { cookie, action, .. } = pending.command;
+        pending.pieces_on_path -= 1;
         self.changes_on_path -= usize::from(changes_data(action));
         if is_kept {
             return;
         }
         pieces.all[key].is_done = true;
-        exchange.result = exchange.result.and(result.map(drop).map_err(error_code));
-        if self.gathers(exchange) {
-            if exchange.complete && exchange.pieces.iter(pieces).all(|piece| piece.is_done) {
-                self.send_gathered(exchange, pieces);
+        pending.result = pending.result.and(result.map(drop).map_err(error_code));
+        if self.gathers(pending) {
+            if pending.complete && pending.pieces.iter(pieces).all(|piece| piece.is_done) {
+                self.send_gathered(pending, pieces);
                 self.streaming = false;
             }
         } else {
-            while let Some(key) = exchange.pieces.first().filter(|&first| pieces.all[first].is_done) {
-                exchange.pieces.pop(pieces);
-                let (last, piece) = (exchange.complete && exchange.pieces.is_empty(), &pieces.all[key]);
+            while let Some(key) = pending.pieces.first().filter(|&first| pieces.all[first].is_done) {
+                pending.pieces.pop(pieces);
+                let (last, piece) = (pending.complete && pending.pieces.is_empty(), &pieces.all[key]);
                 let (offset, len) = (piece.offset, piece.data.len());
-                match (action, exchange.result) {
+                match (action, pending.result) {
                     (Action::Read, Ok(())) => {
-                        self.outbox.push(key, Reply::data(cookie, offset, len as u32, last), len, pieces)
+                        self.send_queue.push(key, Reply::data(cookie, offset, len as u32, last), len, pieces)
                     }
                     (Action::BlockStatus { .. }, Ok(())) => {
                         let len = describe_extents(&piece.data, result.unwrap_or(0));
-                        self.outbox.push(key, Reply::block_status(cookie, len as u32), len, pieces);
+                        self.send_queue.push(key, Reply::block_status(cookie, len as u32), len, pieces);
                     }
                     (_, result) if last => {
-                        self.outbox.push(key, Reply::done(&self.session, cookie, result), 0, pieces)
+                        self.send_queue.push(key, Reply::done(&self.session, cookie, result), 0, pieces)
                     }
                     _ => pieces.release(key, &mut self.holder),
                 }
             }
         }
         // The rest of a reply that has begun cannot carry an error.
-        self.broken |= self.streaming && exchange.result.is_err();
-        if exchange.complete && exchange.pieces.is_empty() {
-            self.close(exchange_key, shared);
+        self.broken |= self.streaming && pending.result.is_err();
+        if pending.complete && pending.pieces.is_empty() {
+            self.close(pending_key, shared);
         }
     }
 
-    /// Called when an exchange cannot get memory for its next piece. Returns true if that has freed some.
+    /// Called when a pending request cannot get memory for its next piece. Returns true if that has freed some.
     pub(super) fn relieve(&mut self, key: usize, shared: &mut Shared) -> bool {
-        let exchange = &mut shared.exchanges[key];
-        let alone = self.unanswered == 1 && (self.streaming || self.outbox.is_empty());
-        if !alone || exchange.pieces_on_path > 0 || exchange.pieces.is_empty() {
+        let pending = &mut shared.pending_requests[key];
+        let alone = self.unanswered == 1 && (self.streaming || self.send_queue.is_empty());
+        if !alone || pending.pieces_on_path > 0 || pending.pieces.is_empty() {
             return false;
         }
-        if exchange.result.is_err() && !self.streaming {
-            exchange.pieces.release_all(&mut self.holder, &mut shared.pieces);
+        if pending.result.is_err() && !self.streaming {
+            pending.pieces.release_all(&mut self.holder, &mut shared.pieces);
             return true;
         }
-        self.send_gathered(exchange, &mut shared.pieces);
+        self.send_gathered(pending, &mut shared.pieces);
         self.streaming = true;
         false
     }
 
-    fn send_gathered(&mut self, exchange: &mut Exchange, pieces: &mut Pieces) {
+    fn send_gathered(&mut self, pending: &mut PendingRequest, pieces: &mut Pieces) {
         let mut header =
-            (!self.streaming).then(|| Reply::done(&self.session, exchange.command.cookie, exchange.result));
-        self.broken |= self.streaming && exchange.result.is_err();
-        while let Some(key) = exchange.pieces.pop(pieces) {
-            match (header.take(), exchange.result) {
+            (!self.streaming).then(|| Reply::done(&self.session, pending.command.cookie, pending.result));
+        self.broken |= self.streaming && pending.result.is_err();
+        while let Some(key) = pending.pieces.pop(pieces) {
+            match (header.take(), pending.result) {
                 (header, Ok(())) => {
-                    self.outbox.push(key, header.unwrap_or_default(), pieces.all[key].data.len(), pieces)
+                    self.send_queue.push(key, header.unwrap_or_default(), pieces.all[key].data.len(), pieces)
                 }
-                (Some(header), Err(_)) => self.outbox.push(key, header, 0, pieces),
+                (Some(header), Err(_)) => self.send_queue.push(key, header, 0, pieces),
                 (None, Err(_)) => pieces.release(key, &mut self.holder),
             }
         }
     }
 
-    fn gathers(&self, exchange: &Exchange) -> bool {
-        exchange.command.action == Action::Read && !self.session.structured_replies
+    fn gathers(&self, pending: &PendingRequest) -> bool {
+        pending.command.action == Action::Read && !self.session.structured_replies
     }
 
-    fn close(&mut self, key: usize, shared: &mut Shared) -> Exchange {
+    fn close(&mut self, key: usize, shared: &mut Shared) -> PendingRequest {
         self.unanswered -= 1;
-        shared.exchanges.remove(key)
+        shared.pending_requests.remove(key)
     }
 }
 

@@ -41,7 +41,7 @@ pub(crate) struct Faults {
     pub lost_writes: bool,
 }
 
-pub(super) struct Stretch {
+pub(super) struct VolumeFile {
     volume: Arc<str>,
     pub image: Image,
     /// For a layer of a qcow2 chain, which reads as zeroes past its end and may be written there. If it ends before
@@ -56,7 +56,7 @@ pub(super) struct Stretch {
     unsupported: Vec<Clearing>,
 }
 
-impl Stretch {
+impl VolumeFile {
     pub(super) fn new(volume: Arc<str>, image: Image, least_length: Option<u64>, file: usize) -> Self {
         let (queries, faults, unsupported) = Default::default();
         Self { volume, image, least_length, file, queries, faults, unsupported }

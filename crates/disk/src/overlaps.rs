@@ -10,18 +10,18 @@ type Ranges = BTreeMap<u32, BTreeSet<(u64, u64, usize)>>;
 
 /// By file or device, by whether they are read-only, and by the way there.
 #[derive(Default)]
-pub(crate) struct Claims(BTreeMap<Identity, BTreeMap<(bool, Route), Ranges>>);
+pub(crate) struct OverlapIndex(BTreeMap<Identity, BTreeMap<(bool, Route), Ranges>>);
 
-impl Claims {
+impl OverlapIndex {
     /// Adds a volume, and returns the earlier ones that it overlaps, unless both only read.
     pub fn add(&mut self, volume: usize, read_only: bool, footprint: &Footprint) -> BTreeSet<usize> {
         let mut others = BTreeSet::new();
-        for extent in &footprint.0 {
+        for named in &footprint.0 {
             let (kinds, Range { start, end }) =
-                (self.0.entry(extent.identity.clone()).or_default(), &extent.range);
+                (self.0.entry(named.identity.clone()).or_default(), &named.range);
             let rivals = kinds
                 .iter()
-                .filter(|((reads, route), _)| !(read_only && *reads) && extent.route.can_meet(*route));
+                .filter(|((reads, route), _)| !(read_only && *reads) && named.route.can_meet(*route));
             for (bits, ranges) in rivals.flat_map(|(_, ranges)| ranges) {
                 let longest = u64::MAX >> (u64::BITS - 1 - bits);
                 let near = ranges.range((start.saturating_sub(longest), 0, 0)..(*end.max(start), 0, 0));
@@ -29,7 +29,7 @@ impl Claims {
             }
             let bits = end.saturating_sub(*start).max(1).ilog2();
             kinds
-                .entry((read_only, extent.route))
+                .entry((read_only, named.route))
                 .or_default()
                 .entry(bits)
                 .or_default()
@@ -43,18 +43,19 @@ impl Claims {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::footprint::Extent;
+    use crate::footprint::NamedRange;
 
     #[test]
     fn it_finds_what_comparing_every_pair_would() {
-        let (mut claims, mut earlier, mut seed) = (Claims::default(), Vec::<(bool, Footprint)>::new(), 1_u64);
+        let (mut overlaps, mut earlier, mut seed) =
+            (OverlapIndex::default(), Vec::<(bool, Footprint)>::new(), 1_u64);
         let mut below = |limit: u64| {
             seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
             (seed >> 33) % limit
         };
         for volume in 0..500 {
             let (start, scale, read_only) = (below(5000), below(11), below(2) == 0);
-            let footprint = Footprint(vec![Extent {
+            let footprint = Footprint(vec![NamedRange {
                 identity: Identity::File { filesystem: 1, inode: below(2) },
                 path: "image".into(),
                 range: start..start + 1 + below(1 << scale),
@@ -63,7 +64,7 @@ mod tests {
             let meets = |other: &usize| {
                 !(read_only && earlier[*other].0) && earlier[*other].1.overlap(&footprint).is_some()
             };
-            assert_eq!(claims.add(volume, read_only, &footprint), (0..volume).filter(meets).collect());
+            assert_eq!(overlaps.add(volume, read_only, &footprint), (0..volume).filter(meets).collect());
             earlier.push((read_only, footprint));
         }
     }

@@ -4,29 +4,29 @@ use std::collections::BTreeSet;
 
 use crate::Device;
 use crate::device::entries;
-use crate::footprint::{Footprint, Tracer};
+use crate::footprint::{Footprint, FootprintFinder};
 
 /// Mounted filesystems and swap, each with a sentence that says so and how to end it.
-pub(crate) struct Busy(Vec<(Footprint, String)>);
+pub(crate) struct KernelUses(Vec<(Footprint, String)>);
 
-impl Busy {
+impl KernelUses {
     /// As far as it can concern these footprints.
-    pub fn survey<'a>(tracer: &Tracer, footprints: impl Iterator<Item = &'a Footprint>) -> Self {
-        let paths: BTreeSet<_> = footprints.flat_map(|it| &it.0).map(|extent| &extent.path).collect();
+    pub fn survey<'a>(finder: &FootprintFinder, footprints: impl Iterator<Item = &'a Footprint>) -> Self {
+        let paths: BTreeSet<_> = footprints.flat_map(|it| &it.0).map(|named| &named.path).collect();
         let filesystems =
-            paths.into_iter().filter_map(|path| Some(crate::Mount::deepest(tracer.mounts, path)?.number));
-        let tracer = Tracer { filesystems: Some(filesystems.collect()), ..*tracer };
+            paths.into_iter().filter_map(|path| Some(crate::Mount::deepest(finder.mounts, path)?.number));
+        let finder = FootprintFinder { filesystems: Some(filesystems.collect()), ..*finder };
         let mut seen = BTreeSet::new();
         let mut uses = Vec::new();
-        for mount in tracer.mounts.iter().filter(|mount| seen.insert(mount.number)) {
-            for device in tracer.topology.mounted_from(mount) {
+        for mount in finder.mounts.iter().filter(|mount| seen.insert(mount.number)) {
+            for device in finder.topology.mounted_from(mount) {
                 let reason = format!("{} is mounted at {}; unmount it", device.name, mount.point.display());
-                uses.push((tracer.device(&device), reason));
+                uses.push((finder.device(&device), reason));
             }
         }
-        for swap in tracer.topology.swaps() {
+        for swap in finder.topology.swaps() {
             let reason = format!("{} is swap space; release it with swapoff", swap.display());
-            uses.push((tracer.path(&swap, 0..u64::MAX), reason));
+            uses.push((finder.path(&swap, 0..u64::MAX), reason));
         }
         Self(uses)
     }

@@ -4,11 +4,11 @@ use std::rc::Rc;
 
 use slab::Slab;
 
-use super::chain::Chain;
+use super::chain::DescriptorChain;
 use super::memory::GuestMemory;
 use crate::memory::{Lease, Span};
 
-pub(super) struct Exchange {
+pub(super) struct PendingRequest {
     pub connection: usize,
     pub queue: u8,
     pub head: u16,
@@ -19,15 +19,15 @@ pub(super) struct Exchange {
 }
 
 #[derive(Default)]
-pub(super) struct Exchanges {
-    pub all: Slab<Exchange>,
+pub(super) struct PendingRequests {
+    pub all: Slab<PendingRequest>,
     /// The one being read.
-    pub chain: Chain,
+    pub chain: DescriptorChain,
     /// Empty, and kept so that a request needs no allocation.
     lists: Vec<Vec<Span>>,
 }
 
-impl Exchanges {
+impl PendingRequests {
     /// The memory of the chain that has just been read.
     pub(super) fn lend(&mut self) -> Lease {
         self.chain.lend(self.lists.pop().unwrap_or_default())

@@ -5,20 +5,20 @@ use std::rc::Rc;
 
 use futures::future::LocalBoxFuture;
 
-use super::{Backing, Io, Served, Snapshot, Work};
+use super::{Backing, Io, SnapshotStore, TaskResult, Work};
 use crate::request::{Failure, Kind};
 
-pub(crate) struct Watched {
+pub(crate) struct WithSnapshots {
     pub volume: Rc<dyn Backing>,
-    pub snapshots: Vec<Rc<Snapshot>>,
+    pub snapshots: Vec<Rc<SnapshotStore>>,
 }
 
-impl Backing for Watched {
+impl Backing for WithSnapshots {
     fn locate(&self, kind: Kind, range: Range<u64>) -> Option<(usize, u64)> {
         self.volume.locate(kind, range).filter(|_| !kind.changes_data())
     }
 
-    fn serve<'a>(&'a self, io: &'a Io, work: Work) -> LocalBoxFuture<'a, Served> {
+    fn serve<'a>(&'a self, io: &'a Io, work: Work) -> LocalBoxFuture<'a, TaskResult> {
         Box::pin(async move {
             if !work.kind.changes_data() {
                 return self.volume.serve(io, work).await;
