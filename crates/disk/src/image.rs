@@ -67,6 +67,12 @@ pub(crate) fn slot_position(slot: u64) -> u64 {
 }
 
 impl Image {
+    /// What the offsets, lengths and addresses of transfers must be multiples of.
+    #[inline]
+    pub fn alignment(&self) -> u64 {
+        self.direct_alignment.map_or(1, u64::from)
+    }
+
     /// Itself, and its backing files.
     pub fn layers(&self) -> impl Iterator<Item = &Self> {
         [self].into_iter().chain(self.qcow2.iter().flat_map(|it| &it.bases))

@@ -1,7 +1,7 @@
 //! Opens and locks the images of one process, at its start and at every reload. Each file fails alone.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
@@ -11,12 +11,13 @@ use std::time::{Duration, Instant};
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 
+use crate::candidate::{Candidate, OpenFile, Undo};
 use crate::footprint::{FootprintFinder, Identity, Route};
 use crate::image::slot_position;
 use crate::lock::{Lock, LockError, LockNeeds, mark_writer};
 use crate::{
     Change, Device, History, Image, ImageError, ImageSpec, Medium, Mount, Plan, Qcow2Info, SECTOR_BYTES,
-    Topology, chain, checksums, direct, format_notice,
+    Topology, checksums, direct, format_notice,
 };
 
 const RETRY_PAUSE: Duration = Duration::from_millis(2);
@@ -34,16 +35,6 @@ pub struct Images {
     locks: BTreeMap<Identity, Lock>,
     files: BTreeMap<Identity, OpenFile>,
     positions_given: u64,
-}
-
-/// One file or device.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-struct OpenFile {
-    /// By offset, size and whether they are read-only.
-    #[serde(rename = "stretches")]
-    ranges: BTreeMap<(u64, u64, bool), Image>,
-    /// On it and its other names.
-    holds: BTreeMap<Identity, LockNeeds>,
 }
 
 impl Images {
@@ -223,12 +214,8 @@ impl Images {
                 }
             };
             let direct_alignment = direct.as_ref().ok().copied();
-            let is_alike = |old: &&Image| old.direct_alignment == direct_alignment;
-            let known = before.get(&key(plan)).filter(is_alike);
-            // The access lock goes with the descriptor, so growth must not replace that.
-            let grown = before.values().find(|old| (old.offset, old.read_only) == (plan.offset, read_only));
-            let grown = grown.filter(is_alike);
-            if known.is_none() {
+            let earlier = earlier_image(&before, plan, direct_alignment);
+            if earlier.is_none_or(|old| old.size != plan.size) {
                 let cached = |why| plan.spec.says(format_args!("goes through the page cache: {why}"));
                 candidate.notices.extend(plan.notices.iter().cloned().chain(direct.err().map(cached)));
                 candidate.notices.extend(format_notice(plan));
@@ -236,7 +223,7 @@ impl Images {
             let image = Image {
                 has_checksums: *has_checksums
                     .get_or_insert_with(|| checksums::are_computed(&file, location.as_ref())),
-                file: known.or(grown).map_or(file, |old| old.file.clone()),
+                file: earlier.map_or(file, |old| old.file.clone()),
                 medium,
                 offset: plan.offset,
                 size: plan.size,
@@ -278,6 +265,18 @@ fn key(plan: &Plan) -> (u64, u64, bool) {
     (plan.offset, plan.size, plan.spec.read_only)
 }
 
+/// The image whose descriptor a plan goes on with: that of the same range, or else of one that it has grown from.
+/// The access lock goes with the descriptor, so growth must not replace that.
+fn earlier_image<'a>(
+    before: &'a BTreeMap<(u64, u64, bool), Image>,
+    plan: &Plan,
+    direct_alignment: Option<u32>,
+) -> Option<&'a Image> {
+    let is_alike = |old: &&Image| old.direct_alignment == direct_alignment;
+    let has_same_start = |old: &&Image| (old.offset, old.read_only) == (plan.offset, plan.spec.read_only);
+    before.get(&key(plan)).filter(is_alike).or_else(|| before.values().find(has_same_start).filter(is_alike))
+}
+
 fn create(path: &Path) -> io::Result<Identity> {
     let file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
     Ok(Identity::of(&file.metadata()?))
@@ -313,72 +312,6 @@ fn unopened(spec: &ImageSpec, error: &io::Error) -> String {
     let denied = matches!(error.kind(), io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem);
     let advice = if denied && !spec.read_only { "; allow writing, or set `read-only = true`" } else { "" };
     format!("cannot be opened: {error}{advice}")
-}
-
-#[derive(Debug)]
-enum Undo {
-    Remove(PathBuf),
-    /// Nobody has been served the bytes that go.
-    Truncate(File, u64),
-}
-
-/// A file on its way into service. Dropping it takes back its creation and growth.
-#[derive(Debug)]
-struct Candidate {
-    /// Its volumes, of which there is at least one.
-    plans: Vec<Plan>,
-    file: OpenFile,
-    undo: Vec<Undo>,
-    notices: Vec<String>,
-}
-
-impl Candidate {
-    fn identity(&self) -> &Identity {
-        &self.plans[0].identity
-    }
-
-    fn is_shared(&self) -> bool {
-        self.plans.iter().any(|plan| plan.spec.is_shared && !plan.spec.read_only)
-    }
-
-    fn errors(&self, predicate: &str) -> impl Iterator<Item = (String, ImageError)> {
-        self.plans.iter().map(move |plan| (plan.spec.name.clone(), plan.spec.refused(predicate)))
-    }
-
-    fn lengthen(&mut self, end: u64) -> io::Result<()> {
-        let plan = &self.plans[0];
-        let file = direct::open(&plan.path, &plan.identity, OFlags::RDWR)?;
-        let length = file.metadata()?.len();
-        // The engine grows a qcow2 image that has a header.
-        if length >= if plan.is_qcow2() { 1 } else { end } {
-            return Ok(());
-        }
-        self.undo.push(Undo::Truncate(file.try_clone()?, length));
-        if plan.is_qcow2() { chain::create(file.try_clone()?, end) } else { file.set_len(end) }?;
-        file.sync_all()?;
-        // A flush of a new file is worthless until its name is on the disk too.
-        match plan.path.parent().map(File::open) {
-            Some(Ok(folder)) => folder.sync_all().or_else(|error| match error.kind() {
-                io::ErrorKind::InvalidInput | io::ErrorKind::Unsupported => Ok(()),
-                _ => Err(error),
-            }),
-            _ => Ok(()),
-        }
-    }
-}
-
-impl Drop for Candidate {
-    fn drop(&mut self) {
-        for undo in self.undo.drain(..).rev() {
-            let outcome = match &undo {
-                Undo::Remove(path) => fs::remove_file(path),
-                Undo::Truncate(file, length) => file.set_len(*length),
-            };
-            if let Err(error) = outcome {
-                log::warn!("cannot take back the creation or growth of an image ({undo:?}): {error}");
-            }
-        }
-    }
 }
 
 /// Images that are open and locked, but not yet in service. Dropping it undoes everything.

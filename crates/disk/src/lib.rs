@@ -11,6 +11,7 @@
 //! its partitions therefore takes two reloads: one to release it, and one to open them.
 
 mod access_lock;
+mod candidate;
 mod chain;
 mod checksums;
 mod descriptor;
@@ -21,6 +22,7 @@ mod history;
 mod image;
 mod images;
 mod in_use;
+mod inspect;
 mod location;
 mod lock;
 mod look;
@@ -42,10 +44,11 @@ pub use device::{Device, DeviceKind, DeviceNumber};
 pub use history::History;
 pub use image::{Image, Medium, Qcow2Info};
 pub use images::{Images, Opening, Patience};
+pub use inspect::inspect;
 pub use location::{Filesystem, Location};
 pub use look::{LookThreads, look_at};
 pub use mounts::Mount;
-pub use plan::{Change, Plan, disks_served_together, inspect};
+pub use plan::{Change, Plan, disks_served_together};
 pub use qcow2::{Clusters, Outline, Role};
 pub use shell::shell_word;
 pub use signature::{format_notice, looks_like};

@@ -58,6 +58,10 @@ pub enum Cause {
 }
 
 impl ImageSpec {
+    pub(crate) fn is_qcow2(&self) -> bool {
+        self.format == Some(Format::Qcow2)
+    }
+
     /// A sentence whose subject is the volume's path.
     pub(crate) fn says(&self, predicate: impl Display) -> String {
         format!("volume {:?}: {} {predicate}", self.name, self.path.display())

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::accept::Peer;
+use crate::peer::Peer;
 use crate::request::Front;
 use crate::{nbd, vhost};
 

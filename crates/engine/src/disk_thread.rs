@@ -1,6 +1,6 @@
 //! The thread that serves one disk.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::io;
 use std::num::NonZeroU64;
 use std::sync::Arc;
@@ -9,98 +9,18 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use iofair_sched::{Fair, Instant, Schedule};
-use serde::{Deserialize, Serialize};
 
 use crate::backing::OrderQueue;
-use crate::cache::{CachePlans, Edit, FileNumbers, ParkedCache};
-use crate::client::{Client, Connection, TicketGuard};
-use crate::disks::{Callback, DiskContact};
 use crate::driver::{Driver, Token};
-use crate::engine::RELOAD_GRACE;
 use crate::front::{Chosen, FrontEnd, Turn};
 use crate::mailbox::{Bell, Mailbox};
-use crate::path::{DataPath, EngineTask, Held, VolumeKnowledge};
-use crate::trace::Tracer;
+use crate::message::{Callback, DiskContact, Knowledge, Message, ParkedDisk, RELOAD_GRACE};
+use crate::path::DataPath;
 use crate::wait_timer::WaitTimer;
-use crate::{DiskStats, Error, Layout, clock, nbd, ublk, vhost};
+use crate::{DiskStats, clock, nbd, ublk, vhost};
 
 /// A disk that has been quiet for this long gives its buffers' memory back, and then sleeps for good.
 const QUIET_TIME: Duration = Duration::from_secs(2);
-
-pub(crate) enum Message {
-    /// The layout has only the volumes with a part on this disk, and all that it still serves.
-    Configure {
-        layout: Layout,
-        caches: CachePlans,
-        other_queues: BTreeMap<String, Arc<OrderQueue>>,
-        inherited: Option<Knowledge>,
-        done: SyncSender<Result<(), Error>>,
-    },
-    Adopt(Connection, TicketGuard, Option<SyncSender<io::Result<()>>>),
-    Evict(BTreeSet<u64>),
-    /// Answered, once the volumes are gone, with those that are known to have lost writes.
-    Retire {
-        volumes: Vec<String>,
-        grace: Duration,
-        done: SyncSender<Vec<String>>,
-    },
-    LiftLimits,
-    /// Answered once the volume's cache is written out and none of these requests is under way. They wait until
-    /// `Release`.
-    Hold {
-        volume: String,
-        held: Held,
-        done: SyncSender<()>,
-    },
-    /// Whether any does.
-    IsWaiting {
-        volume: String,
-        answer: SyncSender<bool>,
-    },
-    Release(String),
-    Run(String, EngineTask),
-    /// The engine's own thread begins or ends a change to an image.
-    Edit {
-        file: FileNumbers,
-        edit: Edit,
-        has_ended: bool,
-        done: SyncSender<()>,
-    },
-    Stats(SyncSender<DiskStats>),
-    /// Answered with the disk's name and what the scheduler saves.
-    Learned(SyncSender<(String, Vec<u8>)>),
-    Trace(Tracer),
-    /// Released once the disk has finished the commands that it holds now. Later ones go on meanwhile.
-    AwaitCommands(Callback),
-    /// Gives the disk no more commands until `Resume`. Answered once it has finished those that it holds.
-    Pause(SyncSender<()>),
-    Resume,
-    /// Only when it has paused. Its clients get no more answers, as another disk may now cancel their requests.
-    Suspend(SyncSender<()>),
-    /// Only after that. Answered as the thread's last act.
-    HandOver(SyncSender<ParkedDisk>),
-    /// Only when it has no volumes.
-    Stop,
-}
-
-/// What a thread has found out about its disk.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Knowledge {
-    #[serde(with = "serde_bytes")]
-    learned: Vec<u8>,
-    #[serde(alias = "faults")]
-    volumes: BTreeMap<String, VolumeKnowledge>,
-}
-
-/// All that a thread has, for another to carry on with.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct ParkedDisk {
-    #[serde(rename = "last_snapshot")]
-    pub last_stats: DiskStats,
-    pub knowledge: Knowledge,
-    pub caches: BTreeMap<String, ParkedCache>,
-    pub clients: Vec<Client>,
-}
 
 /// Dropping it ends the thread, whose volumes must have been retired or handed over.
 pub(crate) struct DiskHandle {
@@ -315,7 +235,7 @@ impl DiskThread {
             Message::Learned(answer) => {
                 drop(answer.send((self.name.to_string(), self.path.scheduler.save())))
             }
-            Message::Trace(tracer) => self.path.tracer = Some(tracer),
+            Message::Trace(tracer) => self.path.tracing.start(tracer),
             Message::AwaitCommands(callback) => self.awaited = Some((self.driver.tokens_on_disk(), callback)),
             Message::Pause(done) => {
                 self.path.pause(now);

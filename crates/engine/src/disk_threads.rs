@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 use iofair_disk::Image;
 
 use crate::cache::{Cache, CachePlans, Edit, EditNotifier, FileNumbers, ImageIdentity, allowances};
-use crate::disk_thread::{DiskHandle, Knowledge, Message, ParkedDisk};
+use crate::disk_thread::DiskHandle;
 use crate::mailbox::Mailbox;
+use crate::message::{Knowledge, Message, ParkedDisk};
 use crate::wait_timer::WaitTimer;
 use crate::{Disks, Error, Layout, Learned, Volume};
 

@@ -9,31 +9,14 @@ use std::time::{Duration, Instant};
 use iofair_sched::{Fair, Schedule};
 
 use crate::client::{Client, Host, TicketGuard};
-use crate::disk_thread::Message;
 use crate::mailbox::Mailbox;
+use crate::message::{Callback, DiskContact, Message};
 use crate::trace::Tracer;
 use crate::wait_timer::{WaitAlarm, WaitTimer};
 use crate::{DiskStats, Trace};
 
 /// By disk: what its scheduler saves.
 pub type Learned = BTreeMap<String, Vec<u8>>;
-
-/// One disk's thread.
-#[derive(Clone)]
-pub(crate) struct DiskContact {
-    pub mailbox: Mailbox<Message>,
-    pub wait_timer: Arc<WaitTimer>,
-}
-
-/// It is called when its last clone is released.
-#[derive(Clone)]
-pub(crate) struct Callback(Arc<Box<dyn FnOnce() + Send + Sync>>);
-
-impl Callback {
-    pub(crate) fn release(self) {
-        Arc::into_inner(self.0).into_iter().for_each(|call| call());
-    }
-}
 
 #[derive(Default)]
 struct State {
@@ -99,7 +82,7 @@ impl Disks {
 
     /// Calls back once the disks have finished all the commands that they hold now, unless the layout changes first.
     pub fn await_commands(&self, then: impl FnOnce() + Send + Sync + 'static) {
-        let callback = Callback(Arc::new(Box::new(then)));
+        let callback = Callback::new(then);
         self.contacts()
             .iter()
             .for_each(|contact| contact.mailbox.send(Message::AwaitCommands(callback.clone())));

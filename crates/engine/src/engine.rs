@@ -13,20 +13,16 @@ use serde::{Deserialize, Serialize};
 
 use crate::cache::{Cache, CacheSearch, Folder, Names, Stuck, clock_lead, has_own_clock};
 use crate::client::{Client, Connection, Ticket, TicketGuard};
-use crate::disk_thread::{Message, ParkedDisk};
 use crate::disk_threads::DiskThreads;
 use crate::layout::same_file;
 use crate::mailbox::Mailbox;
+use crate::message::{HOLD_PATIENCE, Message, ParkedDisk, RELOAD_GRACE};
 use crate::offline::Offline;
 use crate::path::{EngineTask, EngineTaskKind, Held};
 use crate::shared_image::AccessThread;
 use crate::{DiskStats, Disks, Error, Group, Layout, Learned, Shortfalls, Snapshot, Volume, snapshot, ublk};
 
-/// How long the clients of a volume that goes away have to get their answers. Then they are cut off.
-pub(crate) const RELOAD_GRACE: Duration = Duration::from_millis(800);
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
-/// For a volume's cache to be written out and its writes to end, before a snapshot or a move; and for its growth.
-pub(crate) const HOLD_PATIENCE: Duration = Duration::from_secs(60);
 
 /// A change that can no longer be refused. Dropping it changes nothing.
 pub struct PreparedLayout {
@@ -40,6 +36,11 @@ pub struct PreparedLayout {
 
 /// Makes the images of the wanted volumes as long as they are to be, and says why some are left short.
 pub type Grow<'a> = &'a mut dyn FnMut(&dyn Fn(&str) -> bool) -> BTreeMap<String, String>;
+
+/// The volumes that keep their clients, as they were served until now, by name.
+type Kept = BTreeMap<String, Volume>;
+/// As in [`Shortfalls`].
+type Failures = BTreeMap<String, String>;
 
 /// All that an engine has, for another to carry on with.
 #[derive(Serialize, Deserialize)]
@@ -132,11 +133,11 @@ impl Engine {
         PreparedLayout { mut layout, staying, leaving_devices, .. }: PreparedLayout,
         grow: Grow,
     ) -> Shortfalls {
-        let (wait_timer, mut shortfalls) = (Arc::clone(&self.disks.wait_timer), Shortfalls::default());
+        let mut shortfalls = Shortfalls::default();
         self.devices.remove(&leaving_devices);
         let (kept, leaving): (Vec<_>, _) =
             self.layout.volumes.drain(..).partition(|old| staying.contains(&old.name));
-        let kept: BTreeMap<_, _> = kept.into_iter().map(|old| (old.name.clone(), old)).collect();
+        let kept: Kept = kept.into_iter().map(|old| (old.name.clone(), old)).collect();
         self.access_threads.retain(|name, access_thread| {
             let is_shared = layout.volumes.iter().any(|it| it.name == *name && it.image.is_shared);
             kept.contains_key(name)
@@ -151,83 +152,19 @@ impl Engine {
         let arriving: Vec<_> =
             layout.volumes.iter().filter(|it| !kept.contains_key(&it.name)).cloned().collect();
         // Before all else, since it needs its image unchanged, and makes room for the new caches.
-        stuck.extend(wait_timer.during(|| self.cache_folder.recover(&arriving, &kept, &self.threads)));
+        stuck.extend(
+            self.disks.wait_timer.during(|| self.cache_folder.recover(&arriving, &kept, &self.threads)),
+        );
 
         let failures = &mut shortfalls.failures;
-        let mut fail =
-            |volume: &Volume, error: Error| drop(failures.insert(volume.name.clone(), error.to_string()));
-        for Stuck { image, error } in stuck {
-            // They would serve stale data, and lose their own when the cache is written out.
-            for volume in arriving.iter().filter(|new| same_file(&new.image, &image)) {
-                fail(volume, Error::Withheld { volume: volume.name.clone(), cause: error.to_string() });
-            }
-        }
-        for (volume, reason) in
-            arriving.iter().filter(|it| it.ublk).filter_map(|it| Some((it, ublk::ublk_obstacle()?)))
-        {
-            fail(volume, Error::Ublk { volume: volume.name.clone(), reason });
-        }
-        let mut caches = BTreeMap::new();
-        for volume in &mut layout.volumes {
-            let old = kept.get(&volume.name);
-            if old.is_none() && shortfalls.failures.contains_key(&volume.name) {
-                continue;
-            }
-            if volume.cache_bytes.is_some() && old.is_none_or(|old| old.cache_bytes.is_none()) {
-                match wait_timer.during(|| self.create_cache(volume)) {
-                    Ok(cache) => drop(caches.insert(volume.name.clone(), cache)),
-                    Err(error) => {
-                        shortfalls.failures.entry(volume.name.clone()).or_insert(error.to_string());
-                        volume.cache_bytes = None;
-                    }
-                }
-            }
-            if let Err(error) =
-                volume.files().try_for_each(|file| self.threads.start(&file.disk, &mut self.recalled))
-            {
-                shortfalls.failures.insert(volume.name.clone(), format!("volume {:?}: {error}", volume.name));
-            }
-        }
-        let failures = &mut shortfalls.failures;
-        layout.volumes.retain(|it| kept.contains_key(&it.name) || !failures.contains_key(&it.name));
-        let wanted: BTreeSet<_> = layout.volumes.iter().map(|volume| volume.name.as_str()).collect();
-        let is_short = |it: &&Image| {
-            let end = if it.qcow2.is_some() { 1 } else { it.offset + it.size };
-            it.medium == Medium::File && it.file.metadata().is_ok_and(|file| file.len() < end)
-        };
-        let is_resized = |it: &&Volume| kept.get(&it.name).is_none_or(|old| old.image.size != it.image.size);
-        let growing = layout.volumes.iter().filter(is_resized).map(|volume| &volume.image).filter(is_short);
-        let mut short = wait_timer
-            .during(|| self.threads.change_metadata(growing, || grow(&|name| wanted.contains(name))));
-        for volume in
-            layout.volumes.iter().filter(|it| it.image.qcow2.as_ref().is_some_and(|it| it.must_grow))
-        {
-            if let Err(error) = self.grow_qcow2(volume, kept.get(&volume.name)) {
-                let (name, size) = (&volume.name, volume.image.size);
-                short.insert(name.clone(), format!("volume {name:?} cannot grow to {size} bytes: {error}"));
-            }
-        }
-        layout.volumes.retain_mut(|volume| {
-            let old = kept.get(&volume.name).filter(|_| short.contains_key(&volume.name));
-            old.inspect(|old| volume.image = old.image.clone()).is_some() || !short.contains_key(&volume.name)
-        });
-        failures.extend(short);
+        refuse_unservable(&arriving, stuck, failures);
+        let caches = self.provide_caches_and_threads(&mut layout, &kept, failures);
+        self.grow_images(&mut layout, &kept, grow, failures);
 
         let earlier = std::mem::replace(&mut self.layout, layout).snapshots;
         self.threads.configure(&self.layout, caches, BTreeMap::new());
         self.share(&mut shortfalls);
-        for snapshot in self.layout.snapshots.clone().iter().filter(|it| !kept.contains_key(&it.name)) {
-            let Snapshot { name, volume, .. } = snapshot;
-            let taken = match earlier.iter().any(|old| old.name == *name && old.volume == *volume) {
-                true => Err("its moment has passed; remove it, and take another".to_owned()),
-                false => self.take_snapshot(snapshot, &mut shortfalls),
-            };
-            if let Err(why) = taken {
-                shortfalls
-                    .failures
-                    .insert(name.clone(), format!("snapshot {name:?} of volume {volume:?}: {why}"));
-            }
-        }
+        self.take_new_snapshots(&earlier, &kept, &mut shortfalls);
         self.disks.route(self.layout.number, self.mailboxes());
         self.start_devices(&mut shortfalls);
         shortfalls
@@ -312,6 +249,83 @@ impl Engine {
         let first = errors.next();
         errors.for_each(|error| log::error!("{error}"));
         first.map_or(Ok(()), Err)
+    }
+
+    /// Returns the new caches. A new volume that has a failure afterwards is left out of the layout.
+    fn provide_caches_and_threads(
+        &mut self,
+        layout: &mut Layout,
+        kept: &Kept,
+        failures: &mut Failures,
+    ) -> BTreeMap<String, Cache> {
+        let wait_timer = Arc::clone(&self.disks.wait_timer);
+        let mut caches = BTreeMap::new();
+        for volume in &mut layout.volumes {
+            let old = kept.get(&volume.name);
+            if old.is_none() && failures.contains_key(&volume.name) {
+                continue;
+            }
+            if volume.cache_bytes.is_some() && old.is_none_or(|old| old.cache_bytes.is_none()) {
+                match wait_timer.during(|| self.create_cache(volume)) {
+                    Ok(cache) => drop(caches.insert(volume.name.clone(), cache)),
+                    Err(error) => {
+                        failures.entry(volume.name.clone()).or_insert(error.to_string());
+                        volume.cache_bytes = None;
+                    }
+                }
+            }
+            if let Err(error) =
+                volume.files().try_for_each(|file| self.threads.start(&file.disk, &mut self.recalled))
+            {
+                failures.insert(volume.name.clone(), format!("volume {:?}: {error}", volume.name));
+            }
+        }
+        layout.volumes.retain(|it| kept.contains_key(&it.name) || !failures.contains_key(&it.name));
+        caches
+    }
+
+    /// Of the volumes that are left short, a kept one keeps its old size, and a new one is left out of the layout.
+    fn grow_images(&self, layout: &mut Layout, kept: &Kept, grow: Grow, failures: &mut Failures) {
+        let wanted: BTreeSet<_> = layout.volumes.iter().map(|volume| volume.name.as_str()).collect();
+        let is_short = |it: &&Image| {
+            let end = if it.qcow2.is_some() { 1 } else { it.offset + it.size };
+            it.medium == Medium::File && it.file.metadata().is_ok_and(|file| file.len() < end)
+        };
+        let is_resized = |it: &&Volume| kept.get(&it.name).is_none_or(|old| old.image.size != it.image.size);
+        let growing = layout.volumes.iter().filter(is_resized).map(|volume| &volume.image).filter(is_short);
+        let mut short = self
+            .disks
+            .wait_timer
+            .during(|| self.threads.change_metadata(growing, || grow(&|name| wanted.contains(name))));
+        for volume in
+            layout.volumes.iter().filter(|it| it.image.qcow2.as_ref().is_some_and(|it| it.must_grow))
+        {
+            if let Err(error) = self.grow_qcow2(volume, kept.get(&volume.name)) {
+                let (name, size) = (&volume.name, volume.image.size);
+                short.insert(name.clone(), format!("volume {name:?} cannot grow to {size} bytes: {error}"));
+            }
+        }
+        layout.volumes.retain_mut(|volume| {
+            let old = kept.get(&volume.name).filter(|_| short.contains_key(&volume.name));
+            old.inspect(|old| volume.image = old.image.clone()).is_some() || !short.contains_key(&volume.name)
+        });
+        failures.extend(short);
+    }
+
+    /// A snapshot that is among the `earlier` ones and was not kept is lost: taken anew, it would hold later data.
+    fn take_new_snapshots(&mut self, earlier: &[Snapshot], kept: &Kept, shortfalls: &mut Shortfalls) {
+        for snapshot in self.layout.snapshots.clone().iter().filter(|it| !kept.contains_key(&it.name)) {
+            let Snapshot { name, volume, .. } = snapshot;
+            let taken = match earlier.iter().any(|old| old.name == *name && old.volume == *volume) {
+                true => Err("its moment has passed; remove it, and take another".to_owned()),
+                false => self.take_snapshot(snapshot, shortfalls),
+            };
+            if let Err(why) = taken {
+                shortfalls
+                    .failures
+                    .insert(name.clone(), format!("snapshot {name:?} of volume {volume:?}: {why}"));
+            }
+        }
     }
 
     /// `served` is the volume as it is served now, if it is.
@@ -448,5 +462,22 @@ impl Drop for Engine {
         if let Err(error) = self.shutdown() {
             log::error!("{error}");
         }
+    }
+}
+
+/// Fails the arriving volumes whose images lack cached writes, and those that need ublk where there is none.
+fn refuse_unservable(arriving: &[Volume], stuck: Vec<Stuck>, failures: &mut Failures) {
+    let mut fail =
+        |volume: &Volume, error: Error| drop(failures.insert(volume.name.clone(), error.to_string()));
+    for Stuck { image, error } in stuck {
+        // They would serve stale data, and lose their own when the cache is written out.
+        for volume in arriving.iter().filter(|new| same_file(&new.image, &image)) {
+            fail(volume, Error::Withheld { volume: volume.name.clone(), cause: error.to_string() });
+        }
+    }
+    for (volume, reason) in
+        arriving.iter().filter(|it| it.ublk).filter_map(|it| Some((it, ublk::ublk_obstacle()?)))
+    {
+        fail(volume, Error::Ublk { volume: volume.name.clone(), reason });
     }
 }

@@ -95,12 +95,11 @@ impl Layout {
                 .map_err(|cause| Error::Group { name: name.clone(), cause })?;
             declared.insert(name.as_str());
         }
-        match self.volumes.iter().find(|volume| !declared.contains(volume.group.as_str())) {
-            Some(volume) => Err(missing(&volume.name, &volume.group)),
-            None => match self.snapshots.iter().find(|it| !declared.contains(it.group.as_str())) {
-                Some(snapshot) => Err(missing(&snapshot.name, &snapshot.group)),
-                None => Ok(()),
-            },
+        let volumes = self.volumes.iter().map(|it| (&it.name, &it.group));
+        let mut members = volumes.chain(self.snapshots.iter().map(|it| (&it.name, &it.group)));
+        match members.find(|(_, group)| !declared.contains(group.as_str())) {
+            Some((name, group)) => Err(missing(name, group)),
+            None => Ok(()),
         }
     }
 

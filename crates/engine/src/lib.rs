@@ -61,11 +61,15 @@ mod front;
 pub mod fuzz;
 mod layout;
 mod local;
+mod logging;
 mod mailbox;
 mod memory;
+mod message;
 mod nbd;
 mod offline;
+mod open_files;
 mod path;
+mod peer;
 mod request;
 mod shared_image;
 mod snapshot;
@@ -80,7 +84,7 @@ use std::io;
 
 pub use accept::{
     Acceptor, Allowed, Catalog, Destination, ListenerId, Offer, ParkedHandshake, Tls, TlsError, TlsFiles,
-    VmSocket, peer_user,
+    VmSocket,
 };
 pub use activity::{Activity, Counters, Latencies};
 pub use cache::{CacheSearch, divide_cache, report_unserved_caches};
@@ -91,6 +95,7 @@ pub use engine::{Engine, Grow, Handover, PreparedLayout};
 pub use layout::{Group, Layout, Origin, Shortfalls, Snapshot, Volume};
 pub use local::{Completion, LocalDisk};
 pub use mailbox::Bell;
+pub use peer::peer_user;
 pub use request::Failure;
 pub use stats::{DiskStats, GroupStats, VolumeStats};
 pub use trace::{Decided, DecisionRecord, HeldFor, Place, Records, Trace, TraceRecord};

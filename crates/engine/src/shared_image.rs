@@ -10,9 +10,8 @@ use std::time::{Duration, Instant};
 use iofair_disk::AccessLock;
 
 use crate::Volume;
-use crate::disk_thread::Message;
-use crate::engine::HOLD_PATIENCE;
 use crate::mailbox::Mailbox;
+use crate::message::{HOLD_PATIENCE, Message};
 use crate::path::{EngineTask, EngineTaskKind, Held};
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(5);

@@ -20,6 +20,7 @@ use super::handshake::{HandshakeStep, ParkedHandshake, PendingClient};
 use super::owners::Owners;
 use super::relay::Relay;
 use super::vm_socket::{VmSocket, VmSockets};
+use crate::logging::is_logged;
 use crate::mailbox::{Bell, Mailbox};
 
 /// One more than this many ends the oldest, so that silent clients cannot keep others out.
@@ -202,7 +203,7 @@ impl AcceptLoop {
     /// Anyone can cause these, so the log thins out.
     fn note_tls_failure(&mut self, client: &PendingClient, error: &io::Error) {
         self.tls_failures += 1;
-        if self.tls_failures <= 16 || self.tls_failures.is_power_of_two() {
+        if is_logged(self.tls_failures, 16) {
             log::warn!("refused {}: TLS failed: {error} (failure {})", client.describe(), self.tls_failures);
         }
     }

@@ -10,11 +10,13 @@ use std::time::Duration;
 
 use iofair_nbd::{Export, Exports, Refusal, Session, TlsRule};
 
-use super::endpoint::Endpoint;
 use super::exclusive::Exclusive;
 use super::writers::Verdict;
-use super::{Allowed, Peer, Tls};
+use super::{Allowed, Tls};
 use crate::client::{Client, Connection, Ticket};
+use crate::logging::is_logged;
+use crate::nbd::MAX_CONNECTIONS;
+use crate::peer::{Endpoint, Peer};
 use crate::{clock, nbd, vhost};
 
 const MAX_VOLUME_CONNECTIONS: usize = 128;
@@ -22,8 +24,7 @@ const MAX_VOLUME_VMS: usize = 64;
 /// Up to this many in all, a connection gets a large receive buffer.
 const ROOMY_CONNECTIONS: usize = 256;
 /// Past this many, only volumes that have no connection take one.
-const CROWDED_CONNECTIONS: usize = 4096;
-pub(crate) const MAX_CONNECTIONS: usize = 2 * CROWDED_CONNECTIONS;
+const CROWDED_CONNECTIONS: usize = MAX_CONNECTIONS / 2;
 /// Each may hold 80 KiB in the relay.
 const MAX_TLS_CONNECTIONS: usize = 1024;
 
@@ -351,7 +352,7 @@ impl Exports for View<'_> {
             }
             Verdict::Refuse(why) => {
                 state.refusals += 1;
-                if state.refusals <= 64 || state.refusals.is_power_of_two() {
+                if is_logged(state.refusals, 64) {
                     log::warn!("refused {}: volume {name:?} {why}", self.peer);
                 }
                 return Err(Refusal::Policy(format!("volume {name:?} {why}")));

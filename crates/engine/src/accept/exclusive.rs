@@ -5,9 +5,10 @@ use std::path::PathBuf;
 use std::sync::mpsc::SyncSender;
 use std::time::Duration;
 
-use super::Peer;
 use super::writers::{Verdict, Writers};
 use crate::clock::since_boot;
+use crate::logging::is_logged;
+use crate::peer::Peer;
 
 /// A client that waits for a block device asks again much sooner than this.
 const REQUEST_TIME: Duration = Duration::from_millis(200);
@@ -89,7 +90,7 @@ impl Exclusive {
     /// Any client can cause these, so the log thins out.
     fn note_second_writer(&mut self, volume: &str, peer: &Peer, other: &Peer) {
         self.second_writers += 1;
-        if self.second_writers <= 64 || self.second_writers.is_power_of_two() {
+        if is_logged(self.second_writers, 64) {
             log::warn!(
                 "volume {volume:?} has a second writer: {peer} joins {other}; exclusive = true refuses that"
             );

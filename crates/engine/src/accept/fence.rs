@@ -13,8 +13,8 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use super::Catalog;
-use super::endpoint::Endpoint;
-use super::owners::find_opener;
+use crate::open_files::find_opener;
+use crate::peer::Endpoint;
 
 const BLKROSET: libc::Ioctl = 0x125d;
 /// Between two looks, however often it is asked.
@@ -68,7 +68,7 @@ fn raise(link: &Path) -> Result<(), String> {
         .is_some_and(|id| crate::opened_devices().contains(&id))
     {
         let node = Path::new("/dev").join(name);
-        return Err(match find_opener(|target| target == node).map(Endpoint::process) {
+        return Err(match find_opener(&node).map(Endpoint::process) {
             Some(Endpoint::Process { pid, name }) => format!("open in process {pid} ({name:?})"),
             _ => "open".to_owned(),
         });

@@ -13,11 +13,10 @@ use rustix::net::getpeername;
 use serde::{Deserialize, Serialize};
 
 use super::Tls;
-use super::access::Peer;
 use super::catalog::{Catalog, Permit, View};
-use super::endpoint::Endpoint;
 use super::owners::{FoundOwner, Owners};
 use super::tunnel::{NonBlocking, Tunnel};
+use crate::peer::{Endpoint, Peer};
 
 /// So that a chatty client delays nobody.
 const CALLS_PER_TURN: usize = 16;

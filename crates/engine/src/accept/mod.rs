@@ -3,7 +3,6 @@
 mod acceptor;
 mod access;
 mod catalog;
-mod endpoint;
 mod exclusive;
 mod fence;
 mod handshake;
@@ -15,9 +14,7 @@ mod vm_socket;
 mod writers;
 
 pub use acceptor::{Acceptor, ListenerId};
-pub(crate) use access::Peer;
-pub use access::{Allowed, peer_user};
-pub(crate) use catalog::MAX_CONNECTIONS;
+pub use access::Allowed;
 pub use catalog::{Catalog, Destination, Offer};
 pub use handshake::ParkedHandshake;
 pub use tls::{Tls, TlsError, TlsFiles};

@@ -8,8 +8,9 @@ use std::path::Path;
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::sync::{Arc, OnceLock, Weak};
 
-use super::endpoint::Endpoint;
 use crate::mailbox::Bell;
+use crate::open_files::find_opener;
+use crate::peer::Endpoint;
 
 const MOST_QUESTIONS: usize = 1024;
 
@@ -44,19 +45,6 @@ impl Owners {
     }
 }
 
-/// A process that has a descriptor whose link in `/proc` `fits`. Reading those links touches no filesystem.
-pub(super) fn find_opener(fits: impl Fn(&Path) -> bool) -> Option<i32> {
-    let entries = |folder: &str| fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut pids: Vec<i32> =
-        entries("/proc").filter_map(|it| it.file_name().to_str()?.parse().ok()).collect();
-    // A client is most often new.
-    pids.sort_unstable();
-    pids.into_iter().rev().find(|pid| {
-        entries(&format!("/proc/{pid}/fd"))
-            .any(|file| fs::read_link(file.path()).is_ok_and(|target| fits(&target)))
-    })
-}
-
 /// Of the socket that has the first address and is connected to the second.
 fn find_owner(ends: [SocketAddr; 2]) -> Option<i32> {
     let inode = |line: &str| {
@@ -67,7 +55,7 @@ fn find_owner(ends: [SocketAddr; 2]) -> Option<i32> {
     let mut tables =
         ["tcp", "tcp6"].into_iter().filter_map(|it| fs::read_to_string(format!("/proc/net/{it}")).ok());
     let name = format!("socket:[{}]", tables.find_map(|table| table.lines().find_map(inode))?);
-    find_opener(|target| target.as_os_str() == name.as_str())
+    find_opener(Path::new(&name))
 }
 
 /// As in `/proc/net/tcp`, which prints an address as words in the machine's byte order.

@@ -23,7 +23,9 @@ use rustix::net::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Catalog, ParkedHandshake, Peer};
+use super::{Catalog, ParkedHandshake};
+use crate::logging::is_logged;
+use crate::peer::Peer;
 
 /// The kernel lowers this to `net.core.somaxconn`.
 const BACKLOG: i32 = 4096;
@@ -168,7 +170,7 @@ impl VmSockets {
         };
         let refusals = self.refusals.entry(volume.clone()).or_default();
         *refusals += 1;
-        if refusals.is_power_of_two() {
+        if is_logged(*refusals, 1) {
             log::warn!(
                 "volume {volume:?} cannot take another vhost-user connection: {refusal} (refused: {peer})"
             );

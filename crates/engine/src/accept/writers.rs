@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Peer;
-use super::endpoint::Endpoint;
+use crate::peer::{Endpoint, Peer};
 
 /// A second writer is refused only after this long, as the first may just have left.
 const LEAVING_TIME: Duration = Duration::from_secs(1);

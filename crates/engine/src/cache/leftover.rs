@@ -174,7 +174,7 @@ fn patch_sectors(image: &Image, mut data: &[u8], mut position: u64) -> io::Resul
     #[repr(align(4096))]
     struct Aligned([u8; PAGE]);
 
-    let (mut buffer, sector_bytes) = (Aligned([0; PAGE]), image.direct_alignment.unwrap_or(1) as usize);
+    let (mut buffer, sector_bytes) = (Aligned([0; PAGE]), image.alignment() as usize);
     while !data.is_empty() {
         let (sector, skipped) = (&mut buffer.0[..sector_bytes], position as usize % sector_bytes);
         let (part, rest) = data.split_at(data.len().min(sector_bytes - skipped));

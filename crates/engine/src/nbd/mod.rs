@@ -11,3 +11,6 @@ mod server;
 
 pub(crate) use parked::Parked;
 pub(crate) use server::Server;
+
+/// On all disks together. The catalog lets no more in, and each disk has a page set aside for each.
+pub(crate) const MAX_CONNECTIONS: usize = 8192;

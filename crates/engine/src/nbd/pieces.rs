@@ -7,7 +7,7 @@ use std::io;
 use iofair_nbd::Reply;
 use slab::Slab;
 
-use crate::accept::MAX_CONNECTIONS;
+use super::MAX_CONNECTIONS;
 use crate::memory::{Budget, Buffer, Holder, PAGE, Pool, Span};
 
 /// For all disks together.

@@ -103,7 +103,7 @@ impl Commands {
         });
         let command = &mut self.slots[slot];
         command.offset = dispatch.parts[0].offset - volume_file.position();
-        let (start, alignment) = (volume_file.locate(command.offset), volume_file.alignment());
+        let (start, alignment) = (volume_file.locate(command.offset), volume_file.image.alignment());
         (command.ticket, command.op, command.clearing) = (dispatch.ticket, dispatch.op, clearing);
         (command.volume_file, command.alignment, command.range) = (volume_file_key, alignment, start..start);
         (command.file, command.file_key) = (Some(Arc::clone(&volume_file.image.file)), volume_file.file);

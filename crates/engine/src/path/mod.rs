@@ -8,15 +8,16 @@
 mod bounce;
 mod bypass;
 mod command;
-mod decisions;
 mod files;
 mod gate;
 mod groups;
 mod job;
 mod overlap;
+mod pause;
 mod tasks;
 #[cfg(test)]
 mod tests;
+mod tracing;
 mod transfer;
 mod volume_file;
 mod volumes;
@@ -27,10 +28,9 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::SyncSender;
-use std::time::Duration;
 
 use iofair_disk::Image;
-use iofair_sched::{self as sched, DiskStatus, Hold, Instant, Op, Part, Schedule};
+use iofair_sched::{self as sched, DiskStatus, Instant, Op, Part, Schedule};
 use rustix::io::Errno;
 use slab::Slab;
 
@@ -39,8 +39,10 @@ use self::command::Commands;
 pub(crate) use self::gate::Held;
 use self::groups::Groups;
 use self::job::{Job, Routing};
+use self::pause::Pause;
 use self::tasks::Tasks;
 pub(crate) use self::tasks::{EngineTask, EngineTaskKind};
+use self::tracing::Tracing;
 pub(crate) use self::volumes::VolumeKnowledge;
 use self::volumes::Volumes;
 use crate::backing::{Order, OrderQueue, TaskResources};
@@ -49,11 +51,7 @@ use crate::driver::{Driver, FileOp, Outcome, Token};
 use crate::mailbox::Bell;
 use crate::memory::{Lease, Span};
 use crate::request::{Failure, Finished, Front, Kind, Request};
-use crate::trace::Tracer;
-use crate::{Error, GroupStats, Layout, TraceRecord, VolumeStats};
-
-/// A pause waits this long for the tables of qcow2 images to be written. Cutting that short only leaks clusters.
-const COMMIT_PATIENCE: Duration = Duration::from_secs(1);
+use crate::{Error, GroupStats, Layout, VolumeStats};
 
 /// The part of the driver that the data path uses. Tests put a disk that loses power in its place.
 pub(crate) trait FileDriver {
@@ -79,11 +77,8 @@ pub(crate) struct DataPath {
     /// By front end.
     finished: [VecDeque<Finished>; Front::ALL.len()],
     pub caches: Caches,
-    pub tracer: Option<Tracer>,
-    keeps_decisions: bool,
-    /// Nothing more goes to the disk from then on, or from when no commit is under way.
-    pause_by: Option<Instant>,
-    is_paused: bool,
+    pub tracing: Tracing,
+    pause: Pause,
 }
 
 impl DataPath {
@@ -100,10 +95,8 @@ impl DataPath {
             querying: Vec::new(),
             finished: Default::default(),
             caches: Caches::default(),
-            tracer: None,
-            keeps_decisions: false,
-            pause_by: None,
-            is_paused: false,
+            tracing: Tracing::default(),
+            pause: Pause::default(),
         })
     }
 
@@ -177,16 +170,16 @@ impl DataPath {
     /// Soon gives the disk no more commands, until [`resume`](Self::resume).
     pub(crate) fn pause(&mut self, now: Instant) {
         self.volumes.resources.hold_commits(true);
-        self.pause_by = Some(now + COMMIT_PATIENCE);
+        self.pause.request(now);
     }
 
     pub(crate) fn is_paused(&self) -> bool {
-        self.is_paused
+        self.pause.has_begun()
     }
 
     pub(crate) fn resume(&mut self) {
         self.volumes.resources.hold_commits(false);
-        (self.pause_by, self.is_paused) = (None, false);
+        self.pause = Pause::No;
     }
 
     /// Cancels all that it has, and all that its backing stores would start for that.
@@ -213,10 +206,7 @@ impl DataPath {
 
     /// How far past a page boundary the memory of a transfer at this offset must start.
     pub(crate) fn skew(&self, volume: usize, offset: u64) -> usize {
-        self.volumes.all[volume]
-            .image
-            .direct_alignment
-            .map_or(0, |sector| (offset & u64::from(sector - 1)) as usize)
+        (offset & (self.image(volume).alignment() - 1)) as usize
     }
 
     pub(crate) fn submit(&mut self, now: Instant, request: Request) {
@@ -315,8 +305,7 @@ impl DataPath {
         self.settle_caches(now);
         self.settle_tasks(now);
         self.volumes.close_gates(&self.caches);
-        self.is_paused |=
-            self.pause_by.take_if(|by| now >= *by || !self.volumes.resources.is_committing()).is_some();
+        self.pause.begin_if_due(now, || self.volumes.resources.is_committing());
         while self.takes_commands()
             && let Some(dispatch) = self.scheduler.poll(now)
         {
@@ -326,7 +315,7 @@ impl DataPath {
             let first = &self.jobs[dispatch.parts[0].tag as usize];
             let ((key, _), clearing) = (first.target(), first.step.and_then(|step| step.clearing));
             let volume_file = &self.volumes.volume_files[key];
-            let (position, alignment) = (volume_file.position(), volume_file.alignment());
+            let (position, alignment) = (volume_file.position(), volume_file.image.alignment());
             let memory = |part: &Part| {
                 self.jobs[part.tag as usize].memory(part.offset - position, part.len, alignment)
             };
@@ -343,7 +332,7 @@ impl DataPath {
             let key = self.volumes.volume_files[volume_file].queries[0];
             if self.jobs[key].failure.is_some() {
                 self.end_query(now, key, 0);
-            } else if self.is_paused {
+            } else if self.pause.has_begun() {
                 return self.querying.push(volume_file);
             } else {
                 self.start_query(volume_file, driver);
@@ -351,18 +340,34 @@ impl DataPath {
         }
     }
 
+    /// Call it before a dispatch.
+    pub(crate) fn keep_wanted_decisions(&mut self) {
+        self.tracing.keep_wanted_decisions(&mut self.scheduler);
+    }
+
+    /// Call it after each dispatch, which takes fewer decisions than the scheduler keeps.
+    pub(crate) fn trace_decisions(&mut self, disk: &Arc<str>) {
+        self.tracing.record_decisions(disk, &mut self.scheduler, &self.groups);
+    }
+
     fn takes_commands(&self) -> bool {
-        !self.is_paused && !self.commands.is_full()
+        !self.pause.has_begun() && !self.commands.is_full()
     }
 
     /// When to dispatch again or take finished requests, if nothing else happens first.
     pub(crate) fn next_deadline(&self) -> Option<Instant> {
         let scheduler = self.scheduler.next_deadline().filter(|_| self.takes_commands());
         let at_once = (self.has_tasks_to_run() || self.has_finished()).then(Instant::default);
-        [scheduler, at_once, self.pause_by, self.caches.next_deadline(), self.commands.files.next_renewal()]
-            .into_iter()
-            .flatten()
-            .min()
+        [
+            scheduler,
+            at_once,
+            self.pause.deadline(),
+            self.caches.next_deadline(),
+            self.commands.files.next_renewal(),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
     pub(crate) fn on_command(
@@ -566,7 +571,7 @@ impl DataPath {
         let mut request =
             sched::Request::new(key as u64, group, step.op, volume_file.position() + step.offset, step.len);
         let mergeable = matches!(step.op, Op::Read | Op::Write)
-            && (step.offset | step.len) & (volume_file.alignment() - 1) == 0;
+            && (step.offset | step.len) & (volume_file.image.alignment() - 1) == 0;
         request.merge_key = mergeable.then_some(volume_file_key as u32);
         request.continues = continues;
         self.enqueue(now, request);
@@ -614,23 +619,6 @@ impl DataPath {
         let (request, volume) = (&job.request, &self.volumes.all[job.request.volume]);
         let Some(op) = request.kind.op() else { return };
         self.groups.record(now, volume.group, &job.counters(now, op), job.ends_request());
-        let is_traced = request.last_piece && request.front.has_clients();
-        let Some(tracer) = self.tracer.as_ref().filter(|_| is_traced) else { return };
-        let (wait, disk_time) = job.times(now);
-        let status = self.scheduler.group_status(now, volume.group).filter(|_| !wait.is_zero());
-        let record = TraceRecord {
-            place: Arc::clone(&volume.place),
-            arrived: tracer.time_of(request.arrived),
-            op,
-            offset: request.offset - request.earlier_bytes,
-            len: request.len + request.earlier_bytes,
-            wait,
-            disk_time,
-            hold: status.map_or(Hold::Nothing, |status| status.hold),
-            failed: job.failure.is_some(),
-        };
-        if !tracer.requests.send(record) {
-            self.tracer = None;
-        }
+        self.tracing.record_request(now, job, op, volume, &self.scheduler);
     }
 }

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Failure;
 use crate::driver::FileOp;
+use crate::logging::is_logged;
 
 /// A way to trim or zero without sending data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,11 +73,6 @@ impl VolumeFile {
         self.image.disk_position + self.image.offset
     }
 
-    /// What the offsets, lengths and addresses of transfers must be multiples of.
-    pub(super) fn alignment(&self) -> u64 {
-        self.image.direct_alignment.map_or(1, u64::from)
-    }
-
     /// Whether it goes through the kernel's page cache, which forgets the data of a failed flush.
     pub(super) fn is_cached(&self) -> bool {
         self.image.direct_alignment.is_none()
@@ -122,7 +118,7 @@ impl VolumeFile {
         self.faults.lost_writes |= op == Op::Flush && self.is_cached();
         // A dead disk fails every request, so the log thins out.
         let errors = self.faults.errors;
-        if errors.is_power_of_two() {
+        if is_logged(errors, 1) {
             log::error!("volume {:?}: {op:?} at byte {offset} failed: {errno} (error {errors})", self.volume);
         }
         errno.into()

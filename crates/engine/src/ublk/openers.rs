@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, StatxFlags, open, statx};
 use rustix::io::Errno;
 
 use super::link;
+use crate::open_files::{self, entries};
 
 /// udev opens a device for a moment after each change, so one that seems open gets further looks.
 const LOOKS: usize = 4;
@@ -39,9 +40,7 @@ fn is_claimed(id: u32) -> bool {
 
 /// The ublk devices that a process or a loop device has open, whole or by a partition.
 pub fn opened_devices() -> BTreeSet<u32> {
-    let is_process =
-        |path: &PathBuf| path.file_name().is_some_and(|name| name.as_encoded_bytes()[0].is_ascii_digit());
-    let files = entries("/proc").filter(is_process).flat_map(|process| entries(process.join("fd")));
+    let files = open_files::all().map(|(_, link)| link);
     let looped =
         entries("/sys/block").filter_map(|disk| fs::read_to_string(disk.join("loop/backing_file")).ok());
     files.chain(looped.map(|path| path.trim_end().into())).filter_map(|path| device_at(&path)).collect()
@@ -56,8 +55,4 @@ fn device_at(path: &Path) -> Option<u32> {
     let place =
         fs::read_link(format!("/sys/dev/block/{}:{}", status.stx_rdev_major, status.stx_rdev_minor)).ok()?;
     place.iter().find_map(|part| part.to_str()?.strip_prefix("ublkb")?.parse().ok())
-}
-
-fn entries(folder: impl AsRef<Path>) -> impl Iterator<Item = PathBuf> {
-    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }

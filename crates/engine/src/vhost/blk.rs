@@ -22,6 +22,14 @@ pub(super) const EVENT_INDEX: u64 = 1 << 29;
 const PROTOCOL_FEATURES: u64 = 1 << 30;
 const VERSION_1: u64 = 1 << 32;
 
+/// The types of request.
+const TYPE_READ: u32 = 0;
+const TYPE_WRITE: u32 = 1;
+const TYPE_FLUSH: u32 = 4;
+const TYPE_GET_ID: u32 = 8;
+const TYPE_DISCARD: u32 = 11;
+const TYPE_WRITE_ZEROES: u32 = 13;
+
 /// The protocol names a queue in eight bits.
 pub(super) const MAX_QUEUES: usize = 256;
 /// With the header and the status, a request fits QEMU's default queue even without an indirect table.
@@ -112,26 +120,28 @@ pub(super) fn decode(chain: &mut DescriptorChain, terms: &Terms) -> Result<DiskR
     let header = fetch(0);
     let (code, sector) = (header as u32, (header >> 64) as u64);
     let (kind, sector, len) = match code {
-        0 if sent == 0 => (Kind::Read, sector, room),
-        1 if room == 0 => (Kind::Write, sector, sent),
-        4 => return Ok(DiskRequest { kind: Kind::Flush, offset: 0, len: 0 }),
-        8 => {
+        TYPE_READ if sent == 0 => (Kind::Read, sector, room),
+        TYPE_WRITE if room == 0 => (Kind::Write, sector, sent),
+        TYPE_FLUSH => return Ok(DiskRequest { kind: Kind::Flush, offset: 0, len: 0 }),
+        TYPE_GET_ID => {
             let (len, serial) = (SERIAL_BYTES.min(room as usize), serial(&terms.name));
             chain.for_parts(chain.readable_bytes as usize, len, |part, done| {
                 part.write(0, &serial[done..][..part.len()])
             });
             return Err((Status::Ok, len as u32));
         }
-        11 | 13 if sent == RANGE_BYTES => {
+        TYPE_DISCARD | TYPE_WRITE_ZEROES if sent == RANGE_BYTES => {
             let range = fetch(HEADER_BYTES);
             let kind = match (code, range >> 96) {
-                (11, 0) => Kind::Trim,
-                (13, unmap @ (0 | 1)) => Kind::Zero { keep_allocated: unmap == 0, fast: false },
+                (TYPE_DISCARD, 0) => Kind::Trim,
+                (TYPE_WRITE_ZEROES, unmap @ (0 | 1)) => {
+                    Kind::Zero { keep_allocated: unmap == 0, fast: false }
+                }
                 _ => return unsupported,
             };
             (kind, range as u64, u64::from((range >> 64) as u32) * SECTOR_BYTES)
         }
-        0 | 1 => return refused,
+        TYPE_READ | TYPE_WRITE => return refused,
         _ => return unsupported,
     };
     let offset = sector.checked_mul(SECTOR_BYTES).filter(|&offset| terms.allow(kind, offset, len));

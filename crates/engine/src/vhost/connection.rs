@@ -20,6 +20,7 @@ use super::ring::Ring;
 use super::watch::{Watched, Watcher};
 use crate::client::TicketGuard;
 use crate::front::Terms;
+use crate::logging::is_logged;
 use crate::memory::{self, Lease, PAGE};
 use crate::path::DataPath;
 use crate::request::{Failure, Front, Kind, Request};
@@ -395,7 +396,7 @@ impl Connection {
         signal(&queue.error);
         self.broken_queues += 1;
         // A guest can do this as often as it likes, so the log thins out.
-        if self.broken_queues.is_power_of_two() {
+        if is_logged(self.broken_queues, 1) {
             log::warn!(
                 "volume {:?}: queue {index} stops until the guest resets the device: {violation}",
                 self.terms.name

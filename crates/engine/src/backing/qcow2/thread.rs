@@ -15,6 +15,7 @@ use super::tables::Tables;
 use crate::backing::waiting::Semaphore;
 use crate::backing::work::scratch;
 use crate::backing::{FileRoute, Order, Work};
+use crate::logging::is_logged;
 use crate::request::{Failure, Kind};
 
 type Call = Box<dyn FnOnce(&mut Tables) + Send>;
@@ -141,7 +142,7 @@ impl TableThread {
         let errors = self.errors.get() + 1;
         self.errors.set(errors);
         // A damaged table fails every request, so the log thins out.
-        if errors.is_power_of_two() {
+        if is_logged(errors, 1) {
             log::error!(
                 "volume {:?}: its qcow2 image or a base of it: {problem} (error {errors})",
                 self.volume

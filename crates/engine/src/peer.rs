@@ -1,8 +1,8 @@
-//! Where a client's connection comes from, as far as this machine can tell.
+//! Who is at the other end of a client's connection, as far as this machine can tell.
 
-use std::fs;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::{fmt, fs};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
@@ -14,6 +14,45 @@ const SO_PEERPIDFD: libc::c_int = 77;
 /// From Linux 6.9 on, where each process's descriptor has an inode of its own.
 const PIDFS_MAGIC: u64 = 0x5049_4446;
 
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Peer {
+    /// On a Unix socket.
+    pub user: Option<u32>,
+    /// The names in a certificate that was verified.
+    pub certificate: Option<Vec<String>>,
+    pub is_vm: bool,
+    #[serde(default, rename = "origin")]
+    pub endpoint: Endpoint,
+}
+
+impl Peer {
+    pub(crate) fn new(socket: impl AsFd, is_vm: bool) -> Self {
+        Self { user: peer_user(&socket), certificate: None, is_vm, endpoint: Endpoint::of(&socket) }
+    }
+
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        let is_remote = matches!(self.endpoint, Endpoint::Remote(_));
+        self.endpoint.is_same(&other.endpoint) && (!is_remote || self.certificate == other.certificate)
+    }
+}
+
+impl fmt::Display for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (&self.endpoint, self.user) {
+            (Endpoint::Process { pid, name }, _) => write!(f, "process {pid} ({name:?})"),
+            (Endpoint::Local { client, .. }, _) => write!(f, "the client at {client}"),
+            (Endpoint::Remote(address), _) => write!(f, "a client at {address}"),
+            (_, Some(user)) => write!(f, "a process of user {user} in another namespace"),
+            (_, None) => write!(f, "an unknown client"),
+        }?;
+        if let Some(name) = self.certificate.iter().flatten().next() {
+            write!(f, " with the certificate {name:?}")?;
+        }
+        f.write_str(if self.is_vm { " over vhost-user" } else { " over NBD" })
+    }
+}
+
+/// Where a connection comes from.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) enum Endpoint {
     Process {
@@ -33,7 +72,7 @@ pub(crate) enum Endpoint {
 }
 
 impl Endpoint {
-    pub(super) fn of(socket: impl AsFd) -> Self {
+    fn of(socket: impl AsFd) -> Self {
         match credentials(&socket) {
             Some(libc::ucred { pid: 0, .. }) => hidden_number(&socket).map_or(Self::Unknown, Self::Hidden),
             Some(libc::ucred { pid, .. }) => Self::process(pid),
@@ -41,7 +80,7 @@ impl Endpoint {
         }
     }
 
-    pub(super) fn process(pid: i32) -> Self {
+    pub(crate) fn process(pid: i32) -> Self {
         let name = fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
         Self::Process { pid, name: String::from_utf8_lossy(&name).trim_end().to_owned() }
     }
@@ -55,7 +94,7 @@ impl Endpoint {
     }
 
     /// Whether they count as one process. In doubt they do not, but nothing tells those of another machine apart.
-    pub(super) fn is_same(&self, other: &Self) -> bool {
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Process { pid, .. }, Self::Process { pid: other, .. }) => pid == other,
             (Self::Hidden(number), Self::Hidden(other)) => number == other,
@@ -65,11 +104,11 @@ impl Endpoint {
     }
 
     /// Whether another connection of its own would be known as such.
-    pub(super) fn is_known(&self) -> bool {
+    pub(crate) fn is_known(&self) -> bool {
         self.is_same(self)
     }
 
-    pub(super) fn has_ended(&self) -> bool {
+    pub(crate) fn has_ended(&self) -> bool {
         let Self::Process { pid, .. } = self else { return false };
         match Pid::from_raw(*pid).map(|pid| pidfd_open(pid, PidfdFlags::empty())) {
             Some(Ok(process)) => {
@@ -80,9 +119,14 @@ impl Endpoint {
     }
 }
 
+/// The user at the other end of a Unix socket.
+pub fn peer_user(socket: impl AsFd) -> Option<u32> {
+    credentials(socket).map(|it| it.uid)
+}
+
 /// Of the other end of a Unix socket. Not through rustix, whose type forbids the number 0 that a client in another
 /// namespace has.
-pub(super) fn credentials(socket: impl AsFd) -> Option<libc::ucred> {
+fn credentials(socket: impl AsFd) -> Option<libc::ucred> {
     let is_unix = sockopt::socket_domain(&socket) == Ok(AddressFamily::UNIX);
     let none = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
     // SAFETY: the option's value is a `ucred`.
