@@ -8,7 +8,7 @@ use crate::lock::{is_held_elsewhere, lock_byte};
 const HAS_ACCESS: i64 = 302;
 const WANTS_ACCESS: i64 = 303;
 
-/// It goes with the descriptor, which must be open for writing. A killed process keeps it until its last write.
+/// The lock belongs to the descriptor, which must be open for writing. A killed process keeps it until its last write.
 pub struct AccessLock<'a>(pub &'a File);
 
 impl AccessLock<'_> {
@@ -22,7 +22,7 @@ impl AccessLock<'_> {
         lock_byte(self.0, libc::F_OFD_SETLK, wish, WANTS_ACCESS).map(|_| is_taken)
     }
 
-    /// By the other daemon.
+    /// Whether the other daemon has asked for the lock.
     pub fn is_wanted(&self) -> io::Result<bool> {
         is_held_elsewhere(self.0, WANTS_ACCESS)
     }

@@ -17,11 +17,12 @@ const MAX_BASES: usize = 64;
 const MAX_L1_BYTES: u64 = 4 << 20;
 const NEW_CLUSTERS: Clusters = Clusters { bytes: 64 << 10, can_be_zero: true };
 
+/// What the headers of an image and its backing files say, once they have passed every check.
 pub(crate) struct CheckedChain {
     /// What the guest sees of the image itself. `None` if that is still to be made.
     pub size: Option<u64>,
     pub clusters: Clusters,
-    /// Nearest first, with links resolved. One of qcow2 has its size and clusters.
+    /// Nearest first, with links resolved. Those in qcow2 format come with their size and clusters.
     pub bases: Vec<(ImageSpec, Option<Clusters>)>,
 }
 
@@ -127,7 +128,7 @@ pub(crate) fn create(file: File, size: u64) -> io::Result<()> {
     builder.cluster_size(NEW_CLUSTERS.bytes as usize).size(size).create()
 }
 
-/// Fails with what there is to say of the file.
+/// An error is the rest of a sentence whose subject is the file's path.
 fn read(path: &Path, identity: &Identity, writes: bool) -> Result<Outline, String> {
     let outline = direct::open(path, identity, OFlags::RDONLY).and_then(|file| {
         // Nothing stays cached in the way of direct writes, or to mislead the next look.

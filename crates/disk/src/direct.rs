@@ -33,7 +33,7 @@ fn set_flag(file: &File, flag: OFlags, on: bool) -> io::Result<()> {
 /// Turns `O_DIRECT` on and returns the alignment that it needs, which must divide every one of `bounds`.
 /// Otherwise leaves it off and says why. Never writes.
 ///
-/// One that is `in_use` stays, although XFS asks for more once a file has had a reflink.
+/// An alignment that is `in_use` is kept, although XFS asks for more once a file has had a reflink.
 pub(crate) fn enable(
     file: &File,
     location: Option<&Location>,

@@ -39,7 +39,7 @@ impl Identity {
     }
 }
 
-/// How an extent was reached from the top of the stack. Later variants say less.
+/// How a range was reached from the top of the stack. Later variants say less.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Route {
     /// It is the same thing under another name.
@@ -58,6 +58,7 @@ impl Route {
     }
 }
 
+/// A range of one file or device, under one of its names.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct NamedRange {
     pub identity: Identity,
@@ -86,6 +87,7 @@ impl Footprint {
     }
 }
 
+/// Follows a file or device down through overlays, loop devices, partitions and mappings.
 pub(crate) struct FootprintFinder<'a> {
     pub topology: &'a Topology,
     pub mounts: &'a [Mount],

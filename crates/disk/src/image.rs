@@ -22,7 +22,8 @@ pub enum Medium {
 /// An open range of a file or block device.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Image {
-    /// Opening the range again in the same way gives the same `Arc`, also if it has grown. The locks belong to [`Images`](crate::Images).
+    /// Opening the range again in the same way gives the same `Arc`, also if it has grown. The locks
+    /// belong to [`Images`](crate::Images).
     #[serde(with = "iofair_link::shared")]
     pub file: Arc<File>,
     pub medium: Medium,
@@ -40,7 +41,7 @@ pub struct Image {
     /// Roughly where byte 0 of `file` lies on that disk: a multiple of 4096 below 2^62, far enough from
     /// other files' that their bytes get different positions.
     pub disk_position: u64,
-    /// With it, `size` is what the guest sees and says nothing of the file.
+    /// If this is set, `size` is what the guest sees and says nothing of the file.
     #[serde(default)]
     pub qcow2: Option<Qcow2Info>,
     /// Another daemon may have it open too, and only the one with the [`AccessLock`](crate::AccessLock) may use it.

@@ -65,7 +65,7 @@ impl Images {
         self.locks.values_mut().for_each(|lock| lock.is_lent = false);
     }
 
-    /// Fails with what there is to say of the file.
+    /// An error is the rest of a sentence whose subject is the file's path.
     fn open_file(
         &mut self,
         candidate: &mut Candidate,
@@ -74,7 +74,7 @@ impl Images {
         progress: &dyn Fn(),
     ) -> Result<(), String> {
         let keys: BTreeSet<_> = candidate.plans.iter().map(key).collect();
-        // Not by its path, which it may have lost.
+        // A file that is served as before is not opened again, as it may have lost its path.
         if let Some(known) = self.files.get(candidate.identity()).filter(|it| it.ranges.keys().eq(&keys))
             && candidate.plans.iter().all(|plan| known.ranges[&key(plan)].disk == plan.disk)
             && known.ranges.values().any(|image| image.is_shared) == candidate.is_shared()

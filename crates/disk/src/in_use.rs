@@ -10,7 +10,7 @@ use crate::footprint::{Footprint, FootprintFinder};
 pub(crate) struct KernelUses(Vec<(Footprint, String)>);
 
 impl KernelUses {
-    /// As far as it can concern these footprints.
+    /// Touches only the filesystems that hold these footprints, as any other may hang.
     pub fn survey<'a>(finder: &FootprintFinder, footprints: impl Iterator<Item = &'a Footprint>) -> Self {
         let paths: BTreeSet<_> = footprints.flat_map(|it| &it.0).map(|named| &named.path).collect();
         let filesystems =

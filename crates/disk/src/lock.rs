@@ -25,7 +25,7 @@ const RESIZING: i64 = 3;
 /// Our own byte, held through each descriptor that writes. The kernel keeps such a descriptor, and so the
 /// lock, until its last request has ended, which with io_uring can be after the process has died.
 const MAY_BE_WRITING: i64 = 300;
-/// Ours too: its holder lets another iofair in that holds it as well.
+/// Our own too. Two daemons that both hold it let each other in.
 const SHARES: i64 = 301;
 
 /// What this process needs of one file or device, beyond reading it.
@@ -161,7 +161,7 @@ impl Lock {
         }
     }
 
-    /// By another daemon, whose writes the access lock keeps apart from ours.
+    /// Whether another daemon shares the file. The access lock then keeps its writes apart from ours.
     pub fn is_shared(&self) -> bool {
         is_held_elsewhere(&self.file, SHARES).unwrap_or(false)
     }

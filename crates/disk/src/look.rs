@@ -16,7 +16,7 @@ const MAX_THREADS: usize = 256;
 /// As in the kernel. The look itself then reports the loop.
 const MAX_LINKS: usize = 40;
 
-/// The channels hold each path at most once.
+/// A path that waits for its look. The channels hold each at most once.
 struct Lookup {
     index: usize,
     path: PathBuf,
@@ -84,7 +84,7 @@ pub fn look_at<T: Send + 'static>(
     }
 }
 
-/// What can hang by itself, going by the mount table alone.
+/// The mount or device that a look at the path could hang on, going by the mount table alone.
 fn place(path: &Path, mounts: &[Mount]) -> PathBuf {
     match Mount::deepest(mounts, path) {
         // A loop device hangs with its file.

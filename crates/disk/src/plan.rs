@@ -74,7 +74,7 @@ impl Plan {
         self.bases.iter().map(|base| base.path.as_path())
     }
 
-    /// Call it with the plan that is being served. A guest's disk must not change because a backing file's name now
+    /// Keeps the backing files of the `served` plan. A guest's disk must not change because a backing file's name now
     /// means another file. Returns a sentence if one does.
     pub fn keep_bases(&mut self, served: &Self) -> Option<String> {
         let is_same_image =

@@ -21,7 +21,7 @@ const FEATURE_NAME_BYTES: u64 = 48;
 
 const REPAIR: &str = "repair it with `qemu-img check -r all`";
 const CONVERT: &str = "make a copy without that with `qemu-img convert -O qcow2`";
-/// By their bits.
+/// The incompatible features in the order of their bits, each with its way out.
 const INCOMPATIBLE: [(&str, &str); 5] = [
     ("was not closed cleanly while it used lazy refcounts", REPAIR),
     ("is marked as corrupt", REPAIR),
@@ -71,6 +71,7 @@ impl Clusters {
     }
 }
 
+/// A qcow2 file's header, and which of its clusters hold tables.
 #[derive(Debug)]
 pub struct Outline {
     /// What the guest sees, in whole sectors.
@@ -95,7 +96,7 @@ impl Outline {
     pub const REFCOUNT_TABLE_FIELDS: Range<usize> = 48..60;
     pub const SIZE_FIELD: Range<usize> = 24..32;
 
-    /// The text of an error of the kind `InvalidData` is a predicate about the file.
+    /// The text of an `InvalidData` error is the rest of a sentence whose subject is the file's path.
     pub fn read(read: Read, length: &dyn Fn() -> io::Result<u64>, writes: bool) -> io::Result<Self> {
         let cluster_bytes = check_features(&read(0..SECTOR_BYTES)?, writes).map_err(invalid)?;
         let mut outline = Self::parse(&read(0..cluster_bytes)?).map_err(invalid)?;
@@ -244,7 +245,7 @@ fn check_features(header: &[u8], writes: bool) -> Result<u64, String> {
     }
 }
 
-/// Among the header's extensions.
+/// Finds the backing file's format among the header's extensions.
 fn base_format(mut extensions: &[u8]) -> Result<Option<&[u8]>, String> {
     let mut format = None;
     while extensions.len() >= 8 && number(extensions, 0..4) != 0 {

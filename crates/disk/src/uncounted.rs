@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::{Device, DeviceKind};
 
-/// Before it, device-mapper counts although its `iostats` reads 0. So did md, until earlier.
+/// Before this release of Linux, device-mapper counts although its `iostats` reads 0. md stopped doing so earlier.
 const STACKS_HEED_THE_SWITCH: (u32, u32) = (6, 5);
 
 /// Why a disk is not counted. It is shown as the cause and the fix.

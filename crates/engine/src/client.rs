@@ -15,7 +15,7 @@ pub trait Host: Send + Sync {
     /// The client with this ticket has gone.
     fn on_closed(&self, id: u64);
 
-    /// What [`opened_devices`](crate::opened_devices) gives there.
+    /// What [`opened_devices`](crate::opened_devices) gives in the host's process, which has the privilege for it.
     fn opened_devices(&self) -> BTreeSet<u32>;
 }
 

@@ -1,3 +1,5 @@
+//! The engine's two clocks.
+
 use std::sync::LazyLock;
 use std::time::Duration;
 
@@ -5,11 +7,11 @@ use iofair_sched::Instant;
 
 /// The scheduler's time. All threads count it from the same moment.
 pub(crate) fn now() -> Instant {
-    static ORIGIN: LazyLock<std::time::Instant> = LazyLock::new(std::time::Instant::now);
-    Instant::from_nanos(ORIGIN.elapsed().as_nanos() as u64)
+    static START: LazyLock<std::time::Instant> = LazyLock::new(std::time::Instant::now);
+    Instant::from_nanos(START.elapsed().as_nanos() as u64)
 }
 
-/// The same in every process.
+/// The time since the machine's start, on which all processes agree.
 pub fn since_boot() -> Duration {
     rustix::time::clock_gettime(rustix::time::ClockId::Monotonic).try_into().unwrap_or_default()
 }

@@ -28,7 +28,7 @@ impl DiskThreads {
         Self { disks, all: BTreeMap::new() }
     }
 
-    /// Of the thread that serves it.
+    /// That of the thread that serves the volume.
     pub(crate) fn mailbox(&self, volume: &Volume) -> &Mailbox<Message> {
         &self.all[&volume.image.disk].contact.mailbox
     }
@@ -37,7 +37,7 @@ impl DiskThreads {
         self.all.values().for_each(|thread| thread.contact.mailbox.send(message()));
     }
 
-    /// Unless the disk has one. It starts from what is `recalled` of it.
+    /// Starts a thread for the disk, unless it has one. Its scheduler starts from what is `recalled` of the disk.
     pub(crate) fn start(&mut self, disk: &str, recalled: &mut Learned) -> Result<(), Error> {
         if !self.all.contains_key(disk) {
             let learned = recalled.remove(disk).unwrap_or_default();
@@ -88,7 +88,7 @@ impl DiskThreads {
         }
     }
 
-    /// Returns those that are known to have lost writes.
+    /// Returns once the volumes are gone, with those that are known to have lost writes.
     pub(crate) fn retire(&self, leaving: &[Volume], grace: Duration) -> BTreeSet<String> {
         let mut by_disk: BTreeMap<&str, Vec<String>> = BTreeMap::new();
         leaving
@@ -121,7 +121,7 @@ impl DiskThreads {
         answers.iter().all(has_paused)
     }
 
-    /// Once they have paused. It ends them.
+    /// Takes all that the threads have, and ends them. They must have paused.
     pub(crate) fn hand_over(&mut self) -> BTreeMap<String, ParkedDisk> {
         self.ask_all(Message::Suspend);
         let parked = self.ask_all(Message::HandOver);
@@ -130,6 +130,7 @@ impl DiskThreads {
         parked
     }
 
+    /// Tells the caches that what `change` does to these images' lengths or times is our own doing.
     pub(crate) fn change_metadata<'a, T>(
         &self,
         images: impl IntoIterator<Item = &'a Image>,
@@ -143,13 +144,13 @@ impl DiskThreads {
         result
     }
 
-    /// Returns when the caches know of it.
+    /// Returns once every cache knows of the edit.
     fn announce(&self, file: FileNumbers, edit: Edit, has_ended: bool) {
         self.ask_all(|done| Message::Edit { file, edit, has_ended, done });
         self.note_progress();
     }
 
-    /// By the disk's name.
+    /// Returns the answers by the disk's name.
     fn ask_all<A>(&self, question: impl Fn(SyncSender<A>) -> Message) -> BTreeMap<String, A> {
         let answers: Vec<_> =
             self.all.iter().map(|(name, it)| (name, it.contact.mailbox.ask(&question))).collect();

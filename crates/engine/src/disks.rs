@@ -29,11 +29,12 @@ struct State {
     tracer: Option<Tracer>,
 }
 
+/// Shared by the [`Engine`](crate::Engine), which keeps it up to date, and the threads that pass it clients and questions.
 pub struct Disks {
     state: Mutex<State>,
     pub(crate) host: Arc<dyn Host>,
     pub alarm: Arc<WaitAlarm>,
-    /// Of the thread that changes the layout.
+    /// For the thread that changes the layout.
     pub wait_timer: Arc<WaitTimer>,
 }
 
@@ -70,7 +71,7 @@ impl Disks {
         self.ask_all(Message::Stats, patience).into_iter().collect()
     }
 
-    /// It leaves out a disk of which nothing is known, and one whose thread has not answered in time.
+    /// Leaves out a disk of which nothing is known, and one whose thread has not answered in time.
     pub fn learned(&self, patience: Duration) -> Learned {
         let nothing = Fair::new().save();
         self.ask_all(Message::Learned, patience)
@@ -122,7 +123,7 @@ impl Disks {
         volumes.for_each(|name| drop(state.volumes.remove(name)));
     }
 
-    /// A layout has come into force.
+    /// Sends clients to these mailboxes from now on, as the layout with this number has come into force.
     pub(crate) fn route(&self, number: u64, volumes: BTreeMap<String, Mailbox<Message>>) {
         self.lock().volumes = volumes;
         // New clients keep waiting meanwhile, since one may have come in place of a client that has hung up.

@@ -66,13 +66,13 @@ impl Handover {
 pub struct Engine {
     disks: Arc<Disks>,
     threads: DiskThreads,
-    /// Of the volumes, it has only those that are served.
+    /// The layout in force, without the volumes that have failed.
     layout: Layout,
     cache_folder: Folder,
     devices: ublk::Devices,
     /// By volume.
     access_threads: BTreeMap<String, AccessThread>,
-    /// What a disk that is not yet served will start from.
+    /// What the scheduler of a disk that is not yet served will start from.
     pub recalled: Learned,
 }
 
@@ -95,6 +95,7 @@ impl Engine {
         &self.layout.volumes
     }
 
+    /// Does all that can refuse a layout, and changes nothing.
     pub fn prepare(&self, mut layout: Layout) -> Result<PreparedLayout, Error> {
         layout.check()?;
         // The other daemon would not see what a cache holds.
@@ -427,7 +428,8 @@ impl Engine {
         self.devices.start(&self.layout.volumes, shortfalls, &|| self.disks.host.opened_devices(), attach);
     }
 
-    /// Growth into a write-back volume's old place must wait for that one's cache, as a new volume would.
+    /// Whether the clients of `old` go on with `new`. Growth into a write-back volume's old place must wait for that
+    /// one's cache, as a new volume would.
     fn carries_on(&self, old: &Volume, new: &Volume) -> bool {
         let gained = old.image.offset + old.image.size..new.image.offset + new.image.size;
         let is_in_the_way = |other: &Volume| {

@@ -77,7 +77,7 @@ pub(crate) trait FrontEnd: Queues {
     /// Takes no more requests and starts no more I/O. Requests that are cancelled from now on are kept.
     fn suspend(&mut self);
 
-    /// After that: whether the driver has let go of all that is to be handed over.
+    /// After [`suspend`](Self::suspend): whether the driver has let go of all that is to be handed over.
     fn is_suspended(&self) -> bool {
         true
     }

@@ -18,9 +18,9 @@ pub struct Layout {
     pub volumes: Vec<Volume>,
     #[serde(default)]
     pub snapshots: Vec<Snapshot>,
-    /// The number on other disks, which have their part of the buffers.
+    /// How many volumes other disks serve, which have their part of the buffers.
     pub volumes_elsewhere: usize,
-    /// It rises from layout to layout.
+    /// Rises from layout to layout, so that a client can wait for the one that has its volume.
     pub number: u64,
 }
 
@@ -45,7 +45,7 @@ pub struct Volume {
     pub name: String,
     pub group: String,
     pub image: Image,
-    /// With it, it answers writes from a cache of this size, and reads ahead.
+    /// If this is set, the volume answers writes from a cache of this size, and reads ahead.
     pub cache_bytes: Option<u64>,
     /// It is also a local block device, linked from `/dev/iofair/NAME`.
     pub ublk: bool,
@@ -67,7 +67,7 @@ pub struct Origin {
 pub struct Snapshot {
     pub name: String,
     pub volume: String,
-    /// Its readers are charged to it.
+    /// The group that the snapshot's readers are charged to.
     pub group: String,
 }
 
@@ -125,12 +125,12 @@ impl Volume {
         Self { name: name.into(), group: group.into(), image, cache_bytes: None, ublk: false, origin: None }
     }
 
-    /// Those that have its files, or its volume's.
+    /// The disks that have its files, or those of a snapshot's origin.
     pub fn disks(&self) -> impl Iterator<Item = &str> {
         self.image.layers().chain(self.files()).map(|file| file.disk.as_str())
     }
 
-    /// Those that are its own to read and write.
+    /// The files that it reads and writes itself. For a snapshot by copies, that is the copies' file.
     pub(crate) fn files(&self) -> impl Iterator<Item = &Image> {
         self.origin.as_ref().and_then(|origin| origin.copies.as_ref()).unwrap_or(&self.image).layers()
     }

@@ -24,7 +24,7 @@ impl Offline {
         Ok(Self { io: Standalone::new(Box::new(Fair::new()), &layout).map_err(io::Error::other)? })
     }
 
-    /// It is done by the next [`flush`](Self::flush), and must not overlap another before that.
+    /// The write has ended after the next [`flush`](Self::flush), and must not overlap another before that.
     pub(crate) fn write(&mut self, data: &[u8], offset: u64) -> io::Result<()> {
         let memory = Region::anonymous(data.len()).inspect(|memory| memory.write(0, data))?;
         self.submit(Kind::Write, offset..offset + data.len() as u64, Lease::Scattered(vec![memory]));
@@ -40,7 +40,7 @@ impl Offline {
     pub(crate) fn grow(&mut self, size: u64) -> io::Result<()> {
         EngineTask::carry_out(EngineTaskKind::Grow(size), Duration::ZERO, |task| {
             self.io.path.run(0, task);
-            // Only requests fail it, and there is none.
+            // This fails only with a request, and there is none.
             let _ = self.finish();
         })
     }

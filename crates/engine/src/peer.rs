@@ -129,7 +129,7 @@ pub fn peer_user(socket: impl AsFd) -> Option<u32> {
 fn credentials(socket: impl AsFd) -> Option<libc::ucred> {
     let is_unix = sockopt::socket_domain(&socket) == Ok(AddressFamily::UNIX);
     let none = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
-    // SAFETY: the option's value is a `ucred`.
+    // SAFETY: the option's value is a `ucred`, which is copied out and lent to nobody.
     is_unix.then(|| unsafe { option(socket, libc::SO_PEERCRED, none) })?
 }
 

@@ -59,8 +59,8 @@ pub(crate) enum Front {
 }
 
 impl Front {
-    /// Those that have clients.
-    pub(crate) const ALL: [Self; 4] = [Self::Nbd, Self::Vhost, Self::Ublk, Self::Local];
+    /// The front ends that have clients.
+    pub(crate) const WITH_CLIENTS: [Self; 4] = [Self::Nbd, Self::Vhost, Self::Ublk, Self::Local];
 
     pub(crate) fn has_clients(self) -> bool {
         !matches!(self, Self::Cache | Self::Backing)

@@ -109,12 +109,12 @@ impl AccessLoop {
         }
     }
 
-    /// Each returns whether we have the access lock afterwards.
+    /// Takes the lock if it is free, or asks for it if requests wait. Returns whether we have it.
     fn acquire(&self) -> io::Result<bool> {
         let (lock, volume) = (AccessLock(&self.file), self.volume.clone());
         let is_needed =
             || self.mailbox.ask(|answer| Message::IsWaiting { volume, answer }).recv().unwrap_or(false);
-        // After we have let go, it is the other's until that has had it.
+        // Once the other daemon has asked for the lock, we leave it alone until that has had it.
         if lock.is_wanted()? || !lock.take(is_needed())? {
             return Ok(false);
         }
@@ -123,6 +123,7 @@ impl AccessLoop {
         Ok(true)
     }
 
+    /// Gives the lock up, after a drain and a flush, if the other daemon wants it. Returns whether we still have it.
     fn offer(&self) -> io::Result<bool> {
         let (lock, volume) = (AccessLock(&self.file), self.volume.clone());
         if !lock.is_wanted()? {
@@ -140,7 +141,7 @@ impl AccessLoop {
         given.transpose().map(|given| given.is_none())
     }
 
-    /// By the way of the clients' flushes, so that they hear of a lost write too.
+    /// Goes the same way as the clients' flushes, so that they hear of a lost write too.
     fn flush(&self) -> io::Result<()> {
         EngineTask::carry_out(EngineTaskKind::Flush, HOLD_PATIENCE, |task| {
             self.mailbox.send(Message::Run(self.volume.clone(), task))

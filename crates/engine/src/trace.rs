@@ -75,7 +75,7 @@ pub enum HeldFor {
 /// The reading end. Tracing stops when it is dropped.
 pub struct Trace {
     pub requests: Records<TraceRecord>,
-    /// Apart, so that they crowd out no request.
+    /// Kept apart, so that they crowd out no request.
     pub decisions: Records<DecisionRecord>,
     wants_decisions: Arc<AtomicBool>,
 }
@@ -131,7 +131,7 @@ impl<T> Recorder<T> {
 #[derive(Clone)]
 pub(crate) struct Tracer {
     /// When the scheduler's clock began.
-    origin: Duration,
+    clock_start: Duration,
     pub requests: Recorder<TraceRecord>,
     pub decisions: Recorder<DecisionRecord>,
     wants_decisions: Arc<AtomicBool>,
@@ -139,18 +139,18 @@ pub(crate) struct Tracer {
 
 impl Tracer {
     pub(crate) fn new() -> (Self, Trace) {
-        let origin = clock::since_boot().saturating_sub(clock::now().since(Instant::default()));
+        let clock_start = clock::since_boot().saturating_sub(clock::now().since(Instant::default()));
         let (requests, decisions, wants_decisions) = (Recorder::new(), Recorder::new(), Arc::default());
         let trace = Trace {
             requests: requests.1,
             decisions: decisions.1,
             wants_decisions: Arc::clone(&wants_decisions),
         };
-        (Self { origin, requests: requests.0, decisions: decisions.0, wants_decisions }, trace)
+        (Self { clock_start, requests: requests.0, decisions: decisions.0, wants_decisions }, trace)
     }
 
     pub(crate) fn time_of(&self, moment: Instant) -> Duration {
-        self.origin + moment.since(Instant::default())
+        self.clock_start + moment.since(Instant::default())
     }
 
     pub(crate) fn wants_decisions(&self) -> bool {

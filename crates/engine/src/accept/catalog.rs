@@ -86,7 +86,7 @@ impl Catalog {
         ids.into_iter().filter_map(|id| state.tickets.get(&id).cloned()).collect()
     }
 
-    /// Counts clients that an earlier process has let in. `takes_writes` says that of a volume.
+    /// Counts clients that an earlier process has let in. `takes_writes` says whether a volume is writable.
     pub fn restore(&self, tickets: Vec<Ticket>, takes_writes: impl Fn(&str) -> bool) {
         let mut state = self.lock();
         for ticket in tickets {
@@ -155,7 +155,7 @@ impl Catalog {
         self.lock().exclusive.save()
     }
 
-    /// They count as [`cut_off`](Self::cut_off), unless their tickets are then [`restore`](Self::restore)d.
+    /// The writers count as [`cut_off`](Self::cut_off), unless their tickets are then [`restore`](Self::restore)d.
     pub fn load_writers(&self, saved: &str) {
         self.lock().exclusive.load(saved);
     }
@@ -253,7 +253,7 @@ impl State {
         }
     }
 
-    /// Unless a reload has changed the offer since the ticket was issued.
+    /// Gives a client to its destination, or drops it if a reload has changed the offer since the ticket was issued.
     fn pass_on(&mut self, id: u64, connection: Connection, fits: impl Fn(&&Offer) -> bool) {
         let passed = self.tickets.get(&id).and_then(|ticket| {
             let offer = self.find(&ticket.volume, &ticket.peer).filter(fits)?;

@@ -14,12 +14,12 @@ use crate::peer::Peer;
 const REQUEST_TIME: Duration = Duration::from_millis(200);
 /// udev opens a device for a moment after each change.
 const DEVICE_PATIENCE: Duration = Duration::from_secs(1);
-/// For a look at the device that does not end.
+/// A client is refused after this long if the look at the device has not ended.
 const LOOK_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(super) struct Exclusive {
-    /// The volumes that are, each with its block device if it has one.
+    /// The exclusive volumes, each with its block device if it has one.
     volumes: BTreeMap<String, Option<DeviceFence>>,
     writers: BTreeMap<String, Writers>,
     second_writers: u64,

@@ -25,7 +25,7 @@ const CALLS_PER_TURN: usize = 16;
 /// holds the longest name three times.
 const MOST_KEPT_BYTES: usize = 16 << 10;
 
-/// One in the clear, on its way to another program. That hears the same again, and so comes to the same state.
+/// A handshake without TLS, on its way to another program. That replays what was heard, and so comes to the same state.
 #[derive(Serialize, Deserialize)]
 pub struct ParkedHandshake {
     #[serde(with = "iofair_link::owned")]

@@ -151,7 +151,7 @@ impl Relayed {
         for _ in 0..CALLS_PER_TURN {
             self.tunnel.flush(&self.client)?;
             let count = match NonBlocking(&self.disk).read(buffer) {
-                // So it says if the disk left requests unread.
+                // The end of the stream, if the disk's thread has left requests unread.
                 Err(error) if error.kind() == ErrorKind::ConnectionReset => 0,
                 read => read?,
             };

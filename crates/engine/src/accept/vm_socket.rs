@@ -31,7 +31,7 @@ use crate::peer::Peer;
 const BACKLOG: i32 = 4096;
 /// Further sockets wait for the next turn.
 const BATCH: usize = 64;
-/// For one exclusive volume.
+/// How many VMs may wait for one exclusive volume.
 const MOST_WAITING: usize = 8;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -52,7 +52,7 @@ impl VmSocket {
         Ok(socket)
     }
 
-    /// Lasts until somebody accepts from it.
+    /// Makes VMs wait in `connect`, until somebody accepts from the socket.
     fn pause(&self) {
         if let Err(error) = self.fill_backlog() {
             log::warn!("a VM that connects now may freeze until it is served: {error}");
@@ -84,7 +84,7 @@ struct WaitingVm {
     since: Instant,
 }
 
-/// Those whose volumes are served. It is readable while one has a VM waiting.
+/// The sockets of the volumes that are served. It is readable while one has a VM waiting.
 pub(super) struct VmSockets {
     poller: OwnedFd,
     served: BTreeMap<RawFd, VolumeSocket>,
@@ -184,7 +184,7 @@ impl AsFd for VmSockets {
     }
 }
 
-/// As the connection that filled the backlog has.
+/// Whether the client has hung up, as the one that filled the backlog has.
 fn has_left(client: impl AsFd) -> bool {
     let mut polled = [PollFd::new(&client, PollFlags::empty())];
     poll(&mut polled, Some(&Timespec::default())).is_ok() && polled[0].revents().contains(PollFlags::HUP)

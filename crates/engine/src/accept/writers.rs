@@ -29,7 +29,7 @@ pub(super) struct Writers {
     connected: BTreeMap<u64, Peer>,
     /// Those that were cut off, and may come back.
     expected: Vec<Peer>,
-    /// `None` until they can.
+    /// Until when those are expected. `None` until the volume takes clients again.
     expected_until: Option<Duration>,
     /// A second one may come until then, for a move.
     second_until: Option<Duration>,
@@ -89,7 +89,7 @@ impl Writers {
         self.expected_until = None;
     }
 
-    /// As they are for a daemon that has none of their connections.
+    /// The same writers, as a daemon sees them that has none of their connections.
     pub(super) fn all_cut_off(mut self, now: Duration) -> Self {
         self.connected.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.cut_off(id, now));
         self

@@ -15,7 +15,7 @@ use super::{FileRoute, Order, TaskResult, Work};
 use crate::memory::{Lease, PAGE, PATTERN_BYTES, Pool, Region, Span};
 use crate::request::Failure;
 
-/// Twice the largest cluster: for one as it is stored, and unpacked.
+/// Twice the largest cluster: for one as it is stored, and decompressed.
 const DECOMPRESSING_BYTES: u64 = 4 << 20;
 /// Past this, tasks map memory anew each time, which is slower.
 const POOL_PAGES: usize = (16 << 20) / PAGE;
@@ -23,7 +23,7 @@ const POOL_PAGES: usize = (16 << 20) / PAGE;
 /// A volume whose group is charged for tasks.
 pub(crate) struct Payer {
     name: Arc<str>,
-    /// Each has its own, so that none waits for another's caps.
+    /// Each volume has its own, so that none waits for another's caps.
     pub(super) decompressing: Semaphore,
     resources: Rc<TaskResources>,
 }
@@ -66,10 +66,11 @@ impl TaskResources {
     }
 }
 
+/// What one task orders its I/O through: who pays for it, and whether it is cancelled.
 pub(crate) struct Io {
     pub(super) payer: Rc<Payer>,
     is_cancelled: Option<Arc<AtomicBool>>,
-    /// The first order with this stands for the client's request.
+    /// The first order with this operation stands for the client's request under a cap in IOPS.
     uncounted: Cell<Option<Op>>,
     disk_time: Cell<Duration>,
 }
@@ -125,6 +126,7 @@ impl Io {
         served
     }
 
+    /// Runs writes that a pause of the disk should not cut short.
     pub(super) async fn commit(&self, writes: impl Future<Output = TaskResult>) -> TaskResult {
         let TaskResources { commits, holds_commits, released, .. } = &*self.payer.resources;
         released.until(|| !holds_commits.get()).await;
@@ -156,7 +158,7 @@ impl Io {
         budget.with(bytes, lent).await
     }
 
-    /// Only to be written.
+    /// Memory to write zeroes from. It is shared, so nothing may be read into it.
     pub(super) fn zeroes(&self, len: u64) -> Vec<Span> {
         Lease::Pattern(self.payer.resources.zeroes.clone()).runs(0, len as usize).collect()
     }

@@ -35,10 +35,10 @@ pub(crate) trait Backing {
         None
     }
 
-    /// When it ends, so has all that it ordered.
+    /// When the future ends, so has all the I/O that it ordered.
     fn serve<'a>(&'a self, io: &'a Io, work: Work) -> LocalBoxFuture<'a, TaskResult>;
 
-    /// Where the length of its file does not decide its size.
+    /// Only a format whose size is not its file's length has anything to do.
     fn grow<'a>(&'a self, _io: &'a Io, _size: u64) -> LocalBoxFuture<'a, TaskResult> {
         Box::pin(async { Ok(0) })
     }
@@ -46,7 +46,7 @@ pub(crate) trait Backing {
     /// Another daemon may have changed its files. No change of ours is under way.
     fn forget(&self) {}
 
-    /// Those that it has found itself, in files that the disk gave it whole.
+    /// How many errors it has found itself, such as damaged tables. The disk has reported none of them.
     fn errors(&self) -> u64 {
         0
     }

@@ -13,9 +13,10 @@ use crate::request::Failure;
 /// A volume's name, and the index among its files.
 pub(crate) type FileName = (Arc<str>, usize);
 
-/// With the time on the disk.
+/// An order's result, and its time on the disk.
 pub(crate) type Answer = (TaskResult, Duration);
 
+/// A backing store's request to one of its files.
 pub(crate) struct Order {
     pub file: FileName,
     /// The volume whose group is charged.
@@ -27,13 +28,14 @@ pub(crate) struct Order {
     pub reply: Box<dyn FnOnce(Answer) + Send>,
 }
 
+/// A file, and the queue of the disk that has it.
 #[derive(Clone)]
 pub(crate) struct FileRoute {
     pub file: FileName,
     pub order_queue: Arc<OrderQueue>,
 }
 
-/// One disk's. The tasks that fill it are bounded by their front ends, and so is the number of each one's orders.
+/// Each disk has one. The tasks that fill it are bounded by their front ends, and so is the number of each one's orders.
 pub(crate) struct OrderQueue {
     /// `None` once it is closed.
     orders: Mutex<Option<Vec<Order>>>,
@@ -81,7 +83,7 @@ impl OrderQueue {
         self.is_notified.load(Ordering::Acquire)
     }
 
-    /// Returns whether it was stirred.
+    /// Clears the notification, and returns whether there was one.
     pub(crate) fn take_notified(&self) -> bool {
         self.is_notified() && self.is_notified.swap(false, Ordering::AcqRel)
     }

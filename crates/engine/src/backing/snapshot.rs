@@ -52,7 +52,7 @@ impl SnapshotStore {
         Self { name, size, source, is_reflink, file, state, copying, copy_budget, is_freeing, changed }
     }
 
-    /// Somebody else is about to change the volume.
+    /// Call it before another daemon changes the volume, as that keeps no copies for us.
     pub(crate) fn fail_unless_reflink(&self) {
         if !self.is_reflink {
             self.fail("its volume was handed to another daemon");

@@ -62,7 +62,7 @@ impl Semaphore {
     }
 }
 
-/// Those that can go on in this turn do so first.
+/// Lets the tasks that can go on in this turn do so first.
 pub(super) async fn let_others_run() {
     let mut has_waited = false;
     poll_fn(|context| {

@@ -29,7 +29,7 @@ impl Work {
         Self { kind: request.kind, range: request.range(), memory: request.memory.runs(0, len).collect() }
     }
 
-    /// It needs no memory.
+    /// Work that needs no memory.
     pub(crate) fn bare(kind: Kind, range: Range<u64>) -> Self {
         Self { kind, range, memory: Vec::new() }
     }
@@ -46,7 +46,7 @@ impl Work {
         self.range.end - self.range.start
     }
 
-    /// Not of a query.
+    /// The same work for a part of the range, with that part's memory. It must not be a query.
     pub(super) fn part(&self, range: Range<u64>) -> Self {
         let (skip, len) = ((range.start - self.range.start) as usize, (range.end - range.start) as usize);
         let mut at = 0;
@@ -59,7 +59,7 @@ impl Work {
         Self { kind: self.kind, range, memory: self.memory.iter().filter_map(piece).collect() }
     }
 
-    /// The same somewhere else.
+    /// The same work at another offset.
     pub(super) fn at(self, offset: u64) -> Self {
         Self { range: offset..offset + self.len(), ..self }
     }

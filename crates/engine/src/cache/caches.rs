@@ -23,7 +23,7 @@ struct NamedCache {
 pub(crate) struct Caches {
     /// By the data path's key.
     all: Vec<Option<Box<NamedCache>>>,
-    /// Those that are to be polled.
+    /// The volumes whose caches are to be polled.
     ready: Vec<usize>,
     timers: BTreeSet<(Instant, usize)>,
     actions: Actions,
@@ -91,7 +91,7 @@ impl Caches {
         false
     }
 
-    /// They start nothing more.
+    /// Has every cache start nothing more, until it is handed over.
     pub(crate) fn suspend(&mut self) {
         self.all.iter_mut().flatten().for_each(|entry| entry.cache.suspend());
     }

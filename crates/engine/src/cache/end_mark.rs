@@ -20,7 +20,7 @@ pub(super) struct EndMark {
 }
 
 impl EndMark {
-    /// Is no mark's [`word`](Self::word).
+    /// The [`word`](Self::word) that stands for no mark.
     pub(super) const NONE: u64 = 0;
 
     /// `None` where the kernel has no such segments to give.

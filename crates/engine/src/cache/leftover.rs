@@ -24,10 +24,10 @@ const PART_TIME: Duration = Duration::from_millis(250);
 const FIRST_PART_PAGES: usize = 32;
 const MOST_PART_PAGES: usize = 1024;
 
-/// Is given each part of a write-out, and what carries that out.
+/// Called for each part of a write-out, with its size and the function that writes it.
 pub(crate) type RunPart<'a> = &'a dyn Fn(Edit, &mut dyn FnMut() -> io::Result<()>) -> io::Result<()>;
 
-/// With their slots.
+/// Entries with their slots.
 type Entries = [(Entry, usize)];
 
 pub(crate) struct Leftover {
@@ -70,6 +70,7 @@ impl Leftover {
         self.entries.is_empty()
     }
 
+    /// Records how far our own writes can have moved the image's change counter.
     pub(super) fn explain(&self, change_counter: u64, end_mark: u64) {
         for (word, position) in [(change_counter, CHANGE_COUNTER_AT), (end_mark, END_MARK_AT)] {
             // If this fails, a later start may take our own writes for someone else's, and ask.

@@ -1,4 +1,6 @@
-//! The write-back caches. They have no clock and do no I/O: requests go in, and [`Action`]s come out.
+//! The write-back caches. They have no clock and do no I/O on the disk: requests go in, and [`Action`]s come out.
+//!
+//! What a dead process has left in its cache files is found and written out by `recovery`, before its volume is served.
 
 mod allowance;
 mod caches;

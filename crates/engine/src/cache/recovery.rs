@@ -29,7 +29,7 @@ pub(crate) trait EditNotifier {
 
     fn end(&self, file: FileNumbers, edit: Edit);
 
-    /// It is waiting, but not for the disk.
+    /// The thread is busy or waiting, but not for the disk, so it must not count as hung.
     fn note_progress(&self);
 }
 
@@ -190,7 +190,7 @@ impl Recovery<'_> {
         }
     }
 
-    /// Among the cache files of the user who owns the image, as before a start with `sudo`.
+    /// Refuses an image whose owner has a cache file for it, as after a run without `sudo`.
     fn look_for_owners(&mut self, owner: u32, files: &[(PathBuf, ImageIdentity)]) {
         if let Some((path, _)) = files.iter().find(|(_, image)| image.is_same(&self.identity)) {
             self.refuse(path, &format!("it belongs to user {owner}; serve the image once as that user"));

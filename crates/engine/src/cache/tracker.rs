@@ -29,7 +29,7 @@ pub(crate) struct Edit {
 }
 
 impl Edit {
-    /// Of a file's length or times.
+    /// A change of a file's length or times.
     pub(crate) const METADATA: Self = Self { bytes: 0, is_inexact: false };
 
     /// The highest reading that it can lead to, if it starts now.
@@ -125,7 +125,7 @@ impl ChangeTracker {
         self.edits_under_way > 0 && !self.headers.is_empty() && !self.identity.is_device()
     }
 
-    /// Takes the blame for all that has happened to the image so far.
+    /// Counts all that has happened to the image so far as our own doing.
     pub(crate) fn renew(&mut self) {
         if self.headers.is_empty() {
             return;

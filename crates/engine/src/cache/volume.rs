@@ -76,7 +76,7 @@ pub(crate) struct Cache {
     overlays: Slab<Overlay>,
     spare_overlay: Overlay,
     last_used: Instant,
-    /// Of its image.
+    /// By how many nanoseconds the clock of its image's filesystem is ahead of ours.
     pub(crate) clock_lead: u64,
 }
 
@@ -113,7 +113,7 @@ impl Cache {
         ParkedCache { file: self.store.hand_over(), throttle: self.throttle, clock_lead: self.clock_lead }
     }
 
-    /// Call it before any other.
+    /// Call it before any other method.
     pub(super) fn attach(&mut self, now: Instant, volume: usize, tracker: &mut ChangeTracker) {
         self.volume = volume;
         tracker.report_to(&self.store.header, self.clock_lead);

@@ -57,7 +57,7 @@ impl Uring {
         self.pinnable = Some(memory);
     }
 
-    /// A transfer that lies within the favourite memory needs no pinning of its own.
+    /// A transfer that lies within the registered memory needs no pinning of its own.
     fn is_pinned(&mut self, vectors: &[libc::iovec]) -> bool {
         let (Some(pinnable), [vector]) = (&self.pinnable, vectors) else { return false };
         let skip = vector.iov_base.addr().checked_sub(pinnable.address());
@@ -65,7 +65,8 @@ impl Uring {
             // Without the privilege it would use up locked memory that the user's other rings need. Older kernels,
             // which do not defer work, first wait for every operation to end.
             let is_free = capabilities(None).is_ok_and(|own| own.effective.contains(CapabilitySet::IPC_LOCK));
-            // SAFETY: the ring keeps the span, and the kernel touches it only for our transfers.
+            // SAFETY: `pinnable` keeps the span mapped until the ring has closed, and the kernel touches it only for our
+            // transfers.
             is_free
                 && self.defers_work
                 && unsafe { self.ring.submitter().register_buffers(&[pinnable.vector()]) }.is_ok()
@@ -139,7 +140,7 @@ impl Uring {
         if submissions.is_empty() && !submissions.taskrun() && !submissions.cq_overflow() {
             return Ok(0);
         }
-        // SAFETY: no argument is lent.
+        // SAFETY: this call lends no memory. The driver keeps what the submitted entries name until they are reported.
         unsafe {
             submitter.enter::<libc::sigset_t>(submissions.len() as u32, 0, EnterFlags::GETEVENTS.bits(), None)
         }

@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::{mem, ptr};
 
-/// With their twins, half of the mappings that Linux allows a process by default. Further ones are refused.
+/// Each has a second mapping for the kernel, so this is half of what Linux allows a process by default. More are refused.
 const MAX_MAPPINGS: usize = 16_384;
 
 struct GuardSlot {

@@ -15,7 +15,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::Region;
 
-/// Any bytes are one, and others may change it while it is borrowed.
+/// A type of which any bytes are a valid value, and which others may change while it is borrowed.
 pub(crate) trait Atomic {}
 impl Atomic for AtomicU8 {}
 impl Atomic for AtomicU16 {}
@@ -87,7 +87,7 @@ impl Span {
     }
 
     pub(crate) fn write(&self, skip: usize, bytes: &[u8]) {
-        // SAFETY: as above.
+        // SAFETY: this span keeps its side mapped, and `bytes` is borrowed for the call.
         unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), self.at(skip, bytes.len()), bytes.len()) };
     }
 

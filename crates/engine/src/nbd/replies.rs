@@ -1,4 +1,4 @@
-//! Exchanges: a connection's requests that have no reply yet, and how their pieces become one.
+//! A connection's requests that have no reply yet, and how their pieces become one.
 //!
 //! With structured replies, each piece of a read goes out when it and those before it are ready. A simple reply says at its
 //! start whether the whole read worked, so its pieces are gathered. If they do not fit in the connection's

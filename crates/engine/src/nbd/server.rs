@@ -20,7 +20,7 @@ const PINNED_BYTES: usize = 2 << 20;
 
 struct Entry {
     connection: Connection,
-    /// It is on the list of that name.
+    /// The connection is on the server's list of the same name.
     ready: bool,
     advanced: bool,
     /// It is counted in its volume's `fences`.

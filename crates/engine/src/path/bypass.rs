@@ -7,18 +7,18 @@ use iofair_sched::{
     Schedule, Ticket,
 };
 
-/// No scheduler counts so far.
+/// Marks the bypass's own dispatches. No scheduler's tickets get so high.
 const OWN_TICKET: Ticket = Ticket(u64::MAX);
 const LONGEST_CLEARING_BYTES: u64 = 1 << 30;
 
 pub(crate) struct Bypass {
     scheduler: Box<dyn Schedule>,
     watched: BTreeSet<GroupId>,
-    /// They wait only while the driver is full. Front ends bound their number.
+    /// These requests wait only while the driver is full. Front ends bound their number.
     queue: VecDeque<Request>,
     queued_at: Instant,
     in_flight: usize,
-    /// The two take turns, so that neither can keep a full driver to itself.
+    /// The queue and the scheduler take turns, so that neither can keep a full driver to itself.
     has_turn: bool,
     part: [Part; 1],
 }

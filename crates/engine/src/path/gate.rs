@@ -13,11 +13,11 @@ pub(crate) enum Held {
 #[derive(Default)]
 pub(super) struct Gate {
     closed: Option<Held>,
-    /// It is told once none of those requests is past the gate.
+    /// What is to be held, and whom to tell once no such request is past the gate.
     closing: Option<(Held, SyncSender<()>)>,
     /// Jobs, oldest first. The front ends bound them.
     pub waiting: Vec<usize>,
-    /// Those that have passed and not finished: the others, and the changes.
+    /// How many jobs have passed and not finished: first those that change no data, then those that do.
     under_way: [usize; 2],
 }
 

@@ -51,11 +51,11 @@ pub(super) enum Routing {
 pub(super) struct Job {
     pub request: Request,
     pub routing: Routing,
-    /// A task has one, and shares it with what it orders.
+    /// Set for a task, and shared with the jobs that it orders.
     pub is_cancelled: Option<Arc<AtomicBool>>,
-    /// For a backing store's request.
+    /// Where the answer goes, if a backing store has ordered the job.
     pub reply: Option<Box<dyn FnOnce(Answer) + Send>>,
-    /// It only goes on with a request that a cap in IOPS has counted.
+    /// It is a later part of a request that a cap in IOPS has already counted.
     pub continues: bool,
     /// The step under way, or the last one.
     pub step: Option<Step>,

@@ -64,7 +64,7 @@ impl FileDriver for Driver {
     }
 }
 
-/// Front ends bound the number of jobs.
+/// Its queues hold only jobs, whose number the front ends bound.
 pub(crate) struct DataPath {
     pub scheduler: Bypass,
     groups: Groups,
@@ -74,8 +74,8 @@ pub(crate) struct DataPath {
     commands: Commands,
     /// Volume files whose first query has yet to start.
     querying: Vec<usize>,
-    /// By front end.
-    finished: [VecDeque<Finished>; Front::ALL.len()],
+    /// The requests that each front end has yet to take back.
+    finished: [VecDeque<Finished>; Front::WITH_CLIENTS.len()],
     pub caches: Caches,
     pub tracing: Tracing,
     pause: Pause,
@@ -155,6 +155,7 @@ impl DataPath {
         self.volumes.plan_to_close(volume, held, done);
     }
 
+    /// Ends a [`hold`](Self::hold).
     pub(crate) fn release(&mut self, now: Instant, volume: usize) {
         let state = &mut self.volumes.all[volume];
         if state.gate.holds_everything() {
@@ -488,6 +489,7 @@ impl DataPath {
         self.route(now, key);
     }
 
+    /// Takes a job through its volume's gate, and then straight to its file or to a task.
     fn route(&mut self, now: Instant, key: usize) {
         let job = &mut self.jobs[key];
         let (request, volume) = (&job.request, &mut self.volumes.all[job.request.volume]);
@@ -521,7 +523,7 @@ impl DataPath {
         self.send(now, key);
     }
 
-    /// To the disk.
+    /// Sends a job that has a place in a file on to that file's disk.
     fn send(&mut self, now: Instant, key: usize) {
         let job = &mut self.jobs[key];
         if matches!(job.request.kind, Kind::Zero { .. }) {
@@ -538,6 +540,7 @@ impl DataPath {
         }
     }
 
+    /// Takes a job out, however far it has come, and finishes its request.
     fn end(&mut self, now: Instant, key: usize, extents: usize) {
         let job = self.jobs.remove(key);
         if job.routing != Routing::Waiting && job.request.front != Front::Backing {
@@ -547,6 +550,7 @@ impl DataPath {
         self.finish(now, job, extents);
     }
 
+    /// Counts a request, and gives it back to whoever sent it.
     fn finish(&mut self, now: Instant, job: Job, extents: usize) {
         self.record(now, &job);
         let ((_, disk_time), result) = (job.times(now), job.failure.map_or(Ok(extents), Err));

@@ -18,7 +18,7 @@ use crate::request::Request;
 
 #[derive(Clone, Copy)]
 pub(crate) enum EngineTaskKind {
-    /// Of a qcow2 image. Its clients hear of it with the next layout.
+    /// Grows a qcow2 image to this size. Its clients hear of that with the next layout.
     Grow(u64),
     Flush,
 }
@@ -31,7 +31,7 @@ pub(crate) struct EngineTask {
 }
 
 impl EngineTask {
-    /// `send` takes it to its volume. It is cancelled if it has not ended in time.
+    /// Waits for a task, which `send` takes to its volume. The task is cancelled if it has not ended in time.
     pub(crate) fn carry_out(
         task_kind: EngineTaskKind,
         patience: Duration,
@@ -48,7 +48,7 @@ impl EngineTask {
 }
 
 pub(super) struct Tasks {
-    /// Each ends with its job, if it has one.
+    /// A client's task ends with its job's key and answer, and the engine's own with `None`.
     running: FuturesUnordered<LocalBoxFuture<'static, Option<(usize, Answer)>>>,
     waker: Waker,
 }

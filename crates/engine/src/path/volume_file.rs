@@ -45,7 +45,7 @@ pub(crate) struct Faults {
 pub(super) struct VolumeFile {
     volume: Arc<str>,
     pub image: Image,
-    /// For a layer of a qcow2 chain, which reads as zeroes past its end and may be written there. If it ends before
+    /// Set for a layer of a qcow2 chain, which reads as zeroes past its end and may be written there. If it ends before
     /// this, somebody has cut it short.
     pub least_length: Option<u64>,
     /// The key of its file's state.

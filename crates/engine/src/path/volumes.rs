@@ -27,13 +27,13 @@ pub(super) struct VolumeState {
     pub image: Image,
     /// Another disk's thread serves it, and sends here what it needs of this disk.
     is_served_elsewhere: bool,
-    /// For each of its files, unless that is on another disk.
+    /// A key for each of its files, or `None` for one that is on another disk.
     pub volume_files: Vec<Option<usize>>,
-    /// Its own, and the same with its snapshots.
+    /// Its own backing store. `backing` is the same, but keeps old data for the snapshots first.
     pub store: Rc<dyn Backing>,
     pub backing: Rc<dyn Backing>,
     pub snapshots: Vec<Rc<SnapshotStore>>,
-    /// If it is one, with the key of its volume.
+    /// Set if the volume is a snapshot, with the key of its origin.
     pub snapshot: Option<(usize, Rc<SnapshotStore>)>,
     pub payer: Rc<Payer>,
     pub gate: Gate,
@@ -65,7 +65,7 @@ pub(crate) struct Volumes {
     /// Those of the other disks, by name. Every file that is on none of them counts as being on this one.
     pub other_queues: BTreeMap<String, Arc<OrderQueue>>,
     pub(super) resources: Rc<TaskResources>,
-    /// Those whose gates are to close.
+    /// The volumes whose gates are to close.
     closing: Vec<usize>,
 }
 
@@ -133,7 +133,7 @@ impl Volumes {
         }
     }
 
-    /// It has no jobs, and its snapshots are gone or go with it. Returns false if it is known to have lost writes.
+    /// The volume must have no jobs, and its snapshots must go with it. Returns false if it is known to have lost writes.
     pub(super) fn remove(&mut self, key: usize, files: &mut Files) -> bool {
         self.closing.retain(|&volume| volume != key);
         let volume = self.all.remove(key);
@@ -199,7 +199,7 @@ impl Volumes {
         self.closing.push(volume);
     }
 
-    /// Each closes once its cache is gone.
+    /// Closes each planned gate once its volume's cache is gone.
     pub(super) fn close_gates(&mut self, caches: &Caches) {
         self.closing.retain(|&key| {
             let volume = &mut self.all[key];

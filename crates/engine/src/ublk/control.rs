@@ -173,7 +173,7 @@ impl Control {
             .cmd(bytes)
             .build()
             .user_data(self.sequence);
-        // SAFETY: the caller lends the buffer.
+        // SAFETY: the entry names only the command's buffer, which the caller keeps until the kernel has answered.
         unsafe { self.ring.submission().push(&entry) }.map_err(io::Error::other)?;
         while deadline.is_none_or(|deadline| Instant::now() < deadline) {
             let pause = Timespec::from(Duration::from_secs(1));

@@ -41,7 +41,7 @@ impl Devices {
         Ok(leaving)
     }
 
-    /// While their volumes are still served.
+    /// Removes these volumes' devices. The volumes must still be served, as a removal waits for its device's I/O.
     pub(crate) fn remove(&mut self, volumes: &[String]) {
         let leaving: Vec<_> = volumes.iter().filter_map(|name| self.served.remove(name)).collect();
         match (!leaving.is_empty()).then(Control::open) {
@@ -116,7 +116,7 @@ impl Devices {
         }
     }
 
-    /// For the way out, while their volumes are still served.
+    /// For the way out: removes the devices that nobody uses. Their volumes must still be served.
     pub(crate) fn leave(&mut self, openers: Openers) {
         let in_use = openers::in_use(self.served.values().map(|(device, _)| device.id), openers);
         let unused = self.served.iter().filter(|(_, (device, _))| !in_use.contains(&device.id));

@@ -116,7 +116,7 @@ fn await_server_end(id: u32, control: &mut Control) -> io::Result<()> {
     }
 }
 
-/// Only one process at a time can.
+/// Opens the server's end, which only one process at a time can.
 fn open(id: u32) -> io::Result<File> {
     File::options().read(true).write(true).open(link::server_device(id))
 }

@@ -229,7 +229,8 @@ impl ServedDevice {
         let command =
             IoCommand { queue: 0, tag: (owner % DEPTH) as u16, result, address: buffer.address() as u64 };
         self.with_kernel += 1;
-        // SAFETY: the command names only the buffer, which is as large as the device's largest request.
+        // SAFETY: the command names only the buffer, which is as large as the device's largest request. The driver keeps it
+        // until the command ends.
         unsafe { driver.start_command(token, self.file.as_fd(), op, zerocopy::transmute!(command), buffer) };
     }
 }

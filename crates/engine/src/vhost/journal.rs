@@ -139,7 +139,7 @@ impl Journal {
         self.header(LAST_ANSWERED).store(head, Release);
     }
 
-    /// After it can.
+    /// Once the guest can see the answers.
     pub(super) fn on_published(&self, heads: &[u16], used_index: u16) {
         for &head in heads {
             self.entry::<AtomicU8>(head, UNDER_WAY).store(0, Release);

@@ -33,7 +33,7 @@ pub(super) struct Mapping {
 
 impl Mapping {
     pub(super) fn new(file: impl AsFd, offset: u64, len: u64, quota: &Rc<Quota>) -> Result<Self, Violation> {
-        // Only these have seals. Any other file could keep us waiting, in `fstat` or for a page.
+        // Only files in memory have seals. Any other could keep us waiting, in `fstat` or for a page.
         require(
             fcntl_get_seals(&file).is_ok(),
             "the VM's memory is not a memfd or on tmpfs or hugetlbfs; use QEMU's memory-backend-memfd, or \

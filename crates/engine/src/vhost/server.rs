@@ -19,7 +19,7 @@ use crate::{Layout, memory};
 
 struct Entry {
     connection: Connection,
-    /// It is on the list of that name.
+    /// The connection is on the server's list of the same name.
     active: bool,
 }
 

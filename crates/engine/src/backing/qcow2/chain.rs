@@ -31,9 +31,9 @@ pub(super) struct BackingChain {
     pub is_editing: Cell<bool>,
     pub edited: Condition,
     layers: Vec<Layer>,
-    /// For one at a time.
+    /// Lets one task at a time look a chunk up.
     looking_up: Semaphore,
-    /// By its layer and offset. Small reads come back for the same one.
+    /// The last such cluster, by its layer and offset. Small reads come back for the same one.
     last_decompressed: RefCell<Option<((usize, u64), Span)>>,
 }
 

@@ -26,7 +26,7 @@ pub(super) struct Draft {
     pub new: Vec<u8>,
 }
 
-/// A read of compressed data, which is not made here.
+/// A read of compressed data. The reader's task makes it, so `imago` is asked twice: for the place, then with the bytes.
 pub(super) enum CompressedRead {
     Wanted,
     At(Range<u64>),
@@ -44,11 +44,11 @@ pub(super) struct TableFile {
     pub compressed: Option<CompressedRead>,
     /// A size that `imago` sees in the header, and that the file does not have yet.
     pub coming_size: Option<u64>,
-    /// Of the tables that `imago` has read or made.
+    /// The size of the tables that `imago` has read or made.
     pub table_bytes: u64,
-    /// It would give a freed cluster away at once, while the file still points at that.
+    /// `imago` has freed a cluster. It would give that away at once, while the file still points at it.
     pub has_freed: bool,
-    /// It hides some errors.
+    /// How the last read has failed, since `imago` hides some errors.
     pub failure: Option<Failure>,
 }
 
@@ -236,7 +236,7 @@ impl Storage for SharedFile {
         from.into_inner().iter().try_fold(offset, write).map(drop)
     }
 
-    /// It only zeroes the rest of a data cluster, which its batch does.
+    /// `imago` only zeroes the rest of a data cluster, which the batch does itself.
     unsafe fn pure_write_zeroes(&self, _: u64, _: u64) -> io::Result<()> {
         Ok(())
     }
@@ -249,7 +249,7 @@ impl Storage for SharedFile {
         Ok(())
     }
 
-    /// It comes before each freeing.
+    /// `imago` calls this before it frees a cluster.
     fn settle_writes(&self) -> io::Result<()> {
         self.lock().has_freed = true;
         Ok(())

@@ -41,7 +41,7 @@ impl Source {
         }
     }
 
-    /// That of a later byte of the same run.
+    /// The source of a later byte of the same run.
     pub(super) fn skip(self, bytes: u64) -> Self {
         match self {
             Self::Own(offset) => Self::Own(offset + bytes),
@@ -104,14 +104,14 @@ impl Chunk {
 }
 
 pub(super) struct Map {
-    /// The smallest cluster in the chain. It has one entry.
+    /// The size of the smallest cluster in the chain. Each grain has one entry.
     pub grain: u64,
     pub chunk_bytes: u64,
     ends: Rc<[u64]>,
     /// By their starts.
     chunks: RefCell<HashMap<u64, Rc<Chunk>>>,
     oldest_first: RefCell<VecDeque<u64>>,
-    /// It rises when all is forgotten.
+    /// Rises whenever the map is cleared, so that a look-up which began earlier is thrown away.
     pub epoch: Cell<u64>,
 }
 
@@ -136,19 +136,19 @@ impl Map {
         self.chunks.borrow().get(&self.chunk_start(offset)).cloned()
     }
 
-    /// False once it has been forgotten.
+    /// False once the chunk has been forgotten.
     pub(super) fn has(&self, chunk: &Rc<Chunk>) -> bool {
         self.get(chunk.start).is_some_and(|known| Rc::ptr_eq(&known, chunk))
     }
 
-    /// If the range is known to have only one.
+    /// The range's source, if it is known to have only one.
     pub(super) fn sole_source(&self, range: Range<u64>) -> Option<Source> {
         let is_inside = !range.is_empty() && range.end <= self.chunk_start(range.start) + self.chunk_bytes;
         let (run, source) = self.get(range.start).filter(|_| is_inside)?.run(range.clone());
         (run == range).then_some(source)
     }
 
-    /// It takes packed sources.
+    /// The entries are packed sources.
     pub(super) fn insert(&self, start: u64, entries: Vec<u64>) -> Rc<Chunk> {
         let (mut chunks, mut oldest_first) = (self.chunks.borrow_mut(), self.oldest_first.borrow_mut());
         let most = MAX_BYTES / size_of_val(&entries[..]);

@@ -78,7 +78,7 @@ impl Qcow2 {
         Ok(0)
     }
 
-    /// It lies in one cluster, or was in clusters of our own when it was cut.
+    /// The piece lies in one cluster, or was in clusters of our own when it was cut.
     async fn write_piece(&self, io: &Io, mut work: Work) -> TaskResult {
         let chain = &self.chain;
         while !work.range.is_empty() {

@@ -61,7 +61,7 @@ impl Reader {
             counts: false,
             is_cancelled: None,
             reply: Box::new(move |(served, _)| match thread::current().id() == reader {
-                // A closed inbox answers at once.
+                // A closed queue answers at once.
                 true => _ = reply.send(served),
                 false => computing.begin(|| _ = reply.send(served)),
             }),
@@ -81,7 +81,7 @@ pub(super) struct TableThread {
     tables: Arc<Mutex<Tables>>,
     /// It holds one call, and what was told since the last.
     calls: RefCell<Option<Sender<Call>>>,
-    /// For one at a time.
+    /// Lets one call at a time go to the thread.
     calling: Semaphore,
     computing: Computing,
     pub errors: Cell<u64>,
@@ -121,7 +121,7 @@ impl TableThread {
             .map_err(|error| self.complain(&error.to_string()))
     }
 
-    /// For what reads nothing, and has nothing to do before the first call.
+    /// Does not wait. The call must read nothing, and is dropped if the thread has not started.
     pub(super) fn tell(&self, call: impl FnOnce(&mut Tables) + Send + 'static) {
         self.calls.borrow().as_ref().map(|calls| calls.send(Box::new(call)));
     }
