@@ -1,5 +1,7 @@
 //! A block device as sysfs describes it.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::{fmt, fs, io};
@@ -118,6 +120,12 @@ impl Device {
     /// The present text of one of its sysfs files, such as `queue/scheduler`.
     pub fn attribute(&self, name: &str) -> Option<String> {
         fs::read_to_string(self.sysfs.join(name)).ok().map(|text| text.trim().to_owned())
+    }
+
+    /// The file under a loop device. Its name need not be UTF-8, and may end in a space.
+    pub fn loop_file(&self) -> Option<PathBuf> {
+        let line = fs::read(self.sysfs.join("loop/backing_file")).ok()?;
+        Some(OsStr::from_bytes(line.strip_suffix(b"\n").unwrap_or(&line)).into())
     }
 
     /// What it is, as against its name, which another disk may have after a boot. A cloud volume gets faster as it

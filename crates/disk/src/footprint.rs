@@ -162,9 +162,9 @@ impl FootprintFinder<'_> {
                 descend(device.whole(), shifted(range, start), Route::Partition);
             }
             (DeviceKind::Loop, _) => {
-                if let Some(file) = device.attribute("loop/backing_file") {
+                if let Some(file) = device.loop_file() {
                     let range = shifted(range, device.count("loop/offset"));
-                    self.follow_path(Path::new(&file), range, route, depth + 1, found);
+                    self.follow_path(&file, range, route, depth + 1, found);
                 }
             }
             (_, Some(table)) => {

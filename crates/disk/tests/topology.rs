@@ -1,6 +1,8 @@
 //! Device chains in made-up sysfs trees and mount tables.
 
+use std::ffi::OsStr;
 use std::fs;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
@@ -218,4 +220,19 @@ fn the_part_of_a_file_that_is_loop_mounted_or_swap_cannot_be_written() {
 
     machine.write("proc/swaps", &format!("Filename Type\n{}\tfile\n", path.display()));
     assert!(inspect(0, false).unwrap_err().message.contains("swapoff"));
+}
+
+#[test]
+fn a_loop_mounted_file_is_known_whatever_its_name() {
+    for name in [&b"caf\xe9.raw"[..], b"ends in a space "] {
+        let machine = Machine::new();
+        let path = machine.root.join(OsStr::from_bytes(name));
+        fs::File::create(&path).unwrap().set_len(1 << 20).unwrap();
+        machine.device("loop0", "7:0", &[("loop/offset", "0")]);
+        let line = [path.as_os_str().as_bytes(), b"\n"].concat();
+        fs::write(machine.root.join("sys/devices/loop0/loop/backing_file"), line).unwrap();
+        machine.mount(&[("7:0", "mnt", "ext4 /dev/loop0 rw")]);
+        let refusal = machine.inspect(ImageSpec { path, ..Default::default() }).unwrap_err();
+        assert!(refusal.message.contains("loop0 is mounted at"), "{refusal}");
+    }
 }

@@ -1,7 +1,6 @@
 //! The disks that a command's caps cover, and which of them it uses.
 
 use std::collections::BTreeSet;
-use std::path::Path;
 
 use iofair_disk::{Device, DeviceNumber};
 
@@ -31,8 +30,7 @@ pub struct Disks {
 impl Disks {
     pub fn watch(devices: &[Device], are_chosen: bool, host: &Host, pid: i32) -> Disks {
         let watch = |device: &Device| {
-            let file = device.attribute("loop/backing_file");
-            let backing = file.and_then(|file| host.filesystems.under(Path::new(&file))?.disk);
+            let backing = device.loop_file().and_then(|file| host.filesystems.under(&file)?.disk);
             Some(Watched {
                 disk: Disk::open(device).ok()?,
                 backing,
