@@ -23,7 +23,7 @@ pub struct ImageSpec {
     #[serde(default)]
     pub format: Option<Format>,
     /// Where backing files may lie, besides the image's own folder.
-    #[serde(default)]
+    #[serde(default, with = "iofair_link::path::list")]
     pub backing_folders: Vec<PathBuf>,
     /// Another daemon may have it open too, while a VM moves between them.
     #[serde(default)]
@@ -77,5 +77,24 @@ impl ImageSpec {
 
     pub(crate) fn refused(&self, predicate: impl Display) -> ImageError {
         self.error(Cause::Refused, "path", predicate)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ffi::OsStr;
+    use std::os::unix::ffi::OsStrExt;
+
+    use iofair_link::Link;
+
+    use super::*;
+
+    #[test]
+    fn a_spec_reaches_another_process_whatever_its_paths() {
+        let ((one, other), path) = (Link::pair().unwrap(), PathBuf::from(OsStr::from_bytes(b"/caf\xe9")));
+        let (disk, backing_folders) = (Some(path.clone()), vec![path.clone()]);
+        let spec = ImageSpec { path, disk, backing_folders, ..ImageSpec::default() };
+        one.send(&spec).unwrap();
+        assert_eq!(other.receive::<ImageSpec>().unwrap(), spec);
     }
 }

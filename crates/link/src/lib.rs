@@ -181,6 +181,19 @@ mod tests {
     }
 
     #[test]
+    fn paths_as_bytes_and_as_text_can_stand_for_each_other() {
+        #[derive(Serialize, Deserialize)]
+        #[serde(transparent)]
+        struct AsBytes(#[serde(with = "path::list")] Vec<PathBuf>);
+
+        let ((one, other), paths) = (Link::pair().unwrap(), vec![PathBuf::from("/a"), PathBuf::from("/b")]);
+        one.send(&paths).unwrap();
+        assert_eq!(other.receive::<AsBytes>().unwrap().0, paths);
+        one.send(&AsBytes(paths.clone())).unwrap();
+        assert_eq!(other.receive::<Vec<PathBuf>>().unwrap(), paths);
+    }
+
+    #[test]
     fn a_shared_file_stays_one_and_a_path_need_not_be_text() {
         let ((one, other), file) = (Link::pair().unwrap(), Arc::new(spill(b"").unwrap()));
         let path = PathBuf::from(std::ffi::OsString::from_vec(vec![b'/', 0xff]));

@@ -29,3 +29,15 @@ pub mod optional {
         Ok(Option::deserialize(deserializer)?.map(|AnyPath(path)| path))
     }
 }
+
+pub mod list {
+    use super::*;
+
+    pub fn serialize<S: Serializer>(paths: &[PathBuf], serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(paths.iter().cloned().map(AnyPath))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<PathBuf>, D::Error> {
+        Ok(Vec::deserialize(deserializer)?.into_iter().map(|AnyPath(path)| path).collect())
+    }
+}
