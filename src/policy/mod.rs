@@ -5,6 +5,7 @@ mod additions;
 mod address;
 mod change;
 mod edit;
+mod invisible;
 mod keys;
 mod lines;
 mod members;
@@ -85,6 +86,8 @@ pub struct Policy {
     pub groups: BTreeMap<String, Group>,
     pub volumes: Vec<Volume>,
     pub transient: Transient,
+    /// The lines with a character that cannot be seen, each with its description.
+    invisible: Vec<(Line, String)>,
 }
 
 #[derive(Clone, Debug, Default)]

@@ -71,6 +71,11 @@ impl Policy {
             groups: BTreeMap::new(),
             volumes: Vec::new(),
             transient: Default::default(),
+            invisible: [source]
+                .into_iter()
+                .chain(included.iter().map(Arc::as_ref))
+                .flat_map(Source::invisible)
+                .collect(),
         };
         let control = policy.control_path();
         if policy.addresses().contains(&Address::Unix(control.clone())) {

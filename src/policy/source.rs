@@ -11,7 +11,7 @@ use toml_edit::Document;
 use toml_parser::parser::{RecursionGuard, parse_document};
 use toml_parser::{Expected, ParseError};
 
-use super::Line;
+use super::{Line, invisible};
 use crate::Usage;
 
 /// Far more than any policy needs, and far less than an image named by mistake.
@@ -120,14 +120,29 @@ impl Source {
         Line { included: self.is_included.then(|| Arc::clone(&self.file)), number }
     }
 
+    /// The lines with a character that cannot be seen, each with its description.
+    pub(super) fn invisible(&self) -> impl Iterator<Item = (Line, String)> {
+        self.lines().zip(1..).filter_map(|(text, line)| Some((self.place(line), invisible::describe(text)?)))
+    }
+
     pub(super) fn error(&self, line: usize, message: impl Display) -> Usage {
-        Usage(at(&self.file, line, message))
+        Usage(match self.lines().nth(line.saturating_sub(1)).and_then(invisible::describe) {
+            Some(what) => at(&self.file, line, format!("this line has {what} ({message})")),
+            None => at(&self.file, line, message),
+        })
+    }
+
+    fn lines(&self) -> std::str::Lines<'_> {
+        self.text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&self.text).lines()
     }
 
     fn explain(&self, span: Option<Range<usize>>, cause: &str) -> Usage {
         let line = self.line(span);
-        let text = self.text.lines().nth(line - 1).unwrap_or_default();
-        let text = text.trim_start_matches(BYTE_ORDER_MARK).trim_matches([' ', '\t']);
+        let text = self.lines().nth(line - 1).unwrap_or_default();
+        if invisible::describe(text).is_some() {
+            return self.error(line, "TOML does not allow it there");
+        }
+        let text = text.trim_matches([' ', '\t']);
         let cause = cause.trim().replace('\n', "; ");
         let shown: String = text.chars().take(200).collect();
         let advice = syntax_advice(&shown).map(|advice| format!("; {advice}")).unwrap_or_default();
@@ -168,10 +183,6 @@ fn syntax_advice(line: &str) -> Option<String> {
     }
     if line.contains('\r') {
         return Some("end lines with LF or CRLF, not CR alone".to_owned());
-    }
-    let invisible = |c: &char| !c.is_ascii() && c.is_whitespace() || matches!(c, '\u{200b}' | '\u{feff}');
-    if let Some(c) = line.chars().find(invisible) {
-        return Some(format!("remove the invisible character U+{:04X}", u32::from(c)));
     }
     if line.starts_with(';') || line.starts_with("//") {
         return Some("comments start with #".to_owned());

@@ -61,6 +61,16 @@ fn a_byte_order_mark_and_crlf_change_nothing() {
 }
 
 #[test]
+fn an_invisible_character_gets_a_warning_in_a_name_and_none_in_a_comment() {
+    let warnings = parse("\u{feff}[group.a] # a\u{a0}b\nunit = 'back\u{200b}up'").unwrap().warnings();
+    assert_eq!(warnings.len(), 1, "{warnings:?}");
+    assert!(
+        warnings[0]
+            .contains(":2: the text in quotes has an invisible zero-width space (U+200B) at column 13")
+    );
+}
+
+#[test]
 fn each_mistake_is_blamed_on_its_line_with_a_way_out() {
     for (text, advice) in [
         ("[group.a]\nwieght = 5", r#"did you mean "weight"?"#),
@@ -73,7 +83,12 @@ fn each_mistake_is_blamed_on_its_line_with_a_way_out() {
         ("[group.a]\nweight 5", "expected `=`"),
         ("[group.a]\nmax: 10MB/s", r#"write max = "10MB/s""#),
         ("[group.a]\nmax = “10MB/s”", "straight quotes"),
-        ("[group.a]\nmax =\u{a0}\"10MB/s\"", "U+00A0"),
+        ("[group.a]\nmax =\u{a0}\"10MB/s\"", "a non-breaking space (U+00A0) at column 6; type a plain space"),
+        ("[group.a]\n\u{a0}", "a non-breaking space (U+00A0) at column 1"),
+        ("[group.a]\ncgroup = 'a#b'\u{202f}", "a non-breaking space (U+202F) at column 15"),
+        ("[group.a]\nweight\u{3000}= 5", "an unusual space (U+3000)"),
+        ("[group.a]\nwei\u{ad}ght = 5", "an invisible character (U+00AD) at column 4; remove it"),
+        ("[group.a]\npriority = 'idle\u{2060}'", "zero-width space (U+2060)"),
         ("[group.a]\nread-max = '1M'\nread_max = '2M'", "repeats read-max from line 2"),
         ("[group.a]\nweight = 1\nweight = 2", "duplicate key"),
         ("[group.a]\nburst = '1s'", "without a cap"),

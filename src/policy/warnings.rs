@@ -32,7 +32,9 @@ impl Policy {
         let governors = self.groups.iter().filter(|(_, group)| group.cgroups.is_some());
         let governing: BTreeSet<&str> = governors.flat_map(|(name, _)| lineage(name)).collect();
         let parents: BTreeSet<&str> = self.groups.keys().filter_map(|name| lineage(name).nth(1)).collect();
-        let mut warnings = Vec::new();
+        let in_quotes =
+            |(line, what): &(Line, String)| (line.clone(), format!("the text in quotes has {what}"));
+        let mut warnings: Vec<_> = self.invisible.iter().map(in_quotes).collect();
         for (name, group) in &self.groups {
             let name = name.as_str();
             let mut warn = |line, text| warnings.push((line, format!("group {name:?}: {text}")));
