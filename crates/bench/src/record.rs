@@ -31,8 +31,8 @@ pub struct Tally {
     pub cut: bool,
     /// The part of its requests in flight that it went without, over its window, to keep in step with its flow.
     pub yielded: f64,
-    /// One of its processes had no rate to keep, or ended behind it.
-    pub wanted_more: bool,
+    /// How many of its processes ended with all done that their rate or their trace asked for.
+    pub on_time: u32,
 }
 
 pub fn new_histogram() -> Histogram<u64> {
@@ -51,7 +51,7 @@ impl Tally {
             timeline: vec![0; TIMELINE_STEPS],
             cut: false,
             yielded: 0.0,
-            wanted_more: false,
+            on_time: 0,
         }
     }
 

@@ -149,7 +149,7 @@ impl<'a> Process<'a> {
         self.stop_yielding(window.end);
         let length = window.end.saturating_sub(window.start).max(1);
         tally.yielded += self.yielded_ns / length as f64 / self.job.requests_at_once() as f64;
-        tally.wanted_more |= self.on_time_until < window.end.saturating_sub(length / ON_TIME_PARTS);
+        tally.on_time += u32::from(self.on_time_until >= window.end.saturating_sub(length / ON_TIME_PARTS));
     }
 
     fn stop_yielding(&mut self, now: u64) {

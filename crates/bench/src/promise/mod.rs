@@ -70,8 +70,8 @@ impl Judge<'_> {
         let declined = |&job: &usize| {
             // A flow within one group has already slowed it alone.
             let yields = self.plan.shares_flow_with_other_group(job);
-            mean(self.records, |record| match record.tally(job).filter(|tally| tally.began.is_some()) {
-                Some(tally) if !tally.wanted_more => 1.0,
+            mean(self.records, |record| match record.tally(job) {
+                Some(tally) if tally.on_time == self.plan.workload.jobs[job].processes => 1.0,
                 Some(tally) if yields => tally.yielded,
                 _ => 0.0,
             })
