@@ -19,7 +19,7 @@ const REFUSED: [(&str, &str); 3] = [
     ("does no I/O", "null cpp_null cpuio exec page_fault"),
     ("uses the network, and no disk", "net netsplice rdma librpma_apm_server librpma_gpspm_server"),
     (
-        "works on a filesystem's own records, and reads or writes no data",
+        "measures other operations on files than reads and writes",
         "falloc ftruncate e4defrag filecreate filestat filedelete dircreate dirstat dirdelete",
     ),
 ];

@@ -121,5 +121,5 @@ impl Judge<'_> {
 
 /// What was offered less what was declined, though whatever a tenant got it has not declined.
 fn owed_of(offered: f64, declined: f64, got: f64) -> f64 {
-    got.max(offered - declined).min(offered)
+    got.max(offered - declined).max(0.0).min(offered)
 }

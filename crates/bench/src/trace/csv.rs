@@ -19,6 +19,7 @@ pub const SEPARATORS: [char; 3] = [',', ';', '\t'];
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Columns {
     separator: char,
+    count: usize,
     time: usize,
     ticks_per_second: u32,
     host: Option<usize>,
@@ -32,7 +33,7 @@ impl Columns {
     /// From a header, whose names may come in any order, or from a row in the published order.
     pub fn detect(line: &str) -> Option<Self> {
         let separator = line.chars().find(|c| SEPARATORS.contains(c))?;
-        let row = fields(line.trim_end_matches(separator), separator);
+        let row = fields(line, separator);
         let is_among =
             |word: &str, words: [&str; 2]| words.iter().any(|known| word.eq_ignore_ascii_case(known));
         let header = match row[..] {
@@ -52,11 +53,19 @@ impl Columns {
             None => (None, 1_000_000, ["deviceid", "opcode", "length"].map(find)),
         };
         let (time, offset) = (find("timestamp")?, find("offset")?);
-        Some(Self { separator, time, ticks_per_second, host, disk: disk?, op: op?, offset, len: len? })
+        let count = header.len();
+        Some(Self { separator, count, time, ticks_per_second, host, disk: disk?, op: op?, offset, len: len? })
     }
 
     pub fn parse(self, line: &str) -> Result<Line<'_>, String> {
         let row = fields(line, self.separator);
+        if row.len() > self.count {
+            return Err(format!(
+                "the row has {} fields, not {}; write numbers in plain digits",
+                row.len(),
+                self.count
+            ));
+        }
         let field = |column: usize| row.get(column).copied();
         let op = match field(self.op).unwrap_or_default().to_lowercase().as_str() {
             "r" | "read" => Op::Read,
@@ -80,6 +89,10 @@ impl Columns {
     }
 }
 
+/// Without the empty ones that a spreadsheet adds at the end.
 fn fields(line: &str, separator: char) -> Vec<&str> {
-    line.split(separator).map(|field| field.trim().trim_matches('"').trim()).collect()
+    line.trim_end_matches([separator, '"'])
+        .split(separator)
+        .map(|field| field.trim().trim_matches('"').trim())
+        .collect()
 }

@@ -58,9 +58,11 @@ impl Format {
     }
 }
 
-/// A comment, or an empty row as a spreadsheet saves it.
+/// A comment, or a spreadsheet's hint or empty row.
 fn is_blank(line: &str) -> bool {
-    line.starts_with('#') || line.chars().all(|c| c == '"' || csv::SEPARATORS.contains(&c))
+    line.starts_with('#')
+        || line.starts_with("sep=")
+        || line.chars().all(|c| c == '"' || csv::SEPARATORS.contains(&c))
 }
 
 /// The end of a sentence about a file that starts with these bytes, and is no trace.

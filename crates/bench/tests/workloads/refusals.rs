@@ -31,6 +31,7 @@ fn an_error_gives_the_line_and_the_cause() {
         ("8,0 1 1 0.0 7 A R 8 + 8 <- (8,1) 0\n8,0 1 2 0.0 7 P N [a]", "", "Q, I, D or C"),
         ("8,0 1 1 0.0 7 Q R 8 [a]", "", "with sizes"),
         ("1.28166E+17,web,0,Read,0,512,9", ":1", "plain digits"),
+        ("3,R,0,512,1\n3,R,\"65,536\",512,2", ":2", "6 fields, not 5"),
         ("3,R,0,512,1\n3,X,0,512,2", ":2", "column 2"),
         ("3,R,0,512,1\n3,R,0,512,1577808000000000", ":2", "limit of a year"),
         ("", "", "no jobs"),

@@ -132,7 +132,8 @@ fn each_disk_of_a_public_trace_is_a_tenant() {
     ] {
         let headed = format!("{header}{rows}");
         let numbered: String = headed.lines().map(|line| format!("0,{line}\n")).collect();
-        let saved = format!("\u{feff}\"{}\";;\r\n", headed.replace(',', "\";\"").replace('\n', "\"\r\n\""));
+        let saved =
+            format!("\u{feff}sep=;\r\n\"{}\";;\r\n", headed.replace(',', "\";\"").replace('\n', "\"\r\n\""));
         for text in [rows, &headed, &format!("{headed}{header}"), &numbered, &saved] {
             let report = replay(&[("trace.csv", text.as_bytes())]);
             assert_eq!(names.map(|name| totals(&report, name)), [(4608, 2), (8192, 1)], "{text}");
