@@ -68,6 +68,15 @@ def from_raw(source: Path, image: Path, *flags: str) -> Path:
     return image
 
 
+def converted(source: Path) -> Path:
+    """A qcow2 copy beside a raw file, with neither in the page cache."""
+    return from_raw(source, source.with_suffix(".qcow2"), "-t", "none", "-T", "none")
+
+
+def volume(name: str, image: Path) -> str:
+    return f'[volume.{name}]\npath = "{image}"\nformat = "{image.suffix[1:]}"\n'
+
+
 def contents(image: Path | str, kind: str = "qcow2") -> bytes:
     """What QEMU reads from a file, even one that is being served, or from an NBD address."""
     with rig.scratch() as folder:

@@ -1,6 +1,7 @@
 """A pgbench database for the lab: makes it, serves it, and times its transactions."""
 
 import contextlib
+import math
 import os
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import fio
 import rig
 
 # Small buffers, so that the disk matters, and no work that comes at moments of its own.
@@ -54,9 +56,11 @@ def create(data: Path) -> None:
 
 
 @contextlib.contextmanager
-def background_bench(sockets: Path, seconds: int, options: list[str], log: list[rig.Request]) -> Iterator[None]:
+def background_bench(sockets: Path, seconds: float, log: list[fio.Request]) -> Iterator[None]:
     """Runs pgbench beside the block, waits for its end, and adds its transactions to `log`."""
-    command = client("pgbench", sockets, "--no-vacuum", "--log", f"--time={seconds}", *options, "postgres")
+    command = client(
+        "pgbench", sockets, "--no-vacuum", "--log", f"--time={math.ceil(seconds)}", "--client=4", "postgres"
+    )
     with rig.scratch() as folder, subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL) as process:
         try:
             yield
@@ -65,4 +69,4 @@ def background_bench(sockets: Path, seconds: int, options: list[str], log: list[
         finally:
             process.kill()
         lines = (line.split() for file in folder.iterdir() for line in file.read_text().splitlines())
-        log += [rig.Request(int(f[4]) + int(f[5]) / 1e6, int(f[2]) / 1e6, 0) for f in lines]
+        log += [fio.Request(int(f[4]) + int(f[5]) / 1e6, int(f[2]) / 1e6, 0) for f in lines]

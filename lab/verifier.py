@@ -31,7 +31,7 @@ class Verifier(threading.Thread):
         self.possible = [{sector(0)} for _ in range(SLOTS)]
         self.faults: list[str] = []
         self.serial = self.answers = self.connections = 0
-        self.longest_gap, self.stopping = 0.0, False
+        self.longest_gap, self.waiting_since, self.stopping = 0.0, 0.0, False
 
     def __enter__(self) -> Self:
         self.start()
@@ -91,9 +91,11 @@ class Verifier(threading.Thread):
         queue.send(Request(command, 0, 0) if command == wire.FLUSH else Request(command, offset, length, data))
 
     def receive(self, queue: queues.Queue) -> None:
-        began = time.monotonic()
+        # A wait that a disconnect cut short goes on.
+        self.waiting_since = self.waiting_since or time.monotonic()
         request, failed, data = queue.receive()
-        self.longest_gap = max(self.longest_gap, time.monotonic() - began)
+        self.longest_gap = max(self.longest_gap, time.monotonic() - self.waiting_since)
+        self.waiting_since = 0
         self.answers += 1
         slot = request.offset // SLOT_BYTES
         if failed:

@@ -16,9 +16,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import rig
+from rig import KIB, MIB
 
-KIB, MIB = 1 << 10, 1 << 20
-USERS = {"root": [], "nobody": ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]}
+USERS = {"root": [], "nobody": rig.NOBODY}
 # A tool may hang once a call was cut short, as fio does after a short io_getevents.
 PATIENCE_SECONDS = 60
 ENVIRONMENT = {
@@ -229,8 +229,7 @@ class Job:
 
     def counters(self) -> tuple[int, int]:
         shell(self.folder, "sync -f .")
-        fields = Path(f"/sys/block/{self.device.name}/stat").read_text().split()
-        return int(fields[2]) * 512, int(fields[6]) * 512
+        return rig.device_bytes(self.device)
 
     def kill(self) -> None:
         """Finds the job's processes by their folder, since fio's leave its session."""

@@ -21,8 +21,6 @@ from queues import Request
 SIZE = 16 << 20
 # With the first, tables are added all the time, and the table of refcounts has to move.
 GEOMETRIES = [(512, 64), (65536, 16), (4096, 16)]
-# After this many, little is left to allocate.
-KILLS_PER_IMAGE = 3
 
 
 @dataclass
@@ -84,7 +82,8 @@ def on_one_image(folder: Path, cache: str, seed: int, times: int, tally: Tally) 
     tally.leaks += leaks
 
 
-def survive(folder: Path, cache: str, times: int, per_image: int = KILLS_PER_IMAGE) -> Tally:
+def survive(folder: Path, cache: str, times: int, per_image: int) -> Tally:
+    """After a few kills, little of an image is left to allocate."""
     tally = Tally()
     for seed, done in enumerate(range(0, times, per_image)):
         on_one_image(folder, cache, seed, min(per_image, times - done), tally)
