@@ -53,7 +53,7 @@ enum Command {
     Volume(volume::Args),
     /// Stream a record for each request to a volume
     Trace(trace::Args),
-    /// Measure a workload on a real disk, without and with iofair; touches only a scratch file
+    /// Measure a workload on a real disk, without and with iofair; touches only scratch files
     Bench(bench::Args),
     /// Run a workload on a modelled disk, in virtual time
     Sim(sim::Args),
@@ -69,6 +69,8 @@ enum Command {
     ManPages(manual::ManPages),
     #[command(hide = true)]
     Keep(run::Keep),
+    #[command(hide = true)]
+    BenchJob,
     #[command(hide = true)]
     Hold,
     #[command(hide = true)]
@@ -93,6 +95,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Volume(args) => volume::run(args),
         Command::Trace(args) => trace::run(args),
         Command::Bench(args) => bench::run(args),
+        Command::BenchJob => bench::run_job(),
         Command::Sim(args) => sim::run(args),
         Command::Advise(args) => advise::run(args),
         Command::Run(args) => run::run(args),

@@ -7,7 +7,7 @@ use iofair::Usage;
 use iofair::text::suggest;
 use iofair_bench::Simulator;
 
-use crate::experiment::{LONGEST_RUN, Options, Status};
+use crate::experiment::{LONGEST_RUN, Next, Options, Status};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -33,6 +33,13 @@ pub fn run(Args { options, device }: Args) -> anyhow::Result<ExitCode> {
         }
     };
     let plan = options.plan(Some(Path::new(&device)))?;
-    options.report(&simulator, &plan, (LONGEST_RUN, simulator.repeats()), Status::on_terminal_only())?;
+    let next = Next { purpose: "measure the same jobs on a real disk", command: options.bench_command() };
+    options.report(
+        &simulator,
+        &plan,
+        (LONGEST_RUN, simulator.repeats()),
+        Status::on_terminal_only(),
+        next,
+    )?;
     Ok(ExitCode::SUCCESS)
 }

@@ -24,6 +24,6 @@ pub mod files;
 pub mod hold;
 pub mod inspect;
 pub mod privileges;
-mod process;
+pub mod process;
 pub mod supervisor;
 pub mod worker;

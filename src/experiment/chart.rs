@@ -5,11 +5,16 @@ use iofair_bench::Report;
 use iofair_bench::report::{JobResult, Run};
 
 use super::svg::{Axis, INK, Picture, colour};
-use super::tables::{kept, speed, title, uncontrolled};
+use super::tables::speed;
+use super::verdict::victim;
 
 const WIDE: f64 = 960.0;
-const ROW_HEIGHT: f64 = 40.0;
-const BAR_HEIGHT: f64 = 26.0;
+/// Where the bars start, and where the longest ends.
+const BARS: (f64, f64) = (104.0, 870.0);
+const ROW_HEIGHT: f64 = 36.0;
+const BAR_HEIGHT: f64 = 24.0;
+/// Of the text beside a bar, from its top.
+const BASELINE: f64 = 16.5;
 const SMALL: (f64, f64) = (470.0, 250.0);
 /// The edges of a small chart's plot: left and right, bottom and top.
 const ACROSS: (f64, f64) = (72.0, 446.0);
@@ -32,44 +37,57 @@ fn all_jobs(report: &Report) -> impl Iterator<Item = &JobResult> {
     report.runs.iter().flat_map(|run| &run.jobs).map(|(_, job)| job)
 }
 
-/// A bar for each scheduler: all the jobs stacked on the left, and the first against its promise on the right.
+/// Two bar charts, one above the other: the job that suffers most against its promise, and then all the jobs.
 pub fn headline(report: &Report) -> String {
     let mut picture = Picture::default();
-    let (top, first_name) = (44.0, short(&report.alone[0].0));
-    let bottom = top + ROW_HEIGHT * report.runs.len() as f64;
-    let most_total = report.runs.iter().map(|run| run.total.bytes_per_second).fold(0.0, f64::max);
-    let firsts = || report.runs.iter().map(|run| &run.jobs[0].1);
-    let most_first = firsts().map(|job| job.figures.bytes_per_second.max(job.promised_bytes_per_second));
-    let totals = Axis::linear(most_total, (104.0, 470.0));
-    let targets = Axis::linear(most_first.fold(0.0, f64::max), (580.0, 790.0));
-    picture.heading((totals.places.0, 22.0), "start", "All jobs");
-    picture.heading((targets.places.0, 22.0), "start", &format!("{first_name}, enlarged"));
-    picture.heading((WIDE - 4.0, 22.0), "end", "Promises kept");
-    for (axis, stride) in [(&totals, 1), (&targets, targets.ticks.len().div_ceil(3))] {
-        for &tick in axis.ticks.iter().step_by(stride) {
-            picture.rule((axis.place(tick), top - 6.0), (axis.place(tick), bottom));
-            picture.text((axis.place(tick), bottom + 16.0), "middle", &round(speed(tick)));
-        }
+    let victim = report.run("none").and_then(victim).unwrap_or(0);
+    let below = victim_bars(&mut picture, report, victim);
+    let below = total_bars(&mut picture, report, below + 44.0);
+    let below = legend(&mut picture, report, below + 30.0);
+    picture.finish((WIDE, below + 12.0), "Speeds under each scheduler")
+}
+
+/// Draws a heading, an axis and the schedulers' names. Returns the top of each row, and the last baseline.
+fn rows(picture: &mut Picture, report: &Report, heading: (&str, f64), axis: &Axis) -> (Vec<f64>, f64) {
+    picture.heading((BARS.0, heading.1), "start", heading.0);
+    let top = heading.1 + 18.0;
+    let tops: Vec<f64> = (0..report.runs.len()).map(|row| top + ROW_HEIGHT * row as f64).collect();
+    let bottom = top + ROW_HEIGHT * tops.len() as f64 - 4.0;
+    for &tick in &axis.ticks {
+        picture.rule((axis.place(tick), top - 6.0), (axis.place(tick), bottom));
+        picture.text((axis.place(tick), bottom + 16.0), "middle", &round(speed(tick)));
     }
-    for (row, (run, first)) in report.runs.iter().zip(firsts()).enumerate() {
-        let y = top + ROW_HEIGHT * row as f64;
-        let baseline = y + BAR_HEIGHT / 2.0 + 4.5;
-        picture.heading((totals.places.0 - 10.0, baseline), "end", run.scheduler);
-        stack(&mut picture, run, &totals, y);
-        picture.text((totals.places.1 + 8.0, baseline), "start", &speed(run.total.bytes_per_second));
-        let (got, promise) = (first.figures.bytes_per_second, targets.place(first.promised_bytes_per_second));
-        let size = (targets.place(got) - targets.places.0, BAR_HEIGHT);
-        picture.block((targets.places.0, y), size, colour(0), &speed(got));
+    for (run, y) in report.runs.iter().zip(&tops) {
+        let name = if run.scheduler == "fair" { "fair (iofair)" } else { run.scheduler };
+        picture.text((BARS.0 - 10.0, y + BASELINE), "end", name);
+    }
+    (tops, bottom + 16.0)
+}
+
+fn victim_bars(picture: &mut Picture, report: &Report, victim: usize) -> f64 {
+    let jobs = || report.runs.iter().map(|run| &run.jobs[victim].1);
+    let most = jobs().map(|job| job.figures.bytes_per_second.max(job.promised_bytes_per_second));
+    let axis = Axis::linear(most.fold(0.0, f64::max), BARS);
+    let heading = format!("What {} got", short(&report.alone[victim].0));
+    let (tops, below) = rows(picture, report, (&heading, 20.0), &axis);
+    for (job, y) in jobs().zip(tops) {
+        let (got, promise) = (job.figures.bytes_per_second, axis.place(job.promised_bytes_per_second));
+        picture.block((BARS.0, y), (axis.place(got) - BARS.0, BAR_HEIGHT), colour(victim), &speed(got));
         picture.curve([(promise, y - 4.0), (promise, y + BAR_HEIGHT + 4.0)], INK);
-        picture.text((targets.places.1 + 8.0, baseline), "start", &speed(got));
-        picture.text((WIDE - 4.0, baseline), "end", &kept(run));
+        picture.text((BARS.1 + 10.0, y + BASELINE), "start", &speed(got));
     }
-    if let Some(x) = uncontrolled(report).map(|total| totals.place(total)) {
-        picture.dashes((x, top - 12.0), (x, bottom));
+    below
+}
+
+fn total_bars(picture: &mut Picture, report: &Report, top: f64) -> f64 {
+    let axis =
+        Axis::linear(report.runs.iter().map(|run| run.total.bytes_per_second).fold(0.0, f64::max), BARS);
+    let (tops, below) = rows(picture, report, ("What all jobs got together", top), &axis);
+    for (run, y) in report.runs.iter().zip(tops) {
+        stack(picture, run, &axis, y);
+        picture.text((BARS.1 + 10.0, y + BASELINE), "start", &speed(run.total.bytes_per_second));
     }
-    let below = legend(&mut picture, report, bottom + 44.0);
-    picture.text((totals.places.0, below + 24.0), "start", &title(report));
-    picture.finish((WIDE, below + 36.0), &format!("Throughput under each scheduler: {}", title(report)))
+    below
 }
 
 /// Jobs that ran at different times each count for their part of the total.
@@ -87,11 +105,11 @@ fn stack(picture: &mut Picture, run: &Run, axis: &Axis, y: f64) {
 
 /// Returns the baseline of its last line.
 fn legend(picture: &mut Picture, report: &Report, mut y: f64) -> f64 {
-    let mut x = 104.0;
+    let mut x = BARS.0;
     let mut entry = |picture: &mut Picture, label: &str| {
         let width = 34.0 + 7.6 * label.chars().count() as f64;
         if x + width > WIDE {
-            (x, y) = (104.0, y + 22.0);
+            (x, y) = (BARS.0, y + 22.0);
         }
         picture.text((x + 18.0, y), "start", label);
         x += width;
@@ -103,10 +121,6 @@ fn legend(picture: &mut Picture, report: &Report, mut y: f64) -> f64 {
     }
     if report.alone.len() > MOST_IN_LEGEND {
         entry(picture, &format!("and {} more", report.alone.len() - MOST_IN_LEGEND));
-    }
-    if uncontrolled(report).is_some() {
-        let (x, y) = entry(picture, "uncontrolled total");
-        picture.dashes((x + 9.0, y - 12.0), (x + 9.0, y + 3.0));
     }
     let (x, y) = entry(picture, "promise");
     picture.curve([(x + 9.0, y - 12.0), (x + 9.0, y + 3.0)], INK);

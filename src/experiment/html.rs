@@ -1,13 +1,13 @@
 //! The report as one page that needs no other file and runs no script.
 
-use iofair::policy::GroupKey;
 use iofair::text::markup;
 use iofair::units::show_size;
 use iofair_bench::{Plan, Report};
 
-use super::chart;
 use super::svg::colour;
 use super::tables::{self, Grid};
+use super::verdict::Verdict;
+use super::{chart, introduction};
 
 const STYLE: &str = "
 body { font: 15px/1.5 system-ui, sans-serif; color: #1f2933; background: white; max-width: 960px;
@@ -20,22 +20,27 @@ table { border-collapse: collapse; font-variant-numeric: tabular-nums; font-size
 th, td { padding: 3px 14px 3px 0; text-align: left; border-bottom: 1px solid #eef1f4 }
 .number { text-align: right; white-space: nowrap }
 .key { display: inline-block; width: 10px; height: 10px; margin-right: 6px }
+.verdict { background: #f3f6f9; border-left: 4px solid #d9480f; padding: 0.2em 1.2em; margin-bottom: 1.5em }
+.verdict h2 { border: 0; margin: 0.7em 0 0; padding: 0 }
+code { background: white; padding: 2px 6px; user-select: all }
 .broken { color: #b02a1e }";
 
-pub fn page(report: &Report, plan: &Plan) -> String {
+pub fn page(report: &Report, plan: &Plan, verdict: &Verdict) -> String {
     let title = markup(&tables::title(report));
     let mut page = format!(
         "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n\
          <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n\
          <meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">\n\
-         <title>iofair: {title}</title>\n<style>{STYLE}\n</style>\n<h1>{title}</h1>\n{}\n{}",
+         <title>iofair: {title}</title>\n<style>{STYLE}\n</style>\n<h1>{title}</h1>\n{}{}{}\n{}",
+        opening(verdict),
+        paragraphs(&introduction::sentences(report, plan)),
         chart::headline(report),
         table(&tables::summary(report), false),
     );
     for run in &report.runs {
         page += &format!(
-            "<h2>Under {}</h2>\n{}{}<div class=\"pair\">\n{}\n{}\n</div>\n",
-            run.scheduler,
+            "<h2>{}</h2>\n{}{}<div class=\"pair\">\n{}\n{}\n</div>\n",
+            tables::heading(run),
             table(&tables::jobs(report, run), true),
             list("broken", tables::broken_promises(run).iter().map(|promise| format!("Not kept: {promise}"))),
             chart::latencies(report, run),
@@ -44,6 +49,19 @@ pub fn page(report: &Report, plan: &Plan) -> String {
     }
     page += &format!("<h2>Method</h2>\n{}", list("method", method(report, plan).into_iter()));
     page + &table(&groups(plan), false) + &list("notes", tables::remarks(report).into_iter()) + "</html>\n"
+}
+
+fn opening(Verdict { heading, sentences, next }: &Verdict) -> String {
+    format!(
+        "<section class=\"verdict\">\n<h2>{heading}</h2>\n{}<p>Next, {}: <code>{}</code></p>\n</section>\n",
+        paragraphs(sentences),
+        next.purpose,
+        markup(&next.command.to_string()),
+    )
+}
+
+fn paragraphs(texts: &[String]) -> String {
+    texts.iter().map(|text| format!("<p>{}</p>\n", markup(text))).collect()
 }
 
 /// With `keyed`, each row is a job and starts with that job's colour.
@@ -70,22 +88,17 @@ fn list(class: &str, items: impl Iterator<Item = String>) -> String {
 }
 
 fn groups(plan: &Plan) -> Grid {
-    let rows = plan.groups.iter().map(|group| {
-        let settings = GroupKey::ALL.into_iter().filter_map(|key| {
-            let values = key.show(&group.settings);
-            (!values.is_empty()).then(|| format!("{} {}", key.name(), values.join(" and ")))
-        });
-        vec![group.name.clone(), settings.collect::<Vec<_>>().join(", ")]
-    });
+    let rows = plan.groups.iter().map(|group| vec![group.name.clone(), tables::settings(&group.settings)]);
     Grid { headings: vec!["Group", "Settings"], rows: rows.collect() }
 }
 
 fn method(report: &Report, plan: &Plan) -> Vec<String> {
     let (version, device, size) = (env!("CARGO_PKG_VERSION"), &report.device, show_size(plan.disk_bytes));
     vec![
-        match report.simulated {
-            true => format!("Simulated by iofair {version} in virtual time, on a model of {device}. No disk was measured."),
-            false => format!("Measured by iofair {version} on {device}, through its own engine, in a scratch file of {size}."),
+        match (report.simulated, report.cgroups) {
+            (true, _) => format!("Simulated by iofair {version} in virtual time, on a model of {device}. No disk was measured."),
+            (_, true) => format!("Measured by iofair {version} on {device}, with real processes in cgroups, in scratch files of {size}."),
+            _ => format!("Measured by iofair {version} on {device}, through its own engine, in a scratch file of {size}."),
         },
         format!(
             "Each job ran alone, and then all ran together under each scheduler, for {} s at most. Figures leave out \
@@ -101,9 +114,6 @@ fn method(report: &Report, plan: &Plan) -> Vec<String> {
         },
         "A weight promises a group its share of its speed alone, less what caps, floors, latency targets and \
          priorities take. It counts as kept within 10%, and the other promises within 5%."
-            .to_owned(),
-        "Only fair is iofair's scheduler. The others are compact models of the published algorithms, \
-         not the kernel's code."
             .to_owned(),
     ]
 }

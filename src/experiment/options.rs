@@ -14,7 +14,8 @@ use iofair::units::parse_time;
 use iofair_bench::{Declared, Error, Experiment, Plan, Rig, Scheduler, builtin};
 use iofair_sched::GroupSettings;
 
-use super::{Status, html, tables};
+use super::verdict::{Next, Verdict};
+use super::{CommandLine, Status, html, terminal};
 
 const RUNTIMES: std::ops::RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_secs(86_400);
 
@@ -64,7 +65,7 @@ fn parse_runtime(typed: &str) -> Result<Duration, String> {
 pub fn blame(error: Error) -> anyhow::Error {
     match error {
         Error::Input(error) => Usage(error.to_string()).into(),
-        Error::Run(_) => error.into(),
+        Error::Run(_) | Error::Interrupted => error.into(),
     }
 }
 
@@ -129,6 +130,22 @@ impl Options {
         Plan::new(workload, policy).map_err(|error| Usage(error.to_string()))
     }
 
+    pub fn schedulers(&self) -> Vec<Scheduler> {
+        let mut schedulers = Vec::new();
+        let chosen =
+            if self.scheduler.is_empty() { &[Scheduler::NONE, Scheduler::Fair] } else { &self.scheduler[..] };
+        for scheduler in chosen {
+            schedulers.extend((!schedulers.contains(scheduler)).then_some(*scheduler));
+        }
+        schedulers
+    }
+
+    /// `iofair bench` for the same jobs and policy.
+    pub fn bench_command(&self) -> CommandLine {
+        let line = self.jobs.iter().fold(CommandLine::new("bench"), CommandLine::word);
+        line.option("--workload", self.workload.as_ref()).option("--policy", self.policy.as_ref())
+    }
+
     /// Runs the plan and gives out the report. The defaults are for `--runtime` and `--repeat`.
     pub fn report(
         &self,
@@ -136,15 +153,10 @@ impl Options {
         plan: &Plan,
         defaults: (Duration, u32),
         mut status: Status,
+        next: Next,
     ) -> anyhow::Result<()> {
-        let mut schedulers = Vec::new();
-        let chosen =
-            if self.scheduler.is_empty() { &[Scheduler::NONE, Scheduler::Fair] } else { &self.scheduler[..] };
-        for scheduler in chosen {
-            schedulers.extend((!schedulers.contains(scheduler)).then_some(*scheduler));
-        }
         let (limit, repeats) = (self.runtime.unwrap_or(defaults.0), self.repeat.unwrap_or(defaults.1));
-        let experiment = Experiment { schedulers, repeats, limit };
+        let experiment = Experiment { schedulers: self.schedulers(), repeats, limit };
         let mut report = experiment.run(rig, plan, &mut |text| status.show(text)).map_err(blame)?;
         drop(status);
 
@@ -155,9 +167,10 @@ impl Options {
             let set = GroupKey::ALL.into_iter().filter(is_set).map(GroupKey::name);
             run.not_honoured = set.filter(|key| !scheduler.honours(key)).collect();
         }
-        if self.json { print_json(&report) } else { print(&tables::text(&report)) }?;
+        let verdict = Verdict::new(&report, next);
+        if self.json { print_json(&report) } else { print(&terminal::text(&report, plan, &verdict)) }?;
         self.html.iter().try_for_each(|file| {
-            std::fs::write(file, html::page(&report, plan))
+            std::fs::write(file, html::page(&report, plan, &verdict))
                 .with_context(|| format!("cannot write {}", file.display()))
         })
     }

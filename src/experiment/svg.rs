@@ -40,10 +40,6 @@ impl Picture {
         self.polyline(points, &format!(r#"stroke="{stroke}" stroke-width="1.8" stroke-linejoin="round""#));
     }
 
-    pub fn dashes(&mut self, from: (f64, f64), to: (f64, f64)) {
-        self.polyline([from, to], &format!(r#"stroke="{INK}" stroke-width="1.5" stroke-dasharray="5 3""#));
-    }
-
     pub fn rule(&mut self, from: (f64, f64), to: (f64, f64)) {
         self.polyline([from, to], &format!(r#"stroke="{FAINT}""#));
     }

@@ -1,10 +1,11 @@
 //! A report's tables and sentences, for the terminal and the page alike.
 
+use iofair::policy::GroupKey;
 use iofair::table::Table;
-use iofair::text::printable;
 use iofair::units::{grouped, rough_bytes, rough_time};
 use iofair_bench::Report;
 use iofair_bench::report::{Figures, Promise, Run, Unit};
+use iofair_sched::GroupSettings;
 
 /// A heading that starts with `>` aligns its column to the right.
 pub struct Grid {
@@ -23,7 +24,7 @@ impl Grid {
         }
     }
 
-    fn text(self) -> String {
+    pub fn text(self) -> String {
         let headings: Vec<String> = self.headings.iter().map(|heading| heading.to_uppercase()).collect();
         let mut table = Table::new(&headings.iter().map(String::as_str).collect::<Vec<_>>());
         self.rows.into_iter().for_each(|row| table.row(row));
@@ -36,7 +37,11 @@ pub fn speed(bytes_per_second: f64) -> String {
 }
 
 pub fn percent(part: f64) -> String {
-    format!("{:.*}%", usize::from(part < 0.0995), part * 100.0)
+    format!(
+        "{:.*}%",
+        usize::from(part < 0.0995) + usize::from((1e-9..0.000995).contains(&part)),
+        part * 100.0
+    )
 }
 
 fn spread(report: &Report, figures: &Figures) -> String {
@@ -47,15 +52,32 @@ pub fn title(report: &Report) -> String {
     let kind = if report.simulated { "simulated" } else { "measured" };
     let repeats =
         if report.repeats > 1 { format!(", mean of {} repeats", report.repeats) } else { String::new() };
-    format!("{} on {} ({kind}{repeats})", report.workload, report.device)
+    let place = if report.cgroups { " in cgroups" } else { "" };
+    format!("{}{place} on {} ({kind}{repeats})", report.workload, report.device)
 }
 
-pub fn uncontrolled(report: &Report) -> Option<f64> {
-    let none = report.runs.iter().find(|run| run.scheduler == "none");
-    none.map(|run| run.total.bytes_per_second).filter(|total| *total > 0.0)
+pub fn heading(run: &Run) -> String {
+    let meaning = match run.scheduler {
+        "none" => " (without iofair)",
+        "fair" => " (with iofair)",
+        _ => "",
+    };
+    format!("Under {}{meaning}", run.scheduler)
 }
 
-pub fn kept(run: &Run) -> String {
+pub fn settings(settings: &GroupSettings) -> String {
+    let set = GroupKey::ALL.into_iter().filter_map(|key| {
+        let values = key.show(settings);
+        (!values.is_empty()).then(|| format!("{} {}", key.name(), values.join(" and ")))
+    });
+    set.collect::<Vec<_>>().join(", ")
+}
+
+fn uncontrolled(report: &Report) -> Option<f64> {
+    report.run("none").map(|run| run.total.bytes_per_second).filter(|total| *total > 0.0)
+}
+
+fn kept(run: &Run) -> String {
     format!("{} of {}", run.promises_kept(), run.promises.len())
 }
 
@@ -140,18 +162,4 @@ pub fn remarks(report: &Report) -> Vec<String> {
         format!("Ignored {}: {}", options.join(", "), alike[0].reason)
     });
     report.notes.iter().cloned().chain(by_reason).collect()
-}
-
-pub fn text(report: &Report) -> String {
-    let lines = |prefix: &str, lines: Vec<String>| -> String {
-        lines.iter().map(|line| format!("{prefix}{}\n", printable(line))).collect()
-    };
-    let mut parts = vec![lines("", vec![title(report)])];
-    for run in &report.runs {
-        let (table, broken) = (jobs(report, run).text(), lines("Not kept: ", broken_promises(run)));
-        parts.push(format!("Under {}\n{table}{broken}", run.scheduler));
-    }
-    parts.push(summary(report).text());
-    parts.extend(Some(lines("Note: ", remarks(report))).filter(|notes| !notes.is_empty()));
-    parts.join("\n")
 }

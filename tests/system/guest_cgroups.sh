@@ -34,6 +34,11 @@ timed direct $iofair run --max 4MiB/s -- dd if=/dev/zero of=old bs=256k count=16
 timed buffered $iofair run --max 4MiB/s -- dd if=/dev/zero of=new bs=256k count=16
 settings >"$out/after-run"
 
+printf '%s\n' '[a]' direct=1 bs=64k size=1m time_based runtime=1 >/run/jobs.fio
+echo 'group.a.max = "1MB/s"' >/run/policy.toml
+$iofair bench /run/jobs.fio --cgroups --policy /run/policy.toml --scheduler fair --repeat 1 --json >"$out/bench"
+settings >"$out/after-bench"
+
 sleep 1000 &
 echo $! >$cg/busy/cgroup.procs
 echo 'group.a.cgroup = "busy/child"' >/run/policy.toml

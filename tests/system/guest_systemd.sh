@@ -194,8 +194,16 @@ prepare() {
   printf '[Service]\nDelegate=io memory\n' >"$drop_in/delegate.conf"
 }
 
+bench() {
+  printf '%s\n' '[a]' direct=1 size=64k >/run/jobs.fio
+  "${bounded[@]}" iofair bench /run/jobs.fio --cgroups --dir $disk --repeat 1 --json >"$out/bench.json" 2>"$out/bench.said"
+  await no_scopes
+  scopes >"$out/bench.scopes"
+}
+
 in_root_session() {
   scoped root
+  bench
   attach_in_session
 }
 

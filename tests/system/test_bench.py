@@ -3,6 +3,8 @@
 import html.parser
 import json
 import os
+import re
+import shlex
 import signal
 import subprocess
 from pathlib import Path
@@ -113,6 +115,24 @@ def test_names_stay_text_and_the_page_needs_nothing_else(folder):
     assert name[:-4] in page.text and "svg" in page.tags
     assert not page.tags & {"script", "img", "b", "link"} and not page.attributes & {"src", "href"}
     assert "NaN" not in (folder / "report.html").read_text()
+
+
+def test_the_report_explains_itself_and_the_page_opens_with_its_verdict(folder):
+    jobs = write(folder, "my jobs.fio", "[global] direct=1 time_based [hog] bs=1m iodepth=8 [db] rw=randread")
+    printed = run(rig.IOFAIR, "sim", jobs, "--runtime", "2", "--html", folder / "report.html")
+    assert "hog makes sequential reads of 1MiB, 8 at a time; db makes random reads of 4KiB, one at a" in printed
+    assert '"fair" is iofair' in printed
+    gain, waits, cost, promises, _, _, command = map(str.strip, printed.split("Verdict (simulated)\n")[1].splitlines())
+    assert re.fullmatch(r"With iofair, db got .+, \d+ times as much\. That is \d+% of its promise\.", gain)
+    assert cost.startswith("The cost: ") and promises == "With iofair, 2 of 2 promises held. Without it, 1 held."
+    assert shlex.split(command) == [str(Path(rig.IOFAIR).resolve()), "bench", str(jobs)]
+    opening = Page(folder / "report.html").text.split("The jobs: ")[0]
+    assert all(sentence in opening for sentence in (gain, waits, cost, promises, command))
+
+
+def test_the_verdict_says_when_nobody_needs_control(folder):
+    jobs = write(folder, "jobs.fio", "[global] time_based rw=randread [a] [b]")
+    assert "No job needed iofair here" in run(rig.IOFAIR, "sim", jobs, "--runtime", "1")
 
 
 def test_wrong_usage_is_status_2_before_anything_runs(folder):

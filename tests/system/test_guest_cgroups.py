@@ -26,9 +26,13 @@ def test_a_second_of_writes_takes_a_second(results, case):
     assert case == "governed" or "cgroup v2" in (results / f"{case}.said").read_text()
 
 
-@pytest.mark.parametrize("moment", ["after-run", "after-serve"])
+@pytest.mark.parametrize("moment", ["after-run", "after-bench", "after-serve"])
 def test_every_setting_is_as_it_was(results, moment):
     assert (results / moment).read_text() == (results / "before").read_text()
+
+
+def test_bench_caps_its_processes(results):
+    assert 0 < json.loads((results / "bench").read_text())["runs"][0]["bytes_per_second"] < 1.5e6
 
 
 def test_a_new_cgroup_is_limited_on_every_disk_but_zram(results):

@@ -46,6 +46,11 @@ def test_a_command_from_a_login_session_runs_in_a_scope_that_is_gone_afterwards(
     assert found(f"{case}.scopes") == ""
 
 
+def test_bench_gets_its_cgroups_from_a_login_session(found):
+    assert "error" not in found("bench.said") and found("bench.scopes") == ""
+    assert [run["requests"] for run in json.loads(found("bench.json"))["runs"]] == [16, 16]
+
+
 @with_a_scope
 def test_the_kernel_alone_limits_a_command_in_a_scope(found, case):
     assert mechanism(found(f"{case}.said")) == "cgroup v2 limits"

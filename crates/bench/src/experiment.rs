@@ -6,10 +6,11 @@ use std::time::Duration;
 use iofair_classic::Classic;
 
 use crate::job::{Claims, Job, Source};
-use crate::load::{self, Limit};
+use crate::load::Limit;
 use crate::promise::{Alone, Judge, Tenant};
 use crate::record::{Record, latencies};
 use crate::report::{self, Figures, JobResult, Run};
+use crate::rig::{RigKind, Setup};
 use crate::{Error, Plan, Progress, Report, Rig, Scheduler};
 
 /// A steady job alone shows its speed in this time and this many requests, or in a part of the limit.
@@ -70,7 +71,7 @@ impl Experiment {
         let mut run = |what: String, scheduler, jobs: &[(usize, Job)], limit, seed| {
             step += 1;
             progress(&format!("run {step} of {steps}: {what}"));
-            load::run(|| rig.open(scheduler, plan, seed), plan, jobs, limit, seed)
+            rig.run(&Setup { scheduler, plan, jobs, limit, seed })
         };
         // Each repeat goes through every run, so that a disk whose speed drifts favours no scheduler.
         let mut together: Vec<Vec<Record>> = self.schedulers.iter().map(|_| Vec::new()).collect();
@@ -111,7 +112,8 @@ impl Experiment {
         };
         Ok(Report {
             version: report::VERSION,
-            simulated: R::SIMULATED,
+            simulated: R::KIND == RigKind::Simulated,
+            cgroups: R::KIND == RigKind::Cgroups,
             workload: plan.workload.name.clone(),
             device: rig.name(),
             repeats: self.repeats,
@@ -119,7 +121,7 @@ impl Experiment {
             alone: jobs.iter().zip(&alone).map(named).collect(),
             runs: runs.collect(),
             ignored: plan.workload.ignored.clone(),
-            notes: plan.workload.notes.iter().cloned().chain(self.notes::<R>(plan, &together)).collect(),
+            notes: plan.workload.notes.iter().cloned().chain(self.notes(plan, R::KIND, &together)).collect(),
         })
     }
 
@@ -141,14 +143,15 @@ impl Experiment {
         Limit { time, enough: Some((ALONE_ENOUGH.0.max(pauses), ALONE_ENOUGH.1)) }
     }
 
-    fn notes<R: Rig>(&self, plan: &Plan, together: &[Vec<Record>]) -> Vec<String> {
+    fn notes(&self, plan: &Plan, kind: RigKind, together: &[Vec<Record>]) -> Vec<String> {
+        let is_simulated = kind == RigKind::Simulated;
         let tallies = |job| together.iter().flatten().filter_map(move |record| record.tally(job));
         let jobs = || plan.workload.jobs.iter().enumerate();
         // On a real disk, built-in jobs without an end of their own are meant to run until the limit.
-        let has_end = |job: &Job| R::SIMULATED || !plan.workload.builtin || job.span.bytes.is_some();
+        let has_end = |job: &Job| is_simulated || !plan.workload.builtin || job.span.bytes.is_some();
         let mut notes = Vec::new();
         if jobs().any(|(index, job)| has_end(job) && tallies(index).any(|tally| tally.cut)) {
-            let (seconds, kind) = (self.limit.as_secs_f64(), if R::SIMULATED { "simulated " } else { "" });
+            let (seconds, kind) = (self.limit.as_secs_f64(), if is_simulated { "simulated " } else { "" });
             notes.push(format!(
                 "Jobs were stopped to end each run at {seconds} {kind}seconds; --runtime changes that"
             ));
@@ -179,7 +182,7 @@ fn summarise(scheduler: Scheduler, judge: &Judge) -> Run {
         let quantiles =
             latency.iter_quantiles(4).map(|at| (at.value_iterated_to() as f64 / 1e9, at.quantile()));
         let result = JobResult {
-            group: plan.groups[plan.group_of_job[index]].name.clone(),
+            group: plan.group_of(index).name.clone(),
             figures: Figures::of(records, &[index]),
             slowdown: alone[index].progress(records, index).filter(|part| *part > 0.0).map(f64::recip),
             promised_bytes_per_second: owed[index],

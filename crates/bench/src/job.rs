@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use iofair_sched::{GroupSettings, Priority, Rates};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::trace::Replay;
 
@@ -66,7 +66,7 @@ impl Workload {
 }
 
 /// One section of a job file.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Job {
     /// Unique in its workload.
     pub name: String,
@@ -117,7 +117,7 @@ impl Job {
 }
 
 /// What a job asks for its group.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Claims {
     pub weight: Option<u32>,
     pub priority: Option<Priority>,
@@ -125,13 +125,13 @@ pub struct Claims {
     pub min: Rates,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Source {
     Pattern(Pattern),
     Trace(Replay),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Mix {
     /// [`READ`], [`WRITE`] or [`TRIM`].
     Only(usize),
@@ -142,7 +142,7 @@ pub enum Mix {
     TrimWrite,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum BlockSizes {
     /// Multiples of the first, up to the second.
     Range(u64, u64),
@@ -161,7 +161,7 @@ impl BlockSizes {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Pattern {
     pub mix: Mix,
     pub sizes: [BlockSizes; 3],
@@ -183,7 +183,7 @@ pub struct Pattern {
 }
 
 /// The part of a file that a job works on.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Region {
     /// Jobs that name the same file share it. Without a name, each process has its own.
     pub file: Option<String>,
@@ -194,7 +194,7 @@ pub struct Region {
 }
 
 /// What slows each process of a job down. Zero means no limit.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Pace {
     pub bytes_per_second: [u64; 3],
     pub iops: [u64; 3],
@@ -206,14 +206,14 @@ pub struct Pace {
 }
 
 /// Processes with the same id send requests in the ratio of their weights.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Flow {
     pub id: u64,
     pub weight: u64,
 }
 
 /// When a job starts and ends. It ends at the first limit that it reaches after its ramp.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Span {
     /// A stage starts when the one before it is over.
     pub stage: usize,

@@ -6,12 +6,14 @@
 #![forbid(unsafe_code)]
 
 pub mod builtin;
+mod engine_disk;
 mod experiment;
 mod fio;
 mod input;
-mod job;
+pub mod job;
 mod load;
 mod plan;
+mod processes;
 mod profile;
 mod promise;
 mod read;
@@ -21,18 +23,20 @@ mod rig;
 mod scratch;
 mod simulator;
 mod trace;
+mod volumes;
 
 pub use experiment::Experiment;
 pub use fio::Variables;
 pub use input::InputError;
 pub use job::{Declared, Ignored, Workload};
 pub use plan::Plan;
+pub use processes::{Host, Processes, run_job};
 pub use profile::Profile;
 pub use read::read;
 pub use report::Report;
 pub use rig::{Rig, Scheduler};
-pub use scratch::Scratch;
 pub use simulator::Simulator;
+pub use volumes::Volumes;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -40,6 +44,18 @@ pub enum Error {
     Input(#[from] InputError),
     #[error("{0}")]
     Run(String),
+    #[error("it was interrupted")]
+    Interrupted,
+}
+
+impl Error {
+    fn system(aim: &str) -> impl Fn(std::io::Error) -> Self {
+        move |cause| Self::Run(format!("cannot {aim}: {cause}"))
+    }
+
+    fn request_failed(cause: impl std::fmt::Display) -> Self {
+        Self::Run(format!("a request to a scratch file failed: {cause}"))
+    }
 }
 
 impl From<iofair_engine::Error> for Error {

@@ -144,6 +144,10 @@ impl Plan {
         flow.is_some() && jobs.any(|(other, its_group)| flow_of(other) == flow && *its_group != group)
     }
 
+    pub fn group_of(&self, job: usize) -> &PlannedGroup {
+        &self.groups[self.group_of_job[job]]
+    }
+
     /// A group and those above it.
     pub(crate) fn lineage(&self, group: usize) -> impl Iterator<Item = usize> {
         std::iter::successors(Some(group), |&group| self.groups[group].parent)

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use hdrhistogram::Histogram;
 use iofair_sched::Op;
+use serde::{Deserialize, Serialize};
 
 use crate::job::{READ, WRITE};
 
@@ -15,6 +16,7 @@ const FIRST_STEP_BITS: u32 = 20;
 const LONGEST_LATENCY_NS: u64 = 3_600_000_000_000;
 
 /// Times are nanoseconds from the start of the run.
+#[derive(Serialize, Deserialize)]
 pub struct Tally {
     /// From the end of the job's ramp to its end. The counts below cover only this.
     pub window: Range<u64>,
@@ -24,6 +26,7 @@ pub struct Tally {
     pub bytes: [u64; 2],
     pub requests: [u64; 2],
     pub flushes: u64,
+    #[serde(with = "as_counts")]
     pub latency: Histogram<u64>,
     /// Bytes in each step of the run, ramp included.
     pub timeline: Vec<u64>,
@@ -37,6 +40,24 @@ pub struct Tally {
 
 pub fn new_histogram() -> Histogram<u64> {
     Histogram::new_with_bounds(128, LONGEST_LATENCY_NS, 2).expect("the bounds are valid")
+}
+
+/// A histogram as its values, each with its count.
+mod as_counts {
+    use super::{Deserialize, Histogram, Serialize, new_histogram};
+
+    pub fn serialize<S: serde::Serializer>(histogram: &Histogram<u64>, to: S) -> Result<S::Ok, S::Error> {
+        let counts = histogram.iter_recorded().map(|at| (at.value_iterated_to(), at.count_at_value()));
+        counts.collect::<Vec<_>>().serialize(to)
+    }
+
+    pub fn deserialize<'a, D: serde::Deserializer<'a>>(from: D) -> Result<Histogram<u64>, D::Error> {
+        let mut histogram = new_histogram();
+        Vec::deserialize(from)?
+            .into_iter()
+            .for_each(|(value, count)| histogram.saturating_record_n(value, count));
+        Ok(histogram)
+    }
 }
 
 impl Tally {
@@ -75,6 +96,7 @@ impl Tally {
     }
 }
 
+#[derive(Serialize, Deserialize)]
 pub struct Record {
     /// By job. `None` for one that was not in the run.
     tallies: Vec<Option<Box<Tally>>>,
@@ -132,6 +154,37 @@ impl Record {
         tally.requests[direction] += 1;
         tally.flushes += u64::from(op == Op::Flush);
         tally.latency.saturating_record(latency_ns);
+    }
+
+    /// Lets the run, and this job's window, last `ns` longer.
+    pub fn prolong(&mut self, job: usize, ns: u64) {
+        let end = self.length_ns + ns;
+        self.extend_to(end);
+        let window = &mut self.tally_mut(job).window;
+        if !window.is_empty() {
+            window.end = end;
+        }
+    }
+
+    /// Adds one process of `job` from its own record, which began `since` into this one and has it as job 0.
+    pub fn absorb(&mut self, job: usize, process: &Record, since: u64) {
+        self.extend_to(self.length_ns.max(since + process.length_ns));
+        self.requests += process.requests;
+        let (step_bits, tally) = (self.step_bits, self.tally_mut(job));
+        let Some(its) = process.tally(0) else { return };
+        if let Some(began) = its.began {
+            tally.cover(since + began, since + its.window.start..since + its.window.end);
+        }
+        for direction in [READ, WRITE] {
+            tally.bytes[direction] += its.bytes[direction];
+            tally.requests[direction] += its.requests[direction];
+        }
+        tally.flushes += its.flushes;
+        tally.latency += &its.latency;
+        tally.cut |= its.cut;
+        for (step, bytes) in (0..).zip(&its.timeline).filter(|(_, bytes)| **bytes > 0) {
+            tally.timeline[((since + step * process.step_ns()) >> step_bits) as usize] += bytes;
+        }
     }
 
     /// The time during which any of these jobs was being counted.

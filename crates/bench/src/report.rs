@@ -11,6 +11,8 @@ pub const VERSION: u32 = 1;
 pub struct Report {
     pub version: u32,
     pub simulated: bool,
+    /// The jobs were real processes in cgroups.
+    pub cgroups: bool,
     pub workload: String,
     pub device: String,
     pub repeats: u32,
@@ -22,6 +24,12 @@ pub struct Report {
     pub runs: Vec<Run>,
     pub ignored: Vec<Ignored>,
     pub notes: Vec<String>,
+}
+
+impl Report {
+    pub fn run(&self, scheduler: &str) -> Option<&Run> {
+        self.runs.iter().find(|run| run.scheduler == scheduler)
+    }
 }
 
 /// All the jobs together under one scheduler.

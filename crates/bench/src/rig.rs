@@ -1,8 +1,11 @@
 //! What a real disk and a modelled one have in common.
 
 use iofair_classic::Classic;
-use iofair_sched::{Fair, Instant, Op, Schedule};
+use iofair_sched::{Fair, Schedule};
 
+use crate::job::Job;
+use crate::load::{self, Disk, Limit};
+use crate::record::Record;
 use crate::{Error, Plan};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,28 +48,37 @@ impl Scheduler {
 pub(crate) const SATA_QUEUE_DEPTH: usize = 32;
 pub(crate) const DEEP_QUEUE_DEPTH: usize = 256;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum RigKind {
+    Simulated,
+    Volumes,
+    Cgroups,
+}
+
 /// Somewhere to run a plan.
 pub trait Rig {
-    type Disk: Disk;
-    const SIMULATED: bool;
+    const KIND: RigKind;
 
     /// The disk's name, for the report.
     fn name(&self) -> String;
 
-    /// The disk under a new scheduler that knows the plan's groups.
-    fn open(&self, scheduler: Scheduler, plan: &Plan, seed: u64) -> Result<Self::Disk, Error>;
+    /// Each run has a new scheduler, which knows nothing of the disk.
+    fn run(&self, setup: &Setup) -> Result<Record, Error>;
 }
 
-/// A disk under a scheduler, for one run.
-pub trait Disk {
-    /// The most nanoseconds that an idle process takes to send its next request. It is above zero, so that
-    /// the scheduler acts on a completion before it sees what follows, as it must with real clients.
-    const TURNAROUND_NS: u64;
+/// One run.
+pub struct Setup<'a> {
+    pub scheduler: Scheduler,
+    pub plan: &'a Plan,
+    /// Each with the index of the plan's job whose group and place it takes.
+    pub jobs: &'a [(usize, Job)],
+    pub limit: Limit,
+    pub seed: u64,
+}
 
-    fn now(&self) -> Instant;
-
-    fn submit(&mut self, job: usize, op: Op, offset: u64, len: u64, tag: u64) -> Result<(), Error>;
-
-    /// Returns at `until`, or sooner with the tags of finished requests added to `done`.
-    fn wait(&mut self, until: Instant, done: &mut Vec<u64>) -> Result<(), Error>;
+impl Setup<'_> {
+    /// Sends all the requests from this thread.
+    pub(crate) fn run_on<D: Disk>(&self, open: impl Fn() -> Result<D, Error>) -> Result<Record, Error> {
+        load::run(open, &self.plan.starts, self.jobs, self.limit, self.seed)
+    }
 }

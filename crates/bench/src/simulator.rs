@@ -5,8 +5,10 @@ use std::path::Path;
 use iofair_sched::{GroupId, Instant, Op, Request};
 use iofair_sim::{DeviceModel, Finished, Host, Simulation};
 
-use crate::rig::{DEEP_QUEUE_DEPTH, Disk, SATA_QUEUE_DEPTH};
-use crate::{Error, InputError, Plan, Profile, Rig, Scheduler};
+use crate::load::Disk;
+use crate::record::Record;
+use crate::rig::{DEEP_QUEUE_DEPTH, RigKind, SATA_QUEUE_DEPTH, Setup};
+use crate::{Error, InputError, Profile, Rig};
 
 /// `sata-ssd` slowed tenfold, as it is in the lab.
 const LAB_SSD: &str = "lab-ssd";
@@ -44,17 +46,8 @@ impl Simulator {
             profile.model().ok_or_else(unfit)?,
         ))
     }
-}
 
-impl Rig for Simulator {
-    type Disk = SimulatedDisk;
-    const SIMULATED: bool = true;
-
-    fn name(&self) -> String {
-        self.name.clone()
-    }
-
-    fn open(&self, scheduler: Scheduler, plan: &Plan, seed: u64) -> Result<SimulatedDisk, Error> {
+    fn open(&self, &Setup { scheduler, plan, seed, .. }: &Setup) -> Result<SimulatedDisk, Error> {
         let mut model = self.model;
         // The disk grows to hold the files, or most seeks would cross all of it.
         model.size_mib = model.size_mib.max((plan.disk_bytes >> 20) as f64);
@@ -71,7 +64,19 @@ impl Rig for Simulator {
     }
 }
 
-pub struct SimulatedDisk {
+impl Rig for Simulator {
+    const KIND: RigKind = RigKind::Simulated;
+
+    fn name(&self) -> String {
+        self.name.clone()
+    }
+
+    fn run(&self, setup: &Setup) -> Result<Record, Error> {
+        setup.run_on(|| self.open(setup))
+    }
+}
+
+struct SimulatedDisk {
     simulation: Simulation,
     /// By job.
     groups: Vec<GroupId>,

@@ -55,6 +55,7 @@ mod load;
 mod plan;
 mod price;
 pub mod run;
+mod scratch;
 mod tasks;
 mod traffic;
 mod tree;
@@ -62,6 +63,7 @@ mod tree;
 pub use kernel::record::{Restored, restore, restore_killed};
 pub use kernel::{Cgroup, Disk, Hierarchy, Stall, Version, children, covered_disks, has_word, processes};
 pub use load::Load;
+pub use scratch::ScratchCgroups;
 pub use tasks::{Escape, FINAL_SIGNALS, Identity, PageCounts, SignalState, TaskIo, number_after};
 pub use traffic::{Bound, DiskSample, Flow, PerFlow, Speed, Traffic};
 

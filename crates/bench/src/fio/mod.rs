@@ -197,7 +197,7 @@ impl Reader<'_> {
     /// Says where the requests take another way than they would in fio.
     fn note_engine(&mut self, draft: &Draft, engine: Engine) {
         if !draft.direct {
-            self.workload.note(format!("Jobs without direct=1 run as if they had it: {}", names::UNCACHED));
+            self.workload.note(format!("Some jobs lack direct=1: {}", names::UNCACHED));
         }
         if let Some(setting) = draft.engine.as_ref().filter(|_| engine.is_transport) {
             self.ignore(setting, "it names a transport, and only a scratch file is used");

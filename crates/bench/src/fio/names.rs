@@ -2,7 +2,7 @@
 
 const ON_SCRATCH: &str = "only a scratch file is used";
 pub const OF_AN_ENGINE: &str = "it belongs to an engine of fio's, and only a scratch file is used";
-pub const UNCACHED: &str = "all I/O is direct, with no page cache";
+pub const UNCACHED: &str = "all I/O is direct, except that of jobs that write under bench --cgroups";
 
 /// Only for messages: `Draft::apply` decides what is read.
 const APPLIED: &str = "name numjobs iodepth ioengine direct buffered rw readwrite rwmixread rwmixwrite \

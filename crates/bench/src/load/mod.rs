@@ -2,102 +2,79 @@
 //!
 //! Times are nanoseconds from the start of the run.
 
+mod disk;
 mod flows;
 mod process;
+mod stages;
 mod stream;
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap, VecDeque};
+use std::collections::{BinaryHeap, VecDeque};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use fastrand::Rng;
 use iofair_sched::{Instant, Op};
+use serde::{Deserialize, Serialize};
 use slab::Slab;
 
+pub use self::disk::Disk;
 use self::flows::Flows;
 use self::process::{Process, Step};
+pub use self::stages::{Stage, Stages};
+use crate::Error;
 use crate::job::Job;
 use crate::record::Record;
-use crate::rig::Disk;
-use crate::{Error, Plan};
 
-fn nanos(time: Duration) -> u64 {
+/// A load that can be stopped from outside looks for that so often.
+const STOP_CHECK_NS: u64 = 50_000_000;
+
+pub fn nanos(time: Duration) -> u64 {
     u64::try_from(time.as_nanos()).unwrap_or(u64::MAX)
 }
 
 /// When a run stops, if its jobs have not ended by then.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Limit {
     pub time: Duration,
     /// It stops sooner, once it has lasted this long and completed this many requests.
     pub enough: Option<(Duration, u64)>,
 }
 
-/// Runs `jobs`. Each comes with the index of the plan's job whose group and place it takes.
+/// Runs `jobs`. Each comes with its index in `starts`, which says where its processes' regions start.
 pub fn run<D: Disk>(
     open: impl Fn() -> Result<D, Error>,
-    plan: &Plan,
+    starts: &[Vec<u64>],
     jobs: &[(usize, Job)],
     limit: Limit,
     seed: u64,
 ) -> Result<Record, Error> {
-    let mut stages: BTreeMap<usize, Vec<(usize, &Job)>> = BTreeMap::new();
-    jobs.iter().for_each(|(index, job)| stages.entry(job.span.stage).or_default().push((*index, job)));
-    let needs: Vec<u64> = stages.values().map(|jobs| longest_time(jobs)).collect();
-    let disk = open()?;
-    let mut load = Load {
-        origin: (disk.now(), 0),
-        disk,
-        plan,
-        record: Record::new(plan.workload.jobs.len()),
-        random: Rng::with_seed(seed),
-        processes: Vec::new(),
-        alarms: Vec::new(),
-        running: vec![0; plan.workload.jobs.len()],
-        alive: 0,
-        waiting: Vec::new(),
-        ready: VecDeque::new(),
-        timers: BinaryHeap::new(),
-        sent: Slab::new(),
-        flows: Flows::default(),
-        stage_end: 0,
-    };
-    for (index, jobs) in stages.into_values().enumerate() {
+    let (mut load, mut stages) = (Load::new(open()?, starts, seed), Stages::new(jobs, limit.time));
+    loop {
         let now = load.now();
+        let Some((stage, time)) = stages.next(now) else { return Ok(load.finish().0) };
         if !load.sent.is_empty() {
             // What a stopped stage left queued must not compete with the next.
             load.disk = open()?;
             load.origin = (load.disk.now(), now);
             load.sent.clear();
         }
-        load.stage_end = now + allowance(&needs[index..], nanos(limit.time).saturating_sub(now));
-        load.run_stage(jobs, limit.enough.map(|(time, requests)| (nanos(time), requests)))?;
+        load.run_stage(stage, now + time, limit.enough)?;
     }
-    load.record.extend_to(load.now());
-    Ok(load.record)
 }
 
-/// The longest that a stage can last by its jobs' own settings.
-fn longest_time(jobs: &[(usize, &Job)]) -> u64 {
-    let longest = |job: &Job| match job.span.runtime {
-        Some(runtime) if job.span.waits_for.is_none() => nanos(job.span.delay.1 + job.span.ramp + runtime),
-        _ => u64::MAX,
-    };
-    jobs.iter().map(|(_, job)| longest(job)).max().unwrap_or(0)
-}
-
-/// The time that the first of these stages may take, so that none gets less than it needs while another
-/// gets more than it.
-fn allowance(needs: &[u64], mut left: u64) -> u64 {
-    let mut later = needs[1..].to_vec();
-    later.sort_unstable();
-    let mut sharers = needs.len() as u64;
-    for need in later {
-        if need <= left / sharers {
-            (left, sharers) = (left - need, sharers - 1);
-        }
-    }
-    left / sharers
+/// Runs one process of a job, as job 0, unless it `is_stopped` sooner. Its region starts at `position`.
+pub fn run_one<D: Disk>(
+    disk: D,
+    (job, position): (&Job, u64),
+    limit: Limit,
+    seed: u64,
+    is_stopped: &AtomicBool,
+) -> Result<(Record, D), Error> {
+    let starts = [vec![position]];
+    let mut load = Load { is_stopped: Some(is_stopped), ..Load::new(disk, &starts, seed) };
+    load.run_stage(vec![(0, job)], nanos(limit.time), limit.enough)?;
+    Ok(load.finish())
 }
 
 struct Sent {
@@ -113,7 +90,8 @@ struct Load<'a, D> {
     disk: D,
     /// One moment on the disk's clock and on the run's.
     origin: (Instant, u64),
-    plan: &'a Plan,
+    starts: &'a [Vec<u64>],
+    is_stopped: Option<&'a AtomicBool>,
     record: Record,
     random: Rng,
     /// `None` once it has ended.
@@ -124,7 +102,7 @@ struct Load<'a, D> {
     running: Vec<u32>,
     alive: usize,
     /// Jobs of this stage that have not started.
-    waiting: Vec<(usize, &'a Job)>,
+    waiting: Stage<'a>,
     ready: VecDeque<usize>,
     timers: BinaryHeap<Reverse<(u64, usize)>>,
     sent: Slab<Sent>,
@@ -133,13 +111,40 @@ struct Load<'a, D> {
 }
 
 impl<'a, D: Disk> Load<'a, D> {
+    fn new(disk: D, starts: &'a [Vec<u64>], seed: u64) -> Self {
+        Self {
+            origin: (disk.now(), 0),
+            disk,
+            starts,
+            is_stopped: None,
+            record: Record::new(starts.len()),
+            random: Rng::with_seed(seed),
+            processes: Vec::new(),
+            alarms: Vec::new(),
+            running: vec![0; starts.len()],
+            alive: 0,
+            waiting: Vec::new(),
+            ready: VecDeque::new(),
+            timers: BinaryHeap::new(),
+            sent: Slab::new(),
+            flows: Flows::default(),
+            stage_end: 0,
+        }
+    }
+
+    fn finish(mut self) -> (Record, D) {
+        self.record.extend_to(self.now());
+        (self.record, self.disk)
+    }
+
     fn now(&self) -> u64 {
         self.disk.now().as_nanos() - self.origin.0.as_nanos() + self.origin.1
     }
 
-    fn run_stage(&mut self, jobs: Vec<(usize, &'a Job)>, enough: Option<(u64, u64)>) -> Result<(), Error> {
+    fn run_stage(&mut self, jobs: Stage<'a>, end: u64, enough: Option<(Duration, u64)>) -> Result<(), Error> {
+        let enough = enough.map(|(time, requests)| (nanos(time), requests));
         jobs.iter().for_each(|(index, job)| self.running[*index] = job.processes);
-        self.waiting = jobs;
+        (self.waiting, self.stage_end) = (jobs, end);
         let (mut now, mut done) = (self.now(), Vec::new());
         self.start_jobs(now)?;
         loop {
@@ -153,11 +158,13 @@ impl<'a, D: Disk> Load<'a, D> {
             }
             let sufficed =
                 enough.is_some_and(|(time, requests)| now >= time && self.record.requests >= requests);
-            if self.alive == 0 || now >= self.stage_end || sufficed {
-                self.stop_stage(now, true);
+            let is_stopped = self.is_stopped.is_some_and(|flag| flag.load(Relaxed));
+            if self.alive == 0 || now >= end || sufficed || is_stopped {
+                self.stop_stage(now, !is_stopped);
                 return Ok(());
             }
-            let until = self.timers.peek().map_or(self.stage_end, |timer| timer.0.0.min(self.stage_end));
+            let latest = self.is_stopped.map_or(end, |_| end.min(now + STOP_CHECK_NS));
+            let until = self.timers.peek().map_or(latest, |timer| timer.0.0.min(latest));
             self.disk
                 .wait(Instant::from_nanos(self.origin.0.as_nanos() + until - self.origin.1), &mut done)?;
             now = self.now();
@@ -174,7 +181,7 @@ impl<'a, D: Disk> Load<'a, D> {
         // not. That order lasts while the queues stay full, and decides a rotating disk's seeks.
         let spread = (D::TURNAROUND_NS - 1) * free.iter().map(|(_, job)| job.requests_at_once()).sum::<u64>();
         for (index, job) in free {
-            for &position in &self.plan.starts[index] {
+            for &position in &self.starts[index] {
                 let began = now + self.random.u64(nanos(job.span.delay.0)..=nanos(job.span.delay.1));
                 self.processes.push(Some(Process::new(job, index, position, began..self.stage_end)?));
                 self.alarms.push(u64::MAX);

@@ -25,6 +25,7 @@ const BOOKMARKS: usize = 2048;
 /// What every replay of a trace shares.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Trace {
+    #[serde(with = "iofair_link::path")]
     pub path: PathBuf,
     pub format: Format,
     /// Of the parts of its files that it touches, laid end to end.

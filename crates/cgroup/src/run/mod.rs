@@ -7,7 +7,7 @@ mod grace;
 mod job;
 mod neighbours;
 mod pace;
-mod placement;
+pub(crate) mod placement;
 mod tail;
 #[cfg(test)]
 mod tests;

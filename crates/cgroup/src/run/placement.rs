@@ -61,7 +61,7 @@ fn obstacle(home: &Path, ours: &[i32]) -> Option<&'static str> {
 }
 
 /// The kernel charges write-back to a cgroup only if it has the memory controller too.
-fn enable_below(record: &mut Record, cgroup: &Path) -> io::Result<()> {
+pub fn enable_below(record: &mut Record, cgroup: &Path) -> io::Result<()> {
     record.enable(cgroup, "io")?;
     if offers(cgroup, "memory") { record.enable(cgroup, "memory") } else { Ok(()) }
 }
