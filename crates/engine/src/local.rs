@@ -38,7 +38,6 @@ pub struct LocalDisk {
     requests: Slab<(u64, Option<Buffer>)>,
     buffers: Rotation,
     noise: Span,
-    batch: Vec<u64>,
 }
 
 impl LocalDisk {
@@ -56,7 +55,6 @@ impl LocalDisk {
             requests: Slab::new(),
             buffers: Rotation::new(MAX_READ_BYTES, round_bytes).map_err(Error::system("reserve memory"))?,
             noise: noise().map_err(Error::system("prepare data to write"))?,
-            batch: Vec::new(),
         })
     }
 
@@ -103,8 +101,7 @@ impl LocalDisk {
     pub fn wait(&mut self, until: Option<Instant>, done: &mut Vec<Completion>) {
         let mut now = clock::now();
         while !self.io.path.has_finished() && (until.is_some() || !self.io.path.is_idle()) {
-            self.batch.clear();
-            self.io.path.dispatch(now, &mut Unmerged { driver: &mut self.io.driver, edges: &mut self.batch });
+            self.io.path.dispatch(now, &mut Singly(&mut self.io.driver));
             now = self.io.wait(now, until);
             if until.is_some_and(|until| now >= until) {
                 break;
@@ -130,25 +127,14 @@ impl Drop for LocalDisk {
     }
 }
 
-/// Keeps adjacent requests out of one batch. The kernel would merge them, which it cannot do for a program that
-/// submits one at a time, as fio does.
-struct Unmerged<'a> {
-    driver: &'a mut Driver,
-    /// Where the transfers of the batch so far start and end.
-    edges: &'a mut Vec<u64>,
-}
+/// Hands each command to the kernel by itself, as fio and most programs do. In a batch the kernel would merge them,
+/// and the disk would see none until the last is prepared.
+struct Singly<'a>(&'a mut Driver);
 
-impl FileDriver for Unmerged<'_> {
+impl FileDriver for Singly<'_> {
     fn start_file(&mut self, token: Token, file: &Arc<File>, op: FileOp, memory: &[Span]) {
-        if let FileOp::Read { offset } | FileOp::Write { offset } = op {
-            let edges = [offset, offset + memory.iter().map(|span| span.len() as u64).sum::<u64>()];
-            if edges.iter().any(|edge| self.edges.contains(edge)) {
-                self.driver.end_batch();
-                self.edges.clear();
-            }
-            self.edges.extend(edges);
-        }
-        self.driver.start_file(token, file, op, memory);
+        self.0.start_file(token, file, op, memory);
+        self.0.end_batch();
     }
 }
 
