@@ -10,7 +10,7 @@
 //! they are charged to their group.
 //!
 //! There is no async runtime. Other threads reach a disk through a bounded mailbox and get copies of its counters,
-//! so a plain request takes no lock and allocates nothing. Helper threads do what io_uring cannot.
+//! so a plain request takes no lock. Its buffers come from pools. Helper threads do what io_uring cannot.
 //!
 //! # Choices and their reasons
 //!
