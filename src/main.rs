@@ -68,7 +68,7 @@ enum Command {
     #[command(hide = true)]
     ManPages(manual::ManPages),
     #[command(hide = true)]
-    Keep(run::Keep),
+    Keep(run::PacerArgs),
     #[command(hide = true)]
     BenchJob,
     #[command(hide = true)]
@@ -99,7 +99,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Sim(args) => sim::run(args),
         Command::Advise(args) => advise::run(args),
         Command::Run(args) => run::run(args),
-        Command::Keep(args) => run::keep(args),
+        Command::Keep(args) => run::pace(args),
         Command::Restart(args) => restart::run(args),
         Command::Worker(args) => worker::run(args),
         Command::Agent => agent::run(),

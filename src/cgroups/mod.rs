@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use iofair_cgroup::govern::{
-    Match, MatchTable, OUTSIDERS, Pattern, Rule, Rules, Survey, open_for_test_reads,
+    Match, MatchTable, OUTSIDERS, Pattern, Rule, Rules, Selection, open_for_test_reads,
 };
 use iofair_cgroup::{Hierarchy, Version, covered_disks};
 use iofair_disk::{Device, Location, LookThreads, Topology, look_at};
@@ -19,7 +19,7 @@ use serde_json::{Map, Value, json};
 use self::reach::{Escapes, caps_writes, is_steered};
 pub use self::reach::{steered_key, uncounted};
 use crate::Usage;
-use crate::policy::{Cgroups, Group, GroupKey, Mode, Policy, has_cap, lineage, settle};
+use crate::policy::{Cgroups, Group, GroupKey, Mode, Policy, has_cap, lineage, match_settings};
 use crate::status::Settings;
 
 /// What is under the paths of the `disk` keys.
@@ -48,13 +48,13 @@ impl FoundDisks {
 }
 
 /// What the governor is to do, and what it would find now.
-pub struct Governing {
+pub struct CgroupCheck {
     pub rules: Rules,
     pub matches: Vec<Match>,
     pub warnings: Vec<String>,
 }
 
-impl Governing {
+impl CgroupCheck {
     /// Changes nothing. `None` if the policy names no cgroup. `locations` are the volumes', by name, where known.
     /// It waits for names for `name_patience`, and with no time at all asks for none.
     pub fn inspect(
@@ -66,7 +66,7 @@ impl Governing {
         let named =
             policy.groups.iter().filter_map(|(name, group)| Some((name, group, group.cgroups.as_ref()?)));
         let named: Vec<_> =
-            named.map(|(name, group, cgroups)| Named { policy, name, group, cgroups }).collect();
+            named.map(|(name, group, cgroups)| CgroupGroup { policy, name, group, cgroups }).collect();
         let Some(first) = named.first() else { return Ok(None) };
         let hierarchy = policy.cgroup_root.as_deref().map_or_else(Hierarchy::find, Hierarchy::at);
         let hierarchy = hierarchy.map_err(|error| first.refuse("cgroup", error))?;
@@ -98,16 +98,16 @@ impl Governing {
             spares_own_cgroup: !policy.volumes.is_empty(),
             hierarchy,
         };
-        let survey = Survey::take(&rules, settle, name_patience);
+        let selection = Selection::take(&rules, match_settings, name_patience);
         for (source, fault) in
-            survey.sources.iter().filter_map(|(source, fault)| Some((source, fault.as_ref()?)))
+            selection.sources.iter().filter_map(|(source, fault)| Some((source, fault.as_ref()?)))
         {
             warnings.push(format!("cannot get names from {source}: {fault}"));
         }
         let (escapes, mut told) = (Escapes::find(&Topology::system(), rules.hierarchy.version), Vec::new());
         for (index, (named, rule)) in named.iter().zip(&rules.rules).enumerate() {
-            let matches: Vec<_> = survey.matches.iter().filter(|found| found.rule == index).collect();
-            named.check_matches(&rules, &survey, &matches, &mut warnings)?;
+            let matches: Vec<_> = selection.matches.iter().filter(|found| found.rule == index).collect();
+            named.check_matches(&rules, &selection, &matches, &mut warnings)?;
             if !name_patience.is_zero() || !rule.needs_names() {
                 warnings.extend(named.absences(&rules, &matches));
             }
@@ -125,7 +125,7 @@ impl Governing {
                 }
             }
         }
-        Ok(Some(Self { rules, matches: survey.matches, warnings }))
+        Ok(Some(Self { rules, matches: selection.matches, warnings }))
     }
 
     /// What `check` shows of a group's cgroups.
@@ -173,14 +173,14 @@ impl Governing {
 }
 
 /// A group that names cgroups.
-struct Named<'a> {
+struct CgroupGroup<'a> {
     policy: &'a Policy,
     name: &'a str,
     group: &'a Group,
     cgroups: &'a Cgroups,
 }
 
-impl Named<'_> {
+impl CgroupGroup<'_> {
     fn at(&self, key: &str, message: impl std::fmt::Display) -> String {
         let key = if key == "cgroup" { self.cgroups.key } else { key };
         self.policy.at(self.group.lines.of(key), format!("group {:?}: {message}", self.name))
@@ -257,7 +257,7 @@ impl Named<'_> {
     fn check_matches(
         &self,
         rules: &Rules,
-        survey: &Survey,
+        selection: &Selection,
         matches: &[&Match],
         warnings: &mut Vec<String>,
     ) -> Result<(), Usage> {
@@ -280,7 +280,7 @@ impl Named<'_> {
             return Err(self.refuse("cgroup", format!("cannot write {path:?}; {way_out}")));
         }
         if let Some((found, above)) =
-            matches.iter().find_map(|it| Some((it, survey.obstacle(&rules.hierarchy, it)?)))
+            matches.iter().find_map(|it| Some((it, selection.obstacle(&rules.hierarchy, it)?)))
         {
             let why = format!(
                 "{:?} cannot have the io controller while {above:?} has processes of its own; move them to a \
@@ -300,7 +300,7 @@ impl Named<'_> {
             warnings.push(self.at("cgroup", why));
         }
         if let Some(own) =
-            survey.spared.as_ref().filter(|own| matches.iter().any(|it| own.starts_with(&it.path)))
+            selection.spared.as_ref().filter(|own| matches.iter().any(|it| own.starts_with(&it.path)))
         {
             warnings
                 .push(self.at("cgroup", format!("{own:?} is not limited, as iofair serves volumes from it")));

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use iofair::cgroups::{FoundDisks, Governing};
+use iofair::cgroups::{CgroupCheck, FoundDisks};
 use iofair::os::{runtime, socket};
 use iofair::policy::{GroupKey, Lines, Mode, Policy, Volume, format_name};
 use iofair::status::{JSON_VERSION, Settings};
@@ -40,13 +40,13 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         let notices = plan.notices.iter().cloned().chain(iofair_disk::format_notice(plan));
         warnings.extend(notices.map(|notice| policy.at(volume.lines.table.clone(), notice)));
     }
-    let governing = Governing::inspect(
+    let cgroup_check = CgroupCheck::inspect(
         &policy,
         &plans.iter().map(|it| (it.spec.name.clone(), it.location.clone())).collect(),
         &FoundDisks::look(&policy, PATIENCE)?.0,
         NAME_PATIENCE,
     )?;
-    warnings.extend(governing.iter().flat_map(|governing| governing.warnings.clone()));
+    warnings.extend(cgroup_check.iter().flat_map(|cgroup_check| cgroup_check.warnings.clone()));
     // Only warnings, since a service manager may make the folders just before the daemon starts.
     let named = policy.socket_paths().into_iter().filter(|path| !runtime::holds(path));
     warnings.extend(named.filter_map(|path| Some(format!("{:#}", socket::holds_socket(&path).err()?))));
@@ -56,14 +56,19 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     warnings.iter().for_each(|warning| log::warn!("{warning}"));
     if args.json {
-        print_json(&as_json(&policy, &plans, governing.as_ref(), &warnings))
+        print_json(&as_json(&policy, &plans, cgroup_check.as_ref(), &warnings))
     } else {
-        print(&as_text(&policy, &plans, governing.as_ref()))
+        print(&as_text(&policy, &plans, cgroup_check.as_ref()))
     }?;
     Ok(ExitCode::SUCCESS)
 }
 
-fn as_json(policy: &Policy, plans: &[Plan], governing: Option<&Governing>, warnings: &[String]) -> Value {
+fn as_json(
+    policy: &Policy,
+    plans: &[Plan],
+    cgroup_check: Option<&CgroupCheck>,
+    warnings: &[String],
+) -> Value {
     let groups = policy.groups.iter().map(|(name, group)| {
         let mut described = json!(Settings::from(&group.settings));
         described[Mode::KEY] = json!(policy.mode_of(name));
@@ -102,7 +107,7 @@ fn as_json(policy: &Policy, plans: &[Plan], governing: Option<&Governing>, warni
         "tls": policy.tls.is_some(),
         "cache_size_bytes": policy.cache_bytes,
         "groups": groups.collect::<Map<_, _>>(),
-        "cgroups": governing.map(Governing::as_json),
+        "cgroups": cgroup_check.map(CgroupCheck::as_json),
         "volumes": volumes.collect::<Map<_, _>>(),
         "warnings": warnings,
     })
@@ -112,7 +117,7 @@ fn texts(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Vec<String> {
     paths.into_iter().map(|path| path.as_ref().to_string_lossy().into_owned()).collect()
 }
 
-fn as_text(policy: &Policy, plans: &[Plan], governing: Option<&Governing>) -> String {
+fn as_text(policy: &Policy, plans: &[Plan], cgroup_check: Option<&CgroupCheck>) -> String {
     let mut lines: Vec<String> =
         policy.addresses().iter().map(|address| format!("listen   {address}")).collect();
     lines.push(format!("control  {}", policy.control_path().display()));
@@ -152,7 +157,7 @@ fn as_text(policy: &Policy, plans: &[Plan], governing: Option<&Governing>) -> St
             [
                 mode,
                 group_facts(&group.settings),
-                governing.map(|it| it.facts(name)).unwrap_or_default(),
+                cgroup_check.map(|it| it.facts(name)).unwrap_or_default(),
                 origin(&group.lines),
             ]
             .concat(),

@@ -43,7 +43,7 @@ struct Found {
 }
 
 pub fn run(Args { json }: Args) -> anyhow::Result<ExitCode> {
-    let found = survey()?;
+    let found = find_running()?;
     let policy = policy(&found);
     if json {
         print_json(&json!({"version": JSON_VERSION, "policy": policy, "found": found}))
@@ -54,7 +54,7 @@ pub fn run(Args { json }: Args) -> anyhow::Result<ExitCode> {
 }
 
 /// The busiest come first.
-fn survey() -> anyhow::Result<Vec<Found>> {
+fn find_running() -> anyhow::Result<Vec<Found>> {
     iofair_cgroup::Hierarchy::find()?;
     let (mut machine, mut tasks) = (Machine::new(), Tasks::new());
     machine.sample(&mut tasks.sample());

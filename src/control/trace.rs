@@ -76,12 +76,12 @@ impl Filter {
             && record.latency_seconds() >= self.slower_than.as_secs_f64()
     }
 
-    /// `homes` are the groups of its volumes, since the scheduler knows no volumes. Probes and rounds touch everybody.
-    pub fn passes_decision(&self, decision: &Decision, homes: &[String]) -> bool {
+    /// `volume_groups` are the groups of its volumes, since the scheduler knows no volumes. Probes and rounds touch everybody.
+    pub fn passes_decision(&self, decision: &Decision, volume_groups: &[String]) -> bool {
         let Some(group) = decision.group.as_deref().filter(|_| decision.reason.is_some()) else {
             return true;
         };
-        has(homes, group)
+        has(volume_groups, group)
             && lineage(group).any(|group| has(&self.groups, group))
             && decision.seconds >= self.slower_than.as_secs_f64()
     }

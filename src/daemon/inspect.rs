@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use iofair::cgroups::{FoundDisks, Governing};
+use iofair::cgroups::{CgroupCheck, FoundDisks};
 use iofair::policy::Running;
 use iofair_cgroup::govern::Rules;
 use iofair_disk::{Cause, Change, Device, History, ImageError, ImageSpec, Location, Plan, Topology};
@@ -67,9 +67,9 @@ pub fn run() -> anyhow::Result<ExitCode> {
         (is_waiting, found.earlier) = (is_waiting || !found.is_whole, Some(disks));
         locations.extend(plans.iter().flatten().map(|plan| (plan.spec.name.clone(), plan.location.clone())));
         // The agent asks for names, and a runtime that is slow must not hold up a change.
-        let governing =
-            Governing::inspect(&policy, &locations, &found, Duration::ZERO).map_err(|error| error.0);
-        rules = governing.map(|it| it.map(|it| (it.rules, it.warnings)));
+        let cgroup_check =
+            CgroupCheck::inspect(&policy, &locations, &found, Duration::ZERO).map_err(|error| error.0);
+        rules = cgroup_check.map(|it| it.map(|it| (it.rules, it.warnings)));
     }
     link.send(&Findings { plans, rules, signature, is_waiting })?;
     threads.into_iter().for_each(|thread| drop(thread.join()));

@@ -12,12 +12,12 @@ pub const UBLK_WORKER: Set = WORKER.union(Set::SYS_ADMIN);
 /// Device-mapper tables.
 pub const INSPECTOR: Set = FILES.union(Set::SYS_ADMIN);
 /// Giving a socket to `socket-group`, and a saved policy to its owner.
-pub const ERRANDS: Set = FILES.union(Set::CHOWN).union(Set::FOWNER);
+pub const FILE_REQUESTS: Set = FILES.union(Set::CHOWN).union(Set::FOWNER);
 /// Counting and holding other users' processes, promptly.
 pub const AGENT: Set = FILES.union(Set::SYS_PTRACE).union(Set::KILL).union(Set::SYS_NICE);
 /// What it passes on, and for itself a port below 1024.
 pub const SUPERVISOR: Set =
-    UBLK_WORKER.union(AGENT).union(ERRANDS).union(Set::SETPCAP).union(Set::NET_BIND_SERVICE);
+    UBLK_WORKER.union(AGENT).union(FILE_REQUESTS).union(Set::SETPCAP).union(Set::NET_BIND_SERVICE);
 
 /// Call it before any thread is started.
 pub fn keep_only(kept: Set) -> std::io::Result<()> {

@@ -117,8 +117,8 @@ pub fn reap_later(pid: i32) {
     let _ = thread::Builder::new().spawn(move || reap(pid));
 }
 
-/// The child's side of [`Process::start`]. Unless it `is_mortal`, it must watch the link and end by itself.
-pub fn begin(name: &CStr, kept: CapabilitySet, is_mortal: bool) -> anyhow::Result<Arc<Link>> {
+/// The child's side of [`Process::start`]. Unless it `dies_with_parent`, it must watch the link and end by itself.
+pub fn begin(name: &CStr, kept: CapabilitySet, dies_with_parent: bool) -> anyhow::Result<Arc<Link>> {
     rustix::thread::set_name(name)?;
     Signals::take_for_daemon()?;
     privileges::keep_only(kept)?;
@@ -126,7 +126,7 @@ pub fn begin(name: &CStr, kept: CapabilitySet, is_mortal: bool) -> anyhow::Resul
     // It must keep no mount busy.
     std::env::set_current_dir("/")?;
     let (link, (ours, lifeline)) = (Link::to_parent()?, io::pipe()?);
-    if is_mortal {
+    if dies_with_parent {
         // The kernel sends the signal when the other end is closed, even if every thread of ours is stuck.
         let raw = ours.as_raw_fd();
         // SAFETY: the calls take no memory.

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use iofair::status::Status;
-use iofair_cgroup::{Flow, Hierarchy, Identity, PerFlow, Speed, TaskIo, Traffic, processes};
+use iofair_cgroup::{Flow, Hierarchy, PerFlow, ProcessStat, Speed, TaskIo, Traffic, processes};
 use serde::Serialize;
 
 use super::descendants;
@@ -43,7 +43,7 @@ pub struct StatusWithTasks<'a> {
 
 pub struct Tasks {
     hierarchy: Option<Hierarchy>,
-    known: BTreeMap<i32, (Identity, Traffic)>,
+    known: BTreeMap<i32, (ProcessStat, Traffic)>,
     folders: BTreeMap<i32, PathBuf>,
     sampled: Option<Instant>,
 }
@@ -74,11 +74,11 @@ impl Tasks {
                 folders_before.get(&pid).filter(|&it| pid != heir && self.folders.get(&heir) != Some(it));
             speed_folders.extend(other.map(|folder| (heir, folder.clone())));
         }
-        let tasks = self.known.iter().map(|(&pid, (identity, total))| {
+        let tasks = self.known.iter().map(|(&pid, (stat, total))| {
             let growth = total.since(&counted.get(&pid).copied().unwrap_or_default());
             Task {
                 pid,
-                name: identity.name.clone(),
+                name: stat.name.clone(),
                 read_bytes: total[Flow::ReadBytes],
                 write_bytes: total[Flow::WriteBytes],
                 folder: self.folders.get(&pid).cloned(),
@@ -106,13 +106,13 @@ impl Tasks {
     }
 }
 
-fn read_all() -> BTreeMap<i32, (Identity, Traffic)> {
+fn read_all() -> BTreeMap<i32, (ProcessStat, Traffic)> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     let read = |entry: fs::DirEntry| {
         let pid = entry.file_name().to_str()?.parse().ok()?;
         let counters = TaskIo::parse(&fs::read_to_string(entry.path().join("io")).ok()?);
         let bytes = PerFlow([counters.bytes[0], counters.bytes[1], 0, 0]);
-        (!bytes.is_empty()).then(|| Some((pid, (Identity::of(pid)?, bytes))))?
+        (!bytes.is_empty()).then(|| Some((pid, (ProcessStat::of(pid)?, bytes))))?
     };
     entries.filter_map(read).collect()
 }
@@ -120,12 +120,11 @@ fn read_all() -> BTreeMap<i32, (Identity, Traffic)> {
 /// Whose counters now hold each earlier process's bytes: its own, or those of the ancestor to which the kernel has
 /// handed them up.
 fn heirs(
-    before: &BTreeMap<i32, (Identity, Traffic)>,
-    now: &BTreeMap<i32, (Identity, Traffic)>,
+    before: &BTreeMap<i32, (ProcessStat, Traffic)>,
+    now: &BTreeMap<i32, (ProcessStat, Traffic)>,
 ) -> BTreeMap<i32, i32> {
     let has_ended = |pid: &i32| {
-        let born =
-            |all: &BTreeMap<i32, (Identity, _)>| all.get(pid).map(|(identity, _)| identity.born_seconds);
+        let born = |all: &BTreeMap<i32, (ProcessStat, _)>| all.get(pid).map(|(stat, _)| stat.born_seconds);
         born(before).is_some() && born(before) != born(now)
     };
     let heir = |&pid: &i32| {
@@ -138,7 +137,7 @@ fn heirs(
 
 /// What is old in each process's counters: its own earlier bytes, and those that it has inherited.
 fn already_counted(
-    before: &BTreeMap<i32, (Identity, Traffic)>,
+    before: &BTreeMap<i32, (ProcessStat, Traffic)>,
     heirs: &BTreeMap<i32, i32>,
 ) -> BTreeMap<i32, Traffic> {
     let mut counted = BTreeMap::<_, Traffic>::new();
@@ -153,8 +152,8 @@ mod tests {
     #[test]
     fn a_parent_does_not_seem_to_repeat_what_its_ended_children_did() {
         let process = |pid, parent, born_seconds, written| {
-            let identity = Identity { parent, born_seconds, ..Identity::default() };
-            (pid, (identity, PerFlow([0, written, 0, 0])))
+            let stat = ProcessStat { parent, born_seconds, ..ProcessStat::default() };
+            (pid, (stat, PerFlow([0, written, 0, 0])))
         };
         let before = [process(2, 1, 1.0, 5), process(3, 2, 2.0, 70), process(4, 3, 3.0, 900)].into();
         let now = [process(2, 1, 1.0, 980), process(4, 1, 9.0, 1)].into();

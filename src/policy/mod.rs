@@ -13,6 +13,7 @@ mod mode;
 mod read;
 mod rules;
 mod running;
+mod self_service;
 mod source;
 mod sources;
 mod table;
@@ -22,7 +23,6 @@ mod transient;
 mod volume;
 mod volume_edits;
 mod warnings;
-mod wishes;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
@@ -46,11 +46,11 @@ pub use lines::{Line, Lines};
 pub use mode::Mode;
 pub use rules::{contradiction, has_cap};
 pub use running::Running;
+pub use self_service::match_settings;
 pub use source::Source;
 pub use sources::{Edit, Included, Sources};
-pub use transient::{Sharing, Transient};
+pub use transient::{SharedImage, Transient};
 pub use volume::{Volume, cache_name, format_name};
-pub use wishes::settle;
 
 /// A policy file as understood. Its paths are absolute.
 #[derive(Clone, Debug)]

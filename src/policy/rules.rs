@@ -57,12 +57,12 @@ impl Policy {
                 }
                 Err(error) => error,
             };
-            let culprit = GroupKey::ALL.into_iter().find(|key| {
+            let blamed = GroupKey::ALL.into_iter().find(|key| {
                 let mut without = group.settings;
                 key.clear(&mut without);
                 scheduler.add_group(now, parent, &without).err() != Some(error)
             });
-            let line = culprit.map_or(group.lines.table.clone(), |key| group.lines.of(key.name()));
+            let line = blamed.map_or(group.lines.table.clone(), |key| group.lines.of(key.name()));
             return Some((line, format!("group {name:?}: {error}")));
         }
         None
@@ -100,26 +100,26 @@ pub fn contradiction(settings: &GroupSettings) -> Option<(GroupKey, String)> {
         Some((key, format!("{name} ({value}) does nothing without a {what}; add {remedy}, or remove it")))
     });
     stranded
-        .or_else(|| UNITS.iter().find_map(|unit| unit.low_burst_max(settings)))
+        .or_else(|| RATE_KINDS.iter().find_map(|kind| kind.low_burst_max(settings)))
         .or_else(|| floor_above_cap(&settings.min, settings))
 }
 
 pub(super) fn floor_above_cap(floors: &Rates, caps: &GroupSettings) -> Option<(GroupKey, String)> {
-    UNITS.iter().find_map(|unit| unit.floor_above_cap(floors, caps))
+    RATE_KINDS.iter().find_map(|kind| kind.floor_above_cap(floors, caps))
 }
 
 /// Bytes or requests. Rates are compared only within one.
-struct Unit {
+struct RateKind {
     part: fn(Rate) -> Option<NonZeroU64>,
     show: fn(u64) -> String,
 }
 
-const UNITS: [Unit; 2] = [
-    Unit { part: |rate| rate.bytes_per_second, show: |bytes| show_size(bytes) + "/s" },
-    Unit { part: |rate| rate.iops, show: |iops| format!("{iops}iops") },
+const RATE_KINDS: [RateKind; 2] = [
+    RateKind { part: |rate| rate.bytes_per_second, show: |bytes| show_size(bytes) + "/s" },
+    RateKind { part: |rate| rate.iops, show: |iops| format!("{iops}iops") },
 ];
 
-impl Unit {
+impl RateKind {
     fn parts(&self, rates: &Rates, unset: u64) -> [u64; 3] {
         [rates.total, rates.read, rates.write].map(|rate| (self.part)(rate).map_or(unset, NonZeroU64::get))
     }

@@ -13,14 +13,14 @@ use crate::Usage;
 
 /// It goes to another process as its text and its groups' settings, since that may be of another release.
 #[derive(Clone, Serialize, Deserialize)]
-#[serde(into = "Text", try_from = "Text")]
+#[serde(into = "Serialized", try_from = "Serialized")]
 pub struct Running {
     policy: Arc<Policy>,
     sources: Arc<Sources>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Text {
+struct Serialized {
     #[serde(with = "iofair_link::path")]
     file: PathBuf,
     text: String,
@@ -108,7 +108,7 @@ impl Deref for Running {
     }
 }
 
-impl From<Running> for Text {
+impl From<Running> for Serialized {
     fn from(Running { policy, sources }: Running) -> Self {
         let settings = policy.groups.iter().map(|(name, group)| (name.clone(), group.settings)).collect();
         let modes = policy.groups.iter().map(|(name, group)| (name.clone(), group.mode));
@@ -127,11 +127,11 @@ impl From<Running> for Text {
     }
 }
 
-impl TryFrom<Text> for Running {
+impl TryFrom<Serialized> for Running {
     type Error = Usage;
 
     fn try_from(
-        Text { file, text, included, settings, modes, match_keys, only_watches, transient }: Text,
+        Serialized { file, text, included, settings, modes, match_keys, only_watches, transient }: Serialized,
     ) -> Result<Self, Usage> {
         let sources = Arc::new(Sources::new(Source::new(&file, text)?, included));
         let mut policy = Policy::parse_all(&sources)?;

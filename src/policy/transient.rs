@@ -14,12 +14,13 @@ use crate::Usage;
 pub struct Transient {
     pub snapshots: Vec<Snapshot>,
     /// By volume.
-    pub sharing: BTreeMap<String, Sharing>,
+    #[serde(rename = "sharing")]
+    pub shared_images: BTreeMap<String, SharedImage>,
 }
 
 /// A volume's move between this daemon and another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Sharing {
+pub struct SharedImage {
     pub is_outgoing: bool,
     /// It ends when the other has not had the image open for this long. That may have yet to come, or have crashed.
     pub patience: Duration,
@@ -58,9 +59,9 @@ impl Policy {
                 }
             }
         }
-        transient.sharing.retain(|name, _| self.volume(name).is_some());
+        transient.shared_images.retain(|name, _| self.volume(name).is_some());
         for volume in &mut self.volumes {
-            volume.image.is_shared = transient.sharing.contains_key(&volume.image.name);
+            volume.image.is_shared = transient.shared_images.contains_key(&volume.image.name);
         }
         self.transient = transient;
         Ok(())

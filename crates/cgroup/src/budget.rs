@@ -7,16 +7,16 @@ const RESERVE_SECONDS: f64 = 0.015;
 /// A tenant never goes unwatched for longer.
 const LONGEST_REST_SECONDS: f64 = 0.1;
 
-pub struct Budget {
+pub struct CpuBudget {
     part: f64,
     saved_seconds: f64,
     /// The time, and this thread's CPU time, at the last call.
     seen: (Instant, Duration),
 }
 
-impl Budget {
-    pub fn new(part: f64) -> Budget {
-        Budget { part, saved_seconds: RESERVE_SECONDS, seen: (Instant::now(), crate::cpu_time()) }
+impl CpuBudget {
+    pub fn new(part: f64) -> CpuBudget {
+        CpuBudget { part, saved_seconds: RESERVE_SECONDS, seen: (Instant::now(), crate::cpu_time()) }
     }
 
     /// Takes in this thread's work since the last call, and returns `pause` or a longer one.

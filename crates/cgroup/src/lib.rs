@@ -64,7 +64,7 @@ pub use kernel::record::{Restored, restore, restore_killed};
 pub use kernel::{Cgroup, Disk, Hierarchy, Stall, Version, children, covered_disks, has_word, processes};
 pub use load::Load;
 pub use scratch::ScratchCgroups;
-pub use tasks::{Escape, FINAL_SIGNALS, Identity, PageCounts, SignalState, TaskIo, number_after};
+pub use tasks::{Escape, FINAL_SIGNALS, PageCounts, ProcessStat, SignalState, TaskIo, number_after};
 pub use traffic::{Bound, DiskSample, Flow, PerFlow, Speed, Traffic};
 
 /// The CPU time that this thread has used.
@@ -82,14 +82,14 @@ pub fn wake_promptly(thread: i32) {
         // SAFETY: the struct is plain integers, ours, and outlives the call, which only reads it.
         let status = unsafe {
             let size = size_of::<libc::sched_attr>() as u32;
-            let wish = libc::sched_attr {
+            let attributes = libc::sched_attr {
                 size,
                 sched_flags: RESET_ON_FORK,
                 sched_nice,
                 sched_runtime: 100_000,
                 ..std::mem::zeroed()
             };
-            libc::syscall(libc::SYS_sched_setattr, thread, &raw const wish, 0)
+            libc::syscall(libc::SYS_sched_setattr, thread, &raw const attributes, 0)
         };
         if status == 0 {
             return;

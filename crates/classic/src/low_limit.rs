@@ -34,7 +34,7 @@ const LEAST_SAMPLES: u32 = 32;
 
 /// One direction of a group.
 #[derive(Default)]
-struct Lane {
+struct Limiter {
     floor: Rate,
     queue: VecDeque<Queued>,
     /// The allowance counts from here, and this much of it is used, in time at the floor.
@@ -49,7 +49,7 @@ struct Lane {
     sent: Duration,
 }
 
-impl Lane {
+impl Limiter {
     fn has_floor(&self) -> bool {
         self.floor != Rate::default()
     }
@@ -85,7 +85,7 @@ fn slices(time: Duration) -> u32 {
 
 #[derive(Default)]
 struct Group {
-    lanes: [Lane; 2],
+    limiters: [Limiter; 2],
     checked: Instant,
     last_finish: Option<Instant>,
     /// The mean time from its last completion to its next request, even while others are on the disk.
@@ -106,13 +106,13 @@ impl Group {
     }
 
     fn is_under_floor(&self, now: Instant) -> bool {
-        let mut floored = self.lanes.iter().filter(|lane| lane.has_floor());
-        floored.any(|lane| lane.at_floor.is_none_or(|time| now.since(time) >= SLICE))
+        let mut floored = self.limiters.iter().filter(|limiter| limiter.has_floor());
+        floored.any(|limiter| limiter.at_floor.is_none_or(|time| now.since(time) >= SLICE))
     }
 
     fn needs_no_protection(&self, now: Instant) -> bool {
-        let unused = self.lanes.iter().all(|lane| lane.at_floor.is_none());
-        let held = self.lanes.iter().all(|lane| !lane.has_floor() || !lane.queue.is_empty());
+        let unused = self.limiters.iter().all(|limiter| limiter.at_floor.is_none());
+        let held = self.limiters.iter().all(|limiter| !limiter.has_floor() || !limiter.queue.is_empty());
         unused || held || (self.is_under_floor(now) && self.is_idle(now))
     }
 }
@@ -157,7 +157,10 @@ impl LowLimit {
         let content = |(index, group): (usize, &Group)| Some(index) == held || group.needs_no_protection(now);
         if self.is_low && now.since(self.since) >= SLICE && self.groups.iter().enumerate().all(content) {
             (self.is_low, self.since) = (false, now);
-            self.groups.iter_mut().flat_map(|group| &mut group.lanes).for_each(|lane| lane.held_until = None);
+            self.groups
+                .iter_mut()
+                .flat_map(|group| &mut group.limiters)
+                .for_each(|limiter| limiter.held_until = None);
         }
     }
 
@@ -170,9 +173,9 @@ impl LowLimit {
             return;
         }
         group.checked = now;
-        for lane in &mut group.lanes {
-            if std::mem::take(&mut lane.sent) >= elapsed {
-                lane.at_floor = Some(now);
+        for limiter in &mut group.limiters {
+            if std::mem::take(&mut limiter.sent) >= elapsed {
+                limiter.at_floor = Some(now);
             }
         }
         if rise > 0 && group.is_under_floor(now) && !group.is_idle(now) {
@@ -198,18 +201,18 @@ impl LowLimit {
         }
     }
 
-    fn is_free(&self, lane: &Lane) -> bool {
-        !self.any_floor || !(self.is_low || lane.has_floor())
+    fn is_free(&self, limiter: &Limiter) -> bool {
+        !self.any_floor || !(self.is_low || limiter.has_floor())
     }
 }
 
 impl Discipline for LowLimit {
     fn configure(&mut self, group: GroupId, _: Option<GroupId>, settings: &GroupSettings) {
-        let lanes = &mut entry(&mut self.groups, group.0 as usize).lanes;
-        for (lane, own) in lanes.iter_mut().zip([settings.min.read, settings.min.write]) {
-            lane.floor = if own == Rate::default() { settings.min.total } else { own };
+        let limiters = &mut entry(&mut self.groups, group.0 as usize).limiters;
+        for (limiter, own) in limiters.iter_mut().zip([settings.min.read, settings.min.write]) {
+            limiter.floor = if own == Rate::default() { settings.min.total } else { own };
         }
-        self.any_floor = self.groups.iter().flat_map(|group| &group.lanes).any(Lane::has_floor);
+        self.any_floor = self.groups.iter().flat_map(|group| &group.limiters).any(Limiter::has_floor);
         self.is_low = self.any_floor;
     }
 
@@ -227,16 +230,16 @@ impl Discipline for LowLimit {
             group.think_time = (group.think_time * 7 + now.since(finish)) / 8;
         }
         self.check(now, index);
-        let (rise, is_free) = (self.rise(now), self.is_free(&self.groups[index].lanes[side]));
-        let lane = &mut self.groups[index].lanes[side];
-        if is_free || lane.queue.is_empty() && now.since(lane.last_sent) > 2 * SLICE {
-            (lane.start, lane.spent) = (now, Duration::ZERO);
+        let (rise, is_free) = (self.rise(now), self.is_free(&self.groups[index].limiters[side]));
+        let limiter = &mut self.groups[index].limiters[side];
+        if is_free || limiter.queue.is_empty() && now.since(limiter.last_sent) > 2 * SLICE {
+            (limiter.start, limiter.spent) = (now, Duration::ZERO);
         }
-        let held = !is_free && lane.queue.is_empty() && lane.is_due(now, &queued, rise).is_err();
-        if held || !lane.queue.is_empty() || lane.at_floor.is_none() {
-            lane.at_floor = Some(now);
+        let held = !is_free && limiter.queue.is_empty() && limiter.is_due(now, &queued, rise).is_err();
+        if held || !limiter.queue.is_empty() || limiter.at_floor.is_none() {
+            limiter.at_floor = Some(now);
         }
-        lane.queue.push_back(queued);
+        limiter.queue.push_back(queued);
         if held {
             self.consider_leaving_low(now, Some(index));
         }
@@ -250,15 +253,17 @@ impl Discipline for LowLimit {
             self.consider_leaving_low(now, None);
         }
         for (index, side) in (0..self.groups.len()).flat_map(|index| [(index, 0), (index, 1)]) {
-            let lane = &self.groups[index].lanes[side];
-            let Some(first) = lane.queue.front().filter(|_| lane.held_until <= Some(now)) else { continue };
-            let (rise, is_free) = (self.rise(now), self.is_free(lane));
-            let held_until = lane.is_due(now, first, rise).err().filter(|_| !is_free);
-            let lane = &mut self.groups[index].lanes[side];
-            lane.held_until = held_until;
+            let limiter = &self.groups[index].limiters[side];
+            let Some(first) = limiter.queue.front().filter(|_| limiter.held_until <= Some(now)) else {
+                continue;
+            };
+            let (rise, is_free) = (self.rise(now), self.is_free(limiter));
+            let held_until = limiter.is_due(now, first, rise).err().filter(|_| !is_free);
+            let limiter = &mut self.groups[index].limiters[side];
+            limiter.held_until = held_until;
             if held_until.is_none() {
-                let queued = lane.queue.pop_front()?;
-                lane.charge(now, &queued, rise);
+                let queued = limiter.queue.pop_front()?;
+                limiter.charge(now, &queued, rise);
                 return Some(queued);
             }
         }
@@ -286,15 +291,15 @@ impl Discipline for LowLimit {
     }
 
     fn wake_at(&self) -> Option<Instant> {
-        let lanes = self.groups.iter().flat_map(|group| &group.lanes);
-        lanes.filter(|lane| !lane.queue.is_empty()).filter_map(|lane| lane.held_until).min()
+        let limiters = self.groups.iter().flat_map(|group| &group.limiters);
+        limiters.filter(|limiter| !limiter.queue.is_empty()).filter_map(|limiter| limiter.held_until).min()
     }
 
     fn retain(&mut self, keep: &mut dyn FnMut(&Queued) -> bool) {
         self.for_root.retain(&mut *keep);
         self.groups
             .iter_mut()
-            .flat_map(|group| &mut group.lanes)
-            .for_each(|lane| lane.queue.retain(&mut *keep));
+            .flat_map(|group| &mut group.limiters)
+            .for_each(|limiter| limiter.queue.retain(&mut *keep));
     }
 }

@@ -42,7 +42,7 @@ pub struct Names {
 }
 
 /// A source's own way to the directory.
-pub(crate) struct Desk {
+pub(crate) struct SourceHandle {
     name: String,
     shared: Arc<Shared>,
 }
@@ -70,26 +70,26 @@ impl Names {
         let is_selected = |kind| sources.selected.contains(&kind);
         for socket in containers::Socket::all(sources.container_sockets.as_deref()) {
             let is_needed = is_selected(Kind::Container);
-            names.spawn(socket.path.display().to_string(), move |desk| poll(&desk, &socket, is_needed));
+            names.spawn(socket.path.display().to_string(), move |handle| poll(&handle, &socket, is_needed));
         }
-        names.spawn(vms::SOURCE.into(), |desk| poll(&desk, &vms::Domains, false));
+        names.spawn(vms::SOURCE.into(), |handle| poll(&handle, &vms::Domains, false));
         let is_needed = is_selected(Kind::Pod);
         match cluster {
-            Some(cluster) => names.spawn(cluster.address(), move |desk| cluster.follow(&desk)),
-            None => names.spawn(PodLogs::FOLDER.into(), move |desk| poll(&desk, &PodLogs, is_needed)),
+            Some(cluster) => names.spawn(cluster.address(), move |handle| cluster.follow(&handle)),
+            None => names.spawn(PodLogs::FOLDER.into(), move |handle| poll(&handle, &PodLogs, is_needed)),
         }
         names
     }
 
-    fn spawn(&self, name: String, work: impl FnOnce(Desk) + Send + 'static) {
-        let desk = || Desk { name: name.clone(), shared: Arc::clone(&self.shared) };
+    fn spawn(&self, name: String, work: impl FnOnce(SourceHandle) + Send + 'static) {
+        let handle = || SourceHandle { name: name.clone(), shared: Arc::clone(&self.shared) };
         let mut state = self.shared.lock();
         state.sources.insert(name.clone());
         state.behind.insert(name.clone());
         drop(state);
-        let its_desk = desk();
-        if let Err(error) = std::thread::Builder::new().name("names".into()).spawn(move || work(its_desk)) {
-            desk().tell(Some(Some(format!("cannot start a thread: {error}"))));
+        let its_handle = handle();
+        if let Err(error) = std::thread::Builder::new().name("names".into()).spawn(move || work(its_handle)) {
+            handle().tell(Some(Some(format!("cannot start a thread: {error}"))));
         }
     }
 
@@ -136,7 +136,7 @@ impl Drop for Names {
     }
 }
 
-impl Desk {
+impl SourceHandle {
     /// Waits until other keys are wanted than those `seen`. `None` means that its work is over.
     pub fn wanted(&self, seen: &Arc<BTreeSet<Key>>, patience: Duration) -> Option<Arc<BTreeSet<Key>>> {
         let mut state = self.shared.lock();

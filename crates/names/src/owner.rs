@@ -50,7 +50,7 @@ impl Owner {
     }
 
     /// The keys that it asks for by itself, with their values.
-    pub fn wishes(&self) -> impl Iterator<Item = (&str, &str)> {
+    pub fn requested_settings(&self) -> impl Iterator<Item = (&str, &str)> {
         let prefix = if self.kind == Kind::Pod { "iofair/" } else { "iofair." };
         self.labels.iter().filter_map(move |(key, value)| Some((key.strip_prefix(prefix)?, value.as_str())))
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::names::Desk;
+use crate::names::SourceHandle;
 use crate::{Key, Owner};
 
 /// A name that is not found is asked for again after this long, and then ever more seldom.
@@ -35,13 +35,13 @@ pub trait Source {
 }
 
 /// Returns when the directory has gone. The faults of one that `is_needed` are told before it has ever answered.
-pub fn poll(desk: &Desk, source: &impl Source, mut is_needed: bool) {
+pub fn poll(handle: &SourceHandle, source: &impl Source, mut is_needed: bool) {
     // When each key without a name is asked for next, and the pause before that.
     let mut missing = BTreeMap::<Key, (Instant, Duration)>::new();
     let (mut wanted, mut refresh_at, mut pause) = (Arc::default(), Instant::now(), Duration::ZERO);
-    while let Some(now_wanted) = desk.wanted(&wanted, pause) {
+    while let Some(now_wanted) = handle.wanted(&wanted, pause) {
         wanted = now_wanted;
-        let (now, known) = (Instant::now(), desk.directory());
+        let (now, known) = (Instant::now(), handle.directory());
         let ours = || wanted.iter().filter(|key| source.knows(key));
         let timed = |key: &Key| (key.clone(), missing.get(key).copied().unwrap_or((now, FIRST_RETRY / 2)));
         missing = ours().filter(|key| !known.owners.contains_key(key)).map(timed).collect();
@@ -66,8 +66,8 @@ pub fn poll(desk: &Desk, source: &impl Source, mut is_needed: bool) {
         if let Some(answer) = answer {
             is_needed |= !has_failed;
             let is_told = is_needed && source.is_expected(ours().next().is_some());
-            desk.tell(is_told.then(|| answer.as_ref().err().cloned()));
-            desk.enter(answer.into_iter().flatten());
+            handle.tell(is_told.then(|| answer.as_ref().err().cloned()));
+            handle.enter(answer.into_iter().flatten());
         }
         let next = missing.values().map(|(at, _)| *at).fold(refresh_at, Instant::min);
         pause = next.saturating_duration_since(Instant::now());

@@ -6,7 +6,7 @@ use alloc::vec::Vec;
 use crate::admit::{Caps, Window};
 use crate::control::Guard;
 use crate::decision::Log;
-use crate::flights::{Flight, Flights, Lane};
+use crate::flights::{Flight, Flights, Permit};
 use crate::groups::{Groups, check};
 use crate::model::{Access, Command, Model};
 use crate::order::{Next, Order, State};
@@ -137,7 +137,7 @@ impl Fair {
 
     /// The tenant that may send a command now, and the size to cut it to.
     #[inline(always)]
-    fn choose(&mut self, now: Time) -> Option<(usize, Lane, Option<u64>)> {
+    fn choose(&mut self, now: Time) -> Option<(usize, Permit, Option<u64>)> {
         while let Some(index) = self.express.pop_front() {
             let tenant = &mut self.tenants.all[index];
             tenant.is_express = false;
@@ -150,14 +150,14 @@ impl Fair {
             // Only a latency target may break into a probe that times replies.
             let is_open = tenant.guard.is_some() || self.prober.access() != Access::Probe;
             if fits && is_due && is_open && tenant.may_go_first() && !self.prober.claims(now, index) {
-                return Some((index, Lane::Express, tenant.plan.piece));
+                return Some((index, Permit::Express, tenant.plan.piece));
             }
         }
         if let Some(probed) = self.prober.tenant() {
             self.planner.switches = None;
             let hides_writes = self.model.meter.hides_writes(now);
             match self.prober.step(now, &self.tenants, hides_writes, self.window.commands())? {
-                Step::Send(index, piece) => return Some((index, Lane::Probe, piece)),
+                Step::Send(index, piece) => return Some((index, Permit::Probe, piece)),
                 Step::Wait(until) => return self.hold(now, Reason::Probe(id(probed)), until),
                 Step::Done(took) => {
                     self.order.resume(now);
@@ -191,19 +191,19 @@ impl Fair {
         }
         // A tenant with the disk to itself may fill it, but not with work whose length has no bound.
         let tenant = &self.tenants.all[index];
-        let is_free = self.access(index, Lane::Order) != Access::Shared
+        let is_free = self.access(index, Permit::Order) != Access::Shared
             && !self.planner.plan.limits.is_guarded
             && !tenant.queue.trims();
         if self.window.is_full() && !is_free {
             return self.hold(now, Reason::Order, Time::FOREVER);
         }
-        Some((index, Lane::Order, tenant.plan.piece))
+        Some((index, Permit::Order, tenant.plan.piece))
     }
 
-    fn access(&self, index: usize, lane: Lane) -> Access {
+    fn access(&self, index: usize, permit: Permit) -> Access {
         let has_turn = self.order.owner() == Some(index);
-        match lane {
-            Lane::Probe => self.prober.access(),
+        match permit {
+            Permit::Probe => self.prober.access(),
             _ if self.window.room.pace.is_some() => Access::Shared,
             _ if has_turn && !self.planner.plan.seeks => Access::Turn,
             _ if has_turn || self.tenants.active.len() == 1 => Access::Alone,
@@ -236,28 +236,28 @@ impl Fair {
     }
 
     /// Charges a command to its tenant's account, place and caps.
-    fn charge(&mut self, now: Time, index: usize, lane: Lane, taken: &Taken, work: SoloTime) {
+    fn charge(&mut self, now: Time, index: usize, permit: Permit, taken: &Taken, work: SoloTime) {
         let tenant = &mut self.tenants.all[index];
         // Breaking into a turn costs a switch there and one back. Test: seed 230.
-        let is_detour = lane == Lane::Express && self.model.meter.sender() != Some(index);
+        let is_detour = permit == Permit::Express && self.model.meter.sender() != Some(index);
         tenant.account.spend(work + self.planner.plan.switch.alone() * if is_detour { 2.0 } else { 0.0 });
-        let is_in_order = match lane {
-            Lane::Order => true,
-            Lane::Express => tenant.plan.is_hungry,
-            Lane::Probe => self.order.has_turn_left(index),
+        let is_in_order = match permit {
+            Permit::Order => true,
+            Permit::Express => tenant.plan.is_hungry,
+            Permit::Probe => self.order.has_turn_left(index),
         };
         self.order.charge(index, work, is_in_order);
         tenant.charged = is_in_order.then_some(*taken).or(tenant.charged);
-        if lane == Lane::Probe {
+        if permit == Permit::Probe {
             self.prober.on_dispatch(work);
         }
         self.caps.pay(now, index, taken, work.at_share(tenant.plan.terms.share));
     }
 
     #[inline(always)]
-    fn dispatch(&mut self, now: Time, index: usize, lane: Lane, taken: Taken) -> Ticket {
+    fn dispatch(&mut self, now: Time, index: usize, permit: Permit, taken: Taken) -> Ticket {
         let price = self.tenants.all[index].load.price(&self.model.costs, &taken);
-        self.charge(now, index, lane, &taken, price.work);
+        self.charge(now, index, permit, &taken, price.work);
         let cap = self.caps.holder_since(index, taken.arrived);
         if taken.arrived < now {
             self.log.note(|| {
@@ -267,15 +267,15 @@ impl Fair {
                 (self.clock.instant(now), Decision::Held { group: id(index), waited, reason })
             });
         }
-        let access = if cap.is_some() { Access::Shared } else { self.access(index, lane) };
+        let access = if cap.is_some() { Access::Shared } else { self.access(index, permit) };
         let command = Command { taken, access, dispatched: now, ahead: self.window.commands() };
         let (tenant, ahead) = (&mut self.tenants.all[index], self.window.work());
         let marks = self.model.meter.on_dispatch(&command, index, &tenant.load, &mut self.model.costs);
         tenant.on_dispatch(&command);
-        self.window.on_dispatch(now, price.device, lane == Lane::Order);
+        self.window.on_dispatch(now, price.device, permit == Permit::Order);
         self.queued -= taken.ended as usize;
         self.sync(now, index);
-        self.flights.insert(Flight { tenant: Some(index), lane, command, marks, price, ahead })
+        self.flights.insert(Flight { tenant: Some(index), permit, command, marks, price, ahead })
     }
 
     /// Ends a command. Its timing counts only if it `succeeded`.
@@ -302,7 +302,7 @@ impl Fair {
     /// Steers by the latency of a tenant that goes first, and holds it against the targets over it.
     fn time_reply(&mut self, now: Time, index: usize, flight: &Flight, had_writes: bool) {
         let (tenant, Command { taken, dispatched, .. }) = (&mut self.tenants.all[index], flight.command);
-        let (is_express, shape) = (flight.lane == Lane::Express, *tenant.shape());
+        let (is_express, shape) = (flight.permit == Permit::Express, *tenant.shape());
         let Some(guard) = &mut tenant.guard else {
             if is_express && had_writes && taken.op.reveals() && tenant.plan.is_light && !shape.is_bulk() {
                 let due =
@@ -411,9 +411,9 @@ impl Schedule for Fair {
             while let Some(index) = self.caps.call(now) {
                 self.sync(now, index);
             }
-            let (index, lane, piece) = self.choose(now)?;
+            let (index, permit, piece) = self.choose(now)?;
             if let Some(taken) = self.take(now, index, piece) {
-                return Some(Dispatch::new(self.dispatch(now, index, lane, taken), taken.op, &self.parts));
+                return Some(Dispatch::new(self.dispatch(now, index, permit, taken), taken.op, &self.parts));
             }
             self.sync(now, index);
         }
@@ -434,8 +434,8 @@ impl Schedule for Fair {
     fn group_status(&self, now: Instant, group: GroupId) -> Option<GroupStatus> {
         let (now, index) = (self.clock.read(now), self.groups.find(group).ok()?);
         let (group, lately) = (&self.groups.all[index], now - PRESENT);
-        let is_active = group.standing.is_reviewed_since(self.planner.reviewed) && !self.is_idle(now);
-        let (has_waited, (reason, at)) = (group.standing.has_waited(now), self.recent.held);
+        let is_active = group.track_record.is_reviewed_since(self.planner.reviewed) && !self.is_idle(now);
+        let (has_waited, (reason, at)) = (group.track_record.has_waited(now), self.recent.held);
         // Bulk loads that wait for each other only share a full disk.
         let is_for_other = |reason| match reason {
             Reason::Share(other) => !self.tenants.all[other.0 as usize].shape().is_bulk(),
@@ -450,7 +450,7 @@ impl Schedule for Fair {
             None => Hold::Share,
         };
         let (throttled_requests, throttled_time) = self.caps.held(now, index);
-        let status = group.standing.report(now, is_active, self.tenants.active.len() < 2 && !has_waited);
+        let status = group.track_record.report(now, is_active, self.tenants.active.len() < 2 && !has_waited);
         Some(GroupStatus {
             hold,
             throttled_requests,

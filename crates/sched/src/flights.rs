@@ -8,7 +8,7 @@ use crate::units::DeviceTime;
 
 /// Why a tenant may dispatch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Lane {
+pub(crate) enum Permit {
     Order,
     Express,
     Probe,
@@ -18,7 +18,7 @@ pub(crate) enum Lane {
 pub(crate) struct Flight {
     /// `None` once the group is removed.
     pub tenant: Option<usize>,
-    pub lane: Lane,
+    pub permit: Permit,
     pub command: Command,
     pub marks: Marks,
     pub price: Price,

@@ -5,7 +5,7 @@ use alloc::boxed::Box;
 use slab::Slab;
 
 use crate::control::Floor;
-use crate::standing::Standing;
+use crate::track_record::TrackRecord;
 use crate::units::Time;
 use crate::{Error, GroupId, GroupSettings, Rates};
 
@@ -15,7 +15,7 @@ pub(crate) struct Group {
     children: usize,
     pub settings: GroupSettings,
     pub floor: Option<Box<Floor>>,
-    pub standing: Standing,
+    pub track_record: TrackRecord,
     /// Its place among the claims of the review under way.
     pub claim: Option<usize>,
 }
@@ -46,7 +46,7 @@ impl Groups {
         let mut next = Some(tenant);
         while let Some(group) = next.map(|group| &mut self.all[group]) {
             if let Some(target) = group.settings.latency {
-                group.standing.on_reply(now, requests, latency > target.into());
+                group.track_record.on_reply(now, requests, latency > target.into());
             }
             next = group.parent;
         }

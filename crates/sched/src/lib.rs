@@ -160,10 +160,10 @@ mod queue;
 mod request;
 mod schedule;
 mod settings;
-mod standing;
 mod status;
 mod tenant;
 mod time;
+mod track_record;
 mod tuning;
 #[allow(missing_docs, reason = "public only through `internal`")]
 mod units;

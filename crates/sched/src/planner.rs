@@ -4,13 +4,13 @@ use alloc::vec::Vec;
 
 use crate::admit::Caps;
 use crate::control::{
-    Claim, Divider, Guard, Harvest, Limits, Pressure, Quantum, Rivals, Usage, Want, Watermarks,
+    Claim, Divider, Guard, Limits, Pressure, Quantum, Rivals, Usage, Want, Watermarks, Yield,
 };
 use crate::groups::Groups;
 use crate::model::{Costs, Model};
 use crate::order::Terms;
-use crate::standing::Outcome;
 use crate::tenant::{Tenant, Tenants};
+use crate::track_record::Outcome;
 use crate::tuning::{DEMAND_SPAN, FREE_PACE, KEPT, PATIENCE, PERIOD, RECENT, SMOOTHING};
 use crate::units::{SoloTime, Time, blend};
 use crate::{GroupSettings, Op};
@@ -158,7 +158,7 @@ impl Planner {
     fn review_quantum(&mut self, now: Time, elapsed: Time, tenants: &Tenants, model: &Model) {
         let costs = &model.costs;
         let switches = self.switches.replace(0.0);
-        let mut harvest = Harvest { elapsed, switches: switches.unwrap_or(0.0), ..Harvest::default() };
+        let mut latest = Yield { elapsed, switches: switches.unwrap_or(0.0), ..Yield::default() };
         let (overrun, has_floor, seek) = (self.overrun, self.plan.limits.has_floor, costs.seek());
         let mut rivals =
             Rivals { least_share: 1.0, is_sure: true, overrun, has_floor, seek, ..Rivals::default() };
@@ -176,25 +176,25 @@ impl Planner {
                 // With more than a turn's worth queued, it also waits for itself.
                 let backlog = tenant.load.request_time(costs).wall() * tenant.shape().depth;
                 if backlog < self.plan.quantum * tenant.plan.share.offered {
-                    harvest.slowest = harvest.slowest.max(usage.slowest);
+                    latest.slowest = latest.slowest.max(usage.slowest);
                 }
                 // A turn would wait out its pauses, but only within its share.
                 let pauses = tenant.account.progress().0 - tenant.account.work();
                 let counted = pauses.min(tenant.plan.share.offered - tenant.account.work()).max(0.0);
-                harvest.got += usage.work + present * counted;
-                harvest.offered += present * tenant.plan.share.offered;
+                latest.got += usage.work + present * counted;
+                latest.offered += present * tenant.plan.share.offered;
                 is_known &= tenant.load.is_measured()
                     || now > tenant.presence.joined + RECENT
                     || tenant.account.progress().1 >= tenant.plan.share.due;
             }
         }
-        harvest.offered = harvest.offered * self.plan.limits.room.pace.map_or(1.0, |pace| pace.min(1.0));
+        latest.offered = latest.offered * self.plan.limits.room.pace.map_or(1.0, |pace| pace.min(1.0));
         if switches.is_some()
             && is_known
-            && harvest.offered > SoloTime::ZERO
+            && latest.offered > SoloTime::ZERO
             && (hungry > 1 || self.plan.quantum > Time::ZERO)
         {
-            self.quantum.review(now, harvest, rivals);
+            self.quantum.review(now, latest, rivals);
         }
         self.plan.quantum = if rivals.count > 1.0 { self.quantum.length() } else { Time::ZERO };
         (self.plan.switch, self.plan.seeks) = (self.quantum.switch(), self.quantum.seeks());
@@ -213,7 +213,7 @@ impl Planner {
             if !tally.is_tenant {
                 let yields = self.plan.limits.target.is_some() && groups.target(tally.group).is_none();
                 let pace = if yields { pace } else { 1.0 };
-                groups.all[tally.group].standing.review(
+                groups.all[tally.group].track_record.review(
                     self.reviewed,
                     self.elapsed,
                     share,

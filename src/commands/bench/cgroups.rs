@@ -11,7 +11,7 @@ use anyhow::{Context, bail};
 use iofair::Usage;
 use iofair::cgroups::{steered_key, uncounted};
 use iofair::os::runtime;
-use iofair::policy::{GroupKey, settle};
+use iofair::policy::{GroupKey, match_settings};
 use iofair_bench::{Host, Plan, Scheduler};
 use iofair_cgroup::govern::open_for_test_reads;
 use iofair_cgroup::run::scope_command;
@@ -74,7 +74,7 @@ pub fn host(folder: &Path, plan: &mut Plan, signal: Arc<AtomicUsize>) -> anyhow:
         plan.workload
             .note("With no memory controller, the kernel charges buffered writes to no cgroup".to_owned());
     }
-    Ok(Host { job: job_command, holder: hold::command, settle, records, disks, signal })
+    Ok(Host { job: job_command, holder: hold::command, match_settings, records, disks, signal })
 }
 
 fn job_command() -> Command {

@@ -16,24 +16,24 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, WaitOptions};
 
 use super::inheritance::Inheritance;
-use super::link::{Brief, Link, News, Request, close_inherited};
-use super::relay::Relay;
+use super::link::{Link, News, Request, Setup, close_inherited};
+use super::relay::SignalRelay;
 use super::{Args, describe};
 
 /// systemd gives up on a call after 25 s.
 const START_PATIENCE: Duration = Duration::from_secs(30);
 const CHECK: Timespec = Timespec { tv_sec: 0, tv_nsec: 250_000_000 };
-/// Once the job has been told to end, a keeper with no command left has this long to say its last.
+/// Once the job has been told to end, a pacer with no command left has this long to say its last.
 const END_PATIENCE: Duration = Duration::from_secs(5);
 
 struct Front {
     signals: Signals,
-    /// `None` once the keeper has gone.
+    /// `None` once the pacer has gone.
     link: Option<Link>,
-    keeper: Child,
+    pacer: Child,
     has_command: bool,
     /// While the command runs.
-    relay: Option<Relay>,
+    relay: Option<SignalRelay>,
     /// Signals that came before the command could get them.
     early: Vec<i32>,
     status: Option<ExitStatus>,
@@ -42,30 +42,30 @@ struct Front {
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let signals = Signals::take().context("cannot catch signals")?;
-    // The command falls to us if the keeper is killed.
+    // The command falls to us if the pacer is killed.
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     let program = std::env::current_exe().context("cannot find this program; mount /proc")?;
     let in_scope = args.pid.is_none().then(scope_command).flatten().and_then(|mut systemd| {
         systemd.arg(&program);
-        start_keeper(systemd)
+        start_pacer(systemd)
             .inspect_err(|error| log::warn!("systemd gave no scope, so tasks are held: {error:#}"))
             .ok()
     });
-    let (keeper, link) = in_scope.map_or_else(|| start_keeper(Command::new(&program)), Ok)?;
+    let (pacer, link) = in_scope.map_or_else(|| start_pacer(Command::new(&program)), Ok)?;
     let (has_command, invocation_id) = (args.pid.is_none(), std::env::var_os("INVOCATION_ID"));
-    let brief = Brief {
+    let setup = Setup {
         args,
         front: std::process::id() as i32,
         inheritance: Inheritance::of_this_process(),
         invocation_id,
     };
-    link.send(&Request::Start(Box::new(brief)));
+    link.send(&Request::Start(Box::new(setup)));
     close_inherited(libc::STDOUT_FILENO);
     let link = Some(link);
     Front {
         signals,
         link,
-        keeper,
+        pacer,
         has_command,
         relay: None,
         early: Vec::new(),
@@ -75,20 +75,20 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     .run()
 }
 
-fn start_keeper(mut command: Command) -> anyhow::Result<(Child, Link)> {
+fn start_pacer(mut command: Command) -> anyhow::Result<(Child, Link)> {
     let (ours, theirs) = UnixStream::pair()?;
     rustix::io::fcntl_setfd(&theirs, rustix::io::FdFlags::empty())?;
     let started = command.arg("keep").arg(theirs.as_raw_fd().to_string()).spawn();
-    let mut keeper = started.with_context(|| format!("cannot start {:?}", command.get_program()))?;
+    let mut pacer = started.with_context(|| format!("cannot start {:?}", command.get_program()))?;
     drop(theirs);
     let (mut link, began) = (Link::new(ours)?, Instant::now());
     while !link.is_closed && began.elapsed() < START_PATIENCE {
         let _ = rustix::event::poll(&mut [PollFd::new(&link, PollFlags::IN)], Some(&CHECK));
         if let Some(News::Hello) = link.receive() {
-            return Ok((keeper, link));
+            return Ok((pacer, link));
         }
     }
-    let status = keeper.kill().and_then(|()| keeper.wait())?;
+    let status = pacer.kill().and_then(|()| pacer.wait())?;
     bail!("{:?} did not answer ({status})", command.get_program())
 }
 
@@ -106,14 +106,14 @@ impl Front {
                     return Ok(code);
                 }
             }
-            self.relay.iter_mut().for_each(Relay::check_witness);
+            self.relay.iter_mut().for_each(SignalRelay::check_detector);
             if self.link.take_if(|link| link.is_closed).is_some() {
-                self.lose_keeper()?;
+                self.lose_pacer()?;
             }
             if self.link.is_none() {
                 self.reap_command();
             }
-            self.relay.iter_mut().for_each(Relay::follow_stop);
+            self.relay.iter_mut().for_each(SignalRelay::follow_stop);
             let is_overdue = self.told_to_end_at.is_some_and(|time| time.elapsed() > END_PATIENCE);
             if self.relay.is_none() && (self.link.is_none() || is_overdue) {
                 return Ok(self.exit());
@@ -132,7 +132,7 @@ impl Front {
                 (None, number) if !self.early.contains(&number) => self.early.push(number),
                 (None, _) => {}
             }
-            // Afterwards, or the command could use up its grace before it has the signal.
+            // Afterwards, or the command could use up its exit allowance before it has the signal.
             if let Some(link) = self.link.as_ref().filter(|_| signal.is_final()) {
                 link.send(&Request::End(signal.number));
                 let is_over = !self.has_command || self.status.is_some();
@@ -147,7 +147,7 @@ impl Front {
             News::Hello => {}
             News::Started(command) => {
                 self.early.drain(..).for_each(|signal| drop(signals::send(command, signal)));
-                self.relay = Some(Relay::new(command));
+                self.relay = Some(SignalRelay::new(command));
             }
             News::Failed { message, status } => {
                 let _ = writeln!(io::stderr(), "iofair: error: {}", printable(&message));
@@ -163,8 +163,8 @@ impl Front {
         None
     }
 
-    fn lose_keeper(&mut self) -> anyhow::Result<()> {
-        let status = self.keeper.wait()?;
+    fn lose_pacer(&mut self) -> anyhow::Result<()> {
+        let status = self.pacer.wait()?;
         let _ = iofair_cgroup::restore(&runtime::records());
         if self.relay.is_none() && self.status.is_none() {
             bail!("the process that paces the job has ended ({status})");
@@ -183,7 +183,7 @@ impl Front {
             Ok(Some((_, status))) => {
                 self.hear(status.stopping_signal().map_or(News::Ended(status.as_raw()), News::Stopped));
             }
-            // The keeper took its status along.
+            // The pacer took its status along.
             Err(_) => (self.relay, self.status) = (None, Some(ExitStatus::from_raw(1 << 8))),
         }
     }

@@ -1,4 +1,4 @@
-//! What the front and the keeper say to each other, a line of JSON at a time. Either's end closes the link.
+//! What the front and the pacer say to each other, a line of JSON at a time. Either's end closes the link.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -18,13 +18,13 @@ const SEND_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {
-    Start(Box<Brief>),
+    Start(Box<Setup>),
     /// The job has been told to end by this signal.
     End(i32),
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Brief {
+pub struct Setup {
     pub args: Args,
     pub front: i32,
     pub inheritance: Inheritance,
@@ -34,7 +34,7 @@ pub struct Brief {
 
 #[derive(Serialize, Deserialize)]
 pub enum News {
-    /// The keeper runs.
+    /// The pacer runs.
     Hello,
     /// So does the command, under this number.
     Started(i32),

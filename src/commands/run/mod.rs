@@ -1,14 +1,14 @@
 //! `iofair run`: one job under caps or idle priority, with no daemon.
 //!
 //! It takes two processes. The `front` is the one that the user started: it passes on signals, and ends as the
-//! command does. The `keeper` is the command's parent and paces it. It carries on when the front is stopped,
+//! command does. The `pacer` is the command's parent and paces it. It carries on when the front is stopped,
 //! cleans up when the front is killed, and stays for descendants that outlive the command.
 
 mod control;
 mod front;
 mod inheritance;
-mod keeper;
 mod link;
+mod pacer;
 mod relay;
 
 use std::ffi::OsString;
@@ -26,7 +26,7 @@ use iofair_disk::Topology;
 use iofair_sched::{GroupSettings, Priority};
 use serde::{Deserialize, Serialize};
 
-pub use keeper::{Keep, keep};
+pub use pacer::{PacerArgs, pace};
 
 #[derive(clap::Args, Clone, Serialize, Deserialize)]
 #[command(after_help = "The exit status is the command's: 126 if it cannot be run, 127 if it is not found.")]

@@ -7,63 +7,69 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 
 use iofair::os::signals::{self, Signal};
-use iofair_cgroup::{Identity, SignalState};
+use iofair_cgroup::{ProcessStat, SignalState};
 use rustix::process::{Pid, getpgid, getpgrp};
 
 /// A stopped process seems to run for a moment when a tracer lets it go, so one look is not enough.
 const WAKING_LOOKS: u32 = 5;
 
-pub struct Relay {
+pub struct SignalRelay {
     pub command: i32,
     /// The signal that the command is said to have stopped by.
     pub stop: Option<i32>,
     /// The kernel does not say whether a signal was sent to one process or to its whole group. So an idle
     /// process in the group, with all signals blocked, shows which were. It is another program, lest
     /// `killall iofair` reach it. It ends with its input.
-    witness: Option<Child>,
-    /// The signals that the last witness had and we have yet to take.
-    vouched: u64,
+    detector: Option<Child>,
+    /// The signals that the last detector had and we have yet to take.
+    sent_to_group: u64,
     /// It had a signal at the last check.
     was_signalled: bool,
 }
 
-impl Relay {
-    pub fn new(command: i32) -> Relay {
-        Relay { command, stop: None, witness: start_witness(), vouched: 0, was_signalled: false }
-    }
-
-    fn witness(&self) -> Option<i32> {
-        self.witness.as_ref().map(|child| child.id() as i32)
-    }
-
-    /// Without a witness, a signal for the group reaches the command twice.
-    fn call_witness(&mut self) {
-        self.dismiss_witness();
-        (self.witness, self.was_signalled) = (start_witness(), false);
-    }
-
-    fn dismiss_witness(&mut self) {
-        if let Some(mut witness) = self.witness.take() {
-            let _ = witness.kill().and_then(|()| witness.wait());
+impl SignalRelay {
+    pub fn new(command: i32) -> SignalRelay {
+        SignalRelay {
+            command,
+            stop: None,
+            detector: start_detector(),
+            sent_to_group: 0,
+            was_signalled: false,
         }
     }
 
-    /// A signal that was sent to the witness alone must not vouch for a later one.
-    pub fn check_witness(&mut self) {
-        let is_signalled = self.witness().is_some_and(|pid| pending_signals(pid) != 0);
+    fn detector(&self) -> Option<i32> {
+        self.detector.as_ref().map(|child| child.id() as i32)
+    }
+
+    /// Without a detector, a signal for the group reaches the command twice.
+    fn replace_detector(&mut self) {
+        self.stop_detector();
+        (self.detector, self.was_signalled) = (start_detector(), false);
+    }
+
+    fn stop_detector(&mut self) {
+        if let Some(mut detector) = self.detector.take() {
+            let _ = detector.kill().and_then(|()| detector.wait());
+        }
+    }
+
+    /// A signal that was sent to the detector alone must not vouch for a later one.
+    pub fn check_detector(&mut self) {
+        let is_signalled = self.detector().is_some_and(|pid| pending_signals(pid) != 0);
         if std::mem::replace(&mut self.was_signalled, is_signalled) && is_signalled {
-            self.call_witness();
+            self.replace_detector();
         }
-        self.vouched &= pending_signals(std::process::id() as i32);
+        self.sent_to_group &= pending_signals(std::process::id() as i32);
     }
 
     /// Sees to it that the command gets a signal exactly once.
     pub fn pass_on(&mut self, signal: &Signal) {
-        let (seen, bit) = (self.witness().map_or(0, pending_signals), 1 << (signal.number - 1));
-        let is_witnessed = (seen | self.vouched) & bit != 0;
-        self.vouched = (seen | self.vouched) & !bit & pending_signals(std::process::id() as i32);
+        let (seen, bit) = (self.detector().map_or(0, pending_signals), 1 << (signal.number - 1));
+        let is_for_group = (seen | self.sent_to_group) & bit != 0;
+        self.sent_to_group = (seen | self.sent_to_group) & !bit & pending_signals(std::process::id() as i32);
         match self.own_group() {
-            _ if !is_witnessed && !signal.is_from_terminal => {
+            _ if !is_for_group && !signal.is_from_terminal => {
                 drop(signals::send(self.command, signal.number))
             }
             // Without iofair it would have led this group, and so stayed in it.
@@ -73,7 +79,7 @@ impl Relay {
             _ => {}
         }
         if seen & bit != 0 {
-            self.call_witness();
+            self.replace_detector();
         }
     }
 
@@ -86,7 +92,7 @@ impl Relay {
     pub fn follow_stop(&mut self) {
         // The news may have waited while we were stopped ourselves. But a stopped process also looks held
         // or running while a tracer takes it and lets it go.
-        let state = self.stop.and_then(|_| Identity::of(self.command)).map(|command| command.state);
+        let state = self.stop.and_then(|_| ProcessStat::of(self.command)).map(|command| command.state);
         let settled = self.stop.take_if(|_| !matches!(state, Some('t' | 'R')));
         let Some(signal) = settled.filter(|_| state == Some('T')) else { return };
         let terminal = File::open("/dev/tty").ok();
@@ -116,9 +122,9 @@ impl Relay {
     }
 }
 
-impl Drop for Relay {
+impl Drop for SignalRelay {
     fn drop(&mut self) {
-        self.dismiss_witness();
+        self.stop_detector();
     }
 }
 
@@ -127,7 +133,7 @@ fn pending_signals(pid: i32) -> u64 {
     SignalState::of(pid).map_or(0, |signals| signals.shared)
 }
 
-fn start_witness() -> Option<Child> {
+fn start_detector() -> Option<Child> {
     let mut cat = Command::new("/bin/cat");
     cat.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).current_dir("/");
     // SAFETY: between fork and exec the closure only makes a system call, on a set of its own.

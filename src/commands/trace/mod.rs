@@ -27,7 +27,7 @@ const JSON_HEADER: &str = r#"{"iofair_trace":1}"#;
 const JSON_HEADER_WITH_DECISIONS: &str = r#"{"iofair_trace":2}"#;
 const HEADINGS: [&str; 9] = ["TIME", "GROUP", "VOLUME", "OP", "OFFSET", "SIZE", "WAIT", "DISK", "HELD BY"];
 /// After a signal, how long a reader of our output has to take the rest.
-const LAST_WORDS_TIME: Duration = Duration::from_secs(5);
+const EXIT_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -151,7 +151,7 @@ fn end_in_time(stream: &UnixStream, duration: Option<Duration>) -> io::Result<Ar
     std::thread::Builder::new().spawn(move || {
         signals.forever().next();
         end();
-        std::thread::sleep(LAST_WORDS_TIME);
+        std::thread::sleep(EXIT_PATIENCE);
         signal_hook::low_level::exit(1)
     })?;
     if let Some(duration) = duration {

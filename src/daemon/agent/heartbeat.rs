@@ -37,7 +37,7 @@ pub fn start(mut stream: UnixStream) -> io::Result<Arc<Health>> {
             thread::sleep(BEAT);
             unheard =
                 if matches!(stream.read(&mut [0; 256]), Ok(1..)) { 0 } else { unheard.saturating_add(1) };
-            health.is_unwatched.store(unheard >= SILENT_BEATS, Relaxed);
+            health.is_unsupervised.store(unheard >= SILENT_BEATS, Relaxed);
         }
     };
     thread::Builder::new().name("heartbeat".into()).spawn(beat)?;

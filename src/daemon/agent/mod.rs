@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::process::ExitCode;
 
 use iofair::os::runtime;
-use iofair::policy::settle;
+use iofair::policy::match_settings;
 use iofair_cgroup::govern::{Claims, Governor, Report, Rules};
 use iofair_link::Passed;
 use serde::{Deserialize, Serialize};
@@ -46,7 +46,8 @@ pub fn run() -> anyhow::Result<ExitCode> {
         anyhow::bail!("the agent was not told to start")
     };
     let health = heartbeat::start(stream)?;
-    let governor = match Governor::start(&runtime::records(), claims, hold::command(), health, settle) {
+    let governor = match Governor::start(&runtime::records(), claims, hold::command(), health, match_settings)
+    {
         Ok(governor) => governor,
         Err(error) => return Ok(link.send(&News::Failed(error.to_string())).map(|()| ExitCode::FAILURE)?),
     };

@@ -1,4 +1,4 @@
-//! The errands for the record of who holds the volumes. It need not outlast a power cut, as its clients do not.
+//! The requests for the record of who holds the volumes. It need not outlast a power cut, as its clients do not.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};

@@ -22,11 +22,11 @@ const MOST_FILES: usize = 1024;
 pub fn load_all(disks: &[Location]) -> Learned {
     let Some(folder) = folder() else { return Learned::new() };
     let load = |disk: &Location| {
-        let (name, record) = (disk.disk_name(), Record::new(&folder, disk.disk_identity()));
+        let (name, file) = (disk.disk_name(), DiskFile::new(&folder, disk.disk_identity()));
         let ignore =
-            |error| log::warn!("disk {name} is learned anew, and {:?} is ignored: {error}", record.path);
-        let learned = record.load().map_err(ignore).ok()??;
-        log::info!("disk {name} starts from what was learned of it, in {:?}", record.path);
+            |error| log::warn!("disk {name} is learned anew, and {:?} is ignored: {error}", file.path);
+        let learned = file.load().map_err(ignore).ok()??;
+        log::info!("disk {name} starts from what was learned of it, in {:?}", file.path);
         Some((name, learned))
     };
     disks.iter().filter_map(load).collect()
@@ -36,8 +36,8 @@ pub fn save_all(disks: &[(Location, Vec<u8>)]) {
     let folder = folder();
     for (disk, learned) in disks {
         let saved = folder.as_ref().context("set XDG_STATE_HOME to a writable folder").and_then(|folder| {
-            let record = Record::new(folder, disk.disk_identity());
-            record.save(folder, learned).with_context(|| format!("{:?}", record.path))
+            let file = DiskFile::new(folder, disk.disk_identity());
+            file.save(folder, learned).with_context(|| format!("{:?}", file.path))
         });
         if let Err(error) = saved {
             log::warn!("what was learned of disk {} is not saved: {error:#}", disk.disk_name());
@@ -52,12 +52,12 @@ fn folder() -> Option<PathBuf> {
 }
 
 /// One disk's file.
-struct Record {
+struct DiskFile {
     path: PathBuf,
     identity: String,
 }
 
-impl Record {
+impl DiskFile {
     fn new(folder: &Path, identity: String) -> Self {
         Self {
             path: folder.join(format!("{:08x}", crc32fast::hash(identity.as_bytes()))),
@@ -129,16 +129,16 @@ mod tests {
     #[test]
     fn a_file_is_used_only_whole_and_only_for_its_disk() {
         let (folder, learned) = (tempfile::tempdir().unwrap(), Fair::new().save());
-        let [ours, other] = ["ours", "other"].map(|identity| Record::new(folder.path(), identity.into()));
+        let [ours, other] = ["ours", "other"].map(|identity| DiskFile::new(folder.path(), identity.into()));
         ours.save(folder.path(), &learned).unwrap();
         assert_eq!([ours.load().unwrap(), other.load().unwrap()], [Some(learned), None]);
 
         let whole = fs::read(&ours.path).unwrap();
         let mut flipped = whole.clone();
         flipped[whole.len() / 2] ^= 1;
-        let refusal = |record: &Record, bytes: &[u8]| {
-            fs::write(&record.path, bytes).unwrap();
-            record.load().unwrap_err().to_string()
+        let refusal = |file: &DiskFile, bytes: &[u8]| {
+            fs::write(&file.path, bytes).unwrap();
+            file.load().unwrap_err().to_string()
         };
         for damaged in [&flipped[..], &whole[..whole.len() - 8], &whole[..FORMAT.len()], b""] {
             assert_eq!(refusal(&ours, damaged), "it is damaged");
@@ -151,12 +151,10 @@ mod tests {
     #[test]
     fn a_later_releases_file_is_left_alone() {
         let folder = tempfile::tempdir().unwrap();
-        let (record, later) = (Record::new(folder.path(), "disk".into()), format!("{FORMAT}2\nanything"));
-        fs::write(&record.path, &later).unwrap();
-        assert!(record.load().unwrap_err().to_string().contains("version 2"));
-        assert!(
-            record.save(folder.path(), b"").is_err() && fs::read(&record.path).unwrap() == later.as_bytes()
-        );
+        let (file, later) = (DiskFile::new(folder.path(), "disk".into()), format!("{FORMAT}2\nanything"));
+        fs::write(&file.path, &later).unwrap();
+        assert!(file.load().unwrap_err().to_string().contains("version 2"));
+        assert!(file.save(folder.path(), b"").is_err() && fs::read(&file.path).unwrap() == later.as_bytes());
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! `iofair files`: does one errand in a user's filesystem for the supervisor, which must never hang there. It is
+//! `iofair files`: does one request in a user's filesystem for the supervisor, which must never hang there. It is
 //! not for users.
 
 mod holders;
@@ -16,11 +16,11 @@ use iofair_disk::Location;
 use iofair_link::path::AnyPath;
 use serde::{Deserialize, Serialize};
 
-pub use self::sockets::{BoundForVm, MOUNT_PATIENCE, clear_the_way};
+pub use self::sockets::{BoundForVm, MOUNT_PATIENCE, open_to_group};
 use crate::daemon::{privileges, process};
 
 #[derive(Serialize, Deserialize)]
-pub enum Errand {
+pub enum FileRequest {
     /// Answered with its text, and the files that it includes.
     ReadPolicy(AnyPath),
     /// Answered with its text. Then a folder is answered with its files, an edit once its file takes writes, and
@@ -62,22 +62,22 @@ impl From<Failure> for anyhow::Error {
 }
 
 pub fn run() -> anyhow::Result<ExitCode> {
-    let link = process::begin(c"iofair-files", privileges::ERRANDS, true)?;
+    let link = process::begin(c"iofair-files", privileges::FILE_REQUESTS, true)?;
     match link.receive()? {
-        Errand::ReadPolicy(AnyPath(file)) => policy::read(&link, &file)?,
-        Errand::EditPolicy(AnyPath(file)) => policy::edit(&link, &file)?,
-        Errand::Draft(AnyPath(path), group) => sockets::draft(&link, &path, group.as_ref())?,
-        Errand::BindForVms(wanted, group) => sockets::bind_for_vms(&link, wanted, group)?,
-        Errand::Share(names, group) => {
+        FileRequest::ReadPolicy(AnyPath(file)) => policy::read(&link, &file)?,
+        FileRequest::EditPolicy(AnyPath(file)) => policy::edit(&link, &file)?,
+        FileRequest::Draft(AnyPath(path), group) => sockets::draft(&link, &path, group.as_ref())?,
+        FileRequest::BindForVms(wanted, group) => sockets::bind_for_vms(&link, wanted, group)?,
+        FileRequest::Share(names, group) => {
             link.send(&sockets::for_each(names, "change who may use", move |it| it.share(group.as_ref()))?)?
         }
-        Errand::Remove(names) => link.send(&sockets::for_each(names, "remove", SocketName::remove)?)?,
-        Errand::LoadHolders(AnyPath(file)) => link.send(&holders::load(&file))?,
-        Errand::SaveHolders(AnyPath(file), text) => {
+        FileRequest::Remove(names) => link.send(&sockets::for_each(names, "remove", SocketName::remove)?)?,
+        FileRequest::LoadHolders(AnyPath(file)) => link.send(&holders::load(&file))?,
+        FileRequest::SaveHolders(AnyPath(file), text) => {
             link.send(&holders::save(&file, text.as_deref()).map_err(Failure::from))?
         }
-        Errand::LoadLearned(disks) => link.send(&learned::load_all(&disks))?,
-        Errand::SaveLearned(disks) => {
+        FileRequest::LoadLearned(disks) => link.send(&learned::load_all(&disks))?,
+        FileRequest::SaveLearned(disks) => {
             learned::save_all(&disks);
             link.send(&())?
         }

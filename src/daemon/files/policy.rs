@@ -1,4 +1,4 @@
-//! The errands for the policy's files.
+//! The requests for the policy's files.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};

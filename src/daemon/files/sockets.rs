@@ -1,4 +1,4 @@
-//! The errands for sockets. Where there are many, a mount that hangs holds up only its own.
+//! The requests for sockets. Where there are many, a mount that hangs holds up only its own.
 
 use std::io;
 use std::path::Path;
@@ -70,7 +70,7 @@ fn bind_for_vm(
     group: Option<&UnixGroup>,
 ) -> anyhow::Result<BoundForVm> {
     runtime::prepare_for(path)?;
-    group.map(|group| clear_the_way(path, group)).transpose()?;
+    group.map(|group| open_to_group(path, group)).transpose()?;
     if old.is_some_and(SocketName::is_in_place) {
         return Ok(BoundForVm::Kept);
     }
@@ -81,7 +81,7 @@ fn bind_for_vm(
 }
 
 /// Opens the runtime folder to `group`, and names any other folder that is closed to it.
-pub fn clear_the_way(path: &Path, group: &UnixGroup) -> anyhow::Result<()> {
+pub fn open_to_group(path: &Path, group: &UnixGroup) -> anyhow::Result<()> {
     runtime::open_for(path).with_context(|| format!("cannot let group {:?} reach {path:?}", group.name))?;
     if let Some(folder) = socket::barrier(path, group) {
         log::warn!(

@@ -15,17 +15,17 @@ use iofair_engine::Bell;
 use iofair_link::Passed;
 use serde::{Deserialize, Serialize};
 
+use super::apply::LATE_PATIENCE;
 use super::daemon::Daemon;
-use super::manager::Manager;
-use super::parts::LATE_PATIENCE;
-use super::succession::{self, Pending};
+use super::restart::{self, Pending};
+use super::service_manager::ServiceManager;
 use super::view::View;
 
 const MOST_WAITING: usize = 256;
 /// A change is cut short by a stop, unless a file keeps it.
 const STOP_PATIENCE: Duration = Duration::from_secs(2);
 /// Between two looks at whether another daemon still has an image.
-const SHARING_PAUSE: Duration = Duration::from_secs(1);
+const SHARED_IMAGE_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub enum Task {
@@ -38,7 +38,8 @@ pub enum Task {
         name: String,
         action: Action,
     },
-    ReviewSharing,
+    #[serde(rename = "ReviewSharing")]
+    ReviewSharedImages,
     Reload,
     /// A mount that was silent has answered.
     Retry,
@@ -88,13 +89,13 @@ impl Changes {
     pub fn after_restart((daemon, pending, has_failed): (Daemon, Pending, bool)) -> io::Result<Self> {
         let Pending { program, jobs, tls_connections } = pending;
         let mut changes = Self { jobs: jobs.into(), ..Self::new(daemon, program)? };
-        let restart = changes.jobs.pop_front().and_then(|Job(_, stream)| stream);
+        let asker = changes.jobs.pop_front().and_then(|Job(_, stream)| stream);
         let arrive = Task::Arrive { tls_connections };
         if has_failed {
-            changes.jobs.push_front(Job(changes.refusal(&anyhow!("see the daemon's log")), restart));
+            changes.jobs.push_front(Job(changes.refusal(&anyhow!("see the daemon's log")), asker));
             changes.jobs.push_front(Job(arrive, None));
         } else {
-            changes.jobs.push_front(Job(arrive, restart));
+            changes.jobs.push_front(Job(arrive, asker));
         }
         Ok(changes)
     }
@@ -107,7 +108,7 @@ impl Changes {
     /// After this long, call [`advance`](Self::advance) too.
     pub fn time_to_next_task(&self) -> Option<Duration> {
         let pause = self.next_review.saturating_duration_since(Instant::now());
-        (!self.view.policy.transient.sharing.is_empty()).then_some(pause)
+        (!self.view.policy.transient.shared_images.is_empty()).then_some(pause)
     }
 
     pub fn add(&mut self, task: Task, stream: Option<&UnixStream>) -> anyhow::Result<()> {
@@ -119,14 +120,14 @@ impl Changes {
     }
 
     /// Starts the next job if it can. Returns the reply to one that has ended.
-    pub fn advance(&mut self, manager: &Manager) -> Option<(UnixStream, Reply)> {
+    pub fn advance(&mut self, manager: &ServiceManager) -> Option<(UnixStream, Reply)> {
         if self.late_answer.silence() {
             let _ = self.add(Task::Retry, None);
         }
         if self.time_to_next_task() == Some(Duration::ZERO) {
-            self.next_review = Instant::now() + SHARING_PAUSE;
-            if self.jobs.iter().all(|job| job.0 != Task::ReviewSharing) {
-                let _ = self.add(Task::ReviewSharing, None);
+            self.next_review = Instant::now() + SHARED_IMAGE_PAUSE;
+            if self.jobs.iter().all(|job| job.0 != Task::ReviewSharedImages) {
+                let _ = self.add(Task::ReviewSharedImages, None);
             }
         }
         self.done.silence();
@@ -166,7 +167,7 @@ impl Changes {
             jobs: self.jobs.drain(..).collect(),
             tls_connections: 0,
         };
-        let (error, pending) = succession::become_program(daemon, pending);
+        let (error, pending) = restart::become_program(daemon, pending);
         self.jobs = pending.jobs.into();
         self.jobs[0].0 = self.refusal(&error);
     }
@@ -180,7 +181,7 @@ impl Changes {
     fn finish(
         &mut self,
         (daemon, outcome): (Daemon, Outcome),
-        manager: &Manager,
+        manager: &ServiceManager,
     ) -> Option<(UnixStream, Reply)> {
         (self.view, self.daemon, self.returning) = (daemon.view.clone(), Some(daemon), None);
         let Job(task, stream) = self.jobs.pop_front()?;
@@ -189,7 +190,7 @@ impl Changes {
             self.jobs.push_front(Job(next, stream));
             return None;
         }
-        if !matches!(task, Task::Set { .. } | Task::ReviewSharing) {
+        if !matches!(task, Task::Set { .. } | Task::ReviewSharedImages) {
             manager.ready(&self.view.summary());
         }
         let reply = |warnings| match &task {
@@ -210,8 +211,8 @@ fn carry_out(daemon: &mut Daemon, task: Task, program: &std::path::Path) -> Outc
     match task {
         Task::Set { group, assignments, save } => daemon.set(&group, &assignments, save),
         Task::Volume { name, action } => daemon.provision(&name, &action),
-        Task::ReviewSharing => {
-            daemon.review_sharing();
+        Task::ReviewSharedImages => {
+            daemon.review_shared_images();
             Ok(Vec::new())
         }
         Task::Reload => daemon.reload(),
@@ -219,8 +220,8 @@ fn carry_out(daemon: &mut Daemon, task: Task, program: &std::path::Path) -> Outc
             let retried = daemon.retry(LATE_PATIENCE).context("cannot try the failed volumes again");
             retried.inspect_err(|error| log::error!("{error:#}")).map(|_| Vec::new())
         }
-        Task::Restart | Task::Leave => succession::try_out(daemon, program).map(|()| Vec::new()),
-        Task::Arrive { tls_connections } => succession::replace_children(daemon, tls_connections),
+        Task::Restart | Task::Leave => restart::request_rehearsal(daemon, program).map(|()| Vec::new()),
+        Task::Arrive { tls_connections } => restart::replace_children(daemon, tls_connections),
         Task::Refuse(reason) => {
             log::error!("{reason}");
             Err(anyhow::Error::msg(reason))

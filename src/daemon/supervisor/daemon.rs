@@ -10,17 +10,17 @@ use iofair::policy::{Change, Mode, Running, lineage};
 use iofair_cgroup::govern::Rules;
 
 use super::agent::{self, Agent};
+use super::apply::{Applier, Attempt, LOOK_PATIENCE, Scope, Shortfalls};
 use super::editor::{Editor, cannot_take};
-use super::holders::{self, Holders};
+use super::holder_record::{self, HolderRecord};
+use super::inspection::cgroup_question;
 use super::late::{LateAnswers, Subject};
-use super::parts::{Attempt, LOOK_PATIENCE, Parts, Scope, Shortfalls};
 use super::rollout::Rollout;
-use super::sockets::Claim;
-use super::survey::cgroup_question;
+use super::sockets::NewSockets;
 use super::unsaved::Unsaved;
 use super::view::View;
 use super::workers::Workers;
-use super::{errands, inspector};
+use super::{file_requests, inspector};
 use crate::daemon::inspect::Question;
 
 pub struct Daemon {
@@ -35,26 +35,26 @@ impl Daemon {
     pub fn start(policy: Running) -> anyhow::Result<Self> {
         policy.warnings().iter().for_each(|warning| log::warn!("{warning}"));
         let (workers, agent, mut late) = (Workers::new()?, Arc::<Agent>::default(), LateAnswers::new()?);
-        let claim = Claim::new(&policy, None)?;
+        let new_sockets = NewSockets::new(&policy, None)?;
         agent::restore();
-        let (policy, has_record) = holders::recall(policy, &workers.catalog)?;
+        let (policy, has_record) = holder_record::load_into(policy, &workers.catalog)?;
         let mut vm_sockets = Arc::default();
-        let mut parts =
-            Parts { workers: &workers, agent: &agent, late: &mut late, vm_sockets: &mut vm_sockets };
-        let sockets = parts.start(&policy, &claim.control).and_then(|()| {
-            let (sockets, mut errors) = claim.commit(None, &workers.acceptor);
+        let mut applier =
+            Applier { workers: &workers, agent: &agent, late: &mut late, vm_sockets: &mut vm_sockets };
+        let sockets = applier.start(&policy, &new_sockets.control).and_then(|()| {
+            let (sockets, mut errors) = new_sockets.commit(None, &workers.acceptor);
             errors.pop().map_or(Ok(sockets), Err)
         });
         let sockets = sockets.inspect_err(|_| {
             agent.stop();
             // No client has written anything, so its outcome does not matter.
             let _ = workers.stop();
-            errands::remove(vm_sockets.files());
+            file_requests::remove(vm_sockets.files());
         })?;
         iofair_engine::remove_orphaned_devices();
         // Later messages go to commands that run in other folders.
         let (policy, started_at) = (policy.with_absolute_path(), iofair_engine::since_boot());
-        let holders = Holders::start(&policy, &workers.catalog, has_record)?;
+        let holders = HolderRecord::start(&policy, &workers.catalog, has_record)?;
         let view = View { policy, sockets, vm_sockets, workers, agent, holders, started_at };
         log::info!("{}", view.summary());
         Ok(Self { view, unsaved: Unsaved::default(), late, alone_since: BTreeMap::new() })
@@ -62,7 +62,7 @@ impl Daemon {
 
     /// Returns the new policy's warnings.
     pub fn reload(&mut self) -> anyhow::Result<Vec<String>> {
-        let replaced = errands::read_policy(&self.view.policy.file)
+        let replaced = file_requests::read_policy(&self.view.policy.file)
             .and_then(|sources| self.replace(self.view.policy.reloaded(sources)?, Attempt::RELOAD));
         let mut shortfalls =
             replaced.inspect_err(|error| log::error!("reload refused, the old policy stays: {error:#}"))?;
@@ -152,12 +152,12 @@ impl Daemon {
 
     fn replace(&mut self, policy: Running, attempt: Attempt) -> anyhow::Result<Shortfalls> {
         let View { workers, agent, sockets, vm_sockets, policy: old, .. } = &mut self.view;
-        let claim = Claim::new(&policy, Some(sockets))?;
-        let mut parts = Parts { workers, agent, late: &mut self.late, vm_sockets };
-        let mut shortfalls = parts
-            .apply(&policy, &claim.control, attempt, || Ok(()))
+        let new_sockets = NewSockets::new(&policy, Some(sockets))?;
+        let mut applier = Applier { workers, agent, late: &mut self.late, vm_sockets };
+        let mut shortfalls = applier
+            .apply(&policy, &new_sockets.control, attempt, || Ok(()))
             .inspect_err(|_| agent.stop_if_unused())?;
-        let (sockets, errors) = claim.commit(Some(sockets), &workers.acceptor);
+        let (sockets, errors) = new_sockets.commit(Some(sockets), &workers.acceptor);
         shortfalls
             .errors
             .extend(errors.iter().map(|error| format!("{error:#}")).inspect(|error| log::error!("{error}")));

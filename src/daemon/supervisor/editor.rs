@@ -8,8 +8,8 @@ use iofair_link::path::AnyPath;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::errands::{self, PATIENCE};
-use crate::daemon::files::{Errand, Failure, MOUNT_PATIENCE};
+use super::file_requests::{self, PATIENCE};
+use crate::daemon::files::{Failure, FileRequest, MOUNT_PATIENCE};
 use crate::daemon::process::Process;
 
 pub struct Editor(Process);
@@ -28,8 +28,8 @@ impl Editor {
     /// With the files as they are now, which may hold edits that are not in force.
     pub fn open(policy: &Policy) -> anyhow::Result<(Self, Sources)> {
         let open = || {
-            let editor = Self(errands::start()?);
-            let main = editor.ask(&Errand::EditPolicy(AnyPath(policy.file.clone())), MOUNT_PATIENCE)?;
+            let editor = Self(file_requests::start()?);
+            let main = editor.ask(&FileRequest::EditPolicy(AnyPath(policy.file.clone())), MOUNT_PATIENCE)?;
             let included = editor.ask(&policy.include.clone().map(AnyPath), PATIENCE)?;
             anyhow::Ok((editor, Sources::new(Source::new(&policy.file, main)?, included)))
         };
@@ -46,14 +46,14 @@ impl Editor {
         message: &impl Serialize,
         patience: std::time::Duration,
     ) -> anyhow::Result<A> {
-        Ok(errands::ask::<Result<A, Failure>>(&self.0, message, patience)??)
+        Ok(file_requests::ask::<Result<A, Failure>>(&self.0, message, patience)??)
     }
 }
 
 impl Prepared {
     pub fn commit(mut self) -> anyhow::Result<()> {
         let Some(Editor(process)) = self.editor.take() else { return Ok(()) };
-        let saved = errands::ask::<Result<(), Failure>>(&process, &true, PATIENCE);
+        let saved = file_requests::ask::<Result<(), Failure>>(&process, &true, PATIENCE);
         let saved = saved.context("it may yet get the new text").and_then(|saved| Ok(saved?));
         saved.with_context(|| cannot_take(&self.file))
     }

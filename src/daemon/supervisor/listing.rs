@@ -7,7 +7,7 @@ use iofair::policy::format_name;
 use iofair::status::{JSON_VERSION, Volume as Shown};
 
 use super::view::View;
-use super::volumes::Standing;
+use super::volumes::VolumeState;
 
 impl View {
     /// Of one volume or snapshot, or of all.
@@ -30,15 +30,15 @@ impl View {
             let connections = clients.len();
             clients.sort();
             clients.dedup();
-            let migration = match policy.transient.sharing.get(name) {
-                Some(sharing) => Some(if sharing.is_outgoing { "outgoing" } else { "incoming" }),
+            let migration = match policy.transient.shared_images.get(name) {
+                Some(shared) => Some(if shared.is_outgoing { "outgoing" } else { "incoming" }),
                 None => workers.catalog.takes_second_writer(name).then_some("local"),
             };
             let listed = Listed {
                 path: declared.map(|it| text(&it.image.path)),
-                size_bytes: match volume.standing(name, &state.all) {
-                    Standing::Served(size) | Standing::Starting(size) => Some(size),
-                    Standing::Failed => volume.place.as_ref().ok().map(|it| it.size),
+                size_bytes: match volume.state(name, &state.all) {
+                    VolumeState::Served(size) | VolumeState::Starting(size) => Some(size),
+                    VolumeState::Failed => volume.place.as_ref().ok().map(|it| it.size),
                 },
                 format: format_name(declared.and_then(|it| it.image.format)).to_owned(),
                 read_only: declared.is_none_or(|it| it.image.read_only),

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::Context;
 use iofair::control::volumes::Migration;
-use iofair::policy::Sharing;
+use iofair::policy::SharedImage;
 use iofair_engine::since_boot;
 
 use super::daemon::Daemon;
@@ -26,7 +26,7 @@ impl Daemon {
             }
             Migration::Outgoing(patience) | Migration::Incoming(patience) => {
                 let is_outgoing = matches!(migration, Migration::Outgoing(_));
-                let warnings = self.share(name, Some(Sharing { is_outgoing, patience }))?;
+                let warnings = self.share(name, Some(SharedImage { is_outgoing, patience }))?;
                 catalog.set_leaving(name, is_outgoing);
                 warnings
             }
@@ -53,14 +53,14 @@ impl Daemon {
     }
 
     /// Takes back each image that the other daemon has been away from for long enough.
-    pub fn review_sharing(&mut self) {
+    pub fn review_shared_images(&mut self) {
         let (policy, earlier) = (self.view.policy.clone(), std::mem::take(&mut self.alone_since));
-        for (name, Sharing { patience, .. }) in &policy.transient.sharing {
+        for (name, SharedImage { patience, .. }) in &policy.transient.shared_images {
             let mut transient = self.view.policy.transient.clone();
-            transient.sharing.remove(name);
+            transient.shared_images.remove(name);
             if self.view.policy.revised(None, transient).is_ok_and(|alone| self.could_alter(&alone, name)) {
                 let since = earlier.get(name).copied().unwrap_or_else(Instant::now);
-                if since.elapsed() < *patience || self.end_sharing(name).is_err() {
+                if since.elapsed() < *patience || self.take_image_back(name).is_err() {
                     self.alone_since.insert(name.clone(), since);
                 }
             }
@@ -68,25 +68,25 @@ impl Daemon {
     }
 
     /// Fails while the other daemon has the image open.
-    pub(super) fn end_sharing(&mut self, name: &str) -> anyhow::Result<()> {
+    pub(super) fn take_image_back(&mut self, name: &str) -> anyhow::Result<()> {
         self.share(name, None)?;
         self.view.end_moves(name);
         log::info!("volume {name:?}: its move is over, and this daemon alone has its image");
         Ok(())
     }
 
-    fn share(&mut self, name: &str, sharing: Option<Sharing>) -> anyhow::Result<Vec<String>> {
+    fn share(&mut self, name: &str, shared: Option<SharedImage>) -> anyhow::Result<Vec<String>> {
         let mut transient = self.view.policy.transient.clone();
-        let before = match sharing {
-            Some(sharing) => transient.sharing.insert(name.to_owned(), sharing),
-            None => transient.sharing.remove(name),
+        let before = match shared {
+            Some(shared) => transient.shared_images.insert(name.to_owned(), shared),
+            None => transient.shared_images.remove(name),
         };
         self.alone_since.remove(name);
-        if before.or(sharing).is_none() {
+        if before.or(shared).is_none() {
             return Ok(Vec::new());
         }
         // The other daemon's writes would pass by the copies that it rests on.
-        if let Some(snapshot) = transient.snapshots.iter().find(|it| it.volume == name && sharing.is_some()) {
+        if let Some(snapshot) = transient.snapshots.iter().find(|it| it.volume == name && shared.is_some()) {
             anyhow::bail!("volume {name:?} has the snapshot {:?}; remove that first", snapshot.name);
         }
         self.alter(self.view.policy.revised(None, transient)?, name, None)

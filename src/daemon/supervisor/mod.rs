@@ -3,31 +3,31 @@
 //! This thread answers signals, control requests and scrapers. Changes take their turns on another.
 
 mod agent;
+mod apply;
 mod changes;
 mod daemon;
 mod editor;
-mod errands;
-mod holders;
+mod file_requests;
+mod holder_record;
+mod inspection;
 mod inspector;
 mod late;
 mod listing;
-mod manager;
 mod metrics;
 mod migration;
-mod parts;
+mod promise_log;
 mod provision;
+mod restart;
 mod rollout;
 mod route;
+mod service_manager;
 mod snapshots;
 mod sockets;
-mod succession;
-mod survey;
-mod tracer;
+mod traces;
 mod unsaved;
 mod view;
 mod vm_sockets;
 mod volumes;
-mod watch;
 mod worker;
 mod workers;
 
@@ -45,11 +45,11 @@ use rustix::io::Errno;
 
 use self::changes::{Changes, Task};
 use self::daemon::Daemon;
-use self::manager::Manager;
 use self::metrics::Metrics;
-pub use self::succession::rehearse;
-use self::tracer::Tracer;
-use self::watch::Watch;
+use self::promise_log::PromiseLog;
+pub use self::restart::rehearse;
+use self::service_manager::ServiceManager;
+use self::traces::Traces;
 
 /// Before a restart, the requests that are being read or answered get this long.
 const LAST_ANSWERS: Duration = Duration::from_millis(200);
@@ -60,10 +60,10 @@ pub fn run(path: &Path, watch: bool, take_over: &[RawFd]) -> anyhow::Result<()> 
     let policy = take_over.is_empty().then(|| Running::parse(Sources::read(path)?)).transpose()?;
     let signals = Signals::take_for_daemon().context("cannot catch signals")?;
     let mut changes = match policy {
-        Some(policy) => Changes::new(Daemon::start(policy.only_watching(watch))?, succession::own_path())?,
-        None => Changes::after_restart(succession::take_over(take_over, path)?)?,
+        Some(policy) => Changes::new(Daemon::start(policy.only_watching(watch))?, restart::own_path())?,
+        None => Changes::after_restart(restart::take_over(take_over, path)?)?,
     };
-    let mut manager = Manager::from_environment();
+    let mut manager = ServiceManager::from_environment();
     manager.ready(&changes.view.summary());
     let served = serve(&mut changes, &signals, &mut manager);
     manager.stopping();
@@ -71,9 +71,10 @@ pub fn run(path: &Path, watch: bool, take_over: &[RawFd]) -> anyhow::Result<()> 
     served.and(stopped)
 }
 
-fn serve(changes: &mut Changes, signals: &Signals, manager: &mut Manager) -> anyhow::Result<()> {
-    let (mut server, mut metrics, mut watch) = (Server::default(), Metrics::default(), Watch::default());
-    let (mut tracer, mut leave_by) = (Tracer::default(), None::<Instant>);
+fn serve(changes: &mut Changes, signals: &Signals, manager: &mut ServiceManager) -> anyhow::Result<()> {
+    let (mut server, mut metrics, mut promise_log) =
+        (Server::default(), Metrics::default(), PromiseLog::default());
+    let (mut traces, mut leave_by) = (Traces::default(), None::<Instant>);
     loop {
         if let Some((stream, reply)) = changes.advance(manager) {
             server.reply(stream, &reply);
@@ -81,7 +82,7 @@ fn serve(changes: &mut Changes, signals: &Signals, manager: &mut Manager) -> any
         if changes.is_leaving() {
             let deadline = *leave_by.get_or_insert(Instant::now() + LAST_ANSWERS);
             if server.is_idle() && metrics.is_idle() || Instant::now() >= deadline {
-                tracer.serve(&changes.view);
+                traces.serve(&changes.view);
                 changes.leave();
                 leave_by = None;
                 continue;
@@ -96,12 +97,12 @@ fn serve(changes: &mut Changes, signals: &Signals, manager: &mut Manager) -> any
             .chain(listeners);
         let mut waits: Vec<_> =
             sources.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN)).collect();
-        waits.extend(server.interests().chain(metrics.interests()).chain(tracer.interests()));
+        waits.extend(server.interests().chain(metrics.interests()).chain(traces.interests()));
         let timeouts = [
-            watch.time_to_next_look(&view.policy),
+            promise_log.time_to_next_look(&view.policy),
             changes.time_to_next_task(),
             manager.time_to_next_sign_of_life(),
-            tracer.time_to_next_drain(),
+            traces.time_to_next_drain(),
             leave_by.map(|deadline| deadline.saturating_duration_since(Instant::now())),
         ];
         let timeout = timeouts.into_iter().flatten().min().map(Timespec::try_from).transpose()?;
@@ -111,7 +112,7 @@ fn serve(changes: &mut Changes, signals: &Signals, manager: &mut Manager) -> any
         }
         while let Some(signal) = signals.next() {
             if signal.number != libc::SIGHUP {
-                tracer.serve(&view);
+                traces.serve(&view);
                 return Ok(());
             }
             // It logs its own outcome, and a signal has nobody to answer.
@@ -124,10 +125,10 @@ fn serve(changes: &mut Changes, signals: &Signals, manager: &mut Manager) -> any
             let task = match request {
                 Request::Stat => return Some(Reply::Status(view.status())),
                 Request::Trace(filter) => {
-                    return tracer.add(&view, stream, filter, false).err().map(Reply::from);
+                    return traces.add(&view, stream, filter, false).err().map(Reply::from);
                 }
                 Request::TraceWithDecisions(filter) => {
-                    return tracer.add(&view, stream, filter, true).err().map(Reply::from);
+                    return traces.add(&view, stream, filter, true).err().map(Reply::from);
                 }
                 Request::Set { group, assignments, save } => Task::Set { group, assignments, save },
                 Request::ListVolumes => {
@@ -139,9 +140,9 @@ fn serve(changes: &mut Changes, signals: &Signals, manager: &mut Manager) -> any
             };
             changes.add(task, Some(stream)).err().map(Reply::from)
         });
-        tracer.serve(&view);
+        traces.serve(&view);
         metrics.serve(if is_open { view.sockets.metrics() } else { &[] }, || view.status());
-        watch.look(&view);
+        promise_log.look(&view);
         manager.show_life();
     }
 }

@@ -5,17 +5,17 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, anyhow, bail, ensure};
 use iofair::Usage;
 use iofair::control::volumes::Action;
-use iofair::policy::{Addition, Edit, Mode, Running, Sharing, Sources, Volume, lineage};
+use iofair::policy::{Addition, Edit, Mode, Running, SharedImage, Sources, Volume, lineage};
 use iofair::text::{composed, suggest};
 use iofair::units::show_size;
 
+use super::apply::{Applier, Attempt, Scope};
 use super::daemon::Daemon;
 use super::editor::{self, Editor, cannot_take};
 use super::late::LateAnswers;
-use super::parts::{Attempt, Parts, Scope};
 use super::rollout::is_served;
 use super::view::View;
-use super::volumes::Standing;
+use super::volumes::VolumeState;
 
 /// For the news that a client has left, which it may have done just before the command.
 const LEAVING_PATIENCE: Duration = Duration::from_millis(500);
@@ -51,8 +51,8 @@ impl Daemon {
         let (editor, saved) = Editor::open(&old)?;
         let mut transient = old.transient.clone();
         transient
-            .sharing
-            .extend(incoming.map(|patience| (name.to_owned(), Sharing { is_outgoing: false, patience })));
+            .shared_images
+            .extend(incoming.map(|patience| (name.to_owned(), SharedImage { is_outgoing: false, patience })));
         let (policy, edit) = addition.add_volume(&old, &saved, transient)?;
         let Volume { ublk, group, .. } = policy.volume(name).context("it is not in its own file")?;
         if let Some(obstacle) = ublk.then(iofair_engine::ublk_obstacle).flatten() {
@@ -99,7 +99,7 @@ impl Daemon {
 
     fn resize(&mut self, name: &str, bytes: u64, by: bool) -> anyhow::Result<Warnings> {
         let volume = self.view.declared(name, "resized")?.clone();
-        let (size, old) = (self.settle(name)?, self.view.policy.clone());
+        let (size, old) = (self.size_if_unshared(name)?, self.view.policy.clone());
         let bytes = if by { size.saturating_add(bytes) } else { bytes };
         let sizes = [size, bytes].map(show_size);
         ensure!(
@@ -133,7 +133,7 @@ impl Daemon {
     ) -> anyhow::Result<Warnings> {
         let addition = Addition::snapshot(name, assignments)?;
         self.view.declared(volume, "snapshotted")?;
-        self.settle(volume)?;
+        self.size_if_unshared(volume)?;
         let advice = "add a path to listen in the policy";
         ensure!(
             !self.view.policy.addresses().is_empty(),
@@ -147,9 +147,11 @@ impl Daemon {
     }
 
     /// Returns the volume's size. Fails unless it is served, and by this daemon alone.
-    fn settle(&mut self, name: &str) -> anyhow::Result<u64> {
-        if let Some(Sharing { is_outgoing, .. }) = self.view.policy.transient.sharing.get(name).copied() {
-            let has_arrived = !is_outgoing && self.end_sharing(name).is_ok();
+    fn size_if_unshared(&mut self, name: &str) -> anyhow::Result<u64> {
+        if let Some(SharedImage { is_outgoing, .. }) =
+            self.view.policy.transient.shared_images.get(name).copied()
+        {
+            let has_arrived = !is_outgoing && self.take_image_back(name).is_ok();
             ensure!(
                 has_arrived,
                 "volume {name:?} is moving between two daemons; finish that first, or cancel it"
@@ -201,9 +203,9 @@ impl Daemon {
         let View { workers, agent, vm_sockets, sockets, policy: old, holders, .. } = &mut self.view;
         let touches_cgroups = concerns_cgroups(old, &policy, name);
         // A late answer is of no use to a change that has been refused, and others' must still be heard.
-        let mut parts = Parts { workers, agent, late: &mut LateAnswers::new()?, vm_sockets };
+        let mut applier = Applier { workers, agent, late: &mut LateAnswers::new()?, vm_sockets };
         let attempt = Attempt { scope: Scope::One { name, touches_cgroups }, ..Attempt::RELOAD };
-        let shortfalls = parts.apply(&policy, &sockets.control, attempt, confirm)?;
+        let shortfalls = applier.apply(&policy, &sockets.control, attempt, confirm)?;
         holders.follow(&policy);
         *old = policy;
         Ok([shortfalls.errors, shortfalls.warnings].concat())
@@ -253,8 +255,8 @@ impl View {
     fn served_size(&self, name: &str) -> anyhow::Result<u64> {
         let state = self.workers.lock();
         let volume = state.volumes.get(name).with_context(|| format!("volume {name:?} is not served"))?;
-        match (volume.standing(name, &state.all), volume.failure(name, &state.all)) {
-            (Standing::Served(size), None) => Ok(size),
+        match (volume.state(name, &state.all), volume.failure(name, &state.all)) {
+            (VolumeState::Served(size), None) => Ok(size),
             (_, Some(why)) => bail!("volume {name:?} has failed; mend that, and run `iofair reload`: {why}"),
             (_, None) => bail!("volume {name:?} is starting; try again when its disk answers"),
         }

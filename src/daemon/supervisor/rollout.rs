@@ -10,10 +10,10 @@ use iofair_disk::{Plan, disks_served_together};
 use iofair_engine::{Group, Learned, Snapshot, Tls, divide_cache};
 
 use super::vm_sockets::VmSockets;
-use super::volumes::{Place, Standing, Volume, exclusive_volumes};
+use super::volumes::{Place, Volume, VolumeState, exclusive_volumes};
 use super::worker::Worker;
 use super::workers::{State, Workers};
-use super::{errands, snapshots};
+use super::{file_requests, snapshots};
 use crate::daemon::worker::messages::{self, Change, Order, Setup};
 
 /// For a worker whose disk keeps answering, as while a large cache is written out.
@@ -47,7 +47,7 @@ pub struct Prepared<'a> {
 impl Rollout<'_> {
     /// Fails if a volume that is served now would be lost to a mistake, or the `needed` one would not be served.
     pub fn prepare(&self, plans: &Plans, needed: Option<&str>) -> anyhow::Result<Prepared<'_>> {
-        let prepared = self.divide(plans, &self.recall(plans))?;
+        let prepared = self.divide(plans, &self.learned_of(plans))?;
         let wants_ublk = |setup: &Setup| setup.volumes.iter().any(|volume| volume.ublk);
         let mut is_renewing = false;
         for (name, setup) in prepared.setups.iter().filter(|(_, setup)| !setup.volumes.is_empty()) {
@@ -71,12 +71,13 @@ impl Rollout<'_> {
             prepared.setups.get(name).into_iter().for_each(|setup| worker.prepare(setup));
         }
         let number = prepared.number();
-        let state = self.wait(state, |worker| worker.is_preparing(number) && worker.talk.prepared.is_none());
+        let state =
+            self.wait(state, |worker| worker.is_preparing(number) && worker.session.prepared.is_none());
         let answers = state
             .all
             .values()
             .filter(|it| it.is_preparing(number))
-            .filter_map(|it| it.talk.prepared.as_ref());
+            .filter_map(|it| it.session.prepared.as_ref());
         let mut refusals = answers.filter_map(|answer| match answer {
             Err(refusal) => Some((None, refusal)),
             Ok(failures) => failures
@@ -88,8 +89,10 @@ impl Rollout<'_> {
             refusals.next().map(|(name, why)| name.map_or(why.clone(), |name| self.blame(name, why)));
         let unanswered = needed.and_then(|name| {
             let Place { worker, disk, .. } = prepared.places.get(name)?.as_ref().ok()?;
-            let has_answered =
-                state.all.get(worker).is_some_and(|it| it.is_preparing(number) && it.talk.prepared.is_some());
+            let has_answered = state
+                .all
+                .get(worker)
+                .is_some_and(|it| it.is_preparing(number) && it.session.prepared.is_some());
             (!has_answered)
                 .then(|| format!("volume {name:?}: disk {disk} does not answer; try again when it does"))
         });
@@ -170,7 +173,7 @@ impl Rollout<'_> {
             .lock()
             .all
             .values_mut()
-            .flat_map(|worker| std::mem::take(&mut worker.talk.warnings))
+            .flat_map(|worker| std::mem::take(&mut worker.session.warnings))
             .collect()
     }
 
@@ -183,7 +186,7 @@ impl Rollout<'_> {
     }
 
     /// What is known of the disks. That comes from their files for those that no worker has.
-    fn recall(&self, plans: &Plans) -> Learned {
+    fn learned_of(&self, plans: &Plans) -> Learned {
         let mut new: BTreeMap<_, _> =
             plans.iter().flatten().map(|it| (it.disk.as_str(), &it.location)).collect();
         let mut learned = Learned::new();
@@ -191,7 +194,7 @@ impl Rollout<'_> {
             wanted.volumes.iter().for_each(|volume| _ = new.remove(volume.plan.disk.as_str()));
             learned.extend(Learned::clone(&wanted.learned));
         }
-        learned.extend(errands::load_learned(new.into_values().cloned().collect()));
+        learned.extend(file_requests::load_learned(new.into_values().cloned().collect()));
         learned
     }
 
@@ -368,7 +371,7 @@ pub fn is_served(state: &State, name: &str) -> bool {
     state
         .volumes
         .get(name)
-        .is_some_and(|volume| matches!(volume.standing(name, &state.all), Standing::Served(_)))
+        .is_some_and(|volume| matches!(volume.state(name, &state.all), VolumeState::Served(_)))
 }
 
 /// By the clock, so that it goes on rising in the next program.

@@ -17,13 +17,13 @@ pub struct Route(Mutex<Clients>);
 
 #[derive(Default)]
 struct Clients {
-    way: Way,
+    entrance: Entrance,
     /// Their tickets, and whether each has been told to leave.
     tickets: BTreeMap<u64, bool>,
 }
 
 #[derive(Default)]
-enum Way {
+enum Entrance {
     #[default]
     Closed,
     Open(Outbox<Order>),
@@ -34,10 +34,10 @@ enum Way {
 impl Destination for Route {
     fn adopt(&self, since: u64, client: Client) -> bool {
         let (mut clients, id) = (lock(&self.0), client.ticket.id);
-        match &mut clients.way {
-            Way::Closed => return false,
-            Way::Open(outbox) => outbox.send(Order::Adopt(since, client)),
-            Way::Held(held) => held.push((since, client)),
+        match &mut clients.entrance {
+            Entrance::Closed => return false,
+            Entrance::Open(outbox) => outbox.send(Order::Adopt(since, client)),
+            Entrance::Held(held) => held.push((since, client)),
         }
         clients.tickets.insert(id, false);
         true
@@ -58,7 +58,7 @@ impl Route {
         }
         tickets.extend(clients.tickets.keys().filter(|&&id| keeps(id)).map(|&id| (id, false)));
         let ended = clients.tickets.keys().copied().filter(|id| !tickets.contains_key(id)).collect();
-        *clients = Clients { way: outbox.map_or(Way::Closed, Way::Open), tickets };
+        *clients = Clients { entrance: outbox.map_or(Entrance::Closed, Entrance::Open), tickets };
         ended
     }
 
@@ -66,7 +66,7 @@ impl Route {
     pub fn hold(&self, mut held: Held) {
         let mut clients = lock(&self.0);
         held.extend(clients.take_held());
-        clients.way = Way::Held(held);
+        clients.entrance = Entrance::Held(held);
     }
 
     pub fn take_held(&self) -> Held {
@@ -86,7 +86,7 @@ impl Route {
     }
 
     pub fn evict(&self, ids: &[u64]) {
-        let Clients { way: Way::Open(outbox), tickets } = &mut *lock(&self.0) else { return };
+        let Clients { entrance: Entrance::Open(outbox), tickets } = &mut *lock(&self.0) else { return };
         let is_news = |id: &u64| tickets.get_mut(id).is_some_and(|told| !std::mem::replace(told, true));
         let ids: BTreeSet<_> = ids.iter().copied().filter(is_news).collect();
         if !ids.is_empty() {
@@ -97,6 +97,6 @@ impl Route {
 
 impl Clients {
     fn take_held(&mut self) -> Held {
-        if let Way::Held(held) = &mut self.way { std::mem::take(held) } else { Held::new() }
+        if let Entrance::Held(held) = &mut self.entrance { std::mem::take(held) } else { Held::new() }
     }
 }

@@ -1,4 +1,4 @@
-//! The daemon's listening sockets, from a policy's wish to the acceptor's hands.
+//! The daemon's listening sockets, from the policy's addresses to the acceptor.
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
@@ -13,18 +13,18 @@ use iofair_engine::{Acceptor, ListenerId};
 use iofair_link::Passed;
 use serde::{Deserialize, Serialize};
 
-use super::errands;
-use crate::daemon::files::clear_the_way;
+use super::file_requests;
+use crate::daemon::files::open_to_group;
 
-type Metrics = Option<(Address, Arc<Vec<Passed<TcpListener>>>)>;
+type MetricsListeners = Option<(Address, Arc<Vec<Passed<TcpListener>>>)>;
 
-/// The sockets in use. Their paths are removed by an errand.
+/// The sockets in use. Their paths are removed by `iofair files`.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Sockets {
     nbd: Vec<Endpoint>,
     group: Option<UnixGroup>,
     pub control: Arc<SocketFile>,
-    metrics: Metrics,
+    metrics: MetricsListeners,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -44,16 +44,16 @@ enum Listener {
 }
 
 /// The new sockets that a policy needs, bound. No NBD socket's path is visible yet.
-pub struct Claim {
+pub struct NewSockets {
     wanted: Vec<Address>,
     tcp: Vec<Endpoint>,
     drafts: Vec<(Address, Draft)>,
     group: Option<UnixGroup>,
     pub control: Arc<SocketFile>,
-    metrics: Metrics,
+    metrics: MetricsListeners,
 }
 
-impl Claim {
+impl NewSockets {
     pub fn new(policy: &Policy, current: Option<&Sockets>) -> anyhow::Result<Self> {
         let group = policy.socket_group.clone();
         if let Some(UnixGroup { name, .. }) = group.as_ref().filter(|group| !group.is_ours()) {
@@ -68,7 +68,7 @@ impl Claim {
                 Some(kept) => Arc::clone(kept),
                 None => {
                     let draft;
-                    (draft, follows_a_crash) = errands::draft(&path, None)?;
+                    (draft, follows_a_crash) = file_requests::draft(&path, None)?;
                     Arc::new(draft.publish()?)
                 }
             };
@@ -88,13 +88,13 @@ impl Claim {
                     "{path:?} is over {LONGEST_PATH_BYTES} bytes: clients need a relative path or a link to it"
                 );
             }
-            let (draft, was_taken) = errands::draft(path, group.as_ref())?;
+            let (draft, was_taken) = file_requests::draft(path, group.as_ref())?;
             follows_a_crash |= was_taken;
             drafts.push((address.clone(), draft));
         }
         for address in &wanted {
             if let (Address::Unix(path), Some(group)) = (address, &group) {
-                clear_the_way(path, group)?;
+                open_to_group(path, group)?;
             }
         }
         let metrics = match (&policy.metrics, current.and_then(|now| now.metrics.as_ref())) {
@@ -116,11 +116,11 @@ impl Claim {
             earlier.partition(|it| wanted.contains(&it.address) && it.is_in_place());
         unwanted.iter().filter_map(|it| it.accepted_as).for_each(|id| acceptor.unlisten(id));
         let old_control = current.map(|now| &now.control).filter(|old| !Arc::ptr_eq(old, &control));
-        errands::remove(unwanted.iter().filter_map(Endpoint::file).chain(old_control.map(Arc::as_ref)));
+        file_requests::remove(unwanted.iter().filter_map(Endpoint::file).chain(old_control.map(Arc::as_ref)));
         let regrouped =
             nbd.iter().filter_map(Endpoint::file).filter(|_| current.is_some_and(|now| now.group != group));
         let mut errors: Vec<_> =
-            errands::share(regrouped, group.as_ref()).into_iter().map(anyhow::Error::msg).collect();
+            file_requests::share(regrouped, group.as_ref()).into_iter().map(anyhow::Error::msg).collect();
         nbd.extend(tcp);
         // The first path last, so that whoever waits for that finds all else ready.
         for (address, draft) in drafts.into_iter().rev() {

@@ -8,8 +8,8 @@ use iofair::policy::{Mode, Running};
 use iofair::status::Status;
 
 use super::agent::Agent;
-use super::errands;
-use super::holders::Holders;
+use super::file_requests;
+use super::holder_record::HolderRecord;
 use super::sockets::Sockets;
 use super::vm_sockets::VmSockets;
 use super::workers::Workers;
@@ -21,7 +21,7 @@ pub struct View {
     pub vm_sockets: Arc<VmSockets>,
     pub workers: Arc<Workers>,
     pub agent: Arc<Agent>,
-    pub holders: Arc<Holders>,
+    pub holders: Arc<HolderRecord>,
     /// Since the machine started.
     pub started_at: Duration,
 }
@@ -73,7 +73,7 @@ impl View {
             self.workers.stop()
         });
         iofair_engine::remove_orphaned_devices();
-        errands::remove(self.vm_sockets.files().chain(self.sockets.files()));
+        file_requests::remove(self.vm_sockets.files().chain(self.sockets.files()));
         flushed.map_err(anyhow::Error::msg).context("cannot stop cleanly")
     }
 }

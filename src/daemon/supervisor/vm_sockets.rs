@@ -11,7 +11,7 @@ use iofair_engine::VmSocket;
 use iofair_link::path::AnyPath;
 use serde::{Deserialize, Serialize};
 
-use super::errands;
+use super::file_requests;
 use super::late::LateAnswers;
 use crate::daemon::files::BoundForVm;
 
@@ -38,7 +38,7 @@ impl VmSockets {
         let old_name =
             |path: &std::path::Path| self.by_path.get(path.as_os_str()).map(|(file, _)| file.name().clone());
         let wanted = paths().map(|(_, path)| (AnyPath(path.clone()), old_name(path))).collect();
-        let answers = errands::bind_for_vms(wanted, policy.socket_group.as_ref(), late)?;
+        let answers = file_requests::bind_for_vms(wanted, policy.socket_group.as_ref(), late)?;
         let others =
             policy.volumes.iter().filter(|it| !is_in_scope(it)).filter_map(|it| it.vhost_user.as_ref());
         let kept = others.filter_map(|path| Some((path.into(), self.by_path.get(path.as_os_str())?.clone())));
@@ -61,16 +61,16 @@ impl VmSockets {
     }
 
     /// Once these are in force in place of `old`. Returns what went wrong.
-    pub fn succeed(&self, old: &Self) -> Vec<String> {
+    pub fn take_over_from(&self, old: &Self) -> Vec<String> {
         old.remove_all_but(self);
-        errands::share(self.files().filter(|_| self.group != old.group), self.group.as_ref())
+        file_requests::share(self.files().filter(|_| self.group != old.group), self.group.as_ref())
     }
 
     pub fn remove_all_but(&self, kept: &Self) {
         let is_kept = |file: &SocketFile| {
             kept.by_path.get(file.path().as_os_str()).is_some_and(|(other, _)| std::ptr::eq(file, &**other))
         };
-        errands::remove(self.files().filter(|file| !is_kept(file)));
+        file_requests::remove(self.files().filter(|file| !is_kept(file)));
     }
 
     pub fn files(&self) -> impl Iterator<Item = &SocketFile> {

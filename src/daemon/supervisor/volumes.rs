@@ -30,7 +30,7 @@ pub struct Place {
     pub size: u64,
 }
 
-pub enum Standing {
+pub enum VolumeState {
     /// With its size.
     Served(u64),
     /// Its worker has yet to take it on, and its clients wait for that.
@@ -72,12 +72,12 @@ impl Volume {
         self.place.as_ref().is_ok_and(|place| !place.spec.read_only)
     }
 
-    pub fn standing(&self, name: &str, workers: &BTreeMap<String, Worker>) -> Standing {
+    pub fn state(&self, name: &str, workers: &BTreeMap<String, Worker>) -> VolumeState {
         match self.worker(workers).zip(self.place.as_ref().ok()) {
-            Some((worker, place)) if worker.applied < self.since => Standing::Starting(place.size),
+            Some((worker, place)) if worker.applied < self.since => VolumeState::Starting(place.size),
             found => found
                 .and_then(|(worker, _)| worker.served.get(name))
-                .map_or(Standing::Failed, |&size| Standing::Served(size)),
+                .map_or(VolumeState::Failed, |&size| VolumeState::Served(size)),
         }
     }
 
@@ -88,9 +88,9 @@ impl Volume {
     }
 
     pub fn offer(&self, name: &str, workers: &BTreeMap<String, Worker>) -> Offer {
-        let size = match self.standing(name, workers) {
-            Standing::Served(size) | Standing::Starting(size) => Some(size),
-            Standing::Failed => None,
+        let size = match self.state(name, workers) {
+            VolumeState::Served(size) | VolumeState::Starting(size) => Some(size),
+            VolumeState::Failed => None,
         };
         Offer {
             size: size.unwrap_or(0),
@@ -110,16 +110,16 @@ impl Volume {
         shown.deleted = worker.is_some_and(|worker| worker.deleted.contains(name));
         let hung = || format!("volume {name:?}: disk {} does not answer; its requests wait", shown.disk);
         let counted = || {
-            let mut disks = worker?.talk.snapshots.iter();
+            let mut disks = worker?.session.stats.iter();
             disks.find_map(|disk| disk.volumes.get(name)?.failure.clone())
         };
         let failure = self.failure(name, workers).or_else(counted);
         shown.failure = failure.or_else(|| worker.is_some_and(Worker::is_unresponsive).then(hung));
-        shown.state = match self.standing(name, workers) {
+        shown.state = match self.state(name, workers) {
             _ if shown.failure.is_some() => "failed",
-            Standing::Served(_) => "serving",
-            Standing::Starting(_) => "starting",
-            Standing::Failed => "failed",
+            VolumeState::Served(_) => "serving",
+            VolumeState::Starting(_) => "starting",
+            VolumeState::Failed => "failed",
         }
         .into();
     }

@@ -62,18 +62,18 @@ pub struct Worker {
     #[serde(skip)]
     pub route: Arc<Route>,
     #[serde(skip)]
-    pub talk: Talk,
+    pub session: Session,
 }
 
 /// What is under way with the current process.
 #[derive(Clone, Default)]
-pub struct Talk {
+pub struct Session {
     pub prepared: Option<Result<BTreeMap<String, String>, String>>,
     pub warnings: Vec<String>,
     /// It has been asked to say when its disk answers, for a renewal.
     pub awaits_disk: bool,
-    pub snapshots: Vec<DiskStats>,
-    pub snapshot_asked_at: Option<Instant>,
+    pub stats: Vec<DiskStats>,
+    pub stats_asked_at: Option<Instant>,
     /// Its last answer to that was late, or lacked a disk.
     pub is_silent: bool,
     pub awaits_records: bool,
@@ -84,7 +84,7 @@ pub struct Talk {
     next_save: Option<Instant>,
 }
 
-impl Talk {
+impl Session {
     /// The disk is in use. Returns whether it is time to save what was learned of it.
     fn is_save_due(&mut self, now: Instant) -> bool {
         let is_due = now >= *self.next_save.get_or_insert(now + SAVE_INTERVALS.0);
@@ -115,7 +115,7 @@ impl Worker {
     }
 
     pub fn is_unresponsive(&self) -> bool {
-        self.is_hung || self.talk.is_silent
+        self.is_hung || self.session.is_silent
     }
 
     /// Makes a change to whether it responds, and logs it.
@@ -139,15 +139,15 @@ impl Worker {
 
     /// Asks for its figures, or notes that it is late with them.
     pub fn check_on(&mut self, name: &str) {
-        match self.talk.snapshot_asked_at {
+        match self.session.stats_asked_at {
             Some(at) if at.elapsed() >= ANSWER_PATIENCE => {
-                self.note_response(name, |it| it.talk.is_silent = true)
+                self.note_response(name, |it| it.session.is_silent = true)
             }
             None if self.current.is_some() => {
-                self.talk.snapshot_asked_at = Some(Instant::now());
+                self.session.stats_asked_at = Some(Instant::now());
                 // One that is taking over is asked when it has.
                 if !self.is_taking_over {
-                    self.send(Order::Snapshot);
+                    self.send(Order::Stats);
                 }
             }
             _ => {}
@@ -156,8 +156,8 @@ impl Worker {
 
     /// Its disk is in use.
     pub fn on_busy(&mut self, now: Instant) {
-        self.talk.worked_at = (!self.is_hung).then_some(now).or(self.talk.worked_at);
-        if self.current.as_ref().is_some_and(|it| it.is_of_this_program) && self.talk.is_save_due(now) {
+        self.session.worked_at = (!self.is_hung).then_some(now).or(self.session.worked_at);
+        if self.current.as_ref().is_some_and(|it| it.is_of_this_program) && self.session.is_save_due(now) {
             self.send(Order::Learned);
         }
     }
@@ -210,8 +210,8 @@ impl Worker {
 
     /// Returns the process that was current.
     pub fn talk_to(&mut self, instance: Option<Instance>) -> Option<Instance> {
-        let snapshots = std::mem::take(&mut self.talk.snapshots);
-        (self.done, self.pending, self.talk) = (0, None, Talk { snapshots, ..Talk::default() });
+        let stats = std::mem::take(&mut self.session.stats);
+        (self.done, self.pending, self.session) = (0, None, Session { stats, ..Session::default() });
         std::mem::replace(&mut self.current, instance)
     }
 
@@ -222,7 +222,7 @@ impl Worker {
     }
 
     pub fn prepare(&mut self, setup: &Setup) {
-        self.talk.prepared = None;
+        self.session.prepared = None;
         self.begin(setup.number, Change::Prepare(setup.clone()));
     }
 
@@ -239,7 +239,8 @@ impl Worker {
         if self.is_idle() && self.done < self.wanted.number {
             self.begin(self.wanted.number, Change::Apply(self.wanted.clone()));
         }
-        if self.is_idle() && self.renewal.is_some() && !std::mem::replace(&mut self.talk.awaits_disk, true) {
+        if self.is_idle() && self.renewal.is_some() && !std::mem::replace(&mut self.session.awaits_disk, true)
+        {
             self.send(Order::AwaitDisk);
         }
     }
@@ -250,7 +251,8 @@ impl Worker {
         }
         self.done = number;
         let Some(Outcome { served, failures, warnings, plans, .. }) = outcome else { return };
-        (self.applied, self.served, self.failures, self.talk.warnings) = (number, served, failures, warnings);
+        (self.applied, self.served, self.failures, self.session.warnings) =
+            (number, served, failures, warnings);
         let mut plans: BTreeMap<_, _> =
             plans.into_iter().map(|plan| (plan.spec.name.clone(), plan)).collect();
         // Or else the next process would create the image again.
@@ -264,7 +266,7 @@ impl Worker {
 
     fn begin(&mut self, number: u64, change: Change) {
         if self.is_idle() {
-            (self.pending, self.talk.awaits_disk) = (Some(number), false);
+            (self.pending, self.session.awaits_disk) = (Some(number), false);
             self.send(Order::Change(change));
         }
     }
@@ -276,9 +278,9 @@ mod tests {
 
     #[test]
     fn a_busy_disk_is_saved_soon_and_then_seldom() {
-        let (mut talk, start) = (Talk::default(), Instant::now());
+        let (mut session, start) = (Session::default(), Instant::now());
         let saves: Vec<_> =
-            (0..1800).filter(|second| talk.is_save_due(start + Duration::from_secs(*second))).collect();
+            (0..1800).filter(|second| session.is_save_due(start + Duration::from_secs(*second))).collect();
         assert_eq!(saves, [60, 660, 1260]);
     }
 }

@@ -10,10 +10,10 @@ use iofair::status::{Past, Status};
 use iofair_disk::Plan;
 use iofair_engine::{Acceptor, Bell, Catalog, Tls};
 
-use super::tracer::Batch;
-use super::volumes::{Standing, Volume};
+use super::traces::Batch;
+use super::volumes::{Volume, VolumeState};
 use super::worker::{ANSWER_PATIENCE, Instance, Worker};
-use super::{errands, lock};
+use super::{file_requests, lock};
 use crate::daemon::process::{OWN_PROGRAM, Outbox, Process};
 use crate::daemon::worker::messages::{Change, News, Order};
 
@@ -109,7 +109,7 @@ impl Workers {
         let barred = self.catalog.update(offers.collect(), state.tls.clone());
         state.all.values().for_each(|worker| worker.route.evict(&barred));
         let served =
-            volumes().filter(|(name, it)| matches!(it.standing(name, &state.all), Standing::Served(_)));
+            volumes().filter(|(name, it)| matches!(it.state(name, &state.all), VolumeState::Served(_)));
         self.acceptor
             .serve_vms(served.filter_map(|(name, it)| Some((name.clone(), it.vm_socket.clone()?))).collect());
         self.changed.notify_all();
@@ -119,9 +119,9 @@ impl Workers {
     pub fn refresh(&self) -> MutexGuard<'_, State> {
         let (mut state, now) = (self.lock(), Instant::now());
         state.all.iter_mut().for_each(|(name, worker)| worker.check_on(name));
-        let is_asked = |worker: &Worker| worker.talk.snapshot_asked_at.is_some();
-        let asked_at = state.all.values().filter_map(|it| it.talk.snapshot_asked_at).max().unwrap_or(now);
-        state = self.wait(state, asked_at + ANSWER_PATIENCE, |_, it| is_asked(it) && !it.talk.is_silent);
+        let is_asked = |worker: &Worker| worker.session.stats_asked_at.is_some();
+        let asked_at = state.all.values().filter_map(|it| it.session.stats_asked_at).max().unwrap_or(now);
+        state = self.wait(state, asked_at + ANSWER_PATIENCE, |_, it| is_asked(it) && !it.session.is_silent);
         state.all.iter_mut().filter(|(_, it)| is_asked(it)).for_each(|(name, worker)| worker.check_on(name));
         self.changed.notify_all();
         state
@@ -129,7 +129,7 @@ impl Workers {
 
     pub fn status(&self, policy: &Policy) -> Status {
         let state = self.refresh();
-        let disks: Vec<_> = state.all.values().flat_map(|worker| worker.talk.snapshots.clone()).collect();
+        let disks: Vec<_> = state.all.values().flat_map(|worker| worker.session.stats.clone()).collect();
         let mut status = Status::gather(policy, &disks);
         let cached = policy.volumes.iter().filter(|it| it.writeback && !it.image.is_shared);
         let cached: BTreeSet<_> = cached.map(|it| it.image.name.as_str()).collect();
@@ -149,23 +149,27 @@ impl Workers {
     /// Has the workers record requests, and returns what they have since the last call.
     pub fn trace(&self, with_decisions: bool) -> Batch {
         let mut state = self.lock();
-        let is_late: Vec<_> =
-            state.all.iter().filter(|(_, it)| it.talk.awaits_records).map(|(name, _)| name.clone()).collect();
-        for worker in state.all.values_mut().filter(|it| it.current.is_some() && !it.talk.awaits_records) {
-            if std::mem::replace(&mut worker.talk.keeps_decisions, with_decisions) != with_decisions {
+        let is_late: Vec<_> = state
+            .all
+            .iter()
+            .filter(|(_, it)| it.session.awaits_records)
+            .map(|(name, _)| name.clone())
+            .collect();
+        for worker in state.all.values_mut().filter(|it| it.current.is_some() && !it.session.awaits_records) {
+            if std::mem::replace(&mut worker.session.keeps_decisions, with_decisions) != with_decisions {
                 worker.send(Order::KeepDecisions(with_decisions));
             }
-            worker.talk.awaits_records = true;
+            worker.session.awaits_records = true;
             worker.send(Order::Trace);
         }
         let is_awaited =
-            |name: &str, it: &Worker| it.talk.awaits_records && !is_late.iter().any(|late| late == name);
+            |name: &str, it: &Worker| it.session.awaits_records && !is_late.iter().any(|late| late == name);
         std::mem::take(&mut self.wait(state, Instant::now() + TRACE_PATIENCE, is_awaited).records)
     }
 
     pub fn end_trace(&self) {
         for worker in self.lock().all.values_mut() {
-            worker.talk.keeps_decisions = false;
+            worker.session.keeps_decisions = false;
             worker.send(Order::EndTrace);
         }
     }
@@ -176,7 +180,7 @@ impl Workers {
         state.is_stopping = true;
         self.publish(&state);
         state.all.values().for_each(|worker| worker.send(Order::Change(Change::Stop)));
-        let deadline = |it: &Worker| it.talk.worked_at.map_or(began, |at| at.max(began)) + STOP_PATIENCE;
+        let deadline = |it: &Worker| it.session.worked_at.map_or(began, |at| at.max(began)) + STOP_PATIENCE;
         let is_awaited = |it: &Worker| it.current.is_some() && Instant::now() < deadline(it);
         while let Some(next) = state.all.values().filter(|it| is_awaited(it)).map(deadline).min() {
             state = self.wait(state, next, |_, it| is_awaited(it));
@@ -184,7 +188,7 @@ impl Workers {
         let failure = |(name, worker): (String, Worker)| {
             let lost = || format!("disk {name} has not answered, so what was not flushed there may be lost");
             worker
-                .talk
+                .session
                 .stopped
                 .unwrap_or_else(|| worker.served.is_empty().then_some(()).ok_or_else(lost))
                 .err()
@@ -192,7 +196,7 @@ impl Workers {
         let learned = state.all.values().flat_map(Worker::learned).collect();
         let failures: Vec<_> = std::mem::take(&mut state.all).into_iter().filter_map(failure).collect();
         drop(state);
-        errands::save_learned(learned);
+        file_requests::save_learned(learned);
         if failures.is_empty() { Ok(()) } else { Err(failures.join("; ")) }
     }
 
@@ -215,21 +219,21 @@ impl Workers {
                 asker.zip(opened).into_iter().for_each(|(it, ids)| it.send(Order::OpenedDevices(ids)));
             }
             _ if !worker.is_current(pid) => {}
-            News::Snapshot(snapshots) => {
-                worker.note_response(name, |it| it.talk.is_silent = snapshots.is_none());
-                worker.talk.snapshot_asked_at = None;
-                snapshots.into_iter().for_each(|snapshots| worker.talk.snapshots = snapshots);
+            News::Stats(stats) => {
+                worker.note_response(name, |it| it.session.is_silent = stats.is_none());
+                worker.session.stats_asked_at = None;
+                stats.into_iter().for_each(|stats| worker.session.stats = stats);
             }
             News::Learned(learned) => {
                 worker.on_learned(learned);
                 // On the way out, all are saved together.
                 if !state.is_stopping {
                     let disks = worker.learned().collect();
-                    self.in_background(name, move |_, _| errands::save_learned(disks));
+                    self.in_background(name, move |_, _| file_requests::save_learned(disks));
                 }
             }
             News::Records(records, lost) => {
-                worker.talk.awaits_records = false;
+                worker.session.awaits_records = false;
                 state.records.requests.extend(records);
                 state.records.lost.requests += lost;
             }
@@ -245,7 +249,7 @@ impl Workers {
                 }
                 worker.deleted = names;
             }
-            News::Prepared(prepared) => worker.talk.prepared = Some(prepared),
+            News::Prepared(prepared) => worker.session.prepared = Some(prepared),
             News::Done(number, outcome) => {
                 if let Some(outcome) = &outcome {
                     outcome.failures.values().for_each(|failure| log::error!("{failure}"));
@@ -263,21 +267,21 @@ impl Workers {
                 }
                 self.publish(state);
             }
-            News::TookOver(tickets, last_snapshots) => {
+            News::TookOver(tickets, last_stats) => {
                 let ended = worker.end_handover(|id| tickets.contains(&id));
                 // Its predecessor has died before it could hand anything over.
-                if last_snapshots.is_empty() {
+                if last_stats.is_empty() {
                     self.catalog.cut_off(ended);
                     state.on_worker_died(name);
                 } else {
                     self.catalog.close(ended);
                 }
                 let Some(worker) = state.all.get_mut(name) else { return };
-                let known = std::mem::take(&mut worker.talk.snapshots);
-                state.past.add(if last_snapshots.is_empty() { &known } else { &last_snapshots });
-                worker.note_response(name, |it| (it.is_hung, it.talk.is_silent) = (false, false));
+                let known = std::mem::take(&mut worker.session.stats);
+                state.past.add(if last_stats.is_empty() { &known } else { &last_stats });
+                worker.note_response(name, |it| (it.is_hung, it.session.is_silent) = (false, false));
                 worker.catch_up();
-                worker.talk.snapshot_asked_at.iter().for_each(|_| worker.send(Order::Snapshot));
+                worker.session.stats_asked_at.iter().for_each(|_| worker.send(Order::Stats));
                 self.publish(state);
             }
             News::DiskAnswered => {
@@ -288,7 +292,7 @@ impl Workers {
                 }
             }
             News::Declined => worker.renew(worker.current.as_ref().is_some_and(|it| it.serves_ublk)),
-            News::Stopped(flushed) => worker.talk.stopped = Some(flushed),
+            News::Stopped(flushed) => worker.session.stopped = Some(flushed),
         }
         self.changed.notify_all();
     }
@@ -310,7 +314,7 @@ impl Workers {
         } else {
             log::error!("the worker for disk {name} has died, and is started again");
             self.catalog.cut_off(worker.switch(None));
-            state.past.add(&std::mem::take(&mut worker.talk.snapshots));
+            state.past.add(&std::mem::take(&mut worker.session.stats));
             self.revive_after(name, if worker.applied > 0 { Duration::ZERO } else { START_PAUSE });
             (worker.applied, worker.is_hung) = (0, false);
             state.on_worker_died(name);
@@ -332,7 +336,7 @@ impl Workers {
         else {
             return;
         };
-        worker.talk.awaits_disk = false;
+        worker.session.awaits_disk = false;
         if worker.is_idle() && worker.renewal.take_if(|wanted| *wanted == serves_ublk).is_some() {
             if let Err(error) = successor.and_then(|it| worker.begin_handover(it)) {
                 log::error!("cannot start a new worker for disk {name}: {error}");

@@ -12,7 +12,7 @@ use iofair_engine::{Disks, Engine, Handover, Layout, Shortfalls, Volume};
 use iofair_link::Link;
 use serde::{Deserialize, Serialize};
 
-use super::SNAPSHOT_PATIENCE;
+use super::STATS_PATIENCE;
 use super::messages::{Change, News, Outcome, Setup};
 use super::watchdog::Watchdog;
 use crate::daemon::process::Outbox;
@@ -22,11 +22,11 @@ const FIRST_PATIENCE: Patience = Patience { locks: Duration::from_secs(2), write
 const LATER_PATIENCE: Patience = Patience { locks: Duration::ZERO, writes: Duration::from_millis(500) };
 /// Clients wait for no longer if a successor is stuck.
 const SUCCESSOR_PATIENCE: Duration = Duration::from_secs(5);
-const LAST_WORDS_PATIENCE: Duration = Duration::from_secs(1);
+const EXIT_PATIENCE: Duration = Duration::from_secs(1);
 
 /// What goes from a worker to its successor.
 #[derive(Serialize, Deserialize)]
-struct Estate {
+struct WorkerState {
     engine: Handover,
     images: Images,
 }
@@ -64,7 +64,7 @@ impl Changes {
                 Change::HandOver(successor) => self.hand_over(&successor),
                 Change::TakeOver(predecessor) => self.take_over(&predecessor),
                 Change::Stop => {
-                    self.outbox.send(News::Learned(self.disks.learned(SNAPSHOT_PATIENCE)));
+                    self.outbox.send(News::Learned(self.disks.learned(STATS_PATIENCE)));
                     let flushed = self.engine.shutdown().map_err(|error| error.to_string());
                     self.disks.wait_timer.during(|| self.images = Images::default());
                     self.outbox.send(News::Stopped(flushed));
@@ -128,7 +128,7 @@ impl Changes {
             }
         };
         let mut gone =
-            change.removes_any.then(|| self.disks.stats(SNAPSHOT_PATIENCE)).flatten().unwrap_or_default();
+            change.removes_any.then(|| self.disks.stats(STATS_PATIENCE)).flatten().unwrap_or_default();
         self.engine.recalled.clone_from(&setup.learned);
         let Shortfalls { failures: more, warnings } = self
             .engine
@@ -151,10 +151,10 @@ impl Changes {
     }
 
     fn hand_over(&mut self, successor: &Link) {
-        let Some(engine) = self.engine.hand_over() else { return drop(successor.send(&None::<Estate>)) };
-        let estate = Estate { engine, images: std::mem::take(&mut self.images) };
+        let Some(engine) = self.engine.hand_over() else { return drop(successor.send(&None::<WorkerState>)) };
+        let state = WorkerState { engine, images: std::mem::take(&mut self.images) };
         let sent =
-            successor.set_patience(Some(SUCCESSOR_PATIENCE)).and_then(|()| successor.send(&Some(&estate)));
+            successor.set_patience(Some(SUCCESSOR_PATIENCE)).and_then(|()| successor.send(&Some(&state)));
         // Once we refuse its word, the successor cannot give it, and so only one of us ever serves.
         let last_chance =
             |error| successor.refuse_more().and_then(|()| successor.receive()).map_err(|_| error);
@@ -162,8 +162,8 @@ impl Changes {
             Ok(()) => self.exit(0),
             Err(error) => log::error!("a new worker has not taken over, so the old one carries on: {error}"),
         }
-        self.images = estate.images;
-        if let Err(error) = self.engine.take_over(estate.engine, || Ok(())) {
+        self.images = state.images;
+        if let Err(error) = self.engine.take_over(state.engine, || Ok(())) {
             log::error!("a worker cannot carry on: {error}");
             self.exit(1);
         }
@@ -179,7 +179,7 @@ impl Changes {
                 self.outbox.send(News::Declined);
                 self.exit(0);
             }
-            Some(received) => received.and_then(|Estate { engine, images }| {
+            Some(received) => received.and_then(|WorkerState { engine, images }| {
                 let news = News::TookOver(engine.tickets(), engine.last_stats());
                 (self.images, self.patience) = (images, LATER_PATIENCE);
                 // A device that does not start is reported with the next setup, which tries it again.
@@ -197,7 +197,7 @@ impl Changes {
 
     /// Nothing is dropped, as another process may have it now.
     fn exit(&self, status: i32) -> ! {
-        self.outbox.flush(LAST_WORDS_PATIENCE);
+        self.outbox.flush(EXIT_PATIENCE);
         std::process::exit(status)
     }
 }

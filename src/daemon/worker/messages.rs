@@ -36,7 +36,8 @@ pub enum Order {
     /// With the number of the first setup that may serve it.
     Adopt(u64, Client),
     Evict(BTreeSet<u64>),
-    Snapshot,
+    #[serde(rename = "Snapshot")]
+    Stats,
     Learned,
     /// Asks to hear when the disk has finished the commands that it holds now.
     AwaitDisk,
@@ -67,7 +68,8 @@ pub enum Change {
 pub enum News {
     Closed(u64),
     /// `None` if a disk's thread is stuck. It follows the news of whether the disk is hung.
-    Snapshot(Option<Vec<DiskStats>>),
+    #[serde(rename = "Snapshot")]
+    Stats(Option<Vec<DiskStats>>),
     /// When it is asked, and before it stops.
     Learned(Learned),
     /// With the number that were lost.

@@ -23,7 +23,7 @@ use self::watchdog::Watchdog;
 use crate::daemon::process::Outbox;
 use crate::daemon::{privileges, process};
 
-const SNAPSHOT_PATIENCE: Duration = Duration::from_secs(1);
+const STATS_PATIENCE: Duration = Duration::from_secs(1);
 const SUPERVISOR_PATIENCE: Duration = Duration::from_secs(20);
 
 #[derive(clap::Args)]
@@ -75,12 +75,12 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         match link.receive() {
             Ok(Order::Adopt(since, client)) => disks.adopt(since, client),
             Ok(Order::Evict(ids)) => disks.evict(ids),
-            Ok(Order::Snapshot) => {
-                let snapshot = disks.stats(SNAPSHOT_PATIENCE);
+            Ok(Order::Stats) => {
+                let stats = disks.stats(STATS_PATIENCE);
                 watchdog.judge_soon();
-                outbox.send(News::Snapshot(snapshot));
+                outbox.send(News::Stats(stats));
             }
-            Ok(Order::Learned) => outbox.send(News::Learned(disks.learned(SNAPSHOT_PATIENCE))),
+            Ok(Order::Learned) => outbox.send(News::Learned(disks.learned(STATS_PATIENCE))),
             Ok(Order::AwaitDisk) => {
                 let outbox = outbox.clone();
                 disks.await_commands(move || outbox.send(News::DiskAnswered));

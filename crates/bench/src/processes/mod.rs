@@ -13,7 +13,7 @@ use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
 use iofair_cgroup::ScratchCgroups;
-use iofair_cgroup::govern::{Claims, Governor, Settle};
+use iofair_cgroup::govern::{Claims, Governor, MatchSettings};
 use iofair_disk::Device;
 
 pub use self::child::run_job;
@@ -33,7 +33,7 @@ pub struct Host {
     pub job: fn() -> Command,
     /// These two are for [`Governor::start`].
     pub holder: fn() -> Command,
-    pub settle: Settle,
+    pub match_settings: MatchSettings,
     /// Where changes to cgroups are recorded.
     pub records: PathBuf,
     /// The devices that take the limits for the folder.
@@ -97,10 +97,10 @@ impl Processes {
     }
 
     fn govern(&self, cgroups: &ScratchCgroups, plan: &Plan) -> Result<Governor, Error> {
-        let Host { holder, settle, records, disks, .. } = &self.host;
+        let Host { holder, match_settings, records, disks, .. } = &self.host;
         let groups = plan.groups.iter().map(|group| (group.name.clone(), group.settings));
         let governor = Claims::open(records)
-            .and_then(|claims| Governor::start(records, claims, holder(), Arc::default(), *settle))
+            .and_then(|claims| Governor::start(records, claims, holder(), Arc::default(), *match_settings))
             .map_err(Error::system("govern cgroups"))?;
         governor.apply(cgroups.rules(groups.collect(), disks));
         Ok(governor)

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use iofair_names::{Directory, Key, Names, Place};
 
-use super::matching::{Match, Matcher, Ruling, Settle};
+use super::matching::{Match, MatchSettings, Matcher, Ruling};
 use super::pattern::{Pattern, Positions};
-use super::watcher::{Event, Watcher};
+use super::tree_events::{Event, TreeEvents};
 use super::{Rule, Rules, health};
 use crate::kernel::{Folder, Hierarchy, is_gone, is_root};
 
@@ -43,7 +43,7 @@ pub struct News {
 
 pub struct CgroupTree {
     pub rules: Arc<Rules>,
-    pub watcher: Watcher,
+    pub events: TreeEvents,
     /// By inode.
     pub branches: BTreeMap<u64, Branch>,
     pub top: Option<u64>,
@@ -58,17 +58,17 @@ pub struct CgroupTree {
 
 impl CgroupTree {
     /// Empty until it is scanned.
-    pub fn new(rules: Arc<Rules>, watcher: Watcher, settle: Settle) -> CgroupTree {
+    pub fn new(rules: Arc<Rules>, events: TreeEvents, match_settings: MatchSettings) -> CgroupTree {
         let (branches, [top, kernel_root, spared]) = Default::default();
         CgroupTree {
             rules,
-            watcher,
+            events,
             branches,
             top,
             kernel_root,
             spared,
             needs_scan: true,
-            matcher: Matcher::new(settle),
+            matcher: Matcher::new(match_settings),
         }
     }
 
@@ -89,10 +89,11 @@ impl CgroupTree {
             let starts = |patterns: &[Pattern]| patterns.iter().map(Pattern::start).collect();
             let positions = self.rules.rules.iter().map(|rule| starts(&rule.patterns)).collect();
             let (children, place) = Default::default();
-            found = self.graft(Branch { folder, parent: None, children, ruling, place, positions }, &earlier);
+            found = self
+                .add_subtree(Branch { folder, parent: None, children, ruling, place, positions }, &earlier);
         }
         let gone = earlier.keys().filter(|inode| !self.branches.contains_key(inode));
-        gone.for_each(|inode| self.watcher.forget(*inode));
+        gone.for_each(|inode| self.events.forget(*inode));
         let own = self.rules.spares_own_cgroup.then(Hierarchy::own).and_then(Result::ok);
         let own = own.and_then(|own| Folder::open(&own.root).ok()).map(|own| own.inode);
         self.spared = own.filter(|own| Some(*own) != self.kernel_root);
@@ -108,7 +109,7 @@ impl CgroupTree {
 
     pub fn news(&mut self) -> News {
         let mut news = News::default();
-        for event in self.watcher.events() {
+        for event in self.events.read() {
             match event {
                 Event::Child(parent, name) => self.look_at(parent, &name, &mut news),
                 Event::Entered(inode) => news.entered.push(inode),
@@ -137,12 +138,12 @@ impl CgroupTree {
             || known.is_some_and(|known| self.branches[&known].folder.is_there());
         if let Some(known) = known.filter(|_| !is_renamed) {
             self.branches.entry(parent).and_modify(|parent| _ = parent.children.remove(name));
-            self.prune(known, &mut news.removed);
+            self.remove_subtree(known, &mut news.removed);
         }
         self.needs_scan |= is_renamed;
         if let Some(folder) = found.filter(|found| !self.branches.contains_key(&found.inode)) {
-            let branch = self.sprout(parent, name, folder);
-            news.born.extend(self.graft(branch, &BTreeMap::new()));
+            let branch = self.new_branch(parent, name, folder);
+            news.born.extend(self.add_subtree(branch, &BTreeMap::new()));
         }
     }
 
@@ -155,10 +156,10 @@ impl CgroupTree {
     }
 
     /// Adds a cgroup and all below it, and returns them. Each is watched before it is listed.
-    fn graft(&mut self, branch: Branch, earlier: &BTreeMap<u64, Branch>) -> Vec<u64> {
+    fn add_subtree(&mut self, branch: Branch, earlier: &BTreeMap<u64, Branch>) -> Vec<u64> {
         let (mut added, mut waiting) = (Vec::new(), vec![branch]);
         while let Some(branch) = waiting.pop() {
-            self.watcher.watch(&branch.folder);
+            self.events.watch(&branch.folder);
             let (inode, names, siblings) = (branch.folder.inode, branch.folder.names(), waiting.len());
             self.branches.insert(inode, branch);
             added.push(inode);
@@ -167,26 +168,26 @@ impl CgroupTree {
                 if let Some(earlier) = earlier.get(&folder.inode) {
                     folder = folder.or_earlier(&earlier.folder);
                 }
-                waiting.push(self.sprout(inode, &name, folder));
+                waiting.push(self.new_branch(inode, &name, folder));
             }
             waiting[siblings..].reverse();
         }
         added
     }
 
-    fn prune(&mut self, inode: u64, removed: &mut Vec<u64>) {
+    fn remove_subtree(&mut self, inode: u64, removed: &mut Vec<u64>) {
         let mut waiting = vec![inode];
         while let Some(inode) = waiting.pop() {
             let Some(branch) = self.branches.remove(&inode) else { continue };
             branch.own_matches().for_each(|found| self.matcher.forget(found));
-            self.watcher.forget(inode);
+            self.events.forget(inode);
             waiting.extend(branch.children.values());
             removed.push(inode);
         }
     }
 
     /// Names a child in its parent, and finds its rules.
-    fn sprout(&mut self, parent: u64, name: &OsStr, folder: Folder) -> Branch {
+    fn new_branch(&mut self, parent: u64, name: &OsStr, folder: Folder) -> Branch {
         self.branches
             .entry(parent)
             .and_modify(|parent| _ = parent.children.insert(name.into(), folder.inode));
@@ -226,8 +227,8 @@ impl CgroupTree {
     }
 
     /// A tree that is scanned once. It waits so long for names, and with no time at all asks for none.
-    pub fn once(rules: &Rules, settle: Settle, patience: Duration) -> CgroupTree {
-        let mut tree = CgroupTree::new(Arc::new(rules.clone()), Watcher::default(), settle);
+    pub fn once(rules: &Rules, match_settings: MatchSettings, patience: Duration) -> CgroupTree {
+        let mut tree = CgroupTree::new(Arc::new(rules.clone()), TreeEvents::default(), match_settings);
         tree.scan();
         if !patience.is_zero() {
             let names = Names::start(rules.sources(), &Directory::default());

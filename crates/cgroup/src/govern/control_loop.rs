@@ -9,13 +9,13 @@ use std::time::{Duration, Instant};
 use iofair_disk::DeviceNumber;
 use iofair_names::Directory;
 
+use super::governed_disk::{GovernedDisk, SLICE};
 use super::layout::Layout;
+use super::limiter::{Suspects, Terms};
 use super::lost_traffic::{LostTraffic, chargeable};
-use super::site::{SLICE, Site};
 use super::stalls::Stalls;
-use super::workers::{Suspects, Terms};
 use super::{Health, MUCH_DIRTY_BYTES, REST_PER_WORK, Report, Rules, health};
-use crate::kernel::Gauge;
+use crate::kernel::KernelFile;
 use crate::tasks::number_after;
 use crate::traffic::{Flow, Limits, Traffic};
 use crate::tree::Id;
@@ -34,7 +34,7 @@ pub struct ControlLoop {
     stalls: Stalls,
     /// On v2 the kernel stops a writer at its cgroup's bound on dirty data, but by a count that is up to 2 s old unless
     /// somebody reads this file. What got past the bound meanwhile would be in everybody's way.
-    memory: Option<Gauge>,
+    memory: Option<KernelFile>,
     /// Limits that wait for their place in the kernel's slice.
     pending: BTreeMap<(Id, DeviceNumber), Instant>,
     /// Those whose counters have moved since the last step.
@@ -74,7 +74,7 @@ impl ControlLoop {
     }
 
     pub fn apply(&mut self, rules: Arc<Rules>) {
-        self.memory = Gauge::open(rules.hierarchy.root.join("memory.stat")).ok();
+        self.memory = KernelFile::open(rules.hierarchy.root.join("memory.stat")).ok();
         self.layout.apply(rules);
         self.step(Instant::now(), false);
     }
@@ -85,7 +85,7 @@ impl ControlLoop {
 
     /// When it is readable, there is work.
     pub fn source(&self) -> Option<BorrowedFd<'_>> {
-        self.layout.tree.watcher.source()
+        self.layout.tree.events.source()
     }
 
     /// Does what is due, and returns when more will be.
@@ -98,32 +98,34 @@ impl ControlLoop {
         let due: Vec<_> = self.pending.iter().filter(|(_, at)| **at <= now).map(|(key, _)| *key).collect();
         due.into_iter().for_each(|(id, disk)| self.write(id, disk));
         let (is_v1, only_caps) = (self.layout.is_v1(), self.sets_only_caps);
-        let Layout { disks, units, tree, workers, .. } = &mut self.layout;
+        let Layout { disks, cgroups, tree, limiter, .. } = &mut self.layout;
         let terms = |id, disk| {
-            let site: &Site = disks.sites.get(&disk)?;
-            let dirtying_rate = site.plan.dirtying_rate(id).filter(|_| !only_caps);
-            let is_outranked = is_v1 && !only_caps && dirtying_rate.is_none() && site.is_outranked(id);
-            let ceiling = is_outranked.then(|| site.plan.load.write_ceiling());
+            let governed: &GovernedDisk = disks.by_number.get(&disk)?;
+            let dirtying_rate = governed.plan.dirtying_rate(id).filter(|_| !only_caps);
+            let is_outranked = is_v1 && !only_caps && dirtying_rate.is_none() && governed.is_outranked(id);
+            let ceiling = is_outranked.then(|| governed.plan.load.write_ceiling());
             // A new cgroup can dirty a whole file before the plan hears of it.
-            let newborn = units.get(id).filter(|_| !site.plan.tree().0.contains_key(&id));
-            let limits =
-                newborn.map_or_else(|| planned(site, id, only_caps), |it| tree.rules.caps(&it.ruling, disk));
-            let is_counted = !is_v1 || site.is_counting || limits != Limits::default();
-            Some(Terms { ceiling, device: &site.device, limits, dirtying_rate, is_counted })
+            let newborn = cgroups.get(id).filter(|_| !governed.plan.tree().0.contains_key(&id));
+            let limits = newborn
+                .map_or_else(|| planned(governed, id, only_caps), |it| tree.rules.caps(&it.ruling, disk));
+            let is_counted = !is_v1 || governed.is_counting || limits != Limits::default();
+            Some(Terms { ceiling, device: &governed.device, limits, dirtying_rate, is_counted })
         };
-        let tasks_due = workers.poll(&terms, self.suspects);
-        self.layout.workers.take_widened().into_iter().for_each(|(id, disk)| self.write(id, disk));
+        let tasks_due = limiter.poll(&terms, self.suspects);
+        self.layout.limiter.take_widened().into_iter().for_each(|(id, disk)| self.write(id, disk));
         self.pending.values().copied().chain(tasks_due).fold(self.step_due, Instant::min)
     }
 
     /// Until the plans know it, it has its groups' caps and its parent's limits.
     fn limit_newborn(&mut self, id: Id, parent: Option<Id>) {
         for disk in self.disk_numbers() {
-            let Layout { units, tree, .. } = &self.layout;
-            let Some(unit) = units.get(id).filter(|unit| !unit.applied.contains_key(&disk)) else { continue };
-            let parent = parent.filter(|_| !unit.ruling.is_spared);
+            let Layout { cgroups, tree, .. } = &self.layout;
+            let Some(cgroup) = cgroups.get(id).filter(|cgroup| !cgroup.applied.contains_key(&disk)) else {
+                continue;
+            };
+            let parent = parent.filter(|_| !cgroup.ruling.is_spared);
             let inherited = parent.and_then(|parent| self.written(parent, disk)).unwrap_or_default();
-            self.write_limits(id, disk, tree.rules.caps(&unit.ruling, disk).tightest(&inherited));
+            self.write_limits(id, disk, tree.rules.caps(&cgroup.ruling, disk).tightest(&inherited));
         }
     }
 
@@ -131,82 +133,89 @@ impl ControlLoop {
         let seconds = (now - std::mem::replace(&mut self.stepped_at, now)).as_secs_f64().max(1e-3);
         let (is_sweep, cpu_before) = (must_sweep || self.is_sweep_due(now), crate::cpu_time());
         self.count(now, is_sweep);
-        self.charge_the_removed(now);
+        self.charge_removed(now);
         let counting = crate::cpu_time() - cpu_before;
-        let is_unknown = |site: &Site| site.fresh.keys().any(|id| !site.plan.tree().0.contains_key(id));
-        self.layout.catch_up(now, self.layout.disks.sites.values().any(is_unknown));
+        let is_unknown = |governed: &GovernedDisk| {
+            governed.fresh.keys().any(|id| !governed.plan.tree().0.contains_key(id))
+        };
+        self.layout.catch_up(now, self.layout.disks.by_number.values().any(is_unknown));
         self.layout.removed.clear();
         let cpu_before = crate::cpu_time();
         let memory = self.memory.as_ref().and_then(|it| it.read().ok()).unwrap_or_default();
         let unwritten = ["file_dirty ", "file_writeback "].map(|key| number_after(&memory, key).unwrap_or(0));
         self.layout.follow_slowed_writers(unwritten.iter().sum::<u64>() > MUCH_DIRTY_BYTES);
-        let Layout { disks, units, tree, .. } = &mut self.layout;
-        self.stalls.sample(seconds, &mut disks.sites, units, tree.rules.hierarchy.version);
+        let Layout { disks, cgroups, tree, .. } = &mut self.layout;
+        self.stalls.sample(seconds, &mut disks.by_number, cgroups, tree.rules.hierarchy.version);
         self.step_plans(now, seconds);
-        self.free_the_dying(now);
+        self.unlimit_killed(now);
         let rest = (crate::cpu_time() - cpu_before + counting) * REST_PER_WORK;
         let (is_v1, has_watched) = (self.layout.is_v1(), self.layout.tree.rules.has_watched());
-        let (sites, workers) = (&mut self.layout.disks.sites, &self.layout.workers);
+        let (disks, limiter) = (&mut self.layout.disks.by_number, &self.layout.limiter);
         if is_sweep {
             if is_v1 {
-                sites.values_mut().for_each(|site| site.find_first(|id| workers.has_processes(id)));
+                disks.values_mut().for_each(|governed| governed.find_first(|id| limiter.has_processes(id)));
             }
             (self.swept_at, self.sweep_rest) = (now, rest.min(SWEEP));
-            let suspects = |site: &Site| match site.unexplained_bytes > 0.02 * site.plan.load.speed.bytes() {
-                true if has_watched && is_v1 && !site.is_counting => Suspects::Anybody,
-                true if has_watched || site.plan.is_guarded() => Suspects::Uncounted,
+            let suspects = |governed: &GovernedDisk| match governed.unexplained_bytes
+                > 0.02 * governed.plan.load.speed.bytes()
+            {
+                true if has_watched && is_v1 && !governed.is_counting => Suspects::Anybody,
+                true if has_watched || governed.plan.is_guarded() => Suspects::Uncounted,
                 _ => Suspects::Nobody,
             };
-            self.suspects = sites.values().map(suspects).max().unwrap_or(Suspects::Nobody);
-            sites.values_mut().for_each(|site| site.unexplained_bytes = site.unexplained_bytes.min(0.0));
+            self.suspects = disks.values().map(suspects).max().unwrap_or(Suspects::Nobody);
+            disks
+                .values_mut()
+                .for_each(|governed| governed.unexplained_bytes = governed.unexplained_bytes.min(0.0));
         }
-        let active = self.layout.units.active(now);
+        let active = self.layout.cgroups.active(now);
         self.show_health(&active);
         // Limits on buffered writes are too slow to gain by steps that take the tenants' CPU.
-        let lags = self.layout.disks.sites.values().any(|site| site.plan.lags());
+        let lags = self.layout.disks.by_number.values().any(|governed| governed.plan.lags());
         self.step_due =
             now + if active.len() > FEW_CGROUPS || lags { rest.clamp(STEP, LONGEST_STEP) } else { STEP };
     }
 
     /// A sweep reads the idle cgroups too.
     fn is_sweep_due(&self, now: Instant) -> bool {
-        let (since, mut sites) = (now - self.swept_at, self.layout.disks.sites.values());
-        self.layout.units.iter().len() <= FEW_CGROUPS
+        let (since, mut disks) = (now - self.swept_at, self.layout.disks.by_number.values());
+        self.layout.cgroups.iter().len() <= FEW_CGROUPS
             || since > self.sweep_rest
-                && sites.any(|site| site.unexplained_bytes > 0.0 || since > SWEEP && site.is_busy())
+                && disks
+                    .any(|governed| governed.unexplained_bytes > 0.0 || since > SWEEP && governed.is_busy())
     }
 
     fn count(&mut self, now: Instant, is_sweep: bool) {
-        let units = &self.layout.units;
-        for id in if is_sweep { units.iter().map(|(id, _)| id).collect() } else { units.active(now) } {
+        let cgroups = &self.layout.cgroups;
+        for id in if is_sweep { cgroups.iter().map(|(id, _)| id).collect() } else { cgroups.active(now) } {
             health::note_progress();
-            let Some(unit) = self.layout.units.get_mut(id) else { continue };
-            // One that has vanished goes at the next survey.
-            for (disk, traffic) in unit.new_traffic().unwrap_or_default() {
+            let Some(cgroup) = self.layout.cgroups.get_mut(id) else { continue };
+            // One that has vanished goes at the next selection.
+            for (disk, traffic) in cgroup.new_traffic().unwrap_or_default() {
                 self.lost_traffic.note_counted(disk, &traffic);
                 self.charge(id, disk, traffic, now);
             }
         }
-        for (id, disk, traffic, passed_bytes) in self.layout.workers.take_traffic() {
-            let Some(site) = self.layout.disks.sites.get_mut(&disk) else { continue };
-            site.note_tasks(id, traffic, passed_bytes);
-            self.layout.units.note_active(id, now);
+        for (id, disk, traffic, passed_bytes) in self.layout.limiter.take_traffic() {
+            let Some(governed) = self.layout.disks.by_number.get_mut(&disk) else { continue };
+            governed.note_tasks(id, traffic, passed_bytes);
+            self.layout.cgroups.note_active(id, now);
         }
     }
 
     fn charge(&mut self, id: Id, disk: DeviceNumber, traffic: Traffic, now: Instant) {
-        let Some(site) = self.layout.disks.sites.get_mut(&disk) else { return };
-        site.is_counting = true;
-        *site.fresh.entry(id).or_default() += self.layout.workers.reconcile(id, disk, traffic);
-        self.layout.units.note_active(id, now);
+        let Some(governed) = self.layout.disks.by_number.get_mut(&disk) else { return };
+        governed.is_counting = true;
+        *governed.fresh.entry(id).or_default() += self.layout.limiter.reconcile(id, disk, traffic);
+        self.layout.cgroups.note_active(id, now);
         self.counted.insert(id);
     }
 
-    fn charge_the_removed(&mut self, now: Instant) {
+    fn charge_removed(&mut self, now: Instant) {
         if !self.layout.is_v1() {
             return;
         }
-        for (disk, left_over) in self.lost_traffic.step(&self.layout.disks.sites) {
+        for (disk, left_over) in self.lost_traffic.step(&self.layout.disks.by_number) {
             let limited = self.layout.removed.iter().filter_map(|&id| Some((id, self.written(id, disk)?)));
             let limited: Vec<_> = limited.collect();
             for (id, limits) in &limited {
@@ -220,8 +229,9 @@ impl ControlLoop {
     }
 
     fn note_debt(&mut self, id: Id, disk: DeviceNumber, traffic: &Traffic, limits: &Limits, now: Instant) {
-        let Layout { units, tree, births, .. } = &mut self.layout;
-        let Some(ruling) = units.get(id).map(|unit| &unit.ruling).filter(|it| !it.matches.is_empty()) else {
+        let Layout { cgroups, tree, new_cgroups, .. } = &mut self.layout;
+        let Some(ruling) = cgroups.get(id).map(|cgroup| &cgroup.ruling).filter(|it| !it.matches.is_empty())
+        else {
             return;
         };
         let seconds_at = |limits: &Limits| {
@@ -230,7 +240,7 @@ impl ControlLoop {
             each.fold(0.0, f64::max)
         };
         // Only a cap is worth a wait, and a burst or a watermark may have raised it.
-        births.add_debt(
+        new_cgroups.add_debt(
             ruling.matches[0].inode,
             seconds_at(&tree.rules.caps(ruling, disk)).min(seconds_at(limits)),
             now,
@@ -238,21 +248,21 @@ impl ControlLoop {
     }
 
     fn step_plans(&mut self, now: Instant, seconds: f64) {
-        let (Layout { disks, units, births, .. }, mut changes) = (&mut self.layout, Vec::new());
-        disks.sites.retain(|&disk, site| {
+        let (Layout { disks, cgroups, new_cgroups, .. }, mut changes) = (&mut self.layout, Vec::new());
+        disks.by_number.retain(|&disk, governed| {
             health::note_progress();
-            let stepped = site.step(seconds);
+            let stepped = governed.step(seconds);
             if matches!(stepped, Ok(true)) {
-                let applied = |id| units.get(id)?.applied.get(&disk);
-                changes.extend(site.changes(applied).into_iter().map(|(id, phase)| (id, disk, phase)));
+                let applied = |id| cgroups.get(id)?.applied.get(&disk);
+                changes.extend(governed.changes(applied).into_iter().map(|(id, phase)| (id, disk, phase)));
             }
-            stepped.inspect_err(|_| log::info!("disk {} has gone", site.device.name)).is_ok()
+            stepped.inspect_err(|_| log::info!("disk {} has gone", governed.device.name)).is_ok()
         });
         let counted = std::mem::take(&mut self.counted);
-        let mut renewed = births.end_trials(now, |id| counted.contains(&id));
-        let is_unwatched = self.health.is_unwatched.load(Relaxed);
-        if std::mem::replace(&mut self.sets_only_caps, is_unwatched) != is_unwatched {
-            renewed = units.iter().map(|(id, _)| id).collect();
+        let mut renewed = new_cgroups.end_probations(now, |id| counted.contains(&id));
+        let is_unsupervised = self.health.is_unsupervised.load(Relaxed);
+        if std::mem::replace(&mut self.sets_only_caps, is_unsupervised) != is_unsupervised {
+            renewed = cgroups.iter().map(|(id, _)| id).collect();
         }
         for disk in self.disk_numbers() {
             renewed.iter().for_each(|&id| self.write(id, disk));
@@ -270,15 +280,15 @@ impl ControlLoop {
     }
 
     fn show_health(&self, active: &[Id]) {
-        let is_sharing = |site: &Site| site.plan.sharing.is_limiting();
-        self.health.is_sharing.store(self.layout.disks.sites.values().any(is_sharing), Relaxed);
+        let is_sharing = |governed: &GovernedDisk| governed.plan.sharing.is_limiting();
+        self.health.is_sharing.store(self.layout.disks.by_number.values().any(is_sharing), Relaxed);
         let is_member =
-            |id: &Id| self.layout.units.get(*id).is_some_and(|unit| !unit.ruling.matches.is_empty());
+            |id: &Id| self.layout.cgroups.get(*id).is_some_and(|cgroup| !cgroup.ruling.matches.is_empty());
         self.health.is_busy.store(active.iter().any(is_member), Relaxed);
     }
 
     fn disk_numbers(&self) -> Vec<DeviceNumber> {
-        self.layout.disks.sites.keys().copied().collect()
+        self.layout.disks.by_number.keys().copied().collect()
     }
 
     fn next_in_slice(&self, phase: f64) -> Instant {
@@ -287,35 +297,35 @@ impl ControlLoop {
     }
 
     fn written(&self, id: Id, disk: DeviceNumber) -> Option<Limits> {
-        Some(self.layout.units.get(id)?.applied.get(&disk)?.planned)
+        Some(self.layout.cgroups.get(id)?.applied.get(&disk)?.planned)
     }
 
     fn write(&mut self, id: Id, disk: DeviceNumber) {
         self.pending.remove(&(id, disk));
-        let limits = self.layout.disks.sites.get(&disk).and_then(|site| {
-            let is_known = site.plan.tree().0.contains_key(&id);
-            if is_known { Some(planned(site, id, self.sets_only_caps)) } else { self.written(id, disk) }
+        let limits = self.layout.disks.by_number.get(&disk).and_then(|governed| {
+            let is_known = governed.plan.tree().0.contains_key(&id);
+            if is_known { Some(planned(governed, id, self.sets_only_caps)) } else { self.written(id, disk) }
         });
         self.write_limits(id, disk, limits.unwrap_or_default());
     }
 
     fn write_limits(&mut self, id: Id, disk: DeviceNumber, limits: Limits) {
-        let Layout { units, workers, births, .. } = &mut self.layout;
-        units.limit(id, disk, limits, workers.widen(id, disk, births.part_of(id, limits)));
+        let Layout { cgroups, limiter, new_cgroups, .. } = &mut self.layout;
+        cgroups.limit(id, disk, limits, limiter.widen(id, disk, new_cgroups.part_of(id, limits)));
     }
 
     /// A killed process cannot go before its requests have passed the limit, so that is lifted for one step.
-    fn free_the_dying(&mut self, now: Instant) {
+    fn unlimit_killed(&mut self, now: Instant) {
         if now - self.checked_dying_at < DYING_CHECK {
             return;
         }
         self.checked_dying_at = now;
-        let limited = self.layout.units.recently_limited(now);
+        let limited = self.layout.cgroups.recently_limited(now);
         // With many, each gets a look in turn.
         let rounds = limited.len().div_ceil(FEW_CGROUPS / 3).max(1);
         let round = self.born.elapsed().div_duration_f64(DYING_CHECK) as usize % rounds;
         for id in limited.into_iter().skip(round).step_by(rounds) {
-            if self.layout.units.get_mut(id).is_some_and(|unit| unit.has_newly_dying()) {
+            if self.layout.cgroups.get_mut(id).is_some_and(|cgroup| cgroup.has_newly_dying()) {
                 for disk in self.disk_numbers() {
                     self.write_limits(id, disk, Limits::default());
                     self.pending.insert((id, disk), now + STEP);
@@ -335,6 +345,6 @@ impl ControlLoop {
     }
 }
 
-fn planned(site: &Site, id: Id, only_caps: bool) -> Limits {
-    if only_caps { site.plan.caps(id) } else { site.plan.limits(id) }
+fn planned(governed: &GovernedDisk, id: Id, only_caps: bool) -> Limits {
+    if only_caps { governed.plan.caps(id) } else { governed.plan.limits(id) }
 }

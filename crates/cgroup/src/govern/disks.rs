@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use iofair_disk::{Device, DeviceNumber, Topology};
 
 use super::Rules;
-use super::site::Site;
+use super::governed_disk::GovernedDisk;
 use crate::kernel::covered_disks;
 
 #[derive(Default)]
 pub struct Disks {
-    pub sites: BTreeMap<DeviceNumber, Site>,
+    pub by_number: BTreeMap<DeviceNumber, GovernedDisk>,
     /// A short description of the machine's disks, which is cheaper to get than their topology.
     seen: String,
 }
@@ -31,13 +31,13 @@ impl Disks {
         if rules.rules.iter().any(|rule| rule.disks.is_empty()) {
             devices.extend(covered_disks(&topology, &[]).unwrap_or_default());
         }
-        let before: Vec<_> = self.sites.keys().copied().collect();
-        self.sites.retain(|number, _| devices.iter().any(|device| device.number == *number));
+        let before: Vec<_> = self.by_number.keys().copied().collect();
+        self.by_number.retain(|number, _| devices.iter().any(|device| device.number == *number));
         for device in devices {
-            if !self.sites.contains_key(&device.number) {
-                self.sites.extend(Some(device.number).zip(Site::open(device).ok()));
+            if !self.by_number.contains_key(&device.number) {
+                self.by_number.extend(Some(device.number).zip(GovernedDisk::open(device).ok()));
             }
         }
-        !self.sites.keys().eq(&before)
+        !self.by_number.keys().eq(&before)
     }
 }

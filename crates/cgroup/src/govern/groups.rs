@@ -8,7 +8,7 @@ use iofair_link::group::parent_name;
 use iofair_sched::GroupSettings;
 
 use super::cgroup_tree::CgroupTree;
-use super::units::Units;
+use super::governed_cgroups::GovernedCgroups;
 use super::{Match, Rules};
 use crate::tree::{Id, Node, Role, Tree};
 
@@ -65,7 +65,7 @@ impl Groups {
     }
 
     /// What is enforced. Watched groups are in it for their counters, with no settings.
-    pub fn tree(&self, rules: &Rules, units: &Units, disk: DeviceNumber) -> Tree {
+    pub fn tree(&self, rules: &Rules, cgroups: &GovernedCgroups, disk: DeviceNumber) -> Tree {
         let mut tree = Tree::default();
         let node = |name: &str, parent: Option<&str>, settings: GroupSettings| {
             let parent = parent.and_then(|parent| self.ids.get(parent).copied());
@@ -77,13 +77,13 @@ impl Groups {
             let ended = self.ended.keys().filter(|name| self.matches[*name].group == rule.group);
             tree.0.extend(ended.filter_map(|name| node(name, Some(&rule.group), GroupSettings::default())));
         }
-        for (id, unit) in units.iter() {
-            let found = rules.best(&unit.ruling, disk).and_then(|found| self.matches.get(&found.name));
+        for (id, cgroup) in cgroups.iter() {
+            let found = rules.best(&cgroup.ruling, disk).and_then(|found| self.matches.get(&found.name));
             let role = match found {
                 Some(found) if found.is_watched => Role::Bystander,
-                Some(_) if unit.ruling.is_spared => Role::Protected,
+                Some(_) if cgroup.ruling.is_spared => Role::Protected,
                 Some(_) => Role::Member,
-                None if unit.ruling.is_spared || rules.watches_outsiders || unit.lacks_counters() => {
+                None if cgroup.ruling.is_spared || rules.watches_outsiders || cgroup.lacks_counters() => {
                     Role::Bystander
                 }
                 None => Role::Outsider,

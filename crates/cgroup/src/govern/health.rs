@@ -17,7 +17,7 @@ pub struct Health {
     /// A cgroup of some group has lately done I/O.
     pub is_busy: AtomicBool,
     /// Set from outside while nobody would lift the limits if this process failed. Then only caps are set.
-    pub is_unwatched: AtomicBool,
+    pub is_unsupervised: AtomicBool,
 }
 
 impl Health {

@@ -1,4 +1,4 @@
-//! Keeps the units, their workers and each disk's plan in line with the cgroup tree and the rules.
+//! Keeps the governed cgroups, their processes and each disk's plan in line with the cgroup tree and the rules.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -7,21 +7,21 @@ use std::time::{Duration, Instant};
 use iofair_disk::DeviceNumber;
 use iofair_names::{Directory, Names};
 
-use super::births::Births;
 use super::cgroup_tree::CgroupTree;
 use super::disks::Disks;
+use super::governed_cgroups::GovernedCgroups;
 use super::groups::Groups;
-use super::units::Units;
-use super::watcher::Watcher;
-use super::workers::{Scope, Workers};
-use super::{MUCH_DIRTY_BYTES, NAME_PATIENCE, REST_PER_WORK, Rules, Settle, Survey, health};
+use super::limiter::{ProcessLimiter, Scope};
+use super::new_cgroups::NewCgroups;
+use super::tree_events::TreeEvents;
+use super::{MUCH_DIRTY_BYTES, MatchSettings, NAME_PATIENCE, REST_PER_WORK, Rules, Selection, health};
 use crate::kernel::{Version, processes};
-use crate::tasks::{Lane, write_rate};
+use crate::tasks::{Throttle, write_rate};
 use crate::traffic::{Bound, Limits};
 use crate::tree::{Id, guards};
 
 /// However fast cgroups come and go, the plans know of a new one within this long and a step.
-const LONGEST_SURVEY_GAP: Duration = Duration::from_millis(700);
+const LONGEST_SELECTION_GAP: Duration = Duration::from_millis(700);
 /// Disks have no inotify.
 const DISK_SEARCH: Duration = Duration::from_secs(2);
 /// Limits are read back at most this often, since our own writes look like anybody's.
@@ -31,11 +31,11 @@ pub struct Layout {
     pub tree: CgroupTree,
     pub disks: Disks,
     pub groups: Groups,
-    pub births: Births,
+    pub new_cgroups: NewCgroups,
     pub names: Names,
-    // Before the units, so that tasks are released before the settings are restored.
-    pub workers: Workers,
-    pub units: Units,
+    // Before the cgroups, so that tasks are released before the settings are restored.
+    pub limiter: ProcessLimiter,
+    pub cgroups: GovernedCgroups,
     /// Those on v1 that have gone since the last step, which has yet to charge them.
     pub removed: Vec<Id>,
     /// Those on v2 whose buffered writes are slowed where they are made.
@@ -43,34 +43,40 @@ pub struct Layout {
     /// Those on v2 that may still have write-back queued from before they were slowed. Behind a limit that would keep
     /// them from writing, and so from being caught, for many seconds.
     draining: BTreeSet<(Id, DeviceNumber)>,
-    /// The inodes that are new since the last survey.
+    /// The inodes that are new since the last selection.
     born: BTreeSet<u64>,
     rewritten: BTreeSet<u64>,
     is_reshaped: bool,
-    survey_not_before: Instant,
+    select_not_before: Instant,
     searched_disks_at: Instant,
     verified_at: Instant,
 }
 
 impl Layout {
     /// It is empty until [`apply`](Self::apply).
-    pub fn new(rules: Arc<Rules>, units: Units, workers: Workers, settle: Settle) -> Layout {
-        let (now, (disks, groups, births, removed, born, rewritten)) = (Instant::now(), Default::default());
+    pub fn new(
+        rules: Arc<Rules>,
+        cgroups: GovernedCgroups,
+        limiter: ProcessLimiter,
+        match_settings: MatchSettings,
+    ) -> Layout {
+        let (now, (disks, groups, new_cgroups, removed, born, rewritten)) =
+            (Instant::now(), Default::default());
         Layout {
             names: Names::start(rules.sources(), &Directory::default()),
-            tree: CgroupTree::new(rules, Watcher::new(), settle),
+            tree: CgroupTree::new(rules, TreeEvents::new(), match_settings),
             disks,
             groups,
-            births,
-            workers,
-            units,
+            new_cgroups,
+            limiter,
+            cgroups,
             removed,
             slowed: BTreeSet::new(),
             draining: BTreeSet::new(),
             born,
             rewritten,
             is_reshaped: false,
-            survey_not_before: now,
+            select_not_before: now,
             searched_disks_at: now,
             verified_at: now,
         }
@@ -84,21 +90,21 @@ impl Layout {
         }
         (self.tree.rules, self.tree.needs_scan) = (rules, true);
         self.removed.clear();
-        self.survey();
+        self.select();
         if self.tree.rules.needs_names() {
             self.names.settled(NAME_PATIENCE);
         }
         if self.has_new_names() {
-            self.survey();
+            self.select();
         }
-        self.units.start_afresh();
+        self.cgroups.start_afresh();
     }
 
     pub fn is_v1(&self) -> bool {
         self.tree.rules.hierarchy.version == Version::V1
     }
 
-    /// Takes in the kernel's events. Returns the units that no plan knows yet, and that need limits at once, each
+    /// Takes in the kernel's events. Returns the cgroups that no plan knows yet, and that need limits at once, each
     /// with its parent if it is under the same matches.
     pub fn hear(&mut self, now: Instant) -> Vec<(Id, Option<Id>)> {
         let (news, mut urgent) = (self.tree.news(), Vec::new());
@@ -110,16 +116,16 @@ impl Layout {
         if !self.is_v1() {
             return urgent;
         }
-        self.removed.extend(news.removed.iter().filter_map(|inode| self.units.id_of(*inode)));
+        self.removed.extend(news.removed.iter().filter_map(|inode| self.cgroups.id_of(*inode)));
         for branch in news.born.iter().filter_map(|inode| self.tree.branches.get(inode)) {
             let Some(best) = branch.ruling.matches.first() else { continue };
-            let Some(id) = self.units.add(&self.tree, branch, true) else { continue };
-            self.units.note_active(id, now);
+            let Some(id) = self.cgroups.add(&self.tree, branch, true) else { continue };
+            self.cgroups.note_active(id, now);
             let is_match = best.inode == branch.folder.inode;
-            let parent = branch.parent.filter(|_| !is_match).and_then(|inode| self.units.id_of(inode));
-            self.workers.follow(id, &branch.folder, Scope::Writes, parent);
+            let parent = branch.parent.filter(|_| !is_match).and_then(|inode| self.cgroups.id_of(inode));
+            self.limiter.follow(id, &branch.folder, Scope::Writes, parent);
             if !is_match {
-                self.births.add(id, best.inode, now);
+                self.new_cgroups.add(id, best.inode, now);
             }
             // A runtime gives a new container limits of its own just now, and a write of ours could cross them.
             if !is_match || !processes(branch.folder.handle()).is_empty() {
@@ -127,52 +133,55 @@ impl Layout {
             }
         }
         for inode in news.entered {
-            let Some(id) = self.units.id_of(inode) else { continue };
-            self.workers.note_entry(id);
-            if self.units.get(id).is_some_and(|unit| !unit.ruling.matches.is_empty()) {
-                self.units.note_active(id, now);
-                let is_waiting = self.born.contains(&inode) && !self.births.is_young(id);
+            let Some(id) = self.cgroups.id_of(inode) else { continue };
+            self.limiter.note_entry(id);
+            if self.cgroups.get(id).is_some_and(|cgroup| !cgroup.ruling.matches.is_empty()) {
+                self.cgroups.note_active(id, now);
+                let is_waiting = self.born.contains(&inode) && !self.new_cgroups.is_young(id);
                 urgent.extend(is_waiting.then_some((id, None)));
             }
         }
         urgent
     }
 
-    /// Does what is due. A step must follow. `is_urgent` says that a unit which no plan knows has done I/O.
+    /// Does what is due. A step must follow. `is_urgent` says that a cgroup which no plan knows has done I/O.
     pub fn catch_up(&mut self, now: Instant, is_urgent: bool) {
         if now - self.searched_disks_at >= DISK_SEARCH {
             self.searched_disks_at = now;
             self.is_reshaped |= self.disks.may_have_changed() && self.disks.find(&self.tree.rules);
             self.tree.needs_scan |= self.tree.has_new_top();
         }
-        let is_blind = self.tree.watcher.is_blind();
-        self.workers.hears_of_entries = !is_blind;
+        let is_blind = self.tree.events.is_blind();
+        self.limiter.hears_of_entries = !is_blind;
         self.tree.needs_scan |= is_blind;
-        self.is_reshaped |= self.births.age(now) | self.groups.has_expired(now) | self.has_new_names();
-        if is_urgent || (self.is_reshaped || self.tree.needs_scan) && now >= self.survey_not_before {
-            self.survey();
+        self.is_reshaped |= self.new_cgroups.age(now) | self.groups.has_expired(now) | self.has_new_names();
+        if is_urgent || (self.is_reshaped || self.tree.needs_scan) && now >= self.select_not_before {
+            self.select();
         }
         if now - self.verified_at >= VERIFY {
             self.verified_at = now;
             if is_blind {
                 self.rewritten.extend(self.tree.branches.keys());
             }
-            std::mem::take(&mut self.rewritten).into_iter().for_each(|inode| self.units.verify(inode));
+            std::mem::take(&mut self.rewritten).into_iter().for_each(|inode| self.cgroups.verify(inode));
         }
     }
 
     /// Tells the plans of buffered writers. On v2, follows the processes of just those cgroups that write much and are slowed for another's sake.
     pub fn follow_slowed_writers(&mut self, is_much_dirty: bool) {
         let (mut slowed, was_draining) = (BTreeSet::new(), std::mem::take(&mut self.draining));
-        for (&disk, site) in &mut self.disks.sites {
-            for (&id, member) in &site.plan.members {
-                let (lane, seen) = (self.workers.lane(id, disk), site.seen.entry(id).or_default());
-                let (is_bound, rate) = (lane.is_some_and(Lane::is_bound), site.plan.dirtying_rate(id));
-                let cap = is_bound.then(|| write_rate(&Bound::of_limits(&site.plan.caps(id)))).flatten();
-                seen.is_capped = cap.is_some_and(|cap| cap < rate.unwrap_or(site.plan.load.write_ceiling()));
+        for (&disk, governed) in &mut self.disks.by_number {
+            for (&id, member) in &governed.plan.members {
+                let (throttle, seen) =
+                    (self.limiter.throttle(id, disk), governed.seen.entry(id).or_default());
+                let (is_bound, rate) =
+                    (throttle.is_some_and(Throttle::is_bound), governed.plan.dirtying_rate(id));
+                let cap = is_bound.then(|| write_rate(&Bound::of_limits(&governed.plan.caps(id)))).flatten();
+                seen.is_capped =
+                    cap.is_some_and(|cap| cap < rate.unwrap_or(governed.plan.load.write_ceiling()));
                 seen.may_buffer = is_bound || is_much_dirty;
                 let has_queue =
-                    || self.units.get(id).is_some_and(|it| it.writeback_bytes() > MUCH_DIRTY_BYTES);
+                    || self.cgroups.get(id).is_some_and(|it| it.writeback_bytes() > MUCH_DIRTY_BYTES);
                 let is_draining = is_much_dirty
                     && member.is_bulk_writer()
                     && (rate.is_none() || was_draining.contains(&(id, disk)) && has_queue());
@@ -180,21 +189,21 @@ impl Layout {
                 if rate.is_none() {
                     continue;
                 }
-                let is_held = is_draining || lane.is_some_and(Lane::is_writing_out_eagerly);
+                let is_held = is_draining || throttle.is_some_and(Throttle::is_writing_out_eagerly);
                 seen.is_held = is_held;
-                let is_reached = self.workers.is_following(id) && !self.slowed.contains(&id);
+                let is_reached = self.limiter.is_following(id) && !self.slowed.contains(&id);
                 slowed.extend(
                     (!is_reached && (is_held || is_much_dirty && member.is_bulk_writer())).then_some(id),
                 );
             }
         }
-        self.slowed.difference(&slowed).for_each(|id| self.workers.forget(*id));
-        for (id, unit) in slowed.iter().filter_map(|id| Some((*id, self.units.get(*id)?))) {
-            self.workers.follow(id, &unit.folder, Scope::Dirtying, None);
-            self.workers.rouse(id);
+        self.slowed.difference(&slowed).for_each(|id| self.limiter.forget(*id));
+        for (id, cgroup) in slowed.iter().filter_map(|id| Some((*id, self.cgroups.get(*id)?))) {
+            self.limiter.follow(id, &cgroup.folder, Scope::Dirtying, None);
+            self.limiter.look_soon(id);
         }
         for &(id, disk) in self.draining.iter().filter(|(id, _)| slowed.contains(id)) {
-            self.workers.expect_writes(id, disk);
+            self.limiter.expect_writes(id, disk);
         }
         self.slowed = slowed;
     }
@@ -220,72 +229,73 @@ impl Layout {
         self.tree.rename(directory);
     }
 
-    fn survey(&mut self) {
+    fn select(&mut self) {
         let (cpu_before, rules) = (crate::cpu_time(), Arc::clone(&self.tree.rules));
         if self.tree.needs_scan {
             self.born.extend(self.tree.scan());
         }
         self.renew_names();
-        let mut survey = Survey::of(&self.tree);
-        self.units.renew(&self.tree, &survey, &std::mem::take(&mut self.born), &self.removed);
+        let mut selection = Selection::of(&self.tree);
+        self.cgroups.renew(&self.tree, &selection, &std::mem::take(&mut self.born), &self.removed);
         // A match that has gone is charged under its name once more.
         let lingering =
-            self.removed.iter().filter_map(|id| self.units.get(*id)).flat_map(|it| &it.ruling.matches);
-        survey.matches.splice(..0, lingering.map(|found| (**found).clone()));
-        self.groups.renew(&self.tree, survey.matches, || self.units.new_id());
+            self.removed.iter().filter_map(|id| self.cgroups.get(*id)).flat_map(|it| &it.ruling.matches);
+        selection.matches.splice(..0, lingering.map(|found| (**found).clone()));
+        self.groups.renew(&self.tree, selection.matches, || self.cgroups.new_id());
         self.renew_plans(&rules);
-        self.renew_workers(&rules);
-        let rest = ((crate::cpu_time() - cpu_before) * REST_PER_WORK).min(LONGEST_SURVEY_GAP);
-        (self.is_reshaped, self.survey_not_before) = (!self.removed.is_empty(), Instant::now() + rest);
+        self.renew_limiter(&rules);
+        let rest = ((crate::cpu_time() - cpu_before) * REST_PER_WORK).min(LONGEST_SELECTION_GAP);
+        (self.is_reshaped, self.select_not_before) = (!self.removed.is_empty(), Instant::now() + rest);
     }
 
     fn renew_plans(&mut self, rules: &Rules) {
         let applied =
-            self.units.iter().flat_map(|(id, unit)| unit.applied.keys().map(move |disk| (id, *disk)));
-        for (id, disk) in applied.filter(|(_, disk)| !self.disks.sites.contains_key(disk)).collect::<Vec<_>>()
+            self.cgroups.iter().flat_map(|(id, cgroup)| cgroup.applied.keys().map(move |disk| (id, *disk)));
+        for (id, disk) in
+            applied.filter(|(_, disk)| !self.disks.by_number.contains_key(disk)).collect::<Vec<_>>()
         {
-            self.units.limit(id, disk, Limits::default(), Limits::default());
+            self.cgroups.limit(id, disk, Limits::default(), Limits::default());
         }
-        for (&disk, site) in &mut self.disks.sites {
+        for (&disk, governed) in &mut self.disks.by_number {
             health::note_progress();
-            let tree = self.groups.tree(rules, &self.units, disk);
-            site.timed = self.groups.timed(rules);
-            if !site.is_counting && rules.hierarchy.version == Version::V1 {
+            let tree = self.groups.tree(rules, &self.cgroups, disk);
+            governed.timed = self.groups.timed(rules);
+            if !governed.is_counting && rules.hierarchy.version == Version::V1 {
                 let mut members = tree.members().filter(|id| tree.is_member(*id));
-                site.is_counting =
-                    members.any(|id| self.units.get_mut(id).is_some_and(|it| it.start_counting(disk)));
+                governed.is_counting =
+                    members.any(|id| self.cgroups.get_mut(id).is_some_and(|it| it.start_counting(disk)));
             }
-            if *site.plan.tree() != tree {
-                site.set_tree(tree);
+            if *governed.plan.tree() != tree {
+                governed.set_tree(tree);
             }
         }
     }
 
-    fn renew_workers(&mut self, rules: &Rules) {
+    fn renew_limiter(&mut self, rules: &Rules) {
         let own_settings = self.groups.matches.values().map(|found| &found.settings);
         let has_guards = rules.groups.values().chain(own_settings).any(guards);
         let counts_outsiders = has_guards || rules.has_watched();
-        let followed = self.units.iter().filter(|(_, unit)| {
-            (unit.is_root || unit.lacks_counters() || rules.hierarchy.version == Version::V1)
-                && (counts_outsiders || !unit.ruling.matches.is_empty())
+        let followed = self.cgroups.iter().filter(|(_, cgroup)| {
+            (cgroup.is_root || cgroup.lacks_counters() || rules.hierarchy.version == Version::V1)
+                && (counts_outsiders || !cgroup.ruling.matches.is_empty())
         });
         let followed: Vec<_> = followed.collect();
         let may_hold = rules.rules.iter().any(|rule| !rules.watched.contains(&rule.group))
             || self.groups.matches.values().any(|found| !found.is_watched);
         if may_hold && (self.is_v1() || has_guards || self.groups.matches.len() > 1) {
-            self.workers.prepare();
+            self.limiter.prepare();
         }
-        self.workers.retain(|id| {
+        self.limiter.retain(|id| {
             self.slowed.contains(&id) || followed.binary_search_by_key(&id, |(id, _)| *id).is_ok()
         });
-        for (id, unit) in followed {
-            if !self.births.is_young(id) || !self.workers.is_following(id) {
-                let scope = match unit.is_root {
+        for (id, cgroup) in followed {
+            if !self.new_cgroups.is_young(id) || !self.limiter.is_following(id) {
+                let scope = match cgroup.is_root {
                     true => Scope::All,
-                    false if unit.lacks_counters() => Scope::Uncounted,
+                    false if cgroup.lacks_counters() => Scope::Uncounted,
                     false => Scope::Writes,
                 };
-                self.workers.follow(id, &unit.folder, scope, None);
+                self.limiter.follow(id, &cgroup.folder, scope, None);
             }
         }
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use iofair_disk::DeviceNumber;
 
-use super::site::Site;
+use super::governed_disk::GovernedDisk;
 use crate::kernel::{Cgroup, Disk, Hierarchy, Version, is_root};
 use crate::traffic::{Amount, Flow, Limits, Traffic};
 
@@ -31,16 +31,17 @@ impl LostTraffic {
     }
 
     /// Call it at each step, once the cgroups have been counted. Returns what is left over on each disk.
-    pub fn step(&mut self, sites: &BTreeMap<DeviceNumber, Site>) -> BTreeMap<DeviceNumber, Amount> {
+    pub fn step(&mut self, disks: &BTreeMap<DeviceNumber, GovernedDisk>) -> BTreeMap<DeviceNumber, Amount> {
         for (disk, total) in self.root.as_mut().and_then(|it| it.new_traffic().ok()?).unwrap_or_default() {
             let before = self.root_totals.insert(disk, total).unwrap_or_default();
             self.note_counted(disk, &total.since(&before));
         }
-        self.disks.retain(|number, _| sites.contains_key(number));
-        for (&number, site) in sites {
+        self.disks.retain(|number, _| disks.contains_key(number));
+        for (&number, governed) in disks {
             if !self.disks.contains_key(&number) {
-                self.disks
-                    .extend(Disk::open(&site.device).ok().map(|disk| (number, (disk, Amount::default()))));
+                self.disks.extend(
+                    Disk::open(&governed.device).ok().map(|disk| (number, (disk, Amount::default()))),
+                );
             }
         }
         let left_over = |(number, (disk, balance)): (&DeviceNumber, &mut (Disk, Amount))| {

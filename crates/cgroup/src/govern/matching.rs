@@ -11,8 +11,8 @@ use iofair_sched::GroupSettings;
 use super::cgroup_tree::Branch;
 use super::{MatchTable, Rule, Rules};
 
-/// Works out a match's settings, and says which of its owner's wishes it has turned down.
-pub type Settle = fn(&Rule, Option<&MatchTable>, Option<&Owner>) -> (GroupSettings, Vec<String>);
+/// Works out a match's settings, and says which of its owner's own settings it has turned down.
+pub type MatchSettings = fn(&Rule, Option<&MatchTable>, Option<&Owner>) -> (GroupSettings, Vec<String>);
 
 /// A cgroup that a rule names.
 #[derive(Clone, Debug, PartialEq)]
@@ -50,16 +50,21 @@ pub struct Ruling {
 
 pub struct Matcher {
     pub directory: Arc<Directory>,
-    settle: Settle,
+    match_settings: MatchSettings,
     /// Those of the groups, and of the matches by path.
     names: BTreeSet<String>,
     /// Those of the matches by a selector, each with its owner's kind and its cgroup.
-    holders: BTreeMap<String, (Kind, u64)>,
+    selected_names: BTreeMap<String, (Kind, u64)>,
 }
 
 impl Matcher {
-    pub fn new(settle: Settle) -> Matcher {
-        Matcher { directory: Arc::default(), settle, names: BTreeSet::new(), holders: BTreeMap::new() }
+    pub fn new(match_settings: MatchSettings) -> Matcher {
+        Matcher {
+            directory: Arc::default(),
+            match_settings,
+            names: BTreeSet::new(),
+            selected_names: BTreeMap::new(),
+        }
     }
 
     /// Forgets all matches by path. Returns the ruling on the top of the tree.
@@ -76,7 +81,7 @@ impl Matcher {
 
     /// Frees the names of the cgroups that are not among these.
     pub fn keep_names(&mut self, branches: &BTreeMap<u64, Branch>) {
-        self.holders.retain(|_, (_, inode)| branches.contains_key(inode));
+        self.selected_names.retain(|_, (_, inode)| branches.contains_key(inode));
     }
 
     pub fn judge(&mut self, rules: &Rules, branch: &Branch, above: &Ruling) -> Ruling {
@@ -103,8 +108,8 @@ impl Matcher {
             };
             let Some(name) = name else { continue };
             let table = rules.tables.get(&name);
-            let wisher = owners.first().filter(|_| rule.is_self_service);
-            let (settings, faults) = (self.settle)(rule, table, wisher.map(|it| &**it));
+            let requester = owners.first().filter(|_| rule.is_self_service);
+            let (settings, faults) = (self.match_settings)(rule, table, requester.map(|it| &**it));
             let found = Match {
                 rule: index,
                 group: rule.group.clone(),
@@ -150,10 +155,10 @@ impl Matcher {
             .map(|it| format!("{}/{it}{}", rule.group, owner.name));
         let is_free = |name: &String| {
             !rules.groups.contains_key(name)
-                && self.holders.get(name).is_none_or(|(kind, _)| *kind == owner.kind)
+                && self.selected_names.get(name).is_none_or(|(kind, _)| *kind == owner.kind)
         };
         let name = names.into_iter().find(is_free)?;
-        self.holders.insert(name.clone(), (owner.kind, inode));
+        self.selected_names.insert(name.clone(), (owner.kind, inode));
         Some(name)
     }
 

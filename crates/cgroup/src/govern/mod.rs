@@ -1,27 +1,27 @@
 //! Governs the cgroups that a policy names, on a thread of its own.
 
-mod births;
-mod canary;
 mod cgroup_tree;
 mod control_loop;
 mod disks;
+mod governed_cgroup;
+mod governed_cgroups;
+mod governed_disk;
 mod groups;
 mod health;
 mod layout;
+mod limiter;
 mod lost_traffic;
 mod matching;
+mod new_cgroups;
 mod pattern;
 mod report;
 pub(crate) mod rewrites;
 mod rules;
-mod site;
+mod selection;
 mod stalls;
-mod survey;
-mod unit;
-mod units;
+mod test_reader;
+mod tree_events;
 pub(crate) mod verdict;
-mod watcher;
-mod workers;
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -36,18 +36,18 @@ use std::time::{Duration, Instant};
 use iofair_names::Directory;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
-pub use self::canary::open_for_test_reads;
 use self::cgroup_tree::CgroupTree;
 use self::control_loop::{ControlLoop, STEP};
+use self::governed_cgroups::GovernedCgroups;
 pub use self::health::Health;
 use self::layout::Layout;
-pub use self::matching::{Match, Settle};
+use self::limiter::ProcessLimiter;
+pub use self::matching::{Match, MatchSettings};
 pub use self::pattern::Pattern;
 pub use self::report::{Account, Details, DiskReport, GroupReport, Report};
 pub use self::rules::{MatchTable, Rule, Rules};
-pub use self::survey::Survey;
-use self::units::Units;
-use self::workers::Workers;
+pub use self::selection::Selection;
+pub use self::test_reader::open_for_test_reads;
 pub use crate::kernel::Claims;
 use crate::kernel::{Folder, Record};
 
@@ -76,7 +76,7 @@ pub struct Governor {
     /// Rung for each request.
     bell: OwnedFd,
     claims: Claims,
-    settle: Settle,
+    match_settings: MatchSettings,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -88,22 +88,22 @@ impl Governor {
         claims: Claims,
         holder: Command,
         health: Arc<Health>,
-        settle: Settle,
+        match_settings: MatchSettings,
     ) -> io::Result<Governor> {
-        let units = Units::new(Record::start_for_parent(records)?, claims.share()?);
+        let cgroups = GovernedCgroups::new(Record::start_for_parent(records)?, claims.share()?);
         let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let ((requests, inbox), its_bell) = (mpsc::sync_channel(1), bell.try_clone()?);
         let thread = std::thread::Builder::new()
             .name("governor".into())
-            .spawn(move || work(units, holder, settle, &health, &inbox, &its_bell))?;
-        Ok(Governor { requests, bell, claims, settle, thread: Some(thread) })
+            .spawn(move || work(cgroups, holder, match_settings, &health, &inbox, &its_bell))?;
+        Ok(Governor { requests, bell, claims, match_settings, thread: Some(thread) })
     }
 
     /// Takes the cgroups that these rules would govern, or says which of them another daemon has.
     pub fn claim(&self, rules: Rules) -> Result<(), String> {
         let known = self.ask(Request::Names).flatten();
         let patience = if rules.needs_names() && known.is_none() { NAME_PATIENCE } else { Duration::ZERO };
-        let mut tree = CgroupTree::once(&rules, self.settle, patience);
+        let mut tree = CgroupTree::once(&rules, self.match_settings, patience);
         known.into_iter().for_each(|directory| tree.rename(directory));
         let governed = tree.branches.values().filter(|branch| branch.ruling.is_enforced);
         let governed = governed.map(|branch| &branch.folder).inspect(|_| health::note_progress());
@@ -149,15 +149,15 @@ impl Drop for Governor {
 }
 
 fn work(
-    units: Units,
+    cgroups: GovernedCgroups,
     holder: Command,
-    settle: Settle,
+    match_settings: MatchSettings,
     health: &Arc<Health>,
     inbox: &Receiver<Request>,
     bell: &OwnedFd,
 ) {
     crate::wake_promptly(0);
-    let (mut parts, mut running) = (Some((units, Workers::new(holder))), None::<ControlLoop>);
+    let (mut parts, mut running) = (Some((cgroups, ProcessLimiter::new(holder))), None::<ControlLoop>);
     loop {
         health::note_progress();
         let pause = running.as_mut().map_or(STEP, |it| it.work().saturating_duration_since(Instant::now()));
@@ -170,8 +170,8 @@ fn work(
         }
         match inbox.try_recv() {
             Ok(Request::Apply(rules, done)) => {
-                if let Some((units, workers)) = parts.take() {
-                    let layout = Layout::new(Arc::clone(&rules), units, workers, settle);
+                if let Some((cgroups, limiter)) = parts.take() {
+                    let layout = Layout::new(Arc::clone(&rules), cgroups, limiter, match_settings);
                     running = Some(ControlLoop::new(layout, Arc::clone(health)));
                 }
                 running.iter_mut().for_each(|it| it.apply(Arc::clone(&rules)));

@@ -8,8 +8,8 @@ use iofair_names::{Kind, Owner};
 use iofair_sched::{GroupSettings, GroupStatus};
 use serde::{Deserialize, Serialize};
 
+use super::governed_cgroup::GovernedCgroup;
 use super::layout::Layout;
-use super::unit::Unit;
 use super::{OUTSIDERS, health};
 use crate::traffic::{Speed, Traffic, recency};
 
@@ -31,17 +31,18 @@ pub struct Report {
 }
 
 impl Report {
-    pub(super) fn of(Layout { tree, units, groups, disks, workers, .. }: &Layout) -> Report {
+    pub(super) fn of(Layout { tree, cgroups, groups, disks, limiter, .. }: &Layout) -> Report {
         let name = |folder| match tree.rules.inside(folder) {
             path if path.is_empty() => format!("{OUTSIDERS}/(root)"),
             path => format!("{OUTSIDERS}/{}", path.replace('/', ":")),
         };
-        let outsiders: BTreeMap<_, _> = units.iter().map(|(id, unit)| (id, name(&unit.folder))).collect();
+        let outsiders: BTreeMap<_, _> =
+            cgroups.iter().map(|(id, cgroup)| (id, name(&cgroup.folder))).collect();
         let names = groups.ids.iter().map(|(name, id)| (*id, name.clone())).collect();
-        let disks = disks.sites.values().inspect(|_| health::note_progress());
+        let disks = disks.by_number.values().inspect(|_| health::note_progress());
         let mut report = Report {
-            disks: disks.map(|site| site.report(&names, &outsiders)).collect(),
-            held_tasks: workers.held_seconds(),
+            disks: disks.map(|governed| governed.report(&names, &outsiders)).collect(),
+            held_tasks: limiter.held_seconds(),
             sources: tree.matcher.directory.sources.clone(),
             ..Report::default()
         };
@@ -56,7 +57,7 @@ impl Report {
             };
             report.add_cgroup(name, &found.path, found.settings, details);
         }
-        for (id, Unit { folder, ruling, .. }) in units.iter() {
+        for (id, GovernedCgroup { folder, ruling, .. }) in cgroups.iter() {
             if report.disks.iter().any(|disk| disk.groups.contains_key(&outsiders[&id])) {
                 let details = Details {
                     owner: describe(&ruling.owner),

@@ -14,7 +14,7 @@ pub fn status(plan: &DiskPlan, group: Id, seeks: bool) -> GroupStatus {
     let (mut status, shares) = (GroupStatus::default(), &plan.promises.shares);
     let Some((node, share)) = plan.tree().0.get(&group).zip(shares.get(&group)) else { return status };
     let members = plan.below(group).filter(|(id, _)| shares.contains_key(id));
-    let progress = |id| plan.sharing.standings.get(&id).map_or(0.0, |it| it.mean_progress);
+    let progress = |id| plan.sharing.states.get(&id).map_or(0.0, |it| it.mean_progress);
     let mut holds = members.clone().map(|(id, member)| hold(plan, id, member, group));
     status.hold = holds.find(|hold| *hold != Hold::Nothing).unwrap_or_default();
     status.share = Some(share.nominal);
@@ -53,7 +53,7 @@ fn hold(plan: &DiskPlan, id: Id, member: &Member, from: Id) -> Hold {
         };
     }
     let has_share = |allowed| allowed >= KEPT * plan.promises.shares[&id].nominal && tree.is_member(id);
-    match plan.sharing.standings.get(&id).and_then(|it| it.allowed) {
+    match plan.sharing.states.get(&id).and_then(|it| it.allowed) {
         None => Hold::Nothing,
         Some(allowed) if has_share(allowed) => Hold::Share,
         Some(_) => Hold::OtherPromise,

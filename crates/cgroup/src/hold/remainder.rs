@@ -41,7 +41,7 @@ impl Remainder {
         };
         let Some(next) = next else { return Ok(None) };
         // If we died now, the program would take a part's result for the whole, and send data twice.
-        tracee.set_mortal(next != call)?;
+        tracee.set_dies_with_us(next != call)?;
         tracee.set_registers(&saved.before(&next))?;
         Ok(Some(Remainder { tracee, saved, is_repeat: next == call }))
     }
@@ -61,7 +61,7 @@ impl Remainder {
     /// Returns from the program's call with what has been done, as a real signal must make it.
     pub fn end(self) -> io::Result<()> {
         self.tracee.set_registers(&self.saved)?;
-        self.tracee.set_mortal(false)
+        self.tracee.set_dies_with_us(false)
     }
 }
 

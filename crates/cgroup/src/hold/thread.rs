@@ -6,7 +6,7 @@ use super::calls::{Activity, Call, Places};
 use super::remainder::Remainder;
 use super::tracee::{Registers, Stop, Tracee};
 use super::{Cause, Evidence, TRACER_NAME, Target};
-use crate::tasks::{FINAL_SIGNALS, Identity, SignalState};
+use crate::tasks::{FINAL_SIGNALS, ProcessStat, SignalState};
 
 /// A thread that makes this many calls without coming to file I/O has turned to other work.
 const MAX_FOLLOWED_CALLS: u32 = 200;
@@ -46,7 +46,7 @@ pub struct Thread {
 }
 
 fn is_iofair(tracer: i32) -> bool {
-    Identity::of_thread(tracer).is_some_and(|it| it.name == TRACER_NAME)
+    ProcessStat::of_thread(tracer).is_some_and(|it| it.name == TRACER_NAME)
 }
 
 impl Thread {
@@ -281,7 +281,7 @@ impl Thread {
         if let Some((registers, call)) = self.fragile_entry.take() {
             // It can be let go safely only at an exit, so the call is first made on no descriptor.
             self.postponed = Some(registers.before(&call));
-            self.tracee.set_mortal(true)?;
+            self.tracee.set_dies_with_us(true)?;
             self.tracee.set_registers(&registers.with_first_argument(u64::MAX))?;
         }
         (self.state, self.wanted) = (State::Followed, None);

@@ -110,8 +110,8 @@ impl Tracee {
     }
 
     /// Whether the kernel kills it if we die.
-    pub fn set_mortal(self, is_mortal: bool) -> io::Result<()> {
-        let options = Self::OPTIONS | if is_mortal { libc::PTRACE_O_EXITKILL } else { 0 };
+    pub fn set_dies_with_us(self, dies_with_us: bool) -> io::Result<()> {
+        let options = Self::OPTIONS | if dies_with_us { libc::PTRACE_O_EXITKILL } else { 0 };
         self.request(libc::PTRACE_SETOPTIONS as _, options as usize)
     }
 

@@ -21,7 +21,7 @@ const REVIEW: Duration = Duration::from_millis(100);
 /// A thread that cannot be caught is tried again after this long, and then less and less often.
 const RETRY: Duration = Duration::from_millis(2);
 /// After a hold, a thread whose call a child's end could cut is given this long to finish it.
-const SEEING_OFF: Duration = Duration::from_secs(1);
+const FINISH_PATIENCE: Duration = Duration::from_secs(1);
 const STACK_BYTES: usize = 256 << 10;
 
 struct Inbox {
@@ -126,7 +126,7 @@ impl ProcessHold {
             }
             // Once the hold is over, a last short wait collects the stops that are on their way.
             if now < until {
-                leave_at = until + SEEING_OFF;
+                leave_at = until + FINISH_PATIENCE;
             }
             let is_done = now >= until && !self.is_needed(now < leave_at);
             let has_tracees = self.threads.values().any(Thread::is_traced);

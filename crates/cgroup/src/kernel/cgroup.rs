@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use iofair_disk::DeviceNumber;
 
-use super::{Gauge, Version, write_setting};
+use super::{KernelFile, Version, write_setting};
 use crate::traffic::{Flow, Limits, PerFlow, Traffic};
 
 const V1_LIMIT_FILES: PerFlow<&str> = PerFlow([
@@ -22,8 +22,8 @@ pub struct Cgroup {
     path: PathBuf,
     version: Version,
     /// On v1, of bytes only.
-    counters: Option<Gauge>,
-    v1_requests: Option<Gauge>,
+    counters: Option<KernelFile>,
+    v1_requests: Option<KernelFile>,
     /// The text of `counters` when it was last read.
     seen: String,
 }
@@ -41,14 +41,14 @@ impl Cgroup {
     /// The totals for each disk, unless they are as at the last call. v1 counts a request before it is
     /// throttled and v2 after.
     pub fn new_traffic(&mut self) -> io::Result<Option<BTreeMap<DeviceNumber, Traffic>>> {
-        let text = Gauge::read_in(&mut self.counters, || self.path.join(counter_file(self.version)))?;
+        let text = KernelFile::read_in(&mut self.counters, || self.path.join(counter_file(self.version)))?;
         if text == self.seen {
             return Ok(None);
         }
         let traffic = match self.version {
             Version::V1 => {
                 let requests = || self.path.join("blkio.throttle.io_serviced");
-                v1_traffic(&text, &Gauge::read_in(&mut self.v1_requests, requests)?)
+                v1_traffic(&text, &KernelFile::read_in(&mut self.v1_requests, requests)?)
             }
             Version::V2 => v2_table(&text, V2_COUNTER_KEYS)
                 .map(|(disk, values)| (disk, Traffic::from_fn(|flow| values[flow].unwrap_or(0))))
@@ -91,14 +91,14 @@ impl Cgroup {
     /// On v1 a limit does not cover children, so a child needs its own copy, for every disk.
     pub fn copy_v1_limits(&self, from: &Path) -> io::Result<()> {
         for file in V1_LIMIT_FILES.0 {
-            let text = Gauge::open(from.join(file))?.read()?;
+            let text = KernelFile::open(from.join(file))?.read()?;
             text.lines().try_for_each(|line| write_setting(&self.path.join(file), line))?;
         }
         Ok(())
     }
 
     fn read(&self, name: &str) -> io::Result<String> {
-        Gauge::open(self.path.join(name))?.read()
+        KernelFile::open(self.path.join(name))?.read()
     }
 }
 

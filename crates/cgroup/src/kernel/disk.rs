@@ -5,19 +5,19 @@ use std::path::PathBuf;
 
 use iofair_disk::{Device, DeviceNumber, Topology};
 
-use super::Gauge;
+use super::KernelFile;
 use crate::traffic::{DiskSample, PerFlow};
 
 pub struct Disk {
     pub name: String,
     pub number: DeviceNumber,
-    stat: Gauge,
+    stat: KernelFile,
     last: DiskSample,
 }
 
 impl Disk {
     pub fn open(device: &Device) -> io::Result<Disk> {
-        let stat = Gauge::open(device.sysfs.join("stat"))?;
+        let stat = KernelFile::open(device.sysfs.join("stat"))?;
         let last = parse(&stat.read()?);
         Ok(Disk { name: device.name.clone(), number: device.number, stat, last })
     }

@@ -10,7 +10,7 @@ use std::{fs, io};
 
 use rustix::fs::{Mode, OFlags};
 
-use super::gauge::may_stay_open;
+use super::kernel_file::may_stay_open;
 
 /// The kernel sets no bound on a cgroup's path, but takes only 4,096 bytes in one call.
 const LONGEST_PATH_BYTES: usize = 1024;

@@ -4,8 +4,8 @@ mod cgroup;
 mod claims;
 mod disk;
 mod folder;
-mod gauge;
 mod hierarchy;
+mod kernel_file;
 pub mod record;
 mod stall;
 
@@ -13,7 +13,7 @@ pub use cgroup::{Cgroup, limit_lines};
 pub use claims::Claims;
 pub use disk::{Disk, covered_disks};
 pub use folder::Folder;
-pub use gauge::{Gauge, is_gone, write_setting};
 pub use hierarchy::{Hierarchy, Version, children, has_word, is_root, processes};
+pub use kernel_file::{KernelFile, is_gone, write_setting};
 pub use record::Record;
 pub use stall::Stall;

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::{Gauge, Version, children, is_root};
+use super::{KernelFile, Version, children, is_root};
 use crate::hold::TRACER_NAME;
 
 /// A look reads this many threads at most. Up to half are those that were last found waiting.
@@ -17,7 +17,7 @@ const MAX_CGROUPS_LISTED: usize = 16;
 /// It covers what the cgroup's limits cover, on all disks together: on v1 and for the root, no child.
 pub struct Stall {
     /// `io.pressure`, and its last total in microseconds.
-    pressure: Option<(Gauge, u64)>,
+    pressure: Option<(KernelFile, u64)>,
     threads: Threads,
     /// The last look's answer, and for how much longer it stands.
     is_waiting: bool,
@@ -29,7 +29,7 @@ impl Stall {
     pub fn open(cgroup: &Path, version: Version) -> Stall {
         // The root's pressure is the whole machine's.
         let covers_children = version == Version::V2 && !is_root(cgroup);
-        let gauge = covers_children.then(|| Gauge::open(cgroup.join("io.pressure")).ok()).flatten();
+        let file = covers_children.then(|| KernelFile::open(cgroup.join("io.pressure")).ok()).flatten();
         let threads = Threads {
             cgroup: cgroup.into(),
             list: if version == Version::V1 { "tasks" } else { "cgroup.threads" },
@@ -38,15 +38,15 @@ impl Stall {
             unvisited: Vec::new(),
             waiters: VecDeque::new(),
         };
-        let pressure = gauge.and_then(|gauge| total_microseconds(&gauge).map(|it| (gauge, it)));
+        let pressure = file.and_then(|file| total_microseconds(&file).map(|it| (file, it)));
         Stall { pressure, threads, is_waiting: false, rest_seconds: 0.0 }
     }
 
     /// For how much of the `seconds` since the last call some task waited. Without the kernel's count it is all or
     /// nothing, by the threads' latest states, so only a mean over many calls tells anything.
     pub fn sample(&mut self, seconds: f64) -> f64 {
-        if let Some((gauge, last)) = &mut self.pressure
-            && let Some(total) = total_microseconds(gauge)
+        if let Some((file, last)) = &mut self.pressure
+            && let Some(total) = total_microseconds(file)
         {
             return (total.saturating_sub(std::mem::replace(last, total)) as f64 / 1e6).min(seconds);
         }
@@ -61,7 +61,7 @@ impl Stall {
     }
 }
 
-fn total_microseconds(pressure: &Gauge) -> Option<u64> {
+fn total_microseconds(pressure: &KernelFile) -> Option<u64> {
     let text = pressure.read().ok()?;
     text.lines().find(|line| line.starts_with("some "))?.rsplit_once("total=")?.1.parse().ok()
 }
@@ -115,7 +115,8 @@ impl Threads {
 /// Whether it sleeps uninterruptibly, as for a disk, a journal or a file's lock, or iofair holds it.
 fn waits(thread: i32) -> bool {
     // Unlike `stat`, this file neither sums over the siblings nor waits for a thread that is inside `exec`.
-    let status = Gauge::open(format!("/proc/{thread}/status")).and_then(|it| it.read()).unwrap_or_default();
+    let status =
+        KernelFile::open(format!("/proc/{thread}/status")).and_then(|it| it.read()).unwrap_or_default();
     let field = |key| status.lines().find_map(|line| line.strip_prefix(key)).unwrap_or_default();
     let tracer = || fs::read_to_string(format!("/proc/{}/comm", field("TracerPid:\t"))).unwrap_or_default();
     match field("State:\t").chars().next() {

@@ -34,12 +34,8 @@ impl DiskPlan {
     pub fn set_tree(&mut self, tree: Tree) {
         self.caps.renew(&tree);
         self.members.retain(|id, _| tree.0.contains_key(id));
-        self.sharing.standings.retain(|id, _| tree.0.contains_key(id));
-        self.sharing
-            .standings
-            .iter_mut()
-            .filter(|it| !tree.may_be_slowed(*it.0))
-            .for_each(|it| it.1.release());
+        self.sharing.states.retain(|id, _| tree.0.contains_key(id));
+        self.sharing.states.iter_mut().filter(|it| !tree.may_be_slowed(*it.0)).for_each(|it| it.1.release());
         self.changed = tree.members().collect();
         self.tree = tree;
     }
@@ -54,7 +50,7 @@ impl DiskPlan {
         for (id, _) in seen.iter().filter(|(id, it)| !it.traffic.is_empty() && self.tree.0.contains_key(id)) {
             self.members.entry(*id).or_default();
         }
-        self.changed.extend(self.members.keys().chain(self.sharing.standings.keys()));
+        self.changed.extend(self.members.keys().chain(self.sharing.states.keys()));
         observe(&mut self.members, seconds, disk, &self.load, seen);
         self.members.retain(|_, member| member.is_active());
         self.changed.extend(self.caps.step(seconds, &self.tree, &self.load, &mut self.members));
@@ -64,13 +60,13 @@ impl DiskPlan {
         self.sharing.measure(seconds, disk, &self.load, &self.members);
         let takes_part = |id| self.tree.is_member(id) || self.is_guarded() && self.tree.may_be_slowed(id);
         let sharers = self.members.iter().filter(|(id, _)| takes_part(**id));
-        let sharers = Vec::from_iter(sharers.map(|(id, it)| (*id, it, self.sharing.standings[id].progress)));
+        let sharers = Vec::from_iter(sharers.map(|(id, it)| (*id, it, self.sharing.states[id].progress)));
         self.promises.review(seconds, &self.tree, &sharers);
         self.latency.step(seconds, disk, reads, &self.tree, &self.members);
         let terms = Terms { tree: &self.tree, promises: &self.promises, paced: self.latency.paced };
         self.sharing.steer(seconds, terms, &self.load, &mut self.members);
-        let standings = self.sharing.standings.iter();
-        let stand = standings.map(|(id, it)| (id, it.progress, it.sensitivity(), it.dirtying_rate));
+        let states = self.sharing.states.iter();
+        let stand = states.map(|(id, it)| (id, it.progress, it.sensitivity(), it.dirtying_rate));
         log::trace!("{:.2?}, pace {:.2?}", Vec::from_iter(stand), self.latency.paced);
     }
 
@@ -88,7 +84,7 @@ impl DiskPlan {
     }
 
     pub fn limits(&self, id: Id) -> Limits {
-        let ration = self.sharing.standings.get(&id).and_then(|it| it.ration);
+        let ration = self.sharing.states.get(&id).and_then(|it| it.ration);
         self.caps(id).tightest(&ration.map(|it| Limits::of(&it)).unwrap_or_default())
     }
 
@@ -100,6 +96,6 @@ impl DiskPlan {
 
     /// The bytes a second that it may dirty, while that is slowed for another's sake.
     pub fn dirtying_rate(&self, id: Id) -> Option<f64> {
-        self.sharing.standings.get(&id)?.dirtying_rate
+        self.sharing.states.get(&id)?.dirtying_rate
     }
 }

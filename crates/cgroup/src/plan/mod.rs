@@ -9,8 +9,8 @@ mod disk;
 mod latency;
 mod member;
 mod promises;
+mod share_state;
 mod sharing;
-mod standing;
 #[cfg(test)]
 pub mod tests;
 mod trial;
@@ -19,4 +19,4 @@ mod window;
 pub use disk::DiskPlan;
 use member::Members;
 pub use member::{Member, Observed};
-pub use standing::JUDGE_SECONDS;
+pub use share_state::JUDGE_SECONDS;

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use iofair_sched::internal::{SLOWEST_PACE, Share};
 
 use super::promises::{LEAST_PART, Promises};
-use super::standing::{BEHIND_SECONDS, Standing};
+use super::share_state::{BEHIND_SECONDS, ShareState};
 use super::trial::Trial;
 use super::window::Window;
 use super::{Member, Members};
@@ -32,7 +32,7 @@ const SLOW_WRITE_SECONDS: f64 = 0.005;
 const BATCH_PART: f64 = 0.91;
 /// A batch goes so many times as fast as the mean, until it is so far ahead of it.
 const BATCH_SWING: f64 = 2.1;
-const BATCH_SECONDS: f64 = 0.15;
+const LEAD_SECONDS: f64 = 0.15;
 
 #[derive(Clone, Copy)]
 pub struct Terms<'a> {
@@ -54,7 +54,7 @@ struct Need {
 
 #[derive(Debug, Default)]
 pub struct Sharing {
-    pub standings: BTreeMap<Id, Standing>,
+    pub states: BTreeMap<Id, ShareState>,
     /// The disk's time that is divided among the members, while any is limited.
     whole: Option<f64>,
     price: Price,
@@ -72,20 +72,20 @@ impl Sharing {
     /// Finds each member's progress.
     pub fn measure(&mut self, seconds: f64, disk: &DiskSample, load: &Load, members: &Members) {
         if self.is_limiting() {
-            let is_limited = |id: &Id| self.standings.get(id).is_some_and(|it| it.allowed.is_some());
+            let is_limited = |id: &Id| self.states.get(id).is_some_and(|it| it.allowed.is_some());
             self.price = self.trial.note(seconds, disk, members, is_limited).unwrap_or(self.price);
         } else {
-            if self.standings.values().all(|it| it.behind_seconds == 0.0) {
+            if self.states.values().all(|it| it.behind_seconds == 0.0) {
                 self.trial.free = Window::default();
             }
             self.trial.free.note(seconds, disk, members, 2.0 * BEHIND_SECONDS);
             self.price =
                 Price::new(load.occupied.min(1.0), &load.speed, &members.values().map(|it| it.served).sum());
         }
-        self.standings.retain(|id, it| it.age(seconds) || members.contains_key(id));
+        self.states.retain(|id, it| it.age(seconds) || members.contains_key(id));
         for (&id, member) in members {
             let others = self.price.of_others(load.speed.total_work(), &member.served);
-            let it = self.standings.entry(id).or_default();
+            let it = self.states.entry(id).or_default();
             if self.whole.is_none() || it.bound.is_none() && member.active_seconds > BEHIND_SECONDS {
                 it.bound = Some((member.waiting() / others.max(1e-3)).min(1.0));
             }
@@ -99,7 +99,7 @@ impl Sharing {
     /// Sets each member's `ration`.
     pub fn steer(&mut self, seconds: f64, terms: Terms, load: &Load, members: &mut Members) {
         let (need, Terms { promises, paced, .. }) = (self.tightest_need(seconds, terms, members), terms);
-        let is_behind = paced.is_some() || self.standings.values().any(Standing::is_behind);
+        let is_behind = paced.is_some() || self.states.values().any(ShareState::is_behind);
         let was_limiting = self.is_limiting();
         if is_behind && !was_limiting {
             self.price = self.trial.free.price();
@@ -109,13 +109,13 @@ impl Sharing {
         self.whole = whole.filter(|whole| whole - need.map_or(0.0, |it| it.due) < FREE);
         match self.whole {
             Some(whole) => self.divide(whole, need, terms, members),
-            None => self.standings.values_mut().for_each(Standing::release),
+            None => self.states.values_mut().for_each(ShareState::release),
         }
-        self.whole = self.whole.filter(|_| self.standings.values().any(|it| it.allowed.is_some()));
+        self.whole = self.whole.filter(|_| self.states.values().any(|it| it.allowed.is_some()));
         if was_limiting && !self.is_limiting() {
             self.trial = Trial::default();
         }
-        let present = || members.keys().map(|id| &self.standings[id]);
+        let present = || members.keys().map(|id| &self.states[id]);
         let responses = present().filter_map(|it| it.response).filter(|(_, age)| *age == 0.0);
         // Floors and latency targets are steered by their own results, and a lift would break them.
         let is_steered = paced.is_some() || !promises.floors.is_empty() && !self.trial.is_stale;
@@ -124,11 +124,11 @@ impl Sharing {
         let may_lift = !is_steered && present().any(|it| it.is_pressing && it.slack_seconds == 0.0);
         let benefit = responses.map(|(it, _)| it.benefit).reduce(f64::max);
         let factor = self.whole.map_or(1.0, |_| self.trial.factor(seconds, benefit, may_lift, lags));
-        self.is_in_batch = self.swing_seconds < if self.is_in_batch { BATCH_SECONDS } else { 0.0 };
+        self.is_in_batch = self.swing_seconds < if self.is_in_batch { LEAD_SECONDS } else { 0.0 };
         let swing = if self.is_in_batch { BATCH_SWING } else { LEAST_PART };
-        self.swing_seconds += (swing - 1.0) * seconds.min(BATCH_SECONDS);
+        self.swing_seconds += (swing - 1.0) * seconds.min(LEAD_SECONDS);
         for (id, member) in members {
-            let Some(it) = self.standings.get_mut(id) else { continue };
+            let Some(it) = self.states.get_mut(id) else { continue };
             if let Some(allowed) = it.allowed.filter(|_| promises.shares.contains_key(id)) {
                 let repayment = it.repayment(member, paced.is_some());
                 let swing = if paced.is_none() && is_batched(member, &self.price) { swing } else { 1.0 };
@@ -143,7 +143,7 @@ impl Sharing {
     fn tightest_need(&mut self, seconds: f64, terms: Terms, members: &Members) -> Option<Need> {
         let Terms { tree, promises, paced } = terms;
         let mut needs = Vec::new();
-        for (&id, it) in &mut self.standings {
+        for (&id, it) in &mut self.states {
             let member = members.get(&id).filter(|it| tree.is_member(id) && !it.is_at_cap());
             let share = promises.shares.get(&id).filter(|_| !it.is_pressing);
             let Some((member, &Share { nominal, due, .. })) = member.zip(share) else {
@@ -168,7 +168,7 @@ impl Sharing {
         let mut demand = Demand { floors: promises.needs(whole), ..Demand::default() };
         for (id, member) in members.iter().filter(|(id, _)| promises.shares.contains_key(id)) {
             let used = self.price.of(&member.served) / whole;
-            demand.appetites.insert(*id, if self.standings[id].is_pressing { f64::INFINITY } else { used });
+            demand.appetites.insert(*id, if self.states[id].is_pressing { f64::INFINITY } else { used });
         }
         // The time that is left free for it is its own, however little it does in it.
         demand.appetites.extend(need.map(|it| (it.id, it.due / whole)));
@@ -176,7 +176,7 @@ impl Sharing {
         let others = demand.appetites.iter().filter(|(id, _)| is_other(id));
         let taken: f64 = others.map(|(id, appetite)| shares[id].offered.min(*appetite)).sum();
         let scale = whole.min((whole - need.map_or(0.0, |it| it.due)) / taken);
-        for (id, it) in self.standings.iter_mut().filter(|(id, _)| members.contains_key(id)) {
+        for (id, it) in self.states.iter_mut().filter(|(id, _)| members.contains_key(id)) {
             // A floor asks for what it loses by itself.
             let is_batched = members[id].is_held || is_batched(&members[id], &self.price);
             let kept = if is_batched && promises.floors.is_empty() { BATCH_PART } else { 1.0 };

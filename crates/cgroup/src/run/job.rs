@@ -9,18 +9,18 @@ use iofair_disk::{Device, Topology};
 use iofair_sched::{GroupSettings, GroupStatus, Hold as HeldBy};
 
 use super::disks::Disks;
-use super::enclosure::Enclosure;
-use super::grace::Grace;
+use super::exit_allowance::ExitAllowance;
+use super::job_cgroup::JobCgroup;
 use super::neighbours::Neighbours;
 use super::pace::Pace;
 use super::tail::Tail;
 use super::{Options, Summary};
-use crate::budget::Budget;
+use crate::budget::CpuBudget;
 use crate::govern::{Account, DiskReport, GroupReport, Report};
 use crate::hold::{Cause, Hold, Holder};
 use crate::kernel::{Version, covered_disks, is_gone};
 use crate::load::Load;
-use crate::tasks::{Family, Host, Identity, Kind, Lane, Meter, SignalState, Storage, Wait};
+use crate::tasks::{Family, Host, Kind, Meter, ProcessStat, SignalState, Storage, Throttle, Wait};
 use crate::tasks::{Reading, SMOOTH_SECONDS};
 use crate::traffic::{Bound, Flow, Limits, PerFlow, Traffic};
 
@@ -38,19 +38,19 @@ const PAUSED: Limits = PerFlow([Some(4096), Some(4096), None, None]);
 
 pub struct Job {
     // First, so that the kernel's limits are lifted before a held call is waited for.
-    enclosure: Option<Enclosure>,
+    cgroup: Option<JobCgroup>,
     /// For a running job, whose cgroup is not ours alone: systemd switches off controllers that it did not enable.
     reopening: Option<(Options, Vec<Device>)>,
     holder: Holder,
     pace: Pace,
-    lane: Lane,
+    throttle: Throttle,
     meter: Meter,
     host: Host,
     disks: Disks,
     neighbours: Neighbours,
     load: Load,
-    grace: Grace,
-    budget: Budget,
+    exit_allowance: ExitAllowance,
+    budget: CpuBudget,
     /// The job's own traffic, and the disks'.
     accounts: [Account; 2],
     /// What it has dirtied where the kernel charges the write-back to its cgroup.
@@ -79,7 +79,7 @@ impl Job {
         let are_chosen = !options.disks.is_empty();
         let all = || covered_disks(&Topology::system(), &[]).unwrap_or_default();
         let devices = if are_chosen { options.disks.clone() } else { all() };
-        let enclosure = Enclosure::around(options, &devices).inspect_err(|why| {
+        let cgroup = JobCgroup::around(options, &devices).inspect_err(|why| {
             log::debug!("holding tasks only: {why}");
             let GroupSettings { max, burst_max, .. } = options.settings;
             if burst_max.iops.is_some() || Bound::all(&max).iter().any(|bound| !bound.is_bytes()) {
@@ -89,10 +89,9 @@ impl Job {
         let family = Family::Tree { root: options.pid.unwrap_or(own_pid), except: options.ours().into() };
         let (host, now) = (Host::new(), Instant::now());
         let mut job = Job {
-            lane: Lane::new(enclosure.is_ok()),
-            reopening: (enclosure.is_ok() && options.pid.is_some())
-                .then(|| (options.clone(), devices.clone())),
-            enclosure: enclosure.ok(),
+            throttle: Throttle::new(cgroup.is_ok()),
+            reopening: (cgroup.is_ok() && options.pid.is_some()).then(|| (options.clone(), devices.clone())),
+            cgroup: cgroup.ok(),
             holder: Holder::default(),
             pace: Pace::new(options.settings),
             meter: Meter::new(family, true),
@@ -100,8 +99,8 @@ impl Job {
             host,
             neighbours: Neighbours::default(),
             load: Load::default(),
-            grace: Grace::default(),
-            budget: Budget::new(CPU_PART),
+            exit_allowance: ExitAllowance::default(),
+            budget: CpuBudget::new(CPU_PART),
             accounts: Default::default(),
             cached_bytes: 0.0,
             summary: Summary::default(),
@@ -115,31 +114,31 @@ impl Job {
             checked_at: now,
             disk_busy_at: now,
         };
-        job.pace.apply(&mut job.lane.allowance, false);
+        job.pace.apply(&mut job.throttle.allowance, false);
         job.limit(now, false);
         Ok(job)
     }
 
     /// A command enters the job's cgroup by writing `0` to this.
-    pub fn door(&self) -> io::Result<Option<File>> {
-        self.enclosure.as_ref().map(Enclosure::door).transpose()
+    pub fn procs_file(&self) -> io::Result<Option<File>> {
+        self.cgroup.as_ref().map(JobCgroup::procs_file).transpose()
     }
 
     /// This process has started or reaped a child.
     pub fn note_child(&mut self) {
-        self.meter.census.note_own_child();
+        self.meter.process_set.note_own_child();
     }
 
     /// The command has been told to end.
-    pub fn excuse(&mut self, signal: i32) {
-        // What it did before the signal must not use the grace up.
+    pub fn note_end_signal(&mut self, signal: i32) {
+        // What it did before the signal must not use the exit allowance up.
         let now = Instant::now();
         self.count(now);
-        self.grace.grant(now, signal);
+        self.exit_allowance.grant(now, signal);
     }
 
     pub fn has_been_told_to_end(&self) -> bool {
-        self.grace.is_recent(Instant::now())
+        self.exit_allowance.is_recent(Instant::now())
     }
 
     pub fn settings(&self) -> GroupSettings {
@@ -147,11 +146,11 @@ impl Job {
     }
 
     pub fn set(&mut self, settings: GroupSettings) {
-        let before = self.lane.allowance.debt_seconds();
+        let before = self.throttle.allowance.debt_seconds();
         self.pace.settings = settings;
-        self.pace.apply(&mut self.lane.allowance, self.neighbours.is_present());
+        self.pace.apply(&mut self.throttle.allowance, self.neighbours.is_present());
         // A debt from a high cap must not become a stall under a low one.
-        for bucket in &mut self.lane.allowance.buckets {
+        for bucket in &mut self.throttle.allowance.buckets {
             bucket.set_credit_seconds(bucket.credit_seconds().max(-before));
         }
         if let Some(tail) = self.tail.take() {
@@ -168,24 +167,24 @@ impl Job {
             self.load = self.disks.busiest(seconds);
             self.pace.steer(seconds, &self.load);
         }
-        self.pace.apply(&mut self.lane.allowance, self.neighbours.is_present() && self.tail.is_none());
-        let is_paused = self.lane.pauses(self.pace.is_idle() && self.neighbours.is_in_doubt());
+        self.pace.apply(&mut self.throttle.allowance, self.neighbours.is_present() && self.tail.is_none());
+        let is_paused = self.throttle.pauses(self.pace.is_idle() && self.neighbours.is_in_doubt());
         if !is_paused {
             self.neighbours.end_doubt();
         }
         self.limit(now, is_paused);
         self.hold(now);
-        let pause = self.lane.next_poll();
+        let pause = self.throttle.next_poll();
         // A neighbour must be noticed soon, and the end of the wait promptly.
         let is_alert = self.pace.watches_disks() || self.tail.is_some();
         let pause = if is_alert { pause.min(STEER / 4) } else { pause };
-        let longest = if now - self.started_at < OPENING { pause } else { self.lane.longest_rest() };
+        let longest = if now - self.started_at < OPENING { pause } else { self.throttle.longest_rest() };
         self.budget.stretch(pause).min(longest).max(pause)
     }
 
     /// Whether the kernel's limits cover all I/O on this storage, so that no process need be touched for it.
-    fn is_left_to_kernel(enclosure: Option<&Enclosure>, storage: Option<Storage>) -> bool {
-        enclosure.is_some_and(|it| it.sees_writeback) && storage.is_none_or(|it| it.kind == Kind::Charged)
+    fn is_left_to_kernel(cgroup: Option<&JobCgroup>, storage: Option<Storage>) -> bool {
+        cgroup.is_some_and(|it| it.sees_writeback) && storage.is_none_or(|it| it.kind == Kind::Charged)
     }
 
     fn count(&mut self, now: Instant) {
@@ -194,9 +193,9 @@ impl Job {
         let [disk, elsewhere] = self.disks.sample();
         self.count_cgroup();
         self.host.refresh(now);
-        let (enclosure, disks, writeout) = (self.enclosure.as_ref(), &self.disks, &mut self.lane.writeout);
+        let (cgroup, disks, writeout) = (self.cgroup.as_ref(), &self.disks, &mut self.throttle.writeout);
         let uses = self.meter.poll(now, &mut self.host, false, &mut |file| {
-            if disks.covers(Some(file.storage)) && !Job::is_left_to_kernel(enclosure, Some(file.storage)) {
+            if disks.covers(Some(file.storage)) && !Job::is_left_to_kernel(cgroup, Some(file.storage)) {
                 writeout.note(now, file);
             }
         });
@@ -208,16 +207,16 @@ impl Job {
                 .and_then(|storage| storage.disk)
                 .into_iter()
                 .for_each(|disk| self.disks.note_use(disk));
-            if Job::is_left_to_kernel(enclosure, it.storage) {
+            if Job::is_left_to_kernel(cgroup, it.storage) {
                 self.cached_bytes += it.tasks.buffered.bytes() - it.tasks.cancelled_bytes;
             } else {
-                self.lane.add(it, self.meter.is_refused(now, it));
+                self.throttle.add(it, self.meter.is_refused(now, it));
             }
         }
-        self.lane.unlinked_bytes = self.meter.unlinked_bytes(&|storage| self.disks.covers(Some(storage)));
+        self.throttle.unlinked_bytes = self.meter.unlinked_bytes(&|storage| self.disks.covers(Some(storage)));
         let is_check = now - self.checked_at >= CHECK;
-        let wants_counts = is_check && self.lane.ledger.dirty.bytes() > 0.0;
-        let can_hold = !enclosure.is_some_and(|it| it.sees_writeback);
+        let wants_counts = is_check && self.throttle.ledger.dirty.bytes() > 0.0;
+        let can_hold = !cgroup.is_some_and(|it| it.sees_writeback);
         let reading = Reading {
             seconds,
             disk: Some(disk),
@@ -226,16 +225,20 @@ impl Job {
             has_run: self.meter.has_run && can_hold,
             ..Reading::default()
         };
-        let was_ahead = self.meter.is_holding() || self.lane.allowance.debt_seconds() > 0.0;
-        let mut entry = self.lane.enter(now, reading);
+        let was_ahead = self.meter.is_holding() || self.throttle.allowance.debt_seconds() > 0.0;
+        let mut entry = self.throttle.enter(now, reading);
         entry.unexplained += elsewhere.traffic.amount();
         self.pace.observe(seconds, &entry.charged);
         self.neighbours.update(seconds, &entry);
-        let is_ahead = self.lane.allowance.debt_seconds() > 0.0;
-        self.grace.spend(now, entry.charged.bytes().max(0.0) as u64, !is_ahead && !self.meter.is_holding());
+        let is_ahead = self.throttle.allowance.debt_seconds() > 0.0;
+        self.exit_allowance.spend(
+            now,
+            entry.charged.bytes().max(0.0) as u64,
+            !is_ahead && !self.meter.is_holding(),
+        );
         let is_held = was_ahead || self.is_at_cap();
         self.summary.held_seconds += if is_held { seconds } else { 0.0 };
-        let total = Traffic::from_fn(|flow| self.lane.ledger.total[flow] as u64);
+        let total = Traffic::from_fn(|flow| self.throttle.ledger.total[flow] as u64);
         self.accounts[0].add(seconds, &total.since(&self.accounts[0].total), is_held);
         self.accounts[0].stall(seconds, if is_held { seconds } else { 0.0 });
         self.accounts[1].add(seconds, &disk.traffic, false);
@@ -248,11 +251,11 @@ impl Job {
     }
 
     fn count_cgroup(&mut self) {
-        match self.enclosure.as_mut().map(Enclosure::new_traffic) {
+        match self.cgroup.as_mut().map(JobCgroup::new_traffic) {
             Some(Ok(disks)) => {
                 disks.iter().for_each(|(number, _)| self.disks.note_use(*number));
                 for (_, traffic) in disks.iter().filter(|(number, _)| !self.disks.is_below_used(*number)) {
-                    self.lane.ledger.count_kernel(&traffic.amount());
+                    self.throttle.ledger.count_kernel(&traffic.amount());
                 }
             }
             Some(Err(error)) => self.lose_cgroup(&error),
@@ -261,40 +264,41 @@ impl Job {
     }
 
     fn lose_cgroup(&mut self, error: &io::Error) {
-        self.enclosure = None;
+        self.cgroup = None;
         // A cgroup that was the job's own goes with its last process.
         if self.has_processes() {
             let reopening = self.reopening.as_ref();
-            self.enclosure = reopening.and_then(|(options, disks)| Enclosure::around(options, disks).ok());
-            match self.enclosure {
+            self.cgroup = reopening.and_then(|(options, disks)| JobCgroup::around(options, disks).ok());
+            match self.cgroup {
                 Some(_) => log::info!("somebody took the job's limits away, and they have been put back"),
                 None => {
                     log::warn!("cannot use the job's cgroup any more, so its tasks are held instead: {error}")
                 }
             }
         }
-        self.lane.ledger.has_cgroup = self.enclosure.is_some();
+        self.throttle.ledger.has_cgroup = self.cgroup.is_some();
     }
 
     /// Whether it goes as fast as a cap allows, as it does under the kernel's limits.
     fn is_at_cap(&self) -> bool {
         let speed = &self.accounts[0].speed;
-        self.lane.allowance.buckets.iter().any(|it| {
+        self.throttle.allowance.buckets.iter().any(|it| {
             let Bound { flows, per_second } = it.bound;
             speed.sum(flows) > 0.6 * per_second && it.credit_seconds() < SMOOTH_SECONDS
-                || self.lane.ledger.queued().sum(flows) > SMOOTH_SECONDS * per_second
+                || self.throttle.ledger.queued().sum(flows) > SMOOTH_SECONDS * per_second
         })
     }
 
     fn check(&mut self, now: Instant) {
         self.checked_at = now;
-        if let Some(name) = self.meter.census.hidden.take().filter(|_| self.lane.is_seen() != [true; 2])
+        if let Some(name) =
+            self.meter.process_set.hidden.take().filter(|_| self.throttle.is_seen() != [true; 2])
             && self.reported.insert(Cause::Forbidden)
         {
             log::warn!("{name} runs with other privileges, so it cannot be held; run iofair as root");
         }
-        let Some(enclosure) = &mut self.enclosure else { return };
-        enclosure.inherit();
+        let Some(cgroup) = &mut self.cgroup else { return };
+        cgroup.inherit();
         let users: Vec<_> = self.meter.users(now, ASKED.1).collect();
         let rounds = users.len().div_ceil(ASKED.0).max(1);
         let round = (now - self.started_at).div_duration_f64(CHECK) as usize % rounds;
@@ -304,16 +308,16 @@ impl Job {
     }
 
     fn limit(&mut self, now: Instant, is_paused: bool) {
-        let Some(enclosure) = &mut self.enclosure else { return };
-        let is_seen = self.lane.is_seen();
-        let mut limits = self.pace.limits(&mut self.lane.allowance, self.disks.used_count(), is_seen);
-        limits = self.lane.widen(limits);
-        if std::mem::take(&mut self.is_stuck) || self.grace.is_on(now) {
+        let Some(cgroup) = &mut self.cgroup else { return };
+        let is_seen = self.throttle.is_seen();
+        let mut limits = self.pace.limits(&mut self.throttle.allowance, self.disks.used_count(), is_seen);
+        limits = self.throttle.widen(limits);
+        if std::mem::take(&mut self.is_stuck) || self.exit_allowance.is_on(now) {
             limits = Limits::default();
-        } else if is_paused && enclosure.sees_writeback {
+        } else if is_paused && cgroup.sees_writeback {
             limits = PAUSED;
         }
-        if let Err(error) = enclosure.limit(&limits, |number| self.disks.is_below_used(number)) {
+        if let Err(error) = cgroup.limit(&limits, |number| self.disks.is_below_used(number)) {
             self.reopening.take_if(|_| !is_gone(&error));
             self.lose_cgroup(&error);
         }
@@ -323,7 +327,7 @@ impl Job {
         for refusal in self.holder.refusals().into_iter().chain(std::mem::take(&mut self.meter.refusals)) {
             self.meter.refuse(now, &refusal);
             if let Some(process) =
-                Identity::of(refusal.process).filter(|_| self.reported.insert(refusal.cause))
+                ProcessStat::of(refusal.process).filter(|_| self.reported.insert(refusal.cause))
             {
                 log::warn!(
                     "{} is not held, so its I/O can pass the cap: {}",
@@ -332,10 +336,10 @@ impl Job {
                 );
             }
         }
-        let (wait, enclosure) =
-            (self.lane.wait().filter(|_| !self.grace.is_on(now)), self.enclosure.as_ref());
+        let (wait, cgroup) =
+            (self.throttle.wait().filter(|_| !self.exit_allowance.is_on(now)), self.cgroup.as_ref());
         let orders = self.meter.orders(now, &|storage| {
-            let must_wait = storage.map(|it| self.disks.covers(it) && !Job::is_left_to_kernel(enclosure, it));
+            let must_wait = storage.map(|it| self.disks.covers(it) && !Job::is_left_to_kernel(cgroup, it));
             let wait = wait
                 .map(|wait| Wait { sides: [0, 1].map(|side| wait.sides[side] && must_wait[side]), ..wait });
             wait.filter(|wait| wait.sides != [false; 2])
@@ -345,17 +349,17 @@ impl Job {
     }
 
     pub fn has_processes(&self) -> bool {
-        self.meter.census.has_others()
+        self.meter.process_set.has_others()
     }
 
     fn dirty_bytes(&self) -> f64 {
-        let cached = self.enclosure.as_ref().filter(|it| it.sees_writeback).map_or(0, Enclosure::dirty_bytes);
-        self.lane.ledger.dirty.bytes() + self.cached_bytes.clamp(0.0, cached as f64)
+        let cached = self.cgroup.as_ref().filter(|it| it.sees_writeback).map_or(0, JobCgroup::dirty_bytes);
+        self.throttle.ledger.dirty.bytes() + self.cached_bytes.clamp(0.0, cached as f64)
     }
 
     /// Puts the kernel's settings back. Dropping the job does too, and lets its tasks go.
     pub fn lift(&mut self) {
-        self.enclosure = None;
+        self.cgroup = None;
     }
 
     /// The command has ended. Returns how long its caps will take to catch up with it, and its dirty bytes.
@@ -367,12 +371,13 @@ impl Job {
     }
 
     fn begin_tail(&mut self, began: Instant) -> Duration {
-        self.pace.apply(&mut self.lane.allowance, false);
-        let cached_bytes = self.dirty_bytes() - self.lane.ledger.dirty.bytes();
-        let tail = *self.tail.insert(Tail::new(began, &self.lane, self.started_at.elapsed(), cached_bytes));
+        self.pace.apply(&mut self.throttle.allowance, false);
+        let cached_bytes = self.dirty_bytes() - self.throttle.ledger.dirty.bytes();
+        let tail =
+            *self.tail.insert(Tail::new(began, &self.throttle, self.started_at.elapsed(), cached_bytes));
         if tail.is_bound() && !self.has_processes() {
-            self.lane.writeout.hurry();
-            self.enclosure.iter().filter(|_| tail.awaits_writeback).for_each(Enclosure::prompt_writeback);
+            self.throttle.writeout.hurry();
+            self.cgroup.iter().filter(|_| tail.awaits_writeback).for_each(JobCgroup::prompt_writeback);
         }
         tail.debt(Instant::now())
     }
@@ -383,17 +388,17 @@ impl Job {
         let now = Instant::now();
         // What was only suspected may have been taken back since.
         let is_paid = tail.debt(now).is_zero()
-            || self.dirty_bytes() == 0.0 && self.lane.allowance.debt_seconds() == 0.0;
+            || self.dirty_bytes() == 0.0 && self.throttle.allowance.debt_seconds() == 0.0;
         if !is_paid || self.has_processes() {
             return is_paid;
         }
-        if self.lane.writeout.finish() {
+        if self.throttle.writeout.finish() {
             self.disk_busy_at = now;
             return tail.is_overdue(now);
         }
         self.count(now);
-        if self.lane.ledger.awaited_bytes() == 0.0 || Tail::has_landed(now, self.disk_busy_at) {
-            self.lane.ledger.note_all_sent();
+        if self.throttle.ledger.awaited_bytes() == 0.0 || Tail::has_landed(now, self.disk_busy_at) {
+            self.throttle.ledger.note_all_sent();
             return true;
         }
         tail.is_overdue(now)
@@ -405,19 +410,20 @@ impl Job {
             self.summary.held_seconds =
                 self.summary.held_seconds.max(tail.waited(Instant::now()).as_secs_f64());
         }
-        let (total, dirty_bytes) = (self.lane.ledger.total, self.dirty_bytes());
+        let (total, dirty_bytes) = (self.throttle.ledger.total, self.dirty_bytes());
         Summary {
             read_bytes: total[Flow::ReadBytes] as u64,
-            written_bytes: (total[Flow::WriteBytes] + dirty_bytes - self.lane.ledger.dirty.bytes()) as u64,
+            written_bytes: (total[Flow::WriteBytes] + dirty_bytes - self.throttle.ledger.dirty.bytes())
+                as u64,
             dirty_bytes: dirty_bytes as u64,
-            passed_bytes: self.lane.passed_bytes as u64,
+            passed_bytes: self.throttle.passed_bytes as u64,
             mechanism: self.mechanism().into(),
             ..self.summary.clone()
         }
     }
 
     pub fn mechanism(&self) -> &'static str {
-        match self.enclosure.as_ref().map(|it| (it.place.version, it.sees_writeback && !self.has_held)) {
+        match self.cgroup.as_ref().map(|it| (it.place.version, it.sees_writeback && !self.has_held)) {
             Some((Version::V1, _)) => "cgroup v1 limits and holding tasks",
             Some((Version::V2, true)) => "cgroup v2 limits",
             Some((Version::V2, false)) => "cgroup v2 limits and holding tasks",
@@ -428,10 +434,10 @@ impl Job {
     /// As the daemon would report it, for one group.
     pub fn report(&self, group: &str) -> Report {
         let mut status = GroupStatus::default();
-        if self.lane.is_bound() || self.is_at_cap() {
+        if self.throttle.is_bound() || self.is_at_cap() {
             status.hold = if self.pace.is_yielding() { HeldBy::OtherPromise } else { HeldBy::Cap };
         }
-        let account = Account { passed_bytes: self.lane.passed_bytes as u64, ..self.accounts[0] };
+        let account = Account { passed_bytes: self.throttle.passed_bytes as u64, ..self.accounts[0] };
         let disk = DiskReport {
             name: self.disks.name(),
             busy: self.load.busy(),

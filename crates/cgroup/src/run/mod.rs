@@ -2,9 +2,9 @@
 
 mod boost;
 mod disks;
-mod enclosure;
-mod grace;
+mod exit_allowance;
 mod job;
+mod job_cgroup;
 mod neighbours;
 mod pace;
 pub(crate) mod placement;

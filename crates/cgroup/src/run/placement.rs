@@ -74,7 +74,7 @@ impl Placement {
             if let Some(why) = obstacle(&home, ours) {
                 return refuse(format!("no limits can be set below {}, as {why}", home.display()));
             } else if !is_root(&home) {
-                record.take_refuge(&home.join(format!("{name}-self")), &processes(&home))?;
+                record.move_aside(&home.join(format!("{name}-self")), &processes(&home))?;
             }
             enable_below(record, &home)?;
         }
@@ -116,13 +116,13 @@ impl Placement {
 
     pub fn gather(&self, pid: i32, ours: &[i32]) -> io::Result<()> {
         let Some(home) = &self.home else { return Ok(()) };
-        let door = self.path.join("cgroup.procs");
-        write_setting(&door, &pid.to_string())?;
+        let procs_file = self.path.join("cgroup.procs");
+        write_setting(&procs_file, &pid.to_string())?;
         // Parents go first, but one may fork while it is being moved.
         for _ in 0..3 {
             let left = std::collections::BTreeSet::from_iter(processes(home));
             for pid in descendants(pid).into_iter().filter(|pid| left.contains(pid) && !ours.contains(pid)) {
-                let _ = write_setting(&door, &pid.to_string());
+                let _ = write_setting(&procs_file, &pid.to_string());
             }
         }
         Ok(())

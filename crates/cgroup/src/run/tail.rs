@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use crate::tasks::Lane;
 use crate::tasks::SMOOTH_SECONDS;
+use crate::tasks::Throttle;
 use crate::traffic::{Bound, Flow};
 
 /// Data that has been sent is waited for until the disk has done nothing for this long, or for the second.
@@ -21,17 +21,17 @@ pub struct Tail {
 impl Tail {
     /// `cached_bytes` are charged when the kernel writes them, but what the job left unused in its `life` counts
     /// towards them.
-    pub fn new(began: Instant, lane: &Lane, life: Duration, cached_bytes: f64) -> Tail {
-        let caps = lane.allowance.buckets.iter().map(|it| it.bound);
+    pub fn new(began: Instant, throttle: &Throttle, life: Duration, cached_bytes: f64) -> Tail {
+        let caps = throttle.allowance.buckets.iter().map(|it| it.bound);
         let owed = |cap: Bound| {
-            let unused = cap.per_second * life.as_secs_f64() - lane.ledger.total.sum(cap.flows);
+            let unused = cap.per_second * life.as_secs_f64() - throttle.ledger.total.sum(cap.flows);
             (cached_bytes - unused.max(0.0)) / cap.per_second
         };
         let cached_seconds =
             caps.filter(|it| it.flows.contains(&Flow::WriteBytes)).map(owed).fold(0.0, f64::max);
-        let debt =
-            Duration::try_from_secs_f64(lane.allowance.debt_seconds() + cached_seconds).unwrap_or_default();
-        let is_bound = lane.is_bound() || debt.as_secs_f64() > SMOOTH_SECONDS;
+        let debt = Duration::try_from_secs_f64(throttle.allowance.debt_seconds() + cached_seconds)
+            .unwrap_or_default();
+        let is_bound = throttle.is_bound() || debt.as_secs_f64() > SMOOTH_SECONDS;
         Tail {
             began,
             paid_at: is_bound.then(|| Instant::now() + debt),

@@ -1,6 +1,6 @@
 //! What a tenant may still do under its caps. I/O is paid for after the fact, so no request is too large.
 
-use super::worker::WRITEBACK_BYTES;
+use super::process_io::WRITEBACK_BYTES;
 use crate::traffic::{Amount, Bound, Flow, recency};
 
 /// A task cannot be resumed on the dot, so this much unused allowance is kept even without a burst.

@@ -83,7 +83,7 @@ impl Attribution {
     }
 
     /// Takes all that is unexplained for the background.
-    pub fn acquit(&mut self) {
+    pub fn drop_suspicion(&mut self) {
         if self.suspected() > 0.0 {
             self.background = (self.unexplained, self.worked_seconds);
         }

@@ -6,7 +6,7 @@ use iofair_disk::Topology;
 
 use super::number_after;
 use super::storage::Filesystems;
-use crate::kernel::Gauge;
+use crate::kernel::KernelFile;
 
 /// Mounts are looked up anew after this long.
 const MOUNT_MEMORY: Duration = Duration::from_secs(3);
@@ -25,10 +25,10 @@ pub struct PageCounts {
 
 impl PageCounts {
     pub fn now() -> Option<PageCounts> {
-        PageCounts::read(&Gauge::open(VMSTAT).ok()?)
+        PageCounts::read(&KernelFile::open(VMSTAT).ok()?)
     }
 
-    fn read(vmstat: &Gauge) -> Option<PageCounts> {
+    fn read(vmstat: &KernelFile) -> Option<PageCounts> {
         let text = vmstat.read().ok()?;
         let bytes = |key| Some(number_after(&text, key)? as f64 * rustix::param::page_size() as f64);
         let dirty = bytes("nr_dirty ")? + bytes("nr_writeback ")?;
@@ -40,8 +40,8 @@ pub struct Host {
     pub filesystems: Filesystems,
     /// A change shows that a process or thread has been born.
     pub newest_pid: u64,
-    load_average: Option<Gauge>,
-    vmstat: Option<Gauge>,
+    load_average: Option<KernelFile>,
+    vmstat: Option<KernelFile>,
     forgot_at: Instant,
 }
 
@@ -50,15 +50,15 @@ impl Host {
         Host {
             filesystems: Filesystems::new(Topology::system()),
             newest_pid: 0,
-            load_average: Gauge::open("/proc/loadavg").ok(),
-            vmstat: Gauge::open(VMSTAT).ok(),
+            load_average: KernelFile::open("/proc/loadavg").ok(),
+            vmstat: KernelFile::open(VMSTAT).ok(),
             forgot_at: Instant::now(),
         }
     }
 
     /// Call it before each round of polls.
     pub fn refresh(&mut self, now: Instant) {
-        let text = self.load_average.as_ref().and_then(|gauge| gauge.read().ok()).unwrap_or_default();
+        let text = self.load_average.as_ref().and_then(|file| file.read().ok()).unwrap_or_default();
         let newest = text.split_whitespace().last().and_then(|word| word.parse().ok());
         self.newest_pid = newest.unwrap_or(self.newest_pid + 1);
         if now - self.forgot_at > MOUNT_MEMORY {

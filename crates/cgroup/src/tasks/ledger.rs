@@ -287,8 +287,8 @@ impl Ledger {
     }
 
     /// Drops what is suspected, since the tenant cannot be made to stand still. The next entry takes it back.
-    pub fn acquit(&mut self) {
-        self.disk.iter_mut().chain([&mut self.ownerless]).for_each(Attribution::acquit);
+    pub fn drop_suspicion(&mut self) {
+        self.disk.iter_mut().chain([&mut self.ownerless]).for_each(Attribution::drop_suspicion);
     }
 
     /// Everything that is known to be dirty has been sent, and the disk has had its time.

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use super::census::Census;
-use super::culprit::{Culprit, RECENT};
 use super::files::OpenFile;
-use super::worker::Worker;
+use super::io_threads::{IoThreads, RECENT};
+use super::process_io::ProcessIo;
+use super::process_set::ProcessSet;
 use super::{Family, Host, Storage, Use, Wait};
 use crate::hold::{self, Cause, Order, Refusal};
 
@@ -18,8 +18,8 @@ const LEASE_STEP: Duration = Duration::from_millis(5);
 const GRANT_LIFE: Duration = Duration::from_secs(4);
 
 struct Process {
-    worker: Worker,
-    culprit: Culprit,
+    usage: ProcessIo,
+    io_threads: IoThreads,
     /// Where its latest reads, and writes, were charged.
     charged_on: [Option<Storage>; 2],
     /// On [`hold::clock`].
@@ -30,7 +30,7 @@ struct Process {
 }
 
 pub struct Meter {
-    pub census: Census,
+    pub process_set: ProcessSet,
     processes: BTreeMap<i32, Process>,
     /// Where the tenant's latest reads and writes went that could be placed.
     latest_storage: [Option<Storage>; 2],
@@ -38,10 +38,10 @@ pub struct Meter {
     /// What its processes write is to be written out at once, so their files are looked at for each megabyte.
     pub is_eager: bool,
     /// Counted for processes that died inside a write, whose call shows only in their heir's counters.
-    bequeathed_bytes: f64,
+    inherited_bytes: f64,
     /// The machine's count of dirtied bytes, while the tenant has children whose counters are thrown away.
     dirtied_bytes: Option<f64>,
-    pub careless_parent: Option<i32>,
+    pub losing_parent: Option<i32>,
     lost_children_at: Option<Instant>,
     /// Of the latest poll.
     pub has_run: bool,
@@ -57,14 +57,14 @@ pub struct Meter {
 impl Meter {
     pub fn new(family: Family, counts_fuse: bool) -> Meter {
         Meter {
-            census: Census::new(family),
+            process_set: ProcessSet::new(family),
             processes: BTreeMap::new(),
             latest_storage: [None; 2],
             counts_fuse,
             is_eager: false,
-            bequeathed_bytes: 0.0,
+            inherited_bytes: 0.0,
             dirtied_bytes: None,
-            careless_parent: None,
+            losing_parent: None,
             lost_children_at: None,
             has_run: false,
             ownerless_bytes: None,
@@ -85,56 +85,56 @@ impl Meter {
         on_file: &mut dyn FnMut(&OpenFile),
     ) -> Vec<Use> {
         let own_pid = std::process::id() as i32;
-        let mut grown = self.census.poll(now, host.newest_pid, is_thorough);
+        let mut grown = self.process_set.poll(now, host.newest_pid, is_thorough);
         grown.retain(|growth| growth.pid != own_pid || growth.has_reaped);
         self.keep_time(now);
         self.has_run = !grown.is_empty() && (!self.is_holding || self.has_granted);
         self.counted_write_bytes = grown.iter().map(|growth| growth.io.bytes[1]).sum();
         if let Some(growth) = grown.iter().find(|growth| growth.loses_children) {
-            (self.careless_parent, self.lost_children_at) = (Some(growth.pid), Some(now));
+            (self.losing_parent, self.lost_children_at) = (Some(growth.pid), Some(now));
         }
         let cancelled_bytes: u64 = grown.iter().map(|growth| growth.io.cancelled_bytes).sum();
         self.count_ownerless(now, host, self.counted_write_bytes as f64 - cancelled_bytes as f64);
         for growth in &grown {
             let new = || Process {
-                worker: Worker::new(now),
-                culprit: Culprit::default(),
+                usage: ProcessIo::new(now),
+                io_threads: IoThreads::default(),
                 charged_on: [None; 2],
                 held_until: Duration::ZERO,
                 held_seconds: 0.0,
                 granted_at: None,
             };
-            self.processes.entry(growth.pid).or_insert_with(new).worker.add(&growth.io);
+            self.processes.entry(growth.pid).or_insert_with(new).usage.add(&growth.io);
         }
         let has_grown = |pid: &i32| grown.iter().any(|growth| growth.pid == *pid);
         let processes = self.processes.iter_mut().filter(|(pid, _)| **pid != own_pid);
-        for (&pid, Process { worker, .. }) in
-            processes.filter(|(pid, it)| it.worker.has_unseen_writes() || has_grown(pid))
+        for (&pid, Process { usage, .. }) in
+            processes.filter(|(pid, it)| it.usage.has_unseen_writes() || has_grown(pid))
         {
-            worker
+            usage
                 .look(pid, now, &mut host.filesystems, self.counts_fuse, self.is_eager)
                 .into_iter()
                 .for_each(&mut *on_file);
             let has_reaped = grown.iter().any(|growth| growth.pid == pid && growth.has_reaped);
-            for side in (0..2).filter(|&side| worker.is_plain[side] && !has_reaped) {
-                self.latest_storage[side] = worker.storage[side];
+            for side in (0..2).filter(|&side| usage.is_plain[side] && !has_reaped) {
+                self.latest_storage[side] = usage.storage[side];
             }
         }
         // What a command asks of its own FUSE server is counted when the server does it.
-        let has_server = self.processes.values().any(|it| it.worker.files.is_fuse_server);
+        let has_server = self.processes.values().any(|it| it.usage.files.is_fuse_server);
         let mut uses = Vec::new();
         for growth in grown {
             let Some(process) = self.processes.get_mut(&growth.pid) else { continue };
-            let bequeathed_bytes =
-                if growth.has_reaped { std::mem::take(&mut self.bequeathed_bytes) } else { 0.0 };
-            let mut its = process.worker.count(now, &growth, self.latest_storage, bequeathed_bytes);
+            let inherited_bytes =
+                if growth.has_reaped { std::mem::take(&mut self.inherited_bytes) } else { 0.0 };
+            let mut its = process.usage.count(now, &growth, self.latest_storage, inherited_bytes);
             its.retain(|it| {
                 !(has_server && it.storage.is_some_and(|storage| storage.kind == super::Kind::Fuse))
             });
             let costs = |it: &Use| {
                 it.tasks.direct.bytes() + it.tasks.buffered.bytes() + it.tasks.remote.bytes() > 0.0
             };
-            process.culprit.note(
+            process.io_threads.note(
                 now,
                 growth,
                 [0, 1].map(|side| its.iter().any(|it| it.side == side && costs(it))),
@@ -153,10 +153,10 @@ impl Meter {
         self.processes.retain(|&pid, process| {
             process.held_seconds += process.held_until.saturating_sub(began).min(elapsed).as_secs_f64();
             self.is_holding |= process.held_until > began + elapsed;
-            let has_history = process.held_seconds > 0.0 || process.culprit.has_used(now, Duration::MAX);
-            let is_alive = self.census.contains(pid);
-            self.bequeathed_bytes += if is_alive { 0.0 } else { process.worker.folio_bytes };
-            is_alive && (has_history || process.culprit.has_run(now, RECENT))
+            let has_history = process.held_seconds > 0.0 || process.io_threads.has_used(now, Duration::MAX);
+            let is_alive = self.process_set.contains(pid);
+            self.inherited_bytes += if is_alive { 0.0 } else { process.usage.folio_bytes };
+            is_alive && (has_history || process.io_threads.has_run(now, RECENT))
         });
     }
 
@@ -169,12 +169,12 @@ impl Meter {
 
     /// Whether its process could not be held, so that it passes.
     pub fn is_refused(&self, now: Instant, it: &Use) -> bool {
-        self.processes.get(&it.pid).is_some_and(|process| process.culprit.is_refused(now))
+        self.processes.get(&it.pid).is_some_and(|process| process.io_threads.is_refused(now))
     }
 
     /// Returns whether it was about one of this tenant's.
     pub fn refuse(&mut self, now: Instant, refusal: &Refusal) -> bool {
-        self.processes.get_mut(&refusal.process).map(|it| it.culprit.refuse(now, refusal.cause)).is_some()
+        self.processes.get_mut(&refusal.process).map(|it| it.io_threads.refuse(now, refusal.cause)).is_some()
     }
 
     /// `wait` says how long a process has to wait whose reads and writes go to this storage.
@@ -185,21 +185,21 @@ impl Meter {
     ) -> Vec<Order> {
         let (clock, own_pid) = (hold::clock(), std::process::id() as i32);
         // An orphan that ended before it was seen could have been started by any of them.
-        let has_orphans = self.processes.get(&own_pid).is_some_and(|it| it.culprit.has_used(now, RECENT));
+        let has_orphans = self.processes.get(&own_pid).is_some_and(|it| it.io_threads.has_used(now, RECENT));
         let mut orders = Vec::new();
         for (&pid, process) in self.processes.iter_mut().filter(|(pid, _)| **pid != own_pid) {
             let is_held = process.held_until > clock;
             let storage = [0, 1].map(|side| process.charged_on[side].or(self.latest_storage[side]));
             let is_done = process.granted_at.is_some_and(|time| now - time > GRANT_LIFE);
-            let is_busy = is_held && !is_done || process.culprit.has_run(now, RECENT);
+            let is_busy = is_held && !is_done || process.io_threads.has_run(now, RECENT);
             let Some(mut wait) = is_busy.then(|| wait(storage)).flatten() else {
                 orders.extend(is_held.then(|| Order::release(pid)));
                 process.held_until = process.held_until.min(clock);
                 continue;
             };
             wait.blames_children |= has_orphans;
-            let mut targets = process.culprit.targets(pid, now, &wait, process.worker.is_plain, is_held);
-            if process.culprit.spare_parents(pid, now, &mut targets) && targets.is_empty() {
+            let mut targets = process.io_threads.targets(pid, now, &wait, process.usage.is_plain, is_held);
+            if process.io_threads.spare_parents(pid, now, &mut targets) && targets.is_empty() {
                 self.refusals.push(Refusal { process: pid, cause: Cause::BriefChildren });
             }
             let (time, grant_bytes) = wait.grant_bytes.map_or((wait.time, 0), |bytes| (LEASE, bytes));
@@ -208,7 +208,7 @@ impl Meter {
                 until.abs_diff(process.held_until) > if time >= LEASE { LEASE / 2 } else { LEASE_STEP };
             if !targets.is_empty() || is_held && (is_stale || grant_bytes > 0) {
                 process.granted_at = process.granted_at.or((grant_bytes > 0).then_some(now));
-                if !process.culprit.is_refused(now) {
+                if !process.io_threads.is_refused(now) {
                     process.held_until = until;
                 }
                 orders.push(Order { process: pid, targets, until, grant_bytes });
@@ -222,7 +222,7 @@ impl Meter {
 
     /// The size of the nameless files that its processes were last seen to have open for writing on some storage.
     pub fn unlinked_bytes(&self, is_there: &dyn Fn(Storage) -> bool) -> f64 {
-        let files = self.processes.values().flat_map(|it| it.worker.files.on_side(1));
+        let files = self.processes.values().flat_map(|it| it.usage.files.on_side(1));
         files
             .filter(|it| it.is_unlinked && !it.is_direct && is_there(it.storage))
             .map(|it| it.size as f64)
@@ -235,7 +235,7 @@ impl Meter {
 
     /// Those that have done I/O within so long.
     pub fn users(&self, now: Instant, span: Duration) -> impl Iterator<Item = i32> {
-        self.processes.iter().filter(move |(_, it)| it.culprit.has_used(now, span)).map(|(pid, _)| *pid)
+        self.processes.iter().filter(move |(_, it)| it.io_threads.has_used(now, span)).map(|(pid, _)| *pid)
     }
 
     /// The seconds for which each living process has been held.

@@ -67,7 +67,7 @@ fn read(pid: i32, file: &str) -> Option<String> {
 
 /// From `/proc/PID/stat`.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Identity {
+pub struct ProcessStat {
     pub name: String,
     pub parent: i32,
     /// Seconds after boot.
@@ -84,21 +84,21 @@ pub struct Identity {
     pub hears_children: bool,
 }
 
-impl Identity {
-    pub fn of(pid: i32) -> Option<Identity> {
-        Identity::parse(&read(pid, "stat")?)
+impl ProcessStat {
+    pub fn of(pid: i32) -> Option<ProcessStat> {
+        ProcessStat::parse(&read(pid, "stat")?)
     }
 
-    pub fn of_thread(thread: i32) -> Option<Identity> {
-        Identity::parse(&read(thread, &format!("task/{thread}/stat"))?)
+    pub fn of_thread(thread: i32) -> Option<ProcessStat> {
+        ProcessStat::parse(&read(thread, &format!("task/{thread}/stat"))?)
     }
 
-    fn parse(stat: &str) -> Option<Identity> {
+    fn parse(stat: &str) -> Option<ProcessStat> {
         const KERNEL_THREAD: u64 = 0x0020_0000;
         let (name, rest) = stat.split_once('(')?.1.rsplit_once(") ")?;
         let fields: Vec<_> = rest.split(' ').collect();
         let field = |index: usize| fields.get(index).and_then(|field| field.parse::<u64>().ok()).unwrap_or(0);
-        Some(Identity {
+        Some(ProcessStat {
             name: name.into(),
             parent: fields.get(1)?.parse().ok()?,
             born_seconds: field(19) as f64 / rustix::param::clock_ticks_per_second() as f64,
@@ -118,7 +118,7 @@ impl Identity {
     }
 }
 
-/// The clock of [`Identity::born_seconds`].
+/// The clock of [`ProcessStat::born_seconds`].
 pub fn uptime_seconds() -> f64 {
     let now = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
     now.tv_sec as f64 + now.tv_nsec as f64 / 1e9
@@ -142,7 +142,7 @@ pub fn children_of_thread(pid: i32, thread: i32) -> Vec<i32> {
         LazyLock::new(|| fs::exists("/proc/thread-self/children").unwrap_or(false));
     if !*IS_LISTED {
         // Without CONFIG_PROC_CHILDREN, every process has to be asked for its parent.
-        let is_child = |other: &i32| Identity::of(*other).is_some_and(|it| it.parent == pid);
+        let is_child = |other: &i32| ProcessStat::of(*other).is_some_and(|it| it.parent == pid);
         return if thread == pid { numbered_entries("/proc").filter(is_child).collect() } else { Vec::new() };
     }
     let children = read(pid, &format!("task/{thread}/children")).unwrap_or_default();
@@ -268,8 +268,8 @@ mod tests {
     #[test]
     fn a_name_may_hold_brackets_and_blanks() {
         let stat = "7 (a) Z (b) S 42 7 7 0 -1 0 0 0 0 0 0 0 0 0 20 0 1 0 0 1000 10";
-        let identity = Identity::parse(stat).unwrap();
-        assert_eq!((identity.name.as_str(), identity.parent, identity.has_ended()), ("a) Z (b", 42, false));
+        let stat = ProcessStat::parse(stat).unwrap();
+        assert_eq!((stat.name.as_str(), stat.parent, stat.has_ended()), ("a) Z (b", 42, false));
     }
 
     #[test]

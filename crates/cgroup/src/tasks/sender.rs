@@ -21,7 +21,7 @@ const CLOSING: Duration = Duration::from_millis(5);
 
 /// The ways to find a file again.
 #[derive(Clone)]
-pub struct Trail {
+pub struct FileLocator {
     pub id: FileId,
     /// Its writer's descriptor, and the name that this gave.
     link: PathBuf,
@@ -32,7 +32,7 @@ pub struct Trail {
 
 pub struct Pass {
     /// An empty range stands for the whole file.
-    pub ranges: Vec<(Trail, Range<u64>)>,
+    pub ranges: Vec<(FileLocator, Range<u64>)>,
     pub piece_bytes: u64,
     /// The last file stays open for the next pass. The first close of a file that has been truncated, anybody's,
     /// makes ext4, XFS and btrfs write all that it has dirty.
@@ -90,12 +90,12 @@ impl Sender {
 
 struct Opened {
     file: File,
-    trail: Trail,
+    locator: FileLocator,
 }
 
 impl Opened {
     fn is_still_written(&self) -> bool {
-        fs::read_link(&self.trail.link).is_ok_and(|target| target == self.trail.link_target)
+        fs::read_link(&self.locator.link).is_ok_and(|target| target == self.locator.link_target)
     }
 }
 
@@ -118,13 +118,13 @@ fn work(passes: &Receiver<Pass>, outcomes: &SyncSender<Outcome>) {
 
 fn send(pass: Pass, opened: &mut Option<Opened>) -> Outcome {
     let mut outcome = Outcome::default();
-    for (trail, range) in pass.ranges {
-        if opened.as_ref().is_none_or(|it| it.trail.id != trail.id) {
-            let Some(handle) = trail.find() else {
-                outcome.gone.push(trail.id);
+    for (locator, range) in pass.ranges {
+        if opened.as_ref().is_none_or(|it| it.locator.id != locator.id) {
+            let Some(handle) = locator.find() else {
+                outcome.gone.push(locator.id);
                 continue;
             };
-            *opened = reopen(&handle, OFlags::empty()).ok().map(|file| Opened { file, trail });
+            *opened = reopen(&handle, OFlags::empty()).ok().map(|file| Opened { file, locator });
         }
         if opened.as_ref().is_some_and(|it| start_writing(&it.file, &range, pass.piece_bytes).is_ok()) {
             outcome.sent_bytes += range.end - range.start;
@@ -134,9 +134,9 @@ fn send(pass: Pass, opened: &mut Option<Opened>) -> Outcome {
     outcome
 }
 
-impl Trail {
-    pub fn of(file: &OpenFile) -> Trail {
-        Trail {
+impl FileLocator {
+    pub fn of(file: &OpenFile) -> FileLocator {
+        FileLocator {
             id: file.id,
             link: file.link.clone(),
             link_target: file.path.clone(),

@@ -12,7 +12,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::files::{FileId, OpenFile};
-use super::sender::{Outcome, Pass, Sender, Trail};
+use super::sender::{FileLocator, Outcome, Pass, Sender};
 
 /// Data waits this long at first, and longer once some has been sent in vain. The last is the kernel's own wait.
 const AGES: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(30));
@@ -27,12 +27,12 @@ const PASS_BYTES: f64 = (256 << 10) as f64;
 const BATCH_BYTES: f64 = (3 << 20) as f64;
 const EAGER_PIECES: f64 = 16.0;
 /// On a slow disk a batch is only this much time's allowance, so that the wait behind it stays short.
-const BATCH_SECONDS: f64 = 0.5;
+const LONGEST_BATCH_SECONDS: f64 = 0.5;
 /// Batches go this much faster than their writer, so that little stays dirty. Under a cap that would leave gaps.
 const CATCHING_UP: f64 = 1.05;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Manner {
+pub enum Pacing {
     /// Only what has lasted a while.
     Aged,
     /// Eagerly, at the pace of a cap.
@@ -42,7 +42,7 @@ pub enum Manner {
 }
 
 struct Written {
-    trail: Trail,
+    locator: FileLocator,
     first_seen: Instant,
     size: u64,
     /// What lies before this has been queued, or is being rewritten.
@@ -60,7 +60,7 @@ pub struct Writeout {
     files: BTreeMap<FileId, Written>,
     pieces: VecDeque<Piece>,
     age: Duration,
-    pub manner: Manner,
+    pub pacing: Pacing,
     is_overdue: bool,
     /// When a file that is worth a pass was last seen to be written in sequence.
     pub streamed_at: Option<Instant>,
@@ -74,7 +74,7 @@ impl Default for Writeout {
             files: BTreeMap::new(),
             pieces: VecDeque::new(),
             age: AGES.0,
-            manner: Manner::Aged,
+            pacing: Pacing::Aged,
             is_overdue: false,
             streamed_at: None,
             allowance_bytes: 0.0,
@@ -85,7 +85,7 @@ impl Default for Writeout {
 
 impl Writeout {
     pub fn is_eager(&self) -> bool {
-        self.manner != Manner::Aged
+        self.pacing != Pacing::Aged
     }
 
     /// Once it knows a file, the next pass sends all that is dirty in those that it knows.
@@ -110,11 +110,12 @@ impl Writeout {
             let middle = *times.select_nth_unstable(MAX_FILES / 2).1;
             self.files.retain(|_, known| known.first_seen > middle);
         }
-        let (trail, is_eager) = (Trail::of(file), self.is_eager());
+        let (locator, is_eager) = (FileLocator::of(file), self.is_eager());
         let queued_end = file.end.saturating_sub(file.moved_bytes);
-        let new = || Written { trail: trail.clone(), first_seen: now, size: 0, queued_end, sent_bytes: 0 };
+        let new =
+            || Written { locator: locator.clone(), first_seen: now, size: 0, queued_end, sent_bytes: 0 };
         let known = self.files.entry(file.id).or_insert_with(new);
-        (known.trail, known.size) = (trail, file.size);
+        (known.locator, known.size) = (locator, file.size);
         if is_eager && file.end < known.queued_end {
             known.queued_end = queued_end;
         }
@@ -155,16 +156,16 @@ impl Writeout {
             self.pieces.drain(..ripe);
             return;
         };
-        let is_batched = self.manner == Manner::Batched;
+        let is_batched = self.pacing == Pacing::Batched;
         let rate = if is_batched { rate * CATCHING_UP } else { rate };
-        let large = if is_batched { BATCH_BYTES.min(rate * BATCH_SECONDS) } else { 0.0 };
+        let large = if is_batched { BATCH_BYTES.min(rate * LONGEST_BATCH_SECONDS) } else { 0.0 };
         let batch = (rate * PASS_SECONDS).max(PASS_BYTES).max(large);
         self.allowance_bytes =
             (self.allowance_bytes + rate * seconds).min(if ripe > 0 { 4.0 * batch } else { batch });
         let is_ready = if is_batched { self.has_batch(now, batch, rate) } else { ripe > 0 };
         if !self.sender.is_busy() && !self.files.is_empty() && std::mem::take(&mut self.is_overdue) {
             self.pieces.clear();
-            let ranges = self.files.values().map(|known| (known.trail.clone(), 0..known.size)).collect();
+            let ranges = self.files.values().map(|known| (known.locator.clone(), 0..known.size)).collect();
             self.sender.start(Pass { ranges, piece_bytes: u64::MAX, keeps_open: false });
         } else if !self.sender.is_busy() && self.allowance_bytes >= batch && is_ready {
             let piece_bytes =
@@ -181,8 +182,9 @@ impl Writeout {
         queued as f64 >= bytes || self.pieces.front().is_some_and(has_waited)
     }
 
-    fn take_ranges(&mut self, now: Instant) -> Vec<(Trail, Range<u64>)> {
-        let (mut ranges, unripe) = (Vec::<(Trail, Range<u64>)>::new(), self.pieces.len() - self.ripe(now));
+    fn take_ranges(&mut self, now: Instant) -> Vec<(FileLocator, Range<u64>)> {
+        let (mut ranges, unripe) =
+            (Vec::<(FileLocator, Range<u64>)>::new(), self.pieces.len() - self.ripe(now));
         while self.pieces.len() > unripe
             && self.allowance_bytes >= 1.0
             && let Some(piece) = self.pieces.front_mut()
@@ -192,9 +194,12 @@ impl Writeout {
             if let Some(known) = self.files.get_mut(&piece.file) {
                 self.allowance_bytes -= (piece.range.start - start) as f64;
                 known.sent_bytes += piece.range.start - start;
-                match ranges.iter_mut().rfind(|(trail, range)| trail.id == piece.file && range.end == start) {
+                match ranges
+                    .iter_mut()
+                    .rfind(|(locator, range)| locator.id == piece.file && range.end == start)
+                {
                     Some((_, range)) => range.end = piece.range.start,
-                    None => ranges.push((known.trail.clone(), start..piece.range.start)),
+                    None => ranges.push((known.locator.clone(), start..piece.range.start)),
                 }
             }
             if piece.range.is_empty() || !self.files.contains_key(&piece.file) {
@@ -233,7 +238,7 @@ impl Writeout {
         }
         self.pieces.clear();
         let files = std::mem::take(&mut self.files).into_values();
-        let ranges = files.map(|known| (known.trail, 0..0)).collect();
+        let ranges = files.map(|known| (known.locator, 0..0)).collect();
         self.sender.start(Pass { ranges, piece_bytes: u64::MAX, keeps_open: false });
         self.sender.is_busy()
     }

@@ -12,7 +12,7 @@ use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 use serde::Deserialize;
 
 use crate::http::{self, Until};
-use crate::names::Desk;
+use crate::names::SourceHandle;
 use crate::{Key, Owner};
 
 const ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
@@ -94,31 +94,31 @@ impl Cluster {
     }
 
     /// A pod is mostly told of before it has a cgroup, so one thread keeps them all and another enters the wanted.
-    pub(crate) fn follow(&self, desk: &Desk) {
+    pub(crate) fn follow(&self, handle: &SourceHandle) {
         let pods = Mutex::new(BTreeMap::<Key, Owner>::new());
         let lock = || pods.lock().unwrap_or_else(PoisonError::into_inner);
         let started = Instant::now();
         std::thread::scope(|scope| {
             scope.spawn(|| {
                 let mut wanted = Arc::default();
-                while let Some(now_wanted) = desk.wanted(&wanted, WATCH) {
+                while let Some(now_wanted) = handle.wanted(&wanted, WATCH) {
                     wanted = now_wanted;
                     let pods = lock();
                     let known = wanted.iter().filter_map(|key| Some((key.clone(), pods.get(key)?.clone())));
-                    desk.enter(known);
+                    handle.enter(known);
                     drop(pods);
                     // Nothing marks the end of the pods with which a watch begins.
-                    while started.elapsed() < FIRST_PODS && !has_all(desk, &wanted) {
+                    while started.elapsed() < FIRST_PODS && !has_all(handle, &wanted) {
                         std::thread::sleep(FIRST_PODS / 50);
                     }
                 }
             });
             let mut pause = PAUSES.0;
-            while !desk.has_ended() {
+            while !handle.has_ended() {
                 let began = Instant::now();
                 let watched = self.open().and_then(|events| {
                     lock().clear();
-                    desk.tell(Some(None));
+                    handle.tell(Some(None));
                     read_events(events, |is_deleted, (key, owner)| {
                         let mut pods = lock();
                         if is_deleted {
@@ -126,11 +126,11 @@ impl Cluster {
                         } else if pods.len() < MOST_PODS {
                             pods.insert(key.clone(), owner.clone());
                         }
-                        desk.enter([(key, owner)]);
-                        !desk.has_ended()
+                        handle.enter([(key, owner)]);
+                        !handle.has_ended()
                     })
                 });
-                watched.err().into_iter().for_each(|error| desk.tell(Some(Some(http::explain(&error)))));
+                watched.err().into_iter().for_each(|error| handle.tell(Some(Some(http::explain(&error)))));
                 pause = if began.elapsed() > PAUSES.1 { PAUSES.0 } else { (pause * 2).min(PAUSES.1) };
                 std::thread::sleep(pause);
             }
@@ -168,8 +168,8 @@ impl Cluster {
     }
 }
 
-fn has_all(desk: &Desk, wanted: &BTreeSet<Key>) -> bool {
-    let directory = desk.directory();
+fn has_all(handle: &SourceHandle, wanted: &BTreeSet<Key>) -> bool {
+    let directory = handle.directory();
     wanted.iter().all(|key| !matches!(key, Key::Pod(_)) || directory.owners.contains_key(key))
 }
 
@@ -208,14 +208,18 @@ mod tests {
         ];
         let mut pods = Vec::new();
         let take = |_, (key, owner): (Key, Owner)| {
-            pods.push((key, owner.is_critical, owner.wishes().count()));
+            pods.push((key, owner.is_critical, owner.requested_settings().count()));
             true
         };
         read_events(events.concat().as_bytes(), take).unwrap();
         let expected = [("1-1", false, 1), ("2-2", true, 0), ("33", true, 0), ("4-4", false, 0)];
         assert_eq!(
             pods,
-            expected.map(|(uid, is_critical, wishes)| (Key::Pod(uid.into()), is_critical, wishes))
+            expected.map(|(uid, is_critical, requested_settings)| (
+                Key::Pod(uid.into()),
+                is_critical,
+                requested_settings
+            ))
         );
     }
 }

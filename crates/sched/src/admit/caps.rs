@@ -60,7 +60,7 @@ impl Cap {
     }
 }
 
-/// A tenant's standing under the cap of one group.
+/// A tenant's place in line under the cap of one group.
 #[derive(Clone, Copy, Debug)]
 struct Seat {
     group: usize,

@@ -13,6 +13,6 @@ pub use self::account::Usage;
 pub use self::floor::{Floor, Want};
 pub use self::guard::Guard;
 pub(crate) use self::limits::{Limits, Pressure};
-pub(crate) use self::quantum::{Harvest, Quantum, Rivals};
+pub(crate) use self::quantum::{Quantum, Rivals, Yield};
 pub use self::shares::{Claim, Divider, Share};
 pub use self::watermark::Watermarks;

@@ -11,7 +11,7 @@ use crate::units::{SoloTime, Time, blend};
 
 /// What the hungry tenants were offered and got.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Harvest {
+pub(crate) struct Yield {
     pub elapsed: Time,
     pub offered: SoloTime,
     pub got: SoloTime,
@@ -43,7 +43,7 @@ pub(crate) struct Quantum {
     /// As it is, and as the cost of switching would have it.
     length: Time,
     wanted: Time,
-    period: Harvest,
+    period: Yield,
     switch: Time,
     seeks: bool,
     trial: Trial,
@@ -104,20 +104,20 @@ impl Quantum {
 
     fn mix(&mut self, now: Time) {
         if self.length > Time::ZERO {
-            (self.length, self.period, self.changed) = (Time::ZERO, Harvest::default(), now);
+            (self.length, self.period, self.changed) = (Time::ZERO, Yield::default(), now);
             self.trial = Trial { loss: self.switch, shortfall: TOLERANCE * 3.0 / 4.0, ..Trial::default() };
         }
     }
 
-    pub fn review(&mut self, now: Time, harvest: Harvest, rivals: Rivals) {
+    pub fn review(&mut self, now: Time, latest: Yield, rivals: Rivals) {
         let period = &mut self.period;
-        period.elapsed += harvest.elapsed;
-        period.offered += harvest.offered;
-        period.got += harvest.got;
-        period.switches += harvest.switches;
+        period.elapsed += latest.elapsed;
+        period.offered += latest.offered;
+        period.got += latest.got;
+        period.switches += latest.switches;
         let takes_turns = self.length > Time::ZERO;
         if takes_turns {
-            self.waits.note(now, harvest.slowest, self.length, rivals);
+            self.waits.note(now, latest.slowest, self.length, rivals);
             let longest = LONGEST_WAIT.max(rivals.backlog.wall()) / self.waits.peak;
             self.length = on_beat(self.wanted.min(longest), rivals.overrun);
         }
@@ -126,7 +126,7 @@ impl Quantum {
         if takes_turns && now > self.changed + spell {
             self.mix(now);
         } else if takes_turns && period.elapsed >= PERIOD * 2.0 + self.length * 4.0 {
-            let Harvest { offered, got, .. } = core::mem::take(period);
+            let Yield { offered, got, .. } = core::mem::take(period);
             self.judge_turns(got / offered, rivals);
         } else if !takes_turns && period.elapsed >= PERIOD && period.switches >= PERIOD_COMMANDS / 2.0 {
             let period = core::mem::take(period);
@@ -134,8 +134,8 @@ impl Quantum {
         }
     }
 
-    fn judge_mixing(&mut self, now: Time, period: Harvest, rivals: Rivals) {
-        let Harvest { elapsed, offered, got, switches, .. } = period;
+    fn judge_mixing(&mut self, now: Time, period: Yield, rivals: Rivals) {
+        let Yield { elapsed, offered, got, switches, .. } = period;
         let (part, trial) = (got / offered, &mut self.trial);
         let bar = 1.0 - 2.0 * SWITCHING_LOSS;
         trial.periods += 1.0;

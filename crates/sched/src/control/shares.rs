@@ -50,14 +50,14 @@ struct Node {
 
 /// One child in the division of its parent's part.
 #[derive(Clone, Copy, Debug)]
-struct Rival {
+struct Sibling {
     node: usize,
     weight: f64,
     least: f64,
     most: f64,
 }
 
-impl Rival {
+impl Sibling {
     fn at(&self, level: f64) -> f64 {
         (level * self.weight).min(self.most).max(self.least)
     }
@@ -68,7 +68,7 @@ impl Rival {
 pub struct Divider {
     /// By claim, then the root.
     nodes: Vec<Node>,
-    rivals: Vec<Rival>,
+    siblings: Vec<Sibling>,
     shares: Vec<Share>,
 }
 
@@ -150,47 +150,47 @@ impl Divider {
         } else {
             0.0
         };
-        self.rivals.clear();
-        self.rivals.extend(children.map(|node| Rival {
+        self.siblings.clear();
+        self.siblings.extend(children.map(|node| Sibling {
             node,
             weight: claims[node].weight,
             least: (nodes[node].floor * scale).max(nodes[node].lifeline * lifelines),
             most: if lends { nodes[node].appetite } else { f64::INFINITY },
         }));
-        self.rivals.sort_unstable_by_key(|rival| claims[rival.node].priority);
-        let mut spare = whole - self.rivals.iter().map(|rival| rival.least).sum::<f64>();
-        let mut rest = &self.rivals[..];
+        self.siblings.sort_unstable_by_key(|sibling| claims[sibling.node].priority);
+        let mut spare = whole - self.siblings.iter().map(|sibling| sibling.least).sum::<f64>();
+        let mut rest = &self.siblings[..];
         for class in CLASSES {
-            let rivals;
-            (rivals, rest) =
-                rest.split_at(rest.partition_point(|rival| claims[rival.node].priority == class));
-            let least: f64 = rivals.iter().map(|rival| rival.least).sum();
-            let weights: f64 = rivals.iter().map(|rival| rival.weight).sum();
-            let (part, level) = (least + spare.max(0.0), level(rivals, least + spare.max(0.0), weights));
-            for rival in rivals {
-                let node = &mut self.nodes[rival.node];
-                node.taken = rival.at(level);
-                let unused = if node.taken >= rival.most { part * rival.weight / weights } else { 0.0 };
+            let siblings;
+            (siblings, rest) =
+                rest.split_at(rest.partition_point(|sibling| claims[sibling.node].priority == class));
+            let least: f64 = siblings.iter().map(|sibling| sibling.least).sum();
+            let weights: f64 = siblings.iter().map(|sibling| sibling.weight).sum();
+            let (part, level) = (least + spare.max(0.0), level(siblings, least + spare.max(0.0), weights));
+            for sibling in siblings {
+                let node = &mut self.nodes[sibling.node];
+                node.taken = sibling.at(level);
+                let unused = if node.taken >= sibling.most { part * sibling.weight / weights } else { 0.0 };
                 node.entitled = node.taken.max(unused) * entitled.max(LEAST_SHARE) / whole;
             }
             let wanted: f64 =
-                rivals.iter().map(|rival| self.nodes[rival.node].appetite.max(rival.least)).sum();
+                siblings.iter().map(|sibling| self.nodes[sibling.node].appetite.max(sibling.least)).sum();
             spare -= wanted.min(part) - least;
         }
     }
 }
 
 /// The part for each unit of weight at which the rivals take `part` between them, or all that they want.
-fn level(rivals: &[Rival], part: f64, weights: f64) -> f64 {
+fn level(siblings: &[Sibling], part: f64, weights: f64) -> f64 {
     let even = part / weights;
-    if rivals.iter().all(|rival| rival.at(even) == even * rival.weight) {
+    if siblings.iter().all(|sibling| sibling.at(even) == even * sibling.weight) {
         return even;
     }
     // No weight is below 1, so the level is not above the part.
     let (mut low, mut high) = (0.0, part);
     for _ in 0..f32::MANTISSA_DIGITS {
         let middle = (low + high) / 2.0;
-        let is_over = rivals.iter().map(|rival| rival.at(middle)).sum::<f64>() > part;
+        let is_over = siblings.iter().map(|sibling| sibling.at(middle)).sum::<f64>() > part;
         (low, high) = if is_over { (low, middle) } else { (middle, high) };
     }
     low

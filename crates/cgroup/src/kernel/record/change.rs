@@ -39,7 +39,8 @@ pub enum Change {
         controller: String,
     },
     /// A cgroup made so that its parent could be emptied, as v2 demands before a controller is enabled.
-    Refuge {
+    #[serde(rename = "refuge")]
+    Aside {
         #[serde(with = "any_path")]
         cgroup: PathBuf,
     },
@@ -65,7 +66,7 @@ impl Change {
         match self {
             Change::Set { cgroup, inode, .. } => (cgroup, Some(*inode)),
             Change::Enabled { cgroup, inode, .. } => (cgroup, *inode),
-            Change::Created { cgroup, .. } | Change::Refuge { cgroup } => (cgroup, None),
+            Change::Created { cgroup, .. } | Change::Aside { cgroup } => (cgroup, None),
             Change::Unset { .. } => (Path::new(""), None),
         }
     }
@@ -76,7 +77,7 @@ impl Change {
             Change::Set { .. } | Change::Unset { .. } => 0,
             Change::Created { .. } => 1,
             Change::Enabled { .. } => 2,
-            Change::Refuge { .. } => 3,
+            Change::Aside { .. } => 3,
         }
     }
 
@@ -101,7 +102,7 @@ impl Change {
                 write_setting(&cgroup.join("cgroup.subtree_control"), &format!("-{controller}"))
             }
             Change::Created { home: Some(AnyPath(home)), .. } if home.exists() => dissolve(cgroup, home),
-            Change::Created { .. } | Change::Refuge { .. } => {
+            Change::Created { .. } | Change::Aside { .. } => {
                 dissolve(cgroup, cgroup.parent().unwrap_or(cgroup))
             }
         }
@@ -150,7 +151,7 @@ impl Changes {
         changes.retain(|change| {
             let foundation = match change {
                 Change::Enabled { cgroup, .. } => Some(cgroup.as_path()),
-                Change::Refuge { cgroup } => cgroup.parent(),
+                Change::Aside { cgroup } => cgroup.parent(),
                 _ => None,
             };
             if foundation.is_some_and(|folder| live.iter().any(|other| other.cgroup().0.starts_with(folder)))

@@ -86,8 +86,8 @@ impl Record {
     }
 
     /// Moves processes into a new child of their cgroup.
-    pub fn take_refuge(&mut self, cgroup: &Path, pids: &[i32]) -> io::Result<()> {
-        self.note(vec![Change::Refuge { cgroup: cgroup.into() }])?;
+    pub fn move_aside(&mut self, cgroup: &Path, pids: &[i32]) -> io::Result<()> {
+        self.note(vec![Change::Aside { cgroup: cgroup.into() }])?;
         fs::create_dir(cgroup)?;
         pids.iter().try_for_each(|pid| write_setting(&cgroup.join("cgroup.procs"), &pid.to_string()))
     }

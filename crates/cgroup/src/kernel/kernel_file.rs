@@ -11,18 +11,18 @@ use rustix::process::{Resource, getrlimit};
 
 /// A file that is read again and again. Keeping it open makes that several times cheaper, and ties it to
 /// one process or cgroup even if the name is reused.
-pub struct Gauge(File);
+pub struct KernelFile(File);
 
-impl Gauge {
-    pub fn open(path: impl AsRef<Path>) -> io::Result<Gauge> {
-        File::open(path).map(Gauge)
+impl KernelFile {
+    pub fn open(path: impl AsRef<Path>) -> io::Result<KernelFile> {
+        File::open(path).map(KernelFile)
     }
 
     /// Reads the file in `slot`, or else opens it, and leaves it there if descriptors are plentiful.
-    pub fn read_in(slot: &mut Option<Gauge>, path: impl FnOnce() -> PathBuf) -> io::Result<String> {
-        let gauge = slot.take().map_or_else(|| Gauge::open(path()), Ok)?;
-        let text = gauge.read();
-        *slot = may_stay_open(&gauge.0).then_some(gauge);
+    pub fn read_in(slot: &mut Option<KernelFile>, path: impl FnOnce() -> PathBuf) -> io::Result<String> {
+        let file = slot.take().map_or_else(|| KernelFile::open(path()), Ok)?;
+        let text = file.read();
+        *slot = may_stay_open(&file.0).then_some(file);
         text
     }
 

@@ -23,11 +23,11 @@ use rustix::io::{FdFlags, fcntl_setfd};
 use serde::{Deserialize, Serialize};
 
 use super::agent::{Agent, Heartbeat};
+use super::apply::{LOOK_PATIENCE, Shortfalls};
 use super::changes::Job;
 use super::daemon::Daemon;
-use super::holders::Holders;
+use super::holder_record::HolderRecord;
 use super::late::LateAnswers;
-use super::parts::{LOOK_PATIENCE, Shortfalls};
 use super::rollout::Rollout;
 use super::route::Held;
 use super::sockets::Sockets;
@@ -49,7 +49,7 @@ type Clients = BTreeMap<String, (Vec<Ticket>, Held)>;
 
 /// All that the supervisor has.
 #[derive(Serialize, Deserialize)]
-struct Estate {
+struct SupervisorState {
     policy: Running,
     unsaved: Unsaved,
     sockets: Sockets,
@@ -80,7 +80,7 @@ pub struct Pending {
     pub tls_connections: usize,
 }
 
-impl Estate {
+impl SupervisorState {
     fn of(daemon: &Daemon, state: &State, pending: Pending) -> Self {
         let View { policy, sockets, vm_sockets, agent, started_at, .. } = daemon.view.clone();
         Self {
@@ -115,18 +115,20 @@ pub fn own_path() -> PathBuf {
 }
 
 /// Fails if `program` could not take over.
-pub fn try_out(daemon: &Daemon, program: &Path) -> anyhow::Result<()> {
+pub fn request_rehearsal(daemon: &Daemon, program: &Path) -> anyhow::Result<()> {
     let process = Process::start(program, &["serve", "--rehearse", "-"])?;
     process::reap_later(process.pid);
-    let estate = Estate::of(daemon, &daemon.view.workers.lock(), Pending::default());
-    process.ask::<Result<(), String>>(&estate, PATIENCE)?.map_err(anyhow::Error::msg)
+    let saved = SupervisorState::of(daemon, &daemon.view.workers.lock(), Pending::default());
+    process.ask::<Result<(), String>>(&saved, PATIENCE)?.map_err(anyhow::Error::msg)
 }
 
 /// `iofair serve --rehearse`, the other side of that. It changes nothing.
 pub fn rehearse() -> anyhow::Result<ExitCode> {
     let link = process::begin(c"iofair-rehearse", privileges::INSPECTOR, true)?;
     let checked = link.receive().map_err(|error| error.to_string());
-    link.send(&checked.and_then(|it: Estate| it.policy.load_tls().map(drop).map_err(|error| error.0)))?;
+    link.send(
+        &checked.and_then(|it: SupervisorState| it.policy.load_tls().map(drop).map_err(|error| error.0)),
+    )?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -134,15 +136,16 @@ pub fn rehearse() -> anyhow::Result<ExitCode> {
 pub fn become_program(daemon: &Daemon, mut pending: Pending) -> (anyhow::Error, Pending) {
     let workers = &daemon.view.workers;
     pending.tls_connections = workers.catalog.tls_connections();
-    // Nothing changes from here on, so the estate stays true.
-    let (_deaf, handshakes, state) = (process::stop_listening(), workers.acceptor.suspend(), workers.lock());
+    // Nothing changes from here on, so what is saved stays true.
+    let (_not_listening, handshakes, state) =
+        (process::stop_listening(), workers.acceptor.suspend(), workers.lock());
     let clients = |(name, it): (&String, &Worker)| {
         (name.clone(), (workers.catalog.tickets(it.route.tickets()), it.route.take_held()))
     };
     let clients = state.all.iter().map(clients).collect();
-    let estate = Estate { handshakes, clients, ..Estate::of(daemon, &state, pending) };
+    let saved = SupervisorState { handshakes, clients, ..SupervisorState::of(daemon, &state, pending) };
     let leave = || {
-        for (name, worker) in &estate.workers {
+        for (name, worker) in &saved.workers {
             let mut outboxes = worker.current.iter().chain(&worker.previous).flat_map(|it| &it.outbox);
             if !outboxes.all(|outbox| outbox.flush(FLUSH_PATIENCE)) {
                 return Err(io::Error::other(format!(
@@ -152,13 +155,13 @@ pub fn become_program(daemon: &Daemon, mut pending: Pending) -> (anyhow::Error, 
         }
         // A second copy is for the old program, in case the new one fails.
         let ([first, second], old) =
-            ([parcel(&estate)?, parcel(&estate)?], OwnedFd::from(File::open(OWN_PROGRAM)?));
-        io::Result::Ok(exec(&estate.pending.program, &estate.policy.file, &[&first, &second, &old]))
+            ([link_holding(&saved)?, link_holding(&saved)?], OwnedFd::from(File::open(OWN_PROGRAM)?));
+        io::Result::Ok(exec(&saved.pending.program, &saved.policy.file, &[&first, &second, &old]))
     };
     let error = leave().unwrap_or_else(|error| error);
-    resume_clients(workers, &state, estate.clients);
-    workers.acceptor.resume(estate.handshakes);
-    (error.into(), estate.pending)
+    resume_clients(workers, &state, saved.clients);
+    workers.acceptor.resume(saved.handshakes);
+    (error.into(), saved.pending)
 }
 
 fn resume_clients(workers: &Workers, state: &State, mut clients: Clients) {
@@ -173,11 +176,11 @@ fn resume_clients(workers: &Workers, state: &State, mut clients: Clients) {
     }
 }
 
-/// A link from which the estate can be received.
-fn parcel(estate: &Estate) -> io::Result<OwnedFd> {
+/// A link from which the supervisor's state can be received.
+fn link_holding(saved: &SupervisorState) -> io::Result<OwnedFd> {
     let (ours, theirs) = Link::pair()?;
     ours.set_patience(Some(FLUSH_PATIENCE))?;
-    ours.send(estate).map(|()| theirs.into())
+    ours.send(saved).map(|()| theirs.into())
 }
 
 /// Unlike the standard library's, this leaves signals blocked.
@@ -203,8 +206,9 @@ pub fn take_over(numbers: &[RawFd], policy: &Path) -> anyhow::Result<(Daemon, Pe
     let mut files =
         numbers.iter().map(|&raw| unsafe { OwnedFd::from_raw_fd(raw) }).collect::<Vec<_>>().into_iter();
     files.as_slice().iter().for_each(|file| _ = fcntl_setfd(file, FdFlags::CLOEXEC));
-    let (link, fallback) = (Link::from(files.next().context("no estate")?), files.next().zip(files.next()));
-    match (link.receive().map_err(anyhow::Error::from).and_then(settle), fallback) {
+    let (link, fallback) =
+        (Link::from(files.next().context("no state was passed")?), files.next().zip(files.next()));
+    match (link.receive().map_err(anyhow::Error::from).and_then(resume), fallback) {
         (Ok((daemon, pending)), fallback) => Ok((daemon, pending, fallback.is_none())),
         (Err(error), None) => Err(error),
         (Err(error), Some((copy, old))) => {
@@ -215,36 +219,36 @@ pub fn take_over(numbers: &[RawFd], policy: &Path) -> anyhow::Result<(Daemon, Pe
     }
 }
 
-fn settle(mut estate: Estate) -> anyhow::Result<(Daemon, Pending)> {
+fn resume(mut saved: SupervisorState) -> anyhow::Result<(Daemon, Pending)> {
     let (workers, agent, late) = (Workers::new()?, Arc::<Agent>::default(), LateAnswers::new()?);
-    let tls = estate.policy.load_tls()?;
-    let instances = estate.workers.values().flat_map(|it| it.current.iter().chain(&it.previous));
-    let heard: BTreeSet<_> = instances.map(|it| &it.process).chain(&estate.agent).map(|it| it.pid).collect();
+    let tls = saved.policy.load_tls()?;
+    let instances = saved.workers.values().flat_map(|it| it.current.iter().chain(&it.previous));
+    let heard: BTreeSet<_> = instances.map(|it| &it.process).chain(&saved.agent).map(|it| it.pid).collect();
     let mut state = workers.lock();
-    for (name, mut worker) in estate.workers {
+    for (name, mut worker) in saved.workers {
         let connect = |instance| workers.connect(&name, instance);
         worker.current = worker.current.take().map(connect).transpose()?;
         worker.previous = worker.previous.take().map(connect).transpose()?;
         state.all.insert(name, worker);
     }
-    state.volumes = Volume::all_of(&estate.policy, &estate.vm_sockets, |name| estate.places.remove(name));
-    let has_record = estate.writers.is_some() || !estate.policy.transient.sharing.is_empty();
-    workers.catalog.load_writers(&estate.writers.unwrap_or_default());
-    (state.tls, state.past) = (tls, estate.past);
-    resume_clients(&workers, &state, estate.clients);
-    workers.catalog.set_exclusive(exclusive_volumes(&estate.policy));
+    state.volumes = Volume::all_of(&saved.policy, &saved.vm_sockets, |name| saved.places.remove(name));
+    let has_record = saved.writers.is_some() || !saved.policy.transient.shared_images.is_empty();
+    workers.catalog.load_writers(&saved.writers.unwrap_or_default());
+    (state.tls, state.past) = (tls, saved.past);
+    resume_clients(&workers, &state, saved.clients);
+    workers.catalog.set_exclusive(exclusive_volumes(&saved.policy));
     state.all.values_mut().for_each(Worker::catch_up);
     let down: Vec<_> =
         state.all.iter().filter(|(_, it)| it.current.is_none()).map(|(name, _)| name.clone()).collect();
     workers.publish(&state);
     drop(state);
-    estate.agent.map(|process| agent.adopt(process, estate.heartbeat)).transpose()?;
-    workers.acceptor.resume(estate.handshakes);
-    estate.sockets.accept(&workers.acceptor)?;
-    estate.children.into_iter().filter(|pid| !heard.contains(pid)).for_each(process::reap_later);
+    saved.agent.map(|process| agent.adopt(process, saved.heartbeat)).transpose()?;
+    workers.acceptor.resume(saved.handshakes);
+    saved.sockets.accept(&workers.acceptor)?;
+    saved.children.into_iter().filter(|pid| !heard.contains(pid)).for_each(process::reap_later);
     down.iter().for_each(|name| workers.revive_after(name, Duration::ZERO));
-    let Estate { policy, unsaved, sockets, vm_sockets, started_at, pending, .. } = estate;
-    let holders = Holders::start(&policy, &workers.catalog, has_record)?;
+    let SupervisorState { policy, unsaved, sockets, vm_sockets, started_at, pending, .. } = saved;
+    let holders = HolderRecord::start(&policy, &workers.catalog, has_record)?;
     Ok((
         Daemon {
             view: View { policy, sockets, vm_sockets, workers, agent, holders, started_at },

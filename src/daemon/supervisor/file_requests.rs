@@ -15,14 +15,14 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::late::{LateAnswers, Subject};
-use crate::daemon::files::{BoundForVm, Errand, Failure, MOUNT_PATIENCE};
+use crate::daemon::files::{BoundForVm, Failure, FileRequest, MOUNT_PATIENCE};
 use crate::daemon::process::{self, OWN_PROGRAM, Process};
 
-/// For a read or a flush on a busy disk, and for errands that give up on a mount by themselves.
+/// For a read or a flush on a busy disk, and for requests that give up on a mount by themselves.
 pub const PATIENCE: Duration = Duration::from_secs(10);
 
 pub fn read_policy(file: &Path) -> anyhow::Result<Sources> {
-    let read = ask(&start()?, &Errand::ReadPolicy(AnyPath(file.into())), PATIENCE);
+    let read = ask(&start()?, &FileRequest::ReadPolicy(AnyPath(file.into())), PATIENCE);
     let texts: Result<_, Failure> = read.with_context(|| format!("cannot read the policy {file:?}"))?;
     let (main, included) = texts?;
     Ok(Sources::new(Source::new(file, main)?, included))
@@ -31,7 +31,7 @@ pub fn read_policy(file: &Path) -> anyhow::Result<Sources> {
 /// Also says whether a dead daemon's socket was in its way.
 pub fn draft(path: &Path, group: Option<&UnixGroup>) -> anyhow::Result<(Draft, bool)> {
     let answer =
-        ask(&start()?, &Errand::Draft(AnyPath(path.into()), group.cloned()), TEARDOWN + MOUNT_PATIENCE);
+        ask(&start()?, &FileRequest::Draft(AnyPath(path.into()), group.cloned()), TEARDOWN + MOUNT_PATIENCE);
     let answer: Result<(Draft, bool), Failure> =
         answer.with_context(|| format!("cannot make the socket {path:?}"))?;
     let (draft, follows_a_crash) = answer?;
@@ -49,9 +49,9 @@ pub fn bind_for_vms(
     if wanted.is_empty() {
         return Ok(Vec::new());
     }
-    let (process, errand) = (start()?, Errand::BindForVms(wanted, group.cloned()));
+    let (process, request) = (start()?, FileRequest::BindForVms(wanted, group.cloned()));
     let answers: Vec<_> =
-        ask(&process, &errand, 6 * PATIENCE).context("cannot make the vhost-user sockets")?;
+        ask(&process, &request, 6 * PATIENCE).context("cannot make the vhost-user sockets")?;
     if answers.iter().any(|it| matches!(it, BoundForVm::Silent)) {
         late.expect(Subject::Sockets, process)?;
     }
@@ -60,11 +60,11 @@ pub fn bind_for_vms(
 
 /// Returns what went wrong.
 pub fn share<'a>(files: impl Iterator<Item = &'a SocketFile>, group: Option<&UnixGroup>) -> Vec<String> {
-    for_sockets(files, "change who may use", |names| Errand::Share(names, group.cloned()))
+    for_sockets(files, "change who may use", |names| FileRequest::Share(names, group.cloned()))
 }
 
 pub fn remove<'a>(files: impl Iterator<Item = &'a SocketFile>) {
-    let complaints = for_sockets(files.inspect(|file| file.disown()), "remove", Errand::Remove);
+    let complaints = for_sockets(files.inspect(|file| file.disown()), "remove", FileRequest::Remove);
     complaints.iter().for_each(|complaint| log::warn!("{complaint}"));
 }
 
@@ -73,7 +73,7 @@ pub fn load_learned(disks: Vec<Location>) -> Learned {
     if disks.is_empty() {
         return Learned::new();
     }
-    let loaded = start().and_then(|process| ask(&process, &Errand::LoadLearned(disks), MOUNT_PATIENCE));
+    let loaded = start().and_then(|process| ask(&process, &FileRequest::LoadLearned(disks), MOUNT_PATIENCE));
     loaded
         .inspect_err(|error| log::warn!("what was learned of the disks is not loaded: {error:#}"))
         .unwrap_or_default()
@@ -82,7 +82,7 @@ pub fn load_learned(disks: Vec<Location>) -> Learned {
 pub fn save_learned(disks: Vec<(Location, Vec<u8>)>) {
     if !disks.is_empty()
         && let Err(error) =
-            start().and_then(|process| ask::<()>(&process, &Errand::SaveLearned(disks), MOUNT_PATIENCE))
+            start().and_then(|process| ask::<()>(&process, &FileRequest::SaveLearned(disks), MOUNT_PATIENCE))
     {
         log::warn!("what was learned of the disks is not saved: {error:#}");
     }
@@ -90,8 +90,8 @@ pub fn save_learned(disks: Vec<(Location, Vec<u8>)>) {
 
 /// A start does not wait long for it.
 pub fn load_holders(file: &Path) -> Option<String> {
-    let loaded =
-        start().and_then(|process| ask(&process, &Errand::LoadHolders(AnyPath(file.into())), MOUNT_PATIENCE));
+    let loaded = start()
+        .and_then(|process| ask(&process, &FileRequest::LoadHolders(AnyPath(file.into())), MOUNT_PATIENCE));
     loaded
         .inspect_err(|error| {
             log::warn!("cannot read {file:?}, so no volume is kept for its last client: {error:#}")
@@ -101,9 +101,9 @@ pub fn load_holders(file: &Path) -> Option<String> {
 
 /// Without a text, the file is removed.
 pub fn save_holders(file: &Path, text: Option<String>) {
-    let errand = Errand::SaveHolders(AnyPath(file.into()), text);
+    let request = FileRequest::SaveHolders(AnyPath(file.into()), text);
     let saved =
-        start().and_then(|process| Ok(ask::<Result<(), Failure>>(&process, &errand, MOUNT_PATIENCE)??));
+        start().and_then(|process| Ok(ask::<Result<(), Failure>>(&process, &request, MOUNT_PATIENCE)??));
     if let Err(error) = saved {
         log::warn!("cannot write {file:?}, so after a kill a volume may go to whoever asks first: {error:#}");
     }
@@ -112,11 +112,11 @@ pub fn save_holders(file: &Path, text: Option<String>) {
 fn for_sockets<'a>(
     files: impl Iterator<Item = &'a SocketFile>,
     verb: &str,
-    errand: impl FnOnce(Vec<SocketName>) -> Errand,
+    request: impl FnOnce(Vec<SocketName>) -> FileRequest,
 ) -> Vec<String> {
     let names: Vec<_> = files.map(|file| file.name().clone()).collect();
     let Some(first) = names.first().map(|name| name.path.clone()) else { return Vec::new() };
-    let done = start().and_then(|process| ask(&process, &errand(names), PATIENCE));
+    let done = start().and_then(|process| ask(&process, &request(names), PATIENCE));
     done.unwrap_or_else(|error| vec![format!("cannot {verb} sockets such as {first:?}: {error:#}")])
 }
 

@@ -13,14 +13,14 @@ use iofair::text::printable;
 const SEND_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Does nothing where no manager listens.
-pub struct Manager {
+pub struct ServiceManager {
     socket: Option<OsString>,
     /// The silence after which the manager takes the daemon for hung.
     watchdog: Option<Duration>,
     last_sign_of_life: Instant,
 }
 
-impl Manager {
+impl ServiceManager {
     pub fn from_environment() -> Self {
         let number = |name| env::var(name).ok().and_then(|text| text.parse::<u64>().ok());
         let is_for_us = number("WATCHDOG_PID").is_none_or(|pid| pid == u64::from(std::process::id()));

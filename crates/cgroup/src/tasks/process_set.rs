@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use super::process::{Pages, children_of_thread, cpu_nanoseconds, has_memory, threads, uptime_seconds};
-use super::{Identity, TaskIo};
-use crate::kernel::{Gauge, children, is_gone, processes};
+use super::{ProcessStat, TaskIo};
+use crate::kernel::{KernelFile, children, is_gone, processes};
 
 /// The CPU time of a running process moves only with the clock's tick, so one that ran so lately is read anyway.
 const WARM: Duration = Duration::from_millis(30);
@@ -22,7 +22,7 @@ const BIRTH_SECONDS: f64 = 0.02;
 /// One fault in a file may map and dirty a folio of so many pages.
 const FAULT_PAGES: u64 = 16;
 /// An heir is looked for this long.
-const ESTATE_TIME: Duration = Duration::from_secs(1);
+const HEIR_PATIENCE: Duration = Duration::from_secs(1);
 const MOST_CGROUPS: usize = 256;
 
 /// Whose processes they are.
@@ -35,9 +35,9 @@ pub enum Family {
 }
 
 struct Member {
-    identity: Identity,
+    stat: ProcessStat,
     /// `None` while it runs with other privileges, or descriptors are scarce.
-    counters: Option<Gauge>,
+    counters: Option<KernelFile>,
     total: TaskIo,
     /// `None` until it has been read.
     pages: Option<Pages>,
@@ -47,14 +47,14 @@ struct Member {
     listed_at: Instant,
     listed_newest: [u64; 2],
     /// Its children outside the family.
-    strangers: Vec<i32>,
+    outside_children: Vec<i32>,
     /// A child of its has ended, and left it nothing.
     loses_children: bool,
     reaped_at: Option<Instant>,
 }
 
 /// What a dead process had been charged. It turns up again in the counters of whoever reaps it.
-struct Estate {
+struct DeadProcess {
     heirs: Vec<i32>,
     io: TaskIo,
     died_at: Instant,
@@ -80,17 +80,17 @@ pub struct Growth {
     pub hears_children: bool,
 }
 
-pub struct Census {
+pub struct ProcessSet {
     family: Family,
     /// Further cgroups whose processes count as the family's.
-    pub annexes: BTreeSet<PathBuf>,
+    pub joined_cgroups: BTreeSet<PathBuf>,
     members: BTreeMap<i32, Member>,
     /// The members were complete when their CPU times were last read.
     is_settled: bool,
     warm: BTreeSet<i32>,
     /// The cold member that was looked at last.
     cursor: i32,
-    estates: Vec<Estate>,
+    dead: Vec<DeadProcess>,
     /// Those in the cgroup that are not followed.
     exempt: BTreeSet<i32>,
     /// Those that cannot be admitted before their `exec` is over.
@@ -103,17 +103,17 @@ pub struct Census {
     pub hidden: Option<String>,
 }
 
-impl Census {
+impl ProcessSet {
     /// What the processes have done so far is not counted.
-    pub fn new(family: Family) -> Census {
-        let mut census = Census {
+    pub fn new(family: Family) -> ProcessSet {
+        let mut process_set = ProcessSet {
             family,
-            annexes: BTreeSet::new(),
+            joined_cgroups: BTreeSet::new(),
             members: BTreeMap::new(),
             is_settled: false,
             warm: BTreeSet::new(),
             cursor: 0,
-            estates: Vec::new(),
+            dead: Vec::new(),
             exempt: BTreeSet::new(),
             starting: BTreeSet::new(),
             own_read_at: None,
@@ -121,15 +121,15 @@ impl Census {
             listed_uptime_seconds: f64::INFINITY,
             hidden: None,
         };
-        if let Family::Tree { root, .. } = census.family {
-            census.admit(root, Instant::now());
+        if let Family::Tree { root, .. } = process_set.family {
+            process_set.admit(root, Instant::now());
         }
-        census.poll(Instant::now(), 0, true);
-        if let Family::Cgroup { path, .. } = &census.family {
-            census.is_settled = census.listing(path).into_iter().eq(census.pids());
+        process_set.poll(Instant::now(), 0, true);
+        if let Family::Cgroup { path, .. } = &process_set.family {
+            process_set.is_settled = process_set.listing(path).into_iter().eq(process_set.pids());
         }
-        census.listed_uptime_seconds = uptime_seconds() - BIRTH_SECONDS;
-        census
+        process_set.listed_uptime_seconds = uptime_seconds() - BIRTH_SECONDS;
+        process_set
     }
 
     fn pids(&self) -> impl Iterator<Item = i32> {
@@ -191,7 +191,7 @@ impl Census {
             grown.extend(growth);
         }
         if grown.iter().any(|growth| growth.has_reaped && growth.io.has_used_storage()) {
-            self.bury_the_reaped(now);
+            self.note_reaped(now);
         }
         self.is_settled = is_thorough
             && grown.is_empty()
@@ -200,8 +200,9 @@ impl Census {
             && self.exempt.is_empty();
         let is_heir =
             |pid| self.members.get(&pid).and_then(|it| it.reaped_at).is_some_and(|time| now - time < WARM);
-        self.estates
-            .retain(|estate| !estate.settle(&mut grown, is_heir) && now - estate.died_at < ESTATE_TIME);
+        self.dead.retain(|process| {
+            !process.deduct_from_heir(&mut grown, is_heir) && now - process.died_at < HEIR_PATIENCE
+        });
         grown
     }
 
@@ -213,7 +214,11 @@ impl Census {
             cgroups.extend(children(&cgroups[next]));
             next += 1;
         }
-        self.annexes.iter().chain(cgroups.iter().take(MOST_CGROUPS)).flat_map(|it| processes(it)).collect()
+        self.joined_cgroups
+            .iter()
+            .chain(cgroups.iter().take(MOST_CGROUPS))
+            .flat_map(|it| processes(it))
+            .collect()
     }
 
     fn list_cgroup(&mut self, now: Instant) {
@@ -221,8 +226,8 @@ impl Census {
         let (uptime_seconds, listing) = (uptime_seconds(), self.listing(path));
         // One that is ending is no longer listed, but its parent has yet to inherit its counters.
         for pid in self.pids().filter(|pid| !listing.contains(pid) && has_memory(*pid)).collect::<Vec<_>>() {
-            let parent = self.members.remove(&pid).map_or(0, |member| member.identity.parent);
-            self.members.entry(parent).and_modify(|parent| parent.strangers.push(pid));
+            let parent = self.members.remove(&pid).map_or(0, |member| member.stat.parent);
+            self.members.entry(parent).and_modify(|parent| parent.outside_children.push(pid));
         }
         self.exempt.retain(|pid| listing.contains(pid));
         listing.into_iter().for_each(|pid| self.admit(pid, now));
@@ -236,9 +241,11 @@ impl Census {
             Family::Tree { except, .. } => children.retain(|child| !except.contains(child)),
             Family::Cgroup { path, .. } => {
                 let listing = self.listing(path);
-                let strangers =
+                let outside_children =
                     children.extract_if(.., |child| !listing.contains(child) && has_memory(*child));
-                self.members.entry(parent).and_modify(|parent| parent.strangers.extend(strangers));
+                self.members
+                    .entry(parent)
+                    .and_modify(|parent| parent.outside_children.extend(outside_children));
             }
         }
         children.iter().for_each(|&child| self.admit(child, now));
@@ -253,14 +260,13 @@ impl Census {
             self.starting.insert(pid);
             return;
         }
-        let Some(identity) = Identity::of(pid) else { return };
-        let is_ours = [pid, identity.parent].contains(&(std::process::id() as i32));
-        if matches!(self.family, Family::Cgroup { .. }) && (pid == 1 || identity.is_kernel_thread || is_ours)
-        {
+        let Some(stat) = ProcessStat::of(pid) else { return };
+        let is_ours = [pid, stat.parent].contains(&(std::process::id() as i32));
+        if matches!(self.family, Family::Cgroup { .. }) && (pid == 1 || stat.is_kernel_thread || is_ours) {
             self.exempt.insert(pid);
             return;
         }
-        self.members.entry(identity.parent).and_modify(|parent| parent.strangers.retain(|it| *it != pid));
+        self.members.entry(stat.parent).and_modify(|parent| parent.outside_children.retain(|it| *it != pid));
         let mut member = Member {
             counters: None,
             total: TaskIo::default(),
@@ -269,13 +275,13 @@ impl Census {
             ran_at: now,
             listed_at: now,
             listed_newest: [u64::MAX; 2],
-            strangers: Vec::new(),
+            outside_children: Vec::new(),
             loses_children: false,
             reaped_at: None,
-            identity: Identity { faults: 0, reaped_faults: 0, ..identity.clone() },
+            stat: ProcessStat { faults: 0, reaped_faults: 0, ..stat.clone() },
         };
-        if identity.born_seconds < self.listed_uptime_seconds {
-            (member.total, member.identity) = (member.read_counters(pid).unwrap_or_default(), identity);
+        if stat.born_seconds < self.listed_uptime_seconds {
+            (member.total, member.stat) = (member.read_counters(pid).unwrap_or_default(), stat);
         }
         self.members.insert(pid, member);
         self.warm.insert(pid);
@@ -284,7 +290,7 @@ impl Census {
     /// `None` if it has not run, or has gone.
     fn read(&mut self, pid: i32, now: Instant) -> Option<Growth> {
         let member = self.members.get_mut(&pid)?;
-        let Some(cpu) = cpu_nanoseconds(pid) else { return self.bury(pid, now) };
+        let Some(cpu) = cpu_nanoseconds(pid) else { return self.note_death(pid, now) };
         let has_run = std::mem::replace(&mut member.cpu_nanoseconds, cpu) != cpu;
         if has_run {
             member.ran_at = now;
@@ -299,9 +305,9 @@ impl Census {
         }
         let total = match member.read_counters(pid) {
             Ok(total) => total,
-            Err(error) if is_gone(&error) => return self.bury(pid, now),
+            Err(error) if is_gone(&error) => return self.note_death(pid, now),
             Err(_) if has_memory(pid) => {
-                self.hidden = Identity::of(pid).map(|it| it.name).or(self.hidden.take());
+                self.hidden = ProcessStat::of(pid).map(|it| it.name).or(self.hidden.take());
                 member.total
             }
             Err(_) => member.total,
@@ -309,11 +315,11 @@ impl Census {
         if !has_run && total == member.total {
             return None;
         }
-        let is_same = |it: &Identity| it.born_seconds == member.identity.born_seconds && it.state != 'X';
-        let Some(identity) = Identity::of(pid).filter(is_same) else { return self.bury(pid, now) };
-        let before = std::mem::replace(&mut member.identity, identity);
-        let Identity { faults, reaped_faults, threads, ignores_children, hears_children, .. } =
-            member.identity;
+        let is_same = |it: &ProcessStat| it.born_seconds == member.stat.born_seconds && it.state != 'X';
+        let Some(stat) = ProcessStat::of(pid).filter(is_same) else { return self.note_death(pid, now) };
+        let before = std::mem::replace(&mut member.stat, stat);
+        let ProcessStat { faults, reaped_faults, threads, ignores_children, hears_children, .. } =
+            member.stat;
         let mut growth = Growth {
             pid,
             io: total.since(&std::mem::replace(&mut member.total, total)),
@@ -336,9 +342,9 @@ impl Census {
         growth.mapped_bytes = dirtied_pages * rustix::param::page_size() as u64;
         if growth.has_reaped {
             member.reaped_at = Some(now);
-            let count = member.strangers.len();
-            member.strangers.retain(|&child| Identity::of(child).is_some_and(|it| it.state != 'X'));
-            if member.strangers.len() < count {
+            let count = member.outside_children.len();
+            member.outside_children.retain(|&child| ProcessStat::of(child).is_some_and(|it| it.state != 'X'));
+            if member.outside_children.len() < count {
                 // What a container's monitor inherits from it has been charged to the container. The
                 // counters are read again, since the reaping may have come after the first reading.
                 member.total = member.read_counters(pid).unwrap_or(total);
@@ -365,7 +371,7 @@ impl Census {
         }
         (member.listed_at, member.listed_newest) = (now, [member.listed_newest[1], newest_pid]);
         let (mut children, mut parent_threads) = (Vec::new(), Vec::new());
-        for thread in if member.identity.threads > 1 { threads(pid).collect() } else { vec![pid] } {
+        for thread in if member.stat.threads > 1 { threads(pid).collect() } else { vec![pid] } {
             let its = children_of_thread(pid, thread);
             parent_threads.extend((!its.is_empty()).then_some(thread));
             children.extend(its);
@@ -373,7 +379,7 @@ impl Census {
         if let Some(growth) = growth {
             growth.parent_threads = parent_threads;
         }
-        children.retain(|child| !member.strangers.contains(child));
+        children.retain(|child| !member.outside_children.contains(child));
         // An orphan goes to the root without waking it.
         if let (Family::Tree { root, .. }, true) = (&self.family, has_reaped) {
             children.extend(children_of_thread(*root, *root));
@@ -385,27 +391,26 @@ impl Census {
     }
 
     /// An idle process is looked at seldom, but its death must be known when its heir's counters grow.
-    fn bury_the_reaped(&mut self, now: Instant) {
-        let is_reaped = |pid: i32| !has_memory(pid) && Identity::of(pid).is_none_or(|it| it.state == 'X');
+    fn note_reaped(&mut self, now: Instant) {
+        let is_reaped = |pid: i32| !has_memory(pid) && ProcessStat::of(pid).is_none_or(|it| it.state == 'X');
         let dead = self.members.iter().filter(|(pid, it)| it.total.has_used_storage() && is_reaped(**pid));
         for pid in dead.map(|(pid, _)| *pid).collect::<Vec<_>>() {
-            self.bury(pid, now);
+            self.note_death(pid, now);
         }
     }
 
-    fn bury(&mut self, pid: i32, now: Instant) -> Option<Growth> {
+    fn note_death(&mut self, pid: i32, now: Instant) -> Option<Growth> {
         let member = self.members.remove(&pid)?;
-        let parent = member.identity.parent;
+        let parent = member.stat.parent;
         self.members.entry(parent).and_modify(|parent| parent.loses_children = true);
         if member.total.has_used_storage() {
             // Its parent may have gone first, and left it or its counters to anybody above.
-            let line =
-                std::iter::successors(Some(parent), |pid| Some(self.members.get(pid)?.identity.parent));
+            let line = std::iter::successors(Some(parent), |pid| Some(self.members.get(pid)?.stat.parent));
             let heirs = line.take(self.members.len() + 1).filter(|pid| self.contains(*pid)).collect();
-            self.estates.push(Estate { heirs, io: member.total, died_at: now });
+            self.dead.push(DeadProcess { heirs, io: member.total, died_at: now });
         }
-        for estate in &mut self.estates {
-            estate.heirs.retain(|heir| *heir != pid);
+        for process in &mut self.dead {
+            process.heirs.retain(|heir| *heir != pid);
         }
         None
     }
@@ -413,14 +418,14 @@ impl Census {
 
 impl Member {
     fn read_counters(&mut self, pid: i32) -> io::Result<TaskIo> {
-        Gauge::read_in(&mut self.counters, || format!("/proc/{pid}/io").into())
+        KernelFile::read_in(&mut self.counters, || format!("/proc/{pid}/io").into())
             .map(|text| TaskIo::parse(&text))
     }
 }
 
-impl Estate {
+impl DeadProcess {
     /// Takes what has been charged already off its heir's growth. Returns whether it found one.
-    fn settle(&self, grown: &mut [Growth], has_reaped: impl Fn(i32) -> bool) -> bool {
+    fn deduct_from_heir(&self, grown: &mut [Growth], has_reaped: impl Fn(i32) -> bool) -> bool {
         // An heir inherits everything at once, which tells it from a process with I/O of its own.
         let is_heir =
             |growth: &&mut Growth| has_reaped(growth.pid) && self.io.since(&growth.io) == TaskIo::default();
@@ -438,21 +443,21 @@ mod tests {
         Growth { pid, io: TaskIo { bytes: [0, bytes], ..TaskIo::default() }, ..Growth::default() }
     }
 
-    fn estate(bytes: u64) -> Estate {
-        Estate { heirs: vec![2, 1], io: wrote(3, bytes).io, died_at: Instant::now() }
+    fn process(bytes: u64) -> DeadProcess {
+        DeadProcess { heirs: vec![2, 1], io: wrote(3, bytes).io, died_at: Instant::now() }
     }
 
     #[test]
     fn a_parent_is_charged_only_for_what_its_child_had_not_been() {
         let mut grown = [wrote(1, 5), wrote(2, 130), wrote(9, 500)];
-        assert!(estate(100).settle(&mut grown, |_| true));
+        assert!(process(100).deduct_from_heir(&mut grown, |_| true));
         assert_eq!(grown.map(|growth| growth.io.bytes[1]), [5, 30, 500]);
     }
 
     #[test]
     fn a_child_that_nobody_inherits_from_hides_no_later_writes() {
         let mut grown = [wrote(2, 100)];
-        assert!(!estate(100).settle(&mut grown, |_| false));
+        assert!(!process(100).deduct_from_heir(&mut grown, |_| false));
         assert_eq!(grown[0].io.bytes[1], 100);
     }
 }

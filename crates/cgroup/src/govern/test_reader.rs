@@ -17,7 +17,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 const UNREAD_SAMPLES: usize = 256;
 
 /// Its thread ends with the next read after it is dropped.
-pub struct Canary(Receiver<f64>);
+pub struct TestReader(Receiver<f64>);
 
 pub fn open_for_test_reads(device: &Device) -> io::Result<File> {
     let node = format!("/dev/{}", device.name.replace('!', "/"));
@@ -29,8 +29,8 @@ pub fn open_for_test_reads(device: &Device) -> io::Result<File> {
     OpenOptions::new().read(true).custom_flags(libc::O_DIRECT).open(&node).map_err(named)
 }
 
-impl Canary {
-    pub fn start(device: &Device) -> io::Result<Canary> {
+impl TestReader {
+    pub fn start(device: &Device) -> io::Result<TestReader> {
         let file = open_for_test_reads(device)?;
         let block = device.sector_bytes.max(4096) as usize;
         let blocks = (device.size_bytes / block as u64).max(1);
@@ -55,7 +55,7 @@ impl Canary {
                 std::thread::sleep((fastest * PAUSE_PER_READ).clamp(LEAST_PAUSE, LONGEST_PAUSE));
             }
         })?;
-        Ok(Canary(receiver))
+        Ok(TestReader(receiver))
     }
 
     /// The latencies since the last call, in seconds.

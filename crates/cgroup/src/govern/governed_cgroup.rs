@@ -28,7 +28,7 @@ pub struct Applied {
     pub written_at: Instant,
 }
 
-pub struct Unit {
+pub struct GovernedCgroup {
     pub folder: Folder,
     pub ruling: Ruling,
     pub applied: BTreeMap<DeviceNumber, Applied>,
@@ -45,9 +45,9 @@ pub struct Unit {
     totals: BTreeMap<DeviceNumber, Traffic>,
 }
 
-impl Unit {
+impl GovernedCgroup {
     /// Its I/O counts from now on, or if `is_newborn` from its birth.
-    pub fn open(tree: &CgroupTree, branch: &Branch, is_newborn: bool) -> io::Result<Unit> {
+    pub fn open(tree: &CgroupTree, branch: &Branch, is_newborn: bool) -> io::Result<GovernedCgroup> {
         let (folder, version) = (&branch.folder, tree.rules.hierarchy.version);
         let is_root = tree.kernel_root == Some(folder.inode);
         let cgroup = match (!is_root).then(|| Cgroup::open(folder.handle(), version)).transpose() {
@@ -55,7 +55,7 @@ impl Unit {
             Err(_) if !branch.ruling.is_enforced && tree.rules.has_watched() && folder.is_there() => None,
             opened => opened?,
         };
-        let mut unit = Unit {
+        let mut opened = GovernedCgroup {
             folder: folder.clone(),
             ruling: Ruling::default(),
             applied: BTreeMap::new(),
@@ -68,9 +68,9 @@ impl Unit {
             totals: BTreeMap::new(),
         };
         if !is_newborn {
-            unit.new_traffic()?;
+            opened.new_traffic()?;
         }
-        Ok(unit)
+        Ok(opened)
     }
 
     /// Takes over its present name and rules.

@@ -7,32 +7,32 @@ use std::time::Duration;
 use iofair_names::Key;
 
 use super::cgroup_tree::CgroupTree;
-use super::{Match, Rules, Settle, health};
+use super::{Match, MatchSettings, Rules, health};
 use crate::kernel::{Hierarchy, Version, has_word, is_root, processes};
 
 /// Cgroups are given by their inodes.
 #[derive(Default)]
-pub struct Survey {
+pub struct Selection {
     pub matches: Vec<Match>,
     /// The daemon's own cgroup, if it would have come under a rule.
     pub spared: Option<PathBuf>,
     /// Those that were asked for names, and why each did not answer.
     pub sources: BTreeMap<String, Option<String>>,
     /// Cgroups whose counters and limits do not overlap. Parents come first.
-    pub(super) units: Vec<u64>,
+    pub(super) cgroups: Vec<u64>,
     /// On v2, those whose children need a controller for the sake of the matches, from the top down.
     pub(super) parents: Vec<u64>,
 }
 
-impl Survey {
+impl Selection {
     /// Changes nothing. It waits so long for names, and with no time at all asks for none.
-    pub fn take(rules: &Rules, settle: Settle, patience: Duration) -> Survey {
-        let tree = CgroupTree::once(rules, settle, patience);
-        Survey { sources: tree.matcher.directory.sources.clone(), ..Survey::of(&tree) }
+    pub fn take(rules: &Rules, match_settings: MatchSettings, patience: Duration) -> Selection {
+        let tree = CgroupTree::once(rules, match_settings, patience);
+        Selection { sources: tree.matcher.directory.sources.clone(), ..Selection::of(&tree) }
     }
 
-    pub(super) fn of(tree: &CgroupTree) -> Survey {
-        let (mut survey, is_v1) = (Survey::default(), tree.rules.hierarchy.version == Version::V1);
+    pub(super) fn of(tree: &CgroupTree) -> Selection {
+        let (mut selection, is_v1) = (Selection::default(), tree.rules.hierarchy.version == Version::V1);
         let is_distinct = |inode: &u64| {
             let branch = &tree.branches[inode];
             let is_spared_pod = matches!(branch.place.key, Some(Key::Pod(_))) && branch.ruling.is_spared;
@@ -44,7 +44,7 @@ impl Survey {
         while let Some(inode) = waiting.pop() {
             health::note_progress();
             let Some(branch) = tree.branches.get(&inode) else { continue };
-            survey.matches.extend(branch.own_matches().map(|found| Match::clone(found)));
+            selection.matches.extend(branch.own_matches().map(|found| Match::clone(found)));
             let is_flat = is_v1 || tree.kernel_root == Some(inode);
             // On v2 a cgroup covers all below it. Outsiders are told apart as far as the kernel counts them.
             let is_whole = !is_flat
@@ -53,9 +53,9 @@ impl Survey {
                     || !branch.ruling.matches.is_empty()
                     || !has_word(&branch.folder.handle().join("cgroup.subtree_control"), "io"));
             if tree.spared == Some(inode) {
-                survey.spared = branch.ruling.is_enforced.then(|| branch.folder.path.clone());
+                selection.spared = branch.ruling.is_enforced.then(|| branch.folder.path.clone());
             } else if is_flat || is_whole {
-                survey.units.push(inode);
+                selection.cgroups.push(inode);
             }
             if !is_whole {
                 order.push(inode);
@@ -63,10 +63,10 @@ impl Survey {
             }
         }
         let governed =
-            survey.units.iter().copied().filter(|it| !is_v1 && tree.branches[it].ruling.is_enforced);
+            selection.cgroups.iter().copied().filter(|it| !is_v1 && tree.branches[it].ruling.is_enforced);
         let parents = ancestors(tree, governed);
         order.retain(|inode| parents.contains(inode));
-        Survey { parents: order, ..survey }
+        Selection { parents: order, ..selection }
     }
 
     /// A cgroup above a match that has processes, so that v2 gives its children no I/O controller.

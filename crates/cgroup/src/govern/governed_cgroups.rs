@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use iofair_disk::DeviceNumber;
 
 use super::cgroup_tree::{Branch, CgroupTree};
-use super::unit::Unit;
-use super::{Survey, health};
+use super::governed_cgroup::GovernedCgroup;
+use super::{Selection, health};
 use crate::kernel::{Claims, Record, Version, has_word, is_gone};
 use crate::traffic::Limits;
 use crate::tree::Id;
@@ -20,8 +20,8 @@ const ACTIVE: Duration = Duration::from_secs(3);
 const RECENT: Duration = Duration::from_secs(60);
 const MAX_COMPLAINTS: usize = 1000;
 
-pub struct Units {
-    all: BTreeMap<Id, Unit>,
+pub struct GovernedCgroups {
+    all: BTreeMap<Id, GovernedCgroup>,
     /// By inode.
     ids: BTreeMap<u64, Id>,
     last_id: Id,
@@ -34,10 +34,10 @@ pub struct Units {
     claims: Claims,
 }
 
-impl Units {
-    pub fn new(record: Record, claims: Claims) -> Units {
+impl GovernedCgroups {
+    pub fn new(record: Record, claims: Claims) -> GovernedCgroups {
         let (all, ids, active_at, complaints) = Default::default();
-        Units { all, ids, last_id: 0, active_at, complaints, record: Some(record), claims }
+        GovernedCgroups { all, ids, last_id: 0, active_at, complaints, record: Some(record), claims }
     }
 
     /// Groups draw on the same ids.
@@ -50,16 +50,16 @@ impl Units {
         self.ids.get(&inode).copied()
     }
 
-    pub fn get(&self, id: Id) -> Option<&Unit> {
+    pub fn get(&self, id: Id) -> Option<&GovernedCgroup> {
         self.all.get(&id)
     }
 
-    pub fn get_mut(&mut self, id: Id) -> Option<&mut Unit> {
+    pub fn get_mut(&mut self, id: Id) -> Option<&mut GovernedCgroup> {
         self.all.get_mut(&id)
     }
 
-    pub fn iter(&self) -> impl ExactSizeIterator<Item = (Id, &Unit)> {
-        self.all.iter().map(|(id, unit)| (*id, unit))
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (Id, &GovernedCgroup)> {
+        self.all.iter().map(|(id, cgroup)| (*id, cgroup))
     }
 
     pub fn note_active(&mut self, id: Id, now: Instant) {
@@ -84,13 +84,13 @@ impl Units {
     pub fn add(&mut self, tree: &CgroupTree, branch: &Branch, is_newborn: bool) -> Option<Id> {
         health::note_progress();
         let (folder, is_matched) = (&branch.folder, !branch.ruling.matches.is_empty());
-        let opened = Unit::open(tree, branch, is_newborn);
+        let opened = GovernedCgroup::open(tree, branch, is_newborn);
         if let Some(error) = opened.as_ref().err().filter(|_| is_matched && folder.is_there()) {
             self.complain("cannot govern", &folder.path, error);
         }
-        let (mut unit, id) = (opened.ok()?, self.new_id());
-        unit.follow(branch, &self.claims);
-        self.all.insert(id, unit);
+        let (mut cgroup, id) = (opened.ok()?, self.new_id());
+        cgroup.follow(branch, &self.claims);
+        self.all.insert(id, cgroup);
         self.ids.insert(folder.inode, id);
         Some(id)
     }
@@ -98,31 +98,38 @@ impl Units {
     /// Gives it back its own limits, if it is still there.
     pub fn remove(&mut self, id: Id) {
         health::note_progress();
-        let Some((mut unit, record)) = self.all.remove(&id).zip(self.record.as_mut()) else { return };
-        unit.give_back(record, &self.claims);
-        self.ids.remove(&unit.folder.inode);
+        let Some((mut cgroup, record)) = self.all.remove(&id).zip(self.record.as_mut()) else { return };
+        cgroup.give_back(record, &self.claims);
+        self.ids.remove(&cgroup.folder.inode);
         self.active_at.remove(&id);
     }
 
-    /// Keeps those of the survey, and those in `lingering`. `born` are the inodes that are new since the last.
-    pub fn renew(&mut self, tree: &CgroupTree, survey: &Survey, born: &BTreeSet<u64>, lingering: &[Id]) {
-        self.enable_controllers(tree, survey);
+    /// Keeps those of the selection, and those in `lingering`. `born` are the inodes that are new since the last.
+    pub fn renew(
+        &mut self,
+        tree: &CgroupTree,
+        selection: &Selection,
+        born: &BTreeSet<u64>,
+        lingering: &[Id],
+    ) {
+        self.enable_controllers(tree, selection);
         let (wanted, is_v2) =
-            (BTreeSet::from_iter(&survey.units), tree.rules.hierarchy.version == Version::V2);
-        let is_stale = |unit: &Unit| !wanted.contains(&unit.folder.inode) || is_v2 && !unit.is_there();
-        let stale = self.iter().filter(|(id, unit)| is_stale(unit) && !lingering.contains(id));
+            (BTreeSet::from_iter(&selection.cgroups), tree.rules.hierarchy.version == Version::V2);
+        let is_stale =
+            |cgroup: &GovernedCgroup| !wanted.contains(&cgroup.folder.inode) || is_v2 && !cgroup.is_there();
+        let stale = self.iter().filter(|(id, cgroup)| is_stale(cgroup) && !lingering.contains(id));
         stale.map(|(id, _)| id).collect::<Vec<_>>().into_iter().for_each(|id| self.remove(id));
-        for branch in survey.units.iter().map(|inode| &tree.branches[inode]) {
+        for branch in selection.cgroups.iter().map(|inode| &tree.branches[inode]) {
             match self.id_of(branch.folder.inode).and_then(|id| self.all.get_mut(&id)) {
-                Some(unit) => unit.follow(branch, &self.claims),
+                Some(cgroup) => cgroup.follow(branch, &self.claims),
                 None => drop(self.add(tree, branch, born.contains(&branch.folder.inode))),
             }
         }
     }
 
     /// The kernel charges buffered writes to a cgroup only if it has the memory controller too.
-    fn enable_controllers(&mut self, tree: &CgroupTree, survey: &Survey) {
-        for parent in survey.parents.iter().map(|inode| &tree.branches[inode].folder) {
+    fn enable_controllers(&mut self, tree: &CgroupTree, selection: &Selection) {
+        for parent in selection.parents.iter().map(|inode| &tree.branches[inode].folder) {
             health::note_progress();
             for controller in ["io", "memory"] {
                 let is_offered = has_word(&parent.handle().join("cgroup.controllers"), controller);
@@ -142,25 +149,25 @@ impl Units {
     /// For new rules: lets go of what an earlier agent or a refused change has claimed, and complains anew.
     pub fn start_afresh(&mut self) {
         self.complaints.clear();
-        let claimed = self.all.values().filter(|unit| unit.is_claimed);
-        self.claims.release_all_but(&claimed.map(|unit| unit.folder.inode).collect());
+        let claimed = self.all.values().filter(|cgroup| cgroup.is_claimed);
+        self.claims.release_all_but(&claimed.map(|cgroup| cgroup.folder.inode).collect());
     }
 
     /// Puts `ours` in force on a disk, for the sake of `planned`. No limits give it back its own.
     pub fn limit(&mut self, id: Id, disk: DeviceNumber, planned: Limits, ours: Limits) {
         health::note_progress();
-        let Some((unit, record)) = self.all.get_mut(&id).zip(self.record.as_mut()) else { return };
-        if let Err(error) = unit.limit(disk, planned, ours, record, &self.claims) {
-            let path = unit.folder.path.clone();
+        let Some((cgroup, record)) = self.all.get_mut(&id).zip(self.record.as_mut()) else { return };
+        if let Err(error) = cgroup.limit(disk, planned, ours, record, &self.claims) {
+            let path = cgroup.folder.path.clone();
             self.complain("cannot limit", &path, &error);
         }
     }
 
     pub fn verify(&mut self, inode: u64) {
         health::note_progress();
-        let unit = self.id_of(inode).and_then(|id| self.all.get_mut(&id));
+        let cgroup = self.id_of(inode).and_then(|id| self.all.get_mut(&id));
         // It may have vanished, and a limit that cannot be written was complained of before.
-        let _ = unit.zip(self.record.as_mut()).map(|(unit, record)| unit.verify(record));
+        let _ = cgroup.zip(self.record.as_mut()).map(|(cgroup, record)| cgroup.verify(record));
     }
 
     fn complain(&mut self, what: &str, path: &Path, error: &io::Error) {
@@ -171,7 +178,7 @@ impl Units {
     }
 }
 
-impl Drop for Units {
+impl Drop for GovernedCgroups {
     fn drop(&mut self) {
         // The record needs descriptors to find its cgroups, and no other daemon may come before it is done.
         self.all.clear();

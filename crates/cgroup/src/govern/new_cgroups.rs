@@ -3,16 +3,16 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use super::site::SLICE;
+use super::governed_disk::SLICE;
 use crate::traffic::{Limits, Speed};
 use crate::tree::Id;
 
 /// So many children of one match may start at its whole limit in a second. More divide that many limits.
 const WHOLE_STARTS: f64 = 8.0;
 /// A child has its whole limit once it has been seen to do I/O, or is this old.
-const TRIAL: Duration = Duration::from_secs(1);
+const PROBATION: Duration = Duration::from_secs(1);
 /// Up to this age a child's processes are followed with its parent's, so that their debts outlast it.
-const YOUTH: Duration = Duration::from_secs(5);
+const YOUNG_AGE: Duration = Duration::from_secs(5);
 
 /// A child can be made, used and removed before any limit is written. The next ones that are caught wait for that,
 /// at this part of their limits, for so long at most.
@@ -36,13 +36,13 @@ struct Parent {
 }
 
 #[derive(Default)]
-pub struct Births {
+pub struct NewCgroups {
     children: BTreeMap<Id, Child>,
     /// By the match's inode.
     parents: BTreeMap<u64, Parent>,
 }
 
-impl Births {
+impl NewCgroups {
     fn parent(&mut self, match_inode: u64, now: Instant) -> &mut Parent {
         self.parents.entry(match_inode).or_insert(Parent { count: 0.0, last_birth: now, paid_at: now })
     }
@@ -73,12 +73,12 @@ impl Births {
     }
 
     /// Returns those that get their whole limits from now on.
-    pub fn end_trials(&mut self, now: Instant, has_done_io: impl Fn(Id) -> bool) -> Vec<Id> {
+    pub fn end_probations(&mut self, now: Instant, has_done_io: impl Fn(Id) -> bool) -> Vec<Id> {
         let mut done = Vec::new();
         for (&id, child) in self.children.iter_mut().filter(|(_, child)| child.part < 1.0) {
             let age = now - child.born_at;
             let is_paid = self.parents.get(&child.match_inode).is_none_or(|parent| now >= parent.paid_at);
-            if age > LONGEST_DEBT || is_paid && (age > TRIAL || has_done_io(id)) {
+            if age > LONGEST_DEBT || is_paid && (age > PROBATION || has_done_io(id)) {
                 child.part = 1.0;
                 done.push(id);
             }
@@ -89,8 +89,8 @@ impl Births {
     /// Returns whether any has come of age.
     pub fn age(&mut self, now: Instant) -> bool {
         let before = self.children.len();
-        self.children.retain(|_, child| now - child.born_at < YOUTH || child.part < 1.0);
-        self.parents.retain(|_, parent| now - parent.last_birth < YOUTH || now < parent.paid_at);
+        self.children.retain(|_, child| now - child.born_at < YOUNG_AGE || child.part < 1.0);
+        self.parents.retain(|_, parent| now - parent.last_birth < YOUNG_AGE || now < parent.paid_at);
         self.children.len() < before
     }
 }
@@ -102,21 +102,22 @@ mod tests {
 
     #[test]
     fn however_many_children_start_they_get_a_few_limits_a_second() {
-        let (mut births, start, limits) = (Births::default(), Instant::now(), PerFlow([Some(1_000_000); 4]));
-        (0..5000).for_each(|id| births.add(id, 7, start + Duration::from_millis(id.into())));
-        let given = |id| births.part_of(id, limits)[Flow::ReadBytes].unwrap();
+        let (mut new_cgroups, start, limits) =
+            (NewCgroups::default(), Instant::now(), PerFlow([Some(1_000_000); 4]));
+        (0..5000).for_each(|id| new_cgroups.add(id, 7, start + Duration::from_millis(id.into())));
+        let given = |id| new_cgroups.part_of(id, limits)[Flow::ReadBytes].unwrap();
         assert_eq!(given(0), 1_000_000);
         assert!((4000..5000).map(given).sum::<u64>() < 8_100_000);
-        births.add(5000, 8, start + YOUTH);
-        assert_eq!(births.part_of(5000, limits), limits);
+        new_cgroups.add(5000, 8, start + YOUNG_AGE);
+        assert_eq!(new_cgroups.part_of(5000, limits), limits);
     }
 
     #[test]
     fn a_child_waits_for_what_its_elders_got_away_with() {
-        let (mut births, start) = (Births::default(), Instant::now());
-        births.add_debt(7, 2.0, start);
-        births.add(1, 7, start);
-        assert!(births.end_trials(start + Duration::from_millis(1500), |_| true).is_empty());
-        assert_eq!(births.end_trials(start + Duration::from_secs(2), |_| true), [1]);
+        let (mut new_cgroups, start) = (NewCgroups::default(), Instant::now());
+        new_cgroups.add_debt(7, 2.0, start);
+        new_cgroups.add(1, 7, start);
+        assert!(new_cgroups.end_probations(start + Duration::from_millis(1500), |_| true).is_empty());
+        assert_eq!(new_cgroups.end_probations(start + Duration::from_secs(2), |_| true), [1]);
     }
 }

@@ -9,7 +9,7 @@ use iofair_disk::DeviceNumber;
 use super::Terms;
 use crate::hold::Order;
 use crate::kernel::Disk;
-use crate::tasks::{Family, Host, Lane, Meter, Reading, Storage, Use, Wait};
+use crate::tasks::{Family, Host, Meter, Reading, Storage, Throttle, Use, Wait};
 use crate::traffic::{Amount, Bound, Flow, Limits, PerFlow, Traffic};
 
 /// A cgroup is followed closely for this long after its last write or hold.
@@ -50,7 +50,7 @@ impl Scope {
 /// A cgroup's I/O on one disk.
 struct Account {
     scope: Scope,
-    lane: Lane,
+    throttle: Throttle,
     /// `None` while it is not followed closely.
     disk: Option<Disk>,
     /// What the plan has been told of the ledger's total, and of the bytes that passed.
@@ -94,8 +94,8 @@ impl Processes {
     }
 
     /// Its account on a disk, while that is followed closely.
-    pub fn lane(&self, disk: DeviceNumber) -> Option<&Lane> {
-        self.accounts.get(&disk).filter(|it| it.is_active(Instant::now())).map(|it| &it.lane)
+    pub fn throttle(&self, disk: DeviceNumber) -> Option<&Throttle> {
+        self.accounts.get(&disk).filter(|it| it.is_active(Instant::now())).map(|it| &it.throttle)
     }
 
     fn account(
@@ -103,10 +103,10 @@ impl Processes {
         disk: DeviceNumber,
         scope: Scope,
     ) -> &mut Account {
-        let lane = || Lane::new(scope == Scope::Writes);
+        let throttle = || Throttle::new(scope == Scope::Writes);
         let new = || Account {
             scope,
-            lane: lane(),
+            throttle: throttle(),
             disk: None,
             told: Default::default(),
             widened: Limits::default(),
@@ -128,10 +128,10 @@ impl Processes {
             return counted;
         }
         let account = Processes::account(&mut self.accounts, disk, self.scope);
-        let news = account.lane.ledger.count_kernel(&counted.amount());
+        let news = account.throttle.ledger.count_kernel(&counted.amount());
         account.told.0 += news;
         // It may be flushing small writes, and so filling the journal.
-        if counted[Flow::Writes] > 0 && !account.lane.allowance.buckets.is_empty() {
+        if counted[Flow::Writes] > 0 && !account.throttle.allowance.buckets.is_empty() {
             account.active_at = Some(Instant::now());
         }
         Traffic::from_fn(|flow| news[flow].round() as u64)
@@ -140,13 +140,13 @@ impl Processes {
     pub fn take_traffic(&mut self) -> impl Iterator<Item = (DeviceNumber, Traffic, u64)> {
         let is_counted = self.scope == Scope::Dirtying;
         let taken = self.accounts.iter_mut().filter(move |_| !is_counted).map(
-            |(disk, Account { lane, told, .. })| {
-                let traffic = Traffic::from_fn(|flow| (lane.ledger.total[flow] - told.0[flow]) as u64);
+            |(disk, Account { throttle, told, .. })| {
+                let traffic = Traffic::from_fn(|flow| (throttle.ledger.total[flow] - told.0[flow]) as u64);
                 told.0 += traffic.amount();
                 (
                     *disk,
                     traffic,
-                    (lane.passed_bytes - std::mem::replace(&mut told.1, lane.passed_bytes)) as u64,
+                    (throttle.passed_bytes - std::mem::replace(&mut told.1, throttle.passed_bytes)) as u64,
                 )
             },
         );
@@ -157,7 +157,7 @@ impl Processes {
         self.accounts
             .get(&disk)
             .filter(|_| self.scope != Scope::Dirtying)
-            .map_or(limits, |account| account.lane.widen(limits))
+            .map_or(limits, |account| account.throttle.widen(limits))
     }
 
     /// Reads the processes' counters, and charges them.
@@ -185,11 +185,11 @@ impl Processes {
         };
         let samples: BTreeMap<_, _> =
             self.accounts.iter_mut().map(|(disk, it)| (*disk, sample(it))).collect();
-        self.meter.is_eager = self.accounts.values().any(|it| it.lane.writeout.is_eager());
+        self.meter.is_eager = self.accounts.values().any(|it| it.throttle.writeout.is_eager());
         let accounts = &mut self.accounts;
         let uses = self.meter.poll(now, host, is_thorough, &mut |file| {
             if let Some((disk, scope)) = file.storage.disk.and_then(scope_on) {
-                Processes::account(accounts, disk, scope).lane.writeout.note(now, file);
+                Processes::account(accounts, disk, scope).throttle.writeout.note(now, file);
             }
         });
         // The kernel counts and limits every other cgroup's reads.
@@ -197,7 +197,7 @@ impl Processes {
             let placed = self.place(now, it, host).and_then(scope_on);
             let Some((disk, scope)) = placed.filter(|(_, scope)| scope.covers(it)) else { continue };
             let account = Processes::account(&mut self.accounts, disk, scope);
-            account.lane.add(it, self.meter.is_refused(now, it));
+            account.throttle.add(it, self.meter.is_refused(now, it));
             account.active_at = Some(now);
         }
         let mut ownerless_bytes = self.meter.ownerless_bytes.filter(|_| own_scope == Scope::Writes);
@@ -210,14 +210,14 @@ impl Processes {
             let Some(Terms { device, limits, dirtying_rate, ceiling, .. }) = terms(disk) else { continue };
             let scope = account.scope;
             let ceiling = ceiling.map(|per_second| Bound { flows: &[Flow::WriteBytes], per_second });
-            account.lane.rank(dirtying_rate.is_some(), ceiling.is_some());
+            account.throttle.rank(dirtying_rate.is_some(), ceiling.is_some());
             let is_followed = account.is_active(now) && scope == Scope::Writes;
             let mut held = if scope == Scope::Dirtying { Limits::default() } else { limits };
             held =
                 held.tightest(&PerFlow([None, dirtying_rate.map(|rate| (rate as u64).max(1)), None, None]));
             let mut bounds = Bound::of_limits(&held);
             bounds.retain(|bound| scope == Scope::All || bound.sides()[1]);
-            account.lane.allowance.set(ceiling.as_slice(), CEILING_BURST_SECONDS, &bounds);
+            account.throttle.allowance.set(ceiling.as_slice(), CEILING_BURST_SECONDS, &bounds);
             let reading = Reading {
                 seconds,
                 disk: samples.get(&disk).copied().flatten(),
@@ -226,19 +226,20 @@ impl Processes {
                 has_run: self.meter.has_run,
                 ..Reading::default()
             };
-            account.lane.unlinked_bytes = self.meter.unlinked_bytes(&|storage| storage.disk == Some(disk));
-            account.lane.enter(now, reading);
-            account.lane.pauses(false);
-            if account.lane.wait().is_some() || account.lane.is_sending() {
+            account.throttle.unlinked_bytes =
+                self.meter.unlinked_bytes(&|storage| storage.disk == Some(disk));
+            account.throttle.enter(now, reading);
+            account.throttle.pauses(false);
+            if account.throttle.wait().is_some() || account.throttle.is_sending() {
                 account.active_at = Some(now);
             }
             // A stream adds little to the journal, and would be blamed for the write-back of those it yields to.
             let is_charged_for_overhead =
-                is_followed && !bounds.is_empty() && !account.lane.is_writing_out_eagerly();
+                is_followed && !bounds.is_empty() && !account.throttle.is_writing_out_eagerly();
             account.disk = (is_charged_for_overhead || scope == Scope::Uncounted && account.is_active(now))
                 .then(|| account.disk.take().or_else(|| Disk::open(device).ok()))
                 .flatten();
-            let widened = if scope == Scope::Dirtying { limits } else { account.lane.widen(limits) };
+            let widened = if scope == Scope::Dirtying { limits } else { account.throttle.widen(limits) };
             let widened = if widened == limits { Limits::default() } else { widened };
             if std::mem::replace(&mut account.widened, widened).change_from(&widened) > 2_f64.ln() {
                 self.widened.push(disk);
@@ -261,13 +262,13 @@ impl Processes {
 
     /// For children that were never seen.
     fn likely_disk(&self, now: Instant, host: &Host) -> Option<DeviceNumber> {
-        self.busy_disk(now).or_else(|| host.filesystems.working_disk(self.meter.careless_parent?))
+        self.busy_disk(now).or_else(|| host.filesystems.working_disk(self.meter.losing_parent?))
     }
 
     pub fn orders(&mut self, now: Instant) -> Vec<Order> {
         let unplaced = self.busy_disk(now).filter(|_| self.scope != Scope::All);
         let wait_on = |storage: Option<Storage>| {
-            self.accounts.get(&storage.map_or(unplaced, |storage| storage.disk)?)?.lane.wait()
+            self.accounts.get(&storage.map_or(unplaced, |storage| storage.disk)?)?.throttle.wait()
         };
         self.meter.orders(now, &|storage| {
             let waits = [0, 1].map(|side| wait_on(storage[side]).filter(|wait| wait.sides[side]));
@@ -278,9 +279,10 @@ impl Processes {
 
     /// Sets when it is next looked at: soon enough that it cannot get far ahead, but after `rest` if that can be.
     pub fn plan_poll(&mut self, now: Instant, rest: Duration) {
-        let pause = |Account { lane, .. }: &Account| {
-            let wanted = if lane.allowance.buckets.is_empty() { UNLIMITED_POLL } else { lane.next_poll() };
-            wanted.max(rest.min(lane.longest_rest()))
+        let pause = |Account { throttle, .. }: &Account| {
+            let wanted =
+                if throttle.allowance.buckets.is_empty() { UNLIMITED_POLL } else { throttle.next_poll() };
+            wanted.max(rest.min(throttle.longest_rest()))
         };
         self.due = self.accounts.values().filter(|it| it.is_active(now)).map(pause).min().map(|it| now + it);
     }

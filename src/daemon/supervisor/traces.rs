@@ -39,7 +39,7 @@ pub struct Lost {
 }
 
 #[derive(Default)]
-pub struct Tracer {
+pub struct Traces {
     is_on: bool,
     readers: Vec<Reader>,
 }
@@ -49,7 +49,7 @@ struct Reader {
     filter: Filter,
     wants_decisions: bool,
     /// The groups of the filter's volumes.
-    homes: Vec<String>,
+    volume_groups: Vec<String>,
     /// On the records' clock.
     joined: Duration,
     backlog: VecDeque<u8>,
@@ -58,7 +58,7 @@ struct Reader {
     is_listening: bool,
 }
 
-impl Tracer {
+impl Traces {
     /// Takes over a control connection, unless it refuses.
     pub fn add(
         &mut self,
@@ -81,13 +81,13 @@ impl Tracer {
         self.pass_on(view.workers.trace(wants_decisions || self.wants_decisions()));
         self.is_on = true;
         let volumes = view.policy.exports().filter(|(name, _)| filter.volumes.iter().any(|it| it == name));
-        let homes = volumes.map(|(_, group)| group.to_owned()).collect();
+        let volume_groups = volumes.map(|(_, group)| group.to_owned()).collect();
         let (joined, lost) = (iofair_engine::since_boot(), Lost::default());
         self.readers.push(Reader {
             stream,
             filter,
             wants_decisions,
-            homes,
+            volume_groups,
             joined,
             backlog,
             lost,
@@ -114,7 +114,7 @@ impl Tracer {
         }
         for (reader, _) in self.readers.iter_mut().zip(leaving).filter(|(_, leaving)| *leaving) {
             reader.is_listening = false;
-            reader.own_up();
+            reader.report_losses();
         }
         self.readers.retain_mut(|reader| match reader.send() {
             Ok(()) => reader.is_listening,
@@ -146,7 +146,7 @@ impl Reader {
         self.lost.requests += batch.lost.requests;
         self.lost.decisions += if self.wants_decisions { batch.lost.decisions } else { 0 };
         if self.backlog.len() < BACKLOG_BYTES / 2 {
-            self.own_up();
+            self.report_losses();
         }
         let mut decisions = if self.wants_decisions { &batch.decisions[..] } else { &[] }.iter().peekable();
         for record in &batch.requests {
@@ -164,7 +164,7 @@ impl Reader {
 
     fn take_decision(&mut self, record: &DecisionRecord) {
         let decision = describe_decision(record, self.joined);
-        if self.filter.passes_decision(&decision, &self.homes) {
+        if self.filter.passes_decision(&decision, &self.volume_groups) {
             self.lost.decisions += u64::from(!self.offer(&decision));
         }
     }
@@ -178,7 +178,7 @@ impl Reader {
         has_room
     }
 
-    fn own_up(&mut self) {
+    fn report_losses(&mut self) {
         let Lost { requests, decisions } = std::mem::take(&mut self.lost);
         if requests > 0 {
             self.push(&Loss { lost: requests });

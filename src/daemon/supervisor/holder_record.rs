@@ -10,27 +10,28 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use iofair::Usage;
-use iofair::policy::{Policy, Running, Sharing, Transient};
+use iofair::policy::{Policy, Running, SharedImage, Transient};
 use iofair_engine::Catalog;
 use serde::{Deserialize, Serialize};
 
-use super::{errands, lock};
+use super::{file_requests, lock};
 
 const VERSION: u32 = 1;
 /// Between two writes, as each takes a process.
 const PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Serialize, Deserialize)]
-struct Record {
+struct Stored {
     version: u32,
     writers: Option<String>,
-    sharing: BTreeMap<String, Sharing>,
+    #[serde(rename = "sharing")]
+    shared_images: BTreeMap<String, SharedImage>,
 }
 
-pub struct Holders {
+pub struct HolderRecord {
     catalog: Arc<Catalog>,
     /// The file, and the moves that belong in it.
-    wanted: Mutex<(PathBuf, BTreeMap<String, Sharing>)>,
+    wanted: Mutex<(PathBuf, BTreeMap<String, SharedImage>)>,
     /// The last that was written, or `None` once the daemon stops.
     written: Mutex<Option<Written>>,
 }
@@ -45,16 +46,16 @@ fn file(policy: &Policy) -> PathBuf {
 }
 
 /// Takes on what the last daemon has left. Also says whether there is a record.
-pub fn recall(policy: Running, catalog: &Catalog) -> Result<(Running, bool), Usage> {
-    let text = errands::load_holders(&file(&policy));
-    let record =
-        text.and_then(|it| serde_json::from_str::<Record>(&it).ok()).filter(|it| it.version == VERSION);
-    let Some(Record { writers, sharing, .. }) = record else { return Ok((policy, false)) };
+pub fn load_into(policy: Running, catalog: &Catalog) -> Result<(Running, bool), Usage> {
+    let text = file_requests::load_holders(&file(&policy));
+    let stored =
+        text.and_then(|it| serde_json::from_str::<Stored>(&it).ok()).filter(|it| it.version == VERSION);
+    let Some(Stored { writers, shared_images, .. }) = stored else { return Ok((policy, false)) };
     writers.iter().for_each(|writers| catalog.load_writers(writers));
-    Ok((policy.revised(None, Transient { sharing, ..Transient::default() })?, true))
+    Ok((policy.revised(None, Transient { shared_images, ..Transient::default() })?, true))
 }
 
-impl Holders {
+impl HolderRecord {
     pub fn start(policy: &Policy, catalog: &Arc<Catalog>, has_record: bool) -> io::Result<Arc<Self>> {
         let (changed, changes) = sync_channel(1);
         catalog.listen(changed);
@@ -75,7 +76,7 @@ impl Holders {
 
     /// A move that has begun or ended is in the record when this returns.
     pub fn follow(&self, policy: &Policy) {
-        let wanted = (file(policy), policy.transient.sharing.clone());
+        let wanted = (file(policy), policy.transient.shared_images.clone());
         if std::mem::replace(&mut *lock(&self.wanted), wanted.clone()) != wanted {
             self.write(&mut lock(&self.written));
         }
@@ -90,11 +91,11 @@ impl Holders {
 
     /// Returns whether there was anything to do.
     fn write(&self, written: &mut Option<Written>) -> bool {
-        let (file, sharing) = lock(&self.wanted).clone();
-        let record = Record { version: VERSION, writers: self.catalog.save_writers(), sharing };
-        let text = serde_json::to_string(&record)
+        let (file, shared_images) = lock(&self.wanted).clone();
+        let stored = Stored { version: VERSION, writers: self.catalog.save_writers(), shared_images };
+        let text = serde_json::to_string(&stored)
             .ok()
-            .filter(|_| record.writers.is_some() || !record.sharing.is_empty());
+            .filter(|_| stored.writers.is_some() || !stored.shared_images.is_empty());
         let wanted = Written(text.map(|text| (file, text)));
         let Some(written) = written.as_mut().filter(|it| **it != wanted) else { return false };
         let is_left = |old: &PathBuf| wanted.0.as_ref().is_none_or(|(new, _)| new != old);
@@ -102,8 +103,8 @@ impl Holders {
             .0
             .iter()
             .filter(|(old, _)| is_left(old))
-            .for_each(|(old, _)| errands::save_holders(old, None));
-        wanted.0.iter().for_each(|(file, text)| errands::save_holders(file, Some(text.clone())));
+            .for_each(|(old, _)| file_requests::save_holders(old, None));
+        wanted.0.iter().for_each(|(file, text)| file_requests::save_holders(file, Some(text.clone())));
         *written = wanted;
         true
     }

@@ -26,7 +26,7 @@ struct Limited {
     total: Traffic,
 }
 
-pub struct Enclosure {
+pub struct JobCgroup {
     pub place: Placement,
     /// Whether the kernel charges it for buffered writes.
     pub sees_writeback: bool,
@@ -37,20 +37,20 @@ pub struct Enclosure {
     _record: Record,
 }
 
-impl Enclosure {
+impl JobCgroup {
     /// Finds or makes the cgroup, and moves a running job into it.
-    pub fn around(options: &Options, devices: &[Device]) -> io::Result<Enclosure> {
+    pub fn around(options: &Options, devices: &[Device]) -> io::Result<JobCgroup> {
         let (name, ours) = (format!("iofair-{}", options.front), options.ours());
         let mut record = Record::start(&options.records)?;
         let place = match options.pid {
             Some(pid) => Placement::for_process(&mut record, &name, pid, &ours)?,
             None => Placement::for_command(&mut record, &name, &ours)?,
         };
-        let enclosure = Enclosure::open(place, record, devices)?;
-        options.pid.map_or(Ok(()), |pid| enclosure.place.gather(pid, &ours)).map(|()| enclosure)
+        let job_cgroup = JobCgroup::open(place, record, devices)?;
+        options.pid.map_or(Ok(()), |pid| job_cgroup.place.gather(pid, &ours)).map(|()| job_cgroup)
     }
 
-    fn open(place: Placement, mut record: Record, devices: &[Device]) -> io::Result<Enclosure> {
+    fn open(place: Placement, mut record: Record, devices: &[Device]) -> io::Result<JobCgroup> {
         let Placement { version, path, home } = &place;
         let mut cgroup = Cgroup::open(path, *version)?;
         let home = home.as_ref().filter(|_| *version == Version::V1);
@@ -72,9 +72,9 @@ impl Enclosure {
         }
         let home = home.and_then(|home| Cgroup::open(home, *version).ok());
         let sees_writeback = *version == Version::V2 && path.join("memory.stat").exists();
-        let mut enclosure = Enclosure { place, sees_writeback, cgroup, home, disks, _record: record };
-        enclosure.new_traffic()?;
-        Ok(enclosure)
+        let mut job_cgroup = JobCgroup { place, sees_writeback, cgroup, home, disks, _record: record };
+        job_cgroup.new_traffic()?;
+        Ok(job_cgroup)
     }
 
     /// Takes over changes to the limits of the cgroup that the job came from.
@@ -86,7 +86,7 @@ impl Enclosure {
     }
 
     /// A process enters by writing `0` to this.
-    pub fn door(&self) -> io::Result<File> {
+    pub fn procs_file(&self) -> io::Result<File> {
         OpenOptions::new().write(true).open(self.place.path.join("cgroup.procs"))
     }
 

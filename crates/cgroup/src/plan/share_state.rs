@@ -31,7 +31,7 @@ const DRAIN_SECONDS: f64 = 3.0;
 
 /// It outlasts the member's pauses.
 #[derive(Debug, Default)]
-pub struct Standing {
+pub struct ShareState {
     /// Its speed as a part of its speed alone, at the least: now, and over long enough to judge it.
     pub progress: f64,
     pub mean_progress: f64,
@@ -56,7 +56,7 @@ pub struct Standing {
     escaped_seconds: f64,
 }
 
-impl Standing {
+impl ShareState {
     pub fn sensitivity(&self) -> f64 {
         self.response.map_or(self.bound.unwrap_or(1.0), |(it, _)| it.sensitivity).max(1e-3)
     }

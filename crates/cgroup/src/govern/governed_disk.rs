@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use iofair_disk::Device;
 
-use super::canary::Canary;
+use super::governed_cgroup::Applied;
 use super::rewrites::rewrites;
-use super::unit::Applied;
+use super::test_reader::TestReader;
 use super::{Account, DiskReport, GroupReport, verdict};
 use crate::kernel::Disk;
 use crate::plan::{DiskPlan, Observed};
@@ -25,7 +25,7 @@ const MERGED_BYTES: u64 = 256 << 10;
 /// Members count requests as they are made and the disk when they are done, so members run ahead.
 const MAX_LEAD_BYTES: f64 = (4 << 20) as f64;
 
-pub struct Site {
+pub struct GovernedDisk {
     pub device: Device,
     pub plan: DiskPlan,
     /// What each member did since the last step.
@@ -45,7 +45,7 @@ pub struct Site {
     accounts: BTreeMap<Id, Account>,
     /// Those whose means have yet to come to rest.
     moving: BTreeSet<Id>,
-    canary: Option<io::Result<Canary>>,
+    test_reader: Option<io::Result<TestReader>>,
     busy_at: Instant,
     skipped_seconds: f64,
     /// The time in which the disk has had requests and finished none.
@@ -56,9 +56,9 @@ pub struct Site {
     first: Option<Id>,
 }
 
-impl Site {
-    pub fn open(device: Device) -> io::Result<Site> {
-        Ok(Site {
+impl GovernedDisk {
+    pub fn open(device: Device) -> io::Result<GovernedDisk> {
+        Ok(GovernedDisk {
             disk: Disk::open(&device)?,
             is_rotating: device.attribute("queue/rotational").is_some_and(|it| it == "1"),
             device,
@@ -74,7 +74,7 @@ impl Site {
             accounts: BTreeMap::new(),
             merged_away: BTreeMap::new(),
             moving: BTreeSet::new(),
-            canary: None,
+            test_reader: None,
             busy_at: Instant::now(),
             skipped_seconds: 0.0,
             is_new_tree: true,
@@ -151,13 +151,14 @@ impl Site {
     fn test_reads(&mut self) -> Vec<f64> {
         let is_timed = |id: &Id| self.plan.tree().lineage(*id).any(|(group, _)| self.timed.contains(&group));
         if !self.plan.members.keys().any(is_timed) {
-            self.canary.take_if(|canary| canary.is_ok());
+            self.test_reader.take_if(|test_reader| test_reader.is_ok());
             return Vec::new();
         }
         let warn =
             |error: &io::Error| log::warn!("latency targets are not kept on {}: {error}", self.device.name);
-        let canary = self.canary.get_or_insert_with(|| Canary::start(&self.device).inspect_err(warn));
-        canary.as_ref().map(Canary::samples).unwrap_or_default()
+        let test_reader =
+            self.test_reader.get_or_insert_with(|| TestReader::start(&self.device).inspect_err(warn));
+        test_reader.as_ref().map(TestReader::samples).unwrap_or_default()
     }
 
     /// Takes in what only a cgroup's processes have shown, and the bytes that passed a limit.

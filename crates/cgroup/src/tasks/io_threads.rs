@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use super::census::Growth;
 use super::process::thread_io;
-use super::{Identity, TaskIo, Wait, threads};
+use super::process_set::Growth;
+use super::{ProcessStat, TaskIo, Wait, threads};
 use crate::hold::{Cause, Evidence, Places, Target, is_waiting_at};
 
 /// A process that has done nothing for this long is left alone.
@@ -18,7 +18,7 @@ const REFUSAL: Duration = Duration::from_millis(300);
 const FAULT_BYTES: u64 = 8 << 20;
 
 #[derive(Default)]
-pub struct Culprit {
+pub struct IoThreads {
     /// Its latest growth that cost anything.
     latest: Growth,
     /// The sides that it has used since its threads were last named.
@@ -28,7 +28,7 @@ pub struct Culprit {
     /// Its threads that have had children, and when it was last seen with any.
     parents: (Vec<i32>, Option<Instant>),
     /// When it last lost a child, while it has several threads and no handler for that.
-    bereaved_at: Option<Instant>,
+    lost_child_at: Option<Instant>,
     /// Each thread's counters and faults when they were last read.
     threads: BTreeMap<i32, (TaskIo, u64)>,
     read_at: Option<Instant>,
@@ -40,12 +40,12 @@ fn is_within(time: Option<Instant>, now: Instant, span: Duration) -> bool {
     time.is_some_and(|time| now.saturating_duration_since(time) < span)
 }
 
-impl Culprit {
+impl IoThreads {
     /// `sides` are those on which the growth costs anything.
     pub fn note(&mut self, now: Instant, growth: Growth, sides: [bool; 2]) {
         self.ran_at = Some(now);
         if growth.is_threaded && !growth.hears_children && (growth.has_reaped || growth.loses_children) {
-            self.bereaved_at = Some(now);
+            self.lost_child_at = Some(now);
         }
         if !growth.parent_threads.is_empty() {
             self.parents = (growth.parent_threads.clone(), Some(now));
@@ -78,7 +78,7 @@ impl Culprit {
     /// Returns whether there were any.
     pub fn spare_parents(&self, pid: i32, now: Instant, targets: &mut Vec<Target>) -> bool {
         let is_parent = |it: &mut Target| it.thread == pid || self.parents.0.contains(&it.thread);
-        is_within(self.bereaved_at, now, RECENT) && targets.extract_if(.., is_parent).count() > 0
+        is_within(self.lost_child_at, now, RECENT) && targets.extract_if(.., is_parent).count() > 0
     }
 
     /// The threads to add to a hold. `is_plain` says for each side that an open file shows its I/O.
@@ -140,12 +140,11 @@ impl Culprit {
                 sides[side]
                     && (io.bytes[side] > 0 || self.latest.io.bytes[side] == 0 && io.called_bytes[side] > 0)
             });
-            let identity = (its != [false; 2]).then(|| Identity::of_thread(thread)).flatten();
-            self.threads.insert(thread, (total, identity.as_ref().map_or(earlier_faults, |it| it.faults)));
-            has_helpers |= identity.as_ref().is_some_and(is_helper);
-            let Some(identity) = identity.filter(|it| read_at.is_some() && !is_helper(it)) else { continue };
-            let mut target =
-                judge(thread, &io, identity.faults.saturating_sub(earlier_faults), its, is_plain);
+            let stat = (its != [false; 2]).then(|| ProcessStat::of_thread(thread)).flatten();
+            self.threads.insert(thread, (total, stat.as_ref().map_or(earlier_faults, |it| it.faults)));
+            has_helpers |= stat.as_ref().is_some_and(is_helper);
+            let Some(stat) = stat.filter(|it| read_at.is_some() && !is_helper(it)) else { continue };
+            let mut target = judge(thread, &io, stat.faults.saturating_sub(earlier_faults), its, is_plain);
             if !is_within(read_at, now, FRESH) {
                 target.evidence = Evidence::Counted;
             }
@@ -154,7 +153,7 @@ impl Culprit {
         let places = Places { reads: sides[0], writes: sides[1], ..Places::default() };
         if has_helpers {
             // Any of its own threads may have asked for their I/O.
-            let is_own = |thread: &i32| Identity::of_thread(*thread).is_some_and(|it| !is_helper(&it));
+            let is_own = |thread: &i32| ProcessStat::of_thread(*thread).is_some_and(|it| !is_helper(&it));
             let own: Vec<_> = threads(pid).filter(is_own).collect();
             let evidence = if own.len() == 1 { Evidence::Ordinary } else { Evidence::Suspected };
             targets.extend(own.into_iter().map(|thread| Target { thread, places, evidence }));
@@ -166,7 +165,7 @@ impl Culprit {
 }
 
 /// A thread that the kernel has started for io_uring.
-fn is_helper(thread: &Identity) -> bool {
+fn is_helper(thread: &ProcessStat) -> bool {
     thread.name.starts_with("iou-")
 }
 

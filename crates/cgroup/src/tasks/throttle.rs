@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::Use;
-use super::writeout::{Manner, Writeout};
+use super::writeout::{Pacing, Writeout};
 use super::{Allowance, Entry, Ledger, Reading, SMOOTH_SECONDS, TaskUse};
 use crate::traffic::{Amount, Bound, Flow, Limits, PerFlow, Speed, recency};
 
@@ -46,7 +46,7 @@ pub struct Wait {
     pub grant_bytes: Option<u64>,
 }
 
-pub struct Lane {
+pub struct Throttle {
     pub ledger: Ledger,
     pub allowance: Allowance,
     pub writeout: Writeout,
@@ -73,9 +73,9 @@ pub struct Lane {
     peak: Speed,
 }
 
-impl Lane {
-    pub fn new(has_cgroup: bool) -> Lane {
-        Lane {
+impl Throttle {
+    pub fn new(has_cgroup: bool) -> Throttle {
+        Throttle {
             ledger: Ledger::new(has_cgroup),
             allowance: Allowance::default(),
             writeout: Writeout::default(),
@@ -218,15 +218,15 @@ impl Lane {
         if self.allowance.wait_seconds() == [0.0; 2] { 0.0 } else { self.quiet_seconds }
     }
 
-    /// Whether it should stand still, so that its charges or `is_curious`'s question can be settled. Returns
+    /// Whether it should stand still, so that its charges or `has_question`'s question can be settled. Returns
     /// false once that has taken too long.
-    pub fn pauses(&mut self, is_curious: bool) -> bool {
+    pub fn pauses(&mut self, has_question: bool) -> bool {
         let is_blamed = self.ledger.is_in_doubt() && !self.is_seen()[1];
-        let is_wanted = is_curious || is_blamed && self.allowance.wait_seconds() != [0.0; 2];
+        let is_wanted = has_question || is_blamed && self.allowance.wait_seconds() != [0.0; 2];
         self.paused_polls = if is_wanted { self.paused_polls + 1 } else { 0 };
         if self.paused_polls > PAUSE_POLLS.0 {
             self.paused_polls = 0;
-            self.ledger.acquit();
+            self.ledger.drop_suspicion();
         }
         self.paused_polls > 0
     }
@@ -255,15 +255,15 @@ impl Lane {
 
     /// `is_slowed` says that it is slowed for another's sake, and `is_outranked` that it may come to be.
     pub fn rank(&mut self, is_slowed: bool, is_outranked: bool) {
-        if is_slowed && self.writeout.manner != Manner::Batched {
+        if is_slowed && self.writeout.pacing != Pacing::Batched {
             // The kernel would send what it has dirty later, all at once and with more behind it.
             self.wait_age_seconds = 0.0;
             self.writeout.catch_up();
         }
-        self.writeout.manner = match is_slowed {
-            true => Manner::Batched,
-            false if is_outranked && self.is_bound() => Manner::Even,
-            false => Manner::Aged,
+        self.writeout.pacing = match is_slowed {
+            true => Pacing::Batched,
+            false if is_outranked && self.is_bound() => Pacing::Even,
+            false => Pacing::Aged,
         };
     }
 

@@ -10,9 +10,9 @@ use iofair::policy::{Running, Volume};
 use rustix::process::geteuid;
 
 use super::agent::Agent;
+use super::inspection::{Inspection, served_plans};
 use super::late::LateAnswers;
 use super::rollout::{Rollout, is_served};
-use super::survey::{Survey, served_plans};
 use super::vm_sockets::VmSockets;
 use super::workers::Workers;
 
@@ -77,14 +77,14 @@ impl Shortfalls {
 }
 
 /// What a policy's volumes and cgroups are put in force with.
-pub struct Parts<'a> {
+pub struct Applier<'a> {
     pub workers: &'a Arc<Workers>,
     pub agent: &'a Arc<Agent>,
     pub late: &'a mut LateAnswers,
     pub vm_sockets: &'a mut Arc<VmSockets>,
 }
 
-impl Parts<'_> {
+impl Applier<'_> {
     /// Fails if there is nothing to do, and neither a mount nor `iofair volume` may yet bring something.
     pub fn start(&mut self, policy: &Running, control: &Arc<SocketFile>) -> anyhow::Result<()> {
         let is_idle = |workers: &Workers| {
@@ -118,7 +118,7 @@ impl Parts<'_> {
     ) -> anyhow::Result<Shortfalls> {
         let only = attempt.scope.only();
         let tls = if only.is_some() { self.workers.lock().tls.clone() } else { policy.load_tls()? };
-        let Survey { mut plans, rules, mut warnings, silent } = Survey::take(policy, attempt, self)?;
+        let Inspection { mut plans, rules, mut warnings, silent } = Inspection::take(policy, attempt, self)?;
         if policy.uses_cache() {
             cache_folders::prepare()?;
         }
@@ -163,7 +163,7 @@ impl Parts<'_> {
                 Err(error) => errors.push(format!("{error:#}")),
             }
         }
-        vm_sockets.succeed(self.vm_sockets).iter().for_each(|error| log::error!("{error}"));
+        vm_sockets.take_over_from(self.vm_sockets).iter().for_each(|error| log::error!("{error}"));
         *self.vm_sockets = Arc::new(vm_sockets);
         if only.is_none() {
             self.report_unserved_caches();

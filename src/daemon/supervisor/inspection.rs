@@ -9,15 +9,15 @@ use iofair_cgroup::govern::Rules;
 use iofair_disk::{Cause, Change, Plan};
 
 use super::agent::Agent;
+use super::apply::{Applier, Attempt, Scope};
 use super::inspector;
 use super::late::Subject;
-use super::parts::{Attempt, Parts, Scope};
 use super::rollout::{Plans, is_served};
 use super::workers::Workers;
 use crate::daemon::inspect::{CgroupQuestion, Findings, Question};
 
 #[derive(Default)]
-pub struct Survey {
+pub struct Inspection {
     pub plans: Plans,
     pub rules: Option<Rules>,
     pub warnings: Vec<String>,
@@ -25,10 +25,11 @@ pub struct Survey {
     pub silent: BTreeSet<String>,
 }
 
-impl Survey {
-    pub fn take(policy: &Running, attempt: Attempt, parts: &mut Parts) -> anyhow::Result<Self> {
+impl Inspection {
+    pub fn take(policy: &Running, attempt: Attempt, applier: &mut Applier) -> anyhow::Result<Self> {
         let touches_cgroups = attempt.scope.touches_cgroups();
-        let cgroups = touches_cgroups.then(|| cgroup_question(policy, parts.workers, parts.agent)).flatten();
+        let cgroups =
+            touches_cgroups.then(|| cgroup_question(policy, applier.workers, applier.agent)).flatten();
         let question = Question {
             images: Vec::new(),
             cgroups,
@@ -36,8 +37,8 @@ impl Survey {
             reads_signature: false,
         };
         match attempt.scope {
-            Scope::One { name, .. } => Self::of_one(policy, name, question, parts),
-            scope => Self::of_all(policy, matches!(scope, Scope::Failed), question, parts),
+            Scope::One { name, .. } => Self::of_one(policy, name, question, applier),
+            scope => Self::of_all(policy, matches!(scope, Scope::Failed), question, applier),
         }
     }
 
@@ -46,11 +47,11 @@ impl Survey {
         policy: &Running,
         is_retry: bool,
         question: Question,
-        parts: &mut Parts,
+        applier: &mut Applier,
     ) -> anyhow::Result<Self> {
-        let mut served = served_plans(parts.workers);
+        let mut served = served_plans(applier.workers);
         let question = Question { images: policy.images(), ..question };
-        let findings = inspector::ask(&question, Subject::Images, parts.late)?;
+        let findings = inspector::ask(&question, Subject::Images, applier.late)?;
         let (mut plans, mut warnings, mut silent) = (Vec::new(), Vec::new(), BTreeSet::new());
         let (mut kept, mut changed) = (Vec::new(), Vec::new());
         for (volume, found) in policy.volumes.iter().zip(findings.plans) {
@@ -89,9 +90,9 @@ impl Survey {
         policy: &Running,
         name: &str,
         mut question: Question,
-        parts: &mut Parts,
+        applier: &mut Applier,
     ) -> anyhow::Result<Self> {
-        let (mut plans, mut warnings) = (known_plans(policy, parts.workers), Vec::new());
+        let (mut plans, mut warnings) = (known_plans(policy, applier.workers), Vec::new());
         let index = policy.volumes.iter().position(|it| it.image.name == name);
         if let Some(Volume { image, .. }) = index.map(|index| &policy.volumes[index]) {
             // These reach to the end of the file, so they would grow with it.
@@ -99,10 +100,10 @@ impl Survey {
             let others = others.filter(|it| it.path == image.path && it.size.is_none() && it.name != name);
             question.images = others.chain([image]).cloned().collect();
             question.reads_signature =
-                image.format.is_none() && !parts.workers.lock().volumes.contains_key(name);
+                image.format.is_none() && !applier.workers.lock().volumes.contains_key(name);
         }
         let Findings { plans: mut found, rules, signature, .. } =
-            inspector::ask(&question, Subject::Images, parts.late)?;
+            inspector::ask(&question, Subject::Images, applier.late)?;
         if let Some((index, found)) = index.zip(found.pop()) {
             let volume = &policy.volumes[index];
             let mut plan = found.map_err(|error| policy.blame(volume, &error))?;
@@ -110,13 +111,13 @@ impl Survey {
                 refuse_other_formats(&plan, signature)?;
             }
             let is_replaced = plans[index].as_ref().is_ok_and(|old| !old.shares_a_lock_with(&plan));
-            if is_replaced && is_served(&parts.workers.lock(), name) {
+            if is_replaced && is_served(&applier.workers.lock(), name) {
                 bail!(
                     "volume {name:?}: {:?} is no longer the image that is served; restore it, or reload",
                     plan.spec.path
                 );
             }
-            let served = plans[index].as_ref().ok().filter(|_| is_served(&parts.workers.lock(), name));
+            let served = plans[index].as_ref().ok().filter(|_| is_served(&applier.workers.lock(), name));
             warnings.extend(served.and_then(|old| plan.keep_bases(old)));
             plans[index] = Ok(plan);
             compare(policy, &mut plans, &[index], &Vec::from_iter(0..policy.volumes.len()))?;

@@ -33,7 +33,7 @@ struct Second {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Standing {
+pub(crate) struct TrackRecord {
     /// When it was last active, and when one of its requests last waited.
     reviewed: Option<Time>,
     waited: Option<Time>,
@@ -51,7 +51,7 @@ pub(crate) struct Standing {
     late: u64,
 }
 
-impl Standing {
+impl TrackRecord {
     /// `pace` is the part of the disk that other groups' latency targets have left in use.
     pub fn review(&mut self, now: Time, elapsed: Time, share: Share, outcome: Outcome, pace: f64) {
         if self.reviewed.is_none_or(|reviewed| now > reviewed + RECENT) {

@@ -3,9 +3,9 @@
 use std::time::Instant;
 
 use super::TaskIo;
-use super::census::Growth;
 use super::files::{OpenFile, OpenFiles};
 use super::ledger::TaskUse;
+use super::process_set::Growth;
 use super::storage::{Filesystems, Kind, Storage};
 use crate::traffic::{Flow, recency};
 
@@ -29,7 +29,7 @@ pub struct Use {
     pub tasks: TaskUse,
 }
 
-pub struct Worker {
+pub struct ProcessIo {
     pub files: OpenFiles,
     /// Where its latest reads, and writes, went.
     pub storage: [Option<Storage>; 2],
@@ -49,9 +49,9 @@ pub struct Worker {
     counted_at: Instant,
 }
 
-impl Worker {
-    pub fn new(now: Instant) -> Worker {
-        Worker {
+impl ProcessIo {
+    pub fn new(now: Instant) -> ProcessIo {
+        ProcessIo {
             files: OpenFiles::default(),
             storage: [None; 2],
             is_plain: [false; 2],
@@ -130,13 +130,13 @@ impl Worker {
     }
 
     /// The cost of its latest growth. `elsewhere` stands in for storage that its own files do not show.
-    /// `bequeathed_bytes` are the [`Worker::folio_bytes`] of the children that it has just reaped.
+    /// `inherited_bytes` are the [`ProcessIo::folio_bytes`] of the children that it has just reaped.
     pub fn count(
         &mut self,
         now: Instant,
         growth: &Growth,
         elsewhere: [Option<Storage>; 2],
-        bequeathed_bytes: f64,
+        inherited_bytes: f64,
     ) -> Vec<Use> {
         let Growth { pid, io, .. } = *growth;
         let mut uses = Vec::new();
@@ -146,7 +146,7 @@ impl Worker {
             let (mut tasks, mut storage) = (TaskUse::default(), own.or(elsewhere[side]));
             let is_buffered = side == 1 && !self.is_direct;
             let mut amount = if is_buffered {
-                self.dirtied_bytes(now, growth, bequeathed_bytes)
+                self.dirtied_bytes(now, growth, inherited_bytes)
             } else {
                 io.bytes[side] as f64
             };
@@ -182,14 +182,14 @@ impl Worker {
         &mut self,
         now: Instant,
         Growth { io, mapped_bytes, .. }: &Growth,
-        bequeathed_bytes: f64,
+        inherited_bytes: f64,
     ) -> f64 {
         let seconds = (now - std::mem::replace(&mut self.counted_at, now)).as_secs_f64();
         self.folio_bytes = self.folio_bytes * (1.0 - recency(seconds, FOLIO_SECONDS)) + io.bytes[1] as f64;
         let written = match io.calls[1] {
             _ if self.is_appending => f64::INFINITY,
             0 => io.bytes[1] as f64,
-            _ if io.bytes[1] == 0 && bequeathed_bytes == 0.0 && self.files.on_side(1).next().is_none() => 0.0,
+            _ if io.bytes[1] == 0 && inherited_bytes == 0.0 && self.files.on_side(1).next().is_none() => 0.0,
             calls => {
                 // Each call can start and end inside a page.
                 let called = io.called_bytes[1] as f64 + PAGE_BYTES * calls as f64;
@@ -198,7 +198,7 @@ impl Worker {
                 if has_mapped { called.max(io.bytes[1] as f64) } else { called }
             }
         };
-        let bytes = (self.folio_bytes + bequeathed_bytes).min(written).floor();
+        let bytes = (self.folio_bytes + inherited_bytes).min(written).floor();
         self.folio_bytes = (self.folio_bytes - bytes).max(0.0);
         bytes
     }
@@ -211,7 +211,7 @@ mod tests {
     /// The bytes charged for growths of counted bytes, calls and called bytes.
     fn charged(growths: &[(u64, u64, u64)]) -> f64 {
         let (now, mut total) = (Instant::now(), 0.0);
-        let mut worker = Worker::new(now);
+        let mut process_io = ProcessIo::new(now);
         for &(counted, calls, called) in growths {
             let io = TaskIo {
                 bytes: [0, counted],
@@ -219,7 +219,7 @@ mod tests {
                 called_bytes: [0, called],
                 cancelled_bytes: 0,
             };
-            let uses = worker.count(now, &Growth { io, ..Growth::default() }, [None; 2], 0.0);
+            let uses = process_io.count(now, &Growth { io, ..Growth::default() }, [None; 2], 0.0);
             total += uses.iter().map(|it| it.tasks.buffered.bytes()).sum::<f64>();
         }
         total

@@ -11,22 +11,22 @@ use anyhow::{Context, ensure};
 use iofair::Usage;
 use iofair::os::runtime;
 use iofair::os::signals::Signals;
-use iofair_cgroup::Identity;
+use iofair_cgroup::ProcessStat;
 use iofair_cgroup::run::{Job, Options, Summary};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, WaitId, WaitIdOptions, WaitOptions};
 
 use super::control::Control;
-use super::link::{Brief, Link, News, Request, close_inherited};
+use super::link::{Link, News, Request, Setup, close_inherited};
 use super::{disks, settings};
 
-const BRIEF_PATIENCE: Timespec = Timespec { tv_sec: 30, tv_nsec: 0 };
+const SETUP_PATIENCE: Timespec = Timespec { tv_sec: 30, tv_nsec: 0 };
 /// Descendants that end so soon after the command are counted with it.
-const STRAGGLING: Duration = Duration::from_millis(100);
+const DESCENDANT_PATIENCE: Duration = Duration::from_millis(100);
 const NOTABLE_WAIT: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
-pub struct Keep {
+pub struct PacerArgs {
     /// The descriptor of the link to the front
     #[arg(value_parser = clap::value_parser!(i32).range(3..))]
     link: i32,
@@ -40,7 +40,7 @@ enum Leader {
     Gone,
 }
 
-struct Keeper {
+struct Pacer {
     job: Job,
     link: Link,
     signals: Signals,
@@ -57,7 +57,7 @@ struct Keeper {
 #[error("cannot run {0:?}")]
 struct NotStarted(std::ffi::OsString, #[source] io::Error);
 
-pub fn keep(args: Keep) -> anyhow::Result<ExitCode> {
+pub fn pace(args: PacerArgs) -> anyhow::Result<ExitCode> {
     let signals = Signals::take_children()?;
     // SAFETY: the call takes no memory.
     let is_open = unsafe {
@@ -68,20 +68,19 @@ pub fn keep(args: Keep) -> anyhow::Result<ExitCode> {
     // SAFETY: the descriptor was inherited, so nothing else in this process owns it.
     let mut link = Link::new(unsafe { UnixStream::from_raw_fd(args.link) })?;
     link.send(&News::Hello);
-    let brief = loop {
+    let setup = loop {
         let is_ready =
-            rustix::event::poll(&mut [PollFd::new(&link, PollFlags::IN)], Some(&BRIEF_PATIENCE)) != Ok(0);
+            rustix::event::poll(&mut [PollFd::new(&link, PollFlags::IN)], Some(&SETUP_PATIENCE)) != Ok(0);
         match link.receive() {
-            Some(Request::Start(brief)) => break brief,
+            Some(Request::Start(setup)) => break setup,
             _ if link.is_closed || !is_ready => return Ok(ExitCode::FAILURE),
             _ => {}
         }
     };
-    brief.args.quieten();
-    match start(&brief) {
+    setup.args.quieten();
+    match start(&setup) {
         Ok((job, control, leader)) => {
-            Keeper { job, link, signals, control, leader, is_ending: false, may_have_ended_child: false }
-                .run()
+            Pacer { job, link, signals, control, leader, is_ending: false, may_have_ended_child: false }.run()
         }
         Err(error) => {
             let status = match error.downcast_ref() {
@@ -96,8 +95,8 @@ pub fn keep(args: Keep) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn start(brief: &Brief) -> anyhow::Result<(Job, Option<Control>, Leader)> {
-    let Brief { args, front, .. } = brief;
+fn start(setup: &Setup) -> anyhow::Result<(Job, Option<Control>, Leader)> {
+    let Setup { args, front, .. } = setup;
     let adopted = args.pid.map(adopt).transpose()?;
     let (settings, disks) = (settings(args)?, disks(args)?);
     let control =
@@ -110,7 +109,7 @@ fn start(brief: &Brief) -> anyhow::Result<(Job, Option<Control>, Leader)> {
             iofair_cgroup::wake_promptly(0);
             leader
         }
-        None => Leader::Command(spawn(brief, &job)?),
+        None => Leader::Command(spawn(setup, &job)?),
     };
     job.note_child();
     Ok((job, control, leader))
@@ -121,7 +120,7 @@ fn adopt(pid: i32) -> Result<Leader, Usage> {
     let status = std::fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
     let status = String::from_utf8_lossy(&status);
     let process = status.lines().find_map(|line| line.strip_prefix("Tgid:")).map(str::trim);
-    match (Identity::of(pid).filter(|it| !it.has_ended()), process) {
+    match (ProcessStat::of(pid).filter(|it| !it.has_ended()), process) {
         (None, _) | (_, None) => refuse("there is no such process; find its number with ps or pgrep"),
         (Some(it), _) if it.is_kernel_thread || pid == 1 => refuse(&format!(
             "{} runs the whole system, and is never slowed; name the job's own process",
@@ -137,14 +136,14 @@ fn adopt(pid: i32) -> Result<Leader, Usage> {
     }
 }
 
-fn spawn(brief: &Brief, job: &Job) -> anyhow::Result<Pid> {
-    let (program, arguments) = brief.args.command.split_first().context("name a command to run")?;
-    let (door, inheritance, keeper) = (job.door()?, brief.inheritance, std::process::id() as i32);
+fn spawn(setup: &Setup, job: &Job) -> anyhow::Result<Pid> {
+    let (program, arguments) = setup.args.command.split_first().context("name a command to run")?;
+    let (procs_file, inheritance, pacer) = (job.procs_file()?, setup.inheritance, std::process::id() as i32);
     let mut command = Command::new(program);
     command.args(arguments);
     // SAFETY: this process has no other thread yet.
     unsafe {
-        match &brief.invocation_id {
+        match &setup.invocation_id {
             Some(id) => std::env::set_var("INVOCATION_ID", id),
             None => std::env::remove_var("INVOCATION_ID"),
         }
@@ -153,9 +152,9 @@ fn spawn(brief: &Brief, job: &Job) -> anyhow::Result<Pid> {
     unsafe {
         command.pre_exec(move || {
             // From here it is in force before the command runs, and is not inherited by it.
-            iofair_cgroup::wake_promptly(keeper);
+            iofair_cgroup::wake_promptly(pacer);
             inheritance.restore();
-            door.as_ref().map_or(Ok(()), |mut door| door.write_all(b"0"))
+            procs_file.as_ref().map_or(Ok(()), |mut procs_file| procs_file.write_all(b"0"))
         });
     }
     let child = command.spawn().map_err(|error| NotStarted(program.clone(), error))?;
@@ -177,7 +176,7 @@ fn next_child() -> Option<(Pid, bool)> {
     }
 }
 
-impl Keeper {
+impl Pacer {
     fn run(mut self) {
         let has_command = matches!(self.leader, Leader::Command(_));
         if let Leader::Command(pid) = self.leader {
@@ -208,7 +207,7 @@ impl Keeper {
     fn drain(&mut self) -> Summary {
         let ended_at = Instant::now();
         self.job.work();
-        while !self.is_ending && self.job.has_processes() && ended_at.elapsed() < STRAGGLING {
+        while !self.is_ending && self.job.has_processes() && ended_at.elapsed() < DESCENDANT_PATIENCE {
             self.step();
         }
         if let (wait, dirty_bytes @ 1..) = self.job.end()
@@ -266,7 +265,7 @@ impl Keeper {
         self.may_have_ended_child |= self.signals.next().is_some();
         let mut is_changed = self.control.as_mut().is_some_and(|control| control.serve(&mut self.job));
         while let Some(Request::End(signal)) = self.link.receive() {
-            self.job.excuse(signal);
+            self.job.note_end_signal(signal);
             self.is_ending |= !matches!(self.leader, Leader::Command(_));
             is_changed = true;
         }
@@ -306,7 +305,7 @@ impl Keeper {
                 }
             }
             Leader::Adopted(pid, born)
-                if Identity::of(pid).is_none_or(|it| it.born_seconds != born || it.has_ended()) =>
+                if ProcessStat::of(pid).is_none_or(|it| it.born_seconds != born || it.has_ended()) =>
             {
                 self.leader = Leader::Gone;
             }

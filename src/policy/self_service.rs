@@ -7,11 +7,11 @@ use iofair_sched::{GroupSettings, Rate};
 use super::{GroupKey, contradiction, has_cap};
 use crate::text::suggest;
 
-const MOST_WISHES: usize = 32;
-const LONGEST_WISH_CHARS: usize = 80;
+const MOST_KEYS: usize = 32;
+const LONGEST_TEXT_CHARS: usize = 80;
 
-/// Also says which wishes are turned down, and why.
-pub fn settle(
+/// Also says which of its own settings are turned down, and why.
+pub fn match_settings(
     rule: &Rule,
     table: Option<&MatchTable>,
     owner: Option<&Owner>,
@@ -20,7 +20,7 @@ pub fn settle(
     let base = table.map_or(rule.each, |it| it.settings);
     let Some(owner) = owner else { return (base, Vec::new()) };
     let prefix = if owner.kind == Kind::Pod { "annotation iofair/" } else { "label iofair." };
-    let (settings, faults) = grant(&base, &ruled, owner.wishes());
+    let (settings, faults) = grant(&base, &ruled, owner.requested_settings());
     (settings, faults.into_iter().map(|fault| format!("its {prefix}{fault}")).collect())
 }
 
@@ -28,15 +28,15 @@ pub fn settle(
 fn grant<'a>(
     base: &GroupSettings,
     ruled: &[GroupKey],
-    wishes: impl Iterator<Item = (&'a str, &'a str)>,
+    requested: impl Iterator<Item = (&'a str, &'a str)>,
 ) -> (GroupSettings, Vec<String>) {
-    let cut = |text: &str| text.chars().take(LONGEST_WISH_CHARS).collect::<String>();
-    let mut wishes: Vec<_> =
-        wishes.take(MOST_WISHES).map(|(key, value)| (GroupKey::find(key), key, value)).collect();
+    let cut = |text: &str| text.chars().take(LONGEST_TEXT_CHARS).collect::<String>();
+    let mut requested: Vec<_> =
+        requested.take(MOST_KEYS).map(|(key, value)| (GroupKey::find(key), key, value)).collect();
     // A cap must come before the burst that rests on it.
-    wishes.sort();
+    requested.sort();
     let (mut settings, mut faults) = (*base, Vec::new());
-    for (key, typed, value) in wishes {
+    for (key, typed, value) in requested {
         let granted = match key {
             None => Err(format!("it is not a key; {}", suggest(typed, &GroupKey::ALL.map(GroupKey::name)))),
             Some(key) if ruled.contains(&key) => Err("the policy sets that for it".to_owned()),
@@ -53,41 +53,44 @@ fn grant<'a>(
 
 fn grant_one(
     base: &GroupSettings,
-    mut wish: GroupSettings,
+    mut wanted: GroupSettings,
     key: GroupKey,
     value: &str,
 ) -> Result<GroupSettings, String> {
-    key.apply(&mut wish, &[value]).map_err(|error| error.0)?;
+    key.apply(&mut wanted, &[value]).map_err(|error| error.0)?;
     let parts = |rate: Rate| [rate.bytes_per_second, rate.iops];
-    let rates =
-        key.rate(base).zip(key.rate(&wish)).map(|(given, asked)| parts(given).into_iter().zip(parts(asked)));
+    let rates = key
+        .rate(base)
+        .zip(key.rate(&wanted))
+        .map(|(given, asked)| parts(given).into_iter().zip(parts(asked)));
     let mut rates = rates.into_iter().flatten();
     let has = || key.show(base).join(" and ");
     let refusal = match key {
         GroupKey::Max | GroupKey::ReadMax | GroupKey::WriteMax | GroupKey::BurstMax => {
-            let is_lifted = key.show(&wish).is_empty() && !key.show(base).is_empty();
+            let is_lifted = key.show(&wanted).is_empty() && !key.show(base).is_empty();
             let is_looser = is_lifted || rates.any(|(given, asked)| given.is_some() && asked > given);
             // A cap in one unit leaves that in the other.
             let kept = key
                 .show(base)
                 .into_iter()
-                .filter(|it| !key.show(&wish).iter().any(|own| is_same_unit(it, own)));
-            let values: Vec<_> = kept.chain(key.show(&wish)).collect();
-            key.apply(&mut wish, &values).map_err(|error| error.0)?;
+                .filter(|it| !key.show(&wanted).iter().any(|own| is_same_unit(it, own)));
+            let values: Vec<_> = kept.chain(key.show(&wanted)).collect();
+            key.apply(&mut wanted, &values).map_err(|error| error.0)?;
             is_looser.then(|| format!("it would loosen the policy's {}", has()))
         }
         GroupKey::Burst | GroupKey::Watermark => {
-            let is_looser = wish.burst > base.burst || wish.watermark > base.watermark;
+            let is_looser = wanted.burst > base.burst || wanted.watermark > base.watermark;
             (is_looser && has_cap(base)).then(|| "it would loosen the policy's cap".to_owned())
         }
         GroupKey::Min | GroupKey::ReadMin | GroupKey::WriteMin | GroupKey::Latency => {
-            let is_tighter = wish.latency.is_some_and(|asked| base.latency.is_none_or(|given| asked < given));
+            let is_tighter =
+                wanted.latency.is_some_and(|asked| base.latency.is_none_or(|given| asked < given));
             (is_tighter || rates.any(|(given, asked)| asked > given))
                 .then(|| "it would take from other groups, so only the policy can give it".to_owned())
         }
         GroupKey::Weight | GroupKey::Priority => None,
     };
-    refusal.or_else(|| contradiction(&wish).map(|(_, why)| why)).map_or(Ok(wish), Err)
+    refusal.or_else(|| contradiction(&wanted).map(|(_, why)| why)).map_or(Ok(wanted), Err)
 }
 
 fn is_same_unit(one: &str, other: &str) -> bool {
@@ -104,29 +107,29 @@ mod tests {
     }
 
     /// The settings, and the keys that were turned down.
-    fn granted(each: &str, wishes: &str) -> (String, String) {
+    fn granted(each: &str, requested: &str) -> (String, String) {
         let mut base = GroupSettings::default();
         pairs(each).for_each(|(key, value)| GroupKey::find(key).unwrap().apply(&mut base, &[value]).unwrap());
-        let (settings, faults) = grant(&base, &[GroupKey::WriteMax], pairs(wishes));
+        let (settings, faults) = grant(&base, &[GroupKey::WriteMax], pairs(requested));
         let keys: Vec<_> = faults.iter().filter_map(|fault| fault.split(' ').next()).collect();
         (Settings::from(&settings).to_string().replace("weight=100", "").trim().into(), keys.join(" "))
     }
 
     #[test]
     fn a_tenant_can_tighten_its_caps_and_stand_among_its_siblings() {
-        for (each, wishes, settings) in [
+        for (each, requested, settings) in [
             ("", "burst=2s max=20MB/s", "max=20MB/s burst=2s"),
             ("max=50MB/s", "max=20MB/s weight=300 priority=idle", "weight=300 max=20MB/s priority=idle"),
             ("max=50MB/s", "max=500iops", "max=50MB/s,500iops"),
             ("min=5MB/s latency=5ms", "min=1MB/s latency=9ms", "min=1MB/s latency=9ms"),
         ] {
-            assert_eq!(granted(each, wishes), (settings.into(), String::new()), "{wishes}");
+            assert_eq!(granted(each, requested), (settings.into(), String::new()), "{requested}");
         }
     }
 
     #[test]
-    fn a_wish_that_is_wrong_or_would_gain_is_turned_down_alone() {
-        for wish in [
+    fn an_own_setting_that_is_wrong_or_would_gain_is_turned_down_alone() {
+        for wanted in [
             "max=51MB/s",
             "max=unlimited",
             "max=",
@@ -143,8 +146,8 @@ mod tests {
             "weight=0",
         ] {
             let expected =
-                ("max=50MB/s read-max=40MB/s min=2MB/s".into(), wish.split('=').next().unwrap().into());
-            assert_eq!(granted("max=50MB/s min=2MB/s", &format!("{wish} read-max=40MB/s")), expected);
+                ("max=50MB/s read-max=40MB/s min=2MB/s".into(), wanted.split('=').next().unwrap().into());
+            assert_eq!(granted("max=50MB/s min=2MB/s", &format!("{wanted} read-max=40MB/s")), expected);
         }
     }
 }

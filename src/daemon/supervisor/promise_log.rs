@@ -15,7 +15,7 @@ const MENDED_AFTER: Duration = Duration::from_secs(10);
 
 /// Looks a second after each sign of traffic, so an idle daemon never wakes for it.
 #[derive(Default)]
-pub struct Watch {
+pub struct PromiseLog {
     /// `None` while it waits for such a sign.
     next_look: Option<Instant>,
     was_woken: bool,
@@ -23,7 +23,7 @@ pub struct Watch {
     broken: BTreeMap<(String, String, Promise), Instant>,
 }
 
-impl Watch {
+impl PromiseLog {
     /// `None` while there is nothing to watch.
     pub fn time_to_next_look(&self, policy: &Policy) -> Option<Duration> {
         let promises =
@@ -94,7 +94,7 @@ mod tests {
 
     #[test]
     fn a_flapping_promise_is_logged_once_and_so_is_its_end() {
-        let (mut watch, start) = (Watch::default(), Instant::now());
+        let (mut watch, start) = (PromiseLog::default(), Instant::now());
         let mut log = Vec::new();
         for second in 0..30 {
             let mut status = Status::default();
@@ -110,7 +110,7 @@ mod tests {
 
     #[test]
     fn a_share_is_logged_only_while_it_gives_way() {
-        let (mut watch, start) = (Watch::default(), Instant::now());
+        let (mut watch, start) = (PromiseLog::default(), Instant::now());
         let mut look = |second, to: Option<&str>| {
             let mut status = Status::default();
             let here = status.groups.entry("a".into()).or_default().disks.entry("sda".into()).or_default();

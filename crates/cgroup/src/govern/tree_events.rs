@@ -27,18 +27,18 @@ pub enum Event {
 
 /// The default one watches nothing.
 #[derive(Default)]
-pub struct Watcher {
+pub struct TreeEvents {
     inotify: Option<OwnedFd>,
     cgroups: BTreeMap<i32, u64>,
     watches: BTreeMap<u64, i32>,
     unwatched: BTreeSet<u64>,
 }
 
-impl Watcher {
-    pub fn new() -> Watcher {
-        Watcher {
+impl TreeEvents {
+    pub fn new() -> TreeEvents {
+        TreeEvents {
             inotify: inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok(),
-            ..Watcher::default()
+            ..TreeEvents::default()
         }
     }
 
@@ -76,7 +76,7 @@ impl Watcher {
         }
     }
 
-    pub fn events(&mut self) -> Vec<Event> {
+    pub fn read(&mut self) -> Vec<Event> {
         let Some(inotify) = &self.inotify else { return Vec::new() };
         let mut buffer = [MaybeUninit::uninit(); BUFFER_BYTES];
         let (mut reader, mut events) = (inotify::Reader::new(inotify, &mut buffer), Vec::new());

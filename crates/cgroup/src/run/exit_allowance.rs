@@ -8,14 +8,14 @@ const TIME: Duration = Duration::from_millis(250);
 const BYTES: u64 = 2 << 20;
 
 #[derive(Default)]
-pub struct Grace {
+pub struct ExitAllowance {
     until: Option<Instant>,
     bytes: u64,
     /// Each signal earns it once, until the command is within its caps again.
     signals: Vec<i32>,
 }
 
-impl Grace {
+impl ExitAllowance {
     pub fn grant(&mut self, now: Instant, signal: i32) {
         self.until = Some(now + TIME);
         if !self.signals.contains(&signal) {
@@ -47,11 +47,11 @@ mod tests {
 
     #[test]
     fn a_repeated_signal_earns_nothing_until_the_debt_is_paid() {
-        let (mut grace, now) = (Grace::default(), Instant::now());
+        let (mut exit_allowance, now) = (ExitAllowance::default(), Instant::now());
         let mut is_granted = |signal, is_within_caps| {
-            grace.grant(now, signal);
-            let is_on = grace.is_on(now);
-            grace.spend(now, BYTES, is_within_caps);
+            exit_allowance.grant(now, signal);
+            let is_on = exit_allowance.is_on(now);
+            exit_allowance.spend(now, BYTES, is_within_caps);
             is_on
         };
         let granted =

@@ -14,12 +14,12 @@ pub use self::processes::Scope;
 use super::health;
 use crate::hold::{Cause, Hold, Refusal, Remote};
 use crate::kernel::Folder;
-use crate::tasks::{Host, Identity, Lane};
+use crate::tasks::{Host, ProcessStat, Throttle};
 use crate::traffic::{Limits, Traffic};
 use crate::tree::Id;
 
 /// How often the machine's count of dirtied pages is read, to catch a new writer: with few cgroups, and many.
-const LOOKOUT: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(50)];
+const DIRTY_CHECK: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(50)];
 const FEW_CGROUPS: usize = 32;
 /// A search looks at every process. It may take this long at once, and this part of the time.
 const SEARCH_BUDGET: Duration = Duration::from_millis(20);
@@ -53,7 +53,7 @@ pub enum Suspects {
     Anybody,
 }
 
-pub struct Workers {
+pub struct ProcessLimiter {
     /// Every move of a process into a cgroup is told, so an idle cgroup need not be listed.
     pub hears_of_entries: bool,
     followed: BTreeMap<Id, Processes>,
@@ -72,17 +72,17 @@ pub struct Workers {
     unexplained_bytes: f64,
     budget_seconds: f64,
     searched_at: Instant,
-    looked_out_at: Instant,
+    checked_dirty_at: Instant,
     polled_at: Instant,
     poll_due: Option<Instant>,
     refusals: Vec<Refusal>,
     reported: BTreeSet<Cause>,
 }
 
-impl Workers {
-    pub fn new(holder: Command) -> Workers {
+impl ProcessLimiter {
+    pub fn new(holder: Command) -> ProcessLimiter {
         let now = Instant::now();
-        Workers {
+        ProcessLimiter {
             hears_of_entries: false,
             followed: BTreeMap::new(),
             cgroups: BTreeMap::new(),
@@ -97,7 +97,7 @@ impl Workers {
             unexplained_bytes: 0.0,
             budget_seconds: SEARCH_BUDGET.as_secs_f64(),
             searched_at: now,
-            looked_out_at: now,
+            checked_dirty_at: now,
             polled_at: now,
             poll_due: None,
             refusals: Vec::new(),
@@ -114,7 +114,9 @@ impl Workers {
         health::note_progress();
         self.forget(id);
         match self.followed.get_mut(&head) {
-            Some(processes) => drop(processes.meter.census.annexes.insert(folder.handle().into())),
+            Some(processes) => {
+                processes.meter.process_set.joined_cgroups.insert(folder.handle().into());
+            }
             None => drop(self.followed.insert(id, Processes::new(folder.handle(), scope))),
         }
         self.cgroups.insert(id, (folder.clone(), head));
@@ -133,11 +135,11 @@ impl Workers {
     }
 
     pub fn has_processes(&self, id: Id) -> bool {
-        self.followed.get(&id).is_some_and(|it| it.meter.census.has_others())
+        self.followed.get(&id).is_some_and(|it| it.meter.process_set.has_others())
     }
 
-    pub fn lane(&self, id: Id, disk: DeviceNumber) -> Option<&Lane> {
-        self.followed.get(&id)?.lane(disk)
+    pub fn throttle(&self, id: Id, disk: DeviceNumber) -> Option<&Throttle> {
+        self.followed.get(&id)?.throttle(disk)
     }
 
     pub fn retain(&mut self, is_kept: impl Fn(Id) -> bool) {
@@ -150,7 +152,7 @@ impl Workers {
         self.followed.remove(&id);
         self.followed
             .entry(head)
-            .and_modify(|processes| _ = processes.meter.census.annexes.remove(folder.handle()));
+            .and_modify(|processes| _ = processes.meter.process_set.joined_cgroups.remove(folder.handle()));
     }
 
     fn head(&self, id: Id) -> Option<Id> {
@@ -163,7 +165,7 @@ impl Workers {
     }
 
     /// Its processes are looked at, unless they are being followed closely anyway.
-    pub fn rouse(&mut self, id: Id) {
+    pub fn look_soon(&mut self, id: Id) {
         self.entered.extend(self.followed.get(&id).filter(|it| !it.is_active(Instant::now())).map(|_| id));
     }
 
@@ -203,10 +205,10 @@ impl Workers {
 
     /// Those for which that room has changed since the last call.
     pub fn take_widened(&mut self) -> Vec<(Id, DeviceNumber)> {
-        let with_annexes = |(head, disk): (Id, DeviceNumber)| {
+        let with_joined = |(head, disk): (Id, DeviceNumber)| {
             self.cgroups.iter().filter(move |(_, it)| it.1 == head).map(move |(id, _)| (*id, disk))
         };
-        self.widened.drain(..).flat_map(with_annexes).collect()
+        self.widened.drain(..).flat_map(with_joined).collect()
     }
 
     /// Counts and holds. Returns when to be called again.
@@ -223,13 +225,13 @@ impl Workers {
         let elapsed = now - std::mem::replace(&mut self.polled_at, now);
         self.budget_seconds =
             (self.budget_seconds + SEARCH_PART * elapsed.as_secs_f64()).min(SEARCH_BUDGET.as_secs_f64());
-        let lookout = self
+        let dirty_check = self
             .followed
             .values()
             .any(|it| matches!(it.scope, Scope::Writes | Scope::Uncounted))
-            .then(|| LOOKOUT[usize::from(self.followed.len() > FEW_CGROUPS)]);
+            .then(|| DIRTY_CHECK[usize::from(self.followed.len() > FEW_CGROUPS)]);
         self.host.refresh(now);
-        let is_due = lookout.is_some_and(|pause| self.look_out(now, pause));
+        let is_due = dirty_check.is_some_and(|pause| self.should_search(now, pause));
         let is_suspicious =
             suspects != Suspects::Nobody && now - self.searched_at > Duration::from_millis(300);
         let is_search = self.budget_seconds > 0.0 && (is_due || is_suspicious);
@@ -240,7 +242,8 @@ impl Workers {
             let is_suspect = |scope: Scope| is_due || suspects == Suspects::Anybody || !scope.has_counters();
             for (&id, processes) in self.followed.iter_mut().filter(|(_, it)| is_suspect(it.scope)) {
                 let hears_of_entries = self.hears_of_entries && processes.scope != Scope::Uncounted;
-                if !(hears_of_entries && !listed.contains(&id) && processes.meter.census.confirm_idle()) {
+                if !(hears_of_entries && !listed.contains(&id) && processes.meter.process_set.confirm_idle())
+                {
                     listed.insert(id);
                 }
             }
@@ -274,7 +277,7 @@ impl Workers {
             (self.searched_at, self.unexplained_bytes, self.searched_newest_pid) =
                 (now, 0.0, self.host.newest_pid);
         }
-        self.poll_due = next.into_iter().chain(lookout.map(|pause| now + pause)).min();
+        self.poll_due = next.into_iter().chain(dirty_check.map(|pause| now + pause)).min();
         self.poll_due
     }
 
@@ -282,7 +285,7 @@ impl Workers {
         for refusal in self.holder.refusals().into_iter().chain(self.refusals.drain(..)) {
             let is_known = self.followed.values_mut().any(|processes| processes.meter.refuse(now, &refusal));
             if let Some(process) =
-                Identity::of(refusal.process).filter(|_| is_known && self.reported.insert(refusal.cause))
+                ProcessStat::of(refusal.process).filter(|_| is_known && self.reported.insert(refusal.cause))
             {
                 let (name, pid, why) = (process.name, refusal.process, refusal.cause.explain());
                 log::warn!(
@@ -294,11 +297,11 @@ impl Workers {
 
     /// Whether to search: somebody has dirtied pages that the known writers do not account for, or there are new
     /// processes, whose parents must be known before they inherit their counters.
-    fn look_out(&mut self, now: Instant, pause: Duration) -> bool {
-        if now - self.looked_out_at < pause {
+    fn should_search(&mut self, now: Instant, pause: Duration) -> bool {
+        if now - self.checked_dirty_at < pause {
             return false;
         }
-        self.looked_out_at = now;
+        self.checked_dirty_at = now;
         let counts = self.host.page_counts();
         self.dirty_bytes = counts.map(|counts| counts.dirty);
         let dirtied = counts.map_or(self.dirtied_bytes + 1.0, |counts| counts.dirtied);
