@@ -12,9 +12,8 @@ use std::time::Instant;
 use iofair::policy::lineage;
 use iofair::status::{self, JSON_VERSION, Status};
 use iofair_cgroup::{
-    Cgroup, Disk, Flow, Hierarchy, Load, PageCounts, Speed, Traffic, Version, children, covered_disks,
+    Cgroup, Disk, Flow, Hierarchy, Load, PageCounts, Speed, Traffic, Version, every_disk, subtree,
 };
-use iofair_disk::Topology;
 
 use owners::Owners;
 use stalls::Stalls;
@@ -37,7 +36,7 @@ pub struct Machine {
 
 impl Machine {
     pub fn new() -> Self {
-        let devices = covered_disks(&Topology::system(), &[]).unwrap_or_default();
+        let devices = every_disk();
         let disks = devices.iter().filter_map(|device| Some((Disk::open(device).ok()?, Load::default())));
         let hierarchy = Hierarchy::find().ok();
         Self {
@@ -79,7 +78,7 @@ impl Machine {
         let mut folders = BTreeMap::new();
         // Before the counters, so that no write is missing from both.
         let dirty_bytes = PageCounts::now().map_or(f64::INFINITY, |it| it.dirty);
-        let all = descendants(&hierarchy.root);
+        let all = Vec::from_iter(subtree(&hierarchy.root));
         self.owners.renew(&all, name);
         for (folder, growth) in self.growth(all, hierarchy.version) {
             let name = name(&folder);
@@ -156,14 +155,4 @@ impl Machine {
 fn set_speeds(traffic: &mut status::Traffic, speed: &Speed) {
     (traffic.read_bytes_per_second, traffic.read_iops) = (speed[Flow::ReadBytes], speed[Flow::Reads]);
     (traffic.write_bytes_per_second, traffic.write_iops) = (speed[Flow::WriteBytes], speed[Flow::Writes]);
-}
-
-/// A cgroup and all below it, parents first.
-fn descendants(top: &Path) -> Vec<PathBuf> {
-    let (mut found, mut next) = (vec![top.to_owned()], 0);
-    while let Some(folder) = found.get(next) {
-        found.extend(children(folder));
-        next += 1;
-    }
-    found
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use iofair::policy::lineage;
-use iofair_cgroup::processes;
+use iofair_cgroup::{processes, subtree};
 use iofair_names::{Directory, Kind, Names, Owner, Place, Sources};
 
 #[derive(Default)]
@@ -50,7 +50,7 @@ impl Owners {
             self.places.iter().filter_map(|(group, (folder, _))| Some((group, folder, self.of(group)?)));
         let is_running = |(_, folder, owner): &(_, &PathBuf, Arc<Owner>)| {
             (owner.kind != Kind::Unit || folder.extension().is_some_and(|it| it == "service"))
-                && super::descendants(folder).iter().any(|it| !processes(it).is_empty())
+                && subtree(folder).any(|it| !processes(&it).is_empty())
         };
         owned.filter(is_running).map(|(group, _, owner)| (group.as_str(), owner))
     }

@@ -6,10 +6,8 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use iofair::status::Status;
-use iofair_cgroup::{Flow, Hierarchy, PerFlow, ProcessStat, Speed, TaskIo, Traffic, processes};
+use iofair_cgroup::{Flow, Hierarchy, PerFlow, ProcessStat, Speed, TaskIo, Traffic, processes, subtree};
 use serde::Serialize;
-
-use super::descendants;
 
 /// Its field names are those of `stat --tasks --json`.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -62,7 +60,7 @@ impl Tasks {
     pub fn sample(&mut self) -> Vec<Task> {
         let seconds = self.sampled.replace(Instant::now()).map(|last| last.elapsed().as_secs_f64());
         let before = std::mem::replace(&mut self.known, read_all());
-        let folders = self.hierarchy.iter().flat_map(|hierarchy| descendants(&hierarchy.root));
+        let folders = self.hierarchy.iter().flat_map(|hierarchy| subtree(&hierarchy.root));
         let folders = folders
             .flat_map(|folder| processes(&folder).into_iter().map(move |pid| (pid, folder.clone())))
             .collect();

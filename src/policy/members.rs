@@ -3,7 +3,6 @@
 use iofair_names::{Kind, Selector, SelectorKey};
 use iofair_sched::GroupSettings;
 
-use super::read::read_settings;
 use super::table::{Entry, Table};
 use super::{Cgroups, GroupKey, contradiction};
 use crate::Usage;
@@ -63,7 +62,7 @@ fn read_each(entry: &Entry, owner: &str) -> Result<GroupSettings, Usage> {
     let known = GroupKey::ALL.map(GroupKey::name);
     let entries = entry.entries(&format!("{owner}each: "), r#"a table such as { max = "100MB/s" }"#)?;
     let table = Table::new(entries, entry.place(), &known, |key| suggest(key.key, &known))?;
-    let settings = read_settings(&table)?;
+    let settings = table.settings()?;
     let blamed =
         contradiction(&settings).and_then(|(key, reason)| Some(table.get(key.name())?.error(reason)));
     blamed.map_or(Ok(settings), Err)

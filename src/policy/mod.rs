@@ -8,6 +8,7 @@ mod edit;
 mod invisible;
 mod keys;
 mod lines;
+mod match_tables;
 mod members;
 mod mode;
 mod read;

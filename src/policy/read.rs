@@ -1,10 +1,8 @@
 //! From a TOML document to a [`Policy`].
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
-
-use iofair_sched::GroupSettings;
 
 use super::access::read_tls;
 use super::members::{CGROUP_KEYS, read_cgroups};
@@ -96,7 +94,9 @@ impl Policy {
             volumes.iter().map(|entry| read_volume(entry, &policy)).collect::<Result<Vec<_>, _>>()?;
         volumes.iter().for_each(|volume| policy.imply(&volume.group, &volume.lines.table));
         policy.volumes = volumes;
-        let misnamed = policy.find_match_tables();
+        policy.mark_match_tables();
+        let misnamed = policy.misnamed_match_table();
+        policy.drop_pod_namespaces();
         let contradicted = policy.groups.iter().find_map(|(name, group)| {
             let (key, reason) = contradiction(&group.settings)?;
             Some((group.lines.of(key.name()), format!("group {name:?}: {reason}")))
@@ -124,47 +124,6 @@ impl Policy {
             }
         }
         Ok(all)
-    }
-
-    /// A child with no members, of a group that has matches, stands for the match of its name. Returns the line
-    /// and reason of one that cannot.
-    fn find_match_tables(&mut self) -> Option<(Line, String)> {
-        let governors = self.groups.iter().filter(|(_, group)| group.cgroups.is_some()).map(|(name, _)| name);
-        let with_members = governors.chain(self.volumes.iter().map(|volume| &volume.group));
-        let with_members: BTreeSet<_> = with_members.flat_map(|name| lineage(name)).collect();
-        let names: Vec<_> =
-            self.groups.keys().filter(|name| !with_members.contains(name.as_str())).cloned().collect();
-        for name in &names {
-            let Some((each, group)) =
-                self.each_over(name).zip(self.groups.get_mut(name).filter(|it| it.is_declared))
-            else {
-                continue;
-            };
-            let (own, rest): (BTreeSet<_>, _) =
-                GroupKey::ALL.into_iter().partition(|key| group.lines.has(key.name()));
-            rest.into_iter().for_each(|key| key.copy(&each, &mut group.settings));
-            group.match_keys = Some(own);
-        }
-        for name in &names {
-            let governor =
-                lineage(name).find_map(|above| Some((above, self.groups.get(above)?.cgroups.as_ref()?)));
-            let Some((above, _)) = governor.filter(|(_, it)| !it.selectors.is_empty()) else { continue };
-            if !self.groups[name].is_declared {
-                // A pod's name implies its namespace, which is no group.
-                self.groups.remove(name);
-            } else if self.groups[name].match_keys.is_none() {
-                let forms = format!(
-                    "{:?}, or for a pod {:?}",
-                    format!("{above}/NAME"),
-                    format!("{above}/NAMESPACE/NAME")
-                );
-                return Some((
-                    self.groups[name].lines.table.clone(),
-                    format!("no match can be called {name:?}; write {forms}"),
-                ));
-            }
-        }
-        None
     }
 
     /// With the groups above it.
@@ -247,7 +206,7 @@ fn read_group(entry: &Entry) -> Result<Group, Usage> {
         }
         _ => advise(unknown, &known),
     })?;
-    let (settings, cgroups) = (read_settings(&table)?, read_cgroups(&table, &owner)?);
+    let (settings, cgroups) = (table.settings()?, read_cgroups(&table, &owner)?);
     let mode = table.get(Mode::KEY).map_or(Ok(None), read_mode)?;
     Ok(Group { settings, mode, cgroups, match_keys: None, is_declared: true, lines: table.lines })
 }
@@ -267,16 +226,6 @@ fn read_container_sockets(entry: &Entry) -> Result<Vec<PathBuf>, Usage> {
         path => entry.resolve(path),
     };
     entry.texts()?.iter().map(socket).collect()
-}
-
-pub(super) fn read_settings(table: &Table) -> Result<GroupSettings, Usage> {
-    let mut settings = GroupSettings::default();
-    for key in GroupKey::ALL {
-        if let Some(entry) = table.get(key.name()) {
-            key.apply(&mut settings, &entry.texts()?).map_err(|error| entry.refuse(error))?;
-        }
-    }
-    Ok(settings)
 }
 
 fn read_cache_size(entry: &Entry) -> Result<u64, Usage> {

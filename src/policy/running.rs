@@ -47,7 +47,7 @@ impl Running {
         self.with(Policy { only_watches, ..(*self.policy).clone() })
     }
 
-    /// `changed` must differ only in what `set` changes, and in the name of its file.
+    /// `changed` must differ only in what `set` changes, in its shared images, and in the name of its file.
     pub fn with(&self, changed: Policy) -> Self {
         Self { policy: Arc::new(changed), sources: Arc::clone(&self.sources) }
     }
@@ -56,6 +56,14 @@ impl Running {
     pub fn with_absolute_path(&self) -> Self {
         let file = std::path::absolute(&self.file).unwrap_or_else(|_| self.file.clone());
         if file == self.file { self.clone() } else { self.with(Policy { file, ..(*self.policy).clone() }) }
+    }
+
+    /// As it would be if no other daemon had this volume's image.
+    pub fn unshared(&self, volume: &str) -> Self {
+        let (mut policy, mut transient) = ((*self.policy).clone(), self.transient.clone());
+        transient.shared_images.remove(volume);
+        policy.set_transient(transient);
+        self.with(policy)
     }
 
     /// The files as they were when it was read, with the changes of `iofair volume`.

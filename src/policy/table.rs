@@ -3,9 +3,10 @@
 use std::fmt::Display;
 use std::path::PathBuf;
 
+use iofair_sched::GroupSettings;
 use toml_edit::{Item, TableLike, Value};
 
-use super::{Line, Lines, Source};
+use super::{GroupKey, Line, Lines, Source};
 use crate::Usage;
 use crate::text::keyword;
 
@@ -45,6 +46,17 @@ impl<'a> Table<'a> {
             table.entries.push((key, entry));
         }
         Ok(table)
+    }
+
+    /// What its group keys say.
+    pub fn settings(&self) -> Result<GroupSettings, Usage> {
+        let mut settings = GroupSettings::default();
+        for key in GroupKey::ALL {
+            if let Some(entry) = self.get(key.name()) {
+                key.apply(&mut settings, &entry.texts()?).map_err(|error| entry.refuse(error))?;
+            }
+        }
+        Ok(settings)
     }
 
     pub fn get(&self, key: &str) -> Option<&Entry<'a>> {

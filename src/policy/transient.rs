@@ -38,7 +38,7 @@ impl Policy {
     }
 
     /// Adds that to what the files say. A snapshot's group that they lack is as in `earlier`.
-    pub(super) fn take_on(&mut self, mut transient: Transient, earlier: Option<&Self>) -> Result<(), Usage> {
+    pub(super) fn take_on(&mut self, transient: Transient, earlier: Option<&Self>) -> Result<(), Usage> {
         for Snapshot { name, group, .. } in &transient.snapshots {
             if let Some(volume) = self.volume(name) {
                 let why = format!(
@@ -59,11 +59,16 @@ impl Policy {
                 }
             }
         }
+        self.set_transient(transient);
+        Ok(())
+    }
+
+    /// The groups of its snapshots must exist.
+    pub(super) fn set_transient(&mut self, mut transient: Transient) {
         transient.shared_images.retain(|name, _| self.volume(name).is_some());
         for volume in &mut self.volumes {
             volume.image.is_shared = transient.shared_images.contains_key(&volume.image.name);
         }
         self.transient = transient;
-        Ok(())
     }
 }

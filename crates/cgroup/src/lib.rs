@@ -60,11 +60,14 @@ mod tasks;
 mod traffic;
 mod tree;
 
+pub use kernel::process::{FINAL_SIGNALS, ProcessStat, SignalState, TaskIo};
 pub use kernel::record::{Restored, restore, restore_killed};
-pub use kernel::{Cgroup, Disk, Hierarchy, Stall, Version, children, covered_disks, has_word, processes};
+pub use kernel::{
+    Cgroup, Disk, Hierarchy, Stall, Version, covered_disks, every_disk, has_word, processes, subtree,
+};
 pub use load::Load;
 pub use scratch::ScratchCgroups;
-pub use tasks::{Escape, FINAL_SIGNALS, PageCounts, ProcessStat, SignalState, TaskIo, number_after};
+pub use tasks::{Escape, PageCounts};
 pub use traffic::{Bound, DiskSample, Flow, PerFlow, Speed, Traffic};
 
 /// The CPU time that this thread has used.

@@ -13,6 +13,7 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use serde::Deserialize;
 
 use crate::http::{self, Until};
+use crate::key::Runtime;
 use crate::place::user_of;
 use crate::source::{Answer, Source};
 use crate::{Key, Kind, Owner};
@@ -26,12 +27,6 @@ const RUNTIMES: [(Runtime, &str, &str); 2] = [
     (Runtime::Docker, "DOCKER_HOST", "docker.sock"),
     (Runtime::Podman, "CONTAINER_HOST", "podman/podman.sock"),
 ];
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Runtime {
-    Docker,
-    Podman,
-}
 
 fn named_by(variable: &str) -> Option<PathBuf> {
     Some(std::env::var(variable).ok()?.strip_prefix("unix://")?.into())

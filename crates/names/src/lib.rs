@@ -6,17 +6,20 @@
 mod containers;
 mod directory;
 mod http;
+mod key;
 mod names;
 mod owner;
 mod place;
 mod pods;
 mod selector;
+mod shared;
 mod source;
 mod vms;
 
 pub use containers::sockets_from_environment;
 pub use directory::Directory;
+pub use key::Key;
 pub use names::{Names, Sources};
 pub use owner::{Kind, Owner};
-pub use place::{Key, Place};
+pub use place::Place;
 pub use selector::{Exactness, Selector, SelectorKey, literal};

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::pods::{Cluster, PodLogs};
+use crate::shared::{Shared, SourceHandle};
 use crate::source::poll;
-use crate::{Directory, Key, Kind, Owner, containers, vms};
+use crate::{Directory, Key, Kind, containers, vms};
 
 /// Where to ask, and what a policy cannot do without.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -18,46 +19,10 @@ pub struct Sources {
     pub selected: BTreeSet<Kind>,
 }
 
-#[derive(Default)]
-struct State {
-    directory: Arc<Directory>,
-    /// Those of the cgroups that exist. The directory keeps nothing else, so that bounds it.
-    wanted: Arc<BTreeSet<Key>>,
-    /// The sources that have yet to say what they know of those.
-    behind: BTreeSet<String>,
-    sources: BTreeSet<String>,
-    has_ended: bool,
-}
-
-#[derive(Default)]
-struct Shared {
-    state: Mutex<State>,
-    changed: Condvar,
-}
-
 /// Its threads end soon after it is dropped.
 pub struct Names {
     pub sources: Sources,
     shared: Arc<Shared>,
-}
-
-/// A source's own way to the directory.
-pub(crate) struct SourceHandle {
-    name: String,
-    shared: Arc<Shared>,
-}
-
-impl Shared {
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn wait_while(&self, patience: Duration, waits: impl FnMut(&mut State) -> bool) -> MutexGuard<'_, State> {
-        self.changed
-            .wait_timeout_while(self.lock(), patience, waits)
-            .unwrap_or_else(PoisonError::into_inner)
-            .0
-    }
 }
 
 impl Names {
@@ -133,49 +98,5 @@ impl Drop for Names {
     fn drop(&mut self) {
         self.shared.lock().has_ended = true;
         self.shared.changed.notify_all();
-    }
-}
-
-impl SourceHandle {
-    /// Waits until other keys are wanted than those `seen`. `None` means that its work is over.
-    pub fn wanted(&self, seen: &Arc<BTreeSet<Key>>, patience: Duration) -> Option<Arc<BTreeSet<Key>>> {
-        let mut state = self.shared.lock();
-        if Arc::ptr_eq(&state.wanted, seen) && state.behind.remove(&self.name) {
-            self.shared.changed.notify_all();
-        }
-        drop(state);
-        let state = self.shared.wait_while(patience, |it| !it.has_ended && Arc::ptr_eq(&it.wanted, seen));
-        (!state.has_ended).then(|| Arc::clone(&state.wanted))
-    }
-
-    pub fn directory(&self) -> Arc<Directory> {
-        Arc::clone(&self.shared.lock().directory)
-    }
-
-    pub fn has_ended(&self) -> bool {
-        self.shared.lock().has_ended
-    }
-
-    /// A name stays for as long as it is wanted, and so outlasts a source that fails.
-    pub fn enter(&self, owners: impl IntoIterator<Item = (Key, Owner)>) {
-        let mut state = self.shared.lock();
-        let State { directory, wanted, .. } = &mut *state;
-        for (key, owner) in owners {
-            // One user's runtime must not unname another's container.
-            let is_news = |known: &Arc<Owner>| **known != owner && [0, known.user].contains(&owner.user);
-            if wanted.contains(&key) && directory.owners.get(&key).is_none_or(is_news) {
-                Arc::make_mut(directory).owners.insert(key, owner.into());
-            }
-        }
-    }
-
-    /// `None` takes the source off the list.
-    pub fn tell(&self, fault: Option<Option<String>>) {
-        let directory = &mut self.shared.lock().directory;
-        if directory.sources.get(&self.name) != fault.as_ref() {
-            let sources = &mut Arc::make_mut(directory).sources;
-            sources.remove(&self.name);
-            sources.extend(fault.map(|fault| (self.name.clone(), fault)));
-        }
     }
 }

@@ -5,25 +5,14 @@
 
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
-use crate::containers::Runtime;
+use crate::key::{Key, Runtime};
 use crate::{Directory, Kind, Owner};
 
 pub(crate) const UNIT_TYPES: [&str; 6] = [".service", ".scope", ".slice", ".socket", ".mount", ".swap"];
 const CONTAINER_ID_CHARS: usize = 64;
-
-/// What a name is looked up by.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Key {
-    /// With the runtime that the cgroup's name suggests.
-    Container(Runtime, String),
-    /// Its UID, or the hash of a static pod.
-    Pod(String),
-    /// The cgroup of a libvirt domain, and what libvirt has left of its name there.
-    Domain(PathBuf, String),
-}
 
 /// What a cgroup's children can be.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::names::SourceHandle;
+use crate::shared::SourceHandle;
 use crate::{Key, Owner};
 
 /// A name that is not found is asked for again after this long, and then ever more seldom.

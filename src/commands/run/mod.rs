@@ -20,8 +20,8 @@ use iofair::Usage;
 use iofair::cgroups::{steered_key, uncounted};
 use iofair::policy::{GroupKey, contradiction};
 use iofair::units::{rough_bytes, rough_time};
-use iofair_cgroup::covered_disks;
 use iofair_cgroup::run::Summary;
+use iofair_cgroup::{covered_disks, every_disk};
 use iofair_disk::Topology;
 use iofair_sched::{GroupSettings, Priority};
 use serde::{Deserialize, Serialize};
@@ -139,7 +139,7 @@ fn disks(args: &Args) -> Result<Vec<iofair_disk::Device>, Usage> {
 fn check_counters(settings: &GroupSettings, named: &[iofair_disk::Device]) -> Result<Vec<String>, Usage> {
     let Some(key) = steered_key(settings) else { return Ok(Vec::new()) };
     if named.is_empty() {
-        return Ok(uncounted(key, &covered_disks(&Topology::system(), &[]).unwrap_or_default()));
+        return Ok(uncounted(key, &every_disk()));
     }
     uncounted(key, named).pop().map_or(Ok(Vec::new()), |fault| Err(Usage(fault)))
 }

@@ -1,7 +1,7 @@
 //! Puts a policy's volumes and cgroups in force. All that can fail comes first, in steps that undo themselves.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{bail, ensure};
 use iofair::os::cache_folders;
@@ -10,55 +10,12 @@ use iofair::policy::{Running, Volume};
 use rustix::process::geteuid;
 
 use super::agent::Agent;
+use super::attempt::{Attempt, LATE_PATIENCE};
 use super::inspection::{Inspection, served_plans};
 use super::late::LateAnswers;
 use super::rollout::{Rollout, is_served};
 use super::vm_sockets::VmSockets;
 use super::workers::Workers;
-
-/// A start waits this long even for a disk that does not answer, as that may only be flushing a cache.
-const START_PATIENCE: Duration = Duration::from_secs(3);
-/// A volume on a mount that is silent for longer fails, until the mount has answered.
-pub const LOOK_PATIENCE: Duration = Duration::from_secs(1);
-/// For a mount that has answered late, and for a start that has nothing else to serve.
-pub const LATE_PATIENCE: Duration = Duration::from_secs(5);
-
-/// One go at putting a policy in force.
-#[derive(Clone, Copy)]
-pub struct Attempt<'a> {
-    pub scope: Scope<'a>,
-    pub mount_patience: Duration,
-    /// For a disk that is known not to answer.
-    pub disk_patience: Duration,
-}
-
-/// The volumes whose paths are looked at. The others stay as they are.
-#[derive(Clone, Copy)]
-pub enum Scope<'a> {
-    All,
-    Failed,
-    /// Unless the policy no longer has this volume or snapshot, nothing changes if it cannot be served.
-    One {
-        name: &'a str,
-        touches_cgroups: bool,
-    },
-}
-
-impl Attempt<'_> {
-    pub const RELOAD: Self =
-        Self { scope: Scope::All, mount_patience: LOOK_PATIENCE, disk_patience: Duration::ZERO };
-    const START: Self = Self { disk_patience: START_PATIENCE, ..Self::RELOAD };
-}
-
-impl<'a> Scope<'a> {
-    pub fn only(self) -> Option<&'a str> {
-        if let Self::One { name, .. } = self { Some(name) } else { None }
-    }
-
-    pub fn touches_cgroups(self) -> bool {
-        !matches!(self, Self::One { touches_cgroups: false, .. })
-    }
-}
 
 /// What a policy that is in force still lacks.
 #[derive(Default)]
@@ -118,7 +75,8 @@ impl Applier<'_> {
     ) -> anyhow::Result<Shortfalls> {
         let only = attempt.scope.only();
         let tls = if only.is_some() { self.workers.lock().tls.clone() } else { policy.load_tls()? };
-        let Inspection { mut plans, rules, mut warnings, silent } = Inspection::take(policy, attempt, self)?;
+        let Inspection { mut plans, rules, mut warnings, silent } =
+            Inspection::take(policy, attempt, self.workers, self.agent, self.late)?;
         if policy.uses_cache() {
             cache_folders::prepare()?;
         }

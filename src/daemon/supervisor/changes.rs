@@ -10,15 +10,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, ensure};
 use iofair::control::Reply;
-use iofair::control::volumes::Action;
 use iofair_engine::Bell;
 use iofair_link::Passed;
-use serde::{Deserialize, Serialize};
 
-use super::apply::LATE_PATIENCE;
+use super::attempt::LATE_PATIENCE;
 use super::daemon::Daemon;
 use super::restart::{self, Pending};
 use super::service_manager::ServiceManager;
+use super::task::{Job, Task};
 use super::view::View;
 
 const MOST_WAITING: usize = 256;
@@ -26,35 +25,6 @@ const MOST_WAITING: usize = 256;
 const STOP_PATIENCE: Duration = Duration::from_secs(2);
 /// Between two looks at whether another daemon still has an image.
 const SHARED_IMAGE_PAUSE: Duration = Duration::from_secs(1);
-
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub enum Task {
-    Set {
-        group: String,
-        assignments: Vec<String>,
-        save: bool,
-    },
-    Volume {
-        name: String,
-        action: Action,
-    },
-    #[serde(rename = "ReviewSharing")]
-    ReviewSharedImages,
-    Reload,
-    /// A mount that was silent has answered.
-    Retry,
-    /// The steps of a restart: the rehearsal, the `exec`, and what the next program does, which may be the old one.
-    Restart,
-    Leave,
-    Arrive {
-        tls_connections: usize,
-    },
-    Refuse(String),
-}
-
-/// A task, and who waits for its outcome.
-#[derive(Serialize, Deserialize)]
-pub struct Job(Task, Option<Passed<UnixStream>>);
 
 type Outcome = anyhow::Result<Vec<String>>;
 

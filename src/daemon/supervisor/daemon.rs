@@ -10,7 +10,8 @@ use iofair::policy::{Change, Mode, Running, lineage};
 use iofair_cgroup::govern::Rules;
 
 use super::agent::{self, Agent};
-use super::apply::{Applier, Attempt, LOOK_PATIENCE, Scope, Shortfalls};
+use super::apply::{Applier, Shortfalls};
+use super::attempt::{Attempt, LOOK_PATIENCE, Scope};
 use super::editor::{Editor, cannot_take};
 use super::holder_record::{self, HolderRecord};
 use super::inspection::cgroup_question;

@@ -9,9 +9,9 @@ use iofair_cgroup::govern::Rules;
 use iofair_disk::{Cause, Change, Plan};
 
 use super::agent::Agent;
-use super::apply::{Applier, Attempt, Scope};
+use super::attempt::{Attempt, Scope};
 use super::inspector;
-use super::late::Subject;
+use super::late::{LateAnswers, Subject};
 use super::rollout::{Plans, is_served};
 use super::workers::Workers;
 use crate::daemon::inspect::{CgroupQuestion, Findings, Question};
@@ -26,10 +26,15 @@ pub struct Inspection {
 }
 
 impl Inspection {
-    pub fn take(policy: &Running, attempt: Attempt, applier: &mut Applier) -> anyhow::Result<Self> {
+    pub fn take(
+        policy: &Running,
+        attempt: Attempt,
+        workers: &Workers,
+        agent: &Agent,
+        late: &mut LateAnswers,
+    ) -> anyhow::Result<Self> {
         let touches_cgroups = attempt.scope.touches_cgroups();
-        let cgroups =
-            touches_cgroups.then(|| cgroup_question(policy, applier.workers, applier.agent)).flatten();
+        let cgroups = touches_cgroups.then(|| cgroup_question(policy, workers, agent)).flatten();
         let question = Question {
             images: Vec::new(),
             cgroups,
@@ -37,8 +42,8 @@ impl Inspection {
             reads_signature: false,
         };
         match attempt.scope {
-            Scope::One { name, .. } => Self::of_one(policy, name, question, applier),
-            scope => Self::of_all(policy, matches!(scope, Scope::Failed), question, applier),
+            Scope::One { name, .. } => Self::of_one(policy, name, question, workers, late),
+            scope => Self::of_all(policy, matches!(scope, Scope::Failed), question, workers, late),
         }
     }
 
@@ -47,11 +52,12 @@ impl Inspection {
         policy: &Running,
         is_retry: bool,
         question: Question,
-        applier: &mut Applier,
+        workers: &Workers,
+        late: &mut LateAnswers,
     ) -> anyhow::Result<Self> {
-        let mut served = served_plans(applier.workers);
+        let mut served = served_plans(workers);
         let question = Question { images: policy.images(), ..question };
-        let findings = inspector::ask(&question, Subject::Images, applier.late)?;
+        let findings = inspector::ask(&question, Subject::Images, late)?;
         let (mut plans, mut warnings, mut silent) = (Vec::new(), Vec::new(), BTreeSet::new());
         let (mut kept, mut changed) = (Vec::new(), Vec::new());
         for (volume, found) in policy.volumes.iter().zip(findings.plans) {
@@ -90,20 +96,20 @@ impl Inspection {
         policy: &Running,
         name: &str,
         mut question: Question,
-        applier: &mut Applier,
+        workers: &Workers,
+        late: &mut LateAnswers,
     ) -> anyhow::Result<Self> {
-        let (mut plans, mut warnings) = (known_plans(policy, applier.workers), Vec::new());
+        let (mut plans, mut warnings) = (known_plans(policy, workers), Vec::new());
         let index = policy.volumes.iter().position(|it| it.image.name == name);
         if let Some(Volume { image, .. }) = index.map(|index| &policy.volumes[index]) {
             // These reach to the end of the file, so they would grow with it.
             let others = policy.volumes.iter().map(|it| &it.image);
             let others = others.filter(|it| it.path == image.path && it.size.is_none() && it.name != name);
             question.images = others.chain([image]).cloned().collect();
-            question.reads_signature =
-                image.format.is_none() && !applier.workers.lock().volumes.contains_key(name);
+            question.reads_signature = image.format.is_none() && !workers.lock().volumes.contains_key(name);
         }
         let Findings { plans: mut found, rules, signature, .. } =
-            inspector::ask(&question, Subject::Images, applier.late)?;
+            inspector::ask(&question, Subject::Images, late)?;
         if let Some((index, found)) = index.zip(found.pop()) {
             let volume = &policy.volumes[index];
             let mut plan = found.map_err(|error| policy.blame(volume, &error))?;
@@ -111,13 +117,13 @@ impl Inspection {
                 refuse_other_formats(&plan, signature)?;
             }
             let is_replaced = plans[index].as_ref().is_ok_and(|old| !old.shares_a_lock_with(&plan));
-            if is_replaced && is_served(&applier.workers.lock(), name) {
+            if is_replaced && is_served(&workers.lock(), name) {
                 bail!(
                     "volume {name:?}: {:?} is no longer the image that is served; restore it, or reload",
                     plan.spec.path
                 );
             }
-            let served = plans[index].as_ref().ok().filter(|_| is_served(&applier.workers.lock(), name));
+            let served = plans[index].as_ref().ok().filter(|_| is_served(&workers.lock(), name));
             warnings.extend(served.and_then(|old| plan.keep_bases(old)));
             plans[index] = Ok(plan);
             compare(policy, &mut plans, &[index], &Vec::from_iter(0..policy.volumes.len()))?;

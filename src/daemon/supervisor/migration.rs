@@ -56,9 +56,7 @@ impl Daemon {
     pub fn review_shared_images(&mut self) {
         let (policy, earlier) = (self.view.policy.clone(), std::mem::take(&mut self.alone_since));
         for (name, SharedImage { patience, .. }) in &policy.transient.shared_images {
-            let mut transient = self.view.policy.transient.clone();
-            transient.shared_images.remove(name);
-            if self.view.policy.revised(None, transient).is_ok_and(|alone| self.could_alter(&alone, name)) {
+            if self.could_alter(&self.view.policy.unshared(name), name) {
                 let since = earlier.get(name).copied().unwrap_or_else(Instant::now);
                 if since.elapsed() < *patience || self.take_image_back(name).is_err() {
                     self.alone_since.insert(name.clone(), since);

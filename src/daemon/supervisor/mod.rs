@@ -1,9 +1,14 @@
 //! The supervisor. It has the policy and the sockets, and leaves disks and cgroups to its children.
 //!
 //! This thread answers signals, control requests and scrapers. Changes take their turns on another.
+//!
+//! A change waits in `changes`, and `daemon` works out the new policy. `apply` puts that in force: `inspection` looks
+//! at its paths, `rollout` brings it to the `workers`, and `agent` to the cgroups. `view` is what this thread reads
+//! meanwhile.
 
 mod agent;
 mod apply;
+mod attempt;
 mod changes;
 mod daemon;
 mod editor;
@@ -17,12 +22,14 @@ mod metrics;
 mod migration;
 mod promise_log;
 mod provision;
+mod recorded;
 mod restart;
 mod rollout;
 mod route;
 mod service_manager;
 mod snapshots;
 mod sockets;
+mod task;
 mod traces;
 mod unsaved;
 mod view;
@@ -43,12 +50,13 @@ use iofair::policy::{Running, Sources};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 
-use self::changes::{Changes, Task};
+use self::changes::Changes;
 use self::daemon::Daemon;
 use self::metrics::Metrics;
 use self::promise_log::PromiseLog;
 pub use self::restart::rehearse;
 use self::service_manager::ServiceManager;
+use self::task::Task;
 use self::traces::Traces;
 
 /// Before a restart, the requests that are being read or answered get this long.

@@ -9,7 +9,8 @@ use iofair::policy::{Addition, Edit, Mode, Running, SharedImage, Sources, Volume
 use iofair::text::{composed, suggest};
 use iofair::units::show_size;
 
-use super::apply::{Applier, Attempt, Scope};
+use super::apply::Applier;
+use super::attempt::{Attempt, Scope};
 use super::daemon::Daemon;
 use super::editor::{self, Editor, cannot_take};
 use super::late::LateAnswers;

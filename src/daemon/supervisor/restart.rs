@@ -23,14 +23,15 @@ use rustix::io::{FdFlags, fcntl_setfd};
 use serde::{Deserialize, Serialize};
 
 use super::agent::{Agent, Heartbeat};
-use super::apply::{LOOK_PATIENCE, Shortfalls};
-use super::changes::Job;
+use super::apply::Shortfalls;
+use super::attempt::LOOK_PATIENCE;
 use super::daemon::Daemon;
 use super::holder_record::HolderRecord;
 use super::late::LateAnswers;
 use super::rollout::Rollout;
 use super::route::Held;
 use super::sockets::Sockets;
+use super::task::Job;
 use super::unsaved::Unsaved;
 use super::view::View;
 use super::vm_sockets::VmSockets;

@@ -16,6 +16,7 @@ use iofair_engine::{Decided, DecisionRecord, HeldFor, TraceRecord};
 use iofair_sched::Op;
 use rustix::event::{PollFd, PollFlags};
 
+use super::recorded::{Batch, Lost};
 use super::view::View;
 
 /// One more is refused.
@@ -23,20 +24,6 @@ const MOST_READERS: usize = 8;
 /// A reader with this much unread loses further records, and is told how many.
 const BACKLOG_BYTES: usize = 4 << 20;
 const DRAIN_INTERVAL: Duration = Duration::from_millis(20);
-
-/// What the workers have recorded since they were last asked.
-#[derive(Default)]
-pub struct Batch {
-    pub requests: Vec<TraceRecord>,
-    pub decisions: Vec<DecisionRecord>,
-    pub lost: Lost,
-}
-
-#[derive(Default, PartialEq)]
-pub struct Lost {
-    pub requests: u64,
-    pub decisions: u64,
-}
 
 #[derive(Default)]
 pub struct Traces {

@@ -10,7 +10,7 @@ use iofair::status::{Past, Status};
 use iofair_disk::Plan;
 use iofair_engine::{Acceptor, Bell, Catalog, Tls};
 
-use super::traces::Batch;
+use super::recorded::Batch;
 use super::volumes::{Volume, VolumeState};
 use super::worker::{ANSWER_PATIENCE, Instance, Worker};
 use super::{file_requests, lock};

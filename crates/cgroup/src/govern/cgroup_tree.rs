@@ -1,33 +1,19 @@
 //! The machine's cgroups and the rules that each comes under, kept up to date one change at a time.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use iofair_names::{Directory, Key, Names, Place};
+use iofair_names::{Directory, Key, Names};
 
-use super::matching::{Match, MatchSettings, Matcher, Ruling};
+use super::branch::Branch;
+use super::matching::{MatchSettings, Matcher};
 use super::pattern::{Pattern, Positions};
+use super::ruling::Ruling;
 use super::tree_events::{Event, TreeEvents};
 use super::{Rule, Rules, health};
 use crate::kernel::{Folder, Hierarchy, is_gone, is_root};
-
-pub struct Branch {
-    pub folder: Folder,
-    pub parent: Option<u64>,
-    pub children: BTreeMap<OsString, u64>,
-    pub ruling: Ruling,
-    pub place: Place,
-    /// For each pattern of each rule.
-    pub positions: Vec<Vec<Positions>>,
-}
-
-impl Branch {
-    pub fn own_matches(&self) -> impl Iterator<Item = &Arc<Match>> {
-        self.ruling.matches.iter().filter(|found| found.inode == self.folder.inode)
-    }
-}
 
 /// What has happened, by inodes.
 #[derive(Default)]

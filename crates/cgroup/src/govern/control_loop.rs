@@ -9,14 +9,13 @@ use std::time::{Duration, Instant};
 use iofair_disk::DeviceNumber;
 use iofair_names::Directory;
 
-use super::governed_disk::{GovernedDisk, SLICE};
+use super::governed_disk::GovernedDisk;
 use super::layout::Layout;
 use super::limiter::{Suspects, Terms};
 use super::lost_traffic::{LostTraffic, chargeable};
 use super::stalls::Stalls;
 use super::{Health, MUCH_DIRTY_BYTES, REST_PER_WORK, Report, Rules, health};
-use crate::kernel::KernelFile;
-use crate::tasks::number_after;
+use crate::kernel::{KernelFile, SLICE, UnwrittenBytes};
 use crate::traffic::{Flow, Limits, Traffic};
 use crate::tree::Id;
 
@@ -74,7 +73,7 @@ impl ControlLoop {
     }
 
     pub fn apply(&mut self, rules: Arc<Rules>) {
-        self.memory = KernelFile::open(rules.hierarchy.root.join("memory.stat")).ok();
+        self.memory = KernelFile::open(rules.hierarchy.root.join(UnwrittenBytes::FILE)).ok();
         self.layout.apply(rules);
         self.step(Instant::now(), false);
     }
@@ -142,8 +141,8 @@ impl ControlLoop {
         self.layout.removed.clear();
         let cpu_before = crate::cpu_time();
         let memory = self.memory.as_ref().and_then(|it| it.read().ok()).unwrap_or_default();
-        let unwritten = ["file_dirty ", "file_writeback "].map(|key| number_after(&memory, key).unwrap_or(0));
-        self.layout.follow_slowed_writers(unwritten.iter().sum::<u64>() > MUCH_DIRTY_BYTES);
+
+        self.layout.follow_slowed_writers(UnwrittenBytes::parse(&memory).total() > MUCH_DIRTY_BYTES);
         let Layout { disks, cgroups, tree, .. } = &mut self.layout;
         self.stalls.sample(seconds, &mut disks.by_number, cgroups, tree.rules.hierarchy.version);
         self.step_plans(now, seconds);
@@ -341,7 +340,7 @@ impl ControlLoop {
         if is_occasional && now - self.stepped_at > STEP / 3 {
             self.step(now, true);
         }
-        Report::of(&self.layout)
+        self.layout.report()
     }
 }
 

@@ -6,7 +6,7 @@ use iofair_disk::{Device, DeviceNumber, Topology};
 
 use super::Rules;
 use super::governed_disk::GovernedDisk;
-use crate::kernel::covered_disks;
+use crate::kernel::every_disk;
 
 #[derive(Default)]
 pub struct Disks {
@@ -29,7 +29,7 @@ impl Disks {
             rules.rules.iter().flat_map(|rule| &rule.disks).filter_map(|it| topology.device(it.number).ok());
         let mut devices: Vec<Device> = named.filter(|device| device.size_bytes > 0).collect();
         if rules.rules.iter().any(|rule| rule.disks.is_empty()) {
-            devices.extend(covered_disks(&topology, &[]).unwrap_or_default());
+            devices.extend(every_disk());
         }
         let before: Vec<_> = self.by_number.keys().copied().collect();
         self.by_number.retain(|number, _| devices.iter().any(|device| device.number == *number));

@@ -8,10 +8,13 @@ use std::time::Instant;
 
 use iofair_disk::DeviceNumber;
 
-use super::cgroup_tree::{Branch, CgroupTree};
-use super::matching::Ruling;
-use crate::kernel::{Cgroup, Claims, Folder, Record, Version, is_gone, limit_lines, processes};
-use crate::tasks::is_dying;
+use super::branch::Branch;
+use super::cgroup_tree::CgroupTree;
+use super::ruling::Ruling;
+use crate::kernel::process::is_dying;
+use crate::kernel::{
+    Cgroup, Claims, Folder, Record, UnwrittenBytes, Version, is_gone, limit_lines, processes,
+};
 use crate::traffic::{Flow, Limits, Traffic};
 
 /// Only so many of a cgroup's processes are asked whether they have been killed.
@@ -99,8 +102,7 @@ impl GovernedCgroup {
 
     /// Its data that is on its way to a disk. Only v2 tells.
     pub fn writeback_bytes(&self) -> u64 {
-        let memory = std::fs::read_to_string(self.folder.handle().join("memory.stat")).unwrap_or_default();
-        crate::tasks::number_after(&memory, "file_writeback ").unwrap_or(0)
+        UnwrittenBytes::of(self.folder.handle()).writeback
     }
 
     /// Whether it still has the controller that it had.

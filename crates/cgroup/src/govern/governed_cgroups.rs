@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use iofair_disk::DeviceNumber;
 
-use super::cgroup_tree::{Branch, CgroupTree};
+use super::branch::Branch;
+use super::cgroup_tree::CgroupTree;
 use super::governed_cgroup::GovernedCgroup;
 use super::{Selection, health};
 use crate::kernel::{Claims, Record, Version, has_word, is_gone};

@@ -15,8 +15,6 @@ use crate::plan::{DiskPlan, Observed};
 use crate::traffic::{DiskSample, Flow, Speed, Traffic};
 use crate::tree::{Id, Tree};
 
-/// The kernel hands out a limit's allowance at this interval, counted from when the limit was written.
-pub const SLICE: Duration = Duration::from_millis(100);
 /// A plan has settled this long after the last request, and needs a step only now and then.
 const SETTLED: Duration = Duration::from_secs(4);
 const SETTLED_STEP_SECONDS: f64 = 1.0;

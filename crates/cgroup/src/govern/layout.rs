@@ -1,20 +1,25 @@
 //! Keeps the governed cgroups, their processes and each disk's plan in line with the cgroup tree and the rules.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use iofair_disk::DeviceNumber;
-use iofair_names::{Directory, Names};
+use iofair_names::{Directory, Names, Owner};
+use iofair_sched::GroupSettings;
 
 use super::cgroup_tree::CgroupTree;
 use super::disks::Disks;
+use super::governed_cgroup::GovernedCgroup;
 use super::governed_cgroups::GovernedCgroups;
 use super::groups::Groups;
 use super::limiter::{ProcessLimiter, Scope};
 use super::new_cgroups::NewCgroups;
+use super::report::{Details, Report};
 use super::tree_events::TreeEvents;
-use super::{MUCH_DIRTY_BYTES, MatchSettings, NAME_PATIENCE, REST_PER_WORK, Rules, Selection, health};
+use super::{
+    MUCH_DIRTY_BYTES, MatchSettings, NAME_PATIENCE, OUTSIDERS, REST_PER_WORK, Rules, Selection, health,
+};
 use crate::kernel::{Version, processes};
 use crate::tasks::{Throttle, write_rate};
 use crate::traffic::{Bound, Limits};
@@ -206,6 +211,46 @@ impl Layout {
             self.limiter.expect_writes(id, disk);
         }
         self.slowed = slowed;
+    }
+
+    pub fn report(&self) -> Report {
+        let Layout { tree, cgroups, groups, disks, limiter, .. } = self;
+        let name = |folder| match tree.rules.inside(folder) {
+            path if path.is_empty() => format!("{OUTSIDERS}/(root)"),
+            path => format!("{OUTSIDERS}/{}", path.replace('/', ":")),
+        };
+        let outsiders: BTreeMap<_, _> =
+            cgroups.iter().map(|(id, cgroup)| (id, name(&cgroup.folder))).collect();
+        let names = groups.ids.iter().map(|(name, id)| (*id, name.clone())).collect();
+        let disks = disks.by_number.values().inspect(|_| health::note_progress());
+        let mut report = Report {
+            disks: disks.map(|governed| governed.report(&names, &outsiders)).collect(),
+            held_tasks: limiter.held_seconds(),
+            sources: tree.matcher.directory.sources.clone(),
+            ..Report::default()
+        };
+        let describe = |owner: &Option<Arc<Owner>>| owner.as_ref().map(|it| (it.kind, it.name.clone()));
+        for (name, found) in &groups.matches {
+            let details = Details {
+                owner: describe(&found.owner),
+                is_watched: Some(found.is_watched),
+                is_spared: found.is_spared,
+                has_ended: groups.ended.contains_key(name),
+                faults: found.faults.clone(),
+            };
+            report.add_cgroup(name, &found.path, found.settings, details);
+        }
+        for (id, GovernedCgroup { folder, ruling, .. }) in cgroups.iter() {
+            if report.disks.iter().any(|disk| disk.groups.contains_key(&outsiders[&id])) {
+                let details = Details {
+                    owner: describe(&ruling.owner),
+                    is_spared: ruling.is_spared,
+                    ..Details::default()
+                };
+                report.add_cgroup(&outsiders[&id], &folder.path, GroupSettings::default(), details);
+            }
+        }
+        report
     }
 
     fn has_new_names(&self) -> bool {

@@ -2,51 +2,17 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use iofair_names::{Directory, Key, Kind, Owner};
 use iofair_sched::GroupSettings;
 
-use super::cgroup_tree::Branch;
+use super::branch::Branch;
+use super::ruling::{Match, Ruling};
 use super::{MatchTable, Rule, Rules};
 
 /// Works out a match's settings, and says which of its owner's own settings it has turned down.
 pub type MatchSettings = fn(&Rule, Option<&MatchTable>, Option<&Owner>) -> (GroupSettings, Vec<String>);
-
-/// A cgroup that a rule names.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Match {
-    /// An index into [`Rules::rules`].
-    pub rule: usize,
-    pub group: String,
-    pub path: PathBuf,
-    /// As a child of the group. Cgroups whose owners have one name share it, as while a container is replaced.
-    pub name: String,
-    pub owner: Option<Arc<Owner>>,
-    pub settings: GroupSettings,
-    pub faults: Vec<String>,
-    pub is_watched: bool,
-    /// By a selector, and not by its path.
-    pub is_selected: bool,
-    /// It is never slowed.
-    pub is_spared: bool,
-    pub(super) inode: u64,
-}
-
-/// What the rules make of one cgroup.
-#[derive(Clone, Default)]
-pub struct Ruling {
-    /// The nearest match of each rule, at or above it. The best comes first.
-    pub matches: Vec<Arc<Match>>,
-    /// Its own, or the nearest above.
-    pub owner: Option<Arc<Owner>>,
-    /// Some match that counts on some disk is not just watched.
-    pub is_enforced: bool,
-    pub is_spared: bool,
-    /// Inside a pod: whether that must not be slowed.
-    is_critical: Option<bool>,
-}
 
 pub struct Matcher {
     pub directory: Arc<Directory>,

@@ -1,5 +1,10 @@
 //! Governs the cgroups that a policy names, on a thread of its own.
+//!
+//! `cgroup_tree` follows the machine's cgroups, `matching` applies the [`Rules`] to each, and `selection` picks those
+//! to count and limit. `layout` keeps these, the disks and their plans in line. `control_loop` then reads the counters,
+//! steps the plans and writes the limits. `limiter` holds processes for what no limit reaches.
 
+mod branch;
 mod cgroup_tree;
 mod control_loop;
 mod disks;
@@ -17,6 +22,7 @@ mod pattern;
 mod report;
 pub(crate) mod rewrites;
 mod rules;
+mod ruling;
 mod selection;
 mod stalls;
 mod test_reader;
@@ -42,10 +48,11 @@ use self::governed_cgroups::GovernedCgroups;
 pub use self::health::Health;
 use self::layout::Layout;
 use self::limiter::ProcessLimiter;
-pub use self::matching::{Match, MatchSettings};
+pub use self::matching::MatchSettings;
 pub use self::pattern::Pattern;
 pub use self::report::{Account, Details, DiskReport, GroupReport, Report};
 pub use self::rules::{MatchTable, Rule, Rules};
+pub use self::ruling::Match;
 pub use self::selection::Selection;
 pub use self::test_reader::open_for_test_reads;
 pub use crate::kernel::Claims;

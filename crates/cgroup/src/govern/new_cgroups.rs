@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use super::governed_disk::SLICE;
+use crate::kernel::SLICE;
 use crate::traffic::{Limits, Speed};
 use crate::tree::Id;
 

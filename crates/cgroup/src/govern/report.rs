@@ -2,15 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::Arc;
 
-use iofair_names::{Kind, Owner};
+use iofair_names::Kind;
 use iofair_sched::{GroupSettings, GroupStatus};
 use serde::{Deserialize, Serialize};
 
-use super::governed_cgroup::GovernedCgroup;
-use super::layout::Layout;
-use super::{OUTSIDERS, health};
 use crate::traffic::{Speed, Traffic, recency};
 
 const SERVED_SECONDS: f64 = 1.5;
@@ -31,46 +27,7 @@ pub struct Report {
 }
 
 impl Report {
-    pub(super) fn of(Layout { tree, cgroups, groups, disks, limiter, .. }: &Layout) -> Report {
-        let name = |folder| match tree.rules.inside(folder) {
-            path if path.is_empty() => format!("{OUTSIDERS}/(root)"),
-            path => format!("{OUTSIDERS}/{}", path.replace('/', ":")),
-        };
-        let outsiders: BTreeMap<_, _> =
-            cgroups.iter().map(|(id, cgroup)| (id, name(&cgroup.folder))).collect();
-        let names = groups.ids.iter().map(|(name, id)| (*id, name.clone())).collect();
-        let disks = disks.by_number.values().inspect(|_| health::note_progress());
-        let mut report = Report {
-            disks: disks.map(|governed| governed.report(&names, &outsiders)).collect(),
-            held_tasks: limiter.held_seconds(),
-            sources: tree.matcher.directory.sources.clone(),
-            ..Report::default()
-        };
-        let describe = |owner: &Option<Arc<Owner>>| owner.as_ref().map(|it| (it.kind, it.name.clone()));
-        for (name, found) in &groups.matches {
-            let details = Details {
-                owner: describe(&found.owner),
-                is_watched: Some(found.is_watched),
-                is_spared: found.is_spared,
-                has_ended: groups.ended.contains_key(name),
-                faults: found.faults.clone(),
-            };
-            report.add_cgroup(name, &found.path, found.settings, details);
-        }
-        for (id, GovernedCgroup { folder, ruling, .. }) in cgroups.iter() {
-            if report.disks.iter().any(|disk| disk.groups.contains_key(&outsiders[&id])) {
-                let details = Details {
-                    owner: describe(&ruling.owner),
-                    is_spared: ruling.is_spared,
-                    ..Details::default()
-                };
-                report.add_cgroup(&outsiders[&id], &folder.path, GroupSettings::default(), details);
-            }
-        }
-        report
-    }
-
-    fn add_cgroup(&mut self, name: &str, path: &Path, settings: GroupSettings, details: Details) {
+    pub(super) fn add_cgroup(&mut self, name: &str, path: &Path, settings: GroupSettings, details: Details) {
         self.cgroups.insert(name.into(), (path.to_string_lossy().into_owned(), settings));
         self.details.insert(name.into(), details);
     }

@@ -10,7 +10,7 @@ use iofair_names::{Kind, Selector, Sources};
 use iofair_sched::GroupSettings;
 use serde::{Deserialize, Serialize};
 
-use super::matching::Ruling;
+use super::ruling::Ruling;
 use super::{Match, Pattern};
 use crate::kernel::{Folder, Hierarchy};
 use crate::traffic::{Bound, Limits, Speed};

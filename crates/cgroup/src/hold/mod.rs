@@ -26,8 +26,6 @@ use self::tracer::Tracer;
 /// Each takes a thread of ours. Further processes are refused.
 const MAX_HELD_PROCESSES: usize = 4096;
 const UNREAD_REFUSALS: usize = 256;
-/// By this, one iofair knows the holds of another.
-pub(crate) const TRACER_NAME: &str = "iofair-tracer";
 
 /// How much is known of what a thread does, which decides when it may be interrupted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -5,8 +5,8 @@ use std::io;
 use super::calls::{Activity, Call, Places};
 use super::remainder::Remainder;
 use super::tracee::{Registers, Stop, Tracee};
-use super::{Cause, Evidence, TRACER_NAME, Target};
-use crate::tasks::{FINAL_SIGNALS, ProcessStat, SignalState};
+use super::{Cause, Evidence, Target};
+use crate::kernel::{FINAL_SIGNALS, ProcessStat, SignalState, TRACER_NAME};
 
 /// A thread that makes this many calls without coming to file I/O has turned to other work.
 const MAX_FOLLOWED_CALLS: u32 = 200;

@@ -13,8 +13,9 @@ use std::time::Duration;
 use super::alarm::Alarm;
 use super::thread::Thread;
 use super::tracee::Tracee;
-use super::{Cause, Order, Refusal, TRACER_NAME, Target, clock};
-use crate::tasks::{SignalState, children_of_thread, is_native, threads};
+use super::{Cause, Order, Refusal, Target, clock};
+use crate::kernel::process::{children_of_thread, is_native, threads};
+use crate::kernel::{SignalState, TRACER_NAME};
 
 /// How often a held thread's signals are looked at.
 const REVIEW: Duration = Duration::from_millis(100);

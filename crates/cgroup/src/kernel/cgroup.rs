@@ -3,11 +3,15 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use iofair_disk::DeviceNumber;
 
 use super::{KernelFile, Version, write_setting};
 use crate::traffic::{Flow, Limits, PerFlow, Traffic};
+
+/// The kernel hands out a limit's allowance at this interval, counted from when the limit was written.
+pub const SLICE: Duration = Duration::from_millis(100);
 
 const V1_LIMIT_FILES: PerFlow<&str> = PerFlow([
     "blkio.throttle.read_bps_device",

@@ -43,6 +43,11 @@ fn parse(text: &str) -> DiskSample {
     }
 }
 
+/// The devices that take the limits for all of this machine's storage.
+pub fn every_disk() -> Vec<Device> {
+    covered_disks(&Topology::system(), &[]).unwrap_or_default()
+}
+
 /// The devices that take the limits for some paths, or for every disk if there are none: the topmost of
 /// each stack, where a request still belongs to the cgroup that made it. zram is memory, and
 /// mostly swap, so it has to be named.

@@ -1,5 +1,6 @@
 //! Finds the cgroup tree that holds the I/O controller.
 
+use std::collections::VecDeque;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -88,6 +89,16 @@ pub fn children(cgroup: &Path) -> Vec<PathBuf> {
     let mut paths: Vec<_> = folders.map(|entry| entry.path()).collect();
     paths.sort();
     paths
+}
+
+/// A cgroup and all below it, level by level. A folder is read only when the next cgroup is asked for.
+pub fn subtree(top: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let (mut waiting, mut last) = (VecDeque::from([top.to_owned()]), None::<PathBuf>);
+    std::iter::from_fn(move || {
+        waiting.extend(last.iter().flat_map(|cgroup| children(cgroup)));
+        last = waiting.pop_front();
+        last.clone()
+    })
 }
 
 /// The processes in a cgroup itself. Those of another PID namespace, listed as 0, are left out.

@@ -4,8 +4,7 @@ use std::collections::VecDeque;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::{KernelFile, Version, children, is_root};
-use crate::hold::TRACER_NAME;
+use super::{KernelFile, TRACER_NAME, Version, is_root, subtree};
 
 /// A look reads this many threads at most. Up to half are those that were last found waiting.
 const THREADS_PER_LOOK: usize = 12;
@@ -98,15 +97,11 @@ impl Threads {
     }
 
     fn listed(&self) -> Vec<i32> {
-        let (mut pending, mut threads) = (VecDeque::from([self.cgroup.clone()]), Vec::new());
-        for _ in 0..MAX_CGROUPS_LISTED {
-            let Some(cgroup) = pending.pop_front() else { break };
+        let mut threads = Vec::new();
+        for cgroup in subtree(&self.cgroup).take(if self.covers_children { MAX_CGROUPS_LISTED } else { 1 }) {
             // Opened anew, since v1 gives an open file the same list again.
             let text = fs::read_to_string(cgroup.join(self.list)).unwrap_or_default();
             threads.extend(text.lines().filter_map(|line| line.parse::<i32>().ok()).filter(|&it| it > 0));
-            if self.covers_children {
-                pending.extend(children(&cgroup));
-            }
         }
         threads
     }

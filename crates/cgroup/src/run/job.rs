@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io;
 use std::time::{Duration, Instant};
 
-use iofair_disk::{Device, Topology};
+use iofair_disk::Device;
 use iofair_sched::{GroupSettings, GroupStatus, Hold as HeldBy};
 
 use super::disks::Disks;
@@ -18,10 +18,9 @@ use super::{Options, Summary};
 use crate::budget::CpuBudget;
 use crate::govern::{Account, DiskReport, GroupReport, Report};
 use crate::hold::{Cause, Hold, Holder};
-use crate::kernel::{Version, covered_disks, is_gone};
+use crate::kernel::{ProcessStat, SignalState, Version, every_disk, is_gone};
 use crate::load::Load;
-use crate::tasks::{Family, Host, Kind, Meter, ProcessStat, SignalState, Storage, Throttle, Wait};
-use crate::tasks::{Reading, SMOOTH_SECONDS};
+use crate::tasks::{Family, Host, Kind, Meter, Reading, SMOOTH_SECONDS, Storage, Throttle, Wait};
 use crate::traffic::{Bound, Flow, Limits, PerFlow, Traffic};
 
 /// The part of a core that watching takes at most. Holding takes some more.
@@ -77,8 +76,7 @@ impl Job {
             io::Error::other(format!("cannot read /proc/self/io: {error}; {way_out}"))
         })?;
         let are_chosen = !options.disks.is_empty();
-        let all = || covered_disks(&Topology::system(), &[]).unwrap_or_default();
-        let devices = if are_chosen { options.disks.clone() } else { all() };
+        let devices = if are_chosen { options.disks.clone() } else { every_disk() };
         let cgroup = JobCgroup::around(options, &devices).inspect_err(|why| {
             log::debug!("holding tasks only: {why}");
             let GroupSettings { max, burst_max, .. } = options.settings;

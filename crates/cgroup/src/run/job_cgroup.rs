@@ -3,20 +3,18 @@
 use std::collections::BTreeMap;
 use std::fs::{File, OpenOptions};
 use std::io;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use iofair_disk::{Device, DeviceNumber};
 
 use super::Options;
 use super::placement::Placement;
-use crate::kernel::{Cgroup, Record, Version, is_gone, limit_lines, write_setting};
-use crate::tasks::number_after;
+use crate::kernel::{Cgroup, Record, SLICE, UnwrittenBytes, Version, is_gone, limit_lines, write_setting};
 use crate::traffic::{Flow, Limits, Traffic};
 
 /// Each write of a limit restarts the kernel's slice, which leaks. So a change by less than this factor waits
 /// for a slice, and one by less than the second for a second.
 const CHANGES: (f64, f64) = (3.0, 1.08);
-const SLICE: Duration = Duration::from_millis(100);
 
 struct Limited {
     /// The limits that its processes had before.
@@ -71,7 +69,7 @@ impl JobCgroup {
             disks.insert(device.number, Limited { inherited, in_force: inherited, written_at, total });
         }
         let home = home.and_then(|home| Cgroup::open(home, *version).ok());
-        let sees_writeback = *version == Version::V2 && path.join("memory.stat").exists();
+        let sees_writeback = *version == Version::V2 && path.join(UnwrittenBytes::FILE).exists();
         let mut job_cgroup = JobCgroup { place, sees_writeback, cgroup, home, disks, _record: record };
         job_cgroup.new_traffic()?;
         Ok(job_cgroup)
@@ -125,8 +123,7 @@ impl JobCgroup {
 
     /// On all disks, where the kernel counts it.
     pub fn dirty_bytes(&self) -> u64 {
-        let text = std::fs::read_to_string(self.place.path.join("memory.stat")).unwrap_or_default();
-        ["file_dirty ", "file_writeback "].iter().filter_map(|key| number_after(&text, key)).sum()
+        UnwrittenBytes::of(&self.place.path).total()
     }
 
     /// Has the kernel start on the dirty data of a cgroup of ours that is empty. It writes in the background

@@ -6,8 +6,8 @@ use std::process::Command;
 
 use rustix::fs::Access;
 
+use crate::kernel::process::descendants;
 use crate::kernel::{Hierarchy, Record, Version, children, has_word, is_root, processes, write_setting};
-use crate::tasks::descendants;
 
 /// The files of the limits that a process would lose by leaving a v2 cgroup, and how each begins when it is unset.
 const LIMITS: [(&str, &str); 7] = [

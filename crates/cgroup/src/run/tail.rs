@@ -2,8 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::tasks::SMOOTH_SECONDS;
-use crate::tasks::Throttle;
+use crate::tasks::{SMOOTH_SECONDS, Throttle};
 use crate::traffic::{Bound, Flow};
 
 /// Data that has been sent is waited for until the disk has done nothing for this long, or for the second.

@@ -9,8 +9,8 @@ use std::rc::Rc;
 use iofair_disk::DeviceNumber;
 use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, statx};
 
-use super::process::{number, numbered_entries};
 use super::storage::{Filesystem, Filesystems, Storage};
+use crate::kernel::process::{number, numbered_entries};
 
 /// Of a process's descriptors, only so many are looked at.
 const MAX_DESCRIPTORS: usize = 1024;

@@ -4,9 +4,9 @@ use std::time::{Duration, Instant};
 
 use iofair_disk::Topology;
 
-use super::number_after;
 use super::storage::Filesystems;
 use crate::kernel::KernelFile;
+use crate::kernel::process::number_after;
 
 /// Mounts are looked up anew after this long.
 const MOUNT_MEMORY: Duration = Duration::from_secs(3);

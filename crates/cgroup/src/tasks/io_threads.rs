@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use super::process::thread_io;
+use super::Wait;
 use super::process_set::Growth;
-use super::{ProcessStat, TaskIo, Wait, threads};
 use crate::hold::{Cause, Evidence, Places, Target, is_waiting_at};
+use crate::kernel::process::{ProcessStat, TaskIo, thread_io, threads};
 
 /// A process that has done nothing for this long is left alone.
 pub const RECENT: Duration = Duration::from_secs(2);

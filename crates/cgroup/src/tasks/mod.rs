@@ -9,7 +9,6 @@ mod host;
 mod io_threads;
 mod ledger;
 mod meter;
-mod process;
 mod process_io;
 mod process_set;
 mod sender;
@@ -21,10 +20,6 @@ pub use allowance::{Allowance, SMOOTH_SECONDS, write_rate};
 pub use host::{Host, PageCounts};
 pub use ledger::{Entry, Ledger, Reading, TaskUse};
 pub use meter::Meter;
-pub use process::{
-    FINAL_SIGNALS, ProcessStat, SignalState, TaskIo, children_of_thread, descendants, is_dying, is_native,
-    number_after, threads,
-};
 pub use process_io::Use;
 pub use process_set::Family;
 pub use storage::{Escape, Kind, Storage};

@@ -2,11 +2,11 @@
 
 use std::time::Instant;
 
-use super::TaskIo;
 use super::files::{OpenFile, OpenFiles};
 use super::ledger::TaskUse;
 use super::process_set::Growth;
 use super::storage::{Filesystems, Kind, Storage};
+use crate::kernel::TaskIo;
 use crate::traffic::{Flow, recency};
 
 /// Looking at a process's files takes at most this part of the time, however many there are.

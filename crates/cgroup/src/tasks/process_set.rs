@@ -7,9 +7,10 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use super::process::{Pages, children_of_thread, cpu_nanoseconds, has_memory, threads, uptime_seconds};
-use super::{ProcessStat, TaskIo};
-use crate::kernel::{KernelFile, children, is_gone, processes};
+use crate::kernel::process::{
+    Pages, children_of_thread, cpu_nanoseconds, has_memory, threads, uptime_seconds,
+};
+use crate::kernel::{KernelFile, ProcessStat, TaskIo, is_gone, processes, subtree};
 
 /// The CPU time of a running process moves only with the clock's tick, so one that ran so lately is read anyway.
 const WARM: Duration = Duration::from_millis(30);
@@ -207,18 +208,9 @@ impl ProcessSet {
     }
 
     fn listing(&self, cgroup: &Path) -> BTreeSet<i32> {
-        let (mut cgroups, mut next) = (vec![cgroup.to_owned()], 0);
-        while matches!(self.family, Family::Cgroup { is_deep: true, .. })
-            && next < cgroups.len().min(MOST_CGROUPS)
-        {
-            cgroups.extend(children(&cgroups[next]));
-            next += 1;
-        }
-        self.joined_cgroups
-            .iter()
-            .chain(cgroups.iter().take(MOST_CGROUPS))
-            .flat_map(|it| processes(it))
-            .collect()
+        let is_deep = matches!(self.family, Family::Cgroup { is_deep: true, .. });
+        let own = subtree(cgroup).take(if is_deep { MOST_CGROUPS } else { 1 });
+        self.joined_cgroups.iter().cloned().chain(own).flat_map(|it| processes(&it)).collect()
     }
 
     fn list_cgroup(&mut self, now: Instant) {

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use super::Use;
 use super::writeout::{Pacing, Writeout};
 use super::{Allowance, Entry, Ledger, Reading, SMOOTH_SECONDS, TaskUse};
+use crate::kernel::SLICE;
 use crate::traffic::{Amount, Bound, Flow, Limits, PerFlow, Speed, recency};
 
 /// A tenant that has not stood still after so many polls, so far apart, cannot be made to.
@@ -24,8 +25,6 @@ const LINGER_SECONDS: f64 = 1.0;
 const ESCAPE_SECONDS: (f64, f64) = (1.0, 5.0);
 /// Overhead below this part of a cap is let pass: to steer a limit for it would lose more.
 const SLIGHT_PART: f64 = 0.02;
-/// The kernel's allowance for a limit comes in slices of this length.
-const SLICE_SECONDS: f64 = 0.1;
 /// A file is taken to be written in sequence for this long after that was last seen, not counting a hold.
 const STREAM_SECONDS: f64 = 4.0;
 /// A grant waits for a poll, and is counted at the next. What a writer earns meanwhile must not be lost.
@@ -206,7 +205,7 @@ impl Throttle {
     }
 
     /// Whether it does reads, and writes, that only a hold can slow.
-    pub fn has_unseen(&self) -> [bool; 2] {
+    fn has_unseen(&self) -> [bool; 2] {
         // Its debt for them stays, however long it has been held since.
         let is_recent =
             |side: usize| self.unseen_age_seconds[side] < LINGER_SECONDS + self.held_for_seconds();
@@ -288,7 +287,7 @@ impl Throttle {
             return limits;
         }
         for flow in [Flow::WriteBytes, Flow::Writes] {
-            let paid = buffered[flow] * paid_part / SLICE_SECONDS;
+            let paid = buffered[flow] * paid_part / SLICE.as_secs_f64();
             // In coarse steps, since each change of a limit lets some more through.
             let steps = |limit: u64| (1.0 + paid / limit as f64).log(4.0).floor().clamp(0.0, 16.0) as u32;
             limits[flow] = limits[flow].map(|limit| limit.saturating_mul(4_u64.pow(steps(limit))));

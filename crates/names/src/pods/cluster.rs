@@ -12,7 +12,7 @@ use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 use serde::Deserialize;
 
 use crate::http::{self, Until};
-use crate::names::SourceHandle;
+use crate::shared::SourceHandle;
 use crate::{Key, Owner};
 
 const ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";

@@ -13,8 +13,8 @@ use self::processes::Processes;
 pub use self::processes::Scope;
 use super::health;
 use crate::hold::{Cause, Hold, Refusal, Remote};
-use crate::kernel::Folder;
-use crate::tasks::{Host, ProcessStat, Throttle};
+use crate::kernel::{Folder, ProcessStat};
+use crate::tasks::{Host, Throttle};
 use crate::traffic::{Limits, Traffic};
 use crate::tree::Id;
 

@@ -3,6 +3,9 @@
 use std::fs;
 use std::sync::LazyLock;
 
+/// The name of the threads that hold tasks. By this, one iofair knows the holds of another.
+pub const TRACER_NAME: &str = "iofair-tracer";
+
 /// The counters of `/proc/PID/io`, which include the children that the process has reaped. Each pair is for
 /// reads and for writes.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -31,7 +34,7 @@ impl TaskIo {
         self.zip(earlier, u64::saturating_sub)
     }
 
-    pub(super) fn plus(&self, other: &TaskIo) -> TaskIo {
+    pub(crate) fn plus(&self, other: &TaskIo) -> TaskIo {
         self.zip(other, u64::saturating_add)
     }
 
@@ -45,13 +48,13 @@ impl TaskIo {
         }
     }
 
-    pub(super) fn has_used_storage(&self) -> bool {
+    pub(crate) fn has_used_storage(&self) -> bool {
         self.bytes != [0; 2] || self.cancelled_bytes > 0
     }
 }
 
 /// The number after `key:` in a file of such lines.
-pub(super) fn number(text: &str, key: &str, radix: u32) -> Option<u64> {
+pub(crate) fn number(text: &str, key: &str, radix: u32) -> Option<u64> {
     let value = text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':'))?;
     u64::from_str_radix(value.split_whitespace().next()?, radix).ok()
 }
@@ -124,7 +127,7 @@ pub fn uptime_seconds() -> f64 {
     now.tv_sec as f64 + now.tv_nsec as f64 / 1e9
 }
 
-pub(super) fn numbered_entries(folder: &str) -> impl Iterator<Item = i32> + use<> {
+pub(crate) fn numbered_entries(folder: &str) -> impl Iterator<Item = i32> + use<> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
@@ -133,7 +136,7 @@ pub fn threads(pid: i32) -> impl Iterator<Item = i32> {
     numbered_entries(&format!("/proc/{pid}/task"))
 }
 
-pub(super) fn thread_io(thread: i32) -> Option<TaskIo> {
+pub(crate) fn thread_io(thread: i32) -> Option<TaskIo> {
     read(thread, &format!("task/{thread}/io")).map(|text| TaskIo::parse(&text))
 }
 
@@ -161,7 +164,7 @@ pub fn descendants(root: i32) -> Vec<i32> {
 }
 
 /// The CPU time that a process has used, or `None` once it has been reaped. It is the cheapest sign of life.
-pub(super) fn cpu_nanoseconds(pid: i32) -> Option<u64> {
+pub(crate) fn cpu_nanoseconds(pid: i32) -> Option<u64> {
     const SCHEDULER_CLOCK: i32 = 2;
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: `time` is ours and outlives the call that fills it.
@@ -171,7 +174,7 @@ pub(super) fn cpu_nanoseconds(pid: i32) -> Option<u64> {
 
 /// From `/proc/PID/statm`, which unlike most of `/proc` takes no lock.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Pages {
+pub(crate) struct Pages {
     mapped: u64,
     program: u64,
     /// Those in memory.
@@ -195,7 +198,7 @@ impl Pages {
 }
 
 /// One that is exiting has none.
-pub(super) fn has_memory(pid: i32) -> bool {
+pub(crate) fn has_memory(pid: i32) -> bool {
     Pages::of(pid).mapped > 0
 }
 
