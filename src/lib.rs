@@ -1,4 +1,7 @@
 //! Internal to iofair: what its commands share. Nothing here is a stable interface.
+//!
+//! [`policy`] reads and edits the policy's files, and [`cgroups`] checks their cgroups against this machine. [`control`]
+//! is the protocol of the control socket, and [`status`] the figures that the daemon reports over it.
 
 pub mod cgroups;
 pub mod control;

@@ -25,7 +25,15 @@ use self::commands::{
 use self::daemon::{agent, files, hold, inspect, worker};
 
 #[derive(Parser)]
-#[command(version, about, after_help = "Exit status: 0 done, 1 failed, 2 wrong usage or policy.")]
+#[command(
+    version,
+    about,
+    after_help = "\
+A policy is a TOML file that divides the disks among groups. A group has cgroups (services, containers and VMs
+that do their own I/O) or volumes (disk images that iofair serves). The daemon, `iofair serve`, enforces it.
+
+Exit status: 0 done, 1 failed, 2 wrong usage or policy."
+)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -33,17 +41,17 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Print a first policy, in watch mode, for the units, containers and VMs on this machine
+    /// Print a first policy for the services, containers and VMs on this machine; it only watches
     Init(init::Args),
-    /// Serve a policy's volumes and govern its cgroups; stays in the foreground
+    /// Run the daemon, which serves a policy's volumes and limits its cgroups; stays in the foreground
     Serve(serve::Args),
     /// Show a policy as understood, with the disk under each path; changes nothing
     Check(check::Args),
-    /// Show who uses each disk, whether each promise is kept, and what holds each group back
+    /// Show who uses each disk, whether each group gets its share, and what holds it back
     Stat(stat::Args),
     /// Watch and change the groups live; with no daemon, watch the machine's cgroups and processes
     Top(top::Args),
-    /// Change a group of the running daemon, all or nothing
+    /// Change a group's settings in the running daemon; one bad value changes nothing
     Set(set::Args),
     /// Have the daemon reread its policy; a bad file changes nothing
     Reload(reload::Args),
@@ -51,7 +59,7 @@ enum Command {
     Restart(restart::Args),
     /// List, add, remove, grow, snapshot or migrate a volume of the running daemon
     Volume(volume::Args),
-    /// Stream a record for each request to a volume
+    /// Print a line for each request to a volume, with how long it waited and why
     Trace(trace::Args),
     /// Measure a workload on a real disk, without and with iofair; touches only scratch files
     Bench(bench::Args),
@@ -59,7 +67,7 @@ enum Command {
     Sim(sim::Args),
     /// Describe the disk under a path and recommend settings; changes nothing
     Advise(advise::Args),
-    /// Run one command, or slow one that is running, under caps or idle priority, with no daemon
+    /// Limit the I/O of one command, or of a running process, with no daemon
     Run(run::Args),
     /// Undo the cgroup settings that a killed iofair left behind
     Restore(restore::Args),

@@ -9,8 +9,15 @@ use iofair::policy::Change;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-Keys: weight, max, read-max, write-max, burst, burst-max, watermark, min, read-min, write-min, latency,
-  priority, mode
+Keys:
+  weight                    Its share of a busy disk, against the groups beside it: 1 to 10000 [default: 100]
+  max, read-max, write-max  A cap, such as 50MB/s or 2000iops
+  burst, burst-max          For how long unused cap is saved up, and how fast that may be spent
+  watermark                 Let it exceed its caps while the disk is less busy than this, such as 90%
+  min, read-min, write-min  A speed that other groups are slowed to give it
+  latency                   A time that 99% of its requests should stay under, such as 5ms
+  priority                  realtime, best-effort or idle
+  mode                      enforce, or watch to only show what would be done
 
 Examples:
   iofair set db weight=300

@@ -35,7 +35,7 @@ const CACHE_HEADINGS: [&str; 6] =
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Also list each process that has done I/O, with its bytes and, where known, its time held
+    /// Also list each process that has done I/O, with its bytes and how long iofair has paused it
     #[arg(long)]
     tasks: bool,
     /// Print one JSON value

@@ -1,3 +1,5 @@
+//! A command's end of the control socket.
+
 use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
@@ -26,7 +28,7 @@ pub struct NoDaemon(PathBuf);
 // The flag of every command that talks to the daemon. A doc comment here would become their help text.
 #[derive(clap::Args)]
 pub struct Control {
-    /// The daemon's control socket [default: control.sock in the runtime folder]
+    /// The daemon's control socket [default: /run/iofair/control.sock, or that of this user's daemon]
     #[arg(long, value_name = "PATH", global = true)]
     control: Option<PathBuf>,
 }

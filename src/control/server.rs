@@ -1,3 +1,5 @@
+//! The listening end of the control socket, for the daemon and for `iofair run --control`.
+
 use std::os::unix::net::{UnixListener, UnixStream};
 
 use anyhow::ensure;

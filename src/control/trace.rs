@@ -76,7 +76,7 @@ impl Filter {
             && record.latency_seconds() >= self.slower_than.as_secs_f64()
     }
 
-    /// `volume_groups` are the groups of its volumes, since the scheduler knows no volumes. Probes and rounds touch everybody.
+    /// The scheduler knows no volumes, so their groups stand for them. Probes and rounds concern everybody.
     pub fn passes_decision(&self, decision: &Decision, volume_groups: &[String]) -> bool {
         let Some(group) = decision.group.as_deref().filter(|_| decision.reason.is_some()) else {
             return true;

@@ -73,7 +73,7 @@ pub fn run() -> anyhow::Result<ExitCode> {
     }
     link.send(&Findings { plans, rules, signature, is_waiting })?;
     threads.into_iter().for_each(|thread| drop(thread.join()));
-    // The daemon may have lost interest.
+    // The supervisor may have stopped listening.
     let _ = link.send(&());
     Ok(ExitCode::SUCCESS)
 }

@@ -33,7 +33,7 @@ static CHILDREN: Mutex<BTreeSet<i32>> = Mutex::new(BTreeSet::new());
 /// Held for reading from taking a child's message until it has been dealt with.
 static LISTENING: RwLock<()> = RwLock::new(());
 
-/// A child of the supervisor's. It outlasts an `exec`, and nothing else: when the last clone goes, it is killed.
+/// A child of the supervisor's. It outlasts the supervisor's `exec`, and is killed when the last clone is dropped.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Process {
     pub pid: i32,

@@ -1,6 +1,6 @@
 //! Unix sockets in the filesystem: private from the start, and never taken from a live owner.
 //!
-//! A socket is bound under a passing name and renamed once it listens. So a path that refuses
+//! A socket is bound under a temporary name and renamed once it listens. So a path that refuses
 //! connections is stale, and is never one that another daemon is still setting up.
 
 use std::fs::{self, File};
@@ -48,7 +48,7 @@ pub struct SocketFile {
     is_owned: AtomicBool,
 }
 
-/// A socket that listens under a passing name.
+/// A socket that listens under a temporary name.
 #[derive(Serialize, Deserialize)]
 pub struct Draft {
     pub socket: SocketFile,

@@ -17,7 +17,8 @@ pub(super) fn toml_value(key: GroupKey, mut values: Vec<String>) -> Option<Strin
     }
 }
 
-/// Sets or removes one key of the table `[KIND.NAME]` by splicing the text, since printing a document anew would change line ends.
+/// Sets or removes one key of the table `[KIND.NAME]` by splicing the text, since printing a document anew
+/// would change line ends.
 pub(super) fn rewrite(
     source: &Source,
     (kind, name): (&str, &str),

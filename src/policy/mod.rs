@@ -56,7 +56,7 @@ pub use volume::{Volume, cache_name, format_name};
 /// A policy file as understood. Its paths are absolute.
 #[derive(Clone, Debug)]
 pub struct Policy {
-    /// As it was typed.
+    /// The main file, as it was typed.
     pub file: PathBuf,
     /// The folder whose files hold more groups and volumes.
     pub include: Option<PathBuf>,
@@ -69,7 +69,7 @@ pub struct Policy {
     /// Who may use the volumes' Unix sockets besides their owner.
     pub socket_group: Option<UnixGroup>,
     pub control: Option<PathBuf>,
-    /// Never a path.
+    /// Always a TCP address.
     pub metrics: Option<Address>,
     pub tls: Option<(TlsFiles, Lines)>,
     /// Memory for all write-back volumes together.
@@ -172,7 +172,7 @@ impl Policy {
         self.groups.get_key_value(typed).map(|(name, _)| name).or_else(alike).map(String::as_str)
     }
 
-    /// It may be a match's name.
+    /// `group` may be a match's name.
     pub fn mode_of(&self, group: &str) -> Mode {
         let rules = |name: &str| self.groups.get(name).filter(|it| name == group || it.match_keys.is_none());
         let own = lineage(group).find_map(|name| rules(name)?.mode);

@@ -192,7 +192,7 @@ pub struct Treatment {
     /// For a watched group whose promise is broken: the group that takes most of the disk.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub waits_for: Option<String>,
-    /// If no group were only watched.
+    /// What it would be slowed to if the watched groups were enforced.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub would_slow_to: Option<Slowing>,
 }

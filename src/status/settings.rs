@@ -1,3 +1,5 @@
+//! A group's settings as JSON shows them.
+
 use std::fmt;
 use std::num::NonZeroU64;
 use std::time::Duration;

@@ -1,3 +1,5 @@
+//! Splits what was typed into an exact number and its unit.
+
 use super::ValueError;
 
 /// An exact decimal number and the unit typed after it.

@@ -1,3 +1,5 @@
+//! Reads typed values, and refuses those that could mean two things.
+
 use std::time::Duration;
 
 use super::ValueError;

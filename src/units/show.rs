@@ -1,3 +1,5 @@
+//! Prints values: exactly, so that they can be typed again, or roughly for tables.
+
 use std::time::Duration;
 
 const BYTE_UNITS: [(&str, u64); 8] = [

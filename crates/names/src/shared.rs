@@ -23,7 +23,7 @@ pub(crate) struct Shared {
     pub changed: Condvar,
 }
 
-/// A source's own way to the directory.
+/// What one source has: it learns through this which keys are wanted, and enters the owners that it finds.
 pub(crate) struct SourceHandle {
     pub name: String,
     pub shared: Arc<Shared>,
@@ -71,7 +71,7 @@ impl SourceHandle {
         let mut state = self.shared.lock();
         let State { directory, wanted, .. } = &mut *state;
         for (key, owner) in owners {
-            // One user's runtime must not unname another's container.
+            // One user's runtime must not rename another's container.
             let is_news = |known: &Arc<Owner>| **known != owner && [0, known.user].contains(&owner.user);
             if wanted.contains(&key) && directory.owners.get(&key).is_none_or(is_news) {
                 Arc::make_mut(directory).owners.insert(key, owner.into());

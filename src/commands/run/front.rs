@@ -23,7 +23,7 @@ use super::{Args, describe};
 /// systemd gives up on a call after 25 s.
 const START_PATIENCE: Duration = Duration::from_secs(30);
 const CHECK: Timespec = Timespec { tv_sec: 0, tv_nsec: 250_000_000 };
-/// Once the job has been told to end, a pacer with no command left has this long to say its last.
+/// Once the job has been told to end, a pacer with no command left has this long to send its summary.
 const END_PATIENCE: Duration = Duration::from_secs(5);
 
 struct Front {
@@ -42,7 +42,7 @@ struct Front {
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let signals = Signals::take().context("cannot catch signals")?;
-    // The command falls to us if the pacer is killed.
+    // The command becomes our child if the pacer is killed.
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     let program = std::env::current_exe().context("cannot find this program; mount /proc")?;
     let in_scope = args.pid.is_none().then(scope_command).flatten().and_then(|mut systemd| {
@@ -183,7 +183,7 @@ impl Front {
             Ok(Some((_, status))) => {
                 self.hear(status.stopping_signal().map_or(News::Ended(status.as_raw()), News::Stopped));
             }
-            // The pacer took its status along.
+            // The pacer reaped it, and died before it could tell its status.
             Err(_) => (self.relay, self.status) = (None, Some(ExitStatus::from_raw(1 << 8))),
         }
     }

@@ -1,4 +1,4 @@
-//! What the front and the pacer say to each other, a line of JSON at a time. Either's end closes the link.
+//! What the front and the pacer say to each other, a line of JSON at a time. The link closes when either ends.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -36,7 +36,7 @@ pub struct Setup {
 pub enum News {
     /// The pacer runs.
     Hello,
-    /// So does the command, under this number.
+    /// The command runs, with this process number.
     Started(i32),
     Failed {
         message: String,

@@ -1,8 +1,7 @@
 //! `iofair run`: one job under caps or idle priority, with no daemon.
-//!
 //! It takes two processes. The `front` is the one that the user started: it passes on signals, and ends as the
-//! command does. The `pacer` is the command's parent and paces it. It carries on when the front is stopped,
-//! cleans up when the front is killed, and stays for descendants that outlive the command.
+//! command does. The `pacer`, which `ps` shows as `iofair keep`, is the command's parent. It carries on when the front
+//! is stopped, cleans up when the front is killed, and stays for descendants that outlive the command.
 
 mod control;
 mod front;
@@ -29,7 +28,12 @@ use serde::{Deserialize, Serialize};
 pub use pacer::{PacerArgs, pace};
 
 #[derive(clap::Args, Clone, Serialize, Deserialize)]
-#[command(after_help = "The exit status is the command's: 126 if it cannot be run, 127 if it is not found.")]
+#[command(after_help = "\
+Examples:
+  iofair run --max 50MB/s -- tar -cf backup.tar /srv
+  iofair run --priority idle --pid 4321
+
+The exit status is the command's: 126 if it cannot be run, 127 if it is not found.")]
 pub struct Args {
     /// Cap reads and writes together: 10MB/s, 500iops, or both
     #[arg(long, value_name = "RATE")]
@@ -40,22 +44,22 @@ pub struct Args {
     /// Cap writes
     #[arg(long, value_name = "RATE", alias = "write_max")]
     write_max: Vec<String>,
-    /// Save up unused cap for this long, such as 5s
+    /// Let it save up this much time of unused cap, such as 5s, and spend that later
     #[arg(long, value_name = "TIME")]
     burst: Option<String>,
-    /// Go no faster than this during a burst
+    /// Go no faster than this while it spends what it has saved
     #[arg(long, value_name = "RATE", alias = "burst_max")]
     burst_max: Vec<String>,
     /// Exceed the caps while the disk is less busy than this, such as 90%
     #[arg(long, value_name = "PERCENT")]
     watermark: Option<String>,
-    /// idle: use the disk only while nobody else does
+    /// With "idle", use the disk only while nobody else does
     #[arg(long, value_name = "CLASS")]
     priority: Option<String>,
     /// Cover only the disk under this path; may be repeated [default: every disk]
     #[arg(long, value_name = "PATH", value_hint = clap::ValueHint::AnyPath)]
     disk: Vec<OsString>,
-    /// Slow this running process and its descendants, until it ends or iofair is told to
+    /// Slow this running process and its descendants, until it ends or this command is ended
     #[arg(long, value_name = "PID", conflicts_with = "command", value_parser = clap::value_parser!(i32).range(1..))]
     pid: Option<i32>,
     /// Listen here for `stat` and `set`, which know the job as the group "job"
@@ -101,7 +105,7 @@ fn settings(args: &Args) -> Result<GroupSettings, Usage> {
     fault.map_or(Ok(settings), |why| Err(Usage(format!("--{why}"))))
 }
 
-/// Why a setting cannot be kept for a job alone.
+/// Why a setting cannot be kept without slowing other processes.
 fn beyond_a_job(settings: &GroupSettings) -> Option<String> {
     const OWN: [GroupKey; 6] = [
         GroupKey::Max,

@@ -32,7 +32,7 @@ pub struct PacerArgs {
     link: i32,
 }
 
-/// Whose end ends the job.
+/// The process whose end ends the job.
 enum Leader {
     Command(Pid),
     /// By its number and the time of its birth.
@@ -48,7 +48,7 @@ struct Pacer {
     leader: Leader,
     /// Somebody wants this to end, so nothing is waited for once the command has gone.
     is_ending: bool,
-    /// A held child's stop stood in the way of the last reaping.
+    /// The last reaping stopped at a child that is being held, so one that has ended may be waiting behind it.
     may_have_ended_child: bool,
 }
 
@@ -161,7 +161,7 @@ fn spawn(setup: &Setup, job: &Job) -> anyhow::Result<Pid> {
     Ok(Pid::from_child(&child))
 }
 
-/// A child that has something to report, and whether that is its end. The report stays.
+/// A child that `wait` would report, and whether it has ended. It is not reaped.
 fn next_child() -> Option<(Pid, bool)> {
     // SAFETY: `info` is ours, valid when zeroed, and outlives the call that fills it.
     unsafe {

@@ -21,7 +21,7 @@ pub struct SignalRelay {
     /// process in the group, with all signals blocked, shows which were. It is another program, lest
     /// `killall iofair` reach it. It ends with its input.
     detector: Option<Child>,
-    /// The signals that the last detector had and we have yet to take.
+    /// The signals that the last detector had, so that they were for the whole group, and that we have yet to take.
     sent_to_group: u64,
     /// It had a signal at the last check.
     was_signalled: bool,
@@ -54,7 +54,7 @@ impl SignalRelay {
         }
     }
 
-    /// A signal that was sent to the detector alone must not vouch for a later one.
+    /// A signal that was sent to the detector alone must not make a later one look like the whole group's.
     pub fn check_detector(&mut self) {
         let is_signalled = self.detector().is_some_and(|pid| pending_signals(pid) != 0);
         if std::mem::replace(&mut self.was_signalled, is_signalled) && is_signalled {
@@ -90,7 +90,7 @@ impl SignalRelay {
 
     /// If the command has stopped, stops too, so that the shell gets the terminal back, until either goes on.
     pub fn follow_stop(&mut self) {
-        // The news may have waited while we were stopped ourselves. But a stopped process also looks held
+        // The pacer's message may have waited while we were stopped ourselves. But a stopped process also looks held
         // or running while a tracer takes it and lets it go.
         let state = self.stop.and_then(|_| ProcessStat::of(self.command)).map(|command| command.state);
         let settled = self.stop.take_if(|_| !matches!(state, Some('t' | 'R')));
@@ -100,7 +100,7 @@ impl SignalRelay {
         let foreground = || Pid::from_raw(unsafe { libc::tcgetpgrp(terminal.as_ref()?.as_raw_fd()) }.max(0));
         let hand_over = |group: Option<Pid>| {
             let (Some(terminal), Some(group)) = (&terminal, group) else { return false };
-            // SAFETY: as above.
+            // SAFETY: the call takes no memory, and `terminal` owns the descriptor until this function returns.
             foreground() == Some(getpgrp())
                 && unsafe { libc::tcsetpgrp(terminal.as_raw_fd(), group.as_raw_pid()) } == 0
         };

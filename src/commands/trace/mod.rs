@@ -58,7 +58,7 @@ pub struct Args {
     /// Print a histogram of each group's latencies at the end, and no records
     #[arg(long)]
     histogram: bool,
-    /// Also show the scheduler's decisions: why each request waited, its probes and its turns
+    /// Also show the scheduler's decisions: why requests waited, and when a group had the disk to itself
     #[arg(long, conflicts_with = "histogram")]
     decisions: bool,
     /// Print JSON lines, which sim and bench can replay; with --histogram, one JSON value

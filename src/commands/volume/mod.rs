@@ -100,7 +100,7 @@ Examples:
         /// Open the image although another daemon has it, for a move to here
         #[arg(long, group = "kind")]
         incoming: bool,
-        /// Take back a move that has not begun
+        /// Cancel a move that has not begun
         #[arg(long, group = "kind")]
         cancel: bool,
         /// How long to wait for the second QEMU, or for the other daemon to come or come back [default: 10min, and

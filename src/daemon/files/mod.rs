@@ -1,5 +1,5 @@
-//! `iofair files`: does one request in a user's filesystem for the supervisor, which must never hang there. It is
-//! not for users.
+//! `iofair files`: carries out one request in a user's filesystem for the supervisor, which must never hang there.
+//! It is not for users.
 
 mod holders;
 mod learned;
@@ -23,8 +23,8 @@ use crate::daemon::{privileges, process};
 pub enum FileRequest {
     /// Answered with its text, and the files that it includes.
     ReadPolicy(AnyPath),
-    /// Answered with its text. Then a folder is answered with its files, an edit once its file takes writes, and
-    /// the word whether to make that edit with the outcome.
+    /// Answered with its text. Three more messages follow: a folder, answered with its files; an edit, answered once
+    /// its file takes writes; and whether to make that edit, answered with the outcome.
     EditPolicy(AnyPath),
     /// Answered with the draft, and whether a dead daemon's socket was in its way.
     Draft(AnyPath, Option<UnixGroup>),

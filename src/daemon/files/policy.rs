@@ -22,7 +22,7 @@ pub fn read(link: &Link, file: &Path) -> io::Result<()> {
 
 pub fn edit(link: &Link, main: &Path) -> io::Result<()> {
     answer(link, read_main(main).map(|main| main.text().to_owned()))?;
-    // The daemon may lose interest at each step.
+    // The supervisor may give the change up at each step.
     let Ok(folder) = link.receive::<Option<AnyPath>>() else { return Ok(()) };
     let included = folder.map_or(Ok(Included::default()), |AnyPath(folder)| Included::read(&folder, main));
     answer(link, included.map_err(Into::into))?;

@@ -59,7 +59,7 @@ pub fn bind_for_vms(
     }
     // A socket that comes late is dropped, and so removed.
     threads.into_iter().for_each(|thread| drop(thread.join()));
-    // The daemon may have lost interest.
+    // The supervisor may have stopped listening.
     let _ = link.send(&());
     Ok(())
 }

@@ -65,7 +65,8 @@ impl Applier<'_> {
         }
     }
 
-    /// After an error, the old policy stands. `confirm` is the last step that can cause one. What it returns has been logged.
+    /// After an error, the old policy stands. `confirm` is the last step that can cause one.
+    /// The shortfalls have been logged.
     pub fn apply(
         &mut self,
         policy: &Running,

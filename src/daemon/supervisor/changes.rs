@@ -1,4 +1,4 @@
-//! The changes that wait for their turn. The daemon goes to another thread for each, and comes back.
+//! The changes that wait for their turn. Each is made on another thread, which has the [`Daemon`] meanwhile.
 
 use std::collections::VecDeque;
 use std::io;
@@ -21,7 +21,7 @@ use super::task::{Job, Task};
 use super::view::View;
 
 const MOST_WAITING: usize = 256;
-/// A change is cut short by a stop, unless a file keeps it.
+/// A stop cuts the change under way short, and waits this long for it. One that is stuck on a file is left behind.
 const STOP_PATIENCE: Duration = Duration::from_secs(2);
 /// Between two looks at whether another daemon still has an image.
 const SHARED_IMAGE_PAUSE: Duration = Duration::from_secs(1);

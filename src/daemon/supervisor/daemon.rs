@@ -141,7 +141,7 @@ impl Daemon {
         Ok(warnings)
     }
 
-    /// With their warnings if a mount is silent. Otherwise those are known.
+    /// Their warnings are returned only if a mount is silent, as the others were given when the policy was read.
     fn rules(&mut self, policy: &Running) -> anyhow::Result<(Option<Rules>, Vec<String>)> {
         let cgroups = cgroup_question(policy, &self.view.workers, &self.view.agent);
         let question =

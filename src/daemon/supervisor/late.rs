@@ -12,9 +12,11 @@ use crate::daemon::process::Process;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Subject {
-    /// The volumes' paths and the groups', or only the latter.
+    /// The paths of the volumes, and of the groups' `disk` keys.
     Images,
+    /// Only the latter.
     Disks,
+    /// The vhost-user sockets.
     Sockets,
 }
 

@@ -203,7 +203,7 @@ impl Daemon {
     ) -> anyhow::Result<Warnings> {
         let View { workers, agent, vm_sockets, sockets, policy: old, holders, .. } = &mut self.view;
         let touches_cgroups = concerns_cgroups(old, &policy, name);
-        // A late answer is of no use to a change that has been refused, and others' must still be heard.
+        // With its own `LateAnswers`: a refused change is not tried again, and earlier changes must still hear theirs.
         let mut applier = Applier { workers, agent, late: &mut LateAnswers::new()?, vm_sockets };
         let attempt = Attempt { scope: Scope::One { name, touches_cgroups }, ..Attempt::RELOAD };
         let shortfalls = applier.apply(&policy, &sockets.control, attempt, confirm)?;
@@ -230,7 +230,7 @@ impl View {
         names().find(|name| *name == typed).or_else(alike).unwrap_or(typed).to_owned()
     }
 
-    /// `done` is what cannot be done to a snapshot.
+    /// Refuses a snapshot's name, saying that it cannot be `done`, as in "resized".
     pub(super) fn declared(&self, name: &str, done: &str) -> Result<&Volume, Usage> {
         self.policy.volume(name).ok_or_else(|| match self.policy.snapshot(name) {
             Some(snapshot) => Usage(format!(
@@ -290,7 +290,8 @@ impl View {
     }
 }
 
-/// The agent knows only whether there are volumes, and the groups that share a tree with its own.
+/// Whether the agent's rules change. They depend only on whether there are volumes, and on the groups that have the
+/// same top group as one that names cgroups.
 fn concerns_cgroups(old: &Running, new: &Running, name: &str) -> bool {
     let groups = [old, new].into_iter().flat_map(|it| it.exports()).filter(|(it, _)| *it == name);
     let tops: Vec<_> = groups.map(|(_, group)| lineage(group).last()).collect();

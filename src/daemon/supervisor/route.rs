@@ -1,4 +1,4 @@
-//! The way for a worker's clients, and which of them it has. It has a lock of its own, as the catalog calls it.
+//! Passes new clients on to a worker, and knows which it has. It has a lock of its own, as the catalog calls it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;

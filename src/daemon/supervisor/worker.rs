@@ -65,7 +65,7 @@ pub struct Worker {
     pub session: Session,
 }
 
-/// What is under way with the current process.
+/// What is under way with the current process. It starts afresh with the next, and after a restart.
 #[derive(Clone, Default)]
 pub struct Session {
     pub prepared: Option<Result<BTreeMap<String, String>, String>>,

@@ -155,7 +155,7 @@ impl Changes {
         let state = WorkerState { engine, images: std::mem::take(&mut self.images) };
         let sent =
             successor.set_patience(Some(SUCCESSOR_PATIENCE)).and_then(|()| successor.send(&Some(&state)));
-        // Once we refuse its word, the successor cannot give it, and so only one of us ever serves.
+        // Once we take no more messages the successor cannot confirm, and so only one of us ever serves.
         let last_chance =
             |error| successor.refuse_more().and_then(|()| successor.receive()).map_err(|_| error);
         match sent.and_then(|()| successor.receive().or_else(last_chance)) {

@@ -41,7 +41,7 @@ pub struct GovernedDisk {
     whole: Account,
     in_flight: u64,
     accounts: BTreeMap<Id, Account>,
-    /// Those whose means have yet to come to rest.
+    /// The accounts whose averages have yet to fall to zero.
     moving: BTreeSet<Id>,
     test_reader: Option<io::Result<TestReader>>,
     busy_at: Instant,
@@ -99,7 +99,7 @@ impl GovernedDisk {
         self.first = present.reduce(|first, id| if tree.outranks(id, first) { id } else { first });
     }
 
-    /// Whether the policy puts another member before this one.
+    /// Whether the policy puts another member before this one: `first`, or an active one with a floor or a target.
     pub fn is_outranked(&self, id: Id) -> bool {
         let tree = self.plan.tree();
         let is_below = |first: Id| tree.is_member(id) && tree.is_member(first) && tree.outranks(first, id);

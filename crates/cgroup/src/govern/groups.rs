@@ -30,7 +30,7 @@ impl Groups {
         let (rules, now) = (&tree.rules, Instant::now());
         let mut earlier = std::mem::take(&mut self.matches);
         for found in matches {
-            // Of several with one name, the newest has the say.
+            // Of several with one name, the newest counts.
             if self.matches.get(&found.name).is_none_or(|other| other.inode <= found.inode) {
                 self.matches.insert(found.name.clone(), found);
             }

@@ -16,7 +16,7 @@ pub struct Health {
     pub is_sharing: AtomicBool,
     /// A cgroup of some group has lately done I/O.
     pub is_busy: AtomicBool,
-    /// Set from outside while nobody would lift the limits if this process failed. Then only caps are set.
+    /// Set by the heartbeat while no supervisor would lift the limits if this process failed. Then only caps are set.
     pub is_unsupervised: AtomicBool,
 }
 

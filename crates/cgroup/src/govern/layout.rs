@@ -46,7 +46,8 @@ pub struct Layout {
     /// Those on v2 whose buffered writes are slowed where they are made.
     slowed: BTreeSet<Id>,
     /// Those on v2 that may still have write-back queued from before they were slowed. Behind a limit that would keep
-    /// them from writing, and so from being caught, for many seconds.
+    /// them from writing, and so from being caught, for many seconds. This goes by `memory.stat`; on v1, which does
+    /// not tell, the plan guesses it as `is_flooding`.
     draining: BTreeSet<(Id, DeviceNumber)>,
     /// The inodes that are new since the last selection.
     born: BTreeSet<u64>,
@@ -172,7 +173,8 @@ impl Layout {
         }
     }
 
-    /// Tells the plans of buffered writers. On v2, follows the processes of just those cgroups that write much and are slowed for another's sake.
+    /// Tells the plans of buffered writers. On v2, follows the processes of just those cgroups that write much and
+    /// are slowed for another's sake.
     pub fn follow_slowed_writers(&mut self, is_much_dirty: bool) {
         let (mut slowed, was_draining) = (BTreeSet::new(), std::mem::take(&mut self.draining));
         for (&disk, governed) in &mut self.disks.by_number {

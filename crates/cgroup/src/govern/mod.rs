@@ -60,7 +60,7 @@ use crate::kernel::{Folder, Record};
 
 /// The group under which cgroups that are in no rule are reported.
 pub const OUTSIDERS: &str = "(other)";
-/// Work that grows with the number of cgroups is spaced so that each kind takes this part of a core.
+/// Each kind of work that grows with the number of cgroups is followed by so many times its CPU time of rest.
 const REST_PER_WORK: u32 = 150;
 const MUCH_DIRTY_BYTES: u64 = 4 << 20;
 /// A daemon that is ending lets go of its cgroups just after its record.
@@ -108,6 +108,7 @@ impl Governor {
 
     /// Takes the cgroups that these rules would govern, or says which of them another daemon has.
     pub fn claim(&self, rules: Rules) -> Result<(), String> {
+        // The loop and its names begin with the first rules, which may be applied only once they are claimed.
         let known = self.ask(Request::Names).flatten();
         let patience = if rules.needs_names() && known.is_none() { NAME_PATIENCE } else { Duration::ZERO };
         let mut tree = CgroupTree::once(&rules, self.match_settings, patience);

@@ -14,8 +14,8 @@ const PROBATION: Duration = Duration::from_secs(1);
 /// Up to this age a child's processes are followed with its parent's, so that their debts outlast it.
 const YOUNG_AGE: Duration = Duration::from_secs(5);
 
-/// A child can be made, used and removed before any limit is written. The next ones that are caught wait for that,
-/// at this part of their limits, for so long at most.
+/// A child can be made, used and removed before any limit is written. The match's next children pay for that: they
+/// get this part of their limits, for so long at most.
 const DEBTOR_PART: f64 = 0.001;
 const LONGEST_DEBT: Duration = Duration::from_secs(5);
 
@@ -31,7 +31,7 @@ struct Parent {
     /// About how many children it had in the second before its last.
     count: f64,
     last_birth: Instant,
-    /// When it will have paid for what its children got away with.
+    /// When it will have paid for its children's I/O that no limit reached.
     paid_at: Instant,
 }
 
@@ -86,7 +86,7 @@ impl NewCgroups {
         done
     }
 
-    /// Returns whether any has come of age.
+    /// Returns whether any is no longer young.
     pub fn age(&mut self, now: Instant) -> bool {
         let before = self.children.len();
         self.children.retain(|_, child| now - child.born_at < YOUNG_AGE || child.part < 1.0);

@@ -16,7 +16,8 @@ pub fn rewrites(
     plan: &mut DiskPlan,
     written: impl Fn(Id) -> Option<(Limits, f64)>,
 ) -> Vec<(Id, Option<f64>)> {
-    // Readers take turns, so that the queue stays short. Large writes go together: reads wait for each batch to be stored.
+    // Readers take turns, so that the queue stays short. Large writes go together: reads wait for each batch to
+    // be stored.
     let is_spread =
         |it: &Member| it.ration.is_some() && (!it.is_bulk_writer() || plan.latency.paced.is_some());
     let spread: Vec<_> = plan.members.iter().filter(|(_, it)| is_spread(it)).map(|(id, _)| *id).collect();

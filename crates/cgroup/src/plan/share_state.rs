@@ -1,4 +1,4 @@
-//! How one member stands among the others, and the rates that its part of the disk comes to.
+//! What one member gets and may have of a shared disk, and the rates that its part of the disk comes to.
 
 use iofair_sched::internal::SURPRISE;
 

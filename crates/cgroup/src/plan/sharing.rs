@@ -24,7 +24,7 @@ const TOLERANCE: f64 = 0.95;
 const MARGIN: f64 = 1.15;
 /// Limits rise by at most one disk a second, and go when they add up to so many.
 const FREE: f64 = 1.5;
-/// A lift gives so many disks. What is buffered beyond one would be in the way long after it.
+/// In a lift the limits add up to so many disks: fewer for buffered writes, which would be in the way long after.
 const LIFTED: [f64; 2] = [2.0, 1.2];
 /// Reads lose about one write's time to each batch of writes. Writes as slow as this go in two slices of five,
 /// and a held writer's in passes. Both keep this much of their share, so that they bear half of what is still lost.

@@ -1,4 +1,4 @@
-//! Puts limits to the test: compares the members with none, with their usual ones, and with lower ones.
+//! Puts limits to the test: compares the members with their usual ones, higher ones (a *lift*) and lower (a *dip*).
 
 use super::window::{Point, Window};
 use super::{Member, Members};

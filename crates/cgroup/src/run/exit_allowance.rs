@@ -11,7 +11,7 @@ const BYTES: u64 = 2 << 20;
 pub struct ExitAllowance {
     until: Option<Instant>,
     bytes: u64,
-    /// Each signal earns it once, until the command is within its caps again.
+    /// Each kind of signal earns it once, until the command is within its caps again.
     signals: Vec<i32>,
 }
 

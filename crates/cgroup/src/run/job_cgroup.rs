@@ -12,8 +12,8 @@ use super::placement::Placement;
 use crate::kernel::{Cgroup, Record, SLICE, UnwrittenBytes, Version, is_gone, limit_lines, write_setting};
 use crate::traffic::{Flow, Limits, Traffic};
 
-/// Each write of a limit restarts the kernel's slice, which leaks. So a change by less than this factor waits
-/// for a slice, and one by less than the second for a second.
+/// Each write of a limit restarts the kernel's slice, which leaks. So a change by less than the first factor waits
+/// for one slice, and one by less than the other for ten.
 const CHANGES: (f64, f64) = (3.0, 1.08);
 
 struct Limited {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use crate::tasks::{SMOOTH_SECONDS, Throttle};
 use crate::traffic::{Bound, Flow};
 
-/// Data that has been sent is waited for until the disk has done nothing for this long, or for the second.
+/// Data that has been sent is waited for until the disk has done nothing for the first time, and for the second at most.
 const LANDING: (Duration, Duration) = (Duration::from_millis(50), Duration::from_secs(30));
 
 #[derive(Clone, Copy)]

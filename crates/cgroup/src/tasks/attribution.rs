@@ -12,15 +12,18 @@ const MARGIN: f64 = 1.5;
 const STILL_MEMORY_SECONDS: f64 = 0.5;
 const MEMORY_SECONDS: f64 = 5.0;
 const LEAST_STILL_SECONDS: f64 = 0.002;
-/// A rate is taken over at least the first. It and the trust fade in the second while nothing is unexplained, else in the third.
-const RATE_SECONDS: (f64, f64, f64) = (0.005, 0.05, 1.0);
+/// A rate is taken over at least this long.
+const LEAST_RATE_SECONDS: f64 = 0.005;
+/// The rate and the trust fade in this time while nothing is unexplained, and in this while something is.
+const QUICK_FADE_SECONDS: f64 = 0.05;
+const SLOW_FADE_SECONDS: f64 = 1.0;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Attribution {
     /// What the tenant is known to have done, and the counter has yet to show.
     pub expected: f64,
-    /// A neighbour's burst can be over before the tenant stands still. So only this much is suspected out of the
-    /// blue, and more as it keeps coming, by the rate that it has reached and by what the last verdict confirmed.
+    /// A neighbour's burst can be over before the tenant stands still. So only this much is suspected at
+    /// first, and more as it keeps coming, by the rate that it has reached and by what the last verdict confirmed.
     lump: f64,
     rate: f64,
     trust: f64,
@@ -58,8 +61,9 @@ impl Attribution {
         } else {
             self.stretch = (0.0, 0.0);
             let plausible = rest.min(others + self.lump + MARGIN * self.rate * seconds + self.trust);
-            let kept = 1.0 - recency(seconds, if rest > others { RATE_SECONDS.2 } else { RATE_SECONDS.1 });
-            self.rate = (self.rate * kept).max((plausible - others) / seconds.max(RATE_SECONDS.0));
+            let kept =
+                1.0 - recency(seconds, if rest > others { SLOW_FADE_SECONDS } else { QUICK_FADE_SECONDS });
+            self.rate = (self.rate * kept).max((plausible - others) / seconds.max(LEAST_RATE_SECONDS));
             self.trust *= kept;
             // Dirty data falls when anybody deletes some, and a neighbour's must not pay for what is to come.
             (self.unexplained, self.worked_seconds) =

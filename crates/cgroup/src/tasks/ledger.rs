@@ -7,7 +7,7 @@
 use super::attribution::Attribution;
 use crate::traffic::{Amount, DiskSample, Flow, PerFlow, Speed, recency};
 
-/// A tenant stands still once it has done nothing for so many of the disk's latencies, within these bounds.
+/// A tenant stands still once it has done nothing for so many of the disk's latencies, within these seconds.
 const SETTLING: (f64, f64, f64) = (3.0, 0.003, 0.05);
 /// Stillness for this long is a verdict on what is suspected.
 const VERDICT_SECONDS: f64 = 0.008;

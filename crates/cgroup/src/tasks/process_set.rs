@@ -18,11 +18,11 @@ const WARM: Duration = Duration::from_millis(30);
 const COLD_LOOKS: (f64, usize) = (2500.0, 16);
 /// A listing can miss a process that is just being born, moved or handed to a new parent.
 const RELIST: Duration = Duration::from_millis(250);
-/// Births are dated in ticks.
+/// A process's start is dated in ticks.
 const BIRTH_SECONDS: f64 = 0.02;
 /// One fault in a file may map and dirty a folio of so many pages.
 const FAULT_PAGES: u64 = 16;
-/// An heir is looked for this long.
+/// A dead process's heir, the one that reaps it, is looked for this long.
 const HEIR_PATIENCE: Duration = Duration::from_secs(1);
 const MOST_CGROUPS: usize = 256;
 

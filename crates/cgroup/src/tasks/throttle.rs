@@ -12,7 +12,7 @@ use crate::traffic::{Amount, Bound, Flow, Limits, PerFlow, Speed, recency};
 const PAUSE_POLLS: (u32, Duration) = (24, Duration::from_millis(5));
 /// A pause ends with its verdict. This is only for a meter that never gives one.
 const PAUSE_LEASE: Duration = Duration::from_secs(1);
-/// Polls are at least, usually, and at most so far apart.
+/// The least, usual and most seconds between two polls.
 const POLLS: (f64, f64, f64) = (0.001, 0.012, 0.05);
 /// After a hold it is looked at this often, for this long.
 const RELEASE: (Duration, Duration) = (Duration::from_millis(4), Duration::from_millis(16));
@@ -217,8 +217,8 @@ impl Throttle {
         if self.allowance.wait_seconds() == [0.0; 2] { 0.0 } else { self.quiet_seconds }
     }
 
-    /// Whether it should stand still, so that its charges or `has_question`'s question can be settled. Returns
-    /// false once that has taken too long.
+    /// Whether it should stand still, to show which charges are its own or because the caller `has_question` of that
+    /// kind. Returns false once that has taken too long.
     pub fn pauses(&mut self, has_question: bool) -> bool {
         let is_blamed = self.ledger.is_in_doubt() && !self.is_seen()[1];
         let is_wanted = has_question || is_blamed && self.allowance.wait_seconds() != [0.0; 2];
