@@ -6,9 +6,7 @@ use std::path::{Path, PathBuf};
 use iofair_engine::Snapshot;
 use toml_edit::{Array, Key, Value};
 
-use super::members::CGROUP_KEYS;
-use super::read::{LONGEST_NAME_BYTES, is_name};
-use super::volume::VOLUME_KEYS;
+use super::known::{CGROUP_KEYS, LONGEST_NAME_BYTES, VOLUME_KEYS, is_name};
 use super::{Change, Edit, GroupKey, Mode, Policy, Running, Source, Sources, Transient};
 use crate::Usage;
 use crate::text::{composed, keyword, suggest};

@@ -6,7 +6,7 @@ use iofair_cgroup::govern::OUTSIDERS;
 use iofair_sched::GroupSettings;
 
 use super::edit::{rewrite, rewrite_top, toml_value};
-use super::members::CGROUP_KEYS;
+use super::known::CGROUP_KEYS;
 use super::rules::{Lack, lack};
 use super::{Edit, Group, GroupKey, Line, Mode, Policy, Sources, contradiction, lineage};
 use crate::Usage;

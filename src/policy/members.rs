@@ -3,15 +3,11 @@
 use iofair_names::{Kind, Selector, SelectorKey};
 use iofair_sched::GroupSettings;
 
+use super::known::{CGROUP_KEYS, NAMING_KEYS};
 use super::table::{Entry, Table};
 use super::{Cgroups, GroupKey, contradiction};
 use crate::Usage;
 use crate::text::suggest;
-
-const NAMING_KEYS: usize = 6;
-/// The first few name cgroups.
-pub(super) const CGROUP_KEYS: [&str; 9] =
-    ["cgroup", "unit", "container", "label", "vm", "pod", "each", "disk", "self-service"];
 
 pub(super) fn read_cgroups(table: &Table, owner: &str) -> Result<Option<Cgroups>, Usage> {
     let Some(key) = CGROUP_KEYS[..NAMING_KEYS].iter().find(|key| table.get(key).is_some()) else {

@@ -7,6 +7,7 @@ mod change;
 mod edit;
 mod invisible;
 mod keys;
+mod known;
 mod lines;
 mod match_tables;
 mod members;
@@ -20,6 +21,7 @@ mod sources;
 mod table;
 #[cfg(test)]
 mod tests;
+mod top;
 mod transient;
 mod volume;
 mod volume_edits;

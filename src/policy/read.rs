@@ -5,33 +5,17 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::access::read_tls;
-use super::members::{CGROUP_KEYS, read_cgroups};
+use super::known::{CGROUP_KEYS, LONGEST_NAME_BYTES, advise, is_name};
+use super::members::read_cgroups;
 use super::table::{Entry, Table};
-use super::volume::{VOLUME_KEYS, read_volume};
+use super::top::{read_include, read_top};
+use super::volume::read_volume;
 use super::{Address, Group, GroupKey, Line, Lines, Mode, Policy, Source, Sources, contradiction, lineage};
 use crate::Usage;
 use crate::os::accounts::UnixGroup;
-use crate::text::{keyword, nearest, suggest};
+use crate::text::nearest;
 use crate::units::parse_size;
 
-const TOP_KEYS: &[&str] = &[
-    "listen",
-    "allow-remote-clients",
-    "socket-group",
-    "control",
-    "metrics",
-    "cache-size",
-    "tls",
-    "cgroup-root",
-    "container-sockets",
-    "include",
-    "backing-folders",
-    Mode::KEY,
-    "group",
-    "volume",
-];
-/// NBD's limit on an export's name.
-pub(super) const LONGEST_NAME_BYTES: usize = 4096;
 /// Each level costs time on every request.
 const DEEPEST_GROUP: usize = 32;
 const DEFAULT_CACHE_BYTES: u64 = 256 << 20;
@@ -137,27 +121,6 @@ impl Policy {
     }
 }
 
-/// The folder that a main file includes.
-pub(super) fn include(main: &Source) -> Result<Option<PathBuf>, Usage> {
-    read_top(main)?.get("include").map(read_include).transpose()
-}
-
-fn read_top(source: &Source) -> Result<Table<'_>, Usage> {
-    let known = if source.is_included { &["group", "volume"] } else { TOP_KEYS };
-    Table::new(Entry::all(source, "", source.document()?.as_table()), source.place(1), known, |entry| {
-        advise(entry, known)
-    })
-}
-
-fn read_include(entry: &Entry) -> Result<PathBuf, Usage> {
-    let folder = entry.path()?;
-    if folder.file_name().is_some_and(|name| name.as_encoded_bytes().contains(&b'*')) {
-        let above = folder.parent().unwrap_or(&folder);
-        return Err(entry.refuse(format!("takes a folder, and no pattern; write {above:?}")));
-    }
-    Ok(folder)
-}
-
 fn read_listen(top: &Table) -> Result<Option<Vec<Address>>, Usage> {
     let remote = top.get("allow-remote-clients").map_or(Ok(false), Entry::flag)?;
     let Some(entry) = top.get("listen") else { return Ok(None) };
@@ -235,25 +198,5 @@ fn read_cache_size(entry: &Entry) -> Result<u64, Usage> {
             Err(entry.refuse(format!(r#"{typed:?} is under 1 MiB; write a size such as "256MiB""#)))
         }
         bytes => Ok(bytes),
-    }
-}
-
-pub(super) fn is_name(name: &str) -> bool {
-    !name.contains(['/', '\0']) && name != "." && name != ".." && name.len() <= LONGEST_NAME_BYTES
-}
-
-/// The way out of an unknown key, which may only be in the wrong table.
-pub(super) fn advise(entry: &Entry, known: &[&str]) -> String {
-    let key = keyword(entry.key);
-    if GroupKey::find(&key).is_some() || CGROUP_KEYS.contains(&key.as_str()) && key != "disk" {
-        "it belongs in a [group.NAME] table".to_owned()
-    } else if TOP_KEYS.contains(&key.as_str()) && key != "group" && key != "volume" {
-        "it belongs at the top of the file that `serve` is given, before the first table".to_owned()
-    } else if VOLUME_KEYS.contains(&key.as_str()) {
-        "it belongs in a [volume.NAME] table".to_owned()
-    } else if entry.item.is_table() && nearest(&key, known.iter().copied()).is_none() {
-        format!("write [group.{0:?}] or [volume.{0:?}]", entry.key)
-    } else {
-        suggest(&key, known)
     }
 }

@@ -11,7 +11,7 @@ use iofair_link::path::AnyPath;
 use serde::{Deserialize, Serialize};
 
 use super::source::MOST_BYTES;
-use super::{Line, Source, read};
+use super::{Line, Source, top};
 use crate::Usage;
 
 #[derive(Clone)]
@@ -83,7 +83,7 @@ impl Included {
 
     /// What `main` includes.
     pub fn of(main: &Source) -> Result<Self, Usage> {
-        read::include(main)?.map_or(Ok(Self::default()), |folder| Self::read(&folder, &main.file))
+        top::include(main)?.map_or(Ok(Self::default()), |folder| Self::read(&folder, &main.file))
     }
 }
 

@@ -6,28 +6,13 @@ use iofair_disk::{Format, ImageSpec};
 use iofair_engine::Allowed;
 
 use super::access::read_allowed;
-use super::read::{LONGEST_NAME_BYTES, advise, is_name};
+use super::known::{LONGEST_NAME_BYTES, VOLUME_KEYS, advise, is_name};
 use super::table::{Entry, Table};
 use super::{Lines, Policy};
 use crate::Usage;
 use crate::text::{keyword, nearest};
 use crate::units::{parse_size, show_size};
 
-pub(super) const VOLUME_KEYS: [&str; 13] = [
-    "path",
-    "format",
-    "size",
-    "offset",
-    "group",
-    "disk",
-    "read-only",
-    "exclusive",
-    "cache",
-    "vhost-user",
-    "ublk",
-    "allow-certificates",
-    "allow-users",
-];
 const LONGEST_FILE_NAME_BYTES: usize = 255;
 const SECTOR_BYTES: u64 = 512;
 

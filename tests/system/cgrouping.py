@@ -121,10 +121,10 @@ def helper_of(pid, subcommand):
 
 
 def command_of(front):
-    """Waits for the command of an `iofair run`, which is the child of its keeper."""
-    keeper = helper_of(front, "keep")
-    wait_until(lambda: children(keeper))
-    return children(keeper)[0]
+    """Waits for the command of an `iofair run`, which is the child of its pacer."""
+    pacer = helper_of(front, "keep")
+    wait_until(lambda: children(pacer))
+    return children(pacer)[0]
 
 
 def own_cgroups(pid):
@@ -179,7 +179,7 @@ class Job(subprocess.Popen):
     def __exit__(self, *_):
         members = family(self.pid) if self.poll() is None else []
         for pid in members:
-            # The keeper is left to remove its cgroup.
+            # The pacer is left to remove its cgroup.
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGCONT if runs(pid, "keep") else signal.SIGKILL)
         wait_until(lambda: all(map(has_ended, members)))

@@ -130,10 +130,10 @@ def test_a_descendant_that_detaches_stays_capped_after_run_has_ended(start):
     job = start("--write-max 2MiB/s", script, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     descendant = int(job.stdout.readline())
     assert job.wait(20) == 0
-    keeper = parent(descendant)
+    pacer = parent(descendant)
     # Its output stays open until it ends.
     assert job.go().finish().seconds > 0.6, job.said
-    wait_until(lambda: has_ended(keeper) and not own_cgroups(job.pid))
+    wait_until(lambda: has_ended(pacer) and not own_cgroups(job.pid))
 
 
 @pytest.mark.parametrize(

@@ -109,7 +109,7 @@ def test_a_held_task_dies_of_a_signal_while_iofair_is_stopped(start, stopped):
     job.finish(-signal.SIGTERM)
 
 
-def test_a_held_command_goes_on_and_keeps_its_status_when_the_keeper_is_killed(start, disk):
+def test_a_held_command_goes_on_and_keeps_its_status_when_the_pacer_is_killed(start, disk):
     job = start("--max 10kB/s", "dd if=/dev/zero of=new bs=512 count=65536 && cat old >/dev/null && exit 7")
     wait_until(lambda: any(map(is_held, family(job.pid))))
     os.kill(helper_of(job.pid, "keep"), signal.SIGKILL)

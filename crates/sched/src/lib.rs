@@ -170,8 +170,8 @@ mod units;
 
 pub use decision::{Decision, Reason};
 pub use fair::Fair;
-pub use request::{Dispatch, Op, Part, Request, Ticket};
-pub use schedule::{Error, GroupId, Schedule};
+pub use request::{Dispatch, GroupId, Op, Part, Request, Ticket};
+pub use schedule::{Error, Schedule};
 pub use settings::{GroupSettings, Priority, Rate, Rates};
 pub use status::{DiskStatus, GaveWay, GroupStatus, Hold, Learned};
 pub use time::Instant;

@@ -1,4 +1,6 @@
-use crate::GroupId;
+/// Names a group. Ids are small, so they can index a table, and are reused after removal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct GroupId(pub u32);
 
 /// What a request asks of the disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -1,11 +1,7 @@
 use alloc::vec::Vec;
 use core::fmt;
 
-use crate::{Decision, DiskStatus, Dispatch, GroupSettings, GroupStatus, Instant, Request, Ticket};
-
-/// Names a group. Ids are small, so they can index a table, and are reused after removal.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct GroupId(pub u32);
+use crate::{Decision, DiskStatus, Dispatch, GroupId, GroupSettings, GroupStatus, Instant, Request, Ticket};
 
 /// Why a call was refused. A refused call changes nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

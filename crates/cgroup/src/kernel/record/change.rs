@@ -7,7 +7,7 @@ use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
-use super::{RETRY_PAUSE, Restored};
+use super::RETRY_PAUSE;
 use crate::kernel::{Folder, children, is_gone, processes, write_setting};
 
 /// Where there is an `inode`, that is the cgroup, and the path only says where to look first.
@@ -107,6 +107,14 @@ impl Change {
             }
         }
     }
+}
+
+/// How many changes were undone, and how many could not be.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Restored {
+    pub undone: usize,
+    /// Each has been logged, and stays on record.
+    pub failed: usize,
 }
 
 /// The changes that stand.

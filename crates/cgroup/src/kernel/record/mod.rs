@@ -10,10 +10,11 @@ use std::{fs, io};
 
 use iofair_disk::DeviceNumber;
 
+pub use self::change::Restored;
 use self::change::{AnyPath, Change, Changes};
 pub(super) use self::file::make_private;
 use self::file::{EXTENSION, RecordFile};
-pub use self::restore::{Restored, restore, restore_killed};
+pub use self::restore::{restore, restore_killed};
 use super::{Folder, has_word, write_setting};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(5);

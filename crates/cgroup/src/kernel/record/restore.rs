@@ -9,18 +9,11 @@ use std::time::{Duration, Instant};
 use rustix::fs::{FlockOperation, flock};
 
 use super::RETRY_PAUSE;
+use super::change::Restored;
 use super::file::{EXTENSION, RecordFile, load, open_private, spare_of};
 
 /// For another process that is undoing a record, or is about to. It may have been stopped.
 pub const PATIENCE: Duration = Duration::from_secs(2);
-
-/// What [`restore`] did.
-#[derive(Debug, Default, PartialEq, Eq)]
-pub struct Restored {
-    pub undone: usize,
-    /// Each has been logged, and stays on record.
-    pub failed: usize,
-}
 
 /// Undoes the changes of every iofair that no longer runs.
 pub fn restore(folder: &Path) -> io::Result<Restored> {
