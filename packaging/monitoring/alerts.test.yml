@@ -15,7 +15,25 @@ tests:
         values: 0x14
       - series: iofair_volume_errors_total{instance="host",volume="db",group="db",disk="sda"}
         values: 7x8 8x6
+      - series: iofair_group_stalled_seconds_total{instance="host",group="all/cart",name="cart",disk="sda"}
+        values: 0+50x14
+      - series: iofair_group_stalled_seconds_total{instance="host",group="all/cart",name="cart",disk="sdb"}
+        values: 0+50x14
+      - series: iofair_group_stalled_seconds_total{instance="host",group="all/capped",name="capped",disk="sda"}
+        values: 0+50x14
+      - series: iofair_group_throttled_seconds_total{instance="host",group="all/capped",name="capped",disk="sda"}
+        values: 0+50x14
+      - series: iofair_group_stalled_seconds_total{instance="host",group="all",disk="sda"}
+        values: 0+55x14
     alert_rule_test:
+      - { eval_time: 7m, alertname: IofairStalled }
+      - eval_time: 14m
+        alertname: IofairStalled
+        exp_alerts:
+          - exp_labels: { severity: info, instance: host, group: all/cart, name: cart }
+            exp_annotations:
+              summary: "cart waits for I/O most of the time"
+              description: "Run iofair stat on host to see who uses the disk, and what holds it back."
       - { eval_time: 7m, alertname: IofairPromiseBroken }
       - { eval_time: 7m, alertname: IofairDiskErrors }
       - eval_time: 11m
@@ -23,7 +41,7 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, instance: host, group: db, disk: sda, promise: latency }
             exp_annotations:
-              summary: "Group db on sda: its latency promise is broken"
+              summary: "db on sda: its latency promise is broken"
               description: "Run iofair stat on host. The disk may be promised more than it can do."
       - eval_time: 11m
         alertname: IofairDiskErrors

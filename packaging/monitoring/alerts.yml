@@ -13,8 +13,29 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "Group {{ $labels.group }} on {{ $labels.disk }}: its {{ $labels.promise }} promise is broken"
+          summary: "{{ or $labels.name $labels.group }} on {{ $labels.disk }}: its {{ $labels.promise }} promise is broken"
           description: "Run iofair stat on {{ $labels.instance }}. The disk may be promised more than it can do."
+
+      - alert: IofairStalled
+        # Only for information, as a backup waits this much on any disk. Waiting for a cap is what the policy asks.
+        expr: >
+          max without (disk) (rate(iofair_group_stalled_seconds_total{name!=""}[5m])) > 0.5
+          unless max without (disk) (rate(iofair_group_throttled_seconds_total[5m])) > 0.25
+        for: 10m
+        labels:
+          severity: info
+        annotations:
+          summary: "{{ $labels.name }} waits for I/O most of the time"
+          description: "Run iofair stat on {{ $labels.instance }} to see who uses the disk, and what holds it back."
+
+      - alert: IofairDiskHung
+        expr: iofair_disk_hung == 1
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "Disk {{ $labels.disk }} does not answer"
+          description: "Its volumes' requests wait. Read the kernel's log on {{ $labels.instance }}."
 
       - alert: IofairDiskErrors
         expr: increase(iofair_volume_errors_total[10m]) > 0
@@ -33,10 +54,21 @@ groups:
           description: "They are only in memory, and the volume's flushes fail. Free space or mend the disk; do not reboot."
 
       - alert: IofairVolumeFailed
-        expr: iofair_volume_failed == 1 or iofair_volume_deleted == 1
+        expr: iofair_volume_failed == 1
         for: 1m
         labels:
           severity: critical
         annotations:
-          summary: "Volume {{ $labels.volume }} has failed, or its image has been deleted"
-          description: "Run iofair stat on {{ $labels.instance }} for the reason."
+          summary: "Volume {{ $labels.volume }} has failed"
+          # As a label, a reason that changes would start the alert anew.
+          description: >-
+            {{ range printf "iofair_volume_failure_info{instance=%q,volume=%q}" $labels.instance $labels.volume | query -}}
+            {{ .Labels.reason }}. {{ end }}Run iofair stat on {{ $labels.instance }}.
+
+      - alert: IofairImageDeleted
+        expr: iofair_volume_deleted == 1
+        labels:
+          severity: critical
+        annotations:
+          summary: "The image of volume {{ $labels.volume }} has been deleted"
+          description: "Copy the data out, as with nbdcopy, before iofair stops on {{ $labels.instance }}."

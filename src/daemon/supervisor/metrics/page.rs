@@ -86,6 +86,11 @@ impl Page {
     }
 
     fn states(&mut self, groups: &Labelled<Group>) {
+        let owned = groups
+            .iter()
+            .filter_map(|(labels, g)| Some((format!("{labels},{}", label("kind", g.kind?.name())), &())));
+        let help = "Always 1, with the kind of its cgroup's owner.";
+        self.family("group_owner_info", help, &owned.collect(), |()| Some(1.0));
         self.family("group_watched", "1 if its settings are not enforced.", groups, |g| {
             g.mode.map(|mode| (mode == Mode::Watch).into())
         });
