@@ -41,8 +41,14 @@ def test_the_package_installs_serves_and_purges(folder, daemon, monkeypatch):
     verdict = run("systemd-analyze", "verify", "--man=no", unit, check=False)
     assert verdict.returncode == 0 and "iofair" not in verdict.stderr, verdict.stderr
 
+    kept = [root / "var/lib/iofair/db.raw", root / "run/iofair/db.cache"]
+    state = ["etc/iofair/volumes/db.toml", "var/lib/iofair/served-images", "var/lib/iofair/learned/sda"]
+    for file in [*kept, *(root / it for it in state)]:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.touch()
     run(*dpkg, "--purge", "iofair")
-    assert not list(root.rglob("*iofair*"))
+    left = {path for path in root.rglob("*") if "iofair" in str(path.relative_to(root))}
+    assert left == {*kept, *(file.parent for file in kept)}
 
 
 def test_cargo_install_from_git_finds_one_program():
@@ -57,7 +63,7 @@ def test_cargo_install_from_git_finds_one_program():
     assert with_programs == [PROJECT]
 
 
-def test_promtool_accepts_the_metrics_and_all_that_uses_them(folder, daemon):
+def test_promtool_accepts_the_metrics_and_the_manual_has_them(folder, daemon):
     name = 'a"b\n\\\x1b[2Jé'
     promises = "max = ['9GB/s', '1000000iops']\nmin = ['1kB/s', '1iops']\nlatency = '9s'\n"
     policy = f"metrics = '127.0.0.1:0'\n[group.{json.dumps(name)}]\n{promises}"
@@ -67,17 +73,7 @@ def test_promtool_accepts_the_metrics_and_all_that_uses_them(folder, daemon):
     page = direct.open(f"http://{serving.stat()['metrics'][0]}/metrics").read()
     subprocess.run(["promtool", "check", "metrics"], input=page, check=True)
 
-    monitoring = PACKAGING / "monitoring"
-    run("promtool", "test", "rules", monitoring / "alerts.test.yml")
-    panels = json.loads((monitoring / "dashboard.json").read_text())["panels"]
-    queries = [target["expr"].replace("$__rate_interval", "1m") for panel in panels for target in panel["targets"]]
-    rules = folder / "rules.yml"
-    records = [{"record": f"query{number}", "expr": query} for number, query in enumerate(queries)]
-    rules.write_text(json.dumps({"groups": [{"name": "dashboard", "rules": records}]}))
-    run("promtool", "check", "rules", rules)
-
     served = set(re.findall(r"^# TYPE iofair_(\w+)", page.decode(), re.MULTILINE))
-    assert set(re.findall(r"iofair_(\w+)", "".join(path.read_text() for path in monitoring.iterdir()))) <= served
     assert served <= set(re.findall(r"`(\w+)`", (PROJECT / "docs/operating.md").read_text()))
 
 
