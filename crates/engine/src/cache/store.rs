@@ -19,7 +19,7 @@ use crate::memory::{PAGE, Region, Span};
 
 /// The file grows by this many slots at a time.
 const GROWTH_SLOTS: usize = 64;
-static ZEROES: [u8; (GROWTH_SLOTS + 1) * PAGE] = [0; _];
+static ZEROES: [u8; (GROWTH_SLOTS + 1) * PAGE] = [0; (GROWTH_SLOTS + 1) * PAGE];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Slot(u32);
