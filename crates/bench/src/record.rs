@@ -182,6 +182,7 @@ impl Record {
         tally.flushes += its.flushes;
         tally.latency += &its.latency;
         tally.cut |= its.cut;
+        tally.on_time += its.on_time;
         for (step, bytes) in (0..).zip(&its.timeline).filter(|(_, bytes)| **bytes > 0) {
             tally.timeline[((since + step * process.step_ns()) >> step_bits) as usize] += bytes;
         }
