@@ -110,15 +110,15 @@ def caps(cell: Cell) -> str:
 
 
 def promises(cell: Cell) -> str:
-    def row(label: str, scenario: str, name: str, scale: float = 1, beside: str = "seq write") -> list[str]:
-        both = map(scenario.format, beside.split())
+    def row(label: str, scenario: str, name: str, scale: float = 1) -> list[str]:
+        both = map(scenario.format, ["seq", "write"])
         return [label, *(f"{cell(it, name, scale)}<br>{cell(it, 'total MB/s')}" for it in both)]
 
     rows = [
         row("Volume, floor: % in its worst second", "promises floor/{}", "*worst second", 100),
         row("Volume, 12 ms for reads: p99", "promises latency/read/{}", "p99 ms"),
         row("Volume, 25 ms for commits: p99", "promises latency/commit/{}", "p99 ms"),
-        row("Cgroup, floor: %", "cgroups floor-{}", "*with iofair", 100, "readers writers"),
+        row("Cgroup, floor: %", "cgroups floor/{}", "*with iofair", 100),
         row("Cgroup, 25 ms for commits: p99", "neighbours latency/{}-4", "p99 of commits, ms"),
     ]
     return grid("Promise | Beside readers | Beside writers", rows)
@@ -192,7 +192,7 @@ def each(template: str, words: Iterable[str]) -> str:
 
 
 TABLES = {
-    "first-run": Table(7, first_run, {"agreement first-run/real": ""}, rounds=5),
+    "first-run": Table(11, first_run, {"agreement first-run/real": ""}, rounds=5),
     "postgres-guest": postgres("guest", 26, "--seconds 15 --ramp 8", "none bfq iocost iofair"),
     "postgres-real": postgres("real", 8, "--seconds 10 --ramp 3"),
     "postgres-cgroups": postgres("cgroups", 9, "--seconds 10 --ramp 3"),
@@ -205,7 +205,7 @@ TABLES = {
         promises,
         {
             "promises floor/seq floor/write latency --seconds 8": SHORT,
-            "cgroups floor-readers floor-writers --seconds 8 --ramp 3": SHORT,
+            "cgroups floor --seconds 8 --ramp 3": SHORT,
             "neighbours latency/seq-4 latency/write-4 --seconds 8 --ramp 3": SHORT,
         },
     ),
