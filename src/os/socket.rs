@@ -5,7 +5,7 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
@@ -13,6 +13,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, bail};
+use iofair_disk::descriptor_path;
 use rustix::fs::{CWD, FlockOperation, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
@@ -155,7 +156,7 @@ impl SocketName {
     /// Lets a Unix group connect, or with `None` only the owner. Those who are connected stay.
     pub fn share(&self, group: Option<&UnixGroup>) -> io::Result<()> {
         let handle = self.handle()?;
-        let file = format!("/proc/self/fd/{}", handle.as_raw_fd());
+        let file = descriptor_path(&handle);
         std::os::unix::fs::chown(&file, None, group.map(|group| group.id))?;
         fs::set_permissions(file, fs::Permissions::from_mode(if group.is_some() { 0o660 } else { 0o600 }))
     }
@@ -273,7 +274,7 @@ fn new_socket(flags: SocketFlags) -> Result<OwnedFd, Errno> {
 /// A short name for `path`, good while the handle is open.
 fn shorten(path: &Path) -> Result<(OwnedFd, PathBuf), Errno> {
     let handle = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-    let short = format!("/proc/self/fd/{}", handle.as_raw_fd()).into();
+    let short = descriptor_path(&handle);
     Ok((handle, short))
 }
 

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{CString, OsStr};
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -214,8 +214,8 @@ pub fn take_over(numbers: &[RawFd], policy: &Path) -> anyhow::Result<(Daemon, Pe
         (Err(error), None) => Err(error),
         (Err(error), Some((copy, old))) => {
             log::error!("the new program cannot take over: {error:#}");
-            let path = format!("/proc/self/fd/{}", old.as_fd().as_raw_fd());
-            Err(anyhow!("nor can the old one: {}", exec(path.as_ref(), policy, &[&copy])))
+            let path = iofair_disk::descriptor_path(&old);
+            Err(anyhow!("nor can the old one: {}", exec(&path, policy, &[&copy])))
         }
     }
 }

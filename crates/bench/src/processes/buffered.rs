@@ -6,10 +6,10 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom, Write};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
+use iofair_disk::{Image, descriptor_path};
 use iofair_sched::{Instant, Op};
 use rustix::fs::{Advice, FallocateFlags, fadvise, fallocate};
 
@@ -41,8 +41,8 @@ struct Batch {
 
 impl BufferedDisk {
     pub fn open(Output(output): &Output, data: &Data, region_bytes: u64) -> io::Result<Self> {
-        let reopen = |(image, start): &(iofair_disk::Image, u64)| {
-            File::open(format!("/proc/self/fd/{}", image.file.as_raw_fd())).map(|file| (file, *start))
+        let reopen = |(image, start): &(Image, u64)| {
+            File::open(descriptor_path(&image.file)).map(|file| (file, *start))
         };
         Ok(Self {
             output: File::options().write(true).open(output)?,

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -34,9 +34,8 @@ impl Folder {
     }
 
     fn anchored(file: OwnedFd, path: PathBuf) -> io::Result<Folder> {
-        let (inode, handle) =
-            (rustix::fs::fstat(&file)?.st_ino, format!("/proc/self/fd/{}", file.as_raw_fd()));
-        Ok(Folder { path, inode, anchor: Arc::new(file), is_anchor: true, handle: handle.into() })
+        let (inode, handle) = (rustix::fs::fstat(&file)?.st_ino, iofair_disk::descriptor_path(&file));
+        Ok(Folder { path, inode, anchor: Arc::new(file), is_anchor: true, handle })
     }
 
     pub fn child(&self, name: &OsStr) -> io::Result<Folder> {

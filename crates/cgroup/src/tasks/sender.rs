@@ -173,7 +173,7 @@ impl FileLocator {
 }
 
 fn reopen(handle: &OwnedFd, flags: OFlags) -> io::Result<File> {
-    let path = format!("/proc/self/fd/{}", handle.as_raw_fd());
+    let path = iofair_disk::descriptor_path(handle);
     let flags = flags | OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
     Ok(rustix::fs::open(path, flags, Mode::empty())?.into())
 }
