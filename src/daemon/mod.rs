@@ -7,7 +7,7 @@
 //! | `serve`, the supervisor | The policy, the sockets, metrics, NBD handshakes and TLS. It touches no image. |
 //! | `worker` | One disk's images, scheduler, caches and clients |
 //! | `agent`, and its `hold` | Cgroups, if the policy names any. It sees no client's bytes. |
-//! | `files` | One errand in a user's filesystem, which could hang. It is killed if it is late. |
+//! | `files` | One request to a user's filesystem, which could hang. It is killed if it is late. |
 //! | `inspect` | Looks at a policy's paths, with a thread for each mount, and ends |
 //!
 //! Disks share a worker if their volumes lock the same file, or one has the backing files of another. The kernel kills

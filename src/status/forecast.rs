@@ -227,7 +227,7 @@ mod tests {
     use crate::policy::{Policy, Source};
 
     /// Each tenant has its MB/s and its part of the time waiting, on a full disk.
-    fn forecastn(policy: &str, uses: [(&str, f64, f64); 2]) -> [Treatment; 2] {
+    fn forecast_for(policy: &str, uses: [(&str, f64, f64); 2]) -> [Treatment; 2] {
         let policy = Policy::parse(&Source::new(Path::new("p"), policy.into()).unwrap()).unwrap();
         let mut status = Status::gather(&policy, &[]);
         let used = |(name, mbps, waiting): (&str, f64, f64)| {
@@ -245,14 +245,14 @@ mod tests {
 
     #[test]
     fn the_one_who_suffers_is_named_with_its_cause_which_would_get_its_share() {
-        let [db, job] = forecastn("mode = 'watch'\ngroup = { db = { weight = 300 }, job = {} }", STARVED);
+        let [db, job] = forecast_for("mode = 'watch'\ngroup = { db = { weight = 300 }, job = {} }", STARVED);
         assert_eq!((db.share_kept, db.waits_for.as_deref(), slowed(&db)), (Some(false), Some("job"), None));
         assert_eq!((job.share_kept, slowed(&job)), (Some(true), Some((25.0, "share"))));
     }
 
     #[test]
     fn nobody_would_be_slowed_for_a_tenant_that_hardly_waits() {
-        let [db, job] = forecastn(
+        let [db, job] = forecast_for(
             "mode = 'watch'\ngroup = { db = {}, job = {} }",
             [("db", 4.0, 0.1), ("job", 96.0, 1.0)],
         );
@@ -262,13 +262,13 @@ mod tests {
     #[test]
     fn caps_and_floors_are_foreseen() {
         let policy = "mode = 'watch'\ngroup = { db = { min = '8MB/s' }, job = { max = '10MB/s' } }";
-        let [db, job] = forecastn(policy, STARVED);
+        let [db, job] = forecast_for(policy, STARVED);
         assert_eq!((db.floor_scale, slowed(&job)), (Some(0.5), Some((10.0, "cap"))));
     }
 
     #[test]
     fn an_enforced_group_gets_no_verdict_from_it_and_may_be_slowed_for_a_watched_one() {
-        let [db, job] = forecastn("group = { db = { mode = 'watch' }, job = {} }", STARVED);
+        let [db, job] = forecast_for("group = { db = { mode = 'watch' }, job = {} }", STARVED);
         assert_eq!((db.share_kept, job.share_kept, slowed(&job)), (Some(false), None, Some((50.0, "share"))));
     }
 }

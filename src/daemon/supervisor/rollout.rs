@@ -230,7 +230,8 @@ impl Rollout<'_> {
                 let volume = messages::Volume {
                     plan: plan.clone(),
                     group: volume.group.clone(),
-                    cache_bytes,
+                    // A read-only volume loses its cache too, which the engine would let it keep.
+                    cache_bytes: cache_bytes.filter(|_| !plan.spec.is_shared),
                     ublk: volume.ublk,
                 };
                 shares.entry(place.worker.clone()).or_default().extend((!is_moving).then_some(volume));
