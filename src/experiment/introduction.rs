@@ -49,19 +49,20 @@ fn activity(job: &Job) -> String {
 }
 
 fn requests(pattern: &Pattern) -> String {
-    let (direction, kind) = match pattern.mix {
-        Mix::Only(READ) => (READ, "reads"),
-        Mix::Only(WRITE) => (WRITE, "writes"),
-        Mix::Only(_) => (TRIM, "trims"),
-        Mix::ReadWrite { .. } => (READ, "reads and writes"),
-        Mix::TrimWrite => (TRIM, "trims and writes"),
+    let (directions, kind) = match pattern.mix {
+        Mix::Only(READ) | Mix::ReadWrite { read_percent: 100 } => ([READ; 2], "reads"),
+        Mix::Only(WRITE) | Mix::ReadWrite { read_percent: 0 } => ([WRITE; 2], "writes"),
+        Mix::Only(_) => ([TRIM; 2], "trims"),
+        Mix::ReadWrite { .. } => ([READ, WRITE], "reads and writes"),
+        Mix::TrimWrite => ([TRIM; 2], "trims and writes"),
     };
-    let order = match pattern.random_percent[direction] {
-        0 => "sequential",
-        100 => "random",
+    let order = match directions.map(|direction| pattern.random_percent[direction]) {
+        [0, 0] => "sequential",
+        [100, 100] => "random",
         _ => "partly random",
     };
-    let size = match pattern.sizes[direction].bounds() {
+    let [one, other] = directions.map(|direction| pattern.sizes[direction].bounds());
+    let size = match (one.0.min(other.0), one.1.max(other.1)) {
         (least, most) if least == most => show_size(least),
         (least, most) => format!("{} to {}", show_size(least), show_size(most)),
     };

@@ -109,6 +109,8 @@ impl Options {
     pub fn plan(&self, profile: Option<&Path>) -> Result<Plan, Usage> {
         check_distinct([self.jobs.as_deref(), self.policy.as_deref(), self.html.as_deref(), profile])?;
         self.html.iter().try_for_each(|file| check_writable("--html", file))?;
+        // Each trace, and each process of `--cgroups`, keeps a file open.
+        iofair::os::descriptors::raise_limit();
         let workload = match &self.jobs {
             Some(file) if !file.exists() && builtin::NAMES.iter().any(|name| file == Path::new(name)) => {
                 let name = file.display();
@@ -124,8 +126,6 @@ impl Options {
         };
         let mut workload = workload.map_err(|error| Usage(error.to_string()))?;
         workload.jobs.iter_mut().for_each(|job| job.group = composed(&job.group));
-        // Each process that replays a trace keeps it open.
-        iofair::os::descriptors::raise_limit();
         let policy = self.policy.as_deref().map(Policy::read).transpose()?.map(declared_groups);
         Plan::new(workload, policy).map_err(|error| Usage(error.to_string()))
     }

@@ -147,6 +147,7 @@ pub fn broken_promises(run: &Run) -> Vec<String> {
                 format!("{group} got {got} of its speed alone, and its weight promises {promised}")
             }
             Unit::Seconds => format!("{group} had a p99 of {got}, and its latency target is {promised}"),
+            _ if key.ends_with("min") => format!("{group} got {got}, and its {key} promises {promised}"),
             _ => format!("{group} got {got}, and its {key} is {promised}"),
         }
     };

@@ -7,6 +7,8 @@ use iofair_bench::report::{Figures, JobResult, Promise, Run, Unit};
 use super::CommandLine;
 use super::tables::{percent, speed};
 
+/// A job with less than this part of its speed has paid for another.
+const NOTABLY_SLOWED: f64 = 0.95;
 const MOST_MISSES_NAMED: usize = 3;
 
 /// The command to type next, and what it is for.
@@ -24,9 +26,12 @@ pub struct Verdict {
 impl Verdict {
     pub fn new(report: &Report, next: Next) -> Self {
         let sentences = match report.run("none").zip(report.run("fair")) {
+            Some((none, _)) if none.promises.is_empty() => {
+                vec!["No job ran for long enough to be judged; raise --runtime.".to_owned()]
+            }
             Some((none, fair)) => {
                 let promises = format!("{} Without it, {} held.", promises(fair), none.promises_kept());
-                [gain(none, fair), vec![cost(&none.total, &fair.total), promises]].concat()
+                [gain(none, fair), vec![cost(none, fair), promises]].concat()
             }
             None => {
                 let under = |run: &Run| format!("Under {}, {}.", run.scheduler, count_kept(run));
@@ -79,14 +84,27 @@ fn gain(none: &Run, fair: &Run) -> Vec<String> {
     vec![speed, format!("It had 99% of its answers within {after} instead of {before}.")]
 }
 
-fn cost(none: &Figures, fair: &Figures) -> String {
-    let opening = if fair.bytes_per_second < none.bytes_per_second { "The cost" } else { "No cost" };
-    format!("{opening}: all jobs together got {}.", change(none, fair))
+/// A total can hide the cost, as when it is the same bytes over the longest job's time.
+fn cost(none: &Run, fair: &Run) -> String {
+    let total = format!("all jobs together got {}.", change(&none.total, &fair.total));
+    let pairs = none.jobs.iter().zip(&fair.jobs);
+    let slowed = pairs
+        .map(|((name, before), (_, after))| (after.figures.iops / before.figures.iops, name, before, after));
+    match slowed.filter(|(part, ..)| *part < NOTABLY_SLOWED).min_by(|one, other| one.0.total_cmp(&other.0)) {
+        _ if fair.total.bytes_per_second < none.total.bytes_per_second => format!("The cost: {total}"),
+        Some((_, name, before, after)) => {
+            format!("The cost: {name} got {}; {total}", change(&before.figures, &after.figures))
+        }
+        None => format!("No cost: {total}"),
+    }
 }
 
 /// `2MB/s instead of 4MB/s, 50% less`
 fn change(before: &Figures, after: &Figures) -> String {
     let (old, new) = (before.bytes_per_second, after.bytes_per_second);
+    if old == 0.0 && new == 0.0 {
+        return format!("{:.0} IOPS instead of {:.0}", after.iops, before.iops);
+    }
     let size = match new / old {
         ratio if !ratio.is_finite() => String::new(),
         ratio @ 2.0.. => format!(", {ratio:.*} times as much", usize::from(ratio < 9.95)),

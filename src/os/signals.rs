@@ -103,16 +103,19 @@ impl AsFd for Signals {
     }
 }
 
+pub fn is_ignored(signal: i32) -> bool {
+    // SAFETY: the action is ours and outlives the call, which only reads the present one into it.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action);
+        action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
 impl Signal {
     /// Whether it asks a program to end, and was not being ignored when iofair started.
     pub fn is_final(&self) -> bool {
-        // SAFETY: the action is ours and outlives the call, which only reads the present one into it.
-        let handler = unsafe {
-            let mut action: libc::sigaction = std::mem::zeroed();
-            libc::sigaction(self.number, std::ptr::null(), &mut action);
-            action.sa_sigaction
-        };
-        FINAL_SIGNALS.contains(&self.number) && handler != libc::SIG_IGN
+        FINAL_SIGNALS.contains(&self.number) && !is_ignored(self.number)
     }
 }
 

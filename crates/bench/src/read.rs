@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::fio::{self, Likeness, Variables};
 use crate::input::{InputError, decode, read_start};
 use crate::job::{Claims, Job, Pace, Region, Source, Span, Workload};
-use crate::trace::{Format, Replay, Survey, Tenant, unknown_format};
+use crate::trace::{Format, Replay, Survey, Tenant, Tenants, unknown_format};
 
 /// For a trace that comes without a job file. An iolog with no times is replayed one request at a time.
 const TIMED_DEPTH: u32 = 32;
@@ -36,8 +36,7 @@ pub fn read(path: &Path, variables: Variables) -> Result<Workload, InputError> {
 
 /// Each of its tenants becomes a job.
 fn read_trace(path: &Path) -> Result<Workload, InputError> {
-    let mut survey = Survey::of(path)?;
-    survey.notes.extend(survey.note_on_others());
+    let survey = Survey::of(path, Tenants::Apart)?;
     let trace = Arc::new(survey.trace);
     let stem = path.file_stem().unwrap_or_default().to_string_lossy();
     let job = |tenant: Tenant| {
@@ -45,12 +44,12 @@ fn read_trace(path: &Path) -> Result<Workload, InputError> {
         let replay = Replay { tenant: Arc::new(tenant), trace: trace.clone(), speed: Some(1.0), passes: 1 };
         Job {
             // A kernel thread's name, such as kworker/0:1, is no path in a tree of groups.
-            group: if trace.format == Format::Json { name.clone() } else { name.replace('/', "-") },
+            group: if survey.format == Format::Json { name.clone() } else { name.replace('/', "-") },
             place: path.display().to_string(),
             name,
             claims: Claims::default(),
             processes: 1,
-            depth: if trace.format == Format::Iolog2 { 1 } else { TIMED_DEPTH },
+            depth: if survey.format == Format::Iolog2 { 1 } else { TIMED_DEPTH },
             source: Source::Trace(replay),
             region: Region { file: Some(String::new()), offset: 0, offset_increment: 0, size: trace.size },
             pace: Pace::default(),

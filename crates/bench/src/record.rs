@@ -36,6 +36,8 @@ pub struct Tally {
     pub yielded: f64,
     /// How many of its processes ended with all done that their rate or their trace asked for.
     pub on_time: u32,
+    /// The part of the time in which a process had requests on their way, summed over its processes.
+    pub busy: f64,
 }
 
 pub fn new_histogram() -> Histogram<u64> {
@@ -73,6 +75,7 @@ impl Tally {
             cut: false,
             yielded: 0.0,
             on_time: 0,
+            busy: 0.0,
         }
     }
 
@@ -183,6 +186,7 @@ impl Record {
         tally.latency += &its.latency;
         tally.cut |= its.cut;
         tally.on_time += its.on_time;
+        tally.busy += its.busy;
         for (step, bytes) in (0..).zip(&its.timeline).filter(|(_, bytes)| **bytes > 0) {
             tally.timeline[((since + step * process.step_ns()) >> step_bits) as usize] += bytes;
         }

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
-use signal_hook::consts::{SIGINT, SIGTERM};
+use iofair::os::signals::is_ignored;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::flag;
 
 /// Leaving at once is enough while all that `bench` has made is files with no names.
@@ -16,9 +17,12 @@ pub struct Interrupts {
 impl Interrupts {
     pub fn catch() -> std::io::Result<Self> {
         let signals = Self { may_leave: Arc::new(true.into()), caught: Arc::default() };
-        for signal in [SIGINT, SIGTERM] {
+        // `nohup` must still work.
+        for signal in [SIGINT, SIGTERM].into_iter().chain((!is_ignored(SIGHUP)).then_some(SIGHUP)) {
             flag::register_conditional_shutdown(signal, 128 + signal, Arc::clone(&signals.may_leave))?;
             flag::register_usize(signal, Arc::clone(&signals.caught), signal as usize)?;
+            // A second one waits for nothing.
+            flag::register(signal, Arc::clone(&signals.may_leave))?;
         }
         Ok(signals)
     }

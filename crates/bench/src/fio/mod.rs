@@ -21,7 +21,7 @@ use crate::input::{InputError, MAX_FILE_BYTES, excerpt};
 use crate::job::{
     Flow, Ignored, Job, MAX_JOBS, MAX_PROCESSES, Mix, Pattern, READ, Region, Source, TRIM, WRITE, Workload,
 };
-use crate::trace::{Replay, Survey};
+use crate::trace::{Replay, Survey, Tenants};
 
 /// For a job that would take its size from a device or an existing file.
 const DEFAULT_FILE_BYTES: u64 = 256 << 20;
@@ -278,8 +278,8 @@ impl Reader<'_> {
         let speed = draft.trace_speed_percent.unwrap_or(100) as f64 / 100.0;
         let speed = (!draft.ignores_trace_times).then_some(speed);
         let passes = if draft.time_based { u64::MAX } else { draft.loops.unwrap_or(1) };
-        let survey = Survey::of(&path)?;
+        let mut survey = Survey::of(&path, Tenants::AsOne)?;
         survey.notes.iter().for_each(|note| self.workload.note(note.clone()));
-        Ok(Replay { tenant: survey.everybody().into(), trace: survey.trace.into(), speed, passes })
+        Ok(Replay { tenant: survey.tenants.remove(0).into(), trace: survey.trace.into(), speed, passes })
     }
 }

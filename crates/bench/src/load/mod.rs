@@ -146,7 +146,7 @@ impl<'a, D: Disk> Load<'a, D> {
         jobs.iter().for_each(|(index, job)| self.running[*index] = job.processes);
         (self.waiting, self.stage_end) = (jobs, end);
         let (mut now, mut done) = (self.now(), Vec::new());
-        self.start_jobs(now)?;
+        self.start_jobs(now);
         loop {
             while let Some(&Reverse((_, process))) = self.timers.peek().filter(|timer| timer.0.0 <= now) {
                 self.timers.pop();
@@ -173,7 +173,7 @@ impl<'a, D: Disk> Load<'a, D> {
     }
 
     /// Starts the jobs that wait for no other.
-    fn start_jobs(&mut self, now: u64) -> Result<(), Error> {
+    fn start_jobs(&mut self, now: u64) {
         let is_free = |job: &Job| job.span.waits_for.is_none_or(|awaited| self.running[awaited] == 0);
         let (free, waiting): (Vec<_>, _) = self.waiting.iter().partition(|(_, job)| is_free(job));
         self.waiting = waiting;
@@ -183,14 +183,13 @@ impl<'a, D: Disk> Load<'a, D> {
         for (index, job) in free {
             for &position in &self.starts[index] {
                 let began = now + self.random.u64(nanos(job.span.delay.0)..=nanos(job.span.delay.1));
-                self.processes.push(Some(Process::new(job, index, position, began..self.stage_end)?));
+                self.processes.push(Some(Process::new(job, index, position, began..self.stage_end)));
                 self.alarms.push(u64::MAX);
                 self.alive += 1;
                 let first = began + self.random.u64(..=spread);
                 self.sleep(self.processes.len() - 1, first);
             }
         }
-        Ok(())
     }
 
     fn sleep(&mut self, process: usize, until: u64) {
@@ -231,7 +230,7 @@ impl<'a, D: Disk> Load<'a, D> {
                     if job.span.ends_stage {
                         self.stop_stage(now, false);
                     }
-                    self.start_jobs(now)?;
+                    self.start_jobs(now);
                 }
             }
             break;
@@ -250,7 +249,11 @@ impl<'a, D: Disk> Load<'a, D> {
         let Some(process) = &mut self.processes[index] else { return Ok(()) };
         let latency = process.window.contains(&now).then_some(now - at);
         self.record.add(now, process.job_index, op, len, latency);
-        process.on_finished(op);
+        if now >= process.window.end {
+            // Too late to count for its speed, but a stall must not go unseen.
+            self.record.tally_mut(process.job_index).latency.saturating_record(now - at);
+        }
+        process.on_finished(now, op);
         if process.in_flight == 0 {
             process.not_before = now + self.random.u64(1..=D::TURNAROUND_NS);
         }
@@ -269,16 +272,18 @@ impl<'a, D: Disk> Load<'a, D> {
         tally.cut |= by_limit && now < process.window.end;
         if process.began < now {
             let window = process.window.start..process.window.end.min(now);
-            if tally.latency.is_empty() && process.in_flight > 0 && !window.is_empty() {
-                // Starved throughout: its requests took at least this long.
-                tally.latency.saturating_record(window.end - window.start);
-            }
             process.tally_restraint(&window, tally);
             tally.cover(process.began, window);
         }
     }
 
     fn stop_stage(&mut self, now: u64, by_limit: bool) {
+        for (_, sent) in &self.sent {
+            if let Some(process) = self.processes[sent.process].as_ref().filter(|it| it.window.start < now) {
+                // It would have taken at least this long.
+                self.record.tally_mut(process.job_index).latency.saturating_record(now - sent.at);
+            }
+        }
         (0..self.processes.len()).for_each(|process| self.end(now, process, by_limit));
         for (job, _) in std::mem::take(&mut self.waiting) {
             self.running[job] = 0;

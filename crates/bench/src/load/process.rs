@@ -15,6 +15,8 @@ use crate::record::Tally;
 const RAMP_PARTS: u64 = 4;
 /// A process has kept its rate if it was idle and on time within the last of this many parts of its window.
 const ON_TIME_PARTS: u64 = 20;
+/// A process still counts as busy for this long after its last answer.
+const LINGER_NS: u64 = 10_000_000;
 
 pub enum Step {
     Send(Access),
@@ -50,22 +52,20 @@ pub struct Process<'a> {
     yielded_ns: f64,
     /// Up to then, all that its rate or its trace asked for was done.
     on_time_until: u64,
+    last_answer: u64,
+    /// The time for which it has had nothing on its way, up to its last request.
+    idle_ns: u64,
 }
 
 impl<'a> Process<'a> {
-    pub fn new(
-        job: &'a Job,
-        job_index: usize,
-        position: u64,
-        during: Range<u64>,
-    ) -> Result<Self, InputError> {
+    pub fn new(job: &'a Job, job_index: usize, position: u64, during: Range<u64>) -> Self {
         let (span, began) = (&job.span, during.start);
         let (mut ramp, runtime) = (nanos(span.ramp), span.runtime.map_or(u64::MAX, nanos));
         let available = during.end.saturating_sub(began);
         if ramp.saturating_add(runtime) > available {
             ramp = ramp.min(available / RAMP_PARTS);
         }
-        Ok(Self {
+        Self {
             job,
             job_index,
             position,
@@ -73,7 +73,7 @@ impl<'a> Process<'a> {
             window: began + ramp..(began + ramp).saturating_add(runtime),
             in_flight: 0,
             not_before: began,
-            stream: Stream::new(job, began)?,
+            stream: Stream::new(job, began),
             bytes_left: span.bytes.unwrap_or(u64::MAX),
             requests_left: span.requests.unwrap_or(u64::MAX),
             sent: 0,
@@ -83,7 +83,9 @@ impl<'a> Process<'a> {
             yielding: None,
             yielded_ns: 0.0,
             on_time_until: 0,
-        })
+            last_answer: began,
+            idle_ns: 0,
+        }
     }
 
     pub fn step(&mut self, now: u64, ahead_of_flow: bool, random: &mut Rng) -> Result<Step, InputError> {
@@ -102,7 +104,7 @@ impl<'a> Process<'a> {
         }
         if owes_flush {
             (self.unflushed_writes, self.flushing) = (0, true);
-            return Ok(self.send(Access { op: Op::Flush, offset: 0, len: 0 }));
+            return Ok(self.send(now, Access { op: Op::Flush, offset: 0, len: 0 }));
         }
         if ending {
             return Ok(Step::End);
@@ -129,7 +131,7 @@ impl<'a> Process<'a> {
                 }
                 self.spell.1 += 1;
                 self.unflushed_writes += u64::from(access.op == Op::Write);
-                Ok(self.send(access))
+                Ok(self.send(now, access))
             }
             Next::At(due) => {
                 if self.in_flight == 0 {
@@ -149,6 +151,8 @@ impl<'a> Process<'a> {
         self.stop_yielding(window.end);
         let length = window.end.saturating_sub(window.start).max(1);
         tally.yielded += self.yielded_ns / length as f64 / self.job.requests_at_once() as f64;
+        let idle_ns = self.idle_ns + self.idle_before(window.end);
+        tally.busy += 1.0 - (idle_ns as f64 / window.end.saturating_sub(self.began).max(1) as f64).min(1.0);
         tally.on_time += u32::from(self.on_time_until >= window.end.saturating_sub(length / ON_TIME_PARTS));
     }
 
@@ -159,7 +163,8 @@ impl<'a> Process<'a> {
         }
     }
 
-    pub fn on_finished(&mut self, op: Op) {
+    pub fn on_finished(&mut self, now: u64, op: Op) {
+        self.last_answer = now;
         self.in_flight -= 1;
         self.flushing &= op != Op::Flush;
     }
@@ -173,7 +178,12 @@ impl<'a> Process<'a> {
         self.sent < u64::from(self.job.depth)
     }
 
-    fn send(&mut self, access: Access) -> Step {
+    fn idle_before(&self, now: u64) -> u64 {
+        if self.in_flight == 0 { now.saturating_sub(self.last_answer + LINGER_NS) } else { 0 }
+    }
+
+    fn send(&mut self, now: u64, access: Access) -> Step {
+        self.idle_ns += self.idle_before(now);
         self.sent += 1;
         self.in_flight += 1;
         Step::Send(access)

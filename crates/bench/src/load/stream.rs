@@ -34,17 +34,17 @@ enum Origin<'a> {
 }
 
 impl<'a> Stream<'a> {
-    pub fn new(job: &'a Job, start: u64) -> Result<Self, InputError> {
+    pub fn new(job: &'a Job, start: u64) -> Self {
         let origin = match &job.source {
             Source::Pattern(pattern) => {
                 Origin::Pattern(Walk { pattern, positions: [0; 3], count: 0, trimmed: None })
             }
             Source::Trace(replay) => {
-                let (player, passes_left) = (Player::open(replay)?, replay.passes);
+                let (player, passes_left) = (Player::new(replay), replay.passes);
                 Origin::Trace(Box::new(Playback { replay, player, start, passes_left, waiting: None }))
             }
         };
-        Ok(Self { size: job.region.size, clocks: Clocks { pace: &job.pace, due: [start; 3] }, origin })
+        Self { size: job.region.size, clocks: Clocks { pace: &job.pace, due: [start; 3] }, origin }
     }
 
     pub fn next(&mut self, now: u64, random: &mut Rng) -> Result<Next, InputError> {
@@ -184,7 +184,7 @@ impl Playback<'_> {
         if self.waiting.is_none() {
             let mut entry = self.player.next_entry()?;
             if entry.is_none() && self.passes_left > 1 {
-                (self.player, self.start) = (Player::open(self.replay)?, now);
+                (self.player, self.start) = (Player::new(self.replay), now);
                 self.passes_left -= 1;
                 entry = self.player.next_entry()?;
             }

@@ -15,17 +15,20 @@ use rustix::fs::{Advice, FallocateFlags, fadvise, fallocate};
 
 use super::files::{Data, Output};
 use crate::Error;
+use crate::job::{Job, Source, WRITE};
 use crate::load::Disk;
 
 const BATCH_TIME: Duration = Duration::from_secs(1);
 /// A batch is at most this many times as large as the one before.
 const BATCH_GROWTH: f64 = 8.0;
+/// Random writes to one part in this many of a file meet the same page 3% of the time.
+const RANDOM_BATCHES: u64 = 16;
 
 pub struct BufferedDisk {
     output: File,
     /// What it reads, and where its region starts there.
     input: Option<(File, u64)>,
-    region_bytes: u64,
+    largest_batch_bytes: u64,
     memory: Vec<u8>,
     queue: VecDeque<(Op, u64, u64, u64)>,
     born: std::time::Instant,
@@ -40,14 +43,18 @@ struct Batch {
 }
 
 impl BufferedDisk {
-    pub fn open(Output(output): &Output, data: &Data, region_bytes: u64) -> io::Result<Self> {
+    pub fn open(Output(output): &Output, data: &Data, job: &Job) -> io::Result<Self> {
         let reopen = |(image, start): &(Image, u64)| {
-            File::open(descriptor_path(&image.file)).map(|file| (file, *start))
+            let file = File::open(descriptor_path(&image.file))?;
+            fadvise(&file, 0, None, Advice::Random)?;
+            io::Result::Ok((file, *start))
         };
+        let is_random = matches!(&job.source, Source::Pattern(pattern) if pattern.random_percent[WRITE] > 0);
         Ok(Self {
             output: File::options().write(true).open(output)?,
             input: data.scratch.as_ref().map(reopen).transpose()?,
-            region_bytes,
+            // Writing a page twice between flushes would cost the disk nothing.
+            largest_batch_bytes: job.region.size / if is_random { RANDOM_BATCHES } else { 1 },
             memory: Vec::new(),
             queue: VecDeque::new(),
             born: std::time::Instant::now(),
@@ -57,12 +64,9 @@ impl BufferedDisk {
 
     pub fn flush(&mut self) -> io::Result<()> {
         self.output.sync_data()?;
-        // Later reads must reach the disk.
-        self.input.iter().try_for_each(|(file, _)| fadvise(file, 0, None, Advice::DontNeed))?;
         let (now, batch) = (self.now(), &self.batch);
         let growth = BATCH_TIME.div_duration_f64(now.since(batch.began)).min(BATCH_GROWTH);
-        // Writing a page twice between flushes would cost the disk nothing.
-        let most_bytes = ((batch.written_bytes as f64 * growth) as u64).min(self.region_bytes);
+        let most_bytes = ((batch.written_bytes as f64 * growth) as u64).min(self.largest_batch_bytes);
         self.batch = Batch { began: now, written_bytes: 0, most_bytes };
         Ok(())
     }
@@ -72,7 +76,9 @@ impl BufferedDisk {
         self.memory.resize_with(self.memory.len().max(len as usize), || fastrand::u8(..));
         match (op, &self.input) {
             (Op::Read, Some((file, start))) => {
-                file.read_exact_at(&mut self.memory[..len as usize], start + offset)
+                file.read_exact_at(&mut self.memory[..len as usize], start + offset)?;
+                // The next read of these bytes must reach the disk too.
+                Ok(fadvise(file, 0, None, Advice::DontNeed)?)
             }
             (Op::Write, _) => {
                 if self.batch.written_bytes > self.batch.most_bytes {

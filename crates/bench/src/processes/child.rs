@@ -57,18 +57,18 @@ pub fn run_job(clean_up: fn()) -> io::Result<()> {
     let parent = Parent { link: Arc::clone(&link), start, is_stopped: Arc::clone(&is_stopped) };
     let output = brief.data.output.as_ref().map(|Output(path)| path.clone());
     std::thread::Builder::new().spawn(move || {
-        loop {
+        let is_orphan = loop {
             match link.receive() {
                 Ok(Order::Start(limit)) => drop(starter.try_send(limit)),
                 Ok(Order::Stop) => is_stopped.store(true, Relaxed),
-                Ok(Order::Leave) => std::process::exit(0),
-                Err(_) => break,
+                Ok(Order::Leave) => break false,
+                Err(_) => break true,
             }
-        }
+        };
         is_stopped.store(true, Relaxed);
         output.into_iter().for_each(|path| _ = std::fs::remove_file(path));
-        clean_up();
-        std::process::exit(1);
+        is_orphan.then(clean_up);
+        std::process::exit(is_orphan.into());
     })?;
     if let Err(error) = parent.work(brief) {
         let _ = parent.link.send(&News::Failed(error.to_string()));
@@ -84,8 +84,8 @@ impl Parent {
         if let Some(output) = &data.output {
             // It counts from its first write to the end of its last flush, so all that it counts reached the disk.
             (job.depth, job.span.ramp) = (1, Duration::ZERO);
-            let disk = BufferedDisk::open(output, &data, job.region.size)
-                .map_err(Error::system("open a scratch file"))?;
+            let disk =
+                BufferedDisk::open(output, &data, &job).map_err(Error::system("open a scratch file"))?;
             let (mut record, mut disk) = self.run(disk, &job, 0, seed)?;
             let ended = disk.now();
             disk.flush().map_err(Error::request_failed)?;

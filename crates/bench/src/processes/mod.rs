@@ -65,6 +65,13 @@ impl Processes {
 
     /// Makes and fills the files. It may shrink those of a built-in workload or a trace.
     pub fn prepare(folder: &Path, plan: &mut Plan, host: Host, progress: Progress) -> Result<Self, Error> {
+        if plan.workload.jobs.iter().any(|job| job.writes_back()) {
+            plan.workload.note(
+                "Each buffered writer makes one call at a time, to a new file of its own, with no ramp. It flushes \
+                 about once a second"
+                    .to_owned(),
+            );
+        }
         Ok(Self { files: Files::prepare(folder, plan, progress)?, host })
     }
 

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use iofair_sched::Op;
-use serde::{Deserialize, Serialize};
 
 use super::line::{Line, Request, number};
 use crate::input::excerpt;
@@ -16,7 +15,7 @@ pub const ALIBABA_HEADER: &str = "device_id,opcode,offset,length,timestamp";
 pub const SEPARATORS: [char; 3] = [',', ';', '\t'];
 
 /// Where each field stands in a row.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Columns {
     separator: char,
     count: usize,

@@ -1,13 +1,12 @@
 //! Tells the formats apart, and holds the lines of each to the limits.
 
 use iofair_sched::Op;
-use serde::{Deserialize, Serialize};
 
 use super::line::{Line, Request};
 use super::{blkparse, csv, iolog, json};
 use crate::input::{MAX_BLOCK_BYTES, MAX_FILE_BYTES};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
     /// fio's iolog with `wait` lines.
     Iolog2,

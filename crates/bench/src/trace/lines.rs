@@ -4,26 +4,16 @@ use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
-
 use crate::input::{InputError, is_invisible};
 
 const MAX_LINE_BYTES: u64 = 8192;
-
-/// Where a line starts.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Bookmark {
-    bytes_before: u64,
-    lines_before: u64,
-}
 
 pub struct Lines {
     path: PathBuf,
     reader: BufReader<File>,
     bytes: Vec<u8>,
     text: String,
-    current: Bookmark,
-    next: Bookmark,
+    number: u64,
 }
 
 impl Lines {
@@ -38,18 +28,16 @@ impl Lines {
             return Err(refuse("the trace is empty".to_owned()));
         }
         let reader = BufReader::new(File::open(path).map_err(|error| refuse(error.to_string()))?);
-        let (bytes, text, current, next) = Default::default();
-        Ok(Self { path: path.to_owned(), reader, bytes, text, current, next })
+        let (bytes, text, number) = Default::default();
+        Ok(Self { path: path.to_owned(), reader, bytes, text, number })
     }
 
     /// Goes to the next line, if there is one.
     pub fn advance(&mut self) -> Result<bool, InputError> {
         self.bytes.clear();
-        self.current = self.next;
+        self.number += 1;
         let read = (&mut self.reader).take(MAX_LINE_BYTES).read_until(b'\n', &mut self.bytes);
         let read = read.map_err(|error| self.refuse(error.to_string()))? as u64;
-        self.next.bytes_before += read;
-        self.next.lines_before += 1;
         if self.bytes.contains(&0) {
             return Err(self.refuse("this is UTF-16 or not text at all; save the trace as UTF-8"));
         }
@@ -68,18 +56,7 @@ impl Lines {
         &self.text
     }
 
-    pub fn bookmark(&self) -> Bookmark {
-        self.current
-    }
-
-    /// Makes that line the next.
-    pub fn skip_to(&mut self, line: Bookmark) -> Result<(), InputError> {
-        let distance = line.bytes_before as i64 - self.next.bytes_before as i64;
-        self.next = line;
-        self.reader.seek_relative(distance).map_err(|error| self.refuse(error.to_string()))
-    }
-
     pub fn refuse(&self, cause: impl Into<String>) -> InputError {
-        InputError::new(format!("{}:{}", self.path.display(), self.current.lines_before + 1), cause)
+        InputError::new(format!("{}:{}", self.path.display(), self.number), cause)
     }
 }

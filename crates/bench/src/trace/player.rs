@@ -6,8 +6,7 @@ use std::time::Duration;
 use iofair_sched::Op;
 use serde::{Deserialize, Serialize};
 
-use super::line::Line;
-use super::lines::Lines;
+use super::spool::{CHUNK_RECORDS, Recorded};
 use super::survey::{Tenant, Trace};
 use crate::input::{InputError, MAX_BLOCK_BYTES, MAX_TIME};
 
@@ -33,23 +32,16 @@ pub struct Entry {
 
 pub struct Player<'a> {
     replay: &'a Replay,
-    lines: Lines,
-    /// How many of the tenant's requests have been read.
-    played: u64,
-    waited: Duration,
+    /// How many of the tenant's requests have been read, and the chunk that has the last.
+    played: usize,
+    chunk: Vec<Recorded>,
     /// What is left of a request that goes out in parts.
     rest: Option<Entry>,
 }
 
 impl<'a> Player<'a> {
-    pub fn open(replay: &'a Replay) -> Result<Self, InputError> {
-        Ok(Self {
-            replay,
-            lines: Lines::open(&replay.trace.path)?,
-            played: 0,
-            waited: Duration::ZERO,
-            rest: None,
-        })
+    pub fn new(replay: &'a Replay) -> Self {
+        Self { replay, played: 0, chunk: Vec::new(), rest: None }
     }
 
     pub fn next_entry(&mut self) -> Result<Option<Entry>, InputError> {
@@ -71,34 +63,19 @@ impl<'a> Player<'a> {
 
     fn read_entry(&mut self) -> Result<Entry, InputError> {
         let Replay { tenant, trace, .. } = self.replay;
-        // The `wait` lines between an iolog's requests must not be skipped, and it has only one tenant.
-        if let Some(bookmark) = tenant.bookmarks.get(self.played as usize).filter(|_| !tenant.name.is_empty())
-        {
-            self.lines.skip_to(*bookmark)?;
+        if self.played.is_multiple_of(CHUNK_RECORDS) {
+            let chunk = trace.spool.read_chunk(tenant.chunks[self.played / CHUNK_RECORDS]);
+            self.chunk =
+                chunk.map_err(|error| InputError::new("the trace's temporary file", error.to_string()))?;
         }
-        while self.lines.advance()? {
-            match trace.format.parse(self.lines.text()).map_err(|cause| self.lines.refuse(cause))? {
-                Line::Wait(time) => self.waited = (self.waited + time).min(MAX_TIME),
-                Line::Request(request)
-                    if trace.replays(&request)
-                        && tenant.index.is_none_or(|index| index == trace.tenant_of(&request)) =>
-                {
-                    let Some(part) = trace.files.get(&*request.file) else { break };
-                    let time = request
-                        .time
-                        .map_or(self.waited, |time| time.saturating_sub(trace.start).min(MAX_TIME));
-                    let offset = part.position + request.offset.saturating_sub(part.start);
-                    let entry = Entry { time, op: request.op, offset, len: request.len };
-                    self.played += 1;
-                    if request.flushes_first {
-                        self.rest = Some(entry);
-                        return Ok(Entry { time, op: Op::Flush, offset: 0, len: 0 });
-                    }
-                    return Ok(entry);
-                }
-                _ => {}
-            }
+        let Recorded { time, file, op, flushes_first, offset, len } = self.chunk[self.played % CHUNK_RECORDS];
+        self.played += 1;
+        let (time, part) = (time.saturating_sub(trace.start).min(MAX_TIME), &trace.files[usize::from(file)]);
+        let entry = Entry { time, op, offset: part.position + offset.saturating_sub(part.start), len };
+        if flushes_first {
+            self.rest = Some(entry);
+            return Ok(Entry { time, op: Op::Flush, offset: 0, len: 0 });
         }
-        Err(self.lines.refuse("the trace has changed since it was checked"))
+        Ok(entry)
     }
 }

@@ -1,7 +1,7 @@
 //! The first reading of a trace: it finds a bad line before anything runs, and what a replay must know.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use iofair_sched::Op;
@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::blkparse::Capture;
 use super::format::{Format, unknown_format};
 use super::line::{Event, Line, Request};
-use super::lines::{Bookmark, Lines};
+use super::lines::Lines;
+use super::spool::{Recorded, Spool, SpoolWriter};
 use crate::input::{InputError, MAX_BLOCK_BYTES, MAX_FILE_BYTES, MAX_TIME, decode, read_start};
 
 const MAX_FILES: usize = 4096;
@@ -19,33 +20,15 @@ const FILE_ALIGNMENT: u64 = 1 << 20;
 const MAX_TENANTS: usize = 63;
 const MAX_CSV_TENANTS: usize = 1023;
 const OTHER_TENANTS: &str = "(others)";
-/// So many of each tenant's requests are found without a search, which would cost a quiet one the whole file.
-const BOOKMARKS: usize = 2048;
 
 /// What every replay of a trace shares.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Trace {
-    #[serde(with = "iofair_link::path")]
-    pub path: PathBuf,
-    pub format: Format,
     /// Of the parts of its files that it touches, laid end to end.
     pub size: u64,
     pub(super) start: Duration,
-    pub(super) files: BTreeMap<String, FilePart>,
-    /// For each device of blkparse's, the event that stands for its requests.
-    events: BTreeMap<String, Event>,
-    /// Each one's index. Those that are not here have the next.
-    tenants: BTreeMap<String, usize>,
-}
-
-impl Trace {
-    pub(super) fn replays(&self, request: &Request) -> bool {
-        request.event == self.events.get(&*request.file).copied()
-    }
-
-    pub(super) fn tenant_of(&self, request: &Request) -> usize {
-        self.tenants.get(&*request.tenant).copied().unwrap_or(self.tenants.len())
-    }
+    pub(super) files: Vec<FilePart>,
+    pub(super) spool: Spool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -59,43 +42,48 @@ pub(super) struct FilePart {
 /// The requests of one process, group or disk.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tenant {
-    /// `None` if it stands for all of them.
-    pub(super) index: Option<usize>,
     /// Empty if the format names none.
     pub name: String,
     pub largest_read: u64,
-    pub(super) requests: u64,
-    /// Of its first requests.
-    pub(super) bookmarks: Vec<Bookmark>,
+    pub(super) requests: usize,
+    /// Where the spool has them.
+    pub(super) chunks: Vec<u64>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Tenants {
+    Apart,
+    AsOne,
 }
 
 pub struct Survey {
+    pub format: Format,
     pub trace: Trace,
-    /// In the order in which they first appear.
+    /// In the order in which they first appear. There is one at least.
     pub tenants: Vec<Tenant>,
     pub notes: Vec<String>,
-    /// The time of the last request, once one with a time has been seen.
-    end: Option<Duration>,
-    lost: u64,
-    has_zeroing: bool,
 }
 
 impl Survey {
-    pub fn of(path: &Path) -> Result<Self, InputError> {
+    pub fn of(path: &Path, tenants: Tenants) -> Result<Self, InputError> {
         let refuse = |cause: String| InputError::new(path.display(), cause);
         let lines = Lines::open(path)?;
         let start = read_start(path).map_err(|error| refuse(error.to_string()))?;
         let format = Format::detect(&decode(&start));
         let format = format.ok_or_else(|| refuse(format!("this is not {}", unknown_format(&start))))?;
-        let (size, start, files, mut events, tenants) = Default::default();
+        let most_named = match format {
+            _ if tenants == Tenants::AsOne => 0,
+            Format::Csv(_) => MAX_CSV_TENANTS,
+            _ => MAX_TENANTS,
+        };
+        let mut found = Findings { most_named, ..Findings::default() };
         let mut notes = Vec::new();
         if format == Format::Blkparse {
-            events = choose_events(Lines::open(path)?, &mut notes)?;
+            found.events = choose_events(Lines::open(path)?, &mut notes)?;
         }
-        let trace = Trace { path: path.to_owned(), format, size, start, files, events, tenants };
-        let mut survey = Self { trace, tenants: Vec::new(), notes, end: None, lost: 0, has_zeroing: false };
-        for_each_line(lines, format, |line, bookmark| survey.add(line, bookmark))?;
-        if survey.tenants.is_empty() {
+        let mut spool = SpoolWriter::new().map_err(|error| refuse(cannot_spool(error)))?;
+        for_each_line(lines, format, |line| found.add(line, &mut spool))?;
+        if found.tenants.is_empty() {
             let needed =
                 "; blkparse's text must have Q, I, D or C events with sizes, so run blktrace without -a";
             return Err(refuse(format!(
@@ -103,31 +91,59 @@ impl Survey {
                 if format == Format::Blkparse { needed } else { "" }
             )));
         }
-        survey.lay_out_files();
-        survey.add_notes();
-        Ok(survey)
+        notes.extend(found.notes(format));
+        let (spool, chunks) = spool.finish().map_err(|error| refuse(cannot_spool(error)))?;
+        found.tenants.iter_mut().zip(chunks).for_each(|(tenant, chunks)| tenant.chunks = chunks);
+        let (size, start) = (found.lay_out_files(), found.times.unwrap_or_default().0);
+        Ok(Self {
+            format,
+            trace: Trace { size, start, files: found.files, spool },
+            tenants: found.tenants,
+            notes,
+        })
     }
+}
 
-    /// All the tenants as one.
-    pub fn everybody(&self) -> Tenant {
-        Tenant {
-            largest_read: self.tenants.iter().map(|tenant| tenant.largest_read).max().unwrap_or(0),
-            requests: self.tenants.iter().map(|tenant| tenant.requests).sum(),
-            ..Tenant::default()
-        }
-    }
+fn cannot_spool(error: std::io::Error) -> String {
+    format!(
+        "cannot sort its requests in a temporary file: {error}; set TMPDIR to a folder with room, or shorten the trace"
+    )
+}
 
-    fn add(&mut self, line: Line, bookmark: Bookmark) -> Result<(), String> {
+/// What the lines so far have shown.
+#[derive(Default)]
+struct Findings {
+    /// For each device of blkparse's, the event that stands for its requests.
+    events: BTreeMap<String, Event>,
+    files: Vec<FilePart>,
+    file_numbers: BTreeMap<String, usize>,
+    tenants: Vec<Tenant>,
+    /// Those that are not here have the next number.
+    tenant_numbers: BTreeMap<String, usize>,
+    most_named: usize,
+    /// The first and the last.
+    times: Option<(Duration, Duration)>,
+    /// The sum of an iolog's `wait` lines.
+    waited: Duration,
+    lost: u64,
+    has_zeroing: bool,
+}
+
+impl Findings {
+    fn add(&mut self, line: Line, spool: &mut SpoolWriter) -> Result<(), String> {
         match line {
-            Line::Request(request) if self.trace.replays(&request) => {
-                request.time.map(|time| self.add_time(time)).transpose()?;
-                self.add_to_file(&request)?;
-                self.add_to_tenant(&request, bookmark);
-                self.has_zeroing |= request.op == Op::Zero && request.len > MAX_BLOCK_BYTES;
+            Line::Request(request) if request.event == self.events.get(&*request.file).copied() => {
+                let Request { time, op, offset, len, flushes_first, .. } = request;
+                time.map(|time| self.add_time(time)).transpose()?;
+                let (time, file) = (time.unwrap_or(self.waited), self.add_to_file(&request)?);
+                let recorded = Recorded { time, file, op, flushes_first, offset, len };
+                spool.add(self.add_to_tenant(&request), recorded).map_err(cannot_spool)?;
+                self.has_zeroing |= op == Op::Zero && len > MAX_BLOCK_BYTES;
             }
             Line::Wait(time) if time > MAX_TIME => {
                 return Err("the wait is past the limit of a year".to_owned());
             }
+            Line::Wait(time) => self.waited = (self.waited + time).min(MAX_TIME),
             Line::Lost(requests) => self.lost = self.lost.saturating_add(requests),
             _ => {}
         }
@@ -135,77 +151,76 @@ impl Survey {
     }
 
     fn add_time(&mut self, time: Duration) -> Result<(), String> {
-        let (start, end) = self.end.map_or((time, time), |end| (self.trace.start.min(time), end.max(time)));
+        let (start, end) = self.times.map_or((time, time), |(start, end)| (start.min(time), end.max(time)));
         if end - start > MAX_TIME {
             return Err("the time is past the limit of a year from another request's".to_owned());
         }
-        (self.trace.start, self.end) = (start, Some(end));
+        self.times = Some((start, end));
         Ok(())
     }
 
-    fn add_to_file(&mut self, request: &Request) -> Result<(), String> {
-        let files = &mut self.trace.files;
-        let part = files.entry(request.file.to_string()).or_insert(FilePart {
-            start: u64::MAX,
-            end: 0,
-            position: 0,
-        });
+    /// Returns the file's number.
+    fn add_to_file(&mut self, request: &Request) -> Result<u16, String> {
+        let number = self.file_numbers.get(&*request.file).copied().unwrap_or(self.files.len());
+        if number == self.files.len() {
+            check_files(number + 1)?;
+            self.file_numbers.insert(request.file.to_string(), number);
+            self.files.push(FilePart { start: u64::MAX, end: 0, position: 0 });
+        }
+        let part = &mut self.files[number];
         if request.len > 0 {
             part.start = part.start.min(request.offset / FILE_ALIGNMENT * FILE_ALIGNMENT);
             part.end = part.end.max(request.offset + request.len);
         }
-        check_files(files.len())
+        Ok(number as u16)
     }
 
-    fn add_to_tenant(&mut self, request: &Request, bookmark: Bookmark) {
-        let index = self.trace.tenant_of(request);
-        if index == self.tenants.len() {
-            let most =
-                if matches!(self.trace.format, Format::Csv(_)) { MAX_CSV_TENANTS } else { MAX_TENANTS };
-            let name = if index < most { &request.tenant } else { OTHER_TENANTS }.to_owned();
-            self.trace.tenants.extend((index < most).then(|| (name.clone(), index)));
-            self.tenants.push(Tenant { index: Some(index), name, ..Tenant::default() });
+    /// Returns the tenant's number.
+    fn add_to_tenant(&mut self, request: &Request) -> usize {
+        let number = self.tenant_numbers.get(&*request.tenant).copied().unwrap_or(self.tenant_numbers.len());
+        if number == self.tenants.len() {
+            let is_named = number < self.most_named;
+            let name = if is_named { &request.tenant } else { OTHER_TENANTS }.to_owned();
+            self.tenant_numbers.extend(is_named.then(|| (name.clone(), number)));
+            self.tenants.push(Tenant { name, ..Tenant::default() });
         }
-        let tenant = &mut self.tenants[index];
+        let tenant = &mut self.tenants[number];
         tenant.requests += 1;
-        tenant.bookmarks.extend((tenant.bookmarks.len() < BOOKMARKS).then_some(bookmark));
         if request.op == Op::Read {
             tenant.largest_read = tenant.largest_read.max(request.len.min(MAX_BLOCK_BYTES));
         }
+        number
     }
 
-    fn lay_out_files(&mut self) {
+    /// Returns their size together.
+    fn lay_out_files(&mut self) -> u64 {
         let mut size = 0;
-        for part in self.trace.files.values_mut() {
+        for &number in self.file_numbers.values() {
+            let part = &mut self.files[number];
             part.position = size;
             size += part.end.saturating_sub(part.start).next_multiple_of(FILE_ALIGNMENT);
         }
-        self.trace.size = size.clamp(FILE_ALIGNMENT, MAX_FILE_BYTES);
+        size.clamp(FILE_ALIGNMENT, MAX_FILE_BYTES)
     }
 
-    fn add_notes(&mut self) {
-        if self.lost > 0 {
-            self.notes.push(format!("{} requests were lost while the trace was recorded", self.lost));
-        }
-        if self.has_zeroing && self.trace.format == Format::Blkparse {
-            self.notes.push(
-                "Writes of over 32 MiB are replayed as zeroing, which blkparse shows as writes".to_owned(),
-            );
-        }
-    }
-
-    /// Says so if some tenants are replayed as one.
-    pub fn note_on_others(&self) -> Option<String> {
-        let named = self.trace.tenants.len();
-        (self.tenants.len() > named).then(|| {
-            format!("After the trace's first {named} tenants, the rest form the job {OTHER_TENANTS}")
-        })
+    fn notes(&self, format: Format) -> impl Iterator<Item = String> {
+        let named = self.tenant_numbers.len();
+        let notes = [
+            (self.lost > 0).then(|| format!("{} requests were lost while the trace was recorded", self.lost)),
+            (self.has_zeroing && format == Format::Blkparse).then(|| {
+                "Writes of over 32 MiB are replayed as zeroing, which blkparse shows as writes".to_owned()
+            }),
+            (named > 0 && self.tenants.len() > named).then(|| {
+                format!("After the trace's first {named} tenants, the rest form the job {OTHER_TENANTS}")
+            }),
+        ];
+        notes.into_iter().flatten()
     }
 }
 
 fn choose_events(lines: Lines, notes: &mut Vec<String>) -> Result<BTreeMap<String, Event>, InputError> {
     let mut capture = Capture::default();
-    for_each_line(lines, Format::Blkparse, |line, _| {
+    for_each_line(lines, Format::Blkparse, |line| {
         capture.add(&line);
         check_files(capture.size())
     })?;
@@ -215,10 +230,10 @@ fn choose_events(lines: Lines, notes: &mut Vec<String>) -> Result<BTreeMap<Strin
 fn for_each_line(
     mut lines: Lines,
     format: Format,
-    mut visit: impl FnMut(Line, Bookmark) -> Result<(), String>,
+    mut visit: impl FnMut(Line) -> Result<(), String>,
 ) -> Result<(), InputError> {
     while lines.advance()? {
-        let visited = format.parse(lines.text()).and_then(|line| visit(line, lines.bookmark()));
+        let visited = format.parse(lines.text()).and_then(&mut visit);
         visited.map_err(|cause| lines.refuse(cause))?;
     }
     Ok(())

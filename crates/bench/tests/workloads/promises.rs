@@ -131,3 +131,23 @@ fn a_job_with_a_flow_or_a_rate_can_still_be_drowned() {
         assert!(!verdict(&run(words, policy(&[]), "none"), "a", "weight"), "{words}");
     }
 }
+
+#[test]
+fn jobs_that_are_nearly_always_idle_lower_nobodys_promise() {
+    let quiet: String = (0..12).map(|number| format!(" [quiet{number}] bs=4k rate_iops=1")).collect();
+    let report = run(&format!("[a] iodepth=1 [b]{quiet}"), policy(&[]), "none");
+    assert_near(owed(&report, "b"), 0.45, 0.1);
+    assert!(!verdict(&report, "a", "weight"));
+}
+
+#[test]
+fn a_request_that_is_still_out_at_the_end_counts_against_a_latency_target() {
+    for end in ["runtime=2", "runtime=1h"] {
+        let groups = policy(&[("a", |group| group.latency = Some(Duration::from_millis(50)))]);
+        let workload =
+            jobs(&format!("[global] time_based {end} [a] rate_iops=1 [b] bs=32m iodepth=8 startdelay=100ms"));
+        let limit = if end == "runtime=2" { 30.0 } else { 2.0 };
+        let report = simulate_on("lab-ssd", &Plan::new(workload, Some(groups)).unwrap(), "none", limit);
+        assert!(!verdict(&report, "a", "latency"), "{end}");
+    }
+}
