@@ -35,6 +35,10 @@ impl EngineDisk {
         let groups = vec![Group::new("job", GroupSettings::default())];
         Self::new(image, Classic::None.build(usize::MAX, &[]), (groups, ["job"].into_iter()), round_bytes)
     }
+
+    pub fn use_blocking_calls(&mut self) {
+        self.disk.use_blocking_calls();
+    }
 }
 
 impl Disk for EngineDisk {

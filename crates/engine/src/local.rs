@@ -8,7 +8,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use slab::Slab;
 
 use crate::clock;
-use crate::driver::{Driver, FileOp, Token};
+use crate::driver::{Driver, FileOp, Outcome, Token, blocking};
 use crate::memory::{Buffer, Lease, PAGE, PATTERN_BYTES, Region, Rotation, Span};
 use crate::path::FileDriver;
 use crate::request::{Front, Kind, Request};
@@ -38,6 +38,7 @@ pub struct LocalDisk {
     requests: Slab<(u64, Option<Buffer>)>,
     buffers: Rotation,
     noise: Span,
+    is_blocking: bool,
 }
 
 impl LocalDisk {
@@ -55,7 +56,13 @@ impl LocalDisk {
             requests: Slab::new(),
             buffers: Rotation::new(MAX_READ_BYTES, round_bytes).map_err(Error::system("reserve memory"))?,
             noise: noise().map_err(Error::system("prepare data to write"))?,
+            is_blocking: false,
         })
+    }
+
+    /// Makes it wait inside each system call, as a program does that has one request at a time.
+    pub fn use_blocking_calls(&mut self) {
+        self.is_blocking = true;
     }
 
     pub fn now(&self) -> Instant {
@@ -101,7 +108,10 @@ impl LocalDisk {
     pub fn wait(&mut self, until: Option<Instant>, done: &mut Vec<Completion>) {
         let mut now = clock::now();
         while !self.io.path.has_finished() && (until.is_some() || !self.io.path.is_idle()) {
-            self.io.path.dispatch(now, &mut Singly(&mut self.io.driver));
+            match self.is_blocking {
+                true => self.io.path.dispatch(now, &mut Blocking(&mut self.io.ended)),
+                false => self.io.path.dispatch(now, &mut Singly(&mut self.io.driver)),
+            };
             now = self.io.wait(now, until);
             if until.is_some_and(|until| now >= until) {
                 break;
@@ -135,6 +145,14 @@ impl FileDriver for Singly<'_> {
     fn start_file(&mut self, token: Token, file: &Arc<File>, op: FileOp, memory: &[Span]) {
         self.0.start_file(token, file, op, memory);
         self.0.end_batch();
+    }
+}
+
+struct Blocking<'a>(&'a mut Vec<(Token, Outcome)>);
+
+impl FileDriver for Blocking<'_> {
+    fn start_file(&mut self, token: Token, file: &Arc<File>, op: FileOp, memory: &[Span]) {
+        self.0.push((token, blocking::run(file, op, memory)));
     }
 }
 

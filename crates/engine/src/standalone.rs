@@ -10,7 +10,8 @@ use crate::{Error, Layout, clock};
 pub(crate) struct Standalone {
     pub driver: Driver,
     pub path: DataPath,
-    ended: Vec<(Token, Outcome)>,
+    /// What the next wait has yet to tell the data path.
+    pub ended: Vec<(Token, Outcome)>,
 }
 
 impl Standalone {
@@ -25,7 +26,8 @@ impl Standalone {
     /// After a dispatch: waits until a command has ended, the data path has work, or `until` has come. Returns the
     /// time then.
     pub(crate) fn wait(&mut self, now: Instant, until: Option<Instant>) -> Instant {
-        let deadline = until.into_iter().chain(self.path.next_deadline()).min();
+        let at_once = (!self.ended.is_empty()).then_some(now);
+        let deadline = [until, self.path.next_deadline(), at_once].into_iter().flatten().min();
         self.driver.wait(deadline.map(|deadline| deadline.since(now)), &mut self.ended);
         let now = clock::now();
         for (token, outcome) in self.ended.drain(..) {

@@ -93,8 +93,12 @@ impl Parent {
             self.tell(&News::Ended(record))
         } else {
             let (image, start) = data.scratch.ok_or_else(|| Error::Run("a job has no file".to_owned()))?;
+            let mut disk = EngineDisk::plain(&image, round_bytes)?;
+            if job.depth == 1 {
+                disk.use_blocking_calls();
+            }
             // Dropping the disk waits for its requests, which a limit may hold until everybody has reported.
-            let (record, _disk) = self.run(EngineDisk::plain(&image, round_bytes)?, &job, start, seed)?;
+            let (record, _disk) = self.run(disk, &job, start, seed)?;
             self.tell(&News::Ended(record))
         }
     }

@@ -12,7 +12,7 @@ use crate::request::Extent;
 
 const BLKDISCARD: rustix::ioctl::Opcode = rustix::ioctl::opcode::none(0x12, 119);
 
-pub(super) fn run(file: &File, op: FileOp, memory: &[Span]) -> Outcome {
+pub(crate) fn run(file: &File, op: FileOp, memory: &[Span]) -> Outcome {
     let (raw, vectors) = (file.as_raw_fd(), memory.iter().map(Span::vector).collect::<Vec<_>>());
     let (list, count) = (vectors.as_ptr(), vectors.len() as _);
     // SAFETY: the spans keep the memory, and the range to discard is a local. All are borrowed for the call.

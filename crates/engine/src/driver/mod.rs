@@ -1,6 +1,6 @@
 //! Starts socket and disk operations and waits for them: on io_uring, or else with `poll` and threads.
 
-mod blocking;
+pub(crate) mod blocking;
 mod operation;
 mod poller;
 mod polling;
