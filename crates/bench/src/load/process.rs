@@ -15,8 +15,8 @@ use crate::record::Tally;
 const RAMP_PARTS: u64 = 4;
 /// A process has kept its rate if it was idle and on time within the last of this many parts of its window.
 const ON_TIME_PARTS: u64 = 20;
-/// A process still counts as busy for this long after its last answer.
-const LINGER_NS: u64 = 10_000_000;
+/// A process still counts as busy for this long after its last answer, as it does for the scheduler.
+const LINGER_NS: u64 = 200_000_000;
 
 pub enum Step {
     Send(Access),

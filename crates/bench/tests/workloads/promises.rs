@@ -133,10 +133,11 @@ fn a_job_with_a_flow_or_a_rate_can_still_be_drowned() {
 }
 
 #[test]
-fn jobs_that_are_nearly_always_idle_lower_nobodys_promise() {
-    let quiet: String = (0..12).map(|number| format!(" [quiet{number}] bs=4k rate_iops=1")).collect();
+fn jobs_that_are_nearly_always_idle_hardly_lower_a_promise() {
+    let quiet: String = (0..8).map(|number| format!(" [quiet{number}] bs=4k thinktime=1h")).collect();
     let report = run(&format!("[a] iodepth=1 [b]{quiet}"), policy(&[]), "none");
-    assert_near(owed(&report, "b"), 0.45, 0.1);
+    // Each is busy for a twentieth of the time, after its one request.
+    assert_near(owed(&report, "b"), 1.0 / 2.4, 0.05);
     assert!(!verdict(&report, "a", "weight"));
 }
 
