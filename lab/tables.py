@@ -177,8 +177,9 @@ def cache(cell: Cell) -> str:
 
 
 def against_fio(cell: Cell) -> str:
-    rows = [[name, percent(cell, f"agreement fio/real/{it}", "bench over fio")] for name, it in PATTERNS.items()]
-    return grid("Pattern | `bench`, % of fio", rows)
+    names = ["bench over fio", "bench over fio with its calls"]
+    rows = [[label, *(percent(cell, f"agreement fio/real/{it}", n) for n in names)] for label, it in PATTERNS.items()]
+    return grid("Pattern | `bench`, % of fio | % of fio with the same calls", rows)
 
 
 def sim(cell: Cell) -> str:
