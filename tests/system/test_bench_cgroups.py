@@ -29,15 +29,16 @@ def bench(folder, disk):
     return command
 
 
-def test_every_process_does_its_work_in_its_turn(bench):
+def test_every_process_does_its_work_in_its_turn(bench, folder):
+    (folder / "trace").write_text("fio version 3 iolog\n" + "0 file read 512 1000\n" * 300)
     jobs = (
         "[global] size=1m bs=64k direct=1 [two] numjobs=2 iodepth=4 [after] wait_for=two rw=randwrite "
-        "[buffered] stonewall direct=0 rw=rw"
+        "[buffered] stonewall direct=0 rw=rw [replay] read_iolog=trace"
     )
     report = json.loads(run(*bench(jobs, "--scheduler", "fair", "--json")))
     results = report["runs"][0]["jobs"]
     counts = {name: round(job["iops"] * job["seconds"]) for name, job in results.items()}
-    assert report["cgroups"] and counts == {"two": 32, "after": 16, "buffered": 16}
+    assert report["cgroups"] and counts == {"two": 32, "after": 16, "buffered": 16, "replay": 300}
 
 
 def test_a_job_with_exitall_stops_the_others(bench):
