@@ -14,8 +14,8 @@ const PAUSE_POLLS: (u32, Duration) = (24, Duration::from_millis(5));
 const PAUSE_LEASE: Duration = Duration::from_secs(1);
 /// The least, usual and most seconds between two polls.
 const POLLS: (f64, f64, f64) = (0.001, 0.012, 0.05);
-/// After a hold it is looked at this often, for this long.
-const RELEASE: (Duration, Duration) = (Duration::from_millis(4), Duration::from_millis(16));
+/// It is looked at so soon after a hold, and then each time that it has been free for half as long again.
+const RELEASE: Duration = Duration::from_millis(4);
 /// About the most that a process can dirty in a second.
 const FLAT_OUT: Speed = PerFlow([0.0, 2e9, 0.0, 5e5]);
 const PEAK_SECONDS: f64 = 0.03;
@@ -66,6 +66,8 @@ pub struct Throttle {
     leap_age_seconds: f64,
     /// How long it has had to wait without a break.
     waited_seconds: f64,
+    /// How long it has surely been free since its last hold, which may have ended just before an entry.
+    free_seconds: f64,
     quiet_seconds: f64,
     /// The polls since a pause began, or 0.
     paused_polls: u32,
@@ -88,6 +90,7 @@ impl Throttle {
             wait_age_seconds: f64::INFINITY,
             leap_age_seconds: f64::INFINITY,
             waited_seconds: 0.0,
+            free_seconds: f64::INFINITY,
             quiet_seconds: 0.0,
             paused_polls: 0,
             peak: FLAT_OUT,
@@ -115,6 +118,8 @@ impl Throttle {
     /// Closes an interval. `reading` lacks what has been added, and what has been sent.
     pub fn enter(&mut self, now: Instant, reading: Reading) -> Entry {
         let (seconds, is_waiting) = (reading.seconds, self.allowance.wait_seconds() != [0.0; 2]);
+        self.free_seconds =
+            if is_waiting && self.wait().is_some() { 0.0 } else { self.free_seconds + seconds };
         let sent_bytes = self.writeout.take_sent_bytes(now) as f64;
         let entry =
             self.ledger.enter(&Reading { tasks: std::mem::take(&mut self.tasks), sent_bytes, ..reading });
@@ -302,15 +307,14 @@ impl Throttle {
             _ if self.paused_polls > 0 => {
                 Duration::try_from_secs_f64(self.allowance.debt_seconds()).unwrap_or(Duration::MAX)
             }
-            Some(Wait { grant_bytes: Some(1..), .. }) if self.has_leapt() => RELEASE.0,
+            Some(Wait { grant_bytes: Some(1..), .. }) if self.has_leapt() => RELEASE,
             Some(Wait { grant_bytes: Some(_), time, .. }) => {
                 Duration::from_secs_f64(time.as_secs_f64().clamp(SMOOTH_SECONDS, METERED_DEPTH_SECONDS))
             }
-            Some(wait) => wait.time.saturating_add(RELEASE.0),
-            None if self.wait_age_seconds < RELEASE.1.as_secs_f64() && self.is_seen() != [true; 2] => {
-                RELEASE.0
+            Some(wait) => wait.time.saturating_add(RELEASE),
+            None => {
+                Duration::try_from_secs_f64(self.free_seconds / 2.0).unwrap_or(Duration::MAX).max(RELEASE)
             }
-            None => Duration::MAX,
         }
     }
 
@@ -319,7 +323,7 @@ impl Throttle {
         let seconds = match self.wait() {
             _ if self.paused_polls > 0 => return PAUSE_POLLS.1,
             Some(Wait { grant_bytes: Some(0), .. }) => POLLS.2,
-            Some(Wait { grant_bytes: Some(_), .. }) if self.has_leapt() => RELEASE.0.as_secs_f64(),
+            Some(Wait { grant_bytes: Some(_), .. }) if self.has_leapt() => RELEASE.as_secs_f64(),
             Some(Wait { grant_bytes: Some(_), .. }) => POLLS.1,
             // One that has been caught needs no watching until just after its release.
             Some(wait) => (4.0 * self.quiet_seconds).min(wait.time.as_secs_f64() + POLLS.0),
@@ -329,5 +333,71 @@ impl Throttle {
                 .min(self.allowance.room_seconds(&FLAT_OUT).max(POLLS.1)),
         };
         Duration::from_secs_f64(seconds.clamp(POLLS.0, POLLS.2))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const CAP: f64 = 2e6;
+
+    /// A buffered writer whose watcher has no CPU time to spare.
+    struct Writer(Throttle);
+
+    impl Writer {
+        /// It has got ahead once, and is being held for that.
+        fn caught(has_cgroup: bool, lead_seconds: f64) -> Writer {
+            let mut writer = Writer(Throttle::new(has_cgroup));
+            writer.0.allowance.set(&[], 0.0, &[Bound { flows: &Flow::BYTES, per_second: CAP }]);
+            writer.enter(0.0, lead_seconds * CAP);
+            writer
+        }
+
+        fn enter(&mut self, seconds: f64, bytes: f64) {
+            let tasks = TaskUse { buffered: PerFlow([0.0, bytes, 0.0, 0.0]), ..TaskUse::default() };
+            self.0.add(&Use { pid: 1, side: 1, storage: None, tasks }, false);
+            self.0.enter(Instant::now(), Reading { seconds, ..Reading::default() });
+        }
+
+        /// Writes whenever it is not held, until the next poll. Returns the seconds until that.
+        fn run(&mut self, bytes_per_second: f64) -> f64 {
+            let rest = self.0.longest_rest().min(Duration::from_millis(100)).max(self.0.next_poll());
+            let free = rest.saturating_sub(self.0.wait().map_or(Duration::ZERO, |wait| wait.time));
+            self.enter(rest.as_secs_f64(), free.as_secs_f64() * bytes_per_second);
+            rest.as_secs_f64()
+        }
+    }
+
+    #[test]
+    fn a_released_writer_is_caught_again_at_once_wherever_its_hold_ends_between_two_polls() {
+        for times_cap in [2.0, 5.0, 15.0, 40.0] {
+            for lead_ms in (200..300).step_by(7) {
+                let mut writer = Writer::caught(false, f64::from(lead_ms) / 1e3);
+                for _ in 0..200 {
+                    writer.run(times_cap * CAP);
+                    let debt_seconds = writer.0.allowance.debt_seconds();
+                    assert!(debt_seconds < 0.3, "{debt_seconds} s ahead at {times_cap} times its cap");
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_writer_that_is_slow_to_go_on_after_a_long_hold_is_still_watched() {
+        for has_cgroup in [false, true] {
+            let mut writer = Writer::caught(has_cgroup, 3.0);
+            while writer.0.wait().is_some() {
+                writer.run(0.0);
+            }
+            assert_eq!(writer.0.longest_rest(), RELEASE);
+        }
+    }
+
+    #[test]
+    fn a_released_writer_that_stays_idle_costs_few_polls() {
+        let mut writer = Writer::caught(false, 0.2);
+        let seconds: f64 = (0..30).map(|_| writer.run(0.0)).sum();
+        assert!(seconds > 2.0, "30 polls in {seconds} s");
     }
 }
