@@ -24,7 +24,7 @@ def disk(profile: str) -> Iterator[Path]:
     if PROVIDED:
         yield PROVIDED[profile]
         return
-    with rig.model_disk(PROFILES[profile]) as file, rig.loop_device(file, "--direct-io=on") as device:
+    with rig.model_disk(PROFILES[profile]) as file, rig.direct_device(file) as device:
         yield device
 
 
