@@ -32,7 +32,7 @@ while True:
 @pytest.fixture
 def disk(folder, cleanup):
     """One that a writer can fill, and on which no limit has ever been set."""
-    device = cleanup(rig.loop_device(cleanup(rig.model_disk("ssd")), "--direct-io=on"))
+    device = cleanup(rig.direct_device(cleanup(rig.model_disk("ssd"))))
     run(*cgrouping.EXT4.split(), device, "128M")
     return cgrouping.Disk(None, device, cleanup(rig.mounted(device, "-o", "noinit_itable")))
 
